@@ -36,10 +36,11 @@ extern "C" {
 /* TY_INIT(ty_routing, .ids = ids, .num_tokens = 16) is a struct with its size filled in. */
 #define TY_INIT(type, ...) ((type){.size = sizeof(type), __VA_ARGS__})
 
-typedef struct ty_group ty_group;   /* the ranks, their windows and their limits */
-typedef struct ty_plan ty_plan;     /* one routing, resolved to rows */
-typedef struct ty_call ty_call;     /* a call between its send half and its receive half */
-typedef struct ty_buffer ty_buffer; /* expert outputs that the whole group can read */
+typedef struct ty_group ty_group;         /* the ranks, their windows and their limits */
+typedef struct ty_plan ty_plan;           /* one routing, resolved to rows */
+typedef struct ty_call ty_call;           /* a call between its send half and its receive half */
+typedef struct ty_buffer ty_buffer;       /* expert outputs that the whole group can read */
+typedef struct ty_placement ty_placement; /* one layer's experts on the ranks, with replicas */
 
 /* ---- Errors ------------------------------------------------------------------------------- */
 
@@ -181,6 +182,8 @@ typedef struct ty_group_options {
     int32_t island_ranks;
     const char *network_provider;  /* libfabric's name; default: the best. TOKENYARD_PROVIDER */
     const char *network_interface; /* default: the nearest NIC. TOKENYARD_INTERFACE */
+    int32_t spare_experts; /* seats that each rank has for replicas; see ty_placement_create */
+    int32_t reserved;
 } ty_group_options;
 
 typedef struct ty_group_info {
@@ -227,8 +230,8 @@ TY_API ty_status ty_group_create(const ty_group_options *options, ty_group **gro
 
 /* Waits for no peer: calls that are still waiting are abandoned. Like cudaFree, it does wait for
  * the GPU's other work, so abort any other group that may be stuck first. Destroys the group's
- * buffers too. Its plans can only be destroyed afterwards. NULL is allowed, here and for plans and
- * buffers. */
+ * buffers and placements too. Its plans can only be destroyed afterwards. NULL is allowed, here and
+ * for those. */
 TY_API void ty_group_destroy(ty_group *group);
 
 TY_API ty_status ty_group_get_info(const ty_group *group, ty_group_info *info);
@@ -268,6 +271,48 @@ TY_API ty_status ty_group_recover(ty_group *group, const ty_recovery *recovery);
  * ty_buffer_create are not collective: they give it the group's buffers, oldest first. */
 TY_API ty_status ty_group_admit(ty_group *group, ty_all_gather_fn all_gather, void *context);
 
+/* ---- Redundant experts -------------------------------------------------------------------- */
+
+/* A rank has a seat for each of its own experts, then spare_experts more. Seats are numbered rank
+ * by rank. `experts` is host [num_experts + ranks * spare_experts]: who sits in each, or -1. Every
+ * expert needs a seat, and one with several has its tokens spread over those on live ranks. In a
+ * dispatch with a placement, a rank's "local experts" are its seats.
+ *
+ * Not collective, but each dispatch checks that the ranks' placements are equal. Not for a group
+ * with options.placement. */
+TY_API ty_status ty_placement_create(ty_group *group, const int32_t *experts,
+                                     ty_placement **placement);
+
+/* Waits for the work in `stream`, which must cover every dispatch with this placement, and changes
+ * it. Captured graphs follow. Earlier plans keep their rows where they were. */
+TY_API ty_status ty_placement_set(ty_placement *placement, const int32_t *experts, void *stream);
+
+/* Call it once the dispatches with it have finished. */
+TY_API void ty_placement_destroy(ty_placement *placement);
+
+/* All arrays are the host's. */
+typedef struct ty_balance_input {
+    uint32_t size;
+    int32_t ranks, num_experts, spare_experts; /* as in the group's options */
+    int32_t min_replicas;   /* the ranks that every expert is to be on; default 1 */
+    int32_t max_moves;      /* default: no limit. Those that min_replicas needs are always made */
+    double tolerance;       /* the imbalance that is good enough; default 1.03 */
+    const double *loads;    /* [num_experts]: each one's tokens, or any other measure of its work */
+    const int32_t *current; /* [seats]; default: each rank's own experts, and empty spares */
+    const uint8_t *excluded; /* [ranks], optional: nonzero for those that are to hold nothing */
+} ty_balance_input;
+
+typedef struct ty_balance_output {
+    uint32_t size;
+    int32_t moves;                      /* seats whose weights have to come from another rank */
+    double imbalance_before, imbalance; /* the busiest rank's load over the live ranks' mean */
+    int32_t *experts;                   /* the caller's [seats]; it may be `current` */
+} ty_balance_output;
+
+/* Plans a placement that evens the ranks' loads out with few moves. An expert that stays on a rank
+ * keeps its seat. Equal inputs give equal answers. Needs no device and no peers. */
+TY_API ty_status ty_balance(const ty_balance_input *input, ty_balance_output *output);
+
 /* ---- Plans -------------------------------------------------------------------------------- */
 
 /* How rows lie on the rank that receives them. Order is always source rank, then token. */
@@ -295,6 +340,7 @@ typedef struct ty_routing {
     const uint8_t *mask;
     void *memory; /* ty_routing_memory_size bytes, aligned to 16, lent for the plan's life */
     uint64_t memory_bytes;
+    const ty_placement *placement; /* optional; needs ids, and the group's num_experts */
 } ty_routing;
 
 /* A plan is a small host object. Its device memory is the caller's, in two pieces, because the size
@@ -400,8 +446,9 @@ TY_API ty_status ty_dispatch_counts(ty_call *call, ty_counts *counts, void *stre
 TY_API ty_status ty_dispatch_receive(ty_call *call, const ty_dispatch_output *output, void *stream);
 
 /* Makes `plan` the one that an earlier dispatch resolved, from that call's structs. Of their arrays
- * it uses only the two memories, which may have been copied since, and whether there was a mask. So
- * a framework can keep a plan as plain tensors. Not collective, and no work for the device. */
+ * it uses only the two memories, which may have been copied since, and whether there was a mask or
+ * a placement. So a framework can keep a plan as plain tensors. Not collective, and no work for the
+ * device. */
 TY_API ty_status ty_plan_restore(ty_plan *plan, const ty_routing *routing,
                                  const ty_dispatch_output *output);
 
@@ -487,7 +534,7 @@ typedef struct ty_profile {
     int32_t noise_ns; /* delays below this mean nothing: nonzero where CPU ranks share cores */
     uint64_t dispatches, combines;
     ty_wait *dispatch_waits, *combine_waits; /* [ranks] */
-    uint64_t *expert_rows;                   /* [local experts]: (token, slot) pairs dispatched */
+    uint64_t *expert_rows;                   /* [local and spare experts]: (token, slot) pairs */
     ty_record *records;                      /* [TY_MAX_RECORDS]: the last calls, oldest first */
 } ty_profile;
 

@@ -6,6 +6,7 @@
 #include "core/faults.h"
 #include "core/group.h"
 #include "os/descriptors.h"
+#include "os/hash.h"
 
 /* A card's limits, in order. */
 static const ty_field limits[] = {
@@ -13,6 +14,7 @@ static const ty_field limits[] = {
     {.name = "hidden"},
     TY_DTYPE_FIELD,
     {.name = "num_experts"},
+    {.name = "spare_experts"},
     {.name = "top_k"},
     {.name = "max_tokens"},
     {.name = "lanes"},
@@ -41,21 +43,12 @@ static_assert(sizeof(card) <= TY_NOTE_WORDS * sizeof(int32_t), "a card travels a
 
 #define WORD_OF(member) (offsetof(card, member) / sizeof(int32_t))
 
-/* FNV-1a. */
-#define EMPTY_HASH 0xCBF29CE484222325
-static uint64_t hash_in(uint64_t hash, const void *data, size_t bytes)
-{
-    for (size_t i = 0; i < bytes; i++)
-        hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001B3;
-    return hash;
-}
-
 static uint64_t hash_placement(const ty_group_options *options)
 {
-    uint64_t hash = EMPTY_HASH;
+    uint64_t hash = TY_EMPTY_HASH;
     for (int32_t e = 0; e < options->num_experts; e++) {
         int32_t holder = ty_limits_holder(options, e);
-        hash = hash_in(hash, &holder, sizeof holder);
+        hash = ty_hash(hash, &holder, sizeof holder);
     }
     return hash;
 }
@@ -64,16 +57,16 @@ static card card_of(const ty_group *group)
 {
     const ty_group_options *o = &group->options;
     const ty_pace *pace = &group->site.map.pace;
-    card mine = {.limits = {o->device, o->hidden, o->dtype, o->num_experts, o->top_k, o->max_tokens,
-                            o->lanes, o->window_memory, o->route, o->island_ranks,
-                            pace->batch_tokens, pace->chunk_tokens[0], pace->chunk_tokens[1],
-                            pace->ring_tokens[0], pace->ring_tokens[1]},
+    card mine = {.limits = {o->device, o->hidden, o->dtype, o->num_experts, o->spare_experts,
+                            o->top_k, o->max_tokens, o->lanes, o->window_memory, o->route,
+                            o->island_ranks, pace->batch_tokens, pace->chunk_tokens[0],
+                            pace->chunk_tokens[1], pace->ring_tokens[0], pace->ring_tokens[1]},
                  .island = group->hooks.island,
                  .placement = group->placement,
                  .past = group->past};
     ty_host host;
     if (ty_this_host(&host))
-        mine.host = hash_in(EMPTY_HASH, &host, sizeof host);
+        mine.host = ty_hash(TY_EMPTY_HASH, &host, sizeof host);
     memcpy(mine.identity, group->device->identity, sizeof mine.identity);
     return mine;
 }
@@ -107,7 +100,7 @@ static ty_status fail_placement(ty_group *group)
 static uint64_t island_label(const ty_group_options *options, const card *its, int32_t rank)
 {
     int32_t run = options->island_ranks ? rank / options->island_ranks : 0;
-    return hash_in(hash_in(its->host, &run, sizeof run), &its->island, sizeof its->island);
+    return ty_hash(ty_hash(its->host, &run, sizeof run), &its->island, sizeof its->island);
 }
 
 /* The group goes on from where its most recent members left it: beyond any round that one of them

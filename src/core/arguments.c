@@ -11,10 +11,12 @@
 static_assert(sizeof(ty_device_info) == FIELDS(2, 2, 0) + 96 + 32, "padding");
 static_assert(sizeof(ty_traffic) == FIELDS(6, 2, 0), "padding");
 static_assert(sizeof(ty_budget) == FIELDS(2, 0, 0) + 120, "padding");
-static_assert(sizeof(ty_group_options) == FIELDS(16, 1, 7), "padding");
+static_assert(sizeof(ty_group_options) == FIELDS(18, 1, 7), "padding");
 static_assert(sizeof(ty_group_info) == FIELDS(12, 2, 3) + 32 + 32 + 48, "padding");
 static_assert(sizeof(ty_group_stats) == FIELDS(2, 4, 0), "padding");
-static_assert(sizeof(ty_routing) == FIELDS(8, 1, 3), "padding");
+static_assert(sizeof(ty_routing) == FIELDS(8, 1, 4), "padding");
+static_assert(sizeof(ty_balance_input) == FIELDS(6, 1, 3), "padding");
+static_assert(sizeof(ty_balance_output) == FIELDS(2, 2, 1), "padding");
 static_assert(sizeof(ty_dispatch_input) == FIELDS(10, 2, 3), "padding");
 static_assert(sizeof(ty_dispatch_output) == FIELDS(2, 5, 10), "padding");
 static_assert(sizeof(ty_counts) == FIELDS(2, 2, 1), "padding");

@@ -105,7 +105,7 @@ ty_status ty_call_read_manner(ty_call *call, const ty_call_input *input)
                             : default_budget(call->group, round->plan.tokens);
     call->waiting_sms = input->sms ? round->sms : TY_MIN(round->sms, call->group->waiting_sms);
     round->lent |= (input->flags & TY_LEND) != 0;
-    round->terms[TY_TERM_EXPERTS] = (uint32_t)round->plan.num_experts;
+    round->terms[TY_TERM_EXPERTS] = (uint32_t)round->plan.seats;
     round->terms[TY_TERM_TOP_K] = (uint32_t)round->plan.top_k;
     round->terms[TY_TERM_LAYOUT] = (uint32_t)round->plan.layout;
     return TY_OK;

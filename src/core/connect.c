@@ -129,7 +129,7 @@ static ty_courier_setup setup_of(const ty_group *group, const ty_network *networ
                               .lanes = group->options.lanes,
                               .rounds_before = group->past.round,
                               .timeout_ns = site->timeout_ns,
-                              .held = group->seats ? group->held : NULL,
+                              .held = group->site.seating ? group->held : NULL,
                               .dock = dock->host ? dock->host : dock->address,
                               .dock_on_gpu = !dock->host,
                               .inboxes = network->inboxes,

@@ -10,6 +10,7 @@
 static const ty_field terms[TY_TERMS] = {
     [TY_TERM_KIND] = {"the kind of call", {"dispatch", "combine"}},
     [TY_TERM_PLAN] = {"the plan", {"a fresh routing"}},
+    [TY_TERM_PLACEMENT] = {"the placement's checksum", {"no placement"}},
     [TY_TERM_EXPERTS] = {.name = "num_experts"},
     [TY_TERM_TOP_K] = {.name = "top_k"},
     [TY_TERM_LAYOUT] = {"layout", {"expert", "rank"}},

@@ -30,7 +30,8 @@ static ty_status seat_experts(ty_group *group)
     group->local_experts = calloc((size_t)options->num_experts, sizeof(int32_t));
     if (!group->local_experts)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a list of experts");
-    ty_seat seats[TY_MAX_EXPERTS];
+    ty_seating seating = {0};
+    ty_seat *seats = seating.seats;
     int16_t *held = group->held;
     for (int32_t e = 0; e < options->num_experts; e++) {
         int32_t holder = ty_limits_holder(options, e);
@@ -43,11 +44,9 @@ static ty_status seat_experts(ty_group *group)
     if (!options->placement)
         return TY_OK;
 
-    uint64_t bytes = (uint64_t)options->num_experts * sizeof(ty_seat);
-    void *table = NULL;
-    TY_TRY(group->backend->allocate(group->device, bytes, &table));
-    group->site.seats = group->seats = table;
-    return group->backend->copy(group->device, table, seats, bytes);
+    TY_TRY(group->backend->allocate(group->device, ty_seating_bytes(options), &group->seating));
+    group->site.seating = group->seating;
+    return group->backend->copy(group->device, group->seating, &seating, ty_seating_bytes(options));
 }
 
 /* A recovery connects again, long after the caller's string has gone. */
@@ -168,6 +167,7 @@ static ty_status ready_device(ty_group *group, bool admits)
     group->info.calls_ahead =
         (int32_t)(group->own_calls - TY_MIN(group->own_calls, group->past.calls));
     TY_TRY(ty_windows_fill(group));
+    TY_TRY(ty_placements_renew(group));
     TY_TRY(reset_state(group, admits));
     return group->started ? group->backend->restart(group->device) : start_device(group);
 }
@@ -267,8 +267,10 @@ void ty_group_destroy(ty_group *group)
     ty_lookout_dismiss(group, &group->lookout);
     while (group->buffers)
         ty_buffer_free(group->buffers);
-    if (group->seats)
-        group->backend->release(group->device, group->seats);
+    while (group->placements)
+        ty_placement_destroy(group->placements);
+    if (group->seating)
+        group->backend->release(group->device, group->seating);
     ty_unshare(group, &group->windows);
     if (group->device)
         group->backend->close(group->device);

@@ -60,6 +60,13 @@ struct ty_buffer {
     ty_shared shared;
 };
 
+struct ty_placement {
+    ty_group *group;
+    ty_placement *next;
+    void *seating;     /* on the device */
+    int32_t experts[]; /* [seats] */
+};
+
 /* A lane, as the host sees it. */
 struct ty_call {
     ty_group *group;
@@ -106,7 +113,8 @@ struct ty_group {
     int32_t memory;             /* their TY_MEMORY_*, which buffers have too */
     struct ty_network *network; /* NULL for one island */
     int16_t held[TY_MAX_RANKS]; /* experts */
-    void *seats;                /* the site's */
+    void *seating;              /* the site's */
+    ty_placement *placements;
     int32_t *local_experts;
     ty_group_info info;
     int32_t most_sms, waiting_sms; /* of any kernel, and by default of one that waits for peers */
@@ -135,6 +143,25 @@ uint64_t ty_limits_lay_out(const ty_group_options *options, const ty_shape *shap
 
 /* The rank that holds `expert`. */
 int32_t ty_limits_holder(const ty_group_options *options, int32_t expert);
+
+/* ---- placement.c ---- */
+
+/* On all ranks together, spares included. */
+int32_t ty_seats_of(const ty_group_options *options);
+
+/* As much of a ty_seating as this group's can fill. */
+static inline uint64_t ty_seating_bytes(const ty_group_options *options)
+{
+    return offsetof(ty_seating, seats) +
+           (uint64_t)(options->num_experts + ty_seats_of(options)) * sizeof(ty_seat);
+}
+
+/* Fails unless each seat holds an expert or -1. */
+ty_status ty_check_seats(const char *name, const int32_t *experts, int32_t seats,
+                         int32_t num_experts);
+
+/* Makes the placements avoid the ranks that are now excluded. The device is idle. */
+ty_status ty_placements_renew(ty_group *group);
 
 /* ---- agree.c ---- */
 

@@ -25,6 +25,13 @@ static ty_status check_options(const ty_group_options *o)
     TY_TRY(ty_check_range("options.joins", o->joins, 0, 1));
     TY_TRY(ty_check_range("options.route", o->route, 0, TY_ROUTE_RELAYED));
     TY_TRY(ty_check_range("options.island_ranks", o->island_ranks, 0, INT32_MAX));
+    TY_TRY(ty_check_range("options.spare_experts", o->spare_experts, 0,
+                          (TY_MAX_EXPERTS - o->num_experts) / o->ranks));
+    TY_TRY(ty_check_range("options.reserved", o->reserved, 0, 0));
+    if (o->spare_experts && o->placement)
+        return TY_REFUSE("options.spare_experts is %d, but options.placement fixes the experts; "
+                         "give that table to ty_placement_create instead",
+                         o->spare_experts);
     if (!(o->timeout >= 0))
         return TY_REFUSE("options.timeout is %g, but must be positive, or 0 for %g s", o->timeout,
                          DEFAULT_TIMEOUT);
@@ -49,7 +56,7 @@ static int32_t most_local_experts(const ty_group_options *options)
         int32_t count = ++held[ty_limits_holder(options, e)];
         most = TY_MAX(most, count);
     }
-    return most;
+    return most + options->spare_experts;
 }
 
 static const char *given_or_set(const char *given, const char *variable)

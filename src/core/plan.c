@@ -52,16 +52,19 @@ static ty_status read_shape(const ty_group *group, const ty_routing *routing, ty
     const ty_group_options *options = &group->options;
     int32_t top_k = routing->top_k ? routing->top_k : options->top_k;
     int32_t experts = routing->num_experts ? routing->num_experts : options->num_experts;
-    int32_t fewest = group->seats ? options->num_experts : 1;
+    int32_t fewest = group->seating || routing->placement ? options->num_experts : 1;
     TY_TRY(ty_check_range("routing.top_k", top_k, 1, options->top_k));
     TY_TRY(ty_check_range("routing.num_experts", experts, fewest, options->num_experts));
     TY_TRY(ty_check_range("routing.id_type", routing->id_type, TY_IDS_INT32, TY_IDS_INT64));
     TY_TRY(ty_check_range("routing.layout", routing->layout, TY_LAYOUT_EXPERT, TY_LAYOUT_RANK));
+    if (routing->placement && group->seating)
+        return TY_REFUSE("routing.placement is given, but this group's experts are fixed");
     view->top_k = top_k;
     view->num_experts = experts;
-    view->local_experts = group->seats
+    view->seats = routing->placement ? ty_seats_of(options) : experts;
+    view->local_experts = group->seating
                               ? group->info.num_local_experts
-                              : ty_contiguous_count(experts, options->ranks, options->rank);
+                              : ty_contiguous_count(view->seats, options->ranks, options->rank);
     view->id_type = routing->id_type;
     view->layout = routing->layout;
     return TY_OK;
@@ -91,6 +94,14 @@ static ty_status read_choices(ty_call *call, const ty_routing *routing)
         return TY_REFUSE("routing.ids and routing.mask are both given; pass one");
     else if (routing->layout != TY_LAYOUT_RANK)
         return TY_REFUSE("routing.mask names no experts, so it needs layout rank");
+    else if (routing->placement)
+        return TY_REFUSE("routing.mask names no experts, so it takes no routing.placement");
+    if (routing->placement) {
+        if (routing->placement->group != call->group)
+            return TY_REFUSE("routing.placement belongs to another group");
+        call->job.round.site.seating = routing->placement->seating;
+        call->job.round.placed = true;
+    }
     call->job.dispatch.ids = routing->ids;
     call->job.dispatch.mask = routing->mask;
     call->outline.masked = routing->mask != NULL;

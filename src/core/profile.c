@@ -60,7 +60,7 @@ ty_status ty_group_get_profile(ty_group *group, ty_profile *profile)
     ty_profile made;
     uint64_t calls[TY_KINDS];
     TY_TRY(ty_read_struct("profile", profile, &made, sizeof made));
-    made.num_local_experts = group->info.num_local_experts;
+    made.num_local_experts = group->info.num_local_experts + group->options.spare_experts;
     made.num_records = 0;
     made.noise_ns = shares_cores(group) ? TIME_SLICE_NS : 0;
     TY_TRY(fetch(group, calls, totals->calls, 1, sizeof calls));

@@ -59,6 +59,8 @@ ty_header ty_cpu_draft_header(const ty_cpu_lane *lane, const ty_round *round)
 {
     ty_header header = {.tokens = round->plan.tokens, .fault = round->refusal};
     memcpy(header.terms, round->terms, sizeof header.terms);
+    if (round->placed)
+        header.terms[TY_TERM_PLACEMENT] = round->site.seating->name;
     if (header.fault.code == TY_FAULT_NONE && round->reuses) {
         header.terms[TY_TERM_PLAN] = round->plan.head->name;
         uint64_t oldest = lane->site->state->oldest_plan[round->terms[TY_TERM_KIND]];

@@ -84,8 +84,8 @@ typedef struct ty_site {
     ty_window_map map;
     int32_t rank;
     uint8_t *window;
-    uint8_t *const *windows; /* [ranks]: a table on the device, so it can change under a graph */
-    const ty_seat *seats;    /* [num_experts], or NULL for the default placement */
+    uint8_t *const *windows;   /* [ranks]: a table on the device, so it can change under a graph */
+    const ty_seating *seating; /* the group's or the call's; NULL for the default placement */
     ty_state *state;
     ty_report *report;
     uint64_t timeout_ns;
@@ -179,6 +179,16 @@ TY_INLINE uint64_t ty_patience_ns(const ty_site *site, uint32_t removes)
     return site->timeout_ns + removes * TY_MIN(site->timeout_ns / 8, 500000000U);
 }
 
+/* Where a valid expert id of a token goes. */
+TY_INLINE ty_seat ty_seat_for(const ty_site *site, const ty_plan_view *plan, int32_t token,
+                              int32_t id)
+{
+    if (!site->seating)
+        return ty_contiguous_seat(plan->num_experts, site->map.ranks, id);
+    return ty_seat_in(site->seating, id,
+                      (uint32_t)token * (uint32_t)site->map.ranks + (uint32_t)site->rank);
+}
+
 /* What both kinds of call have in common. */
 typedef struct ty_round {
     ty_site site;
@@ -186,6 +196,7 @@ typedef struct ty_round {
     int32_t sms;   /* the budget asked for; 0 for all of this rank's share */
     bool lent;     /* TY_LEND */
     bool reuses;   /* the plan is resolved: the back end puts its name in TY_TERM_PLAN */
+    bool placed;   /* the site's seating is the call's: likewise, for TY_TERM_PLACEMENT */
     bool quiet;    /* receive half: the host reports this round's fault itself, so log none */
     bool discards; /* receive half: there is no usable output; play the part, write nothing */
     uint32_t terms[TY_TERMS];

@@ -5,28 +5,8 @@
 #ifndef TY_PROTOCOL_PLAN_H
 #define TY_PROTOCOL_PLAN_H
 
+#include "protocol/seats.h"
 #include "protocol/window.h"
-
-/* Where an expert lives. */
-typedef struct ty_seat {
-    alignas(4) int16_t rank; /* -1: no expert */
-    int16_t local;
-} ty_seat;
-
-/* The default placement. */
-TY_INLINE int32_t ty_contiguous_count(int32_t experts, int32_t ranks, int32_t rank)
-{
-    return experts / ranks + (rank < experts % ranks);
-}
-
-TY_INLINE ty_seat ty_contiguous_seat(int32_t experts, int32_t ranks, int32_t expert)
-{
-    int32_t share = ty_div_small(experts, ranks), larger = experts - share * ranks;
-    int32_t rank = expert < larger * (share + 1) ? ty_div_small(expert, share + 1)
-                                                 : ty_div_small(expert - larger, share);
-    ty_seat seat = {(int16_t)rank, (int16_t)(expert - rank * share - TY_MIN(rank, larger))};
-    return seat;
-}
 
 /* One top-k slot of one token. */
 typedef struct ty_choice {
@@ -46,6 +26,7 @@ typedef struct ty_plan_head {
 /* A plan's shape, and its arrays. L is the map's local_experts. */
 typedef struct ty_plan_view {
     int32_t tokens, top_k, num_experts;
+    int32_t seats;         /* on all ranks: num_experts, and with a placement the spares */
     int32_t local_experts; /* this rank's own number */
     int32_t layout, alignment, expert_stride, id_type;
     /* In the routing's memory. */

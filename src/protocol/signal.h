@@ -37,8 +37,9 @@ enum { TY_KIND_DISPATCH = 0, TY_KIND_COMBINE = 1, TY_KINDS };
 /* What all ranks of a round must agree on, most telling first. Terms that do not apply are zero. */
 enum {
     TY_TERM_KIND,
-    TY_TERM_PLAN, /* the name of the plan reused; zero for a fresh routing */
-    TY_TERM_EXPERTS,
+    TY_TERM_PLAN,      /* the name of the plan reused; zero for a fresh routing */
+    TY_TERM_PLACEMENT, /* the name of a fresh routing's ty_placement */
+    TY_TERM_EXPERTS,   /* the plan's seats */
     TY_TERM_TOP_K,
     TY_TERM_LAYOUT,
     TY_TERM_DTYPE,

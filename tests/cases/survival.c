@@ -3,55 +3,10 @@
 #include <string.h>
 
 #include "harness/islands.h"
+#include "harness/members.h"
 #include "harness/recording.h"
 
 #define EXPECT_CAUSE(t, want) REQUIRE_EQUAL((t)->error.cause, want)
-
-static void require_members(const test *t)
-{
-    ty_group_info info = test_info(t);
-    REQUIRE_EQUAL(info.num_excluded, __builtin_popcountll(t->gone));
-    for (int32_t rank = 0; rank < t->ranks; rank++) {
-        REQUIRE_EQUAL(info.excluded[rank], test_is_gone(t, rank));
-        REQUIRE_EQUAL(info.island_of[rank] < 0, test_is_gone(t, rank));
-    }
-}
-
-/* All who are left recover, and `outcast` learns that it is not wanted. */
-static void recover(test *t, const ty_recovery *recovery, int32_t outcast)
-{
-    test_settle(t);
-    t->error = (test_error){0};
-    if (!test_is_gone(t, t->rank))
-        test_note(t, ty_group_recover(t->group, recovery));
-    if (t->rank == outcast)
-        EXPECT(t, TY_PEER, outcast, "rank %d left out", outcast);
-    EXPECT_NO_ERROR(t);
-    t->gone |= outcast < 0 ? 0 : 1ULL << outcast;
-    if (!test_is_gone(t, t->rank))
-        require_members(t);
-    test_settle(t);
-}
-
-/* One rank's word is enough. */
-static void exclude(test *t, int32_t outcast)
-{
-    int32_t accuser = outcast;
-    do
-        accuser = (accuser + 1) % t->ranks;
-    while (test_is_gone(t, accuser));
-    recover(t, &TY_INIT(ty_recovery, .num_excluded = t->rank == accuser, .excluded = &outcast),
-            outcast);
-}
-
-static void admit_all(test *t)
-{
-    test_settle(t);
-    OK(ty_group_admit(t->group, rig_all_gather, t->self));
-    t->gone = 0;
-    require_members(t);
-    test_settle(t);
-}
 
 static void run_every_manner(test *t)
 {
@@ -76,13 +31,13 @@ CASE(survival_without_a_sleeper, .traits = CONCURRENT)
         EXPECT_CAUSE(t, TY_CAUSE_ABSENT);
         EXPECT(t, TY_PEER, 2, "dispatch 1 stalled rank 2 alive");
     }
-    recover(t, NULL, 2);
+    test_recover(t, NULL, 2);
     if (t->rank == 2) {
         test_note(t, ty_group_check(t->group));
         EXPECT(t, TY_PEER, 2, "left out");
     }
     run_every_manner(t);
-    admit_all(t);
+    test_admit_all(t);
     run_every_manner(t);
 }
 
@@ -102,7 +57,7 @@ CASE(survival_of_calls_in_another_order, .traits = CONCURRENT)
     EXPECT(t, TY_PEER, 3, "rank 3 order");
 
     /* Nobody is broken, so nobody is left out. The others had finished one call more. */
-    recover(t, NULL, -1);
+    test_recover(t, NULL, -1);
     REQUIRE_EQUAL(test_info(t).calls_ahead, t->rank != 3);
     trip_reload(first);
     trip_make(first);
@@ -113,7 +68,7 @@ static void combine_after_exclusion(test *t, scenario s, int32_t outcast)
     trip *p = trip_create(t, s), *replay = TRIP(t, .replays = p);
     test_begin(t);
     trip_dispatch(p);
-    exclude(t, outcast);
+    test_exclude(t, outcast);
     trip_apply_exclusions(p);
     if (t->rank != outcast)
         trip_combine(p);
@@ -126,7 +81,7 @@ static void combine_after_exclusion(test *t, scenario s, int32_t outcast)
     test_settle(t);
     if (t->rank != outcast)
         EXPECT(t, TY_INVALID, ANY_RANK, "plan old");
-    admit_all(t);
+    test_admit_all(t);
 }
 
 CASE(survival_between_dispatch_and_combine, .traits = CONCURRENT)
@@ -146,7 +101,7 @@ CASE(survival_drops_unfinished_calls, .traits = CONCURRENT)
     trip_reload(p);
     test_begin(t);
     trip_dispatch_send(p);
-    recover(t, NULL, -1);
+    test_recover(t, NULL, -1);
     trip_dispatch_receive(p);
     EXPECT(t, TY_INVALID, ANY_RANK, "recovery dropped");
     trip_combine(p);
@@ -176,18 +131,18 @@ CASE(survival_of_graphs, .ranks = {4, 7}, .traits = CONCURRENT)
         recording_make(t, TRIP(t, .tokens = 100, .spare_rows = 800, .sum = TY_SUM_PER_RANK), NULL),
     };
     play_all(t, recordings, COUNT(recordings));
-    exclude(t, 3);
+    test_exclude(t, 3);
     play_all(t, recordings, COUNT(recordings));
-    admit_all(t);
+    test_admit_all(t);
     play_all(t, recordings, COUNT(recordings));
     for (int32_t left = t->ranks; left > 1; left--) {
         int32_t outcast = rig_below(&t->random, t->ranks);
         while (test_is_gone(t, outcast))
             outcast = (outcast + 1) % t->ranks;
-        exclude(t, outcast);
+        test_exclude(t, outcast);
         play_all(t, recordings, COUNT(recordings));
     }
-    admit_all(t);
+    test_admit_all(t);
     play_all(t, recordings, COUNT(recordings));
     for (int32_t i = 0; i < COUNT(recordings); i++)
         recording_discard(t, &recordings[i]);
@@ -217,7 +172,7 @@ CASE(survival_of_a_replacement, .traits = CONCURRENT)
     ty_group_options options = t->options;
     options.joins = 1;
     OK(replace(t, 1, options));
-    require_members(t);
+    test_require_members(t);
     if (t->rank == 1) {
         void *memory = NULL;
         test_note(t, ty_buffer_create(t->group, 1 << 30, &t->buffer));
@@ -256,7 +211,7 @@ CASE(survival_refuses_a_misfit, .traits = CONCURRENT)
     EXPECT(t, TY_MISMATCH, 3, "rank 3 hidden 512 256");
     if (t->rank != 3) {
         OK(ty_group_recover(t->group, NULL));
-        require_members(t);
+        test_require_members(t);
     }
     test_settle(t);
 
@@ -276,11 +231,11 @@ CASE(survival_refuses_a_misfit, .traits = CONCURRENT)
 CASE(survival_makes_buffers, .traits = CONCURRENT)
 {
     OPEN(t);
-    exclude(t, 0);
+    test_exclude(t, 0);
     ty_buffer *buffer = NULL;
     if (t->rank != 0)
         OK(ty_buffer_create(t->group, 1 << 20, &buffer));
-    admit_all(t);
+    test_admit_all(t);
     if (t->rank == 0) /* it was away, and is given one as a newcomer is */
         OK(ty_buffer_create(t->group, 1 << 20, &buffer));
     void *memory = NULL;
@@ -333,7 +288,7 @@ CASE(survival_of_an_admission_that_fails_at_any_stage, .ranks = {3}, .traits = C
         if (status == TY_OK)
             break;
         REQUIRE_EQUAL(status, TY_SYSTEM);
-        recover(t, NULL, -1);
+        test_recover(t, NULL, -1);
         RUN(t, .in_place = true);
     }
 }
@@ -343,7 +298,7 @@ CASE(survival_of_half_an_all_gather, .ranks = {4}, .traits = CONCURRENT)
     OPEN(t);
     test_settle(t);
     REQUIRE_EQUAL(ty_group_admit(t->group, flaky_gather, &(flaky){t->self, 0, true}), TY_SYSTEM);
-    exclude(t, 2);
+    test_exclude(t, 2);
     RUN(t, .side = true);
 }
 
@@ -351,7 +306,7 @@ CASE(survival_joins_a_recovery_from_making_a_buffer, .ranks = {3}, .traits = CON
 {
     OPEN(t);
     RUN(t, .side = true);
-    recover(t, NULL, -1);
+    test_recover(t, NULL, -1);
     REQUIRE_EQUAL(test_info(t).calls_kept, 2);
     ty_buffer *buffer = NULL;
     if (t->rank != 1) {
@@ -359,7 +314,7 @@ CASE(survival_joins_a_recovery_from_making_a_buffer, .ranks = {3}, .traits = CON
         REQUIRE_EQUAL(ty_error_rank(), 1);
     }
     OK(ty_group_recover(t->group, NULL));
-    require_members(t);
+    test_require_members(t);
     RUN(t, .side = true);
 }
 

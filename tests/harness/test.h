@@ -143,7 +143,7 @@ void test_perform(rig_rank *self, const test_case *definition, void *shared);
 /* Unless given: hidden 256, BF16, top-2 of 16 experts, max_tokens 32. */
 typedef struct test_group {
     bool given; /* lets OPEN have no other argument */
-    int32_t hidden, dtype, num_experts, top_k, max_tokens, lanes, sms, window_memory;
+    int32_t hidden, dtype, num_experts, spare_experts, top_k, max_tokens, lanes, sms, window_memory;
     double timeout;
     const int32_t *placement;
     ty_hooks hooks;

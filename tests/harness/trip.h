@@ -45,8 +45,10 @@ typedef struct scenario {
     SCENARIO_RANK_FIELDS(SCENARIO_FIELD)
     const int32_t *batches; /* [ranks], instead of `tokens` */
     const int32_t *ids;     /* every rank's, instead of `choices` */
-    uint64_t seed;          /* default: a new one */
-    const trip *replays;    /* use this trip's plan, and so its routing */
+    const ty_placement *placement;
+    const int32_t *seats; /* what that placement holds now */
+    uint64_t seed;        /* default: a new one */
+    const trip *replays;  /* use this trip's plan, and so its routing */
 } scenario;
 
 /* Inputs first. The optional outputs are those from OUT_SIDE to OUT_SOURCE_COUNTS, and SUM_SIDE. */
@@ -69,7 +71,8 @@ struct trip {
 
     /* The reference's side. */
     int32_t *firsts, *ids;
-    int32_t *wished; /* `ids`, before those from and to excluded ranks became -1 */
+    int32_t
+        *wished; /* `ids`, as the library gets them: experts rather than seats, and none left out */
     rig_plan expected;
     rig_dispatch dispatch;
     rig_combine combine;

@@ -149,7 +149,7 @@ static void check_lost(const trip *p)
     for (int32_t token = 0; lost && token < p->expected.tokens; token++) {
         uint32_t slots = 0;
         for (int32_t slot = 0; slot < routing->top_k; slot++, at++)
-            slots |= (uint32_t)(wished[at] != routing->ids[at]) << slot;
+            slots |= (uint32_t)(wished[at] >= 0 && routing->ids[at] < 0) << slot;
         if (lost[token] != slots)
             trip_fail(p, "token %d has lost slots %#x, not %#x", token, lost[token], slots);
     }

@@ -78,6 +78,32 @@ void trip_apply_exclusions(trip *p)
         replan(p, &routing);
 }
 
+/* Which seat takes a token's choice, by the rule in docs/balance.md. */
+static int32_t pick_seat(const trip *p, int32_t id, int32_t home, int32_t token)
+{
+    int32_t live[TY_MAX_EXPERTS], count = 0, dead = -1;
+    for (int32_t seat = 0; id >= 0 && seat < p->expected.routing.num_experts; seat++) {
+        if (p->s.seats[seat] == id && test_is_gone(p->t, p->expected.expert_rank[seat]))
+            dead = seat;
+        else if (p->s.seats[seat] == id)
+            live[count++] = seat;
+    }
+    uint64_t turn = (uint64_t)token * (uint64_t)p->t->ranks + (uint64_t)home;
+    double fraction = (double)(turn * 2654435769 % (1ULL << 32)) / 0x1p32;
+    return count ? live[(int32_t)(fraction * count)] : dead;
+}
+
+/* The reference knows no replicas: it takes every seat for an expert. */
+static void seat_choices(trip *p, rig_routing *routing)
+{
+    routing->num_experts += routing->ranks * p->t->options.spare_experts;
+    replan(p, routing);
+    for (int32_t home = 0, i = 0; home < routing->ranks; home++)
+        for (; i < p->firsts[home + 1] * routing->top_k; i++)
+            p->ids[i] = pick_seat(p, p->ids[i], home, i / routing->top_k - p->firsts[home]);
+    replan(p, routing);
+}
+
 static void route(trip *p)
 {
     const scenario *s = &p->s;
@@ -107,6 +133,8 @@ static void route(trip *p)
     size_t bytes = tokens * top_k * sizeof(int32_t);
     free(p->wished);
     p->wished = memcpy(rig_calloc(1, bytes), p->ids, bytes);
+    if (s->placement)
+        seat_choices(p, &routing);
     trip_apply_exclusions(p);
     if (!s->mask && !s->expert_stride)
         return;
@@ -161,6 +189,7 @@ static void build_routing(trip *p)
         TY_INIT(ty_routing, .num_tokens = p->expected.tokens, .top_k = s->top_k,
                 .num_experts = s->num_experts, .id_type = s->id_type, .layout = s->layout,
                 .alignment = s->alignment, .expert_stride = p->expected.routing.expert_stride,
+                .placement = s->placement,
                 .memory_bytes = ty_routing_memory_size(p->group, p->expected.tokens));
     p->routing.memory = add_plan_memory(p, ROUTING_MEMORY, p->routing.memory_bytes);
     if (s->mask)

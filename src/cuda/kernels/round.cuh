@@ -135,6 +135,8 @@ DEVICE void draft_headers(const ty_task *task, uint32_t header_flags, uint64_t b
         for (int term = 0; term < TY_TERMS; term++)
             header->terms[term] =
                 term == TY_TERM_PLAN ? block()->plan_name : task->round.terms[term];
+        if (task->round.placed)
+            header->terms[TY_TERM_PLACEMENT] = task->site.seating->name;
         header->tokens = task->round.plan.tokens;
         header->flags = header_flags;
         header->fault = block()->fault;

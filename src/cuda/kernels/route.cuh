@@ -53,9 +53,7 @@ DEVICE ty_seat seat_of(const ty_task *task, int32_t token, int32_t slot, bool *b
         if (id == -1)
             return seat;
         if (id >= 0 && id < plan->num_experts)
-            return task->site.seats
-                       ? task->site.seats[id]
-                       : ty_contiguous_seat(plan->num_experts, map(task)->ranks, (int32_t)id);
+            return ty_seat_for(&task->site, plan, token, (int32_t)id);
     }
     atomicMax(&task->launch.scratch->first_bad, ~index);
     *bad = true;
