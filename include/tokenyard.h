@@ -143,6 +143,10 @@ enum {
     TY_ROUTE_RELAYED = 2, /* once for each island, which also adds up its `per_rank` results */
 };
 
+/* Transfers that a group prepares for. Between islands each takes memory, and connects every pair
+ * of ranks. */
+enum { TY_USE_COLLECTIVES = 1 << 0, TY_USE_LOOKUPS = 1 << 1 };
+
 /* Copies each rank's `bytes` from `mine` into every rank's `all`, in rank order. Both are host
  * memory. Returns 0 on success. */
 typedef int (*ty_all_gather_fn)(void *context, const void *mine, void *all, size_t bytes);
@@ -171,7 +175,7 @@ typedef struct ty_group_options {
     /* Host [num_experts]: the rank of each expert. By default ranks hold consecutive experts, and
      * the first num_experts % ranks hold one more. A rank numbers its own in ascending order. */
     const int32_t *placement;
-    ty_all_gather_fn all_gather; /* called only by ty_group_create and ty_buffer_create */
+    ty_all_gather_fn all_gather; /* called only to create the group, a buffer or a storage */
     ty_interrupted_fn interrupted;
     void *context; /* for both callbacks */
     void *stream;  /* the caller's current stream: creation refuses to run inside a capture */
@@ -183,7 +187,16 @@ typedef struct ty_group_options {
     const char *network_provider;  /* libfabric's name; default: the best. TOKENYARD_PROVIDER */
     const char *network_interface; /* default: the nearest NIC. TOKENYARD_INTERFACE */
     int32_t spare_experts; /* seats that each rank has for replicas; see ty_placement_create */
-    int32_t reserved;
+    int32_t messages;      /* see message_bytes; default 2 */
+    /* Transfers. A group that is only for these may leave hidden, num_experts, top_k and max_tokens
+     * zero. */
+    uint32_t uses; /* TY_USE_* */
+    int32_t num_partners;
+    /* Host: the ranks that this one exchanges messages with, each of which names it too. Default:
+     * all others. */
+    const int32_t *partners;
+    /* Each partner can send `messages` of this size ahead of their receives. 0 for no messages. */
+    uint64_t message_bytes;
 } ty_group_options;
 
 typedef struct ty_group_info {
@@ -502,6 +515,165 @@ TY_API ty_status ty_buffer_acquire(ty_buffer *buffer, void *stream, void **memor
 
 /* Call it once this rank's own work on the buffer has finished. Peers may still be reading. */
 TY_API void ty_buffer_destroy(ty_buffer *buffer);
+
+/* ---- Messages ----------------------------------------------------------------------------- */
+
+/* Between two partners of a group with options.message_bytes, and not collective. Messages arrive
+ * in the order they were sent. A send that finds room waits for nobody; any other waits for its
+ * receive, and holds up the group's later calls meanwhile, in every stream. */
+typedef struct ty_message {
+    uint32_t size;
+    int32_t partner;
+    int32_t sms; /* the budget for this call; default: the group's */
+    int32_t reserved;
+    void *data; /* a send only reads it */
+    uint64_t bytes;
+} ty_message;
+
+TY_API ty_status ty_send(ty_group *group, const ty_message *message, void *stream);
+
+/* A message of another size is dropped, with TY_MISMATCH, and `data` stays as it was. */
+TY_API ty_status ty_receive(ty_group *group, const ty_message *message, void *stream);
+
+/* Both at once, on the larger budget, so that ranks can swap messages of any size. */
+TY_API ty_status ty_send_receive(ty_group *group, const ty_message *out, const ty_message *in,
+                                 void *stream);
+
+/* ---- Storage ------------------------------------------------------------------------------ */
+
+/* Memory of the same size on every rank, for collectives, tables and replicas of experts. */
+typedef struct ty_storage ty_storage;
+
+typedef struct ty_storage_options {
+    uint32_t size;
+    int32_t memory; /* TY_MEMORY_*; default: where the windows lie */
+    uint64_t bytes;
+    /* Instead of those two: another group's storage on the same device, whose memory this one
+     * shares, at the same address. The memory lasts until the last of them is destroyed. */
+    ty_storage *same_as;
+} ty_storage_options;
+
+/* Collective. `memory` gets this rank's zeroed bytes, aligned to 4096. If they lie in the host's
+ * memory, the host can use that address too. A recovery changes neither address nor contents. A
+ * newcomer's first calls give it the group's storages, as with buffers, but none with `same_as`. */
+TY_API ty_status ty_storage_create(ty_group *group, const ty_storage_options *options,
+                                   ty_storage **storage, void **memory);
+
+/* Call it once this rank's own work on the storage has finished. Its group's end also destroys it.
+ * NULL is allowed. */
+TY_API void ty_storage_destroy(ty_storage *storage);
+
+/* ---- Collectives -------------------------------------------------------------------------- */
+
+/* These and the two calls on replicas are rounds like a whole dispatch: each needs a free lane, all
+ * ranks make them in the same order, and one rank's bad input fails the call on all. When one ends
+ * in the stream, no other rank is using this rank's memory any more. */
+
+#define TY_MAX_BUCKETS 64
+
+typedef struct ty_bucket {
+    void *data;     /* in the storage, at the same offset on every rank */
+    uint64_t bytes; /* of all ranks' shards together */
+    /* All-gather only, optional: this rank's shard, anywhere, if it is not yet in its place. */
+    const void *shard;
+} ty_bucket;
+
+/* Sums run in float, from +0 and in rank order; they are then scaled, and rounded once. The bits
+ * are the same on every rank, device and network. Excluded ranks add nothing. */
+typedef struct ty_collective {
+    uint32_t size;
+    uint32_t flags; /* TY_ABANDON */
+    int32_t dtype;  /* of sums */
+    float scale;    /* of sums; default 1 */
+    int32_t sms;    /* the budget for this call; default: the group's */
+    int32_t num_buckets;
+    const ty_bucket *buckets; /* host */
+} ty_collective;
+
+/* Later work in `stream` follows every rank's earlier work. Any group can make this call. */
+TY_API ty_status ty_barrier(ty_group *group, void *stream);
+
+/* The other three need TY_USE_COLLECTIVES. In the first two, a bucket is `ranks` equal shards. */
+
+/* Every rank gets shard r from rank r. Within an island the GPU's copy engines move the bytes,
+ * except in a captured graph. */
+TY_API ty_status ty_all_gather(ty_storage *storage, const ty_collective *collective, void *stream);
+
+/* Rank r gets the sum of shard r, in place. Its other shards stay as they were. */
+TY_API ty_status ty_reduce_scatter(ty_storage *storage, const ty_collective *collective,
+                                   void *stream);
+
+/* Every rank gets the sum of the whole bucket, in place. */
+TY_API ty_status ty_all_reduce(ty_storage *storage, const ty_collective *collective, void *stream);
+
+/* ---- Replicas' weights and gradients ------------------------------------------------------ */
+
+#define TY_MAX_TENSORS 16
+
+/* One of an expert's tensors, for all of a rank's experts. */
+typedef struct ty_expert_tensor {
+    void *originals; /* [experts][bytes], anywhere */
+    void *replicas;  /* [spares][bytes], in the storage, at the same offset on every rank */
+    uint64_t bytes;
+} ty_expert_tensor;
+
+typedef struct ty_replicas {
+    uint32_t size;
+    uint32_t flags;          /* TY_ABANDON */
+    int32_t experts, spares; /* on each rank */
+    int32_t dtype;           /* of gradients */
+    int32_t sms;             /* the budget for this call; default: the group's */
+    int32_t num_tensors;
+    int32_t reserved;
+    const ty_expert_tensor *tensors; /* host */
+    /* [ranks][spares], equal on all ranks: what each spare holds, as owner * experts + index, or
+     * -1. The owner has to be on the same island. Entries for an excluded rank count as -1. */
+    const int32_t *map;
+} ty_replicas;
+
+/* Copies each original into its replicas. Other spares stay as they were. */
+TY_API ty_status ty_prefetch_weights(ty_storage *storage, const ty_replicas *replicas,
+                                     void *stream);
+
+/* Adds the replicas to their originals: in float, in the map's order, with one rounding. */
+TY_API ty_status ty_reduce_gradients(ty_storage *storage, const ty_replicas *replicas,
+                                     void *stream);
+
+/* ---- Lookups ------------------------------------------------------------------------------ */
+
+#define TY_MAX_ROW_BYTES 32768 /* of a table, with the scales */
+
+/* Rows of a table of which every rank holds a part in its storage. Index i is row i % table_rows of
+ * rank i / table_rows. A storage can hold any number of tables, such as one for each layer. */
+typedef struct ty_lookup_input {
+    uint32_t size;
+    int32_t sms;        /* the budget for this call; default: the group's */
+    int32_t id_type;    /* TY_IDS_* */
+    int32_t row_bytes;  /* opaque */
+    int32_t num_scales; /* 32-bit words that follow those bytes in each row of the table */
+    int32_t row_stride; /* in bytes; default: a row and its scales */
+    const void *table;  /* this rank's part, at the same offset in the storage on every rank */
+    int64_t table_rows; /* on each rank */
+    int64_t num_tokens;
+    int64_t per_token;   /* indices; default 1 */
+    const void *indices; /* [num_tokens][per_token] */
+} ty_lookup_input;
+
+typedef struct ty_lookup_output {
+    uint32_t size;
+    uint32_t reserved;
+    void *rows;                  /* [num_tokens][per_token][row_bytes] */
+    void *scales;                /* [num_tokens][per_token * num_scales], if there are any */
+    int64_t scale_row_stride;    /* in scales; default: those of a token. 1 for column-major */
+    int64_t scale_column_stride; /* default 1 */
+} ty_lookup_output;
+
+/* Needs TY_USE_LOOKUPS. The owners make no call, so put a barrier between writing a table and
+ * looking it up, and another before changing or destroying it. An index that is out of range, or on
+ * an excluded rank, yields zeros and TY_INVALID; the other rows are right. With several islands,
+ * the storage has to lie in TY_MEMORY_HOST. */
+TY_API ty_status ty_lookup(ty_storage *storage, const ty_lookup_input *input,
+                           const ty_lookup_output *output, void *stream);
 
 /* ---- Slow ranks --------------------------------------------------------------------------- */
 

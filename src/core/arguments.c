@@ -11,7 +11,7 @@
 static_assert(sizeof(ty_device_info) == FIELDS(2, 2, 0) + 96 + 32, "padding");
 static_assert(sizeof(ty_traffic) == FIELDS(6, 2, 0), "padding");
 static_assert(sizeof(ty_budget) == FIELDS(2, 0, 0) + 120, "padding");
-static_assert(sizeof(ty_group_options) == FIELDS(18, 1, 7), "padding");
+static_assert(sizeof(ty_group_options) == FIELDS(20, 2, 8), "padding");
 static_assert(sizeof(ty_group_info) == FIELDS(12, 2, 3) + 32 + 32 + 48, "padding");
 static_assert(sizeof(ty_group_stats) == FIELDS(2, 4, 0), "padding");
 static_assert(sizeof(ty_routing) == FIELDS(8, 1, 4), "padding");
@@ -23,6 +23,12 @@ static_assert(sizeof(ty_counts) == FIELDS(2, 2, 1), "padding");
 static_assert(sizeof(ty_combine_input) == FIELDS(6, 0, 4), "padding");
 static_assert(sizeof(ty_combine_output) == FIELDS(2, 0, 7), "padding");
 static_assert(sizeof(ty_recovery) == FIELDS(2, 1, 1), "padding");
+static_assert(sizeof(ty_message) == FIELDS(4, 1, 1), "padding");
+static_assert(sizeof(ty_storage_options) == FIELDS(2, 1, 1), "padding");
+static_assert(sizeof(ty_collective) == FIELDS(6, 0, 1), "padding");
+static_assert(sizeof(ty_replicas) == FIELDS(8, 0, 2), "padding");
+static_assert(sizeof(ty_lookup_input) == FIELDS(6, 3, 2), "padding");
+static_assert(sizeof(ty_lookup_output) == FIELDS(2, 2, 2), "padding");
 static_assert(sizeof(ty_profile) == FIELDS(4, 2, 4), "padding");
 
 static ty_status read_size(const char *name, const void *given, size_t least, uint32_t *size)

@@ -27,7 +27,6 @@ static ty_status check_options(const ty_group_options *o)
     TY_TRY(ty_check_range("options.island_ranks", o->island_ranks, 0, INT32_MAX));
     TY_TRY(ty_check_range("options.spare_experts", o->spare_experts, 0,
                           (TY_MAX_EXPERTS - o->num_experts) / o->ranks));
-    TY_TRY(ty_check_range("options.reserved", o->reserved, 0, 0));
     if (o->spare_experts && o->placement)
         return TY_REFUSE("options.spare_experts is %d, but options.placement fixes the experts; "
                          "give that table to ty_placement_create instead",
