@@ -7,7 +7,7 @@
 #include "cuda/launch.h"
 #include "os/error.h"
 
-enum { TY_STEP_FAREWELL = TY_STEPS, TY_KERNEL_COUNT };
+enum { TY_STEP_FAREWELL = TY_STEPS, TY_STEP_TURN_SCALES, TY_KERNEL_COUNT };
 
 /* The end of this rank's latest step, among eager calls or within one capture. */
 typedef struct ty_tail {

@@ -178,6 +178,16 @@ static int32_t shape_dispatch_send(const ty_gpu *gpu, ty_task *task, int32_t bud
     return clamp(launch->first_publisher + publishers, launch->planners, budget);
 }
 
+/* A warp's stage has to hold a tile. With an expert stride, not all of a tile's rows are filled. */
+static bool tiles_scales(const ty_task *task)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    return ty_dispatch_streams(&job->round) && !job->round.discards &&
+           !job->round.plan.expert_stride && job->out.scales.row_stride == 1 &&
+           job->scale_bytes == 4 && job->num_scales > 1 &&
+           (uint32_t)(job->num_scales | 1) <= task->launch.stage_bytes / (32 * sizeof(float));
+}
+
 /* Returns the blocks. A rank knows only its own batch, so halves that may have to serve larger ones
  * of its peers take the whole budget. */
 static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task)
@@ -196,6 +206,7 @@ static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task)
     case TY_STEP_DISPATCH_SEND: return shape_dispatch_send(gpu, task, budget);
     case TY_STEP_DISPATCH_TALLY:
         return ty_dispatch_streams(round) && ty_publishes_early(&round->site) ? budget : 1;
+    case TY_STEP_DISPATCH_RECEIVE: task->launch.tiles = tiles_scales(task); return budget;
     case TY_STEP_COMBINE_SEND: return ty_pushes(&task->combine) ? budget : 1;
     case TY_STEP_COMBINE_RECEIVE:
         if ((round->lent && ty_pushes(&task->combine)) || task->launch.forwarders)
@@ -237,6 +248,10 @@ ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
                              .attrs = &early,
                              .numAttrs = gpu->starts_early};
     void *arguments[] = {&task};
-    return TY_CU(gpu, cuLaunchKernelEx(&config, gpu->kernels[step], arguments, NULL),
+    TY_TRY(TY_CU(gpu, cuLaunchKernelEx(&config, gpu->kernels[step], arguments, NULL),
+                 "launching a kernel"));
+    if (!task.launch.tiles)
+        return TY_OK;
+    return TY_CU(gpu, cuLaunchKernelEx(&config, gpu->kernels[TY_STEP_TURN_SCALES], arguments, NULL),
                  "launching a kernel");
 }

@@ -12,6 +12,7 @@
 typedef struct ty_scratch {
     uint32_t blocks;    /* that have finished */
     uint32_t first_bad; /* the complement of the lowest bad token * top_k + slot; else zero */
+    int64_t tiles;      /* of scales, that the last receive half has left to be turned over */
     uint64_t planned[TY_MAX_PLANNERS]; /* a tag, released after that planner's totals */
 } ty_scratch;
 
@@ -42,6 +43,7 @@ typedef struct ty_launch {
     } at;
     uint32_t stage_bytes;
     bool bulk;               /* use the bulk copy engine */
+    bool tiles;              /* see scales.cuh */
     int32_t planners;        /* the first blocks of a dispatch's send half resolve the routing */
     int32_t plan_warps;      /* with this many warps each, as their counters fit */
     int32_t plan_tokens;     /* and this many tokens for each of those */
@@ -70,7 +72,7 @@ TY_INLINE bool ty_publishes_early(const ty_site *site)
     return !ty_route(site);
 }
 
-/* In the order of ty_step, and then the one that stops a rank. */
+/* In the order of ty_step, and then the back end's own. */
 #define TY_KERNELS(X)                                                                              \
     X(tokenyard_dispatch_send, ty_task)                                                            \
     X(tokenyard_dispatch_tally, ty_task)                                                           \
@@ -78,6 +80,7 @@ TY_INLINE bool ty_publishes_early(const ty_site *site)
     X(tokenyard_combine_send, ty_task)                                                             \
     X(tokenyard_combine_receive, ty_task)                                                          \
     X(tokenyard_acquire, ty_task)                                                                  \
-    X(tokenyard_farewell, ty_task)
+    X(tokenyard_farewell, ty_task)                                                                 \
+    X(tokenyard_turn_scales, ty_task)
 
 #endif

@@ -147,3 +147,17 @@ CASE(shapes_many_tokens, .ranks = {2}, .traits = CONCURRENT)
     OPEN(t, .hidden = 8, .max_tokens = 2048);
     RUN(t, .tokens = test_size(70000, 5000), .choices = SKEWED, .num_experts = 4, .side = true);
 }
+
+/* A GPU's streams write these by way of tiles of 32 rows. */
+CASE(shapes_column_major_streams, .ranks = {1, 3}, .traits = CONCURRENT)
+{
+    OPEN(t, .hidden = 1024);
+    RUN(t, .tokens = 150, .cast = TY_CAST_FP8_PER_128, .scales_out = COLUMN_MAJOR, .alignment = 24,
+        .choices = ROUGH, .spare_rows = 70);
+    RUN(t, .tokens = 150, .cast = TY_CAST_FP8_PER_128, .scales_out = COLUMN_MAJOR,
+        .layout = TY_LAYOUT_RANK, .capacity = COUNTED);
+    const int32_t counts[] = {2, 7, 33, 64, 200};
+    for (int32_t i = 0; i < COUNT(counts); i++)
+        RUN(t, .batches = (int32_t[]){90, 5, 0}, .dtype = TY_BYTES, .hidden = 256,
+            .result_dtype = TY_BF16, .num_scales = counts[i], .scales_out = COLUMN_MAJOR);
+}

@@ -4,6 +4,7 @@
 #define TY_CUDA_ARRIVALS_CUH
 
 #include "cuda/kernels/publish.cuh"
+#include "cuda/kernels/scales.cuh"
 
 /* One warp turns each source's counts into its first row within each expert, and lays the experts
  * out. Returns the rows needed. The tables are only used if that fits, so they can be 32-bit. */
@@ -143,9 +144,11 @@ DEVICE void pad_expert(const ty_task *task, team hands, int32_t e)
     label_unused(job, first, offsets(task)[e + 1], me, all);
     zero_bytes(job->out.rows + first * job->round.row_bytes, (uint64_t)rows * job->round.row_bytes,
                (uint64_t)me, (uint64_t)all);
-    for (int64_t row = first + hands.member; row < first + rows; row += hands.size)
+    for (int64_t row = first + hands.member; row < first + rows; row += hands.size) {
+        shelf s = shelf_of(task, e, (int32_t)row);
         for (int32_t i = thread(); i < job->num_scales; i += WARP)
-            store_scale(job, ty_output_scales(job, e, row), i * job->out.scales.column_stride, 0);
+            store_scale(job, s.at, place_on(job, s, i), 0);
+    }
 }
 
 /* By the whole grid: alignment padding, and the labels of all rows that hold no token. */

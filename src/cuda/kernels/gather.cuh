@@ -76,13 +76,13 @@ DEVICE void record_arrival(const ty_task *task, bunch b, const arrival *a)
 
 /* A row's threads hold several of its scales each, which for FP8 is all of them in one trip. */
 template <typename scale>
-DEVICE void gather_scales(const ty_dispatch_job *job, bunch b, const arrival *a, const scale *from)
+DEVICE void gather_scales(const ty_task *task, bunch b, const arrival *a, const scale *from)
 {
     enum { DEPTH = 4 };
+    const ty_dispatch_job *job = &task->dispatch;
     uint32_t targets = __ballot_sync(ALL, a->stores) & ALL >> (WARP - b.threads) << holder_in(b);
-    uint8_t *mine = a->stores ? ty_output_scales(job, a->expert, a->row) : NULL;
+    shelf mine = shelf_of(task, a->expert, a->row);
     int32_t count = a->exists ? job->num_scales : 0;
-    int64_t stride = job->out.scales.column_stride;
     for (int32_t base = 0; base < job->num_scales; base += DEPTH * b.threads) {
         int32_t first = base + b.slot;
         scale held[DEPTH] = {};
@@ -91,11 +91,11 @@ DEVICE void gather_scales(const ty_dispatch_job *job, bunch b, const arrival *a,
             if (first + i * b.threads < count)
                 held[i] = from[first + i * b.threads];
         for (uint32_t left = targets; __any_sync(ALL, left); left &= left - 1) {
-            scale *to = (scale *)pointer_of(left ? lowest_bit(left) : 0, mine) + first * stride;
+            shelf to = shelf_from(left ? lowest_bit(left) : 0, mine);
 #pragma unroll
             for (int i = 0; i < DEPTH; i++)
                 if (left && first + i * b.threads < count)
-                    to[i * b.threads * stride] = held[i];
+                    ((scale *)to.at)[place_on(job, to, first + i * b.threads)] = held[i];
         }
     }
 }
@@ -117,9 +117,9 @@ DEVICE void gather_rows(const ty_task *task, mover *m, bunch b, int32_t source, 
         record_arrival(task, b, &a);
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, pulls && source != task->site.rank));
         if (job->scale_bytes == 4)
-            gather_scales(job, b, &a, (const uint32_t *)(from + job->scales_offset));
+            gather_scales(task, b, &a, (const uint32_t *)(from + job->scales_offset));
         else
-            gather_scales(job, b, &a, from + job->scales_offset);
+            gather_scales(task, b, &a, from + job->scales_offset);
     }
     finish_copy(m, &r, to, holder_in(b));
 }

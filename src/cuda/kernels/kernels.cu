@@ -141,10 +141,24 @@ KERNEL tokenyard_dispatch_receive(ARGUMENT ty_task argument)
     prepare_block(task);
 
     bool failed = open_receive(task, true) && !receive_rows(task, &m);
+    if (task->launch.tiles && blockIdx.x == 0 && threadIdx.x == 0)
+        task->launch.scratch->tiles = round_is_sound() ? tiles_filled(task) : 0;
     report_link_rows(&m);
     if (close_receive(task, TY_KIND_DISPATCH, failed, false))
         mark_dispatch_failed(task);
     vacate_stage(&m); /* the last stores to the output drain while the round is being closed */
+}
+
+/* Follows a receive half that has left its scales in tiles. */
+KERNEL tokenyard_turn_scales(ARGUMENT ty_task argument)
+{
+    const ty_task *task = &argument;
+    team grid = whole_grid();
+    uint32_t *stage = (uint32_t *)(stages(task) + (uint32_t)warp() * task->launch.stage_bytes);
+    await_previous_kernel();
+    for (int32_t tile = grid.member; tile < task->launch.scratch->tiles; tile += grid.size)
+        turn_tile(&task->dispatch, (uint32_t *)task->dispatch.out.scales.at + (int64_t)tile * WARP,
+                  stage);
 }
 
 KERNEL tokenyard_combine_send(ARGUMENT ty_task argument)
