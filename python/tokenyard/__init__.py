@@ -18,6 +18,7 @@ from tokenyard._halves import Counts, PendingCombine, PendingDispatch
 from tokenyard._join import Rendezvous
 from tokenyard._machine import Budget, DeviceInfo, device_info, sm_budget, window_size
 from tokenyard._native import version as __version__
+from tokenyard._placement import Balance, Placement, balance
 from tokenyard._routed import Outputs, Plan, Routed
 
 # isort: split
@@ -27,6 +28,7 @@ __all__ = [
     "AbortedError",
     "ArgumentError",
     "ArgumentTypeError",
+    "Balance",
     "Budget",
     "Buffer",
     "BusyError",
@@ -42,12 +44,14 @@ __all__ = [
     "PeerError",
     "PendingCombine",
     "PendingDispatch",
+    "Placement",
     "Plan",
     "Rendezvous",
     "Routed",
     "Stats",
     "UnavailableError",
     "__version__",
+    "balance",
     "device_info",
     "nn",
     "sm_budget",

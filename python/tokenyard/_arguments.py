@@ -37,6 +37,7 @@ class Tokens(NamedTuple):
     scale_format: str = "float"
     scales: Tensor | None = None
     sms: int | None = None
+    placement: Any = None
     grad: bool = False
 
 

@@ -32,9 +32,28 @@ class Finding(NamedTuple):
     receiver: int | None = None
     """Of a slow link."""
     expert: int | None = None
-    """The global id of the rank's busiest expert."""
+    """The global id of the rank's busiest expert, unless placements put several in its seat."""
     load: float | None = None
     """The rank's rows over the median of the other ranks'."""
+    seat: int | None = None
+    """That expert's number on the rank."""
+
+
+Sitters = tuple[tuple[int, ...], ...]
+"""For each seat of a rank, the experts that it may have served."""
+
+
+def _label(sitters: Sitters, seat: int) -> int | str:
+    return sitters[seat][0] if len(sitters[seat]) == 1 else f"seat {seat}"
+
+
+def _rows_by_label(profile: Profile, sitters: Sitters) -> dict[int | str, float]:
+    totals: dict[int | str, float] = {}
+    for seat, rows in enumerate(profile.rows()):
+        if sitters[seat] or rows:
+            label = _label(sitters, seat)
+            totals[label] = totals.get(label, 0.0) + rows
+    return totals
 
 
 def _ranks(ranks: Iterable[int]) -> str:
@@ -54,11 +73,12 @@ class Diagnosis:
         members: the ranks that took part. The others are excluded, and have zeros below.
         waits: `waits["dispatch"][r][s]` is how long rank `r` waited for rank `s`.
         expert_rows: for each rank, the rows of each of its experts in a dispatch, by global id.
+            A seat in which placements put different experts has a key such as "seat 3".
         calls: for each rank, its last calls, up to 256.
     """
 
     def __init__(
-        self, reports: Mapping[int, tuple[Profile, tuple[int, ...]]], island_of: tuple[int, ...]
+        self, reports: Mapping[int, tuple[Profile, Sitters]], island_of: tuple[int, ...]
     ) -> None:
         absent = Profile.empty(len(island_of)), ()
         profiles, experts = zip(
@@ -69,9 +89,8 @@ class Diagnosis:
         self.waits: dict[Kind, tuple[tuple[Wait, ...], ...]] = {
             kind: tuple(profile.waits(kind) for profile in profiles) for kind in KINDS
         }
-        self.expert_rows: tuple[dict[int, float], ...] = tuple(
-            dict(zip(ids, profile.rows(), strict=True))
-            for profile, ids in zip(profiles, experts, strict=True)
+        self.expert_rows: tuple[dict[int | str, float], ...] = tuple(
+            map(_rows_by_label, profiles, experts)
         )
         self.calls: tuple[tuple[Call, ...], ...] = tuple(profile.calls() for profile in profiles)
         self._counts = [max(p.dispatches for p in profiles), max(p.combines for p in profiles)]
@@ -83,7 +102,10 @@ class Diagnosis:
             if finding.trouble == "slow_link":
                 finding = finding._replace(receiver=other, load=None)
             elif finding.trouble == "busy_expert":
-                finding = finding._replace(expert=experts[rank][other])
+                label = _label(experts[rank], other)
+                finding = finding._replace(
+                    expert=label if isinstance(label, int) else None, seat=other
+                )
             findings.append(finding)
         self.findings: tuple[Finding, ...] = tuple(findings)
 
@@ -115,14 +137,16 @@ class Diagnosis:
 
     def _describe_experts(self) -> Iterator[str]:
         for finding in self.findings:
-            if finding.expert is None:
+            if finding.seat is None:
                 continue
+            key = f"seat {finding.seat}" if finding.expert is None else finding.expert
+            name = f"its {key}" if finding.expert is None else f"expert {key}"
             rows = self.expert_rows[finding.rank]
             cost = f" It comes to each combine {duration(finding.delay)} late."
             yield (
                 f"Overloaded expert: rank {finding.rank} gets {finding.load:.1f} times the usual "
-                f"rows, {rows[finding.expert] / sum(rows.values()):.0%} of them for expert "
-                f"{finding.expert}.{cost if finding.delay else ''}"
+                f"rows, {rows[key] / sum(rows.values()):.0%} of them for {name}."
+                f"{cost if finding.delay else ''}"
             )
 
     def _verdict(self) -> list[str]:

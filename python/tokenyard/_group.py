@@ -27,6 +27,7 @@ from tokenyard._errors import ArgumentError, ArgumentTypeError, Error
 from tokenyard._halves import PendingCombine, PendingDispatch, uncompiled
 from tokenyard._join import join
 from tokenyard._machine import MEMORIES, ROUTES, Limits, Route, resolve, seconds, some_ranks
+from tokenyard._placement import Placement, Placements, Seating, Seats
 from tokenyard._profile import Profile
 from tokenyard._routed import Outputs, Plan, Routed
 from tokenyard._survivors import RowGather
@@ -64,6 +65,7 @@ class Group:
         device: "cuda" is the current GPU.
         timeout: the seconds that a call may wait for a peer.
         placement: the rank of each expert. By default ranks hold consecutive experts.
+        spare_experts: the seats that each rank has for replicas; see `Group.placement`.
         lanes: the calls that may be between their halves at once.
         sms: the SMs that a kernel may use. By default, what `sm_budget` finds.
         window_memory: by default "device", or "host" where GPUs lack peer access.
@@ -91,6 +93,7 @@ class Group:
         timeout: float = 30.0,
         dtype: torch.dtype = torch.bfloat16,
         placement: Sequence[int] | Tensor | None = None,
+        spare_experts: int = 0,
         lanes: int = 2,
         sms: int | None = None,
         window_memory: Literal["device", "host"] | None = None,
@@ -105,8 +108,9 @@ class Group:
         with team.together():
             self.device: torch.device = resolve(device)
             limits = Limits.checked(
-                hidden, dtype, num_experts, top_k, max_tokens, lanes, route, island_ranks, placement
-            )
+                hidden, dtype, num_experts, top_k, max_tokens, lanes, route, island_ranks,
+                spare_experts, placement,
+            )  # fmt: skip
             options = _life.options(
                 self.device, timeout, sms, window_memory, network_provider, network_interface
             )
@@ -128,6 +132,11 @@ class Group:
         self.local_experts: tuple[int, ...] = info["local_experts"]
         """The global ids of this rank's experts, ascending: local expert `e` is the `e`-th."""
         self.num_local_experts: int = len(self.local_experts)
+        self.spare_experts: int = limits.spare_experts
+        seating = Seating(self.ranks, self.num_experts, self.spare_experts)
+        self._placements = Placements(
+            self._native, self.device, self.rank, seating, self.local_experts
+        )
         self._handle = self._owner.handle
         self._read_state()
 
@@ -169,6 +178,7 @@ class Group:
         alignment: int = 1,
         expert_stride: int | None = None,
         num_experts: int | None = None,
+        placement: Placement | None = None,
         mask: Tensor | None = None,
         replay: Plan | None = None,
         cast: Cast = None,
@@ -194,6 +204,7 @@ class Group:
             alignment: pads each expert's rows with zeros to a multiple of this.
             expert_stride: starts expert `e` at row `e * expert_stride`, which sets the capacity.
             num_experts: fewer than the group's, for this call.
+            placement: where this layer's experts sit. The local experts are then its seats.
             mask: bool [tokens, ranks] instead of `topk_idx`, in layout "rank".
             replay: an earlier result instead of `topk_idx`. Rows land where they did then.
             cast: turns bfloat16 into FP8 E4M3 on the way, with a scale for each 128 channels or
@@ -207,7 +218,7 @@ class Group:
         """
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
-            cast, scale_format, scales, sms, is_grad_enabled(),
+            cast, scale_format, scales, sms, placement, is_grad_enabled(),
         )  # fmt: skip
         if is_compiling():
             return _tracing.dispatch(
@@ -307,6 +318,7 @@ class Group:
         alignment: int = 1,
         expert_stride: int | None = None,
         num_experts: int | None = None,
+        placement: Placement | None = None,
         mask: Tensor | None = None,
         replay: Plan | None = None,
         cast: Cast = None,
@@ -321,7 +333,7 @@ class Group:
         """
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
-            cast, scale_format, scales, sms, is_grad_enabled(),
+            cast, scale_format, scales, sms, placement, is_grad_enabled(),
         )  # fmt: skip
         return PendingDispatch(self._native, self._native.dispatch_send(source, lend), source)
 
@@ -357,6 +369,7 @@ class Group:
         layout: Layout = "expert",
         alignment: int = 1,
         num_experts: int | None = None,
+        placement: Placement | None = None,
     ) -> int:
         """The capacity that "worst_case" stands for, on a rank that sends `tokens`.
 
@@ -369,15 +382,26 @@ class Group:
         windows = max(1, (tokens + self.max_tokens - 1) // self.max_tokens)
         rows = self.ranks * self.max_tokens
         if layout == "expert":
-            experts = self._count_local(num_experts)
+            experts = self._count_local(num_experts, placement)
             pairs = rows * (top_k or self.top_k) if experts else 0
             rows = (pairs + min(pairs, experts) * (alignment - 1)) // alignment * alignment
         return rows * windows
 
-    def _count_local(self, num_experts: int | None) -> int:
+    def _count_local(self, num_experts: int | None, placement: Placement | None) -> int:
+        if placement is not None:
+            return self.num_local_experts + self.spare_experts
         if num_experts is None or num_experts == self.num_experts:
             return self.num_local_experts
         return (num_experts + self.ranks - 1 - self.rank) // self.ranks
+
+    def placement(self, experts: Seats | None = None) -> Placement:
+        """Seats one layer's experts, with replicas. Not collective, but the ranks must agree.
+
+        Args:
+            experts: for each seat of each rank in turn, an expert or -1, as `balance` plans them.
+                By default a rank has its own experts, then empty spares.
+        """
+        return Placement(self._placements, experts)
 
     def create_buffer(self, nbytes: int) -> Buffer:
         """Collective: memory for expert outputs that `combine` reads in place. Sizes may differ.
@@ -407,10 +431,11 @@ class Group:
         team = self._team
         with team.together():
             self.synchronize()
-            mine = Profile(*self._native.profile(False)), self.local_experts
+            mine = Profile(*self._native.profile(False)), self._placements.sitters()
         reports = map(pickle.loads, team.all_gather(pickle.dumps(mine)))
         if reset:
             self._native.profile(True)  # only now, as survivors gather with calls of the group
+            self._placements.forget()
         return Diagnosis(dict(zip(team.members, reports, strict=True)), self.island_of)
 
     def recover(self, exclude: Iterable[int] = (), *, timeout: float | None = None) -> None:

@@ -19,14 +19,22 @@ ROUTES = (None, "direct", "relayed")
 Route = Literal["direct", "relayed"] | None
 
 
-def positive(name: str, value: Any, most: int = 2**31 - 1) -> int:
+def _integer(name: str, value: Any, least: int, most: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise ArgumentTypeError(f"{name} must be an integer, but is {value!r}") from None
-    if not 1 <= number <= most:
-        raise ArgumentError(f"{name} is {number}, but must be from 1 to {most}")
+    if not least <= number <= most:
+        raise ArgumentError(f"{name} is {number}, but must be from {least} to {most}")
     return number
+
+
+def positive(name: str, value: Any, most: int = 2**31 - 1) -> int:
+    return _integer(name, value, 1, most)
+
+
+def natural(name: str, value: Any, most: int = 2**31 - 1) -> int:
+    return _integer(name, value, 0, most)
 
 
 def some_ranks(name: str, value: Any, ranks: int) -> tuple[int, ...]:
@@ -78,6 +86,7 @@ class Limits(NamedTuple):
     lanes: int
     route: int
     island_ranks: int
+    spare_experts: int
     placement: tuple[int, ...] | None
 
     @staticmethod
@@ -90,6 +99,7 @@ class Limits(NamedTuple):
         lanes: int,
         route: Route,
         island_ranks: int | None,
+        spare_experts: int,
         placement: Sequence[int] | Tensor | None,
     ) -> "Limits":
         if not isinstance(dtype, torch.dtype) or not (dtype in SUMMABLE or dtype.itemsize == 1):
@@ -105,6 +115,7 @@ class Limits(NamedTuple):
             positive("lanes", lanes),
             word("route", route, ROUTES),
             0 if island_ranks is None else positive("island_ranks", island_ranks),
+            natural("spare_experts", spare_experts),
             None if placement is None else _read_placement(placement, num_experts),
         )
 
@@ -184,6 +195,7 @@ def window_size(
     device: torch.device | str | int = "cuda",
     dtype: torch.dtype = torch.bfloat16,
     placement: Sequence[int] | Tensor | None = None,
+    spare_experts: int = 0,
     lanes: int = 2,
     route: Route = None,
     island_ranks: int | None = None,
@@ -193,7 +205,8 @@ def window_size(
     For several hosts, give the ranks of one as `island_ranks`.
     """
     limits = Limits.checked(
-        hidden, dtype, num_experts, top_k, max_tokens, lanes, route, island_ranks, placement
-    )
+        hidden, dtype, num_experts, top_k, max_tokens, lanes, route, island_ranks, spare_experts,
+        placement,
+    )  # fmt: skip
     cuda = _read_device(device).type == "cuda"
     return _native.window_size(positive("ranks", ranks), cuda, limits)

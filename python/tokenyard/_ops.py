@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._library.effects import EffectType
 
-from tokenyard import _native
+from tokenyard import _native, _placement
 from tokenyard._arguments import Packed, Results, Tokens
 from tokenyard._life import find
 from tokenyard._routed import WEIGHTS, Plan, Shape
@@ -48,7 +48,8 @@ def _tokens(inputs: Packed, shape: Shape, encoding: Packed) -> Tokens:
     topk_idx, mask = (None, choices) if shape.masked else (choices, None)
     return Tokens(
         x, topk_idx, weights, mask, None, "rank" if shape.by_rank else "expert", shape.alignment,
-        shape.expert_stride or None, shape.num_experts, cast, scale_format, scales, sms, zeroed,
+        shape.expert_stride or None, shape.num_experts, cast, scale_format, scales, sms,
+        _placement.find(shape.placement) if shape.placement else None, zeroed,
     )  # fmt: skip
 
 

@@ -102,7 +102,7 @@ def _loads(found: "Diagnosis", y: float) -> Iterator[str]:
         return
     width, base = _WIDTH - 2 * _MARGIN, y + 24 + _BARS
     bar, scale, x = width / len(rows), _BARS / max(rows), float(_MARGIN)
-    busy = {finding.expert for finding in found.findings}
+    busy = {(f.rank, f"seat {f.seat}" if f.expert is None else f.expert) for f in found.findings}
     labelled = -math.inf
     for turn, rank in enumerate(r for r, held in enumerate(found.expert_rows) if held):
         held = found.expert_rows[rank]
@@ -111,9 +111,10 @@ def _loads(found: "Diagnosis", y: float) -> Iterator[str]:
             yield _text(middle, base + 15, str(rank))
         for expert, count in held.items():
             top, drawn = base - count * scale, bar - 1 if bar > 3 else max(bar, 0.5)
-            if expert in busy:
+            if (rank, expert) in busy:
                 yield _box(x, top, max(drawn, 2), count * scale, _ALARM)
-                yield _text(x + bar / 2, top - 4, f"expert {expert}", style=f'fill="{_ALARM}"')
+                name = expert if isinstance(expert, str) else f"expert {expert}"
+                yield _text(x + bar / 2, top - 4, name, style=f'fill="{_ALARM}"')
             else:
                 yield _box(x, top, drawn, count * scale, _BLUES[turn % 2])
             x += bar

@@ -24,6 +24,8 @@ class Shape(NamedTuple):
     dense: int
     """Every row holds a token or zeros."""
     on_default_stream: int
+    placement: int
+    """Nonzero if there was one. For an operator, its number."""
 
 
 State = tuple[tuple[int, ...], Tensor | None, Tensor]

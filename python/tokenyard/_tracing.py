@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenyard import _autograd, _ops
 from tokenyard._arguments import Bias, Capacity, Combined, Results, Tokens
+from tokenyard._placement import Placement
 from tokenyard._routed import Plan, Routed, Shape
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def _is_matrix(tensor: object) -> bool:
 def _shape(group: "Group", tokens: Tokens, choices: Tensor, capacity: Capacity) -> Shape:
     masked = tokens.mask is not None
     top_k = group.top_k if masked else choices.shape[1]
-    experts = group._count_local(tokens.num_experts)
+    experts = group._count_local(tokens.num_experts, tokens.placement)
     stride = tokens.expert_stride or 0
     if not (capacity is None or isinstance(capacity, str)):
         rows = capacity
@@ -43,17 +44,23 @@ def _shape(group: "Group", tokens: Tokens, choices: Tensor, capacity: Capacity) 
             layout="rank" if tokens.layout == "rank" else "expert",
             alignment=tokens.alignment,
             num_experts=tokens.num_experts,
+            placement=tokens.placement,
         )
     return Shape(
         group._handle, tokens.x.shape[0], top_k, tokens.num_experts or group.num_experts, experts,
         8 if choices.dtype == torch.int64 else 4, int(tokens.layout == "rank"), tokens.alignment,
         stride, int(masked), rows, int(capacity == "exact" and not stride), 0,
+        0 if tokens.placement is None else tokens.placement._name.shape[0],
     )  # fmt: skip
 
 
 def _fits_operator(group: "Group", tokens: Tokens, capacity: Capacity) -> bool:
     """The operators check the rest when they run."""
     if not _is_matrix(tokens.x) or (tokens.cast and tokens.grad and tokens.x.requires_grad):
+        return False
+    if tokens.placement is not None and (
+        not isinstance(tokens.placement, Placement) or tokens.topk_idx is None
+    ):
         return False
     spaced = tokens.alignment != 1 or tokens.expert_stride or tokens.num_experts
     if tokens.replay is not None:

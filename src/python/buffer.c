@@ -3,7 +3,7 @@
 
 #include "extension.h"
 
-static const char capsule_name[] = "tokenyard buffer";
+static const char kind[] = "buffer";
 
 typedef struct exported {
     dl_managed managed;
@@ -34,13 +34,7 @@ static PyObject *wrap(const ext_group *self, void *memory, int64_t bytes, PyObje
 
 bool ext_read_buffer(ext_group *self, PyObject *handle, ty_buffer **buffer)
 {
-    if (!PyCapsule_IsValid(handle, capsule_name) || PyCapsule_GetContext(handle) != self) {
-        ext_raise("ArgumentError", self->options.rank, "the buffer %s",
-                  handle == Py_None ? "is closed" : "belongs to another group");
-        return false;
-    }
-    *buffer = PyCapsule_GetPointer(handle, capsule_name);
-    return true;
+    return (*buffer = ext_unwrap_handle(self, handle, kind)) != NULL;
 }
 
 /* A negative size fails the creation on all ranks. */
@@ -63,9 +57,8 @@ PyObject *ext_buffer_create(ext_group *self, PyObject *arguments)
             ext_raise("ArgumentError", culprit, "rank %d had a bad nbytes", culprit));
     EXT_TRY(ext_check_group(self, status));
 
-    PyObject *handle = PyCapsule_New(buffer, capsule_name, NULL);
+    PyObject *handle = ext_wrap_handle(self, buffer, kind);
     EXT_TRY(handle);
-    PyCapsule_SetContext(handle, self);
     return Py_BuildValue("NN", handle, wrap(self, memory, bytes, owner));
 }
 

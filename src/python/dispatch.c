@@ -16,9 +16,32 @@ enum {
     SCALE_FORMAT,
     SCALES,
     SMS,
+    PLACEMENT,
     GRAD,
     ITEMS
 };
+
+static bool read_placement(ext_call *call, PyObject *const *items, ext_shape *shape)
+{
+    PyObject *given = items[PLACEMENT];
+    if (items[TOPK_IDX] == Py_None)
+        return EXT_REFUSE(call, "a placement needs topk_idx: a mask names no experts, and a replay "
+                                "follows its plan");
+    if (shape->num_experts != call->group->options.num_experts)
+        return EXT_REFUSE(call, "num_experts is %d, but a placement seats all %d",
+                          shape->num_experts, call->group->options.num_experts);
+    PyObject *handle = ext_keep(call, PyObject_GetAttr(given, ext._handle_name));
+    if (!handle) {
+        PyErr_Clear();
+        return EXT_REFUSE_TYPE(call, "placement must be a Placement, but is a %R", Py_TYPE(given));
+    }
+    ty_placement *placement;
+    EXT_TRY(ext_read_placement(call->group, handle, &placement));
+    call->routing.placement = placement;
+    shape->placement = true;
+    shape->local_experts += call->group->options.spare_experts;
+    return true;
+}
 
 static bool read_layout(ext_call *call, PyObject *const *items, ext_shape *shape)
 {
@@ -36,6 +59,7 @@ static bool read_layout(ext_call *call, PyObject *const *items, ext_shape *shape
     if (!options->placement)
         shape->local_experts =
             (shape->num_experts + options->ranks - 1 - options->rank) / options->ranks;
+    EXT_TRY(items[PLACEMENT] == Py_None || read_placement(call, items, shape));
     int32_t widest = INT32_MAX / (shape->local_experts ? shape->local_experts : 1);
     EXT_TRY(ext_read_number(call, "alignment", items[ALIGNMENT], 1, widest, &shape->alignment));
     EXT_TRY(ext_read_number(call, "expert_stride", items[EXPERT_STRIDE], 1, widest,

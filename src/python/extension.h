@@ -110,6 +110,14 @@ bool ext_check_group(ext_group *self, ty_status status);
 /* The default stream is NULL, as is a CPU's, and cannot be captured. */
 bool ext_is_capturing(void *stream, bool *capturing);
 
+/* Waits for `stream` and for the group's latest call, with the lock held. */
+ty_status ext_drain(ext_group *self, void *stream);
+
+/* Python holds the group's buffers and the like as capsules, which it closes by dropping them.
+ * `kind` is a constant, and their name in a refusal. */
+PyObject *ext_wrap_handle(ext_group *self, void *object, const char *kind);
+void *ext_unwrap_handle(ext_group *self, PyObject *handle, const char *kind);
+
 /* Reads a _machine.Limits. The caller frees `options->placement`. */
 bool ext_read_limits(PyObject *limits, ty_group_options *options);
 
@@ -124,16 +132,22 @@ PyObject *ext_buffer_create(ext_group *self, PyObject *arguments);
 PyObject *ext_buffer_acquire(ext_group *self, PyObject *handle);
 PyObject *ext_buffer_destroy(ext_group *self, PyObject *handle);
 
+PyObject *ext_placement_create(ext_group *self, PyObject *arguments);
+PyObject *ext_placement_set(ext_group *self, PyObject *arguments);
+PyObject *ext_placement_destroy(ext_group *self, PyObject *handle);
+
 PyObject *ext_recover(ext_group *self, PyObject *arguments);
 PyObject *ext_admit(ext_group *self, PyObject *gather);
 
 PyObject *ext_profile(ext_group *self, PyObject *reset);
 PyObject *ext_members(ext_group *self, PyObject *unused); /* the ranks that are not excluded */
 
-/* A function of the module. */
+/* Functions of the module. */
+PyObject *ext_balance(PyObject *module, PyObject *arguments);
 PyObject *ext_diagnose(PyObject *module, PyObject *arguments);
 
-/* Reads the `_handle` of a Python Buffer. */
+/* These read the `_handle` of the Python object. */
+bool ext_read_placement(ext_group *self, PyObject *handle, ty_placement **placement);
 bool ext_read_buffer(ext_group *self, PyObject *handle, ty_buffer **buffer);
 
 #endif

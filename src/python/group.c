@@ -84,12 +84,30 @@ bool ext_is_capturing(void *stream, bool *capturing)
     return true;
 }
 
+PyObject *ext_wrap_handle(ext_group *self, void *object, const char *kind)
+{
+    PyObject *handle = PyCapsule_New(object, kind, NULL);
+    if (handle)
+        PyCapsule_SetContext(handle, self);
+    return handle;
+}
+
+void *ext_unwrap_handle(ext_group *self, PyObject *handle, const char *kind)
+{
+    if (PyCapsule_IsValid(handle, kind) && PyCapsule_GetContext(handle) == self)
+        return PyCapsule_GetPointer(handle, kind);
+    ext_raise("ArgumentError", self->options.rank, "the %s %s", kind,
+              handle == Py_None ? "is closed" : "belongs to another group");
+    return NULL;
+}
+
 bool ext_read_limits(PyObject *limits, ty_group_options *options)
 {
     PyObject *placement;
-    EXT_TRY(PyArg_ParseTuple(limits, "iiiiiiiiO", &options->hidden, &options->dtype,
+    EXT_TRY(PyArg_ParseTuple(limits, "iiiiiiiiiO", &options->hidden, &options->dtype,
                              &options->num_experts, &options->top_k, &options->max_tokens,
-                             &options->lanes, &options->route, &options->island_ranks, &placement));
+                             &options->lanes, &options->route, &options->island_ranks,
+                             &options->spare_experts, &placement));
     if (placement == Py_None)
         return true;
     int32_t *table = PyMem_Calloc((size_t)options->num_experts, sizeof *table);
@@ -237,7 +255,7 @@ static PyObject *check(ext_group *self, PyObject *unused)
 
 /* The current stream may hold the launch of a graph, which the library does not see. If there are
  * two errors, the second is the one whose message is left. */
-static ty_status drain(ext_group *self, void *stream)
+ty_status ext_drain(ext_group *self, void *stream)
 {
     PyThreadState *thread = PyEval_SaveThread();
     ty_status status = ty_group_synchronize(self->group, stream);
@@ -254,7 +272,7 @@ static PyObject *synchronize(ext_group *self, PyObject *unused)
     (void)unused;
     void *stream;
     EXT_TRY(ext_enter(self, &stream));
-    ty_status status = drain(self, stream);
+    ty_status status = ext_drain(self, stream);
     ext_leave(self);
     return ext_check_group(self, status) ? Py_NewRef(Py_None) : NULL;
 }
@@ -283,7 +301,7 @@ static PyObject *finish(ext_group *self, PyObject *unused)
     (void)unused;
     void *stream;
     EXT_TRY(find_stream(self, &stream) && lock(self));
-    ty_status status = self->group ? drain(self, stream) : TY_OK;
+    ty_status status = self->group ? ext_drain(self, stream) : TY_OK;
     ext_leave(self);
     bool news = !self->failure_told && status != TY_ABORTED;
     return ext_check_group(self, news ? status : TY_OK) ? Py_NewRef(Py_None) : NULL;
@@ -331,6 +349,9 @@ static PyMethodDef methods[] = {
     METHOD("buffer_create", ext_buffer_create, METH_VARARGS),
     METHOD("buffer_acquire", ext_buffer_acquire, METH_O),
     METHOD("buffer_destroy", ext_buffer_destroy, METH_O),
+    METHOD("placement_create", ext_placement_create, METH_VARARGS),
+    METHOD("placement_set", ext_placement_set, METH_VARARGS),
+    METHOD("placement_destroy", ext_placement_destroy, METH_O),
     METHOD("info", info, METH_NOARGS),
     METHOD("stats", stats, METH_NOARGS),
     METHOD("profile", ext_profile, METH_O),

@@ -75,6 +75,7 @@ static bool fill(PyObject *module)
 PyMODINIT_FUNC PyInit__native(void)
 {
     static PyMethodDef functions[] = {
+        {"balance", ext_balance, METH_VARARGS, NULL},
         {"device_info", device_info, METH_VARARGS, NULL},
         {"diagnose", ext_diagnose, METH_VARARGS, NULL},
         {"sm_budget", sm_budget, METH_VARARGS, NULL},
