@@ -29,7 +29,7 @@ from tokenyard._join import join
 from tokenyard._machine import MEMORIES, ROUTES, Limits, Route, resolve, seconds, some_ranks
 from tokenyard._placement import Placement, Placements, Seating, Seats
 from tokenyard._profile import Profile
-from tokenyard._routed import Outputs, Plan, Routed
+from tokenyard._routed import Outputs, Plan, Routed, Shape
 from tokenyard._survivors import RowGather
 
 _FOR_EVER = 1e9
@@ -166,6 +166,7 @@ class Group:
         self.network_memory: str | None = MEMORIES[info["network_memory"]]
         """Where the NIC reads and writes rows: "device" or "host"."""
         self._plan_words: tuple[int, ...] = info["plan_words"]
+        self._choices_at: int = info["choices_at"]
 
     def dispatch(
         self,
@@ -386,6 +387,18 @@ class Group:
             pairs = rows * (top_k or self.top_k) if experts else 0
             rows = (pairs + min(pairs, experts) * (alignment - 1)) // alignment * alignment
         return rows * windows
+
+    def destinations(self, routed: Plan) -> Tensor:
+        """int16 [tokens, top_k, 2]: the rank and the local expert that each of this rank's choices
+        went to, or a rank of -1. It is a view of the plan, so do not write to it."""
+        shape, routing, arrivals = Shape(*routed._state[0]), *routed._state[1:]
+        if shape.group != self._handle:
+            raise ArgumentError("routed came from another group")
+        if routing is None:
+            base, each = self._plan_words[2:]
+            routing = arrivals[(base + each * shape.capacity + 3) // 4 * 4 :]
+        choices = routing[self._choices_at :][: 4 * shape.tokens * shape.top_k]
+        return choices.view(torch.int16).view(shape.tokens, shape.top_k, 8)[..., :2]
 
     def _count_local(self, num_experts: int | None, placement: Placement | None) -> int:
         if placement is not None:

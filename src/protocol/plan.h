@@ -8,7 +8,8 @@
 #include "protocol/seats.h"
 #include "protocol/window.h"
 
-/* One top-k slot of one token. */
+/* One top-k slot of one token. Python's Group.destinations is a view of the seats in these, which
+ * have to come last in a routing's memory. */
 typedef struct ty_choice {
     alignas(16) ty_seat seat;
     uint32_t slots;   /* the token's slots that go to the same rank, this one included */

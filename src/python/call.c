@@ -241,6 +241,7 @@ static PyObject *resume(split_call *split, PyObject *(*step)(ext_call *, PyObjec
     if (stream != call->stream)
         call->foreign = call->tensors;
     call->stream = stream;
+    call->has_shortcut = false;
     PyObject *result = call->refusal.type ? ext_raise_again(&call->refusal) : step(call, target);
     if (!result)
         give_up(split->verbs, call);

@@ -42,6 +42,7 @@ typedef struct ext_call {
     bool ended;            /* the library has finished the round, or refused to start it */
     ext_shape shape;
     ty_routing routing;
+    bool has_shortcut; /* tensor.c has found that it may take it, in this half */
     bool returns_side; /* a combine was given a side payload */
     ext_tensor rows, weights, scales, routing_memory, arrival_memory;
     PyObject *state, *labels; /* of the plan that the call follows, if any */

@@ -218,13 +218,14 @@ static PyObject *info(ext_group *self, PyObject *unused)
     const ext_words *routing = &self->routing_words, *arrival = &self->arrival_words;
 #define FIELD(name) #name, i->name
     return Py_BuildValue(
-        "{sN sN si si si si si si si si ss ss ss sK sK s(LLLL)}", "local_experts", experts,
+        "{sN sN si si si si si si si si ss ss ss sK sK s(LLLL) sK}", "local_experts", experts,
         "island_of", island_of, FIELD(sms), FIELD(calls_ahead), FIELD(ranks_on_device),
         FIELD(window_memory), FIELD(split_tokens), FIELD(islands), FIELD(route),
         FIELD(network_memory), FIELD(path), FIELD(network_provider), FIELD(network_interface),
         "window_bytes", (unsigned long long)i->window_bytes, "calls_kept",
         (unsigned long long)i->calls_kept, "plan_words", (long long)routing->base,
-        (long long)routing->each, (long long)arrival->base, (long long)arrival->each);
+        (long long)routing->each, (long long)arrival->base, (long long)arrival->each, "choices_at",
+        (unsigned long long)ty_routing_memory_size(self->group, 0) / sizeof(int32_t));
 }
 
 static PyObject *stats(ext_group *self, PyObject *unused)

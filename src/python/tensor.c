@@ -76,21 +76,23 @@ static long ask(PyObject *function)
 
 /* Compiled graphs allocate through a shortcut past PyTorch's dispatcher, in half the time. It knows
  * only the current GPU, and does not fill memory as deterministic mode wants. */
-static bool may_take_shortcut(const ext_group *group)
+static bool may_take_shortcut(ext_call *call)
 {
-    return ask(group->shortcut.current_device) == group->device.index &&
-           ask(group->shortcut.is_deterministic) == 0;
+    const ext_group *group = call->group;
+    call->has_shortcut =
+        call->has_shortcut || (ask(group->shortcut.current_device) == group->device.index &&
+                               ask(group->shortcut.is_deterministic) == 0);
+    return call->has_shortcut;
 }
 
-static PyObject *new_empty(const ext_group *group, PyObject *like, int32_t dimensions,
-                           const int64_t *sizes)
+static PyObject *new_empty(ext_call *call, PyObject *like, int32_t dimensions, const int64_t *sizes)
 {
     long long rows = sizes[0], columns = sizes[dimensions - 1];
-    if (!may_take_shortcut(group)) {
+    if (!may_take_shortcut(call)) {
         EXT_TRY(!PyErr_Occurred());
         return PyObject_CallMethod(like, "new_empty", dimensions > 1 ? "LL" : "L", rows, columns);
     }
-    PyObject *empty = group->shortcut.empty_strided,
+    PyObject *empty = call->group->shortcut.empty_strided,
              *dtype = PyObject_GetAttr(like, ext.dtype_name);
     EXT_TRY(dtype);
     return dimensions > 1
@@ -101,7 +103,7 @@ static PyObject *new_empty(const ext_group *group, PyObject *like, int32_t dimen
 bool ext_allocate(ext_call *call, PyObject *like, int32_t dimensions, const int64_t *sizes,
                   ext_tensor *tensor)
 {
-    return ext_adopt(call, new_empty(call->group, like, dimensions, sizes), tensor);
+    return ext_adopt(call, new_empty(call, like, dimensions, sizes), tensor);
 }
 
 bool ext_zero(const ext_tensor *tensor)

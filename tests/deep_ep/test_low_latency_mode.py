@@ -154,12 +154,13 @@ def wait_statistics(world, experts):
         options = {"dispatch_wait_recv_cost_stats": waits[0], "return_recv_hook": hooked}
         rows, _, handle, *end = dispatch(buffer, traffic, **options)
         finish(*end)
+        waits.tolist()  # a GPU finishes
         time.sleep(delay * (world.rank == 2))
         options = {"combine_wait_recv_cost_stats": waits[1], "return_recv_hook": hooked}
         finish(
             *buffer.low_latency_combine(rows, traffic.ids, traffic.weights, handle, **options)[1:]
         )
-        waits.tolist()  # a GPU finishes
+        waits.tolist()
     elapsed = time.monotonic() - start
     assert waits.min() >= 7 and waits.max() < elapsed * 1e9
     if world.rank == 0:

@@ -48,8 +48,13 @@ def spreading(world, **options):
         assert len(routed.rows) == group.worst_case_rows(**worst)
         small.check_sums(group.combine(run_experts(routed, gains), routed))
 
+        whole = group.dispatch(*small.batch, placement=placement, capacity=101)
         routed = group.dispatch(*case.batch, placement=placement)
         assert len(routed.host_counts) == len(routed.counts) == len(routed.offsets) - 1 == seats
+        for plan, ids in [(routed, case.batch.ids), (whole, small.batch.ids)]:
+            rank, seat = group.destinations(plan).cpu().long().unbind(2)
+            sitters = torch.tensor(MIXED)[torch.tensor([0, 6, 11])[rank] + seat]
+            assert sitters.where(rank >= 0, -1).tolist() == ids.tolist()
         placement.set(TURNED)
         placement.close()
         same(group.dispatch(case.batch.x, replay=routed).rows, routed.rows)

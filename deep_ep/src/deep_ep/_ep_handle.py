@@ -66,6 +66,8 @@ class EPHandle(Handle):
         self._settings = settings
         self._topk_idx = topk_idx
         self._topk_version = version_of(topk_idx) if guards_topk_idx else None
+        self._copies = False
+        self._copy: Tensor | None = None
         self.do_expand = settings.do_expand
         self.num_experts = settings.num_experts
         self.expert_alignment = settings.expert_alignment
@@ -84,13 +86,25 @@ class EPHandle(Handle):
 
     @property
     def topk_idx(self) -> Tensor:
+        if self._copies:
+            return self._copy_topk_idx()
         unchanged = self._topk_version in (None, version_of(self._topk_idx))
         require(unchanged, "topk_idx has been changed in place since its dispatch")
         return self._topk_idx
 
     @topk_idx.setter
     def topk_idx(self, topk_idx: Tensor) -> None:
-        self._topk_idx, self._topk_version = topk_idx, None
+        self._topk_idx, self._topk_version, self._copies = topk_idx, None, False
+
+    def _copy_topk_idx(self) -> Tensor:
+        """The plan remembers every choice, so the dispatch itself need not copy them."""
+        rank, local = self._group.destinations(self._readable()).unbind(2)
+        share, larger = divmod(self._settings.num_experts, self._group.ranks)
+        ids = (rank * share + rank.clamp(max=larger) + local).masked_fill_(rank < 0, -1)
+        with torch.inference_mode(False):
+            if self._copy is None:
+                self._copy = torch.empty_like(self._topk_idx)
+        return self._copy.copy_(ids)
 
     @derived
     def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:

@@ -267,6 +267,7 @@ class ExpertBuffer(BufferBase):
             if handle is None:
                 guards, experts = self._GUARDS_TOPK_IDX, self._count_local(settings)
                 handle = EPHandle(group, settings, topk_idx, guards, experts, arrival.counts)
+                handle._copies = bool(routing.do_handle_copy)
                 handle._land(arrival.routed, ready)
             return arrival.x, arrival.ids, arrival.weights, handle
 
@@ -290,9 +291,6 @@ class ExpertBuffer(BufferBase):
                 transfer.count()
                 epilogue._hold_back()
             arrival = finish(launch)
-            if cached is None and routing.do_handle_copy:
-                topk_idx = topk_idx.clone()
-                launch.share(topk_idx)
         return _deliver(hand_over(arrival, launch.overlap.event), launch.overlap, timing)
 
     def _count_local(self, settings: Settings) -> int:

@@ -45,7 +45,7 @@ class Payload:
 
 
 class Arrival(NamedTuple):
-    """Ids and weights are tensors of their own, where Tokenyard's are views of the plan's memory:
+    """Ids and weights are tensors of their own, where Tokenyard's may be views of the plan's memory:
     callers return them from autograd functions and custom operators, which forbid aliases."""
 
     x: Rows
@@ -57,6 +57,12 @@ class Arrival(NamedTuple):
 
     def memories(self) -> tuple[tokenyard.Routed, Tensor | None, Tensor | None]:
         return self.routed, self.ids, self.weights
+
+
+def _detached(weights: Tensor | None) -> Tensor | None:
+    """The plan keeps its weights. Were that very tensor returned from an autograd function that
+    keeps the handle, each would hold the other for ever."""
+    return None if weights is None else weights.detach()
 
 
 class Transfer:
@@ -123,19 +129,16 @@ class Transfer:
             routed = self._group.dispatch(**self._source, **target)
         else:
             routed = self._pending.receive(**target)
-        # The plan keeps `out.weights`. Were that very tensor returned from an autograd function
-        # that keeps the handle, each would hold the other for ever.
-        weights = None if out.weights is None else out.weights.detach()
+        weights = _detached(out.weights)
         return Arrival(self._payload.as_given(routed), out.ids, weights, routed, self._counts)
 
     def _wait_within_one_call(self) -> Arrival:
         """The GPU idles from the counts to the receive half, so no Python runs in between."""
         routed = self._group.dispatch(**self._source, column_major_scales=self._column_major)
-        ids = None if self._ids_like is None else routed.ids.clone()
-        weights = None if routed.weights is None else routed.weights.clone()
+        ids = None if self._ids_like is None else routed.ids
         rows = len(routed.rows)
         counts = tokenyard.Counts(rows, rows, routed.host_counts or ())
-        return Arrival(self._payload.as_given(routed), ids, weights, routed, counts)
+        return Arrival(self._payload.as_given(routed), ids, _detached(routed.weights), routed, counts)
 
     def _labels(self, rows: int) -> tokenyard.Outputs:
         like = self._ids_like
