@@ -80,7 +80,7 @@ DEVICE void gather_scales(const ty_task *task, bunch b, const arrival *a, const 
 {
     enum { DEPTH = 4 };
     const ty_dispatch_job *job = &task->dispatch;
-    uint32_t targets = __ballot_sync(ALL, a->stores) & ALL >> (WARP - b.threads) << holder_in(b);
+    uint32_t targets = ballot_in(b, a->stores) << holder_in(b);
     shelf mine = shelf_of(task, a->expert, a->row);
     int32_t count = a->exists ? job->num_scales : 0;
     for (int32_t base = 0; base < job->num_scales; base += DEPTH * b.threads) {

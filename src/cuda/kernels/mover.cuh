@@ -232,6 +232,12 @@ DEVICE int32_t holder_in(bunch b)
     return thread() - b.slot;
 }
 
+/* Of the threads that share this one's row, those for which `holds` is true, from bit 0 on. */
+DEVICE uint32_t ballot_in(bunch b, bool holds)
+{
+    return __ballot_sync(ALL, holds) >> holder_in(b) & ALL >> (WARP - b.threads);
+}
+
 /* Any alignment. */
 DEVICE void zero_bytes(uint8_t *at, uint64_t bytes, uint64_t worker, uint64_t workers)
 {

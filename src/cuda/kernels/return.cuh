@@ -82,12 +82,12 @@ DEVICE bool mails_to(const ty_task *task, int32_t home)
 /* Leaves a slot's small things in the window of its home, or of that home's relay. Returns where
  * its row goes there. */
 DEVICE uint8_t *label_result(const ty_task *task, const result *r, int32_t home, int32_t place,
-                             bool labels)
+                             int32_t slot, bool labels)
 {
-    int32_t index = place * task->round.plan.top_k + thread();
+    int32_t index = place * task->round.plan.top_k + slot;
     if (!ty_is_far(&task->site, home)) {
         if (labels && r->mark.has & TY_HAS_SIDE)
-            ty_sides_at(map(task), lanes(task)[home], place)[thread()] = r->mark.side;
+            ty_sides_at(map(task), lanes(task)[home], place)[slot] = r->mark.side;
         return ty_row_at(map(task), lanes(task)[home], task->round.pitch, index);
     }
     uint8_t *bay = bay_of(task, task->site.peers[home]);
@@ -96,41 +96,56 @@ DEVICE uint8_t *label_result(const ty_task *task, const result *r, int32_t home,
     return ty_relay_row_at(map(task), bay, task->round.pitch, index);
 }
 
-DEVICE result load_result(const ty_task *task, int32_t arrival, uint64_t tag, bool with_side)
+/* What the plan says of one slot of an arrival. */
+typedef struct record {
+    int32_t arrival, token, row; /* the row is -1 for another rank's slot */
+} record;
+
+DEVICE record load_record(const ty_task *task, bunch b, int32_t arrival, bool exists)
+{
+    const ty_plan_view *plan = &task->round.plan;
+    record made = {arrival, 0, -1};
+    if (exists)
+        made.token = plan->arrival_tokens[arrival];
+    if (exists && b.slot < plan->top_k)
+        made.row = plan->arrival_rows[(int64_t)arrival * plan->top_k + b.slot];
+    return made;
+}
+
+DEVICE result load_result(const ty_task *task, bunch b, record of, uint64_t tag, bool with_side)
 {
     const ty_combine_job *job = &task->combine;
     const ty_plan_view *plan = &job->round.plan;
-    int64_t slot = (int64_t)arrival * plan->top_k + thread();
-    int32_t row = thread() < plan->top_k ? plan->arrival_rows[slot] : -1;
-    int32_t last = highest_bit(__ballot_sync(ALL, row >= 0));
+    int32_t last = highest_bit(ballot_in(b, of.row >= 0));
     result r = {NULL, 1.0F, {tag, 0.0F, 0}};
-    if (row < 0)
+    if (of.row < 0)
         return r;
-    r.row = job->rows + (uint64_t)row * job->round.row_bytes;
+    r.row = job->rows + (uint64_t)of.row * job->round.row_bytes;
     if (job->row_weights)
-        r.weight = job->row_weights[row];
-    if (!job->one_per_rank || thread() == last)
+        r.weight = job->row_weights[of.row];
+    if (!job->one_per_rank || b.slot == last)
         r.mark.has = TY_HAS_ROW;
     if (job->side && with_side) {
+        int64_t slot = (int64_t)of.arrival * plan->top_k + b.slot;
         r.mark.has |= TY_HAS_SIDE;
-        r.mark.side = job->side[plan->layout == TY_LAYOUT_RANK ? slot : row];
+        r.mark.side = job->side[plan->layout == TY_LAYOUT_RANK ? slot : of.row];
     }
     return r;
 }
 
 /* The small things go with a row's first slice. False if the group has failed. */
-DEVICE bool return_arrival(const ty_task *task, mover *m, int32_t home, int32_t arrival,
-                           const ty_chunk *chunk, span part)
+DEVICE bool return_arrivals(const ty_task *task, mover *m, bunch b, int32_t home, record of,
+                            const ty_chunk *chunk, span part)
 {
     const ty_combine_job *job = &task->combine;
-    int32_t place = job->round.plan.arrival_tokens[arrival] - chunk->shift;
+    int32_t place = of.token - chunk->shift;
     bool leads = part.begin == 0, moves = !ty_reads_in_place(job, task->site.rank, home);
-    result r = load_result(task, arrival, chunk->tag, leads);
+    result r = load_result(task, b, of, chunk->tag, leads);
     if (leads && moves && home != task->site.rank)
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, r.mark.has & TY_HAS_ROW));
     if (mails_to(task, home))
         return mail_results(task, m, &r, home, chunk, place, job->presums);
-    uint8_t *to = label_result(task, &r, home, place, leads);
+    uint8_t *to = label_result(task, &r, home, place, b.slot, leads);
     if (moves)
         write_results(task, m, &r, to, job->presums, part);
     return true;
@@ -180,13 +195,36 @@ DEVICE bool return_batch(const ty_task *task, mover *m)
         total -= firsts(task)[rank + 1] - firsts(task)[rank];
     share mine = share_of_results(task, grid, total);
     ty_chunk batch = ty_whole_batch(block()->round, 0);
+    bunch alone = bunch_of(task, false);
     bool going = true;
     for (int32_t i = mine.first; going && i < total; i += mine.stride) {
         int32_t index = rotated_arrival(task, i);
-        going = return_arrival(task, m, source_of(task, index), index, &batch, mine.part);
+        going = return_arrivals(task, m, alone, source_of(task, index),
+                                load_record(task, alone, index, true), &batch, mine.part);
     }
     land_stores(m);
     return going;
+}
+
+/* Each record is loaded while the rows of the one before it are on their way. Rows that are summed
+ * or mailed take a whole warp. */
+DEVICE bool return_range(const ty_task *task, mover *m, team hands, int32_t home,
+                         const ty_chunk *chunk, int32_t first, int32_t end)
+{
+    share mine = share_of_results(task, hands, end - first);
+    bool copies = task->combine.one_per_rank && !task->combine.presums && !mails_to(task, home);
+    bunch b = bunch_of(task, copies && end - first > hands.size);
+    int32_t own = b.row * mine.stride, stride = b.rows * mine.stride;
+    first += mine.first;
+    record next = load_record(task, b, first + own, first + own < end);
+    for (int32_t i = first; i < end; i += stride) {
+        record of = next;
+        next = load_record(task, b, i + stride + own, i + stride + own < end);
+        if (!return_arrivals(task, m, b, home, of, chunk, mine.part))
+            return false;
+    }
+    land_stores(m);
+    return true;
 }
 
 DEVICE bool return_chunk(const ty_task *task, mover *m, team hands, int32_t home, int32_t index)
@@ -202,13 +240,9 @@ DEVICE bool return_chunk(const ty_task *task, mover *m, team hands, int32_t home
         first = lower_bound(tokens, firsts(task)[home], end, chunk.first);
         end = lower_bound(tokens, first, first + min(end - first, ring.chunk_tokens), chunk.end);
     }
-    if (!await_chunk(task, TY_WAIT_FREED, only(home), &chunk))
+    if (!await_chunk(task, TY_WAIT_FREED, only(home), &chunk) ||
+        !return_range(task, m, hands, home, &chunk, first, end))
         return false;
-    share mine = share_of_results(task, hands, end - first);
-    for (int32_t i = first + mine.first; i < end; i += mine.stride)
-        if (!return_arrival(task, m, home, i, &chunk, mine.part))
-            return false;
-    land_stores(m);
     bool last = signal_chunk(task, TY_WAIT_READY, only(home), &chunk, hands,
                              peer_counter(task, home, &chunk));
     return !last || !mails_to(task, home) ||
