@@ -30,26 +30,30 @@ foreach(code IN LISTS TY_CUDA_ARCHS)
   list(APPEND targets -gencode=arch=${arch},code=${code})
 endforeach()
 
-# The kernels are compiled twice, so that one island pays nothing for the network.
-set(kernels ${PROJECT_SOURCE_DIR}/src/cuda/kernels/kernels.cu)
-foreach(one_island 0 1)
-  set(fatbin ${PROJECT_BINARY_DIR}/kernels${one_island}.fatbin)
+function(embed_kernels name source one_island)
+  set(source ${PROJECT_SOURCE_DIR}/src/cuda/kernels/${source})
+  set(fatbin ${PROJECT_BINARY_DIR}/kernels${name}.fatbin)
   add_custom_command(
     OUTPUT ${fatbin}
     COMMAND ${TY_NVCC} -fatbin -O3 -lineinfo --threads 0 ${targets} -MD -MF ${fatbin}.d
             -DTY_ONE_ISLAND=${one_island} "$<$<BOOL:${TY_WERROR}>:--Werror=all-warnings>"
-            -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -o ${fatbin} ${kernels}
-    DEPENDS ${kernels}
+            -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -o ${fatbin} ${source}
+    DEPENDS ${source}
     DEPFILE ${fatbin}.d
     COMMAND_EXPAND_LISTS
-    COMMENT "Compiling the CUDA kernels with TY_ONE_ISLAND=${one_island}")
+    COMMENT "Compiling ${source} with TY_ONE_ISLAND=${one_island}")
   set_property(SOURCE src/cuda/image.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
   set_property(SOURCE src/cuda/image.c APPEND PROPERTY COMPILE_DEFINITIONS
-               TY_FATBIN_${one_island}="${fatbin}")
-endforeach()
+               TY_FATBIN_${name}="${fatbin}")
+endfunction()
+
+# Dispatch and combine are compiled twice, so that one island pays nothing for the network.
+embed_kernels(0 kernels.cu 0)
+embed_kernels(1 kernels.cu 1)
+embed_kernels(TRANSFERS transfers.cu 0)
 
 target_sources(tokenyard_objects PRIVATE
                src/cuda/backend.c src/cuda/driver.c src/cuda/image.c src/cuda/launch.c src/cuda/memory.c
-               src/cuda/nvlink.c)
+               src/cuda/nvlink.c src/cuda/transfer.c)
 target_include_directories(tokenyard_objects SYSTEM PUBLIC ${TY_CUDA_INCLUDE})
 target_compile_definitions(tokenyard_objects PUBLIC TY_HAS_CUDA)

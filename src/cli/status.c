@@ -111,6 +111,15 @@ static void piece_together(job *j, const sighting *first, const sighting *end)
                                 .overdue = true};
 }
 
+static void print_wait(const ty_pulse *pulse)
+{
+    printf("in %s", ty_kind_name(pulse->kind));
+    if (pulse->kind < TY_KINDS)
+        printf(" %" PRIu64, pulse->calls + 1);
+    printf(", has waited %.1f s for rank %d (%s)", pulse->waited_ms / 1e3, pulse->awaited,
+           ty_wait_name(pulse->what));
+}
+
 static void print_state(const job *j, int32_t rank)
 {
     const ty_evidence *e = &j->evidence;
@@ -127,8 +136,7 @@ static void print_state(const job *j, int32_t rank)
     else if (ty_shows(e, rank, TY_PULSE_FAILED))
         printf(pulse->fault == TY_FAULT_ABORTED ? "aborted" : "failed");
     else if (ty_shows(e, rank, TY_PULSE_WAITING))
-        printf("in %s %" PRIu64 ", has waited %.1f s for rank %d (%s)", ty_kind_name(pulse->kind),
-               pulse->calls + 1, pulse->waited_ms / 1e3, pulse->awaited, ty_wait_name(pulse->what));
+        print_wait(pulse);
     else
         printf("running");
     printf(ty_is_lively(e, rank) && ty_shows(e, rank, TY_PULSE_DEAF) ? "; hears no other host\n"
@@ -143,9 +151,11 @@ static void print_calls(const sighting *seen)
     for (uint64_t n = board->listed - TY_MIN(board->listed, TY_LISTED_CALLS); n < board->listed;
          n++) {
         const ty_listed_call *call = &board->calls[n % TY_LISTED_CALLS];
-        printf("      %9.3f s ago  %-8s of %d tokens%s\n", seconds_since(seen, call->began_ns),
-               ty_kind_name((uint32_t)call->kind), call->tokens,
-               call->has_returned ? "" : ", unfinished");
+        printf("      %9.3f s ago  %-8s", seconds_since(seen, call->began_ns),
+               ty_kind_name((uint32_t)call->kind));
+        if (call->kind < TY_KINDS)
+            printf(" of %d tokens", call->tokens);
+        printf(call->has_returned ? "\n" : ", unfinished\n");
     }
 }
 

@@ -4,7 +4,7 @@
 #define TY_CORE_BACKEND_H
 
 #include "core/hooks.h"
-#include "protocol/job.h"
+#include "protocol/transfer.h"
 
 /* With this, GPUs on other hosts of an NVLink domain can map a piece of TY_MEMORY_FABRIC. */
 typedef struct ty_memory_name {
@@ -46,6 +46,20 @@ typedef enum ty_step {
     TY_STEP_ACQUIRE, /* takes a ty_acquire_job */
     TY_STEPS
 } ty_step;
+
+typedef enum ty_transfer_step {
+    TY_STEP_OPEN,   /* exchanges headers. The next six do nothing if those fail the round */
+    TY_STEP_SUM,    /* all ranks' terms of this one's shard */
+    TY_STEP_SPREAD, /* shards to their holders on other islands */
+    TY_STEP_MEET,   /* until the neighbours have come as far */
+    TY_STEP_PULL,   /* shards from the neighbours that hold them */
+    TY_STEP_PUSH,   /* originals to their replicas */
+    TY_STEP_ADD,    /* replicas to their originals */
+    TY_STEP_CLOSE,
+    TY_STEP_PASS, /* a message each way, or one of them */
+    TY_STEP_LOOKUP,
+    TY_STEP_COPY, /* by the copy engine; reads only the job's `copy` */
+} ty_transfer_step;
 
 typedef struct ty_backend {
     bool synchronous; /* a step has finished when `run` returns */
@@ -90,6 +104,9 @@ typedef struct ty_backend {
      * report; the status is only about the step itself. `more` promises that the next step follows
      * at once in the same stream. */
     ty_status (*run)(ty_device *device, ty_step step, const void *job, void *stream, bool more);
+    /* Likewise, and in the same order. */
+    ty_status (*transfer)(ty_device *device, ty_transfer_step step, const ty_transfer_job *job,
+                          void *stream, bool more);
     /* For a device that sleeps in its waits, and whose window the host can write: any thread may
      * call this after a signal from `writer`. Otherwise NULL. */
     void (*wake)(uint8_t *window, int32_t writer);

@@ -1,4 +1,4 @@
-/* Memory for expert outputs that homes read in place. */
+/* Memory for expert outputs that homes read in place. A storage is such a buffer too. */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -6,17 +6,19 @@
 #include "core/group.h"
 
 /* Collective. Makes the buffer if `*buffer` is NULL, and otherwise shares it again. */
-static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number, uint64_t bytes,
-                              ty_buffer **buffer)
+static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number,
+                              const ty_buffer_wish *wish, ty_buffer **buffer)
 {
-    ty_buffer *made = *buffer ? NULL : calloc(1, sizeof *made);
+    ty_buffer *made = *buffer ? NULL : calloc(1, sizeof *made), *lender = wish->same_as;
     if (!*buffer && !made)
         status = ty_fail(TY_NO_MEMORY, -1, "no host memory for a buffer");
-    ty_share_request request = {.name = "buffer",
-                                .memory = group->memory,
+    ty_share_request request = {.name = wish->is_storage ? "storage" : "buffer",
+                                .memory = wish->memory,
                                 .lasting = true,
-                                .bytes = bytes,
+                                .bytes = wish->bytes,
                                 .state_bytes = sizeof(ty_buffer_state),
+                                .same_as = lender ? &lender->shared : NULL,
+                                .same_rank = lender ? lender->group->site.rank : 0,
                                 .with = ty_neighbours(&group->islands, group->site.rank)};
     ty_shared shared = {0};
     status = ty_share(group, status, &request, *buffer ? &(*buffer)->shared : &shared);
@@ -24,9 +26,27 @@ static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number
         free(made);
         return status;
     }
-    *made = (ty_buffer){
-        .group = group, .next = group->buffers, .number = number, .bytes = bytes, .shared = shared};
+    *made = (ty_buffer){.group = group,
+                        .next = group->buffers,
+                        .number = number,
+                        .bytes = wish->bytes,
+                        .memory = wish->memory,
+                        .is_storage = wish->is_storage,
+                        .stock = {.number = number,
+                                  .at = shared.pieces[group->site.rank].host,
+                                  .bytes = wish->bytes},
+                        .shared = shared};
+    if (made->is_storage && made->stock.at)
+        ty_shelf_put(&group->shelf, &made->stock);
     *buffer = group->buffers = made;
+    return TY_OK;
+}
+
+ty_status ty_buffer_make(ty_group *group, ty_status status, const ty_buffer_wish *wish,
+                         ty_buffer **buffer)
+{
+    TY_TRY(share_buffer(group, status, group->buffers_made + 1, wish, buffer));
+    group->buffers_made++;
     return TY_OK;
 }
 
@@ -38,6 +58,14 @@ static ty_buffer *next_buffer(const ty_group *group, uint32_t after)
         if (buffer->number > after && (!next || buffer->number < next->number))
             next = buffer;
     return next;
+}
+
+ty_buffer *ty_buffer_unclaimed(const ty_group *group, bool is_storage)
+{
+    ty_buffer *old = next_buffer(group, 0);
+    while (old && !(old->unclaimed && old->is_storage == is_storage))
+        old = next_buffer(group, old->number);
+    return old;
 }
 
 static ty_status claim(ty_buffer *unclaimed, uint64_t bytes, ty_buffer **buffer)
@@ -58,12 +86,11 @@ ty_status ty_buffer_create(ty_group *group, uint64_t bytes, ty_buffer **buffer)
     if (buffer)
         *buffer = NULL;
     TY_TRY(ty_health_check(group));
-    for (ty_buffer *old = next_buffer(group, 0); old; old = next_buffer(group, old->number))
-        if (old->unclaimed)
-            return claim(old, bytes, buffer);
-    TY_TRY(share_buffer(group, ty_check_given("buffer", buffer), group->buffers_made + 1, bytes,
-                        &made));
-    group->buffers_made++;
+    ty_buffer *old = ty_buffer_unclaimed(group, false);
+    if (old)
+        return claim(old, bytes, buffer);
+    TY_TRY(ty_buffer_make(group, ty_check_given("buffer", buffer),
+                          &(ty_buffer_wish){.bytes = bytes, .memory = group->memory}, &made));
     if (buffer)
         *buffer = made;
     return TY_OK;
@@ -74,13 +101,16 @@ typedef struct holding {
     uint64_t bytes;
     uint32_t number; /* UINT32_MAX for none */
     uint32_t made;
+    int32_t memory, is_storage;
 } holding;
 
 /* Collective. Passes over buffers that some such rank has destroyed, as no call can use those. */
 static ty_status agree_on_next(ty_group *group, holding *next)
 {
     const ty_buffer *own = next_buffer(group, next->number);
-    holding mine = {own ? own->bytes : 0, own ? own->number : UINT32_MAX, group->buffers_made};
+    holding mine = {.number = UINT32_MAX, .made = group->buffers_made};
+    if (own)
+        mine = (holding){own->bytes, own->number, mine.made, own->memory, own->is_storage};
     TY_TRY(
         ty_team_meet(&group->team, TY_OK, group->is_current ? &mine : &(holding){0}, sizeof mine));
     *next = (holding){0};
@@ -104,8 +134,9 @@ static ty_status share_again(ty_group *group)
         ty_buffer *buffer = next_buffer(group, next.number - 1);
         bool has_it = buffer && buffer->number == next.number;
         buffer = has_it ? buffer : NULL;
-        TY_TRY(
-            share_buffer(group, TY_OK, next.number, has_it ? buffer->bytes : next.bytes, &buffer));
+        ty_buffer_wish wish = {has_it ? buffer->bytes : next.bytes, next.memory, next.is_storage,
+                               NULL};
+        TY_TRY(share_buffer(group, TY_OK, next.number, &wish, &buffer));
         if (!has_it && buffer)
             buffer->unclaimed = !group->is_current;
     }
@@ -155,6 +186,7 @@ void ty_buffer_free(ty_buffer *buffer)
     while (*link != buffer)
         link = &(*link)->next;
     *link = buffer->next;
+    ty_shelf_take(&buffer->group->shelf, &buffer->stock);
     ty_unshare(buffer->group, &buffer->shared);
     free(buffer);
 }

@@ -6,32 +6,32 @@
 #include "core/faults.h"
 #include "os/clock.h"
 
-/* Every rank makes the same calls, so every rank finds the same lane, or none. */
-static ty_status find_lane(const ty_plan *plan, bool resolves, int32_t *lowest)
+ty_status ty_call_find_lane(const ty_group *group, int32_t *lane)
+{
+    for (*lane = 0; *lane < group->options.lanes; ++*lane)
+        if (!group->calls[*lane].pending)
+            return TY_OK;
+    return ty_fail(TY_BUSY, -1,
+                   "every lane is busy: finish a call with its receive half, or create the "
+                   "group with more than %d lanes",
+                   group->options.lanes);
+}
+
+static ty_status find_lane(const ty_plan *plan, bool resolves, int32_t *lane)
 {
     const ty_group *group = plan->group;
-    *lowest = -1;
-    for (int32_t lane = group->options.lanes - 1; lane >= 0; lane--) {
-        const ty_call *call = &group->calls[lane];
-        if (!call->pending)
-            *lowest = lane;
-        else if (call->plan == plan && (resolves || call->resolves))
+    for (const ty_call *call = group->calls; call < group->calls + group->options.lanes; call++)
+        if (call->pending && call->plan == plan && (resolves || call->resolves))
             return ty_fail(TY_BUSY, -1, "the plan is busy: a %s with it awaits its receive half",
                            call->kind == TY_KIND_DISPATCH ? "dispatch" : "combine");
-    }
-    if (*lowest < 0)
-        return ty_fail(TY_BUSY, -1,
-                       "every lane is busy: finish a call with its receive half, or create the "
-                       "group with more than %d lanes",
-                       group->options.lanes);
-    return TY_OK;
+    return ty_call_find_lane(group, lane);
 }
 
 ty_status ty_call_begin(ty_plan *plan, int kind, bool resolves, ty_call **call)
 {
     TY_TRY(ty_check_given("plan", plan));
     ty_group *group = plan->group;
-    int32_t lane;
+    int32_t lane = 0;
     TY_TRY(ty_health_check(group));
     TY_TRY(find_lane(plan, resolves, &lane));
 

@@ -9,6 +9,9 @@
 
 #include "core/group.h"
 
+/* The lowest that is free. Every rank makes the same calls, so all find the same, or none. */
+ty_status ty_call_find_lane(const ty_group *group, int32_t *lane);
+
 /* Finds the lowest free lane and starts a job there, with the plan's view unless the call
  * `resolves` it anew. Nothing is taken until ty_call_send succeeds. */
 ty_status ty_call_begin(ty_plan *plan, int kind, bool resolves, ty_call **call);

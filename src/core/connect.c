@@ -40,7 +40,8 @@ ty_transport_request ty_transport_request_of(const ty_group *group)
 static ty_status open_transport(ty_group *group, ty_transport **transport)
 {
     ty_transport_request request = ty_transport_request_of(group);
-    request.landings = ty_courier_landings(&group->site.map, group->options.lanes);
+    uint64_t landings = (uint64_t)ty_courier_landings(&group->site.map, group->options.lanes);
+    request.landings = (int32_t)TY_MIN(landings + ty_pipes_landings(group), INT32_MAX);
     TY_TRY(ty_fabric_open(&request, transport));
     if (!group->hooks.shuffle)
         return TY_OK;
@@ -91,6 +92,7 @@ static ty_status share_regions(ty_group *group, ty_network *network, int32_t doc
         .name = "desk", .memory = TY_MEMORY_HOST, .bytes = far->desk_bytes, .with = behind};
     TY_TRY(ty_share(group, TY_OK, &dock, &network->docks));
     TY_TRY(ty_share(group, TY_OK, &desk, &network->desks));
+    TY_TRY(ty_pipes_share_far(group, dock_memory));
 
     bool direct_inbox = group->backend->wake != NULL;
     for (const int32_t *rank = behind.at; rank < behind.at + behind.count; rank++) {
@@ -187,6 +189,7 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
     memcpy(info->network_interface, transport->nic, sizeof info->network_interface);
     group->device->may_lend = transport->anywhere != NULL;
     ty_courier_setup setup = setup_of(group, network);
+    ty_pipes_brief_courier(group, &setup);
     ty_greeting greeting = {0};
     status = ty_courier_create(&setup, transport, &greeting, &network->courier);
     TY_TRY(ty_team_meet(&group->team, status, &greeting, sizeof greeting));

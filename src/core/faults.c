@@ -4,11 +4,12 @@
 #include <stdio.h>
 
 #include "os/error.h"
+#include "protocol/transfer.h"
 
 #define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 
 static const ty_field terms[TY_TERMS] = {
-    [TY_TERM_KIND] = {"the kind of call", {"dispatch", "combine"}},
+    [TY_TERM_KIND] = {"the kind of call", {TY_KIND_NAMES}},
     [TY_TERM_PLAN] = {"the plan", {"a fresh routing"}},
     [TY_TERM_PLACEMENT] = {"the placement's checksum", {"no placement"}},
     [TY_TERM_EXPERTS] = {.name = "num_experts"},
@@ -22,6 +23,19 @@ static const ty_field terms[TY_TERMS] = {
     [TY_TERM_SUM] = {"sum", {"exact", "per_rank"}},
     [TY_TERM_BUFFER] = {"the buffer", {"none"}},
     [TY_TERM_PITCH] = {.name = "the bytes of a row"},
+};
+
+static const ty_field transfer_terms[TY_TERMS] = {
+    [TY_TERM_KIND] = {"the kind of call", {TY_KIND_NAMES}},
+    [TY_TERM_MAP] = {.name = "the map's checksum"},
+    [TY_TERM_EXPERTS] = {.name = "experts"},
+    [TY_TERM_COUNT] = {.name = "the number of buckets or tensors"},
+    [TY_TERM_SPARES] = {.name = "spares"},
+    [TY_TERM_DTYPE] = TY_DTYPE_FIELD,
+    [TY_TERM_BYTES] = {.name = "the bytes of all buckets or tensors"},
+    [TY_TERM_SCALE] = {.name = "the bits of scale"},
+    [TY_TERM_BUFFER] = {.name = "the storage"},
+    [TY_TERM_EXTENTS] = {.name = "the checksum of the offsets and sizes in the storage"},
 };
 
 typedef struct spelling {
@@ -47,10 +61,50 @@ ty_status ty_fail_mismatch(int32_t rank, const ty_field *field, int64_t its, int
 static ty_status fail_term(int32_t rank, int64_t term, int64_t its, int64_t others)
 {
     /* Without a cast this term is a scale's size, 1 or 4; and 4 is no scale format. */
-    static const ty_field scale_bytes = {.name = "scale_bytes"};
+    static const ty_field scale_bytes = {.name = "scale_bytes"}, unknown = {.name = "the call"};
     bool is_size = term == TY_TERM_SCALE_FORMAT && (its == 4 || others == 4);
-    return ty_fail_mismatch(rank, is_size ? &scale_bytes : &terms[(uint64_t)term % TY_TERMS], its,
-                            others);
+    const ty_field *field = &(term < TY_TERMS ? terms : transfer_terms)[(uint64_t)term % TY_TERMS];
+    return ty_fail_mismatch(rank,
+                            is_size       ? &scale_bytes
+                            : field->name ? field
+                                          : &unknown,
+                            its, others);
+}
+
+static ty_status fail_transfer(const ty_fault *fault)
+{
+    int32_t rank = fault->rank;
+    int64_t a = fault->values[0], b = fault->values[1], c = fault->values[2];
+    switch (fault->code) {
+    case TY_FAULT_SPARE:
+    case TY_FAULT_FAR_SPARE:
+        return ty_fail(
+            TY_INVALID, rank, "rank %d: replicas.map[%" PRId64 "][%" PRId64 "] is %" PRId64 ", %s",
+            rank, a, b, c,
+            fault->code == TY_FAULT_SPARE ? "but must be below ranks * experts, or -1 for none"
+                                          : "whose owner is on another island");
+    case TY_FAULT_SIZE:
+        return ty_fail(TY_MISMATCH, rank,
+                       "rank %d sent a message of %" PRIu64
+                       " bytes, but the receive was for %" PRId64 "; the message is dropped",
+                       rank, (uint64_t)a, b);
+    case TY_FAULT_INDEX:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d: the index at position %" PRId64 " is %" PRId64
+                       ", but the table has %" PRId64 " rows",
+                       rank, a, b, c);
+    case TY_FAULT_LOST_INDEX:
+        return ty_fail(TY_INVALID, rank,
+                       "the index at position %" PRId64 " is %" PRId64
+                       ", which lies on the excluded rank %d",
+                       a, b, rank);
+    case TY_FAULT_NO_STORAGE:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d has destroyed the storage with its part of the table", rank);
+    case TY_FAULT_NO_PARTNER:
+        return ty_fail(TY_INVALID, rank, "rank %d is excluded, and so is no partner", rank);
+    default: return ty_fail(TY_SYSTEM, -1, "the device reported unknown fault %d", fault->code);
+    }
 }
 
 ty_status ty_fail_fault(const ty_site *site, const ty_fault *fault)
@@ -96,6 +150,6 @@ ty_status ty_fail_fault(const ty_site *site, const ty_fault *fault)
     case TY_FAULT_ABORTED:
         return ty_fail(TY_ABORTED, site->rank, "rank %d was aborted; the group has failed",
                        site->rank);
-    default: return ty_fail(TY_SYSTEM, -1, "the device reported unknown fault %d", fault->code);
+    default: return fail_transfer(fault);
     }
 }

@@ -8,7 +8,7 @@
  * value. */
 typedef struct ty_field {
     const char *name;
-    const char *words[5];
+    const char *words[TY_ALL_KINDS];
 } ty_field;
 
 #define TY_DTYPE_FIELD                                                                             \

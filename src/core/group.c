@@ -68,6 +68,7 @@ static ty_status open_device(ty_group *group)
     const ty_backend *backend = group->backend = ty_backend_of(options->device);
     group->site.map.pace = pace_of(&group->hooks.pace, &backend->pace);
     group->site.rank = options->rank;
+    group->pipes.partners = ty_partners_of(options);
     group->site.timeout_ns = (uint64_t)(options->timeout * TY_SECOND);
 
     ty_device *device = NULL;
@@ -167,6 +168,7 @@ static ty_status ready_device(ty_group *group, bool admits)
     group->info.calls_ahead =
         (int32_t)(group->own_calls - TY_MIN(group->own_calls, group->past.calls));
     TY_TRY(ty_windows_fill(group));
+    TY_TRY(ty_pipes_upload(group));
     TY_TRY(ty_placements_renew(group));
     TY_TRY(reset_state(group, admits));
     return group->started ? group->backend->restart(group->device) : start_device(group);
@@ -175,6 +177,7 @@ static ty_status ready_device(ty_group *group, bool admits)
 static ty_status take_stages(ty_group *group, bool admits, ty_lookout *lookout)
 {
     TY_TRY(ty_windows_share(group));
+    TY_TRY(ty_pipes_share(group));
     if (group->islands.route)
         TY_TRY(ty_connect(group));
     if (group->past.epoch)
@@ -236,9 +239,10 @@ ty_status ty_group_create_hooked(const ty_group_options *options, const ty_hooks
     made->options = given;
     made->hooks = hooks ? *hooks : (ty_hooks){0};
     made->holders = 1;
+    pthread_mutex_init(&made->shelf.lock, NULL);
     ty_status joined = ty_team_open(&made->team, &given);
     status = joined == TY_OK ? create(made, status) : joined;
-    made->options.placement = NULL;
+    made->options.placement = made->options.partners = NULL;
     if (status == TY_OK && group) {
         *group = made;
         return TY_OK;
@@ -271,6 +275,8 @@ void ty_group_destroy(ty_group *group)
         ty_placement_destroy(group->placements);
     if (group->seating)
         group->backend->release(group->device, group->seating);
+    ty_pipes_free(group);
+    pthread_mutex_destroy(&group->shelf.lock);
     ty_unshare(group, &group->windows);
     if (group->device)
         group->backend->close(group->device);

@@ -3,6 +3,7 @@
 #define TY_CORE_GROUP_H
 
 #include "core/backend.h"
+#include "core/pipes.h"
 #include "core/team.h"
 #include "network/courier.h"
 #include "os/error.h"
@@ -18,8 +19,18 @@ typedef struct ty_shared {
     void *sink;         /* on the device: stands in for the pieces of excluded ranks */
     const ty_backend *backend; /* of the pieces */
     bool has_fd;
-    int fd; /* of this rank's piece, if that is lasting */
+    int fd;           /* of this rank's piece, if that is lasting */
+    int32_t *holders; /* of that piece, once another group's ty_shared has it too */
 } ty_shared;
+
+typedef struct ty_pipes {
+    ty_partners partners;
+    int16_t here[TY_MAX_RANKS],
+        there[TY_MAX_RANKS]; /* a partner's place, and this rank's with it */
+    ty_shared near, cargo, errands;
+    ty_haul *hauls; /* [ranks][TY_PIPES], if there are far pipes */
+    void *hub;      /* on the device */
+} ty_pipes;
 
 /* What a group carries through a recovery, and what a newcomer learns from the others. */
 typedef struct ty_past {
@@ -56,7 +67,10 @@ struct ty_buffer {
     ty_buffer *next;
     uint32_t number; /* the same on every rank */
     uint64_t bytes;  /* as asked for */
-    bool unclaimed;  /* made for a newcomer, which has yet to ask for it */
+    int32_t memory;  /* TY_MEMORY_* */
+    bool is_storage;
+    ty_stock stock; /* of a storage in the host's memory */
+    bool unclaimed; /* made for a newcomer, which has yet to ask for it */
     ty_shared shared;
 };
 
@@ -88,7 +102,7 @@ struct ty_call {
 };
 
 struct ty_group {
-    ty_group_options options; /* with defaults filled in; `placement` is NULL after creation */
+    ty_group_options options; /* with defaults filled in; its arrays are NULL after creation */
     char provider[TY_NAME_BYTES], interface[TY_NAME_BYTES]; /* its strings */
     uint64_t placement;                                     /* a hash */
     ty_hooks hooks;
@@ -118,7 +132,9 @@ struct ty_group {
     int32_t *local_experts;
     ty_group_info info;
     int32_t most_sms, waiting_sms; /* of any kernel, and by default of one that waits for peers */
-    ty_buffer *buffers;
+    ty_pipes pipes;
+    ty_shelf shelf;
+    ty_buffer *buffers; /* and storages */
     uint32_t buffers_made;
     uint64_t tickets;
     uint32_t faults_taken; /* from the report's log */
@@ -180,6 +196,8 @@ typedef struct ty_share_request {
     uint64_t reach;   /* the most that a later one may have; default `bytes` */
     size_t state_bytes;
     uint64_t sink_bytes; /* of a piece, that steps may write to without knowing whose it is */
+    ty_shared *same_as;  /* optional, if lasting: this rank's piece is the one that it has there */
+    int32_t same_rank;   /* as this rank */
     ty_ranks with;       /* whose pieces to map, this rank's included */
 } ty_share_request;
 
@@ -233,6 +251,20 @@ void ty_group_let_go(ty_group *group);
 int ty_recovery_gives_up(void *context);
 
 /* ---- buffer.c ---- */
+
+typedef struct ty_buffer_wish {
+    uint64_t bytes;
+    int32_t memory;
+    bool is_storage;
+    ty_buffer *same_as; /* or NULL */
+} ty_buffer_wish;
+
+/* Collective. A rank that has already failed brings its `status`. */
+ty_status ty_buffer_make(ty_group *group, ty_status status, const ty_buffer_wish *wish,
+                         ty_buffer **buffer);
+
+/* The oldest that a newcomer has yet to ask for, or NULL. */
+ty_buffer *ty_buffer_unclaimed(const ty_group *group, bool is_storage);
 
 void ty_buffer_free(ty_buffer *buffer);
 

@@ -90,7 +90,10 @@ static ty_status read_environment(ty_group_options *options)
 
 ty_status ty_limits_settle(ty_group_options *options)
 {
+    if (!options->hidden && !options->num_experts && !options->top_k && !options->max_tokens)
+        options->hidden = options->num_experts = options->top_k = options->max_tokens = 1;
     TY_TRY(check_options(options));
+    TY_TRY(ty_pipes_settle(options));
     TY_TRY(read_environment(options));
     options->dtype = options->dtype ? options->dtype : TY_BF16;
     options->lanes = options->lanes ? options->lanes : DEFAULT_LANES;
@@ -125,6 +128,7 @@ ty_status ty_window_size(const ty_group_options *options, uint64_t *bytes)
     ty_islands islands;
     ty_islands_sort(&islands, &settled, labels, NULL);
     ty_shape shape = ty_shape_of(&islands);
-    *bytes = ty_limits_lay_out(&settled, &shape, &islands, &map);
+    *bytes =
+        ty_limits_lay_out(&settled, &shape, &islands, &map) + ty_pipes_bytes(&settled, &islands);
     return TY_OK;
 }

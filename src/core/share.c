@@ -1,8 +1,11 @@
 /* Windows and buffers: each rank makes a piece of memory and maps its neighbours'. Steps reach the
  * pieces only through the table made here, so this file alone says whose memory a rank can touch.
  */
+#include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "core/group.h"
@@ -28,12 +31,31 @@ typedef struct sharing {
     ty_contact *contacts; /* [ranks] */
 } sharing;
 
+static ty_status borrow_piece(const sharing *s, ty_mapping *piece)
+{
+    ty_shared *shared = s->shared, *lender = s->request->same_as;
+    if (!lender->holders && (lender->holders = malloc(sizeof *lender->holders)))
+        *lender->holders = 1;
+    if (!lender->holders)
+        return ty_fail(TY_NO_MEMORY, -1, "out of memory");
+    shared->fd = lender->has_fd ? fcntl(lender->fd, F_DUPFD_CLOEXEC, 0) : -1;
+    if (lender->has_fd && shared->fd < 0)
+        return ty_fail(TY_SYSTEM, -1, "cannot duplicate a descriptor: %s", strerror(errno));
+    shared->has_fd = lender->has_fd;
+    shared->holders = lender->holders;
+    __atomic_add_fetch(shared->holders, 1, __ATOMIC_RELAXED);
+    *piece = lender->pieces[s->request->same_rank];
+    return TY_OK;
+}
+
 static ty_status create_piece(sharing *s, uint64_t bytes)
 {
     ty_shared *shared = s->shared;
     ty_mapping *piece = &shared->pieces[s->group->team.rank];
     if (s->request->lasting && piece->address)
         return TY_OK;
+    if (s->request->same_as)
+        return borrow_piece(s, piece);
     if (s->group->hooks.fail_allocation || bytes > LARGEST_PIECE)
         return ty_fail(TY_NO_MEMORY, -1, "out of memory");
     shared->fd = -1;
@@ -205,6 +227,11 @@ void ty_share_drop_excluded(ty_group *group, ty_shared *shared)
 
 void ty_unshare(ty_group *group, ty_shared *shared)
 {
+    /* With the other holders' subtractions, which may be in other threads. */
+    if (shared->holders && __atomic_sub_fetch(shared->holders, 1, __ATOMIC_ACQ_REL) > 0)
+        shared->pieces[group->team.rank] = (ty_mapping){0};
+    else
+        free(shared->holders);
     if (shared->state)
         group->backend->release(group->device, shared->state);
     if (shared->sink)

@@ -8,7 +8,7 @@
 
 #include "cpu/driving.h"
 #include "cpu/ledger.h"
-#include "cpu/round.h"
+#include "cpu/transfer.h"
 #include "os/error.h"
 #include "os/shared_memory.h"
 
@@ -179,20 +179,43 @@ static void run_half(ty_cpu *cpu, ty_step step, const void *job)
     ty_cpu_close_step(&lane, step, round);
 }
 
+/* The caller may flush denormals, round another way, or trap. None of that may reach a row. */
+static void enter(fenv_t *callers)
+{
+    fegetenv(callers);
+    fesetenv(FE_DFL_ENV);
+}
+
+static ty_status leave(ty_device *device, const fenv_t *callers, bool more)
+{
+    ty_cpu_park((ty_cpu *)device, more);
+    fesetenv(callers);
+    return TY_OK;
+}
+
 static ty_status run(ty_device *device, ty_step step, const void *job, void *stream, bool more)
 {
     (void)stream;
-    /* The caller may flush denormals, round another way, or trap. None of that may reach a row. */
     fenv_t callers;
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV);
+    enter(&callers);
     if (step == TY_STEP_ACQUIRE)
         acquire((ty_cpu *)device, job);
     else
         run_half((ty_cpu *)device, step, job);
-    ty_cpu_park((ty_cpu *)device, more);
-    fesetenv(&callers);
-    return TY_OK;
+    return leave(device, &callers, more);
+}
+
+static ty_status transfer(ty_device *device, ty_transfer_step step, const ty_transfer_job *job,
+                          void *stream, bool more)
+{
+    (void)stream;
+    if (step == TY_STEP_COPY)
+        return copy(device, job->transfer.copy.to, job->transfer.copy.from,
+                    job->transfer.copy.bytes);
+    fenv_t callers;
+    enter(&callers);
+    ty_cpu_transfer((ty_cpu *)device, step, job);
+    return leave(device, &callers, more);
 }
 
 static ty_status is_capturing(ty_device *device, void *stream, bool *capturing)
@@ -227,6 +250,7 @@ const ty_backend ty_cpu_backend = {
     .release = release,
     .copy = copy,
     .run = run,
+    .transfer = transfer,
     .wake = ty_cpu_wake,
     .is_capturing = is_capturing,
     .is_idle = is_idle,

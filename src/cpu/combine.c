@@ -200,23 +200,6 @@ static void exchange_rows(const ty_cpu_lane *lane, const ty_combine_job *job)
     ty_cpu_wait(lane, move_chunks, &work);
 }
 
-/* Fails the group if a rank may have refilled its buffer while this one was reading it. */
-static void check_buffers(const ty_cpu_lane *lane)
-{
-    /* Pairs with the fence behind each notice: having read a refilled row, this finds the notice.
-     */
-    __atomic_thread_fence(__ATOMIC_ACQUIRE);
-    const ty_site *site = lane->site;
-    for (int32_t rank = 0; rank < lane->ranks && !site->state->failed; rank++) {
-        uint64_t notice =
-            __atomic_load_n(&ty_notices_at(site->window, rank)->failed, __ATOMIC_RELAXED);
-        if (notice && !ty_is_far(site, rank)) {
-            ty_cpu_report_stall(site, ty_stall_of(0, rank, TY_WAIT_READY, TY_KIND_COMBINE));
-            ty_cpu_fail(site, ty_fault_from_notice(notice, rank, TY_WAIT_READY, lane->round));
-        }
-    }
-}
-
 void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job)
 {
     const ty_round *round = &job->round;
@@ -228,7 +211,7 @@ void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job)
         if (job->buffer) {
             /* Ranks receive in the same order, so this round's `done` covers all earlier ones. */
             *job->buffer = (ty_buffer_state){.round = lane->round, .lane = lane->index, .used = 1};
-            check_buffers(lane);
+            ty_cpu_check_buffers(lane);
         }
     }
     if (ty_cpu_finish_round(lane, round, fault) || round->discards)

@@ -14,6 +14,7 @@ typedef struct ty_cpu_peer {
     int32_t entries;         /* dispatch: listed for it in the chunk being published */
     int32_t first_arrival;   /* dispatch: as the plan's `firsts`, which a replay must not write */
     const uint8_t *in_place; /* combine: its rows, if this rank reads them where they lie */
+    uint64_t sent, taken;    /* a transfer: how far it is each way */
 } ty_cpu_peer;
 
 /* The waits for another rank's chunks in one receive half. */

@@ -103,7 +103,23 @@ ty_fault ty_cpu_judge_round(const ty_cpu_lane *lane)
     return ty_judge(ty_header_at(lane->own, 0), lane->ranks);
 }
 
-static void log_fault(const ty_site *site, ty_fault fault)
+void ty_cpu_check_buffers(const ty_cpu_lane *lane)
+{
+    /* Pairs with the fence behind each notice: having read a refilled row, this finds the notice.
+     */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    const ty_site *site = lane->site;
+    for (int32_t rank = 0; rank < lane->ranks && !site->state->failed; rank++) {
+        uint64_t notice =
+            __atomic_load_n(&ty_notices_at(site->window, rank)->failed, __ATOMIC_RELAXED);
+        if (notice && !ty_is_far(site, rank)) {
+            ty_cpu_report_stall(site, ty_stall_of(0, rank, TY_WAIT_READY, lane->cpu->kind));
+            ty_cpu_fail(site, ty_fault_from_notice(notice, rank, TY_WAIT_READY, lane->round));
+        }
+    }
+}
+
+void ty_cpu_log_fault(const ty_site *site, ty_fault fault)
 {
     site->report->log[site->state->faults++ % TY_REPORT_FAULTS] = fault;
     /* The core acquires the count before it reads the log. */
@@ -127,7 +143,7 @@ bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_faul
     }
     lane->site->state->rounds[lane->index] = lane->round + 1;
     if (fault.code != TY_FAULT_NONE && !round->quiet)
-        log_fault(lane->site, fault);
+        ty_cpu_log_fault(lane->site, fault);
     return fault.code == TY_FAULT_NONE;
 }
 

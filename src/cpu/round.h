@@ -22,6 +22,12 @@ void ty_cpu_mail_header(const ty_cpu_lane *lane, const ty_header *header);
 /* Step 4. If the group has failed, that is the verdict. */
 ty_fault ty_cpu_judge_round(const ty_cpu_lane *lane);
 
+/* Fails the group if a rank may have refilled its buffer while this one was reading it. */
+void ty_cpu_check_buffers(const ty_cpu_lane *lane);
+
+/* For a fault that is not fatal. */
+void ty_cpu_log_fault(const ty_site *site, ty_fault fault);
+
 /* Step 6, and the report of `fault`. Returns whether the call succeeded. */
 bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_fault fault);
 

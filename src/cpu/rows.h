@@ -43,6 +43,16 @@ const ty_cpu_path *ty_cpu_find_path(const char *name);
 /* Whether to `bypass` the cache when writing so many rows. */
 bool ty_cpu_should_bypass(int64_t rows, uint32_t row_bytes);
 
+/* Any number of rows to add up, in order and from +0, and then to scale. */
+typedef struct ty_cpu_many {
+    int32_t dtype, count;
+    const uint8_t *const *rows;
+    float scale;
+} ty_cpu_many;
+
+/* `to` may be one of the rows. */
+void ty_cpu_sum_many(const ty_cpu_path *path, uint8_t *to, const ty_cpu_many *many, size_t bytes);
+
 /* Casts a BF16 row, and writes its ty_fp8_scale_words to `scales`. */
 void ty_cpu_cast_row(const ty_cpu_path *path, uint8_t *to, uint8_t *scales, const uint16_t *values,
                      int32_t hidden, int32_t cast, int32_t format);

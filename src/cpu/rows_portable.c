@@ -117,6 +117,34 @@ static void sum(uint8_t *to, const ty_cpu_terms *terms, size_t bytes, bool bypas
     }
 }
 
+static void sum_and_scale(uint8_t *to, const ty_cpu_many *many, size_t bytes)
+{
+    size_t size = ty_dtype_bytes(many->dtype);
+    for (size_t at = 0; at < bytes; at += BLOCK * size) {
+        size_t count = TY_MIN(BLOCK, (bytes - at) / size);
+        float sums[BLOCK] = {0}, values[BLOCK];
+        for (int32_t term = 0; term < many->count; term++) {
+            widen(values, many->rows[term] + at, count, many->dtype);
+            accumulate(sums, values, count, 1.0F);
+        }
+        for (size_t i = 0; i < count; i++)
+            sums[i] *= many->scale;
+        narrow(to + at, sums, count, many->dtype);
+    }
+}
+
+void ty_cpu_sum_many(const ty_cpu_path *path, uint8_t *to, const ty_cpu_many *many, size_t bytes)
+{
+    ty_cpu_terms terms = {.dtype = many->dtype};
+    if (many->scale != 1.0F || many->count > TY_MAX_TOP_K) {
+        sum_and_scale(to, many, bytes);
+        return;
+    }
+    for (int32_t term = 0; term < many->count; term++)
+        ty_cpu_add_term(&terms, many->rows[term], 1.0F);
+    path->sum(to, &terms, bytes, false);
+}
+
 static uint32_t largest(const uint16_t *values, size_t count)
 {
     int16_t most = 0;

@@ -5,9 +5,11 @@
 
 #include "cuda/gpu.h"
 #include "cuda/nvlink.h"
+#include "cuda/transfer.h"
 
 #define NAME_OF(kernel, argument) #kernel,
 static const char *const kernel_names[TY_KERNEL_COUNT] = {TY_KERNELS(NAME_OF)};
+static const char *const transfer_names[TY_STEP_COPY] = {TY_TRANSFER_KERNELS(NAME_OF)};
 
 static int32_t attribute(const ty_gpu *gpu, CUdevice_attribute which)
 {
@@ -69,26 +71,34 @@ static ty_status query(int32_t index, ty_device_info *info)
 }
 
 /* Touching each kernel loads it now. Loading one later could wait for another that is waiting. */
+static ty_status load_kernel(ty_gpu *gpu, CUmodule module, const char *name, CUfunction *kernel)
+{
+    const char *doing = "loading the kernels";
+    int threads = 0;
+    TY_TRY(TY_CU(gpu, cuModuleGetFunction(kernel, module, name), doing));
+    TY_TRY(TY_CU(gpu,
+                 cuFuncSetAttribute(*kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                    gpu->shared_bytes),
+                 doing));
+    TY_TRY(TY_CU(gpu,
+                 cuFuncGetAttribute(&threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, *kernel),
+                 doing));
+    gpu->warps = TY_MIN(gpu->warps, threads / 32);
+    return TY_OK;
+}
+
 static ty_status load_kernels(ty_gpu *gpu)
 {
     const char *doing = "loading the kernels";
-    int threads = 0, architecture = 0;
+    int architecture = 0;
     gpu->warps = TY_MAX_WARPS;
     gpu->shared_bytes = attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-    TY_TRY(ty_gpu_hold_module(gpu));
-    for (int i = 0; i < TY_KERNEL_COUNT; i++) {
+    TY_TRY(ty_gpu_hold_modules(gpu));
+    for (int i = 0; i < TY_KERNEL_COUNT; i++)
+        TY_TRY(load_kernel(gpu, gpu->module, kernel_names[i], &gpu->kernels[i]));
+    for (int i = 0; i < TY_STEP_COPY; i++)
         TY_TRY(
-            TY_CU(gpu, cuModuleGetFunction(&gpu->kernels[i], gpu->module, kernel_names[i]), doing));
-        CUfunction kernel = gpu->kernels[i];
-        TY_TRY(TY_CU(gpu,
-                     cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                        gpu->shared_bytes),
-                     doing));
-        TY_TRY(TY_CU(gpu,
-                     cuFuncGetAttribute(&threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernel),
-                     doing));
-        gpu->warps = TY_MIN(gpu->warps, threads / 32);
-    }
+            load_kernel(gpu, gpu->transfer_module, transfer_names[i], &gpu->transfer_kernels[i]));
     TY_TRY(TY_CU(gpu,
                  cuFuncGetAttribute(&architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION, gpu->kernels[0]),
                  doing));
@@ -126,6 +136,8 @@ static ty_status set_up(ty_gpu *gpu, const ty_group_options *options, const ty_h
     TY_TRY(TY_CU(gpu, cuEventCreate(&gpu->captured.event, CU_EVENT_DISABLE_TIMING), doing));
     gpu->take_turns = hooks->take_turns;
     gpu->path = hooks->path;
+    gpu->grain = hooks->grain;
+    gpu->passing = hooks->passing;
     return TY_OK;
 }
 
@@ -136,8 +148,7 @@ static void close_gpu(ty_device *device)
         CUcontext theirs = ty_gpu_enter(gpu);
         if (gpu->launch.scratch)
             ty_gpu_release(device, gpu->launch.scratch);
-        if (gpu->module)
-            ty_gpu_drop_module(gpu);
+        ty_gpu_drop_modules(gpu);
         if (gpu->captured.event)
             gpu->cu->cuEventDestroy(gpu->captured.event);
         if (gpu->eager.event)
@@ -192,20 +203,42 @@ static ty_status start(ty_device *device, const ty_site *site, int32_t sharers, 
 
 /* A step on another stream than the last waits for it. Events cannot cross the edge of a capture,
  * so eager and captured steps form separate chains. */
-static ty_status run_in_order(ty_gpu *gpu, int step, const void *job, CUstream stream, bool more)
+static ty_status join_tail(ty_gpu *gpu, CUstream stream, ty_tail **found, cuuint64_t *capture)
 {
-    const char *doing = "ordering calls";
     bool capturing = false;
-    cuuint64_t capture = 0;
-    TY_TRY(capture_of(gpu, stream, &capturing, &capture));
-    ty_tail *tail = capturing ? &gpu->captured : &gpu->eager;
+    TY_TRY(capture_of(gpu, stream, &capturing, capture));
+    ty_tail *tail = *found = capturing ? &gpu->captured : &gpu->eager;
     /* The per-thread stream's handle means another stream in each thread. */
     bool elsewhere = tail->stream != stream || stream == CU_STREAM_PER_THREAD;
-    if (tail->recorded && elsewhere && (!capturing || tail->capture == capture))
-        TY_TRY(TY_CU(gpu, cuStreamWaitEvent(stream, tail->event, 0), doing));
-    TY_TRY(ty_gpu_launch(gpu, step, job, stream));
+    if (tail->recorded && elsewhere && (!capturing || tail->capture == *capture))
+        TY_TRY(TY_CU(gpu, cuStreamWaitEvent(stream, tail->event, 0), "ordering calls"));
+    return TY_OK;
+}
+
+static ty_status become_tail(ty_gpu *gpu, CUstream stream, ty_tail *tail, cuuint64_t capture,
+                             bool more)
+{
     *tail = (ty_tail){tail->event, stream, capture, !more};
-    return more ? TY_OK : TY_CU(gpu, cuEventRecord(tail->event, stream), doing);
+    return more ? TY_OK : TY_CU(gpu, cuEventRecord(tail->event, stream), "ordering calls");
+}
+
+static ty_status run_in_order(ty_gpu *gpu, int step, const void *job, CUstream stream, bool more)
+{
+    ty_tail *tail = NULL;
+    cuuint64_t capture = 0;
+    TY_TRY(join_tail(gpu, stream, &tail, &capture));
+    TY_TRY(ty_gpu_launch(gpu, step, job, stream));
+    return become_tail(gpu, stream, tail, capture, more);
+}
+
+static ty_status transfer_in_order(ty_gpu *gpu, ty_transfer_step step, const ty_transfer_job *job,
+                                   CUstream stream, bool more)
+{
+    ty_tail *tail = NULL;
+    cuuint64_t capture = 0;
+    TY_TRY(join_tail(gpu, stream, &tail, &capture));
+    TY_TRY(ty_gpu_launch_transfer(gpu, step, job, stream));
+    return become_tail(gpu, stream, tail, capture, more);
 }
 
 static ty_status run(ty_device *device, ty_step step, const void *job, void *stream, bool more)
@@ -213,6 +246,14 @@ static ty_status run(ty_device *device, ty_step step, const void *job, void *str
     ty_gpu *gpu = (ty_gpu *)device;
     CUcontext theirs = ty_gpu_enter(gpu);
     return ty_gpu_leave(gpu, theirs, run_in_order(gpu, (int)step, job, stream, more));
+}
+
+static ty_status transfer(ty_device *device, ty_transfer_step step, const ty_transfer_job *job,
+                          void *stream, bool more)
+{
+    ty_gpu *gpu = (ty_gpu *)device;
+    CUcontext theirs = ty_gpu_enter(gpu);
+    return ty_gpu_leave(gpu, theirs, transfer_in_order(gpu, step, job, stream, more));
 }
 
 /* The farewell frees any peer on this GPU that waits for this rank, so synchronising, which also
@@ -263,6 +304,7 @@ const ty_backend ty_cuda_backend = {
     .release = ty_gpu_release,
     .copy = ty_gpu_copy,
     .run = run,
+    .transfer = transfer,
     .is_capturing = is_capturing,
     .is_idle = is_idle,
 };

@@ -23,8 +23,8 @@ typedef struct ty_gpu {
     CUdevice handle;
     CUcontext context; /* the primary one, which the CUDA runtime and PyTorch use too */
     CUstream stream;   /* for setting up and tearing down */
-    CUmodule module;
-    CUfunction kernels[TY_KERNEL_COUNT];
+    CUmodule module, transfer_module;
+    CUfunction kernels[TY_KERNEL_COUNT], transfer_kernels[TY_STEP_COPY];
     ty_tail eager, captured;
     ty_launch launch; /* the fields that are the same for every kernel */
     uint64_t scratch_bytes;
@@ -34,7 +34,9 @@ typedef struct ty_gpu {
     bool starts_early;           /* the kernels support programmatic dependent launch */
     bool one_island;             /* they leave out the network */
     bool take_turns;
-    const char *path; /* the hook */
+    const char *path; /* hooks */
+    int32_t grain;
+    uint32_t passing;
 } ty_gpu;
 
 #define TY_CU(gpu, call, doing) ty_driver_check((gpu)->cu->call, doing)
@@ -70,11 +72,13 @@ void ty_gpu_release(ty_device *device, void *memory);
 ty_status ty_gpu_copy(ty_device *device, void *to, const void *from, uint64_t bytes);
 
 /* image.c: in the GPU's context. */
-ty_status ty_gpu_hold_module(ty_gpu *gpu);
-void ty_gpu_drop_module(ty_gpu *gpu);
+ty_status ty_gpu_hold_modules(ty_gpu *gpu);
+void ty_gpu_drop_modules(ty_gpu *gpu);
 
-/* launch.c: in the GPU's context. */
+/* launch.c and transfer.c: in the GPU's context. */
 ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map);
 ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream);
+ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_transfer_job *job,
+                                 CUstream stream);
 
 #endif

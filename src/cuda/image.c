@@ -9,14 +9,15 @@
     __asm__(".pushsection .rodata\n.balign 64\n" #name ": .incbin \"" path "\"\n.popsection\n");   \
     extern const uint8_t name[] __attribute__((visibility("hidden"))) /* NOLINT(*-parentheses) */
 
-/* The build compiles them with each value of TY_ONE_ISLAND. */
+/* The build compiles those of dispatch and combine with each value of TY_ONE_ISLAND. */
 EMBED(ty_cuda_image_for_many, TY_FATBIN_0);
 EMBED(ty_cuda_image_for_one, TY_FATBIN_1);
+EMBED(ty_cuda_image_for_transfers, TY_FATBIN_TRANSFERS);
 
 typedef struct loaded {
     struct loaded *next;
     CUcontext context;
-    bool one_island;
+    const uint8_t *image;
     CUmodule module;
     int32_t holders;
 } loaded;
@@ -24,22 +25,13 @@ typedef struct loaded {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static loaded *modules;
 
-static loaded **link_to(const ty_gpu *gpu)
-{
-    loaded **link = &modules;
-    while (*link && ((*link)->context != gpu->context || (*link)->one_island != gpu->one_island))
-        link = &(*link)->next;
-    return link;
-}
-
-static ty_status load(const ty_gpu *gpu, loaded **link)
+static ty_status load(const ty_gpu *gpu, const uint8_t *image, loaded **link)
 {
     loaded *fresh = calloc(1, sizeof *fresh);
     if (!fresh)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a group");
     fresh->context = gpu->context;
-    fresh->one_island = gpu->one_island;
-    const uint8_t *image = gpu->one_island ? ty_cuda_image_for_one : ty_cuda_image_for_many;
+    fresh->image = image;
     ty_status status = TY_CU(gpu, cuModuleLoadData(&fresh->module, image), "loading the kernels");
     if (status == TY_OK)
         *link = fresh;
@@ -48,23 +40,28 @@ static ty_status load(const ty_gpu *gpu, loaded **link)
     return status;
 }
 
-ty_status ty_gpu_hold_module(ty_gpu *gpu)
+static ty_status hold(const ty_gpu *gpu, const uint8_t *image, CUmodule *module)
 {
     pthread_mutex_lock(&lock);
-    loaded **link = link_to(gpu);
-    ty_status status = *link ? TY_OK : load(gpu, link);
+    loaded **link = &modules;
+    while (*link && ((*link)->context != gpu->context || (*link)->image != image))
+        link = &(*link)->next;
+    ty_status status = *link ? TY_OK : load(gpu, image, link);
     if (*link) {
         (*link)->holders++;
-        gpu->module = (*link)->module;
+        *module = (*link)->module;
     }
     pthread_mutex_unlock(&lock);
     return status;
 }
 
-void ty_gpu_drop_module(ty_gpu *gpu)
+static void drop(const ty_gpu *gpu, CUmodule module)
 {
     pthread_mutex_lock(&lock);
-    loaded **link = link_to(gpu), *held = *link;
+    loaded **link = &modules;
+    while (*link && (*link)->module != module)
+        link = &(*link)->next;
+    loaded *held = *link;
     bool last = held && --held->holders == 0;
     if (last)
         *link = held->next;
@@ -73,4 +70,17 @@ void ty_gpu_drop_module(ty_gpu *gpu)
         gpu->cu->cuModuleUnload(held->module);
         free(held);
     }
+}
+
+ty_status ty_gpu_hold_modules(ty_gpu *gpu)
+{
+    TY_TRY(
+        hold(gpu, gpu->one_island ? ty_cuda_image_for_one : ty_cuda_image_for_many, &gpu->module));
+    return hold(gpu, ty_cuda_image_for_transfers, &gpu->transfer_module);
+}
+
+void ty_gpu_drop_modules(ty_gpu *gpu)
+{
+    drop(gpu, gpu->module);
+    drop(gpu, gpu->transfer_module);
 }

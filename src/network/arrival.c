@@ -4,11 +4,14 @@
 
 #include "network/state.h"
 
-/* For the ranks behind this one, if it is their relay for that rank; else that relay will. */
+/* For the ranks behind this one, if it is their relay for that rank; else that relay will. But a
+ * relay may have left, and a rank that waits on a pipe does not need it otherwise. */
 static void pass_notice(const ty_courier *courier, const ty_far_rank *from, uint64_t notice)
 {
-    for (int32_t i = 0; from->served && i < courier->behind.count; i++) {
-        int32_t reader = courier->behind.at[i];
+    ty_ranks readers =
+        from->served ? courier->behind : (ty_ranks){&courier->setup.rank, from->conduits != NULL};
+    for (int32_t i = 0; i < readers.count; i++) {
+        int32_t reader = readers.at[i];
         ty_notices *notices = ty_notices_at(courier->setup.inboxes[reader], from->rank);
         ty_deliver(courier, reader, TY_WAKE_FOR_ANY, ty_notice_word(notices, notice), notice);
     }
@@ -51,7 +54,8 @@ static bool read_ripe(ty_courier *courier, ty_far_rank *rank, int32_t lane)
 static void ripen(ty_courier *courier, ty_spot spot)
 {
     ty_cell_at(spot)->state = TY_CELL_RIPE;
-    if (!spot.rank->lost && !read_ripe(courier, spot.rank, spot.lane))
+    if (!spot.rank->lost && !(ty_is_piped(spot) ? ty_read_runs(courier, spot)
+                                                : read_ripe(courier, spot.rank, spot.lane)))
         ty_lose(courier, spot.rank, TY_FAULT_GARBLED);
 }
 
@@ -70,9 +74,9 @@ static bool count_write(ty_courier *courier, ty_spot spot, bool is_head)
     if (is_head) {
         if (cell->state != TY_CELL_EMPTY)
             return false;
-        const uint8_t *sheet = ty_folder_with(courier, TY_FOLDERS_IN, spot.rank) +
-                               ty_sheet_at(courier->map, spot.lane);
-        memcpy(&cell->head, sheet + (size_t)spot.slot * sizeof cell->head, sizeof cell->head);
+        memcpy(&cell->head,
+               ty_folder_with(courier, TY_FOLDERS_IN, spot.rank) + ty_head_at(courier, spot),
+               sizeof cell->head);
         cell->state = TY_CELL_COUNTING;
     }
     cell->landed++;
@@ -202,9 +206,24 @@ static void read_farewells(ty_courier *courier, ty_far_rank *rank)
 
 /* ---- Events --------------------------------------------------------------------------------- */
 
+static bool take_pipe_stamp(ty_courier *courier, ty_spot spot, int32_t what)
+{
+    if (spot.lane >= TY_FIRST_PIPE_LANE + TY_PIPES || !spot.rank->conduits ||
+        !ty_conduit_at(spot)->haul.in.slots)
+        return false;
+    spot.rank->landed++;
+    if (what == TY_STAMP_FREED)
+        return ty_take_freed(courier, spot);
+    if (what == TY_STAMP_DONE)
+        return ty_take_receipts(spot);
+    return spot.slot < TY_RUNS && count_write(courier, spot, what == TY_STAMP_HEAD);
+}
+
 static bool take_stamp(ty_courier *courier, ty_spot spot, int32_t what)
 {
     ty_far_rank *rank = spot.rank;
+    if (ty_is_piped(spot))
+        return take_pipe_stamp(courier, spot, what);
     if (spot.lane >= courier->setup.lanes ||
         spot.slot > (what >= TY_STAMP_FAREWELL ? TY_FAREWELLS - 1 : TY_BATCH_SLOT))
         return false;
@@ -269,5 +288,6 @@ static bool start_flush(ty_courier *courier)
 bool ty_tend_arrivals(ty_courier *courier)
 {
     bool flushes = start_flush(courier);
-    return free_chunks(courier) || flushes;
+    bool hauls = ty_tend_pipes(courier);
+    return free_chunks(courier) || flushes || hauls;
 }

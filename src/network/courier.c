@@ -30,6 +30,14 @@ uint64_t ty_courier_bytes(const ty_window_map *map, int32_t lanes)
     return 2 * ty_folders_bytes(map, lanes);
 }
 
+static bool has_pipes_with(const ty_courier *courier, int32_t rank)
+{
+    bool any = false;
+    for (int kind = 0; courier->setup.hauls && kind < TY_PIPES; kind++)
+        any |= courier->setup.hauls[rank * TY_PIPES + kind].in.slots != 0;
+    return any;
+}
+
 static void find_contacts(ty_courier *courier)
 {
     const ty_islands *islands = courier->setup.islands;
@@ -43,7 +51,7 @@ static void find_contacts(ty_courier *courier)
                                .serves = ty_relay_of(islands, me, rank) == rank,
                                .served = ty_relay_of(islands, rank, me) == me};
         contact.link = contact.serves ? ty_link_of(islands, me, rank) : 0;
-        if (contact.serves || contact.served) {
+        if (contact.serves || contact.served || has_pipes_with(courier, rank)) {
             courier->by_rank[rank] = &courier->contacts[courier->num_contacts++];
             *courier->by_rank[rank] = contact;
         }
@@ -60,10 +68,11 @@ static bool make_tracks(ty_courier *courier)
         return true;
     size_t counters = (size_t)courier->behind.count * (size_t)(courier->map->local_experts + 1);
     size_t cells = tracks * (TY_BATCH_SLOT + 1);
+    size_t runs = courier->setup.hauls ? (size_t)courier->num_contacts * TY_PIPES * TY_RUNS : 0;
     // NOLINTBEGIN(clang-analyzer-optin.portability.UnixAPI): a relay is behind itself
     courier->tracks = calloc(tracks, sizeof *courier->tracks);
     courier->counters = calloc(2 * tracks * counters, sizeof *courier->counters);
-    courier->flushing.at = calloc(cells, sizeof(ty_spot));
+    courier->flushing.at = calloc(cells + runs, sizeof(ty_spot));
     courier->watched.at = calloc(cells, sizeof(ty_spot));
     // NOLINTEND(clang-analyzer-optin.portability.UnixAPI)
     if (!courier->tracks || !courier->counters || !courier->flushing.at || !courier->watched.at)
@@ -79,6 +88,21 @@ static bool make_tracks(ty_courier *courier)
     return true;
 }
 
+static bool make_conduits(ty_courier *courier)
+{
+    if (!courier->setup.hauls || !courier->num_contacts)
+        return true;
+    courier->conduits = calloc((size_t)courier->num_contacts * TY_PIPES, sizeof(ty_conduit));
+    for (int32_t i = 0; courier->conduits && i < courier->num_contacts; i++) {
+        ty_far_rank *to = &courier->contacts[i];
+        if (has_pipes_with(courier, to->rank))
+            to->conduits = courier->conduits + (size_t)i * TY_PIPES;
+        for (int kind = 0; to->conduits && kind < TY_PIPES; kind++)
+            to->conduits[kind].haul = courier->setup.hauls[to->rank * TY_PIPES + kind];
+    }
+    return courier->conduits != NULL;
+}
+
 static ty_status allocate(ty_courier *courier)
 {
     courier->folders = ty_nic_memory_create(ty_courier_bytes(courier->map, courier->setup.lanes));
@@ -86,7 +110,7 @@ static ty_status allocate(ty_courier *courier)
     if (courier->contacts)
         find_contacts(courier);
     if (!courier->folders || !courier->contacts || !make_tracks(courier) ||
-        !ty_parcels_stock(courier))
+        !make_conduits(courier) || !ty_parcels_stock(courier))
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for the network");
     courier->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (courier->bell < 0)
@@ -94,8 +118,8 @@ static ty_status allocate(ty_courier *courier)
     return TY_OK;
 }
 
-/* Peers can write to the dock's lanes, to its landings and to the folders that come in, and can
- * read nothing. */
+/* Peers can write to the dock's lanes, to its landings, to the rings of pipes and to the folders
+ * that come in, and can read nothing. */
 static ty_status enrol(ty_courier *courier)
 {
     const ty_far_map *far = &courier->map->far;
@@ -116,11 +140,20 @@ static ty_status enrol(ty_courier *courier)
         [TY_FOLDERS_OUT] = {.at = courier->folders + folders,
                             .bytes = folders,
                             .uses = TY_REGION_SOURCE},
-        [TY_PROBE] = {.at = dock + far->probe, .bytes = TY_LINE, .uses = TY_REGION_PROBE | gpu},
+        [TY_PROBE] = {.at = dock + far->probe,
+                      .bytes = gpu ? TY_LINE : 0,
+                      .uses = TY_REGION_PROBE | gpu},
+        [TY_CARGO] = {.at = courier->setup.cargo,
+                      .bytes = courier->setup.cargo_bytes,
+                      .uses = TY_REGION_SOURCE | TY_REGION_TARGET | gpu},
+        [TY_ERRANDS] = {.at = courier->setup.errands,
+                        .bytes = courier->setup.errands_bytes,
+                        .uses = TY_REGION_SOURCE | TY_REGION_TARGET},
     };
     memcpy(courier->regions, regions, sizeof regions);
-    for (int i = 0; i < (gpu ? TY_REGIONS : TY_PROBE); i++)
-        TY_TRY(courier->transport->enrol(courier->transport, &courier->regions[i]));
+    for (int i = 0; i < TY_REGIONS; i++)
+        if (regions[i].bytes)
+            TY_TRY(courier->transport->enrol(courier->transport, &courier->regions[i]));
     return TY_OK;
 }
 
@@ -151,8 +184,13 @@ ty_status ty_courier_create(const ty_courier_setup *setup, ty_transport *transpo
             *ty_done_at(courier->map, ty_inbox_of(courier, setup->rank, lane), rank) =
                 setup->rounds_before;
     }
-    *greeting = (ty_greeting){transport->address, courier->regions[TY_FOLDERS_IN].key,
-                              courier->regions[TY_DOCK].key, courier->regions[TY_LANDING].key, 0};
+    *greeting = (ty_greeting){transport->address,
+                              courier->regions[TY_FOLDERS_IN].key,
+                              courier->regions[TY_DOCK].key,
+                              courier->regions[TY_LANDING].key,
+                              courier->regions[TY_CARGO].key,
+                              courier->regions[TY_ERRANDS].key,
+                              0};
     if (getrandom(&greeting->secret, sizeof greeting->secret, 0) < 0)
         return ty_fail(TY_SYSTEM, -1, "cannot make a secret: %s", strerror(errno));
     return TY_OK;
@@ -174,6 +212,8 @@ ty_status ty_courier_introduce(ty_courier *courier, const ty_greeting *greetings
         to->folders = greetings[to->rank].folders;
         to->dock = greetings[to->rank].dock;
         to->landing = greetings[to->rank].landing;
+        to->cargo = greetings[to->rank].cargo;
+        to->errands = greetings[to->rank].errands;
         ty_send_signal(courier, (ty_spot){to, 0, 0}, TY_STAMP_HELLO);
     }
     courier->awaited = courier->contacts->rank;
@@ -203,6 +243,7 @@ void ty_courier_destroy(ty_courier *courier)
     free(courier->watched.at);
     free(courier->flushing.at);
     free(courier->counters);
+    free(courier->conduits);
     free(courier->tracks);
     free(courier->contacts);
     pthread_cond_destroy(&courier->handed_back);

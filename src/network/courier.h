@@ -4,6 +4,7 @@
 #define TY_NETWORK_COURIER_H
 
 #include "fabric/transport.h"
+#include "network/haul.h"
 #include "network/islands.h"
 
 typedef struct ty_courier ty_courier;
@@ -22,12 +23,17 @@ typedef struct ty_courier_setup {
     /* Called after a signal from `writer`, a rank or a TY_WAKE_*. NULL for a GPU, which polls. */
     void (*wake)(uint8_t *inbox, int32_t writer);
     bool has_core; /* it may spin while it waits for a GPU's orders */
+    /* If there are far pipes. The cargo lies where the dock does, and the errands with the host. */
+    const ty_haul *hauls; /* [ranks][TY_PIPES] */
+    uint8_t *cargo, *errands;
+    uint64_t cargo_bytes, errands_bytes;
+    ty_shelf *shelf;
 } ty_courier_setup;
 
 /* How to reach a courier. It must travel by a way that only the group can read. */
 typedef struct ty_greeting {
     ty_address address;
-    ty_key folders, dock, landing;
+    ty_key folders, dock, landing, cargo, errands;
     uint64_t secret;
 } ty_greeting;
 

@@ -224,7 +224,8 @@ static void send_header(ty_courier *courier, int32_t lane)
         ty_spot spot = {to, lane, TY_BATCH_SLOT};
         if (dispatches)
             write_counts(courier, spot);
-        else if (sound) /* its results will be cut up as this header says */
+        else if (sound && kind_of(courier, lane) ==
+                              TY_KIND_COMBINE) /* its results will be cut up as this header says */
             to->tracks[lane].stream = ty_stream_after(courier->map, header, round);
         memcpy(sheet_for(courier, spot) + offsetof(ty_sheet, header), header, sizeof *header);
         send_letter(courier, spot, ty_chunk_items(courier->map, 0), batch.tag);

@@ -37,13 +37,22 @@ ty_ranks ty_neighbours(const ty_islands *islands, int32_t rank)
 
 /* The same position on every island is usually the same rail of the network. The homes whose
  * position a smaller island lacks are spread over all of its ranks. */
-int32_t ty_relay_of(const ty_islands *islands, int32_t home, int32_t reader)
+static int32_t counterpart(const ty_islands *islands, int32_t home, ty_ranks candidates)
 {
-    ty_ranks candidates = ty_behind(islands, reader);
     int32_t position = islands->position[home];
     if (position >= candidates.count)
         position = (position + islands->of[home]) % candidates.count;
     return candidates.at[position];
+}
+
+int32_t ty_relay_of(const ty_islands *islands, int32_t home, int32_t reader)
+{
+    return counterpart(islands, home, ty_behind(islands, reader));
+}
+
+int32_t ty_holder_of(const ty_islands *islands, int32_t rank, int32_t reader)
+{
+    return islands->of[rank] < 0 ? -1 : counterpart(islands, rank, ty_neighbours(islands, reader));
 }
 
 ty_ranks ty_behind(const ty_islands *islands, int32_t relay)

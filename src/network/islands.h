@@ -35,6 +35,10 @@ ty_ranks ty_neighbours(const ty_islands *islands, int32_t rank);
 /* The rank at whose dock the tokens of `home` land for `reader`, which is on another island. */
 int32_t ty_relay_of(const ty_islands *islands, int32_t home, int32_t reader);
 
+/* The neighbour of `reader` that gets the shard of `rank` in an all-gather, on either route: that
+ * rank itself if it is one, and -1 if it is excluded. */
+int32_t ty_holder_of(const ty_islands *islands, int32_t rank, int32_t reader);
+
 /* The readers that `relay` receives for, by their numbers. */
 ty_ranks ty_behind(const ty_islands *islands, int32_t relay);
 

@@ -6,6 +6,7 @@
 #ifndef TY_NETWORK_LETTER_H
 #define TY_NETWORK_LETTER_H
 
+#include "network/haul.h"
 #include "protocol/far.h"
 
 #define TY_SMALL_WRITE_BYTES (32U << 10) /* no transport splits a write of this size */
@@ -18,7 +19,12 @@ enum {
     TY_STAMP_HELLO,    /* the first write on a connection */
     TY_STAMP_FAREWELL, /* a ty_farewell; `slot` says which */
     TY_STAMP_RECEIPT,  /* for that farewell */
+    TY_STAMP_PIPE,     /* only on the wire: see ty_stamp_pack */
 };
+
+/* A pipe's stamps have the lane of this number plus its kind. In the first two kinds of stamp the
+ * slot is a run's. `freed` counts chunks by it, and `done` the runs that have been delivered. */
+#define TY_FIRST_PIPE_LANE TY_MAX_LANES
 
 typedef struct ty_stamp {
     int32_t rank; /* the sender */
@@ -30,21 +36,29 @@ typedef struct ty_stamp {
 static_assert(TY_MAX_RANKS <= 1 << 10 && TY_MAX_LANES <= 1 << 3 && TY_BATCH_SLOT < 1 << 7,
               "a stamp's fields are this wide");
 
+static_assert(TY_PIPES <= 1 << 3 && TY_RUNS <= 1 << 5 && TY_RUN_CHUNKS <= 1 << 5, "and a pipe's");
+
 static inline uint64_t ty_stamp_pack(ty_stamp s)
 {
+    if (s.lane >= TY_FIRST_PIPE_LANE)
+        s = (ty_stamp){s.rank, s.lane - TY_FIRST_PIPE_LANE, s.what << 5 | s.slot, TY_STAMP_PIPE};
     return (uint64_t)(s.rank | s.lane << 10 | s.slot << 13 | s.what << 20);
 }
 
 static inline ty_stamp ty_stamp_unpack(uint64_t bits)
 {
-    return (ty_stamp){(int32_t)(bits & 1023), (int32_t)(bits >> 10 & 7),
-                      (int32_t)(bits >> 13 & 127), (int32_t)(bits >> 20 & 7)};
+    ty_stamp s = {(int32_t)(bits & 1023), (int32_t)(bits >> 10 & 7), (int32_t)(bits >> 13 & 127),
+                  (int32_t)(bits >> 20 & 7)};
+    if (s.what != TY_STAMP_PIPE)
+        return s;
+    return (ty_stamp){s.rank, TY_FIRST_PIPE_LANE + s.lane, s.slot & 31, s.slot >> 5};
 }
 
 typedef struct ty_head {
-    uint64_t tag;    /* of the header or the chunk */
+    uint64_t tag;    /* of the header or the chunk; for a run, its labels' `total` */
     uint32_t writes; /* with this stamp's lane and slot, this one included */
-    int32_t items;   /* in the body: tokens in a dispatch, side values in a combine */
+    int32_t
+        items; /* in the body: tokens in a dispatch, side values in a combine, chunks in a run */
 } ty_head;
 
 /* A dispatch's item is an int32_t token, then one of these for each top-k slot. Tokens ascend, and
@@ -86,6 +100,7 @@ typedef struct ty_farewell {
 typedef struct ty_folder {
     ty_farewell farewells[TY_FAREWELLS];
     uint64_t blank; /* what signals write, since a write of no bytes would need no key */
+    ty_head runs[TY_PIPES][TY_RUNS];
 } ty_folder;
 
 /* Each lane's follow. A batch's head, header, counts and items adjoin, and go in one write. */

@@ -177,7 +177,9 @@ static bool is_possible(const ty_courier *courier, const ty_header *header)
     if (header->fault.code != TY_FAULT_NONE)
         return within(header->fault.code, TY_FAULT_ARGUMENT, TY_FAULT_OLD_PLAN) &&
                within(header->fault.rank, 0, map->ranks - 1);
-    return terms[TY_TERM_KIND] < TY_KINDS && within(terms[TY_TERM_TOP_K], 1, map->top_k) &&
+    if (terms[TY_TERM_KIND] >= TY_KINDS) /* a device only compares a transfer's */
+        return terms[TY_TERM_KIND] < TY_ROUND_KINDS;
+    return within(terms[TY_TERM_TOP_K], 1, map->top_k) &&
            within(terms[TY_TERM_EXPERTS], 1, TY_MAX_EXPERTS) && terms[TY_TERM_PITCH] > 0 &&
            within(header->tokens, 0, TY_MAX_TOKENS) && room_in(map, header) > 0;
 }
@@ -225,10 +227,10 @@ bool ty_read_header(ty_courier *courier, ty_spot from)
     uint64_t tag = ty_tag(++track->announced, 0);
     ty_header header;
     memcpy(&header, sheet_from(courier, from) + offsetof(ty_sheet, header), sizeof header);
-    bool sound = header.fault.code == TY_FAULT_NONE;
+    bool has_batch = header.fault.code == TY_FAULT_NONE && header.terms[TY_TERM_KIND] < TY_KINDS;
     if (!from.rank->served || ty_cell_at(from)->head.tag != tag || !is_possible(courier, &header) ||
         !has_room(courier, from.lane, track->announced) ||
-        (sound && !read_batch(courier, from, &header)))
+        (has_batch && !read_batch(courier, from, &header)))
         return false;
 
     for (int32_t turn = 0; turn < courier->behind.count; turn++) {

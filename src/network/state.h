@@ -3,6 +3,7 @@
 #define TY_NETWORK_STATE_H
 
 #include <pthread.h>
+#include <stddef.h>
 
 #include "network/courier.h"
 #include "network/letter.h"
@@ -37,14 +38,25 @@ typedef struct ty_track {
     ty_cell cells[TY_BATCH_SLOT + 1];
 } ty_track;
 
-/* A far rank that is this one's relay, or that this one relays for, or both. */
+/* How far the two pipes of a haul are. Its `next` are the first chunks not yet sent or delivered.
+ */
+typedef struct ty_conduit {
+    ty_haul haul;
+    uint64_t credited, runs_sent, receipts;     /* out: chunks freed, and runs */
+    uint64_t reported, runs_read, acknowledged; /* in: likewise */
+    ty_cell cells[TY_RUNS];
+} ty_conduit;
+
+/* A far rank that is this one's relay, that this one relays for, or that it has pipes with. */
 typedef struct ty_far_rank {
     int32_t rank;
     bool serves, served; /* it is this rank's relay; this rank is its relay */
     int32_t link;        /* this rank's number there */
-    ty_key folders, dock, landing;
-    ty_track *tracks; /* [lanes] */
-    int32_t token;    /* the last one listed for it */
+    ty_key folders, dock, landing, cargo, errands;
+    ty_conduit *conduits; /* [TY_PIPES], or NULL */
+    uint64_t answered;    /* of its asks */
+    ty_track *tracks;     /* [lanes] */
+    int32_t token;        /* the last one listed for it */
 
     ty_parcel *open;         /* still taking pieces */
     ty_parcel *first, *last; /* not yet posted */
@@ -71,7 +83,18 @@ typedef struct ty_spots {
     int32_t count;
 } ty_spots;
 
-enum { TY_DOCK, TY_LANDING, TY_TRAY, TY_FOLDERS_IN, TY_FOLDERS_OUT, TY_PROBE, TY_REGIONS };
+enum {
+    TY_DOCK,
+    TY_LANDING,
+    TY_TRAY,
+    TY_FOLDERS_IN,
+    TY_FOLDERS_OUT,
+    TY_PROBE,
+    TY_CARGO,
+    TY_ERRANDS,
+    TY_REGIONS
+};
+static_assert(TY_REGIONS <= TY_MOST_REGIONS, "a transport takes them all");
 
 struct ty_courier {
     ty_courier_setup setup;
@@ -88,6 +111,7 @@ struct ty_courier {
     ty_far_rank *by_rank[TY_MAX_RANKS];   /* or NULL */
     ty_far_rank *relay_for[TY_MAX_RANKS]; /* of each far reader */
     ty_track *tracks;
+    ty_conduit *conduits;
     int32_t *counters;
 
     uint64_t taken; /* the position of the next order */
@@ -135,8 +159,30 @@ static inline uint8_t *ty_folder_with(const ty_courier *courier, int region,
     return courier->regions[region].at + ty_folder_of(courier, rank->rank);
 }
 
+static inline bool ty_is_piped(ty_spot spot)
+{
+    return spot.lane >= TY_FIRST_PIPE_LANE;
+}
+
+static inline ty_conduit *ty_conduit_at(ty_spot spot)
+{
+    return &spot.rank->conduits[spot.lane - TY_FIRST_PIPE_LANE];
+}
+
+/* The offset in a folder. */
+static inline uint64_t ty_head_at(const ty_courier *courier, ty_spot spot)
+{
+    uint64_t first = ty_is_piped(spot)
+                         ? offsetof(ty_folder, runs) + (uint64_t)(spot.lane - TY_FIRST_PIPE_LANE) *
+                                                           TY_RUNS * sizeof(ty_head)
+                         : ty_sheet_at(courier->map, spot.lane) + offsetof(ty_sheet, heads);
+    return first + (uint64_t)spot.slot * sizeof(ty_head);
+}
+
 static inline ty_cell *ty_cell_at(ty_spot spot)
 {
+    if (ty_is_piped(spot))
+        return &ty_conduit_at(spot)->cells[spot.slot];
     return &spot.rank->tracks[spot.lane].cells[spot.slot];
 }
 
@@ -182,12 +228,25 @@ bool ty_has_orders(const ty_courier *courier);
 
 /* False if it was a stranger's, or a lost rank's. */
 bool ty_stamp_landed(ty_courier *courier, uint64_t bits);
-/* Starts a flush if one is due, and frees the chunks that have been read. */
+/* Starts a flush if one is due, frees the chunks that have been read, and tends the pipes. */
 bool ty_tend_arrivals(ty_courier *courier);
 void ty_flush_finished(ty_courier *courier, bool failed);
 /* Ends all traffic with a rank. Whoever waits for it learns of that at once, with this TY_FAULT_*.
  */
 void ty_lose(ty_courier *courier, ty_far_rank *rank, int32_t code);
+
+/* ---- hauling.c and answering.c: pipes ---- */
+
+/* Sends the chunks that are ready, and word of those that have come or been read. */
+bool ty_tend_pipes(ty_courier *courier);
+bool ty_answer_asks(ty_courier *courier, ty_far_rank *rank);
+/* Whether all that the device has sent is with its readers, as far as those are left. */
+bool ty_pipes_are_delivered(ty_courier *courier);
+
+/* Each is false if what has come makes no sense. */
+bool ty_read_runs(const ty_courier *courier, ty_spot from);
+bool ty_take_freed(const ty_courier *courier, ty_spot from);
+bool ty_take_receipts(ty_spot from);
 
 /* ---- reading.c: from letters to the inbox ---- */
 

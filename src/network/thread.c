@@ -117,7 +117,8 @@ bool ty_courier_is_needed(const ty_courier *courier)
     for (int32_t lane = 0; lane < courier->setup.lanes; lane++)
         in_call |= courier->announced[lane] == courier->rounds[lane];
     return in_call || courier->posted || courier->num_busy || courier->watched.count ||
-           courier->behind.count > 1 || ty_has_orders(courier) || fresh_failure(courier);
+           courier->conduits || courier->behind.count > 1 || ty_has_orders(courier) ||
+           fresh_failure(courier);
 }
 
 static void await_reins(ty_courier *courier)
@@ -201,11 +202,13 @@ static void serve(ty_courier *courier)
         ty_parcels_forsake(courier);
         return;
     }
-    bool orderly = !courier->failed && courier->awaited < 0;
+    uint64_t timeout = courier->setup.timeout_ns;
+    bool orderly = !courier->failed && courier->awaited < 0 &&
+                   work_until(courier, ty_pipes_are_delivered, TY_MIN(LINGER, timeout),
+                              ty_clock_now() + timeout + LINGER);
     for (courier->farewell = TY_FAREWELL_CLOSING; courier->farewell < TY_FAREWELLS;
          courier->farewell++) {
         send_farewell(courier, courier->farewell, ty_notice_closed(courier->setup.rank));
-        uint64_t timeout = courier->setup.timeout_ns;
         uint64_t patience = TY_MIN(orderly ? LINGER : LINGER_FAILED, timeout);
         orderly &= work_until(courier, has_receipts, patience, ty_clock_now() + timeout + patience);
     }

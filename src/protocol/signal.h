@@ -34,6 +34,25 @@ TY_INLINE uint32_t ty_plan_name(uint64_t round, int32_t lane)
 
 enum { TY_KIND_DISPATCH = 0, TY_KIND_COMBINE = 1, TY_KINDS };
 
+/* Transfers, of which the ledger knows nothing. The first ones are rounds too. */
+enum {
+    TY_KIND_BARRIER = TY_KINDS,
+    TY_KIND_ALL_GATHER,
+    TY_KIND_REDUCE_SCATTER,
+    TY_KIND_ALL_REDUCE,
+    TY_KIND_WEIGHTS,
+    TY_KIND_GRADIENTS,
+    TY_ROUND_KINDS,
+    TY_KIND_SEND = TY_ROUND_KINDS,
+    TY_KIND_RECEIVE,
+    TY_KIND_LOOKUP,
+    TY_ALL_KINDS
+};
+
+#define TY_KIND_NAMES                                                                              \
+    "dispatch", "combine", "barrier", "all-gather", "reduce-scatter", "all-reduce",                \
+        "weight prefetch", "gradient reduction", "send", "receive", "lookup"
+
 /* What all ranks of a round must agree on, most telling first. Terms that do not apply are zero. */
 enum {
     TY_TERM_KIND,
@@ -54,7 +73,15 @@ enum {
 };
 
 /* What a failed wait was waiting for. */
-enum { TY_WAIT_DONE, TY_WAIT_HEADER, TY_WAIT_READY, TY_WAIT_FREED, TY_WAIT_TRAY };
+enum {
+    TY_WAIT_DONE,
+    TY_WAIT_HEADER,
+    TY_WAIT_READY,
+    TY_WAIT_FREED,
+    TY_WAIT_TRAY,
+    TY_WAIT_SENT, /* in a transfer: bytes to read, and room to write */
+    TY_WAIT_TAKEN,
+};
 
 #define TY_LATE_WAITS 2 /* the first two are for a rank that is late */
 
@@ -72,6 +99,8 @@ enum {
     TY_FAULT_ID,          /* token, slot, id */
     TY_FAULT_MASK,        /* token, ranks marked, top-k */
     TY_FAULT_TOKENS,      /* tokens, room: too many for a split call */
+    TY_FAULT_SPARE,       /* rank, spare, id */
+    TY_FAULT_FAR_SPARE,   /* likewise: the owner is on another island */
     TY_FAULT_FAILED_PLAN, /* the plan's dispatch had failed on that rank */
     TY_FAULT_OLD_PLAN,    /* it came before a recovery */
     /* Found by comparing headers, by every rank alike. */
@@ -79,6 +108,12 @@ enum {
     /* This rank's own, in a receive half. It still plays its part, and the others succeed. */
     TY_FAULT_ROWS,        /* rows needed, capacity */
     TY_FAULT_EXPERT_ROWS, /* rows needed, expert stride, local expert */
+    /* Likewise, in a transfer that is no round. */
+    TY_FAULT_SIZE,       /* bytes sent, bytes expected */
+    TY_FAULT_INDEX,      /* position, index, the table's rows */
+    TY_FAULT_LOST_INDEX, /* position, index: that rank is excluded */
+    TY_FAULT_NO_STORAGE,
+    TY_FAULT_NO_PARTNER, /* a graph's message is for a rank that is excluded by now */
     /* The group has failed. */
     TY_FAULT_TIMEOUT,     /* TY_WAIT_*, round, the rank that was waiting */
     TY_FAULT_LEFT,        /* TY_WAIT_*, round: that rank destroyed or aborted its group */

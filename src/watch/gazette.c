@@ -46,7 +46,7 @@ static bool is_rank(int32_t rank, int32_t ranks)
 static bool is_possible(const ty_verdict *verdict, int32_t ranks)
 {
     bool possible = verdict->finding < TY_FINDINGS && verdict->length <= TY_CHAIN &&
-                    verdict->kind < TY_KINDS && is_rank(verdict->root, ranks) &&
+                    verdict->kind < TY_ALL_KINDS && is_rank(verdict->root, ranks) &&
                     is_rank(verdict->other, ranks);
     for (int i = 0; i < TY_CHAIN; i++)
         possible &= is_rank(verdict->chain[i], ranks);
@@ -58,5 +58,5 @@ bool ty_copy_pulse(uint64_t job, int32_t ranks, int32_t rank, ty_pulse *copy,
 {
     return ty_copy_record(job, rank, copy, ty_pulse_in(gazette, rank), sizeof *copy) &&
            is_rank(copy->awaited, ranks) && is_rank(copy->culprit, ranks) &&
-           copy->kind < TY_KINDS && is_possible(&copy->verdict, ranks);
+           copy->kind < TY_ALL_KINDS && is_possible(&copy->verdict, ranks);
 }

@@ -22,7 +22,8 @@ ty_cause ty_cause_of(const ty_verdict *verdict)
 
 const char *ty_kind_name(uint32_t kind)
 {
-    return kind == TY_KIND_COMBINE ? "combine" : "dispatch";
+    static const char *const names[TY_ALL_KINDS] = {TY_KIND_NAMES};
+    return names[kind % TY_ALL_KINDS];
 }
 
 const char *ty_wait_name(uint32_t what)
@@ -32,6 +33,8 @@ const char *ty_wait_name(uint32_t what)
     case TY_WAIT_HEADER: return "the start of the call";
     case TY_WAIT_READY: return "a chunk of rows";
     case TY_WAIT_FREED: return "room for a chunk of rows";
+    case TY_WAIT_SENT: return "its part of a transfer";
+    case TY_WAIT_TAKEN: return "room for a part of a transfer";
     default: return "the network to take its rows";
     }
 }
@@ -68,9 +71,13 @@ static void add_chain(sentence *s, const ty_verdict *verdict)
 
 static const char *omission(uint32_t what)
 {
-    return what == TY_WAIT_HEADER ? "made the call"
-           : what == TY_WAIT_DONE ? "finished an earlier call"
-                                  : "made the second half of the call";
+    switch (what) {
+    case TY_WAIT_HEADER: return "made the call";
+    case TY_WAIT_DONE: return "finished an earlier call";
+    case TY_WAIT_SENT: return "sent its part";
+    case TY_WAIT_TAKEN: return "received what it was sent";
+    default: return "made the second half of the call";
+    }
 }
 
 static void add_finding(sentence *s, const ty_verdict *verdict)
@@ -132,7 +139,10 @@ void ty_word_verdict(const ty_verdict *verdict, const ty_acquaintance *known, ch
 {
     sentence s = {text, text + bytes, known};
     text[0] = '\0';
-    add(&s, "%s %" PRIu64 " stalled: ", ty_kind_name(verdict->kind), verdict->call);
+    add(&s, "%s", ty_kind_name(verdict->kind));
+    if (verdict->kind < TY_KINDS) /* transfers are not counted */
+        add(&s, " %" PRIu64, verdict->call);
+    add(&s, " stalled: ");
     add_chain(&s, verdict);
     add_finding(&s, verdict);
 }

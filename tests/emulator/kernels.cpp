@@ -1,7 +1,8 @@
 /* The library's own kernels, compiled for the host. */
 #include "ptx.h"
 
-#include "cuda/kernels/kernels.cu" /* NOLINT(bugprone-suspicious-include) */
+#include "cuda/kernels/kernels.cu"   /* NOLINT(bugprone-suspicious-include) */
+#include "cuda/kernels/transfers.cu" /* NOLINT(bugprone-suspicious-include) */
 
 #define EMU_KERNEL(name, type) {#name, call<type, name>, sizeof(type)},
 
@@ -20,4 +21,5 @@ KERNEL cli_hold(uint64_t nanoseconds)
 
 /* The benchmark's other kernel only flushes a cache, which the emulator does not have. */
 const emu_kernel emu_kernels[] = {{"cli_read_through", nullptr, 0},
-                                  EMU_KERNEL(cli_hold, uint64_t) TY_KERNELS(EMU_KERNEL){}};
+                                  EMU_KERNEL(cli_hold, uint64_t) TY_KERNELS(EMU_KERNEL)
+                                      TY_TRANSFER_KERNELS(EMU_KERNEL){}};

@@ -167,8 +167,9 @@ ty_group_options test_options(test *t, test_group group)
         .max_tokens = given_or(group.max_tokens, 32), .lanes = group.lanes, .sms = group.sms,
         .window_memory = given_or(group.window_memory, test_run.host_windows ? TY_MEMORY_HOST : 0),
         .timeout = group.timeout ? group.timeout : test_run.timeout, .placement = group.placement,
-        .all_gather = all_gather, .interrupted = interrupted, .context = t,
-        .stream = t->streams[0]);
+        .uses = group.uses, .messages = group.messages, .num_partners = group.num_partners,
+        .partners = group.partners, .message_bytes = group.message_bytes, .all_gather = all_gather,
+        .interrupted = interrupted, .context = t, .stream = t->streams[0]);
     islands_add_options(t, &options);
     return options;
 }

@@ -146,6 +146,10 @@ typedef struct test_group {
     int32_t hidden, dtype, num_experts, spare_experts, top_k, max_tokens, lanes, sms, window_memory;
     double timeout;
     const int32_t *placement;
+    uint32_t uses;
+    int32_t messages, num_partners;
+    const int32_t *partners;
+    uint64_t message_bytes;
     ty_hooks hooks;
     uint64_t buffer_bytes; /* for combines in place; ranks round it up differently */
 } test_group;
