@@ -16,6 +16,7 @@ enum {
 
 /* argv[0] is the subcommand's name. They return the exit status. */
 int cli_bench(int argc, char **argv);
+int cli_transfers(int argc, char **argv);
 int cli_doctor(int argc, char **argv);
 int cli_status(int argc, char **argv);
 

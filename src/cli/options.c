@@ -1,9 +1,9 @@
 #include "cli/options.h"
 
-#include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+
+#include "cli/flags.h"
 
 #define MAX_ITERATIONS 1000000
 #define MAX_LATE_MICROSECONDS 10000000
@@ -67,53 +67,6 @@ void cli_options_help(void)
          "input.");
 }
 
-/* A flag sets a switch, or a text, or a number. The number may be spelled as one of `words`. */
-typedef struct flag {
-    const char *name;
-    bool *on;
-    const char **text;
-    int32_t *number;
-    int32_t least, most;
-    const char *const *words;
-} flag;
-
-static bool parse_number(const flag *which, const char *text)
-{
-    char *end = NULL;
-    long long value = strtoll(text, &end, 10);
-    if (end == text || *end || value < which->least || value > which->most)
-        return cli_error("--%s takes a whole number from %d to %d, not '%s'", which->name,
-                         which->least, which->most, text);
-    *which->number = (int32_t)value;
-    return true;
-}
-
-static bool parse_word(const flag *which, const char *text)
-{
-    char choices[64] = "";
-    for (int32_t index = 0; which->words[index]; index++) {
-        if (strcmp(text, which->words[index]) == 0) {
-            *which->number = index;
-            return true;
-        }
-        size_t used = strlen(choices);
-        snprintf(choices + used, sizeof choices - used, "%s%s", index ? " or " : "",
-                 which->words[index]);
-    }
-    return cli_error("--%s takes %s, not '%s'", which->name, choices, text);
-}
-
-static bool parse_value(const flag *which, const char *text)
-{
-    if (which->number)
-        return which->words ? parse_word(which, text) : parse_number(which, text);
-    if (which->text)
-        *which->text = text;
-    if (which->on)
-        *which->on = true;
-    return true;
-}
-
 /* --pace is for tuning the library, so --help leaves it out and it may change. It takes the fields
  * of ty_pace, in tokens: batch, dispatch chunk, combine chunk, dispatch ring, combine ring. A zero
  * keeps the back end's own value. */
@@ -164,23 +117,6 @@ static bool parse_late(const char *text, cli_late *late)
                      MAX_LATE_MICROSECONDS, text);
 }
 
-static bool parse_flags(int argc, char **argv, const flag *flags, const struct option *table)
-{
-    for (int found = 0; (found = getopt_long(argc, argv, ":", table, NULL)) != -1;) {
-        if (found == ':')
-            return cli_error("%s needs a value", argv[optind - 1]);
-        if (found == '?' && optopt >= ' ')
-            return cli_error("bench has no flag '-%c'; see tokenyard bench --help", optopt);
-        if (found == '?')
-            return cli_error("bench has no flag '%s'; see tokenyard bench --help",
-                             argv[optind - 1]);
-        if (!parse_value(&flags[found - 1], optarg))
-            return false;
-    }
-    return optind == argc ||
-           cli_error("unexpected '%s'; a routing file goes after --routing", argv[optind]);
-}
-
 const cli_options cli_default_options = {
     .device = CLI_UNSET,
     .ranks = CLI_UNSET,
@@ -200,8 +136,8 @@ bool cli_options_parse(int argc, char **argv, cli_options *options)
 {
     static const char *const baselines[] = {"mpi", NULL};
     int32_t baseline = CLI_UNSET, shuffle = CLI_UNSET;
-    const char *pace = NULL, *late = NULL;
-    const flag flags[] = {
+    const char *pace = NULL, *late = NULL, *stray = NULL;
+    const cli_flag flags[] = {
         {"ranks", .number = &options->ranks, 1, TY_MAX_RANKS},
         {"tokens", .number = &options->tokens, 0, TY_MAX_TOKENS},
         {"hidden", .number = &options->hidden, 1, TY_MAX_HIDDEN},
@@ -230,14 +166,11 @@ bool cli_options_parse(int argc, char **argv, cli_options *options)
         {"help", .on = &options->help},
         {"pace", .text = &pace},
     };
-    struct option table[CLI_COUNT(flags) + 1] = {0};
-    static_assert(CLI_COUNT(flags) < ' ', "a flag's number must not look like a letter");
-    for (int index = 0; index < (int)CLI_COUNT(flags); index++)
-        table[index] = (struct option){flags[index].name, !flags[index].on, NULL, index + 1};
-
     *options = cli_default_options;
-    if (!parse_flags(argc, argv, flags, table))
+    if (!cli_flags_parse(argc, argv, flags, CLI_COUNT(flags), &stray))
         return false;
+    if (stray)
+        return cli_error("unexpected '%s'; a routing file goes after --routing", stray);
     options->baseline = baseline != CLI_UNSET;
     options->hooks.shuffle = shuffle == CLI_UNSET ? 0 : (uint64_t)shuffle + 1; /* 0 is none */
     return (!late || parse_late(late, &options->late)) &&
