@@ -15,6 +15,7 @@ static const struct {
     int32_t summing_senders;    /* if they also add rows up */
     int32_t chunk_kb[TY_KINDS]; /* enough for a chunk's signals to cost little beside its rows */
     int32_t rings_kb[TY_KINDS]; /* of all the rings on a GPU, for rows to be read from its L2 */
+    int32_t dropping_blocks;    /* with fewer, the SMs are slower than the memory that it spares */
 } tuning = {
     .block_bytes = 8192,
     .recount_steps = 64,
@@ -24,6 +25,7 @@ static const struct {
     .summing_senders = 12,
     .chunk_kb = {232, 1792},
     .rings_kb = {14848, 57344},
+    .dropping_blocks = 8,
 };
 
 static uint32_t take(uint32_t *end, int32_t count, size_t size)
@@ -126,6 +128,7 @@ static void shape_stream(const ty_gpu *gpu, ty_task *task, int kind, int32_t blo
         task->launch.forwarders = TY_MAX(1, gpu->warps * tuning.forwarders / TY_MAX_WARPS);
     int32_t others = gpu->warps - task->launch.forwarders;
     task->launch.senders = TY_MAX(1, others * senders / TY_MAX_WARPS);
+    task->launch.drops = blocks >= tuning.dropping_blocks;
     task->launch.depth = clamp(slots / 2, 1, TY_MAX(4, blocks / 4));
 }
 

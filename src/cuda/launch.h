@@ -44,6 +44,7 @@ typedef struct ty_launch {
     uint32_t stage_bytes;
     bool bulk;               /* use the bulk copy engine */
     bool tiles;              /* see scales.cuh */
+    bool drops;              /* a stream's home drops results from L2 once it has summed them */
     int32_t planners;        /* the first blocks of a dispatch's send half resolve the routing */
     int32_t plan_warps;      /* with this many warps each, as their counters fit */
     int32_t plan_tokens;     /* and this many tokens for each of those */

@@ -14,6 +14,7 @@
 #define clock_ns emu_clock_ns
 #define pause_ns(ns) ((void)(ns), emu_pause())
 #define prefetch_l2(address) ((void)(address))
+#define discard_line(line) memset((void *)(line), 0xFF, 128)
 
 /* ---- Ordering. The host's is stronger than a GPU's, so a missing fence goes unnoticed. ---- */
 

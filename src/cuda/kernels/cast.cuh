@@ -70,15 +70,15 @@ DEVICE uint32_t largest_in_row(const uint8_t *row, uint32_t bytes)
     return __reduce_max_sync(ALL, largest);
 }
 
-DEVICE uint32_t largest_in_group(const channels *c)
+/* Of each half of the word. */
+DEVICE uint32_t largest_in_group(uint32_t halves)
 {
-    uint32_t largest = largest_of(c);
     for (int step = 1; step < CAST_GROUP_THREADS; step *= 2)
-        largest = max(largest, __shfl_xor_sync(ALL, largest, step));
-    return largest;
+        halves = __vmaxu2(halves, __shfl_xor_sync(ALL, halves, step));
+    return halves;
 }
 
-/* By the first thread of each group. A group past the row's last zeroes its spare byte. */
+/* By one thread of each group. A group past the row's last zeroes its spare byte. */
 DEVICE void store_group_scale(const ty_dispatch_job *job, uint8_t *scales, uint32_t group,
                               float scale)
 {
@@ -92,45 +92,58 @@ DEVICE void store_group_scale(const ty_dispatch_job *job, uint8_t *scales, uint3
     }
 }
 
-DEVICE void store_channels(const ty_dispatch_job *job, uint8_t *row, uint32_t channel, uint4 cast,
-                           float scale, bool exist)
-{
-    if (exist)
-        *(uint4 *)(row + channel) = cast;
-    if (thread() % CAST_GROUP_THREADS == 0)
-        store_group_scale(job, row + job->scales_offset, channel / TY_FP8_GROUP, scale);
-}
-
 /* Where a token is published: in the outbox, and for far ranks in the dock, or NULL. */
 typedef struct outlets {
     uint8_t *near, *far;
 } outlets;
 
-/* Several steps at once hide each other's shuffles and division. They must be whole and aligned. */
+/* The largest magnitude in this thread's group, in the step that is its `duty`. */
+template <int STEPS> DEVICE uint32_t largest_in_step(const channels *c, int32_t duty)
+{
+    if (STEPS == 1)
+        return largest_in_group(largest_of(c));
+    uint32_t halves = 0;
+#pragma unroll
+    for (int i = 0; i + 1 < STEPS; i += 2) {
+        uint32_t both = largest_in_group(largest_of(&c[i]) | largest_of(&c[i + 1]) << 16);
+        halves = duty / 2 == i / 2 ? both : halves;
+    }
+    return halves >> (duty % 2 * 16) & 0xFFFFU;
+}
+
+/* A scale costs as much as the cast of its channels, so a group's threads take one step's each.
+ * Several steps must be whole and aligned. */
 template <int STEPS>
 DEVICE void cast_steps(const ty_dispatch_job *job, const reading *r, const uint8_t *piece,
                        uint32_t base, uint32_t row_largest, outlets to)
 {
     uint32_t bytes = r->piece.end - r->piece.begin,
              at = base + (uint32_t)thread() * CAST_THREAD_BYTES;
+    uint32_t channel = (r->piece.begin + at) / 2;
+    int32_t duty = thread() % STEPS;
     channels c[STEPS];
-    uint32_t largest[STEPS];
 #pragma unroll
     for (int i = 0; i < STEPS; i++)
         c[i] = load_channels(piece, at + i * CAST_STEP, STEPS > 1 ? UINT32_MAX : bytes,
                              STEPS > 1 || !r->misaligned);
-#pragma unroll
-    for (int i = 0; i < STEPS; i++)
-        largest[i] = max(row_largest, largest_in_group(&c[i]));
+    ty_fp8_scale scale =
+        ty_fp8_scale_of(max(row_largest, largest_in_step<STEPS>(c, duty)), job->scale_format);
 #pragma unroll
     for (int i = 0; i < STEPS; i++) {
-        uint32_t channel = (r->piece.begin + at + i * CAST_STEP) / 2;
-        ty_fp8_scale scale = ty_fp8_scale_of(largest[i], job->scale_format);
-        uint4 cast = cast_channels(&c[i], scale.multiplier);
-        store_channels(job, to.near, channel, cast, scale.scale, STEPS > 1 || at < bytes);
-        if (to.far)
-            store_channels(job, to.far, channel, cast, scale.scale, STEPS > 1 || at < bytes);
+        uint4 cast =
+            cast_channels(&c[i], STEPS > 1 ? __shfl_sync(ALL, scale.multiplier, thread() - duty + i)
+                                           : scale.multiplier);
+        if (STEPS > 1 || at < bytes)
+            *(uint4 *)(to.near + channel + i * CAST_STEP / 2) = cast;
+        if (to.far && (STEPS > 1 || at < bytes))
+            *(uint4 *)(to.far + channel + i * CAST_STEP / 2) = cast;
     }
+    if (thread() % CAST_GROUP_THREADS >= STEPS)
+        return;
+    uint32_t group = (channel + (uint32_t)duty * CAST_STEP / 2) / TY_FP8_GROUP;
+    store_group_scale(job, to.near + job->scales_offset, group, scale.scale);
+    if (to.far)
+        store_group_scale(job, to.far + job->scales_offset, group, scale.scale);
 }
 
 /* `part` counts bytes of the BF16 row `from`. Published rows are padded to 16. */
@@ -147,8 +160,8 @@ DEVICE void cast_row(const ty_task *task, mover *m, const uint8_t *from, outlets
             await_piece(m);
             m->touched = true;
         }
-        for (; !r.misaligned && base + 2 * CAST_STEP <= bytes; base += 2 * CAST_STEP)
-            cast_steps<2>(job, &r, piece, base, row_largest, to);
+        for (; !r.misaligned && base + 4 * CAST_STEP <= bytes; base += 4 * CAST_STEP)
+            cast_steps<4>(job, &r, piece, base, row_largest, to);
         for (; base < bytes; base += CAST_STEP)
             cast_steps<1>(job, &r, piece, base, row_largest, to);
     } while (next_piece(m, &r));

@@ -39,6 +39,13 @@ DEVICE void prefetch_l2(const void *address)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/* Leaves a line's bytes undefined, so that L2 need not write them back. For ordering it counts as
+ * an ordinary store. */
+DEVICE void discard_line(const void *line)
+{
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 /* ---- Ordering. "system" reaches other GPUs and the host, "device" only this GPU. ---- */
 
 DEVICE uint64_t load_acquire_system(const uint64_t *word)

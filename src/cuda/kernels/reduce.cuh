@@ -75,6 +75,18 @@ DEVICE float returned_side(const ty_task *task, int32_t source, int32_t place)
     return ty_sides_at(map(task), lane, place)[thread()];
 }
 
+/* Return slots are read once. `slot` is this thread's, or NULL. The next `freed` or `done` releases
+ * this, as it does the reads. */
+DEVICE void discard_slots(const uint8_t *slot, span part)
+{
+    for (uint32_t left = __ballot_sync(ALL, slot != NULL); left; left &= left - 1) {
+        const uint8_t *row = pointer_of(lowest_bit(left), slot);
+        for (uint32_t at = part.begin + (uint32_t)thread() * TY_LINE; at < part.end;
+             at += WARP * TY_LINE)
+            discard_line(row + at);
+    }
+}
+
 DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, int32_t place,
                          span part)
 {
@@ -82,7 +94,7 @@ DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, i
     const ty_plan_view *plan = &job->round.plan;
     uint64_t offset = (uint64_t)token * job->round.row_bytes;
     int32_t slot = token * plan->top_k + thread();
-    sum s = {NULL, t.weight, {NULL, NULL}, job->out.rows + offset};
+    sum s = {NULL, t.weight, {NULL, NULL}, job->out.rows + offset, m->passing_stores};
     s.row = find_row(task, t.choice, place);
     for (int b = 0; b < 2; b++)
         s.bias[b] = job->out.bias[b] ? job->out.bias[b] + offset : NULL;
@@ -99,6 +111,12 @@ DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, i
             job->out.lost[token] = lost;
     }
     sum_rows(m, job->dtype, &s, part);
+    if (m->passing_stores && task->launch.drops) {
+        bool in_slot = s.row && !ty_is_far(&task->site, source) &&
+                       !ty_reads_in_place(job, source, task->site.rank);
+        __syncwarp(); /* other threads have read these lines */
+        discard_slots(in_slot ? s.row : NULL, part);
+    }
 }
 
 /* A warp's share of some tokens, ready to be summed as soon as their rows have come. */
@@ -132,6 +150,7 @@ DEVICE bool reduce_stream(const ty_task *task, mover *m, team receivers)
     ty_ring ring = combine_ring(task, task->round.plan.tokens);
     peers streamers = everyone(task, TY_HEADER_STREAMS);
     crew c = crew_of(receivers, task->launch.depth);
+    m->passing_stores = true; /* the output is far larger than the cache */
     for (int32_t index = c.index; index < ring.chunks; index += c.crews) {
         ty_chunk chunk = ty_chunk_of(&ring, block()->round, index);
         reduction r = start_reduction(task, c.hands, chunk.first, chunk.end);

@@ -48,7 +48,7 @@ DEVICE void write_results(const ty_task *task, mover *m, const result *r, uint8_
     bool sends = r->mark.has & TY_HAS_ROW;
     if (sums) {
         uint8_t *sole = pointer_of(highest_bit(__ballot_sync(ALL, sends)), to);
-        sum s = {r->row, r->weight, {NULL, NULL}, sole};
+        sum s = {r->row, r->weight, {NULL, NULL}, sole, false};
         sum_rows(m, task->combine.dtype, &s, part);
     } else {
         reading rows = start_copy(m, sends ? r->row : NULL, sends ? to : NULL, part);

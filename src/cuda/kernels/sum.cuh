@@ -13,6 +13,7 @@ typedef struct sum {
     float weight;
     const uint8_t *bias[2]; /* the same in all threads; each may be NULL */
     uint8_t *to;
+    bool passing; /* nobody needs the result again soon */
 } sum;
 
 /* A 32-bit word holds two elements, or one of FP32. */
@@ -72,8 +73,12 @@ DEVICE totals start_totals(int32_t dtype, const sum *s, uint32_t at)
 
 DEVICE void store_totals(int32_t dtype, const sum *s, uint32_t at, const totals *t)
 {
-    *(uint4 *)(s->to + at) = make_uint4(narrow(dtype, t->words[0]), narrow(dtype, t->words[1]),
-                                        narrow(dtype, t->words[2]), narrow(dtype, t->words[3]));
+    uint4 vector = make_uint4(narrow(dtype, t->words[0]), narrow(dtype, t->words[1]),
+                              narrow(dtype, t->words[2]), narrow(dtype, t->words[3]));
+    if (s->passing)
+        __stcs((uint4 *)(s->to + at), vector);
+    else
+        *(uint4 *)(s->to + at) = vector;
 }
 
 /* A piece in the stage, two vectors a thread at a time. Here and below, a thread past the end
