@@ -20,6 +20,7 @@ from tokenyard._machine import Budget, DeviceInfo, device_info, sm_budget, windo
 from tokenyard._native import version as __version__
 from tokenyard._placement import Balance, Placement, balance
 from tokenyard._routed import Outputs, Plan, Routed
+from tokenyard._storage import Storage
 
 # isort: split
 from tokenyard import nn  # builds on the names above
@@ -49,6 +50,7 @@ __all__ = [
     "Rendezvous",
     "Routed",
     "Stats",
+    "Storage",
     "UnavailableError",
     "__version__",
     "balance",

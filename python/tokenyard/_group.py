@@ -26,10 +26,21 @@ from tokenyard._diagnosis import Diagnosis
 from tokenyard._errors import ArgumentError, ArgumentTypeError, Error
 from tokenyard._halves import PendingCombine, PendingDispatch, uncompiled
 from tokenyard._join import join
-from tokenyard._machine import MEMORIES, ROUTES, Limits, Route, resolve, seconds, some_ranks
+from tokenyard._machine import (
+    MEMORIES,
+    ROUTES,
+    Limits,
+    Route,
+    Transfers,
+    resolve,
+    seconds,
+    some_ranks,
+)
+from tokenyard._messages import Messenger
 from tokenyard._placement import Placement, Placements, Seating, Seats
 from tokenyard._profile import Profile
 from tokenyard._routed import Outputs, Plan, Routed, Shape
+from tokenyard._storage import Memory, Storage
 from tokenyard._survivors import RowGather
 
 _FOR_EVER = 1e9
@@ -48,16 +59,17 @@ class Stats(NamedTuple):
     combine_network_rows: int
 
 
-class Group:
+class Group(Messenger):
     """The ranks of an expert-parallel layer, or of many such layers.
 
     Creation, dispatch and combine are collective: every rank makes the same calls in the same
-    order, even with no tokens.
+    order, even with no tokens. A group that is only for transfers leaves out `hidden`,
+    `num_experts` and `top_k`.
 
     Args:
         process_group: a `torch.distributed` group of any backend, None for the default one, an
-            mpi4py communicator or a `Rendezvous`. It only carries addresses, here and in
-            `create_buffer`, and the figures of `diagnose`. After `recover` it is no longer used.
+            mpi4py communicator or a `Rendezvous`. It only carries addresses, here and for
+            buffers and storages, and the figures of `diagnose`. After `recover` it is not used.
         hidden: with `dtype`, the row that windows are sized for. Calls may use other rows.
         num_experts: of all ranks together; the limit for a call.
         top_k: the limit for a call.
@@ -71,6 +83,13 @@ class Group:
         window_memory: by default "device", or "host" where GPUs lack peer access.
         join_timeout: the seconds to wait for all ranks to reach this constructor.
         joins: this process replaces a rank of a running group, whose others call `admit`.
+        message_bytes: prepares for `send` and `receive`, with room for `messages` of this size from
+            each partner.
+        messages: by default 2.
+        partners: the ranks that this one exchanges messages with, each of which names it too. By
+            default all others.
+        collectives: prepares for a storage's `all_gather`, `reduce_scatter` and `all_reduce`.
+        lookups: and for its `lookup`.
         route: how rows cross the network between islands, the sets of ranks that can map each
             other's memory. By default "direct" up to a `max_tokens` of 512, and "relayed" beyond.
         island_ranks: cuts the ranks into islands of this many, even on one host.
@@ -85,9 +104,9 @@ class Group:
         self,
         process_group: Any = None,
         *,
-        hidden: int,
-        num_experts: int,
-        top_k: int,
+        hidden: int | None = None,
+        num_experts: int | None = None,
+        top_k: int | None = None,
         max_tokens: int = 128,
         device: torch.device | str | int = "cuda",
         timeout: float = 30.0,
@@ -99,6 +118,11 @@ class Group:
         window_memory: Literal["device", "host"] | None = None,
         join_timeout: float = 300.0,
         joins: bool = False,
+        message_bytes: int = 0,
+        messages: int | None = None,
+        partners: Iterable[int] | None = None,
+        collectives: bool = False,
+        lookups: bool = False,
         route: Route = None,
         island_ranks: int | None = None,
         network_provider: str | None = None,
@@ -107,9 +131,12 @@ class Group:
         team = self._team = join(process_group, join_timeout)
         with team.together():
             self.device: torch.device = resolve(device)
+            transfers = Transfers.checked(
+                team.ranks, message_bytes, messages, partners, collectives, lookups
+            )
             limits = Limits.checked(
-                hidden, dtype, num_experts, top_k, max_tokens, lanes, route, island_ranks,
-                spare_experts, placement,
+                team.ranks, hidden, dtype, num_experts, top_k, max_tokens, lanes, route,
+                island_ranks, spare_experts, placement, transfers,
             )  # fmt: skip
             options = _life.options(
                 self.device, timeout, sms, window_memory, network_provider, network_interface
@@ -356,7 +383,7 @@ class Group:
         return PendingCombine(self._native, self._native.combine_send(source, lend), source)
 
     def abandon(self) -> None:
-        """Stands in for a whole dispatch or combine that this rank cannot make.
+        """Stands in for a dispatch, combine or collective transfer that this rank cannot make.
 
         That call raises `ArgumentError` on the other ranks, and the next one works.
         """
@@ -423,6 +450,20 @@ class Group:
         the group already has, oldest first.
         """
         return Buffer(self._owner, self.rank, nbytes)
+
+    def create_storage(self, nbytes: int | Storage, *, memory: Memory = None) -> Storage:
+        """Collective: memory for collectives, replicas and tables, of the same size on all ranks.
+
+        Args:
+            nbytes: or another group's storage on this device, to share its memory and its tensors.
+            memory: by default `window_memory`. A table for several islands must be in "host".
+        """
+        return Storage(self._owner, self.rank, self.ranks, nbytes, memory)
+
+    @uncompiled
+    def barrier(self) -> None:
+        """Collective: later work in the current stream follows every rank's earlier work."""
+        self._native.barrier()
 
     def check(self) -> None:
         """Raises the oldest error that the GPU has found and nobody has reported. Never waits."""

@@ -19,6 +19,7 @@ from tokenyard._machine import MEMORIES, Limits, positive, seconds, word
 
 if TYPE_CHECKING:
     from tokenyard._buffer import Buffer
+    from tokenyard._storage import Storage
 
 Options = tuple[bool, int, float, int, int, str | None, str | None]
 
@@ -124,7 +125,7 @@ class Owner:
         self.native = _alive[self.handle] = _native.Group(
             self.handle, joined, limits, options, likes, _shortcut(device)
         )
-        self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self.buffers: weakref.WeakSet[Buffer | Storage] = weakref.WeakSet()
         self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._retire = weakref.finalize(self, _retire, self.handle, device)
 
@@ -141,7 +142,7 @@ class Owner:
 
 
 class Lease:
-    """Lives as long as any tensor of one buffer."""
+    """Lives as long as any tensor of one buffer or storage."""
 
     def __init__(self, owner: Owner) -> None:
         self.owner = owner

@@ -1,7 +1,8 @@
 """Devices, and the limits that size a window."""
 
 import operator
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,8 +14,11 @@ from tokenyard._errors import ArgumentError, ArgumentTypeError, UnavailableError
 # The TY_* of tokenyard.h.
 SUMMABLE = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 BYTES = 4
+USE_COLLECTIVES, USE_LOOKUPS = 1, 2
 MEMORIES = (None, "device", "host")
 ROUTES = (None, "direct", "relayed")
+
+MOST_BYTES = 2**48
 
 Route = Literal["direct", "relayed"] | None
 
@@ -75,8 +79,37 @@ def _read_placement(placement: Any, num_experts: int) -> tuple[int, ...]:
     return ranks
 
 
+class Transfers(NamedTuple):
+    """What a group prepares for, besides dispatch and combine."""
+
+    uses: int
+    message_bytes: int
+    messages: int
+    partners: bytes | None
+
+    @staticmethod
+    def checked(
+        ranks: int,
+        message_bytes: int,
+        messages: int | None,
+        partners: Iterable[int] | None,
+        collectives: bool,
+        lookups: bool,
+    ) -> "Transfers":
+        room = natural("message_bytes", message_bytes, MOST_BYTES)
+        if not room and (messages is not None or partners is not None):
+            raise ArgumentError("messages and partners need message_bytes, which is 0")
+        listed = None if partners is None else array("i", some_ranks("partners", partners, ranks))
+        return Transfers(
+            USE_COLLECTIVES * bool(collectives) | USE_LOOKUPS * bool(lookups),
+            room,
+            0 if messages is None else positive("messages", messages),
+            None if listed is None else listed.tobytes(),
+        )
+
+
 class Limits(NamedTuple):
-    """What all ranks of a group must agree on. The library checks the upper bounds."""
+    """What all ranks must agree on, but for partners. The library checks the upper bounds."""
 
     hidden: int
     dtype: int
@@ -88,20 +121,31 @@ class Limits(NamedTuple):
     island_ranks: int
     spare_experts: int
     placement: tuple[int, ...] | None
+    transfers: Transfers
 
     @staticmethod
     def checked(
-        hidden: int,
+        ranks: int,
+        hidden: int | None,
         dtype: torch.dtype,
-        num_experts: int,
-        top_k: int,
+        num_experts: int | None,
+        top_k: int | None,
         max_tokens: int,
         lanes: int,
         route: Route,
         island_ranks: int | None,
         spare_experts: int,
         placement: Sequence[int] | Tensor | None,
+        transfers: Transfers,
     ) -> "Limits":
+        if hidden is None and num_experts is None and top_k is None:
+            # Only for transfers. Survivors still need a small dispatch, to exchange addresses.
+            hidden, num_experts, top_k = 32, ranks, 1
+        if hidden is None or num_experts is None or top_k is None:
+            raise ArgumentTypeError(
+                f"hidden, num_experts and top_k are {hidden}, {num_experts} and {top_k}, but a "
+                "group takes all three, or none if it is only for transfers"
+            )
         if not isinstance(dtype, torch.dtype) or not (dtype in SUMMABLE or dtype.itemsize == 1):
             raise ArgumentTypeError(
                 f"dtype is {dtype!r}, but must be bfloat16, float16, float32 or a one-byte dtype"
@@ -117,6 +161,7 @@ class Limits(NamedTuple):
             0 if island_ranks is None else positive("island_ranks", island_ranks),
             natural("spare_experts", spare_experts),
             None if placement is None else _read_placement(placement, num_experts),
+            transfers,
         )
 
 
@@ -188,9 +233,9 @@ def sm_budget(
 def window_size(
     ranks: int,
     *,
-    hidden: int,
-    num_experts: int,
-    top_k: int,
+    hidden: int | None = None,
+    num_experts: int | None = None,
+    top_k: int | None = None,
     max_tokens: int = 128,
     device: torch.device | str | int = "cuda",
     dtype: torch.dtype = torch.bfloat16,
@@ -199,14 +244,21 @@ def window_size(
     lanes: int = 2,
     route: Route = None,
     island_ranks: int | None = None,
+    message_bytes: int = 0,
+    messages: int | None = None,
+    partners: Iterable[int] | None = None,
+    collectives: bool = False,
+    lookups: bool = False,
 ) -> int:
     """The bytes that such a `Group` would take on each rank. Needs no device and no peers.
 
-    For several hosts, give the ranks of one as `island_ranks`.
+    For several hosts, give the ranks of one as `island_ranks`. `partners` are those of rank 0.
     """
+    ranks = positive("ranks", ranks)
+    transfers = Transfers.checked(ranks, message_bytes, messages, partners, collectives, lookups)
     limits = Limits.checked(
-        hidden, dtype, num_experts, top_k, max_tokens, lanes, route, island_ranks, spare_experts,
-        placement,
+        ranks, hidden, dtype, num_experts, top_k, max_tokens, lanes, route, island_ranks,
+        spare_experts, placement, transfers,
     )  # fmt: skip
     cuda = _read_device(device).type == "cuda"
-    return _native.window_size(positive("ranks", ranks), cuda, limits)
+    return _native.window_size(ranks, cuda, limits)

@@ -21,8 +21,7 @@ static void release(dl_managed *managed)
     free(managed);
 }
 
-/* A tensor of bytes that keeps `owner` alive. */
-static PyObject *wrap(const ext_group *self, void *memory, int64_t bytes, PyObject *owner)
+PyObject *ext_wrap_memory(const ext_group *self, void *memory, int64_t bytes, PyObject *owner)
 {
     exported *e = malloc(sizeof *e);
     EXT_TRY(e || PyErr_NoMemory());
@@ -59,7 +58,7 @@ PyObject *ext_buffer_create(ext_group *self, PyObject *arguments)
 
     PyObject *handle = ext_wrap_handle(self, buffer, kind);
     EXT_TRY(handle);
-    return Py_BuildValue("NN", handle, wrap(self, memory, bytes, owner));
+    return Py_BuildValue("NN", handle, ext_wrap_memory(self, memory, bytes, owner));
 }
 
 PyObject *ext_buffer_acquire(ext_group *self, PyObject *handle)

@@ -29,17 +29,6 @@ static void let_go(ext_call *call)
     }
 }
 
-static bool wrap_stream(ext_group *group, void *stream)
-{
-    if (group->stream_object && group->wrapped_stream == stream)
-        return true;
-    Py_XDECREF(group->stream_object);
-    group->stream_object =
-        PyObject_CallMethod(ext.cuda, "current_stream", "i", group->device.index);
-    group->wrapped_stream = stream;
-    return group->stream_object != NULL;
-}
-
 /* PyTorch's allocator reuses freed memory at once, for the stream that allocated it. As long as all
  * has happened on the default stream, that is safe without being told. */
 bool ext_launching(ext_call *call)
@@ -49,15 +38,9 @@ bool ext_launching(ext_call *call)
     call->shape.on_default_stream &= !call->stream;
     if (call->shape.on_default_stream || group->device.type == DL_CPU)
         return true;
-    EXT_TRY(wrap_stream(group, call->stream));
-    for (int32_t i = 0; i < call->kept_count; i++) {
-        if (!(call->foreign >> i & 1))
-            continue;
-        PyObject *none = PyObject_CallMethodObjArgs(call->kept[i], ext.record_stream_name,
-                                                    group->stream_object, NULL);
-        EXT_TRY(none);
-        Py_DECREF(none);
-    }
+    for (int32_t i = 0; i < call->kept_count; i++)
+        if (call->foreign >> i & 1)
+            EXT_TRY(ext_record_stream(group, call->kept[i], call->stream));
     call->foreign = 0;
     return true;
 }

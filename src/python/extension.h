@@ -104,6 +104,9 @@ extern PyType_Spec ext_group_spec;
 bool ext_enter(ext_group *self, void **stream);
 void ext_leave(ext_group *self);
 
+/* Tells PyTorch's allocator that the current stream, which is `stream`, uses a tensor. */
+bool ext_record_stream(ext_group *self, PyObject *tensor, void *stream);
+
 /* ext_check, for a status that may be the group's failure. */
 bool ext_check_group(ext_group *self, ty_status status);
 
@@ -118,7 +121,7 @@ ty_status ext_drain(ext_group *self, void *stream);
 PyObject *ext_wrap_handle(ext_group *self, void *object, const char *kind);
 void *ext_unwrap_handle(ext_group *self, PyObject *handle, const char *kind);
 
-/* Reads a _machine.Limits. The caller frees `options->placement`. */
+/* Reads a _machine.Limits. The caller frees `options->placement`; `partners` is borrowed. */
 bool ext_read_limits(PyObject *limits, ty_group_options *options);
 
 /* ---- Methods of the group in other files ---- */
@@ -136,6 +139,14 @@ PyObject *ext_placement_create(ext_group *self, PyObject *arguments);
 PyObject *ext_placement_set(ext_group *self, PyObject *arguments);
 PyObject *ext_placement_destroy(ext_group *self, PyObject *handle);
 
+PyObject *ext_storage_create(ext_group *self, PyObject *arguments);
+PyObject *ext_storage_destroy(ext_group *self, PyObject *handle);
+
+typedef PyObject *ext_transfer(ext_group *self, PyObject *arguments);
+
+ext_transfer ext_pass_messages, ext_barrier, ext_all_gather, ext_reduce_scatter, ext_all_reduce;
+ext_transfer ext_prefetch_weights, ext_reduce_gradients, ext_lookup;
+
 PyObject *ext_recover(ext_group *self, PyObject *arguments);
 PyObject *ext_admit(ext_group *self, PyObject *gather);
 
@@ -149,5 +160,9 @@ PyObject *ext_diagnose(PyObject *module, PyObject *arguments);
 /* These read the `_handle` of the Python object. */
 bool ext_read_placement(ext_group *self, PyObject *handle, ty_placement **placement);
 bool ext_read_buffer(ext_group *self, PyObject *handle, ty_buffer **buffer);
+bool ext_read_storage(ext_group *self, PyObject *handle, ty_storage **storage);
+
+/* A tensor of bytes that keeps `owner` alive. */
+PyObject *ext_wrap_memory(const ext_group *self, void *memory, int64_t bytes, PyObject *owner);
 
 #endif

@@ -66,6 +66,26 @@ bool ext_enter(ext_group *self, void **stream)
     return ext_raise("AbortedError", -1, "the group is closed");
 }
 
+static bool wrap_stream(ext_group *group, void *stream)
+{
+    if (group->stream_object && group->wrapped_stream == stream)
+        return true;
+    Py_XDECREF(group->stream_object);
+    group->stream_object =
+        PyObject_CallMethod(ext.cuda, "current_stream", "i", group->device.index);
+    group->wrapped_stream = stream;
+    return group->stream_object != NULL;
+}
+
+bool ext_record_stream(ext_group *self, PyObject *tensor, void *stream)
+{
+    EXT_TRY(wrap_stream(self, stream));
+    PyObject *none =
+        PyObject_CallMethodObjArgs(tensor, ext.record_stream_name, self->stream_object, NULL);
+    Py_XDECREF(none);
+    return none != NULL;
+}
+
 bool ext_check_group(ext_group *self, ty_status status)
 {
     self->failure_told |= status == TY_PEER || status == TY_ABORTED || status == TY_SYSTEM;
@@ -104,10 +124,15 @@ void *ext_unwrap_handle(ext_group *self, PyObject *handle, const char *kind)
 bool ext_read_limits(PyObject *limits, ty_group_options *options)
 {
     PyObject *placement;
-    EXT_TRY(PyArg_ParseTuple(limits, "iiiiiiiiiO", &options->hidden, &options->dtype,
+    unsigned long long message_bytes;
+    Py_ssize_t partner_bytes;
+    EXT_TRY(PyArg_ParseTuple(limits, "iiiiiiiiiO(IKiz#)", &options->hidden, &options->dtype,
                              &options->num_experts, &options->top_k, &options->max_tokens,
                              &options->lanes, &options->route, &options->island_ranks,
-                             &options->spare_experts, &placement));
+                             &options->spare_experts, &placement, &options->uses, &message_bytes,
+                             &options->messages, &options->partners, &partner_bytes));
+    options->message_bytes = message_bytes;
+    options->num_partners = (int32_t)((size_t)partner_bytes / sizeof *options->partners);
     if (placement == Py_None)
         return true;
     int32_t *table = PyMem_Calloc((size_t)options->num_experts, sizeof *table);
@@ -353,6 +378,16 @@ static PyMethodDef methods[] = {
     METHOD("placement_create", ext_placement_create, METH_VARARGS),
     METHOD("placement_set", ext_placement_set, METH_VARARGS),
     METHOD("placement_destroy", ext_placement_destroy, METH_O),
+    METHOD("storage_create", ext_storage_create, METH_VARARGS),
+    METHOD("storage_destroy", ext_storage_destroy, METH_O),
+    METHOD("pass_messages", ext_pass_messages, METH_VARARGS),
+    METHOD("barrier", ext_barrier, METH_NOARGS),
+    METHOD("all_gather", ext_all_gather, METH_VARARGS),
+    METHOD("reduce_scatter", ext_reduce_scatter, METH_VARARGS),
+    METHOD("all_reduce", ext_all_reduce, METH_VARARGS),
+    METHOD("prefetch_weights", ext_prefetch_weights, METH_VARARGS),
+    METHOD("reduce_gradients", ext_reduce_gradients, METH_VARARGS),
+    METHOD("lookup", ext_lookup, METH_VARARGS),
     METHOD("info", info, METH_NOARGS),
     METHOD("stats", stats, METH_NOARGS),
     METHOD("profile", ext_profile, METH_O),

@@ -1,0 +1,162 @@
+/* Messages, collectives, replicas and lookups. Python has checked the tensors, and passes their
+ * addresses, an array of structs as its bytes, and last the tensors that the call uses. */
+#include "extension.h"
+
+/* Takes the lock, and tells the allocator which memory this stream will use. */
+static bool begin(ext_group *self, PyObject *tensors, void **stream)
+{
+    EXT_TRY(ext_enter(self, stream));
+    self->last_stream = *stream;
+    for (Py_ssize_t i = 0; *stream && i < PyTuple_Size(tensors); i++) {
+        if (!ext_record_stream(self, PyTuple_GetItem(tensors, i), *stream)) {
+            ext_leave(self);
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Raises the call's error, or else an earlier one that the GPU has found. */
+static PyObject *end(ext_group *self, ty_status status)
+{
+    if (status == TY_OK && !PyErr_Occurred())
+        status = ty_group_check(self->group);
+    ext_leave(self);
+    return ext_check_group(self, status) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* A converter for the format O&. */
+static int read_address(PyObject *number, void *address)
+{
+    *(void **)address = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
+}
+
+/* Reads (partner, address, bytes). None leaves the size 0. */
+static int read_message(PyObject *given, void *result)
+{
+    ty_message *message = result;
+    unsigned long long bytes;
+    if (given == Py_None)
+        return true;
+    EXT_TRY(
+        PyArg_ParseTuple(given, "iO&K", &message->partner, read_address, &message->data, &bytes));
+    message->size = sizeof *message;
+    message->bytes = bytes;
+    return true;
+}
+
+PyObject *ext_pass_messages(ext_group *self, PyObject *arguments)
+{
+    ty_message out = {0}, in = {0};
+    PyObject *tensors;
+    void *stream;
+    ty_status status;
+    EXT_TRY(PyArg_ParseTuple(arguments, "O&O&iO!", read_message, &out, read_message, &in, &out.sms,
+                             &PyTuple_Type, &tensors));
+    in.sms = out.sms;
+    EXT_TRY(begin(self, tensors, &stream));
+    EXT_WITHOUT_GIL(status = !in.size    ? ty_send(self->group, &out, stream)
+                             : !out.size ? ty_receive(self->group, &in, stream)
+                                         : ty_send_receive(self->group, &out, &in, stream));
+    return end(self, status);
+}
+
+PyObject *ext_barrier(ext_group *self, PyObject *unused)
+{
+    (void)unused;
+    void *stream;
+    ty_status status;
+    EXT_TRY(ext_enter(self, &stream));
+    self->last_stream = stream;
+    EXT_WITHOUT_GIL(status = ty_barrier(self->group, stream));
+    return end(self, status);
+}
+
+typedef ty_status collective_call(ty_storage *, const ty_collective *, void *);
+typedef ty_status replicas_call(ty_storage *, const ty_replicas *, void *);
+
+static PyObject *collect(collective_call *call, ext_group *self, PyObject *arguments)
+{
+    ty_collective c = {.size = sizeof c};
+    PyObject *handle, *tensors;
+    Py_ssize_t bytes;
+    void *stream;
+    ty_storage *storage;
+    ty_status status = TY_OK;
+    EXT_TRY(PyArg_ParseTuple(arguments, "Oy#ifiO!", &handle, &c.buckets, &bytes, &c.dtype, &c.scale,
+                             &c.sms, &PyTuple_Type, &tensors));
+    c.num_buckets = (int32_t)((size_t)bytes / sizeof *c.buckets);
+    EXT_TRY(begin(self, tensors, &stream));
+    if (ext_read_storage(self, handle, &storage))
+        EXT_WITHOUT_GIL(status = call(storage, &c, stream));
+    return end(self, status);
+}
+
+PyObject *ext_all_gather(ext_group *self, PyObject *arguments)
+{
+    return collect(ty_all_gather, self, arguments);
+}
+
+PyObject *ext_reduce_scatter(ext_group *self, PyObject *arguments)
+{
+    return collect(ty_reduce_scatter, self, arguments);
+}
+
+PyObject *ext_all_reduce(ext_group *self, PyObject *arguments)
+{
+    return collect(ty_all_reduce, self, arguments);
+}
+
+static PyObject *serve(replicas_call *call, ext_group *self, PyObject *arguments)
+{
+    ty_replicas r = {.size = sizeof r};
+    PyObject *handle, *tensors;
+    Py_ssize_t bytes;
+    void *stream;
+    ty_storage *storage;
+    ty_status status = TY_OK;
+    EXT_TRY(PyArg_ParseTuple(arguments, "Oy#iiO&iiO!", &handle, &r.tensors, &bytes, &r.experts,
+                             &r.spares, read_address, &r.map, &r.dtype, &r.sms, &PyTuple_Type,
+                             &tensors));
+    r.num_tensors = (int32_t)((size_t)bytes / sizeof *r.tensors);
+    EXT_TRY(begin(self, tensors, &stream));
+    if (ext_read_storage(self, handle, &storage))
+        EXT_WITHOUT_GIL(status = call(storage, &r, stream));
+    return end(self, status);
+}
+
+PyObject *ext_prefetch_weights(ext_group *self, PyObject *arguments)
+{
+    return serve(ty_prefetch_weights, self, arguments);
+}
+
+PyObject *ext_reduce_gradients(ext_group *self, PyObject *arguments)
+{
+    return serve(ty_reduce_gradients, self, arguments);
+}
+
+PyObject *ext_lookup(ext_group *self, PyObject *arguments)
+{
+    ty_lookup_input in = {.size = sizeof in};
+    ty_lookup_output out = {.size = sizeof out};
+    long long rows, tokens, per_token, strides[2];
+    PyObject *handle, *tensors;
+    void *stream;
+    ty_storage *storage;
+    ty_status status = TY_OK;
+    EXT_TRY(PyArg_ParseTuple(arguments, "O(O&Liii)(O&LLp)O&(O&LL)iO!", &handle, read_address,
+                             &in.table, &rows, &in.row_bytes, &in.num_scales, &in.row_stride,
+                             read_address, &in.indices, &tokens, &per_token, &in.id_type,
+                             read_address, &out.rows, read_address, &out.scales, &strides[0],
+                             &strides[1], &in.sms, &PyTuple_Type, &tensors));
+    in.table_rows = rows;
+    in.num_tokens = tokens;
+    in.per_token = per_token;
+    out.scale_row_stride = strides[0];
+    out.scale_column_stride = strides[1];
+    EXT_TRY(begin(self, tensors, &stream));
+    if (ext_read_storage(self, handle, &storage))
+        EXT_WITHOUT_GIL(status = ty_lookup(storage, &in, &out, stream));
+    return end(self, status);
+}
