@@ -1,3 +1,4 @@
+import functools
 import pathlib
 import sys
 
@@ -11,6 +12,8 @@ from ranks import Pool
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])
+has_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="would use the GPU")
+CPU_ONLY = pytest.param("cpu", marks=has_gpu)
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +34,12 @@ def runner(pool, device):
 def run(pool, request):
     """Calls a function on every rank, once with CPU tensors and once on the GPU."""
     return runner(pool, request.param)
+
+
+@pytest.fixture(params=[CPU_ONLY, CUDA])
+def run_on_default(pool, request):
+    """For what lies on the GPU if there is one."""
+    return functools.partial(runner(pool, request.param), size=4)
 
 
 @pytest.fixture(params=[CUDA])

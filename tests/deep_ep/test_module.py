@@ -20,10 +20,15 @@ HERE = pathlib.Path(__file__).parent
 PATHS = {
     "deep_ep": """Buffer Config EventOverlap EventHandle ElasticBuffer EPBuffer EPHandle BufferBase
         topk_idx_t get_physical_domain_size get_logical_domain_size get_num_allocation_alignment
-        get_num_rdma_alignment get_num_tma_alignment destroy_all_managed_nccl_comm""",
+        get_num_rdma_alignment get_num_tma_alignment destroy_all_managed_nccl_comm
+        BucketBuffer BucketSession BufferAllocator EngramBuffer PPBuffer""",
     "deep_ep_cpp": "Config EventHandle",
     "deep_ep._C": "Config EventHandle",
     "deep_ep.buffer": "Buffer",
+    "deep_ep.buffers.allocator": "BufferAllocator",
+    "deep_ep.buffers.bucket": "BucketBuffer BucketSession",
+    "deep_ep.buffers.engram": "EngramBuffer",
+    "deep_ep.buffers.pp": "PPBuffer",
     "deep_ep.buffers.base": "BufferBase",
     "deep_ep.buffers.legacy": "Buffer",
     "deep_ep.buffers.elastic": "ElasticBuffer EPHandle",
@@ -103,8 +108,6 @@ def test_what_is_missing_is_refused():
     communicator = types.SimpleNamespace(Get_rank=lambda: 0, Get_size=lambda: 1)
     with pytest.raises(NotImplementedError, match="enable_shrink over MPI"):
         deep_ep.Buffer(None, comm=communicator, enable_shrink=True)
-    with pytest.raises(NotImplementedError, match="redundant experts"):
-        deep_ep.EPBuffer(object(), lb_allocation_plan_or_num_bytes=2 << 20)
 
 
 def test_unknown_bandwidths_never_divide():
@@ -113,13 +116,20 @@ def test_unknown_bandwidths_never_divide():
 
 
 OVER_MPI = """
-import types, torch, deep_ep
+import os, types, torch, deep_ep
 from mpi4py.MPI import COMM_WORLD as comm
 from contract import Traffic
 from test_normal_mode import check_round
 
 world = types.SimpleNamespace(rank=comm.rank, size=2, island=2, device=torch.device("cpu"))
 check_round(deep_ep.Buffer(None, comm=comm), Traffic(world))
+
+os.environ["TOKENYARD_ISLAND_RANKS"] = "1"
+if not torch.cuda.is_available():
+    buffer = deep_ep.EPBuffer(comm, 2 << 20, lb_allocation_plan_or_num_bytes=4)
+    own, mapping = torch.tensor([[comm.rank + 1.0]]), torch.zeros(1, 1, dtype=torch.int32)
+    buffer.lb_prefetch_weights(buffer.lb_storage.view(1, 4), own, mapping).wait()
+    assert buffer.lb_storage.view(torch.float32).item() == comm.rank + 1
 print("right")
 """
 

@@ -3,10 +3,14 @@
 from deep_ep import comm, utils
 from deep_ep._C import Config, EventHandle, topk_idx_t
 from deep_ep._groups import GRANULE
+from deep_ep.buffers.allocator import BufferAllocator
 from deep_ep.buffers.base import BufferBase
+from deep_ep.buffers.bucket import BucketBuffer, BucketSession
 from deep_ep.buffers.elastic import ElasticBuffer
+from deep_ep.buffers.engram import EngramBuffer
 from deep_ep.buffers.ep import EPBuffer, EPHandle
 from deep_ep.buffers.legacy import Buffer
+from deep_ep.buffers.pp import PPBuffer
 from deep_ep.comm import (
     destroy_all_managed_nccl_comm,
     get_logical_domain_size,
@@ -18,14 +22,19 @@ __version__ = "2.5.0+tokenyard"
 """The newest interface that this module follows."""
 
 __all__ = [
+    "BucketBuffer",
+    "BucketSession",
     "Buffer",
+    "BufferAllocator",
     "BufferBase",
     "Config",
     "EPBuffer",
     "EPHandle",
     "ElasticBuffer",
+    "EngramBuffer",
     "EventHandle",
     "EventOverlap",
+    "PPBuffer",
     "__version__",
     "comm",
     "destroy_all_managed_nccl_comm",

@@ -1,6 +1,7 @@
 """What the adapters refuse by themselves. Tokenyard checks the tensors that it is handed."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import NoReturn, Protocol, TypeVar
 
 import torch
@@ -43,11 +44,26 @@ def matrix(name: str, value: object) -> Tensor:
     return tensor
 
 
+def listed(name: str, value: object) -> list[Tensor]:
+    """One tensor or several."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [expect(name, item, Tensor) for item in items]
+
+
 def refuse(group: Caller, message: str) -> NoReturn:
     """For a mistake that one rank can make alone: the call fails on all, which stay in step."""
     with contextlib.suppress(tokenyard.Error):
         group.abandon()
-    raise UsageError(message)
+    raise UsageError(message) from None
+
+
+@contextlib.contextmanager
+def in_step(group: Caller) -> Iterator[None]:
+    """Makes any mistake that the block finds one for `refuse`."""
+    try:
+        yield
+    except UsageError as error:
+        refuse(group, str(error))
 
 
 def check_statistics(group: Caller, statistics: object, experts: int) -> None:

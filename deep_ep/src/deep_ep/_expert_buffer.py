@@ -1,6 +1,5 @@
 """All that V2's `ElasticBuffer` and V2.5's `EPBuffer` share, which is all but their signatures."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -23,15 +22,15 @@ from deep_ep._groups import (
     Groups,
     Limits,
     Route,
+    TransferGroups,
     aligned,
-    default_device,
     experts_of,
     place_in,
 )
 from deep_ep._islands import islands_of
-from deep_ep._streams import CommStreams, Launch, Previous, event_of
+from deep_ep._ranked import RankedBuffer, barrier, sms_for_links, sms_of
+from deep_ep._streams import STREAMS, Launch, Previous, event_of
 from deep_ep._transfer import Arrival, Payload, Rows, Transfer
-from deep_ep.buffers.base import BufferBase
 from deep_ep.utils.event import EventHandle, EventOverlap
 
 Received = tuple[Rows, Tensor | None, Tensor | None, EPHandle]
@@ -44,8 +43,6 @@ EARLY_EXPERTS = 512
 SMALL_BATCH = 256
 """Up to here latency counts, not the link, and Tokenyard's own budget is all the SMs."""
 FEWEST_SMS, FEWEST_SMS_ALONE = 4, 64
-
-_STREAMS = CommStreams()  # V2 has one for the process
 
 
 class Routing(NamedTuple):
@@ -72,7 +69,7 @@ class Timing(NamedTuple):
 
     def launch(self, device: torch.device) -> Launch:
         require(self.asynchronous or not self.defers, "defer_epilogue needs an asynchronous call")
-        return Launch(_STREAMS, device, self.previous_event, self.asynchronous)
+        return Launch(STREAMS, device, self.previous_event, self.asynchronous)
 
 
 def _window_tokens(cap: int) -> int:
@@ -85,19 +82,7 @@ def _route_between_islands(hybrid: bool, multiple_reduction: bool) -> Route:
     return "relayed" if hybrid and multiple_reduction else "direct"
 
 
-@functools.cache
-def _sms_for_links(device: torch.device, ranks: int, link_gbs: float, **traffic: Any) -> int:
-    link_gbs = link_gbs or tokenyard.device_info(device).link_gbs
-    return tokenyard.sm_budget(ranks, sms=_sms_of(device), link_gbs=link_gbs, **traffic).sms
-
-
-@functools.cache
-def _sms_of(device: torch.device) -> int:
-    """Even. A CPU ignores the budget, but callers size things by it, so it answers as an H100."""
-    return tokenyard.device_info(device).sms // 2 * 2 or 132
-
-
-class ExpertBuffer(BufferBase):
+class ExpertBuffer(RankedBuffer):
     _LANES = 1
     _SM_STEP = 2
     _GUARDS_TOPK_IDX = False
@@ -116,31 +101,23 @@ class ExpertBuffer(BufferBase):
         explicitly_destroy: bool,
     ) -> None:
         """`shape` is the token cap, hidden and top-k, and `timeouts` the CPU's and the GPU's."""
-        super().__init__(explicitly_destroy)
+        super().__init__(group, allow_hybrid_mode, timeouts[0], explicitly_destroy)
         cap, hidden, top_k = shape
-        self.group = group
-        self.rank_idx, self.num_ranks = place_in(group)
-        islands = self._islands = islands_of(group, timeouts[0])
-        self.num_rdma_ranks, self.num_nvlink_ranks = islands.physical()
-        self.num_scaleout_ranks, self.num_scaleup_ranks = islands.logical(allow_hybrid_mode)
-        place = divmod(self.rank_idx, self.num_scaleup_ranks)
-        self.scaleout_rank_idx, self.scaleup_rank_idx = place
         self.num_max_tokens_per_rank = cap
         modes = allow_hybrid_mode, allow_multiple_reduction
         if num_bytes is None:
             num_bytes = self.get_buffer_size_hint(group, *shape, False, *modes)
         self.num_bytes = num_bytes
         self.deterministic = deterministic
-        self.allow_hybrid_mode = allow_hybrid_mode
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.num_allocated_qps = num_allocated_qps or (65 if allow_hybrid_mode else 17)
 
-        self._device = default_device()
         self._least = Limits(hidden or 1, self.num_ranks, top_k or 1, _window_tokens(cap))
         route = _route_between_islands(*modes)
         self._groups = Groups(group, self._LANES, route, timeouts[1], timeouts[0])
-        self.runtime = (self._groups,)
+        self._transfers = TransferGroups(timeouts[1], timeouts[0])
+        self.runtime = (self._groups, self._transfers)
         if cap and hidden and top_k:  # so that even the first call can be captured
             self._group_for(self._device, hidden, EARLY_EXPERTS, top_k)
 
@@ -168,21 +145,6 @@ class ExpertBuffer(BufferBase):
         route = _route_between_islands(allow_hybrid_mode, allow_multiple_reduction)
         return limits.window_bytes(ranks, cls._LANES, route, islands_of(group).largest)
 
-    @staticmethod
-    def capture() -> EventHandle:
-        """The point that the current stream has reached, for a `previous_event`."""
-        return EventHandle()
-
-    def get_comm_stream(self) -> torch.cuda.Stream | None:
-        """None without a GPU."""
-        return _STREAMS.hand_out(self._device)
-
-    def get_physical_domain_size(self) -> tuple[int, int]:
-        return self.num_rdma_ranks, self.num_nvlink_ranks
-
-    def get_logical_domain_size(self) -> tuple[int, int]:
-        return self.num_scaleout_ranks, self.num_scaleup_ranks
-
     @uncompiled
     def get_theoretical_num_sms(
         self,
@@ -199,12 +161,12 @@ class ExpertBuffer(BufferBase):
         The rates of an SM describe DeepEP's kernels, so Tokenyard's own take their place.
         """
         require(num_scaleout_topk == 0, f"num_scaleout_topk is {num_scaleout_topk}, but must be 0")
-        wanted = _sms_for_links(
+        wanted = sms_for_links(
             self._device, self.num_ranks, nvlink_gbs, hosts=self.num_rdma_ranks,
             network_gbs=rdma_gbs, num_experts=num_experts, top_k=num_topk,
         )  # fmt: skip
         fewest = FEWEST_SMS if self.prefer_overlap_with_compute else FEWEST_SMS_ALONE
-        return min(aligned(max(wanted, fewest), self._SM_STEP), _sms_of(self._device))
+        return min(aligned(max(wanted, fewest), self._SM_STEP), sms_of(self._device))
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         """DeepEP's figure. Tokenyard has one endpoint for each rank, whatever it says."""
@@ -213,18 +175,9 @@ class ExpertBuffer(BufferBase):
 
     @uncompiled
     def _barrier(self, after_comm_stream: bool, with_cpu_sync: bool) -> None:
-        """A dispatch ends only once every rank has begun it, even if it holds no token."""
         made = self._groups.made
         group = made[-1] if made else self._group_for(self._device, 1, 1, 1)
-        waits = with_cpu_sync and group.device.type == "cuda"
-        if waits:
-            torch.cuda.synchronize(group.device)
-        with Launch(_STREAMS, group.device, stays=not after_comm_stream):
-            nothing = torch.empty((0, 1), dtype=torch.int32, device=group.device)
-            group.dispatch(nothing.view(torch.float32), nothing, layout="rank", capacity=0)
-        if waits:
-            torch.cuda.synchronize(group.device)
-            group.check()
+        barrier(group, after_comm_stream, with_cpu_sync)
 
     @uncompiled
     def _dispatch(
@@ -278,7 +231,7 @@ class ExpertBuffer(BufferBase):
 
             # On the communication stream, so that it overlaps what the caller has queued by then.
             def receive() -> Received:
-                with Launch(_STREAMS, payload.device, sent) as second_half:
+                with Launch(STREAMS, payload.device, sent) as second_half:
                     return hand_over(finish(second_half), None)
 
             launch.overlap.register_hook_after_wait(receive)

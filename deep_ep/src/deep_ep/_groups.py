@@ -4,6 +4,7 @@ A buffer learns its shapes only from its calls, so a group is made by the first 
 That is collective, and so may depend only on what ranks must agree on: never on a token count.
 """
 
+import contextlib
 import os
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ STREAM_TOKENS = 512
 TYPICAL_ISLAND = 8
 """V1's size hints are not told the group."""
 GRANULE = 2 << 20
+JOIN_TIMEOUT = 300.0
 
 T = TypeVar("T")
 Route = Literal["direct", "relayed"]
@@ -71,25 +73,92 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
-class Groups:
+class Runtime:
+    """Groups that end together."""
+
+    def __init__(self) -> None:
+        self.made: list[tokenyard.Group] = []
+        """An outgrown group stays, for the handles and captured graphs that use it."""
+        self.storages: list[tokenyard.Storage] = []
+        self._closed = False
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("the buffer has been destroyed")
+
+    def close(self) -> None:
+        """Closes them all, even if one has an error left to report."""
+        self._closed = True
+        self.storages.clear()
+        with contextlib.ExitStack() as stack:
+            while self.made:
+                stack.enter_context(self.made.pop())
+
+
+class TransferGroups(Runtime):
+    """Those that move other things than tokens. They are on the GPU, if there is one."""
+
+    def __init__(self, timeout: float, join_timeout: float = JOIN_TIMEOUT) -> None:
+        super().__init__()
+        self._common: dict[str, Any] = {
+            "device": default_device(),
+            "timeout": timeout,
+            "join_timeout": join_timeout,
+        }
+        self.meets_to_close: tokenyard.Group | None = None
+        """One whose ranks may still need this one when it has made its own last call."""
+
+    def add(self, team: Any, **uses: Any) -> tokenyard.Group:
+        self._check_open()
+        self.made.append(tokenyard.Group(team, **self._common, **uses))
+        return self.made[-1]
+
+    def add_storage(
+        self, group: tokenyard.Group, nbytes: int, on_host: bool = False
+    ) -> tokenyard.Storage:
+        self._check_open()
+        self.storages.append(group.create_storage(nbytes, memory="host" if on_host else None))
+        return self.storages[-1]
+
+    def drop(self, *groups: tokenyard.Group) -> None:
+        with contextlib.ExitStack() as stack:
+            for group in groups:
+                self.made.remove(stack.enter_context(group))
+
+    def drop_storage(self, storage: tokenyard.Storage) -> None:
+        self.storages.remove(storage)
+        storage.close()
+
+    def close(self) -> None:
+        last, self.meets_to_close = self.meets_to_close, None
+        try:
+            if last is not None:
+                last.barrier()
+        finally:
+            super().close()
+
+
+class Groups(Runtime):
     """For each device, a group that is replaced by a larger one when a call outgrows it."""
 
     def __init__(
-        self, team: Any, lanes: int, route: Route, timeout: float, join_timeout: float = 300
+        self,
+        team: Any,
+        lanes: int,
+        route: Route,
+        timeout: float,
+        join_timeout: float = JOIN_TIMEOUT,
     ) -> None:
+        super().__init__()
         self._team = team
         self._lanes = lanes
         self._route = _unless_set("TOKENYARD_ROUTE", route)
         self._timeout = timeout
         self._join_timeout = join_timeout
         self._largest: dict[torch.device, tuple[Limits, tokenyard.Group]] = {}
-        self.made: list[tokenyard.Group] = []
-        """An outgrown group stays, for the handles and captured graphs that use it."""
-        self._closed = False
 
     def covering(self, device: torch.device, needed: Limits) -> tokenyard.Group:
-        if self._closed:
-            raise UsageError("the buffer has been destroyed")
+        self._check_open()
         if device in self._largest:
             limits, group = self._largest[device]
             needed = Limits(*map(max, limits, needed))
@@ -119,9 +188,5 @@ class Groups:
         return group
 
     def close(self) -> None:
-        """Closes them all, even if one has an error left to report."""
-        self._closed = True
         self._largest.clear()
-        if self.made:
-            with self.made.pop():
-                self.close()
+        super().close()

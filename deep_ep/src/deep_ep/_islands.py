@@ -5,10 +5,11 @@ import weakref
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 import tokenyard
 from deep_ep._checks import check_not_capturing
-from deep_ep._groups import default_device
+from deep_ep._groups import JOIN_TIMEOUT, default_device
 
 
 class Islands:
@@ -27,11 +28,22 @@ class Islands:
         grid = tuple(rank // self.largest for rank in range(self.count * self.largest))
         return self.physical() if hybrid and self.of == grid else (1, ranks)
 
+    def team_of(self, team: Any, rank: int) -> Any:
+        """The part of a process group or an mpi4py communicator that is on a rank's island."""
+        island = self.of[rank]
+        if self.count == 1:
+            return team
+        if hasattr(team, "Split"):
+            return team.Split(island, rank)
+        whole: Any = dist.group.WORLD if team is None else team
+        store = PrefixStore(f"deep_ep/islands/{island}", whole.get_group_store())
+        return tokenyard.Rendezvous(store, self.of[:rank].count(island), self.of.count(island))
+
 
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, Islands] = weakref.WeakKeyDictionary()
 
 
-def islands_of(team: Any, join_timeout: float = 300) -> Islands:
+def islands_of(team: Any, join_timeout: float = JOIN_TIMEOUT) -> Islands:
     """Collective, the first time for a process group: the ranks form the smallest group there is.
 
     Layouts, domain sizes and size hints need the answer before any call has given its shapes.
@@ -41,8 +53,7 @@ def islands_of(team: Any, join_timeout: float = 300) -> Islands:
         return _known[team]
     device = default_device()
     check_not_capturing(device, "find out which ranks share memory", "make the buffer before it")
-    least: dict[str, Any] = dict.fromkeys(("hidden", "num_experts", "top_k", "max_tokens"), 1)
-    with tokenyard.Group(team, device=device, join_timeout=join_timeout, **least) as group:
+    with tokenyard.Group(team, device=device, join_timeout=join_timeout) as group:
         islands = Islands(group.island_of)
     if lasts:
         _known[team] = islands

@@ -44,6 +44,10 @@ class CommStreams:
         return self.on(device)
 
 
+STREAMS = CommStreams()
+"""V2 has one for the process."""
+
+
 class Launch:
     """The block in which a call is made: without autograd, and on the stream that it belongs on.
 

@@ -138,7 +138,9 @@ class Transfer:
         ids = None if self._ids_like is None else routed.ids
         rows = len(routed.rows)
         counts = tokenyard.Counts(rows, rows, routed.host_counts or ())
-        return Arrival(self._payload.as_given(routed), ids, _detached(routed.weights), routed, counts)
+        return Arrival(
+            self._payload.as_given(routed), ids, _detached(routed.weights), routed, counts
+        )
 
     def _labels(self, rows: int) -> tokenyard.Outputs:
         like = self._ids_like

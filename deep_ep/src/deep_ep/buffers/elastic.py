@@ -1,16 +1,26 @@
 """V2's `ElasticBuffer`."""
 
-from typing import Any, cast
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 
+from deep_ep import _gathers, _pipeline
+from deep_ep._arena import Shapes
+from deep_ep._checks import UsageError, matrix, require
 from deep_ep._ep_handle import EPHandle
 from deep_ep._expert_buffer import Bias, ExpertBuffer, Routing, Timing
+from deep_ep._groups import GRANULE, aligned, place_in
 from deep_ep._streams import Previous
+from deep_ep._tables import Fetched, Layout, Tables
 from deep_ep._transfer import Rows
 from deep_ep.utils.event import EventOverlap
 
 __all__ = ["EPHandle", "ElasticBuffer"]
+
+T = TypeVar("T")
 
 Dispatched = tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]
 Combined = tuple[Tensor, Tensor | None, EventOverlap]
@@ -20,8 +30,13 @@ class ElasticBuffer(ExpertBuffer):
     """Dispatch and combine for any batch, always in deterministic order.
 
     Given the token cap, `hidden` and `num_topk`, the constructor allocates the window. Otherwise
-    the first dispatch does. `num_bytes` is only recorded.
+    the first dispatch does. `num_bytes` is only recorded. Engram, pipeline transfers and
+    all-gathers each have memory of their own, so one buffer can serve them all at once.
     """
+
+    _tables: Tables | None = None
+    _pipes: _pipeline.Pipeline | None = None
+    _sessions: _gathers.Gathers | None = None
 
     def __init__(
         self,
@@ -118,3 +133,110 @@ class ElasticBuffer(ExpertBuffer):
         goes home from the rank of its expert."""
         timing = Timing(previous_event, async_with_compute_stream, previous_event_before_epilogue)
         return cast(Combined, self._combine(x, handle, topk_weights, bias, num_sms, timing))
+
+    def _let_go(self) -> None:
+        self._tables = self._pipes = self._sessions = None
+
+    def _prepared(self, part: T | None, step: str) -> T:
+        require(self.runtime is not None, "the buffer has been destroyed")
+        if part is None:
+            raise UsageError(f"call {step} first")
+        return part
+
+    # ---- Engram ----
+
+    @staticmethod
+    def get_engram_storage_size_hint(
+        num_entries: int,
+        hidden: int,
+        num_max_tokens_per_rank: int,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> tuple[int, int]:
+        """The bytes on the GPU and on the host. FP8 is taken to have a scale for 128 channels."""
+        scales = aligned(hidden, 128) // 128 if dtype.itemsize == 1 else 0
+        return GRANULE, Layout((num_entries,), hidden, dtype, scales).checked().nbytes
+
+    def engram_write(self, storage: Tensor, sf: Tensor | None = None) -> None:
+        """Collective: copies this rank's rows to host memory. `sf` has all ranks' scales."""
+        entries, hidden = matrix("storage", storage).shape
+        scales = 0 if sf is None else matrix("sf", sf).shape[1]
+        layout = Layout((entries,), hidden, storage.dtype, scales).checked()
+        self._tables = self._tables or Tables(self._transfers, self.group, on_host=True)
+        self._tables.arrange(layout)
+        self._tables.write([storage], None if sf is None else [sf])
+
+    def engram_fetch(
+        self, indices: Tensor, num_qps: int = 0, use_tma_aligned_col_major_sf: bool = False
+    ) -> Callable[[], Fetched]:
+        """Starts to read the rows `owner * entries + row` that [tokens, n] name.
+
+        Returns:
+            A hook, which gives [tokens, n * hidden] and the scales or None.
+        """
+        tables = self._prepared(self._tables, "engram_write")
+        return tables.fetch(matrix("indices", indices)[None], use_tma_aligned_col_major_sf)[0]
+
+    # ---- Pipeline transfers ----
+
+    @staticmethod
+    def get_pp_buffer_size_hint(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> int:
+        return _pipeline.size_hint(num_max_tensor_bytes, num_max_inflight_tensors)
+
+    def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
+        """Collective: allocates as `PPBuffer` does. Tensors that are still in flight are lost."""
+        old, self._pipes = self._pipes, None
+        if old is not None:
+            self._transfers.drop(*old.groups)
+        room = num_max_tensor_bytes, num_max_inflight_tensors
+        self._pipes = _pipeline.Pipeline(self._transfers, self.group, *room)
+
+    def pp_send(self, t: Tensor, dst_rank_idx: int, num_sms: int = 0) -> None:
+        self._prepared(self._pipes, "pp_set_config").send(t, dst_rank_idx, num_sms)
+
+    def pp_recv(self, t: Tensor, src_rank_idx: int, num_sms: int = 0) -> None:
+        self._prepared(self._pipes, "pp_set_config").receive(t, src_rank_idx, num_sms)
+
+    # ---- All-gather ----
+
+    @staticmethod
+    def get_agrs_num_max_session_bytes(group: Any, shapes: Shapes, dtype: torch.dtype) -> int:
+        """What a session takes that gathers a tensor of each of these shapes."""
+        return _gathers.session_bytes(place_in(group)[1], shapes, dtype)
+
+    @staticmethod
+    def get_agrs_buffer_size_hint(group: Any, num_max_session_bytes: int) -> int:
+        return aligned(num_max_session_bytes, GRANULE)
+
+    def agrs_set_config(
+        self, num_max_session_bytes: int, num_max_all_gathers_per_session: int
+    ) -> None:
+        """Collective: allocates the sessions' memory. Only their bytes are limited."""
+        if self._sessions is None:
+            self._sessions = _gathers.Gathers(self._transfers, self.group, num_max_session_bytes)
+        else:
+            self._sessions.resize(num_max_session_bytes)
+
+    def create_agrs_session(self) -> None:
+        self._prepared(self._sessions, "agrs_set_config").begin()
+
+    def destroy_agrs_session(self) -> None:
+        """The current stream waits for the session's gathers, whose results then end."""
+        self._prepared(self._sessions, "agrs_set_config").end()
+
+    @contextlib.contextmanager
+    def agrs_new_session(self, enabled: bool = True) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if enabled:
+                self.create_agrs_session()
+                stack.callback(self.destroy_agrs_session)
+            yield
+
+    def agrs_get_inplace_tensor(
+        self, shapes: Shapes, dtype: torch.dtype
+    ) -> Tensor | tuple[Tensor, ...]:
+        """This rank's slots in the next gathers. One that is gathered from there is not copied."""
+        return self._prepared(self._sessions, "agrs_set_config").own_slots(shapes, dtype)
+
+    def all_gather(self, t: Tensor | Sequence[Tensor]) -> tuple[Any, ...]:
+        """Returns [ranks, *shape] for each tensor, then a function that waits for them."""
+        return self._prepared(self._sessions, "agrs_set_config").all_gather(t)

@@ -1,17 +1,26 @@
 """V2.5's `EPBuffer`."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from deep_ep._checks import lacking, require
+import tokenyard
+from deep_ep._checks import UsageError, require
+from deep_ep._eager import uncompiled
 from deep_ep._ep_handle import EPHandle
 from deep_ep._expert_buffer import Bias, ExpertBuffer, Routing, Timing
 from deep_ep._groups import aligned
-from deep_ep._streams import Previous
+from deep_ep._ranked import default_sms, sms_of
+from deep_ep._streams import STREAMS, Launch, Previous
 from deep_ep._transfer import Rows
+from deep_ep.buffers.allocator import BufferAllocator, bytes_in, fulfil
+from deep_ep.utils.event import EventOverlap
 
 __all__ = ["EPBuffer", "EPHandle"]
+
+Tensors = Tensor | Sequence[Tensor]
 
 
 class EPBuffer(ExpertBuffer):
@@ -32,7 +41,7 @@ class EPBuffer(ExpertBuffer):
         hidden: int = 0,
         num_topk: int = 0,
         use_fp8_dispatch: bool = False,
-        lb_allocation_plan_or_num_bytes: int = 0,
+        lb_allocation_plan_or_num_bytes: BufferAllocator | int = 0,
         deterministic: bool = False,
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
@@ -43,8 +52,8 @@ class EPBuffer(ExpertBuffer):
         num_gpu_timeout_secs: float = 100,
         explicitly_destroy: bool = False,
     ) -> None:
-        if lb_allocation_plan_or_num_bytes:
-            raise lacking("redundant experts (lb_allocation_plan_or_num_bytes)")
+        plan = lb_allocation_plan_or_num_bytes
+        self.num_lb_bytes = bytes_in("lb_allocation_plan_or_num_bytes", plan)
         super().__init__(
             group,
             num_bytes,
@@ -57,7 +66,22 @@ class EPBuffer(ExpertBuffer):
             (num_cpu_timeout_secs, num_gpu_timeout_secs),
             explicitly_destroy,
         )
-        self.num_lb_bytes = 0
+        self._region: tuple[tokenyard.Group, tokenyard.Storage] | None = None
+        if self.num_lb_bytes:
+            island = self._transfers.add(self._islands.team_of(group, self.rank_idx))
+            self._region = island, self._transfers.add_storage(island, self.num_lb_bytes)
+            fulfil(plan, self.lb_storage)
+
+    def _lb_region(self) -> tuple[tokenyard.Group, tokenyard.Storage]:
+        require(self.runtime is not None, "the buffer has been destroyed")
+        if self._region is None:
+            raise UsageError("redundant experts need a buffer with lb_allocation_plan_or_num_bytes")
+        return self._region
+
+    @property
+    def lb_storage(self) -> Tensor:
+        """uint8 [num_lb_bytes]: where redundant experts' weights and gradients lie."""
+        return self._lb_region()[1].tensor([self.num_lb_bytes], torch.uint8)
 
     def barrier(
         self, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
@@ -113,3 +137,51 @@ class EPBuffer(ExpertBuffer):
         """As `ElasticBuffer.combine`. If deferred, `bias` is not read until the event's wait."""
         timing = Timing(previous_event, async_with_compute_stream, defers=defer_epilogue)
         return self._combine(x, handle, topk_weights, bias, aligned(num_sms, 2), timing)
+
+    def lb_get_theoretical_num_sms(self) -> int:
+        """The budget of the next two, if they are given none."""
+        return sms_of(self._device) if self._region is None else default_sms(self._region[0])
+
+    @uncompiled
+    def lb_prefetch_weights(
+        self,
+        redundant_expert_weights: Tensors,
+        expert_weights: Tensors,
+        redundancy_mapping: Tensor,
+        num_sms: int = 0,
+        previous_event: Previous = None,
+    ) -> EventOverlap:
+        """Collective within an island: fills each spare slot with its expert's weights.
+
+        `redundancy_mapping` is int32 [the island's ranks, slots]: `owner * experts + index`, or -1.
+        """
+        arguments = redundant_expert_weights, expert_weights, redundancy_mapping
+        return self._exchange(
+            self._lb_region()[1].prefetch_weights, arguments, num_sms, previous_event
+        )
+
+    @uncompiled
+    def lb_reduce_grads(
+        self,
+        redundant_expert_grads: Tensors,
+        expert_grads: Tensors,
+        redundancy_mapping: Tensor,
+        num_sms: int = 0,
+        previous_event: Previous = None,
+    ) -> EventOverlap:
+        """The way back: adds each slot's gradient to its expert's."""
+        arguments = redundant_expert_grads, expert_grads, redundancy_mapping
+        return self._exchange(
+            self._lb_region()[1].reduce_gradients, arguments, num_sms, previous_event
+        )
+
+    def _exchange(
+        self,
+        call: Callable[..., None],
+        arguments: tuple[Any, ...],
+        num_sms: int,
+        previous: Previous,
+    ) -> EventOverlap:
+        with Launch(STREAMS, self._device, previous, asynchronous=True) as launch:
+            call(*arguments, sms=num_sms or None)
+        return launch.overlap

@@ -49,6 +49,9 @@ class EventOverlap:
     As a context manager it waits at the end of the block, which overlaps the call.
     """
 
+    num_sms: int
+    """The budget of a `BucketBuffer`'s call."""
+
     def __init__(
         self, event: EventHandle | None = None, extra_tensors: tuple[Any, ...] | None = None
     ) -> None:
