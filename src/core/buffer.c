@@ -148,8 +148,10 @@ ty_status ty_buffers_renew(ty_group *group)
     const ty_buffer_state unread = {0};
     ty_status status = TY_OK;
     for (ty_buffer *buffer = group->buffers; buffer && status == TY_OK; buffer = buffer->next) {
-        ty_share_drop_excluded(group, &buffer->shared);
-        status = group->backend->copy(group->device, buffer->shared.state, &unread, sizeof unread);
+        status = ty_share_drop_excluded(group, &buffer->shared, sizeof unread);
+        if (status == TY_OK)
+            status =
+                group->backend->copy(group->device, buffer->shared.state, &unread, sizeof unread);
     }
     TY_TRY(ty_team_meet(&group->team, status, NULL, 0));
     return share_again(group);

@@ -116,7 +116,7 @@ static ty_status copy_shards(const ty_errand *errand, const ty_storage *storage)
     for (int32_t turn = 1; turn < ranks; turn++) {
         int32_t rank = (me + turn) % ranks,
                 holder = ty_holder_of(&errand->group->islands, rank, me);
-        for (int32_t i = 0; holder >= 0 && i < job->count; i++) {
+        for (int32_t i = 0; holder >= 0 && pieces[holder].address && i < job->count; i++) {
             uint64_t width = job->buckets[i].bytes / (uint64_t)ranks;
             uint64_t at = job->buckets[i].offset + width * (uint64_t)rank;
             TY_TRY(queue_copy(errand, pieces[me].address + at, pieces[holder].address + at, width));

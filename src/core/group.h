@@ -210,7 +210,7 @@ ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *re
 void ty_unshare(ty_group *group, ty_shared *shared);
 
 /* Lets go of the pieces of excluded ranks, which may have died and left nothing else. */
-void ty_share_drop_excluded(ty_group *group, ty_shared *shared);
+ty_status ty_share_drop_excluded(ty_group *group, ty_shared *shared, size_t state_bytes);
 
 /* ---- windows.c ---- */
 

@@ -175,20 +175,23 @@ static ty_status renew_sink(const sharing *s)
     return group->backend->allocate(group->device, s->request->sink_bytes, &s->shared->sink);
 }
 
-static ty_status upload_addresses(const sharing *s)
+static ty_status write_table(const ty_group *group, ty_shared *shared, size_t before)
 {
-    const ty_group *group = s->group;
-    ty_shared *shared = s->shared;
     uint8_t *addresses[TY_MAX_RANKS];
-    size_t before = s->request->state_bytes, table = (size_t)group->team.ranks * sizeof *addresses;
-    if (s->request->plain)
-        return TY_OK;
-    TY_TRY(renew_sink(s));
+    size_t table = (size_t)group->team.ranks * sizeof *addresses;
     for (int32_t rank = 0; rank < group->team.ranks; rank++)
         addresses[rank] = group->excluded[rank] ? shared->sink : shared->pieces[rank].address;
     if (!shared->state)
         TY_TRY(group->backend->allocate(group->device, before + table, &shared->state));
     return group->backend->copy(group->device, (uint8_t *)shared->state + before, addresses, table);
+}
+
+static ty_status upload_addresses(const sharing *s)
+{
+    if (s->request->plain)
+        return TY_OK;
+    TY_TRY(renew_sink(s));
+    return write_table(s->group, s->shared, s->request->state_bytes);
 }
 
 ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *request,
@@ -218,11 +221,12 @@ ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *re
     return status;
 }
 
-void ty_share_drop_excluded(ty_group *group, ty_shared *shared)
+ty_status ty_share_drop_excluded(ty_group *group, ty_shared *shared, size_t state_bytes)
 {
     for (int32_t rank = 0; rank < group->team.ranks; rank++)
         if (group->excluded[rank])
             unmap_piece(group, shared, rank);
+    return write_table(group, shared, state_bytes);
 }
 
 void ty_unshare(ty_group *group, ty_shared *shared)

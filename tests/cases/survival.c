@@ -2,7 +2,6 @@
  * process to kill. */
 #include <string.h>
 
-#include "harness/islands.h"
 #include "harness/members.h"
 #include "harness/recording.h"
 
@@ -148,21 +147,6 @@ CASE(survival_of_graphs, .ranks = {4, 7}, .traits = CONCURRENT)
         recording_discard(t, &recordings[i]);
 }
 
-/* A rank's group goes, and a new one takes its place. Returns the status of that. */
-static ty_status replace(test *t, int32_t rank, ty_group_options options)
-{
-    ty_hooks hooks = {.path = test_run.path};
-    islands_add_hooks(t, &hooks);
-    test_settle(t);
-    if (t->rank == rank) {
-        ty_group_destroy(t->group);
-        t->group = NULL;
-    }
-    rig_barrier(t->self);
-    return t->rank == rank ? ty_group_create_hooked(&options, &hooks, &t->group)
-                           : ty_group_admit(t->group, rig_all_gather, t->self);
-}
-
 CASE(survival_of_a_replacement, .traits = CONCURRENT)
 {
     OPEN(t, .buffer_bytes = 1 << 20);
@@ -171,7 +155,7 @@ CASE(survival_of_a_replacement, .traits = CONCURRENT)
     trip_dispatch(p);
     ty_group_options options = t->options;
     options.joins = 1;
-    OK(replace(t, 1, options));
+    OK(test_replace(t, 1, options));
     test_require_members(t);
     if (t->rank == 1) {
         void *memory = NULL;
@@ -200,7 +184,7 @@ CASE(survival_refuses_a_misfit, .traits = CONCURRENT)
 {
     OPEN(t);
     ty_group_options options = t->options;
-    test_note(t, replace(t, 3, options));
+    test_note(t, test_replace(t, 3, options));
     EXPECT(t, TY_MISMATCH, 3, "rank 3 joins");
     options.joins = 1;
     options.hidden = 512;

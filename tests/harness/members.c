@@ -1,5 +1,7 @@
 #include "harness/members.h"
 
+#include "harness/islands.h"
+
 void test_require_members(const test *t)
 {
     ty_group_info info = test_info(t);
@@ -43,4 +45,18 @@ void test_admit_all(test *t)
     t->gone = 0;
     test_require_members(t);
     test_settle(t);
+}
+
+ty_status test_replace(test *t, int32_t rank, ty_group_options options)
+{
+    ty_hooks hooks = {.path = test_run.path};
+    islands_add_hooks(t, &hooks);
+    test_settle(t);
+    if (t->rank == rank) {
+        ty_group_destroy(t->group);
+        t->group = NULL;
+    }
+    rig_barrier(t->self);
+    return t->rank == rank ? ty_group_create_hooked(&options, &hooks, &t->group)
+                           : ty_group_admit(t->group, rig_all_gather, t->self);
 }

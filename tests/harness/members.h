@@ -13,4 +13,7 @@ void test_recover(test *t, const ty_recovery *recovery, int32_t outcast);
 void test_exclude(test *t, int32_t outcast);
 void test_admit_all(test *t);
 
+/* A rank's group goes, and a new one takes its place. Returns the status of that. */
+ty_status test_replace(test *t, int32_t rank, ty_group_options options);
+
 #endif

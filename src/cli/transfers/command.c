@@ -68,8 +68,8 @@ static bool parse(int argc, char **argv, cli_transfer_options *o, bool *help)
     if (!known)
         return cli_error("--only takes a name from the table, such as all_gather, not '%s'",
                          o->only);
-    if (o->row_bytes % 16 || o->hooks.grain % 128)
-        return cli_error("--row-bytes takes a multiple of 16, and --grain one of 128");
+    if (o->row_bytes % 16)
+        return cli_error("--row-bytes is %d, but must be a multiple of 16", o->row_bytes);
     return !stray || cli_error("unexpected '%s'; see tokenyard transfers --help", stray);
 }
 
