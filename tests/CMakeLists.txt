@@ -15,7 +15,7 @@ add_suite(cpu_threads)
 add_suite(cpu_processes --processes --quick --seed 2)
 add_suite(cpu_turns --turns --quick "random_*")
 foreach(path avx512 avx2 portable)
-  add_suite(cpu_${path} --path ${path} --quick "random_*" "shapes_*" "numbers_*")
+  add_suite(cpu_${path} --path ${path} --quick "random_*" "shapes_*" "numbers_*" "transfers_*")
 endforeach()
 add_suite(cpu_slow --slow capacity_past_32_bits)
 set_tests_properties(cpu_slow PROPERTIES LABELS slow RUN_SERIAL ON)
@@ -29,9 +29,10 @@ foreach(route direct relayed)
   add_suite(any_order_${route} --route ${route} ${any_order})
 endforeach()
 add_suite(tcp_processes --islands 3 --scatter --route relayed --processes --quick --seed 2
-          "basics_*" "overlap_*" "random_*" "teardown_*")
+          "basics_*" "overlap_*" "random_*" "teardown_*" "transfers_*")
 # The layer that InfiniBand has above it too.
-add_suite(tcp_rxm --islands 2 --provider "tcp$<SEMICOLON>ofi_rxm" --quick "basics_*" "islands_*")
+add_suite(tcp_rxm --islands 2 --provider "tcp$<SEMICOLON>ofi_rxm" --quick "basics_*" "islands_*"
+          "transfers_*")
 add_suite(tcp_256_ranks --slow islands_256_ranks)
 set_tests_properties(tcp_direct tcp_relayed tcp_256_ranks PROPERTIES LABELS slow)
 

@@ -36,6 +36,8 @@ CASE(transfers_lookups, .ranks = {1, 2, 5})
         look_up(&s, SHAPE(.row_bytes = 70, .row_stride = 101, .num_tokens = 40), 0, false);
         look_up(&s, SHAPE(.row_bytes = 64, .num_tokens = t->rank % 2), 0, false);
         store_check(&s, "a table");
+        if (memory == TY_MEMORY_HOST)
+            test_require_bytes(s.at, s.expected, s.bytes, "a table, as the host sees it");
         store_forget(&s);
     }
 }

@@ -69,19 +69,24 @@ endfunction()
 
 set(suite suite --device cuda --quick)
 add_emulated(bulk "" ${suite} --path bulk)
-add_emulated(vector "SEED=1" ${suite} --path vector --seed 2 "basics_*" "random_*" shapes_row_tails)
-add_emulated(host_windows "SEED=2" ${suite} --host-windows --processes "basics_*" "overlap_*")
+add_emulated(vector "SEED=1" ${suite} --path vector --seed 2 "basics_*" "random_*" shapes_row_tails
+             "transfers_*")
+add_emulated(host_windows "SEED=2" ${suite} --host-windows --processes "basics_*" "overlap_*"
+             "transfers_*")
 add_emulated(full_blocks "WARPS=32;SMS=8" ${suite} --seed 3 basics_whole basics_streams "ids_*")
-add_emulated(several_gpus "DEVICES=3;SMS=6" ${suite} --gpus 3 "basics_*" "graphs_*" "teardown_*")
+add_emulated(several_gpus "DEVICES=3;SMS=6" ${suite} --gpus 3 "basics_*" "graphs_*" "teardown_*"
+             "transfers_*")
 # Four warps have stages so large that they would hold almost any row whole.
-add_emulated(small_stages "SHARED_KB=12" ${suite} --seed 4 "random_*" shapes_long_rows shapes_top_k)
+add_emulated(small_stages "SHARED_KB=12" ${suite} --seed 4 "random_*" shapes_long_rows shapes_top_k
+             "transfers_*")
 
-set(core "basics_*" "overlap_*" "graphs_*" "random_*")
+set(core "basics_*" "overlap_*" "graphs_*" "random_*" "transfers_*")
 add_emulated(direct "SEED=5" ${suite} --islands 2 --route direct --shuffle 5 ${core})
 add_emulated(relayed "SEED=6" ${suite} --islands 3 --scatter --route relayed --shuffle 6 ${core}
              "waiting_in_*" survival_of_graphs)
 # Here the dock lies in the GPU's memory, which writes reach only with a flush.
 add_emulated(dock_on_gpu "SEED=7" ${suite} --shuffle 7 --as-gpu "islands_*")
+add_emulated(pipes_on_gpu "SEED=8;WARPS=16" ${suite} --islands 2 --shuffle 8 --as-gpu "transfers_*")
 add_emulated(fabric_handles "FABRIC=1" ${suite} --processes "fabric_handles_*")
 
 # The benchmark spreads its ranks over all GPUs, and fails if any element is wrong.

@@ -31,6 +31,9 @@ typedef struct host {
 } host;
 
 void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before);
+/* `setup` has only the fields on pipes. */
+void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
+                    ty_courier_setup setup);
 void host_close(host *h);
 /* Each lets the courier work until it has nothing left to do. */
 void host_settle(host *h);
@@ -53,7 +56,7 @@ typedef struct reader {
  * that would lead a device astray. */
 void reader_look(reader *r, const host *h, const ty_header *own);
 
-/* ---- letters.c ---- */
+/* ---- letters.c, or pipes.c, where a round is a lookup and a token a chunk ---- */
 
 /* So that a run can tell that it got somewhere. */
 typedef struct fuzz_totals {

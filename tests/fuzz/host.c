@@ -75,7 +75,8 @@ static void lay_out(host *h, int32_t route)
     }
 }
 
-void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before)
+void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
+                    ty_courier_setup setup)
 {
     static uint8_t dock[TY_WINDOW_GRANULE]; /* only a NIC would touch it */
     *h = (host){.transport = {.most_pieces = 1,
@@ -89,18 +90,23 @@ void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before)
                               .close = close_transport},
                 .secret = (uint32_t)SECRET >> TY_STAMP_BITS << TY_STAMP_BITS};
     lay_out(h, route);
-    ty_courier_setup setup = {.map = h->map,
-                              .islands = &h->islands,
-                              .lanes = LANES,
-                              .rounds_before = rounds_before,
-                              .dock = dock,
-                              .dock_on_gpu = on_gpu,
-                              .inboxes = h->inboxes,
-                              .desks = h->desks};
+    setup.map = h->map;
+    setup.islands = &h->islands;
+    setup.lanes = LANES;
+    setup.rounds_before = rounds_before;
+    setup.dock = dock;
+    setup.dock_on_gpu = on_gpu;
+    setup.inboxes = h->inboxes;
+    setup.desks = h->desks;
     ty_greeting greetings[RANKS] = {0};
     REQUIRE(ty_courier_create(&setup, &h->transport, greetings, &h->courier) == TY_OK);
     greetings->secret = SECRET;
     REQUIRE(ty_courier_introduce(h->courier, greetings, 32) == TY_OK);
+}
+
+void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before)
+{
+    host_open_with(h, route, on_gpu, rounds_before, (ty_courier_setup){0});
 }
 
 void host_close(host *h)

@@ -83,7 +83,7 @@ static void change_state(ty_pulse *pulse)
     pulse->awaited = (int16_t)choose(the.ranks);
     pulse->culprit = (int16_t)(choose(2) ? pulse->awaited : choose(the.ranks));
     pulse->fault = (uint8_t)(TY_FAULT_TIMEOUT + choose(TY_FAULT_CLOSED - TY_FAULT_TIMEOUT));
-    pulse->what = (uint8_t)choose(TY_WAIT_TRAY + 1);
+    pulse->what = (uint8_t)choose(TY_WAIT_TAKEN + 1);
     pulse->waited_ms = choose(4) * TIMEOUT_MS / 2;
     if (now_and_then(16))
         pulse->verdict = any_verdict(pulse->epoch);

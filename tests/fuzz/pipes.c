@@ -1,0 +1,272 @@
+/* Fuzzes what a courier reads of pipes: stamps, the heads of runs, and asks. Far ranks use their
+ * pipes soundly, and one of them also lies. Whatever it does, no signal may let the device overrun
+ * a ring, no answer may hold a byte from outside the table, and the others must be served. */
+#include <string.h>
+
+#include "fuzz.h"
+#include "network/letter.h"
+
+enum {
+    SLOTS = 4,
+    TABLE_BYTES = 3000,
+    MARGIN = 2 * TY_MAX_ROW_BYTES,
+    STORAGE = 7,
+    SECRET_BYTE = 0xEE
+};
+
+fuzz_totals fuzz_so_far;
+
+/* One rank's pipes of one kind, as the far rank and the device count. */
+typedef struct counts {
+    uint64_t sent, runs, taken;       /* towards the courier; the last by the device */
+    uint64_t written, shipped, heads; /* from it; the first by the device */
+    uint64_t freed, receipts;         /* that the far rank has given */
+} counts;
+
+typedef struct signals {
+    ty_label labels[SLOTS];
+    uint64_t freed[SLOTS];
+} signals;
+
+typedef struct game {
+    host host; /* first, so that the transport leads here */
+    const uint8_t *input, *end;
+    int32_t liar;
+    ty_posting (*post)(ty_transport *transport, ty_write *write);
+    ty_haul hauls[RANKS][TY_PIPES];
+    signals signals[RANKS][TY_PIPES][2];
+    counts counts[RANKS][TY_PIPES];
+} game;
+
+static uint8_t cargo[RANKS][2][2][SLOTS][TY_CHUNK_BYTES];
+static struct {
+    ty_ask asks[RANKS][2][SLOTS];
+    uint8_t answers[RANKS][2][SLOTS][TY_CHUNK_BYTES];
+} errands;
+static uint8_t memory[MARGIN + TABLE_BYTES + MARGIN], *const table = memory + MARGIN;
+
+static int32_t choose(game *g, int32_t choices)
+{
+    return g->input < g->end ? *g->input++ % choices : 0;
+}
+
+static ty_posting watch_write(ty_transport *transport, ty_write *write)
+{
+    game *g = (game *)transport;
+    ty_stamp stamp = ty_stamp_unpack(write->stamp);
+    const ty_piece *piece = write->pieces;
+    const uint8_t *from = piece->from->at + piece->from_offset;
+    int kind = stamp.lane - TY_FIRST_PIPE_LANE;
+    if (kind >= 0 && stamp.what == TY_STAMP_CARGO) {
+        const ty_haul *haul = &g->hauls[write->peer][kind];
+        uint64_t at = (uint64_t)(from - haul->out.ring);
+        REQUIRE(at + piece->bytes <= (uint64_t)SLOTS * haul->out.chunk_bytes);
+        REQUIRE(piece->to_offset == haul->there + at);
+        REQUIRE(kind != TY_PIPE_ANSWERS || !memchr(from, SECRET_BYTE, piece->bytes));
+    }
+    if (kind >= 0 && stamp.what == TY_STAMP_HEAD) {
+        g->counts[write->peer][kind].shipped += (uint64_t)((const ty_head *)from)->items;
+        g->counts[write->peer][kind].heads++;
+    }
+    return g->post(transport, write);
+}
+
+static void land(game *g, int32_t rank, int kind, uint64_t slot, int32_t what)
+{
+    ty_stamp stamp = {rank, TY_FIRST_PIPE_LANE + kind, (int32_t)slot, what};
+    host_land(&g->host, g->host.secret | ty_stamp_pack(stamp));
+}
+
+static ty_head *head_of(const game *g, int32_t rank, int kind, uint64_t run)
+{
+    ty_folder *folder =
+        (ty_folder *)(g->host.folders + (uint64_t)rank * ty_sheet_at(&g->host.map, LANES));
+    return &folder->runs[kind][run % TY_RUNS];
+}
+
+/* ---- What sound ranks do -------------------------------------------------------------------- */
+
+static void send_run(game *g, int32_t rank, int kind, int32_t chunks, uint64_t total)
+{
+    counts *c = &g->counts[rank][kind];
+    int32_t writes = 1 + choose(g, 3), head = choose(g, writes);
+    *head_of(g, rank, kind, c->runs) = (ty_head){total, (uint32_t)writes, chunks};
+    for (int32_t write = 0; write < writes; write++) {
+        REQUIRE(rank == g->liar ||
+                g->hauls[rank][kind].in.labels[c->sent % SLOTS].tag != ty_pipe_tag(c->sent));
+        land(g, rank, kind, c->runs % TY_RUNS, write == head ? TY_STAMP_HEAD : TY_STAMP_CARGO);
+    }
+    c->runs++;
+    for (; chunks--; c->sent++) {
+        const ty_label *label = &g->hauls[rank][kind].in.labels[c->sent % SLOTS];
+        REQUIRE(rank == g->liar || (label->tag == ty_pipe_tag(c->sent) && label->total == total));
+        fuzz_so_far.tokens++;
+    }
+}
+
+static void send_chunks(game *g, int32_t rank)
+{
+    const counts *c = &g->counts[rank][TY_PIPE_MESSAGES];
+    int32_t room = SLOTS - (int32_t)(c->sent - c->taken);
+    if (room > 0)
+        send_run(g, rank, TY_PIPE_MESSAGES, 1 + choose(g, room), (uint64_t)choose(g, 256) << 40);
+}
+
+static void acknowledge(game *g, int32_t rank, int kind)
+{
+    counts *c = &g->counts[rank][kind];
+    uint64_t chunks = c->shipped - c->freed, runs = c->heads - c->receipts;
+    c->freed = c->shipped;
+    c->receipts = c->heads;
+    if (chunks)
+        land(g, rank, kind, chunks - 1, TY_STAMP_FREED);
+    if (runs)
+        land(g, rank, kind, runs - 1, TY_STAMP_DONE);
+}
+
+static void spoil_ask(game *g, ty_ask *ask)
+{
+    static const uint64_t odd[] = {
+        0,          TABLE_BYTES, TABLE_BYTES + 1, TY_ASK_ROWS + 1, TY_MAX_ROW_BYTES + 1,
+        UINT32_MAX, UINT64_MAX,  -(uint64_t)40};
+    uint64_t value = odd[choose(g, sizeof odd / sizeof *odd)];
+    switch (choose(g, 5)) {
+    case 0: ask->bytes = (uint32_t)value; break;
+    case 1: ask->rows = (uint32_t)value; break;
+    case 2: ask->offsets[choose(g, 4)] = value; break;
+    case 3: ask->offsets[0] = TABLE_BYTES - ask->bytes + 1; break;
+    default: ((uint8_t *)ask)[choose(g, 48)] = (uint8_t)choose(g, 256);
+    }
+}
+
+static void ask_for_rows(game *g, int32_t rank)
+{
+    uint64_t number = g->counts[rank][TY_PIPE_ASKS].sent;
+    ty_ask *ask = &errands.asks[rank][0][number % SLOTS];
+    bool exists = choose(g, 8) != 0;
+    *ask = (ty_ask){
+        STORAGE + !exists, 1 + (uint32_t)choose(g, 200), 1 + (uint32_t)choose(g, 4), 0, {0}};
+    for (uint32_t row = 0; row < ask->rows; row++)
+        ask->offsets[row] = choose(g, 4) ? (uint64_t)choose(g, 256) * 10 : TABLE_BYTES - ask->bytes;
+    if (rank == g->liar && choose(g, 2))
+        spoil_ask(g, ask);
+    if (rank != g->liar || choose(g, 2))
+        acknowledge(g, rank, TY_PIPE_ANSWERS);
+    send_run(g, rank, TY_PIPE_ASKS, 1, 0);
+    if (rank == g->liar)
+        return;
+    REQUIRE(g->counts[rank][TY_PIPE_ANSWERS].shipped == number + 1);
+    REQUIRE(g->hauls[rank][TY_PIPE_ANSWERS].out.labels[number % SLOTS].total == exists);
+    const uint8_t *answer = errands.answers[rank][1][number % SLOTS];
+    for (uint32_t row = 0; exists && row < ask->rows; row++, answer += ty_answer_pitch(ask->bytes))
+        REQUIRE(memcmp(answer, table + ask->offsets[row], ask->bytes) == 0);
+    fuzz_so_far.sound_rounds++;
+}
+
+/* ---- The device, and the liar --------------------------------------------------------------- */
+
+static void take_and_write(game *g, int32_t rank)
+{
+    const ty_haul *haul = &g->hauls[rank][TY_PIPE_MESSAGES];
+    counts *c = &g->counts[rank][TY_PIPE_MESSAGES];
+    if (haul->in.labels[c->taken % SLOTS].tag == ty_pipe_tag(c->taken)) {
+        haul->in.freed[c->taken % SLOTS] = ty_pipe_tag(c->taken);
+        c->taken++;
+    }
+    for (int32_t more = choose(g, 4);
+         more && haul->out.freed[c->written % SLOTS] == ty_room_tag(&haul->out, c->written);
+         more--) {
+        haul->out.labels[c->written % SLOTS] =
+            (ty_label){ty_pipe_tag(c->written), (uint64_t)choose(g, 2),
+                       (uint64_t)choose(g, 3) * TY_CHUNK_BYTES / 2};
+        c->written++;
+    }
+    host_settle(&g->host);
+    REQUIRE(rank == g->liar || c->shipped == c->written);
+}
+
+static void lie(game *g)
+{
+    static const int32_t odd[] = {-1, 0, 1, 2, SLOTS, SLOTS + 1, TY_RUN_CHUNKS + 1, INT32_MAX};
+    int kind = choose(g, 4) ? choose(g, TY_PIPES) : choose(g, 8);
+    uint64_t run = g->counts[g->liar][kind % TY_PIPES].runs;
+    uint64_t slot =
+        choose(g, 2) ? (run + (uint64_t)choose(g, 2)) % TY_RUNS : (uint64_t)choose(g, 32);
+    *head_of(g, g->liar, kind % TY_PIPES, slot) =
+        (ty_head){UINT64_MAX, (uint32_t)choose(g, 3), odd[choose(g, 8)]};
+    land(g, g->liar, kind, slot, choose(g, 4));
+}
+
+/* A label never replaces one that the device has yet to free, and no slot is freed unsent. */
+static void require_safety(const game *g, int32_t rank)
+{
+    const ty_haul *haul = &g->hauls[rank][TY_PIPE_MESSAGES];
+    const counts *c = &g->counts[rank][TY_PIPE_MESSAGES];
+    for (uint32_t slot = 0; slot < SLOTS; slot++) {
+        REQUIRE(haul->in.labels[slot].tag < ty_pipe_tag(c->taken + SLOTS));
+        REQUIRE(haul->out.freed[slot] < ty_pipe_tag(c->shipped));
+    }
+    REQUIRE(rank == g->liar || !ty_notices_at(g->host.inboxes[0], rank)->failed);
+}
+
+/* ---- A game --------------------------------------------------------------------------------- */
+
+static ty_pipe end_of(game *g, int32_t rank, int kind, int out)
+{
+    uint8_t *ring = kind == TY_PIPE_ASKS      ? (uint8_t *)errands.asks[rank][out]
+                    : kind == TY_PIPE_ANSWERS ? errands.answers[rank][out][0]
+                                              : cargo[rank][kind == TY_PIPE_MESSAGES][out][0];
+    signals *its = &g->signals[rank][kind][out];
+    return (ty_pipe){ring, its->labels, its->freed,
+                     0,    SLOTS,       kind == TY_PIPE_ASKS ? sizeof(ty_ask) : TY_CHUNK_BYTES};
+}
+
+static void start(game *g, ty_shelf *shelf)
+{
+    for (int32_t rank = FIRST_FAR; rank < RANKS; rank++)
+        for (int kind = rank == FIRST_FAR; kind < TY_PIPES; kind++) /* one has no shards */
+            g->hauls[rank][kind] = (ty_haul){end_of(g, rank, kind, 1), end_of(g, rank, kind, 0),
+                                             4096U * (uint64_t)kind};
+    ty_courier_setup pipes = {.hauls = g->hauls[0],
+                              .cargo = (uint8_t *)cargo,
+                              .cargo_bytes = sizeof cargo,
+                              .errands = (uint8_t *)&errands,
+                              .errands_bytes = sizeof errands,
+                              .shelf = shelf};
+    int32_t route = TY_ROUTE_DIRECT + choose(g, 2);
+    host_open_with(&g->host, route, choose(g, 2), 0, pipes);
+    g->post = g->host.transport.post;
+    g->host.transport.post = watch_write;
+    host_settle(&g->host);
+    g->liar = FIRST_FAR + choose(g, RANKS - FIRST_FAR);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    static game g;
+    static ty_stock stock = {NULL, STORAGE, memory + MARGIN, TABLE_BYTES};
+    static ty_shelf shelf = {PTHREAD_MUTEX_INITIALIZER, &stock};
+    if (!memory[0]) {
+        memset(memory, SECRET_BYTE, sizeof memory);
+        for (int32_t i = 0; i < TABLE_BYTES; i++)
+            table[i] = (uint8_t)(i % 211);
+    }
+    g = (game){.input = data, .end = data + size};
+    start(&g, &shelf);
+    while (g.input < g.end) {
+        int32_t rank = FIRST_FAR + choose(&g, RANKS - FIRST_FAR);
+        switch (choose(&g, rank == g.liar ? 5 : 4)) {
+        case 0: send_chunks(&g, rank); break;
+        case 1: take_and_write(&g, rank); break;
+        case 2: acknowledge(&g, rank, TY_PIPE_MESSAGES); break;
+        case 3: ask_for_rows(&g, rank); break;
+        default: lie(&g);
+        }
+        for (rank = FIRST_FAR; rank < RANKS; rank++)
+            require_safety(&g, rank);
+    }
+    fuzz_so_far.cut_off +=
+        ty_notices_at(g.host.inboxes[0], g.liar)->failed == ty_notice_of(TY_FAULT_GARBLED, g.liar);
+    host_close(&g.host);
+    return 0;
+}
