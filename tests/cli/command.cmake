@@ -228,7 +228,7 @@ function(case_transfers)
   refuse("--only takes a name .* not 'gather'" transfers --only gather)
   refuse("--row-bytes is 100" transfers --row-bytes 100)
   refuse("--hosts is 3, but there are only 2" ${brief} --ranks 2 --hosts 3)
-  refuse("lower --megabytes" transfers --device ${DEVICE} --megabytes 4096 --ranks 500)
+  refuse("lower --megabytes" transfers --device ${DEVICE} --megabytes 4096 --ranks 200)
   refuse("transfers has no flag '--tokens'" transfers --tokens 3)
 endfunction()
 

@@ -15,12 +15,15 @@
 #define SUMMED (2 * round + 1)
 
 /* A rank writes these to all neighbours, so one word stands for all of its copies. */
-byte header[RANKS], met[RANKS], done[RANKS];
+#define HEADER 0
+#define MET RANKS
+#define DONE (2 * RANKS)
+byte signals[3 * RANKS];
 
-inline await_all(words, skips)
+inline await_all(which, skips)
 {
     for (peer : 0 .. RANKS - 1) {
-        skips || words[peer] >= round
+        skips || signals[which + peer] >= round
     }
 }
 
@@ -29,26 +32,26 @@ active [RANKS] proctype Rank()
     byte round, peer;
     for (round : 1 .. CALLS) {
         for (peer : 0 .. RANKS - 1) {
-            d_step { write(SHARD(_pid, peer), FILLED) }
+            atomic { write(SHARD(_pid, peer), FILLED) }
         };
-        d_step { release_unless(false); header[_pid] = round };
-        await_all(header, FLAW == NO_OPENING_WAIT);
+        atomic { release_unless(false); signals[HEADER + _pid] = round };
+        await_all(HEADER, FLAW == NO_OPENING_WAIT);
 
         for (peer : 0 .. RANKS - 1) {
-            d_step { read(SHARD(peer, _pid), FILLED) }
+            atomic { read(SHARD(peer, _pid), FILLED) }
         };
-        d_step { write(SHARD(_pid, _pid), SUMMED) };
-        d_step { release_unless(FLAW == RELAXED_MEETING); met[_pid] = round };
-        await_all(met, FLAW == NO_MEETING_WAIT);
+        atomic { write(SHARD(_pid, _pid), SUMMED) };
+        atomic { release_unless(FLAW == RELAXED_MEETING); signals[MET + _pid] = round };
+        await_all(MET, FLAW == NO_MEETING_WAIT);
 
         for (peer : 0 .. RANKS - 1) {
             if
             :: peer != _pid ->
-                d_step { read(SHARD(peer, peer), SUMMED); write(SHARD(_pid, peer), SUMMED) }
+                atomic { read(SHARD(peer, peer), SUMMED); write(SHARD(_pid, peer), SUMMED) }
             :: else
             fi
         };
-        d_step { release_unless(false); done[_pid] = round };
-        await_all(done, FLAW == NO_CLOSING_WAIT)
+        atomic { release_unless(false); signals[DONE + _pid] = round };
+        await_all(DONE, FLAW == NO_CLOSING_WAIT)
     }
 }

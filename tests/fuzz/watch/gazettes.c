@@ -248,7 +248,7 @@ static void check_records_of(int32_t rank)
     const ty_pulse *kept = ty_pulse_in(the.watch->gazette, rank);
     REQUIRE(is_pulse_of(rank, kept));
     REQUIRE(now->least <= kept->seal.version && kept->seal.version <= now->most);
-    REQUIRE(is_rank(kept->awaited) && is_rank(kept->culprit) && kept->kind < TY_KINDS);
+    REQUIRE(is_rank(kept->awaited) && is_rank(kept->culprit) && kept->kind < TY_ALL_KINDS);
     if (kept->verdict.finding)
         check_verdict(&kept->verdict);
     now->least = kept->seal.version;
