@@ -24,7 +24,7 @@ static const struct {
     .forwarders = 5,
     .summing_senders = 12,
     .chunk_kb = {232, 1792},
-    .rings_kb = {14848, 57344},
+    .rings_kb = {14848, 71680},
     .dropping_blocks = 8,
 };
 
@@ -48,6 +48,7 @@ static void lay_out_tables(ty_launch *launch, const ty_window_map *map)
     launch->at.places = take(&end, map->ranks, sizeof(void *));
     launch->at.buffer_offsets = take(&end, map->ranks, sizeof(uint64_t));
     launch->at.firsts = take(&end, map->ranks + 1, sizeof(int32_t));
+    launch->at.arrivals = take(&end, map->ranks, sizeof(int32_t));
     launch->at.batches = take(&end, map->ranks, sizeof(int32_t));
     launch->at.flags = take(&end, map->ranks, sizeof(uint32_t));
     launch->at.counts = take(&end, map->local_experts, sizeof(int32_t));

@@ -38,8 +38,8 @@ typedef struct ty_launch {
     uint32_t *link_done; /* [TY_RING_SLOTS][links]: and for those that it forwards */
     uint64_t *claims;    /* one for each word of a lane's signals: see inbox.cuh */
     struct {             /* offsets in shared memory; block.cuh says what each holds */
-        uint32_t lanes, places, buffer_offsets, firsts, batches, flags, counts, offsets, bases,
-            clients, stages;
+        uint32_t lanes, places, buffer_offsets, firsts, arrivals, batches, flags, counts, offsets,
+            bases, clients, stages;
     } at;
     uint32_t stage_bytes;
     bool bulk;               /* use the bulk copy engine */

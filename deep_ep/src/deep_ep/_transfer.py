@@ -45,8 +45,9 @@ class Payload:
 
 
 class Arrival(NamedTuple):
-    """Ids and weights are tensors of their own, where Tokenyard's may be views of the plan's memory:
-    callers return them from autograd functions and custom operators, which forbid aliases."""
+    """Ids and weights are tensors of their own, where Tokenyard's may be views of the plan's
+    memory: callers return them from autograd functions and custom operators, which forbid aliases.
+    """
 
     x: Rows
     ids: Tensor | None

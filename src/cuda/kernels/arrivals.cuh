@@ -47,10 +47,10 @@ DEVICE int64_t lay_out_sources(const ty_task *task)
     int32_t ranks = map(task)->ranks, most = 0;
     int64_t end = 0;
     for (int32_t first = 0; first < ranks; first += WARP) {
-        int32_t source = first + thread(), arrivals = source < ranks ? firsts(task)[source] : 0;
-        int64_t through = end + running_sum(arrivals);
+        int32_t source = first + thread(), count = source < ranks ? arrivals(task)[source] : 0;
+        int64_t through = end + running_sum(count);
         if (source < ranks) {
-            firsts(task)[source] = (int32_t)(through - arrivals);
+            firsts(task)[source] = (int32_t)(through - count);
             most = max(most, batches(task)[source]);
         }
         end = __shfl_sync(ALL, (long long)through, WARP - 1);
@@ -64,13 +64,22 @@ DEVICE int64_t lay_out_sources(const ty_task *task)
     return end;
 }
 
+/* A block's last two warps are its clerks: they lay the output out, and gather no batch. */
+#define CLERKS 2
+
+DEVICE int32_t clerk(void)
+{
+    return shared_by_warp(warp()) - (warps() - CLERKS);
+}
+
 /* By the whole block, in a sound round. Leaves a fault if `capacity` rows are too few. */
 DEVICE void lay_out_arrivals(const ty_task *task, int64_t capacity)
 {
     bool by_expert = task->round.plan.layout == TY_LAYOUT_EXPERT;
-    if (warp() < 2) {
-        int64_t rows = warp() == 0 ? lay_out_experts(task) : lay_out_sources(task);
-        if (thread() == 0 && by_expert == (warp() == 0)) {
+    int32_t me = clerk();
+    if (me >= 0) {
+        int64_t rows = me == 0 ? lay_out_experts(task) : lay_out_sources(task);
+        if (thread() == 0 && by_expert == (me == 0)) {
             block()->rows = rows;
             if (rows > capacity && round_is_sound())
                 block()->fault = ty_fault_of(TY_FAULT_ROWS, task->site.rank, rows, capacity, 0);
@@ -79,12 +88,12 @@ DEVICE void lay_out_arrivals(const ty_task *task, int64_t capacity)
     __syncthreads();
 }
 
-/* By one block: the counts for the caller, and the tables that a combine will need. */
+/* By one block's clerks: the counts for the caller, and the tables that a combine will need. */
 DEVICE void save_counts(const ty_task *task)
 {
     const ty_dispatch_job *job = &task->dispatch;
     const ty_plan_view *plan = &job->round.plan;
-    int32_t me = (int32_t)threadIdx.x, all = (int32_t)blockDim.x, ranks = map(task)->ranks;
+    int32_t me = clerk() * WARP + thread(), all = CLERKS * WARP, ranks = map(task)->ranks;
     int32_t stride = map(task)->local_experts;
     bool by_expert = plan->layout == TY_LAYOUT_EXPERT;
 
@@ -168,19 +177,19 @@ DEVICE void fill_gaps(const ty_task *task)
     }
 }
 
-/* By one block. */
+/* By one warp. */
 COLD void mark_dispatch_failed(const ty_task *task)
 {
     const ty_dispatch_job *job = &task->dispatch;
     uint64_t experts = (uint64_t)job->round.plan.local_experts, word = sizeof(int32_t);
-    label_unused(job, 0, job->out.capacity, threadIdx.x, blockDim.x);
+    label_unused(job, 0, job->out.capacity, (uint32_t)thread(), WARP);
     if (job->out.counts)
-        zero_bytes((uint8_t *)job->out.counts, experts * word, threadIdx.x, blockDim.x);
+        zero_bytes((uint8_t *)job->out.counts, experts * word, (uint32_t)thread(), WARP);
     if (job->out.offsets && job->round.plan.layout == TY_LAYOUT_EXPERT)
-        zero_bytes((uint8_t *)job->out.offsets, (experts + 1) * word, threadIdx.x, blockDim.x);
+        zero_bytes((uint8_t *)job->out.offsets, (experts + 1) * word, (uint32_t)thread(), WARP);
     if (job->out.source_counts)
         zero_bytes((uint8_t *)job->out.source_counts, (uint64_t)map(task)->ranks * word,
-                   threadIdx.x, blockDim.x);
+                   (uint32_t)thread(), WARP);
 }
 
 /* By one block: tells the host what is coming. */

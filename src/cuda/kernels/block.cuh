@@ -20,6 +20,7 @@ TABLE(uint8_t *, lanes)         /* [ranks] this round's lane in each neighbour's
 TABLE(const uint8_t *, places)  /* [ranks] each rank's rows, where they are read in place */
 TABLE(uint64_t, buffer_offsets) /* [ranks] and what its header says to add */
 TABLE(int32_t, firsts)          /* [ranks + 1] as in ty_plan_view */
+TABLE(int32_t, arrivals)        /* [ranks] in a dispatch, the tokens that come from each */
 TABLE(int32_t, batches)         /* [ranks] as in ty_plan_view */
 TABLE(uint32_t, flags)          /* [ranks] TY_HEADER_* */
 TABLE(int32_t, counts)          /* [L] the rows of each local expert */

@@ -124,41 +124,61 @@ DEVICE void gather_rows(const ty_task *task, mover *m, bunch b, int32_t source, 
     finish_copy(m, &r, to, holder_in(b));
 }
 
-/* By the whole grid: the rows of every source that sent a batch. */
-DEVICE void gather_batches(const ty_task *task, mover *m)
+/* A warp's share of one source's entries, of which the first is already being loaded. */
+typedef struct gathering {
+    share mine;
+    bunch b;
+    int32_t source, first, entries;
+    listing next;
+} gathering;
+
+DEVICE listing load_own_listing(const ty_task *task, const gathering *g, int32_t i)
 {
-    team grid = whole_grid();
-    int32_t total = firsts(task)[map(task)->ranks];
-    share mine = share_of(grid, total, task->round.row_bytes, VECTOR_BYTES);
-    bunch b = bunch_of(task, total > grid.size);
-    for (int32_t i = mine.first; i < total; i += mine.stride * b.rows) {
-        int32_t source = 0, index = -1;
-        for (int32_t row = 0; row < b.rows && i + row * mine.stride < total; row++) {
-            int32_t its_index = rotated_arrival(task, i + row * mine.stride);
-            int32_t its_source = source_of(task, its_index);
-            if (row == b.row && !(flags(task)[its_source] & TY_HEADER_STREAMS)) {
-                source = its_source;
-                index = its_index - firsts(task)[source];
-            }
-        }
-        gather_rows(task, m, b, source, load_listing(task, b, source, index, index >= 0), 0,
-                    mine.part);
-    }
+    int32_t own = i + g->b.row * g->mine.stride;
+    return load_listing(task, g->b, g->source, g->first + own, own < g->entries);
+}
+
+DEVICE gathering start_gathering(const ty_task *task, team hands, int32_t source, int32_t first,
+                                 int32_t entries)
+{
+    gathering g = {share_of(hands, entries, task->round.row_bytes, VECTOR_BYTES),
+                   bunch_of(task, entries > hands.size),
+                   source,
+                   first,
+                   entries,
+                   {}};
+    g.next = load_own_listing(task, &g, g.mine.first);
+    return g;
 }
 
 /* Each listing is loaded while the rows of the one before it are on their way. */
-DEVICE void gather_listed(const ty_task *task, mover *m, team hands, int32_t source, int32_t first,
-                          int32_t entries, int32_t shift)
+DEVICE void finish_gathering(const ty_task *task, mover *m, gathering g, int32_t shift)
 {
-    share mine = share_of(hands, entries, task->round.row_bytes, VECTOR_BYTES);
-    bunch b = bunch_of(task, entries > hands.size);
-    int32_t own = b.row * mine.stride, stride = b.rows * mine.stride;
-    listing next =
-        load_listing(task, b, source, first + mine.first + own, mine.first + own < entries);
-    for (int32_t i = mine.first; i < entries; i += stride) {
-        listing l = next;
-        next = load_listing(task, b, source, first + i + stride + own, i + stride + own < entries);
-        gather_rows(task, m, b, source, l, shift, mine.part);
+    for (int32_t i = g.mine.first, stride = g.b.rows * g.mine.stride; i < g.entries; i += stride) {
+        listing l = g.next;
+        if (i + stride < g.entries)
+            g.next = load_own_listing(task, &g, i + stride);
+        gather_rows(task, m, g.b, g.source, l, shift, g.mine.part);
+    }
+}
+
+/* Each source's batch has a crew. This needs only the headers, so it runs beside the clerks. */
+DEVICE gathering start_batch(const ty_task *task, crew c, int32_t turn)
+{
+    int32_t source = task->site.rank + 1 + turn;
+    source -= source >= map(task)->ranks ? map(task)->ranks : 0;
+    bool streams = flags(task)[source] & TY_HEADER_STREAMS;
+    return start_gathering(task, c.hands, source, 0, streams ? 0 : arrivals(task)[source]);
+}
+
+/* `g` is the crew's first. */
+DEVICE void gather_batches(const ty_task *task, mover *m, crew c, gathering g)
+{
+    for (int32_t turn = c.index + c.crews;; turn += c.crews) {
+        finish_gathering(task, m, g, 0);
+        if (turn >= map(task)->ranks)
+            return;
+        g = start_batch(task, c, turn);
     }
 }
 
@@ -174,7 +194,9 @@ DEVICE bool gather_chunk(const ty_task *task, mover *m, team hands, int32_t sour
         return false;
     int32_t entries =
         keeps ? ty_ready_at(map(task), own_lane(task), source, chunk.slot)->entries : 0;
-    gather_listed(task, m, hands, source, chunk.slot * ring.chunk_tokens, entries, chunk.shift);
+    finish_gathering(task, m,
+                     start_gathering(task, hands, source, chunk.slot * ring.chunk_tokens, entries),
+                     chunk.shift);
     if (chunk.followed)
         signal_chunk(task, TY_WAIT_FREED, only(source), &chunk, hands,
                      peer_counter(task, source, &chunk));

@@ -62,13 +62,16 @@ KERNEL tokenyard_dispatch_send(ARGUMENT ty_task argument)
     }
     prepare_block(task);
 
-    bool good = !resolves || count_routing(task);
+    bool bad = false;
+    opening first = {};
+    if (resolves)
+        first = count_routing(task, &bad);
     bool going = open_send(task);
     if (going)
         draft_headers(task, streams ? TY_HEADER_STREAMS : 0, 0);
     if (going && round_is_sound()) {
         if (resolves)
-            going = resolve_routing(task, !streams);
+            going = resolve_routing(task, first, !streams);
         else if (plans)
             replay_routing(task, !streams);
         if (resolves && publishes) { /* the counters give the stages back */
@@ -78,7 +81,7 @@ KERNEL tokenyard_dispatch_send(ARGUMENT ty_task argument)
         if (publishes)
             publish_tokens(task, &m, mine, 0, task->round.plan.tokens, 0);
     }
-    close_send(task, TY_KIND_DISPATCH, !going || !good);
+    close_send(task, TY_KIND_DISPATCH, !going || bad);
 }
 
 /* Block 0 answers the host, while a stream's first lap is already being published. */
@@ -112,15 +115,19 @@ KERNEL tokenyard_dispatch_tally(ARGUMENT ty_task argument)
 }
 
 /* False if the group failed on the way. */
-DEVICE bool receive_rows(const ty_task *task, mover *m)
+DEVICE bool receive_rows(const ty_task *task, mover *m, crew gatherers)
 {
     const ty_dispatch_job *job = &task->dispatch;
+    bool gathers = clerk() < 0;
+    gathering batch = {};
+    if (gathers)
+        batch = start_batch(task, gatherers, gatherers.index);
     lay_out_arrivals(task, job->round.discards ? INT64_MAX : job->out.capacity);
     bool keeps = round_is_sound() && !job->round.discards;
     if (keeps) {
-        if (block()->streamers < map(task)->ranks)
-            gather_batches(task, m);
-        if (blockIdx.x == gridDim.x - 1)
+        if (gathers)
+            gather_batches(task, m, gatherers, batch);
+        else if (blockIdx.x == gridDim.x - 1)
             save_counts(task);
         fill_gaps(task);
     }
@@ -138,9 +145,10 @@ KERNEL tokenyard_dispatch_receive(ARGUMENT ty_task argument)
 {
     const ty_task *task = &argument;
     mover m = start_mover(task);
+    crew gatherers = crew_of(team_of(0, warps() - CLERKS, 0), map(task)->ranks);
     prepare_block(task);
 
-    bool failed = open_receive(task, true) && !receive_rows(task, &m);
+    bool failed = open_receive(task, true) && !receive_rows(task, &m, gatherers);
     if (task->launch.tiles && blockIdx.x == 0 && threadIdx.x == 0)
         task->launch.scratch->tiles = round_is_sound() ? tiles_filled(task) : 0;
     report_link_rows(&m);
@@ -213,9 +221,10 @@ KERNEL tokenyard_combine_receive(ARGUMENT ty_task argument)
     bool accepted = job->round.refusal.code == TY_FAULT_NONE;
     bool in_place = accepted && ty_reads_in_place(job, task->site.rank, task->site.rank);
     mover m = start_mover(task);
+    reduction batch = plan_reduction(task, whole_grid(), 0, job->round.plan.tokens);
     prepare_block(task);
 
-    reduction batch = start_reduction(task, whole_grid(), 0, job->round.plan.tokens);
+    start_reduction(task, &batch);
     if (in_place)
         load_places(task);
     bool sound = open_receive(task, in_place);

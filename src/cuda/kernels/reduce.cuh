@@ -126,14 +126,18 @@ typedef struct reduction {
     term next;
 } reduction;
 
-DEVICE reduction start_reduction(const ty_task *task, team hands, int32_t first, int32_t end)
+DEVICE reduction plan_reduction(const ty_task *task, team hands, int32_t first, int32_t end)
 {
     reduction r = {share_of(hands, end - first, task->round.row_bytes, VECTOR_BYTES), end, {}};
     r.mine.first += first;
     if (task->round.discards || task->round.refusal.code != TY_FAULT_NONE)
         r.end = 0;
-    r.next = load_term(task, r.mine.first, r.end);
     return r;
+}
+
+DEVICE void start_reduction(const ty_task *task, reduction *r)
+{
+    r->next = load_term(task, r->mine.first, r->end);
 }
 
 DEVICE void finish_reduction(const ty_task *task, mover *m, reduction r, int32_t shift)
@@ -153,7 +157,8 @@ DEVICE bool reduce_stream(const ty_task *task, mover *m, team receivers)
     m->passing_stores = true; /* the output is far larger than the cache */
     for (int32_t index = c.index; index < ring.chunks; index += c.crews) {
         ty_chunk chunk = ty_chunk_of(&ring, block()->round, index);
-        reduction r = start_reduction(task, c.hands, chunk.first, chunk.end);
+        reduction r = plan_reduction(task, c.hands, chunk.first, chunk.end);
+        start_reduction(task, &r);
         if (!await_chunk(task, TY_WAIT_READY, streamers, &chunk))
             return false;
         finish_reduction(task, m, r, chunk.shift);
@@ -164,18 +169,18 @@ DEVICE bool reduce_stream(const ty_task *task, mover *m, team receivers)
     return true;
 }
 
-/* By one block. */
+/* By one warp. */
 COLD void mark_combine_failed(const ty_task *task)
 {
     const ty_combine_job *job = &task->combine;
     uint64_t tokens = (uint64_t)job->round.plan.tokens;
-    zero_bytes(job->out.rows, tokens * job->round.row_bytes, threadIdx.x, blockDim.x);
+    zero_bytes(job->out.rows, tokens * job->round.row_bytes, (uint32_t)thread(), WARP);
     if (job->out.lost)
-        zero_bytes((uint8_t *)job->out.lost, tokens * sizeof(uint32_t), threadIdx.x, blockDim.x);
+        zero_bytes((uint8_t *)job->out.lost, tokens * sizeof(uint32_t), (uint32_t)thread(), WARP);
     if (job->out.side)
         zero_bytes((uint8_t *)job->out.side,
-                   tokens * (uint64_t)job->round.plan.top_k * sizeof(float), threadIdx.x,
-                   blockDim.x);
+                   tokens * (uint64_t)job->round.plan.top_k * sizeof(float), (uint32_t)thread(),
+                   WARP);
 }
 
 #endif

@@ -17,9 +17,23 @@ DEVICE bool round_is_sound(void)
     return block()->fault.code == TY_FAULT_NONE;
 }
 
+/* Each line of the argument misses the constant cache once. Here the warps take all those misses
+ * side by side. No rank is negative, but the compiler has to think that the loads matter. */
+DEVICE void touch_argument(const ty_task *task)
+{
+    enum { WORDS = 16 };
+    int32_t seen = task->site.rank;
+    for (uint32_t line = (uint32_t)warp(); line < sizeof *task / 4 / WORDS;
+         line += (uint32_t)warps())
+        seen &= ((const int32_t *)task)[line * WORDS];
+    if (seen < 0)
+        block()->link_rows = 0;
+}
+
 /* Runs while the previous kernel may still be running, so it only asks L2 for what comes first. */
 DEVICE void prepare_block(const ty_task *task)
 {
+    touch_argument(task);
     if (threadIdx.x == 0) {
         block()->fault.code = TY_FAULT_NONE;
         block()->streamers = 0;
@@ -176,7 +190,7 @@ DEVICE void release_headers(const ty_task *task)
 enum { HEADERS_DIFFER = 1, GROUP_FAILED = 2 };
 
 /* One warp awaits one rank's header, then copies it and the counts that came with it into the
- * tables. `firsts` gets that rank's arrivals for now. */
+ * tables. */
 DEVICE uint32_t read_header(const ty_task *task, int32_t peer, bool with_counts, bool *timed)
 {
     const ty_site *site = &task->site;
@@ -213,7 +227,7 @@ DEVICE uint32_t read_header(const ty_task *task, int32_t peer, bool with_counts,
     } else if (thread() == HEADER_WORD(tokens)) {
         batches(task)[peer] = (int32_t)word;
     } else if (thread() == HEADER_WORD(arrivals)) {
-        firsts(task)[peer] = (int32_t)word;
+        arrivals(task)[peer] = (int32_t)word;
     } else if (thread() == HEADER_WORD(flags)) {
         bool streams = kind_of(task) == TY_KIND_COMBINE ? ty_returns_chunks(site, peer, word)
                                                         : word & TY_HEADER_STREAMS;
@@ -299,7 +313,7 @@ DEVICE bool release_lane(const ty_task *task)
 }
 
 /* Ends a receive half. `failed` says that one of this thread's waits did. Returns true in one
- * block, the last, if the outputs are to be marked as failed. */
+ * warp, the last block's first, if the outputs are to be marked as failed. */
 DEVICE bool close_receive(const ty_task *task, int kind, bool failed, bool read_buffers)
 {
     const ty_round *round = &task->round;
@@ -325,7 +339,7 @@ DEVICE bool close_receive(const ty_task *task, int kind, bool failed, bool read_
         if (block()->streamers)
             book_chunk_waits(task, failed);
     }
-    return __syncthreads_or(mark && !round->discards);
+    return mark && !round->discards;
 }
 
 #endif

@@ -143,28 +143,47 @@ DEVICE void send_count(const ty_task *task, int32_t bin, int32_t count)
         ty_header_at(lanes(task)[bin - rank_bins], task->site.rank)->arrivals = count;
 }
 
+DEVICE void count_draft(const ty_task *task, uint32_t *bins, draft d)
+{
+    if (d.choice.seat.rank >= 0)
+        atomicAdd(&bins[ty_expert_bin(map(task), d.choice.seat)], 1U);
+    if (d.leads)
+        atomicAdd(&bins[ty_rank_bin(map(task), d.choice.seat.rank)], 1U);
+}
+
 /* Every `every`-th step of the tokens [first, end). */
 DEVICE void count_choices(const ty_task *task, uint32_t *bins, int32_t first, int32_t end,
                           int32_t every, bool *bad)
 {
     step s = step_of(&task->round.plan);
-    for (; first < end; first += every * s.tokens) {
-        draft d = draft_choice(task, s, first, end, bad);
-        if (d.choice.seat.rank >= 0)
-            atomicAdd(&bins[ty_expert_bin(map(task), d.choice.seat)], 1U);
-        if (d.leads)
-            atomicAdd(&bins[ty_rank_bin(map(task), d.choice.seat.rank)], 1U);
-    }
+    for (; first < end; first += every * s.tokens)
+        count_draft(task, bins, draft_choice(task, s, first, end, bad));
 }
 
-DEVICE void number_choices(const ty_task *task, uint32_t *bins, int32_t first, int32_t end,
-                           bool lists)
+/* A step, ready to be numbered. A warp keeps its first from the count: in a small batch it has no
+ * other. */
+typedef struct opening {
+    draft d;
+    float side;
+} opening;
+
+DEVICE opening open_step(const ty_task *task, step s, int32_t first, int32_t end, bool *bad)
+{
+    float side = side_at(task, min(first + s.token, end - 1), s.slot);
+    opening o = {draft_choice(task, s, first, end, bad), side};
+    return o;
+}
+
+DEVICE void number_choices(const ty_task *task, uint32_t *bins, opening o, int32_t start,
+                           int32_t end, bool lists)
 {
     const ty_plan_view *plan = &task->round.plan;
     step s = step_of(plan);
-    for (bool bad = false; first < end; first += s.tokens) {
-        float side = lists ? side_at(task, min(first + s.token, end - 1), s.slot) : 0.0F;
-        draft d = draft_choice(task, s, first, end, &bad);
+    bool bad = false;
+    for (int32_t first = start; first < end; first += s.tokens) {
+        if (first > start)
+            o = open_step(task, s, first, end, &bad);
+        draft d = o.d;
         bool goes = d.choice.seat.rank >= 0;
         int32_t token = first + s.token, bin = goes ? ty_expert_bin(map(task), d.choice.seat) : -1;
         int32_t rank_bin = ty_rank_bin(map(task), d.choice.seat.rank);
@@ -186,8 +205,8 @@ DEVICE void number_choices(const ty_task *task, uint32_t *bins, int32_t first, i
             continue;
         plan->choices[token * plan->top_k + s.slot] = d.choice;
         if (lists) {
-            list_choice(task, d.choice, token, s.slot, side, d.choice.position);
-            leave_stub(task, d.choice, side, token * plan->top_k + s.slot);
+            list_choice(task, d.choice, token, s.slot, o.side, d.choice.position);
+            leave_stub(task, d.choice, o.side, token * plan->top_k + s.slot);
         }
     }
 }
@@ -268,23 +287,26 @@ DEVICE run run_of(const ty_task *task, int32_t index)
     return result;
 }
 
-/* False if the input is bad. */
-DEVICE bool count_routing(const ty_task *task)
+DEVICE opening count_routing(const ty_task *task, bool *bad)
 {
     int32_t me = shared_by_warp(warp());
     run own = run_of(task, me);
-    bool bad = false;
-    count_choices(task, histogram(task, me), own.first, own.end, 1, &bad);
+    step s = step_of(&task->round.plan);
+    opening first = {};
+    if (own.first < own.end) {
+        first = open_step(task, s, own.first, own.end, bad);
+        count_draft(task, histogram(task, me), first.d);
+        count_choices(task, histogram(task, me), own.first + s.tokens, own.end, 1, bad);
+    }
     int32_t helpers = warps() - 1; /* the last warp is waiting for the lane */
     if (task->launch.recounts && me < helpers)
-        count_choices(task, histogram(task, -1),
-                      (helpers - 1 - me) * step_of(&task->round.plan).tokens,
-                      min(run_of(task, 0).first, task->round.plan.tokens), helpers, &bad);
-    return !bad;
+        count_choices(task, histogram(task, -1), (helpers - 1 - me) * s.tokens,
+                      min(run_of(task, 0).first, task->round.plan.tokens), helpers, bad);
+    return first;
 }
 
 /* A batch `lists` its tokens as well. False if the group failed. */
-DEVICE bool resolve_routing(const ty_task *task, bool lists)
+DEVICE bool resolve_routing(const ty_task *task, opening first, bool lists)
 {
     int32_t me = shared_by_warp(warp());
     run own = run_of(task, me);
@@ -292,7 +314,7 @@ DEVICE bool resolve_routing(const ty_task *task, bool lists)
         return false;
     accumulate_counts(task);
     __syncthreads();
-    number_choices(task, histogram(task, me), own.first, own.end, lists);
+    number_choices(task, histogram(task, me), first, own.first, own.end, lists);
     return true;
 }
 

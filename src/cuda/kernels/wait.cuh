@@ -156,13 +156,9 @@ DEVICE void raise_to(uint64_t *most, uint64_t value)
     atomicMax((unsigned long long *)most, (unsigned long long)value);
 }
 
-/* Acquires a signal, with the fence_system that its writer put before it. False if the group has
- * failed instead. */
-DEVICE bool await(const ty_site *site, awaited signal)
+/* An acquire empties the SM's L1 cache, which other warps are using, so this polls without. */
+COLD bool keep_polling(const ty_site *site, awaited signal)
 {
-    if (satisfies(load_acquire_system(signal.word), signal))
-        return true;
-    /* An acquire empties the SM's L1 cache, which other warps are using, so poll without. */
     uint64_t since = clock_ns(), checked = since, now = since;
     while (!satisfies(load_relaxed_system(signal.word), signal)) {
         pause_ns(POLL_PAUSE_NS);
@@ -177,6 +173,13 @@ DEVICE bool await(const ty_site *site, awaited signal)
     if (signal.charged && now - since >= LEAST_CHARGE_NS && signal.peer != site->rank)
         raise_to(&site->state->ledger.chunk_waits[signal.peer], now - since);
     return true;
+}
+
+/* Acquires a signal, with the fence_system that its writer put before it. False if the group has
+ * failed instead. */
+DEVICE bool await(const ty_site *site, awaited signal)
+{
+    return satisfies(load_acquire_system(signal.word), signal) || keep_polling(site, signal);
 }
 
 /* Lets the copy engine see what this thread has acquired, and the other way round what the copy
