@@ -671,7 +671,7 @@ typedef struct ty_lookup_output {
 /* Needs TY_USE_LOOKUPS. The owners make no call, so put a barrier between writing a table and
  * looking it up, and another before changing or destroying it. An index that is out of range, or on
  * an excluded rank, yields zeros and TY_INVALID; the other rows are right. With several islands,
- * the storage has to lie in TY_MEMORY_HOST. */
+ * the storage has to lie in the host's memory or in info.network_memory. */
 TY_API ty_status ty_lookup(ty_storage *storage, const ty_lookup_input *input,
                            const ty_lookup_output *output, void *stream);
 

@@ -55,7 +55,7 @@ if(TY_HAS_CUDA)
   add_suite(cuda_direct --device cuda --islands 2 --route direct --quick)
   add_suite(cuda_relayed --device cuda --islands 2 --route relayed --quick)
   add_suite(cuda_two_gpus --device cuda --gpus 2)
-  add_suite(cuda_slow --device cuda --slow capacity_past_32_bits)
+  add_suite(cuda_slow --device cuda --slow capacity_past_32_bits transfers_past_32_bits)
   set_tests_properties(cuda_slow PROPERTIES LABELS slow)
   # Each run counts on having all of the GPU's SMs.
   set_tests_properties(cuda_bulk cuda_vector cuda_host_windows cuda_processes cuda_direct

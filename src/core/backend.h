@@ -56,7 +56,8 @@ typedef enum ty_transfer_step {
     TY_STEP_PUSH,   /* originals to their replicas */
     TY_STEP_ADD,    /* replicas to their originals */
     TY_STEP_CLOSE,
-    TY_STEP_PASS, /* a message each way, or one of them */
+    TY_STEP_EXPECT, /* until a message begins to come; only for a device that is not synchronous */
+    TY_STEP_PASS,   /* a message each way, or one of them */
     TY_STEP_LOOKUP,
     TY_STEP_COPY, /* by the copy engine; reads only the job's `copy` */
 } ty_transfer_step;

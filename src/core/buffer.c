@@ -5,6 +5,24 @@
 #include "core/arguments.h"
 #include "core/group.h"
 
+/* To far ranks' lookups. Each epoch's courier has to enrol a GPU's memory anew. */
+static void offer_rows(ty_group *group, ty_buffer *storage)
+{
+    const ty_mapping *piece = &storage->shared.pieces[group->site.rank];
+    ty_courier *courier = ty_courier_of(group);
+    if (!courier || !(group->options.uses & TY_USE_LOOKUPS))
+        return;
+    if (!storage->stock.number) {
+        storage->stock = (ty_stock){.number = storage->number,
+                                    .on_gpu = !piece->host,
+                                    .at = piece->host ? piece->host : piece->address,
+                                    .bytes = storage->bytes};
+        ty_shelf_put(&group->shelf, &storage->stock);
+    }
+    if (storage->memory == TY_MEMORY_REACHABLE)
+        ty_courier_enrol(courier, &storage->stock);
+}
+
 /* Collective. Makes the buffer if `*buffer` is NULL, and otherwise shares it again. */
 static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number,
                               const ty_buffer_wish *wish, ty_buffer **buffer)
@@ -22,23 +40,22 @@ static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number
                                 .with = ty_neighbours(&group->islands, group->site.rank)};
     ty_shared shared = {0};
     status = ty_share(group, status, &request, *buffer ? &(*buffer)->shared : &shared);
-    if (status != TY_OK || !made) {
+    if (status != TY_OK) {
         free(made);
         return status;
     }
-    *made = (ty_buffer){.group = group,
-                        .next = group->buffers,
-                        .number = number,
-                        .bytes = wish->bytes,
-                        .memory = wish->memory,
-                        .is_storage = wish->is_storage,
-                        .stock = {.number = number,
-                                  .at = shared.pieces[group->site.rank].host,
-                                  .bytes = wish->bytes},
-                        .shared = shared};
-    if (made->is_storage && made->stock.at)
-        ty_shelf_put(&group->shelf, &made->stock);
-    *buffer = group->buffers = made;
+    if (made) {
+        *made = (ty_buffer){.group = group,
+                            .next = group->buffers,
+                            .number = number,
+                            .bytes = wish->bytes,
+                            .memory = wish->memory,
+                            .is_storage = wish->is_storage,
+                            .shared = shared};
+        *buffer = group->buffers = made;
+    }
+    if (*buffer && wish->is_storage)
+        offer_rows(group, *buffer);
     return TY_OK;
 }
 
@@ -147,6 +164,11 @@ ty_status ty_buffers_renew(ty_group *group)
 {
     const ty_buffer_state unread = {0};
     ty_status status = TY_OK;
+    for (ty_buffer *buffer = group->buffers, *next; buffer; buffer = next) {
+        next = buffer->next;
+        if (buffer->lingers)
+            ty_buffer_free(buffer);
+    }
     for (ty_buffer *buffer = group->buffers; buffer && status == TY_OK; buffer = buffer->next) {
         status = ty_share_drop_excluded(group, &buffer->shared, sizeof unread);
         if (status == TY_OK)

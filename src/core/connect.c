@@ -214,6 +214,11 @@ ty_status ty_connect(ty_group *group)
     return status;
 }
 
+ty_courier *ty_courier_of(const ty_group *group)
+{
+    return group->network ? group->network->courier : NULL;
+}
+
 uint64_t ty_network_rows(const ty_group *group, int kind)
 {
     const ty_network *network = group->network;

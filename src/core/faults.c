@@ -100,7 +100,9 @@ static ty_status fail_transfer(const ty_fault *fault)
                        a, b, rank);
     case TY_FAULT_NO_STORAGE:
         return ty_fail(TY_INVALID, rank,
-                       "rank %d has destroyed the storage with its part of the table", rank);
+                       "rank %d has destroyed the storage with its part of the table, or its NIC "
+                       "cannot read it",
+                       rank);
     case TY_FAULT_NO_PARTNER:
         return ty_fail(TY_INVALID, rank, "rank %d is excluded, and so is no partner", rank);
     default: return ty_fail(TY_SYSTEM, -1, "the device reported unknown fault %d", fault->code);

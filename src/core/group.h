@@ -69,7 +69,8 @@ struct ty_buffer {
     uint64_t bytes;  /* as asked for */
     int32_t memory;  /* TY_MEMORY_* */
     bool is_storage;
-    ty_stock stock; /* of a storage in the host's memory */
+    ty_stock stock; /* of a storage */
+    bool lingers;   /* destroyed, but the NIC may still be reading it */
     bool unclaimed; /* made for a newcomer, which has yet to ask for it */
     ty_shared shared;
 };
@@ -235,6 +236,8 @@ ty_status ty_connect(ty_group *group);
  * Harmless without a network. */
 void ty_disconnect(ty_group *group);
 void ty_network_free(ty_group *group);
+/* NULL unless one is running. */
+ty_courier *ty_courier_of(const ty_group *group);
 uint64_t ty_network_rows(const ty_group *group, int kind);
 
 /* ---- group.c ---- */

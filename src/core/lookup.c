@@ -68,10 +68,11 @@ ty_status ty_lookup(ty_storage *storage, const ty_lookup_input *input,
     TY_TRY(ty_check_given("storage", storage));
     TY_TRY(ty_errand_begin(&errand, storage->buffer.group, storage, TY_KIND_LOOKUP, stream));
     TY_TRY(ty_errand_check_use(&errand, TY_USE_LOOKUPS));
-    if (ty_route(&errand.group->site) && storage->buffer.memory != TY_MEMORY_HOST)
+    if (ty_route(&errand.group->site) && storage->buffer.memory != TY_MEMORY_HOST &&
+        !ty_storage_is_enrolled(storage))
         return ty_fail(TY_UNAVAILABLE, -1,
-                       "other islands cannot read a table in a GPU's memory without a call by its "
-                       "owner; create the storage with TY_MEMORY_HOST");
+                       "other islands cannot read this table, because the NIC does not reach it in "
+                       "the GPU's memory; create the storage with TY_MEMORY_HOST");
     TY_TRY(ty_read_struct("input", input, &in, sizeof in));
     TY_TRY(ty_read_struct("output", output, &out, sizeof out));
     TY_TRY(ty_errand_set_budget(&errand, "input.sms", in.sms));

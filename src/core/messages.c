@@ -56,6 +56,8 @@ ty_status ty_receive(ty_group *group, const ty_message *message, void *stream)
     ty_errand errand;
     TY_TRY(begin(&errand, group, TY_KIND_RECEIVE, stream));
     TY_TRY(read_message(&errand, "message", message, &errand.job.transfer.messages.in));
+    if (!group->backend->synchronous)
+        TY_TRY(ty_errand_step(&errand, TY_STEP_EXPECT));
     return ty_errand_finish(&errand, TY_STEP_PASS);
 }
 

@@ -154,7 +154,10 @@ static bool has_far_pipe(const ty_group *group, int32_t rank, int kind)
 
 uint64_t ty_pipes_landings(const ty_group *group)
 {
-    uint64_t landings = 0;
+    /* From a GPU's table, each row may be a write. */
+    bool by_row = group->options.device == TY_DEVICE_CUDA && group->options.uses & TY_USE_LOOKUPS;
+    uint64_t landings =
+        by_row ? TY_ASK_ROWS * (uint64_t)TY_MAX(TY_GPU_ASKS, group->options.ranks) : 0;
     for (int32_t rank = 0; rank < group->options.ranks; rank++)
         for (int kind = 0; kind < TY_PIPES; kind++)
             if (has_far_pipe(group, rank, kind))

@@ -22,6 +22,12 @@ ty_status ty_storage_locate(const ty_storage *storage, const char *name, const v
                      name, bytes, data, size, (const void *)start);
 }
 
+bool ty_storage_is_enrolled(const ty_storage *storage)
+{
+    const ty_courier *courier = ty_courier_of(storage->buffer.group);
+    return courier && ty_courier_holds(courier, storage->buffer.number);
+}
+
 static ty_status read_alias(const ty_group *group, const ty_storage_options *options,
                             ty_buffer_wish *wish)
 {
@@ -43,6 +49,9 @@ static ty_status choose_memory(const ty_group *group, int32_t wanted, int32_t *m
         return ty_fail(TY_UNAVAILABLE, -1,
                        "options.memory is %d, which this device lacks; leave it 0", wanted);
     *memory = !wanted || wanted == group->info.window_memory ? group->memory : wanted;
+    if (*memory == TY_MEMORY_DEVICE && group->options.uses & TY_USE_LOOKUPS &&
+        group->info.network_memory == TY_MEMORY_DEVICE)
+        *memory = TY_MEMORY_REACHABLE;
     return TY_OK;
 }
 
@@ -124,8 +133,14 @@ ty_status ty_storage_create(ty_group *group, const ty_storage_options *options,
     return TY_OK;
 }
 
+/* A write cannot be called back, so memory that the NIC reads lasts as long as the courier. */
 void ty_storage_destroy(ty_storage *storage)
 {
-    if (storage)
-        ty_buffer_free(&storage->buffer);
+    if (!storage)
+        return;
+    ty_buffer *buffer = &storage->buffer;
+    ty_shelf_take(&buffer->group->shelf, &buffer->stock);
+    buffer->lingers = ty_storage_is_enrolled(storage);
+    if (!buffer->lingers)
+        ty_buffer_free(buffer);
 }

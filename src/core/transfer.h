@@ -18,6 +18,9 @@ struct ty_storage {
 ty_status ty_storage_locate(const ty_storage *storage, const char *name, const void *data,
                             uint64_t bytes, uint64_t *offset);
 
+/* Whether it lies in a GPU's memory, and the NIC can read it there. */
+bool ty_storage_is_enrolled(const ty_storage *storage);
+
 /* ---- transfer.c ---- */
 
 /* A transfer that the host is issuing. */

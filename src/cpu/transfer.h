@@ -5,7 +5,7 @@
 #include "cpu/round.h"
 #include "protocol/transfer.h"
 
-/* Any step but TY_STEP_COPY. */
+/* Any step but TY_STEP_EXPECT and TY_STEP_COPY. */
 void ty_cpu_transfer(ty_cpu *cpu, ty_transfer_step step, const ty_transfer_job *job);
 
 void ty_cpu_sum_shard(const ty_cpu_lane *lane, const ty_transfer *transfer);

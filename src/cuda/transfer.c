@@ -7,7 +7,6 @@
 /* Far pipes' signals lie in the host's memory, where few warps can poll without queueing. This many
  * blocks keep a NIC busy. */
 #define FAR_BLOCKS 8
-#define FAR_ASKERS 256
 
 #define COPY_GRAIN 8192U   /* without the bulk engine; with it, a stage */
 #define LOOKUP_GRAIN 8192U /* the bytes of the rows that a warp takes on at once */
@@ -45,7 +44,7 @@ static int32_t shape_lookup(const ty_gpu *gpu, ty_chore *chore, int32_t budget)
     int32_t blocks = ty_route(&chore->task.site)
                          ? budget
                          : blocks_for(ty_div_up(job->count, chore->grain), budget);
-    int32_t most = TY_MIN(FAR_ASKERS / chore->task.site.map.ranks, blocks * gpu->warps);
+    int32_t most = TY_MIN(TY_GPU_ASKS / chore->task.site.map.ranks, blocks * gpu->warps);
     for (chore->helpers = 1; 2 * chore->helpers <= most;)
         chore->helpers *= 2;
     return blocks;
@@ -89,6 +88,7 @@ static shape shape_of(const ty_gpu *gpu, ty_transfer_step step, ty_chore *chore)
     switch (step) {
     case TY_STEP_OPEN: return (shape){1, TY_MIN(round->site.map.ranks, gpu->warps), 0};
     case TY_STEP_MEET:
+    case TY_STEP_EXPECT:
     case TY_STEP_CLOSE: return (shape){1, 1, 0};
     case TY_STEP_PASS: return (shape){shape_messages(chore, budget), gpu->warps, stage};
     case TY_STEP_LOOKUP:

@@ -27,6 +27,7 @@ static_assert(sizeof(ty_chore) <= 4096, "a kernel's argument has no more");
     X(tokenyard_push, ty_chore)                                                                    \
     X(tokenyard_add, ty_chore)                                                                     \
     X(tokenyard_close, ty_chore)                                                                   \
+    X(tokenyard_expect, ty_chore)                                                                  \
     X(tokenyard_pass, ty_chore)                                                                    \
     X(tokenyard_lookup, ty_chore)
 

@@ -8,8 +8,8 @@
 
 #include "protocol/base.h"
 
-#define TY_MOST_PIECES 4  /* in a write, on any transport */
-#define TY_MOST_REGIONS 8 /* of a transport */
+#define TY_MOST_PIECES 4   /* in a write, on any transport */
+#define TY_MOST_REGIONS 32 /* of a transport */
 
 typedef struct ty_address {
     uint8_t bytes[64];

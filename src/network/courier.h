@@ -66,6 +66,11 @@ void ty_courier_hand_back(ty_courier *courier, bool at_once);
 /* Whether some rank may be waiting for its next turn. Only for whoever takes the turns. */
 bool ty_courier_is_needed(const ty_courier *courier);
 
+/* Lets the NIC read a storage in a GPU's memory, if it can. That memory must then outlast the
+ * courier. For the rank's own thread, like the second, which tells whether it has worked. */
+void ty_courier_enrol(ty_courier *courier, const ty_stock *stock);
+bool ty_courier_holds(const ty_courier *courier, uint32_t storage);
+
 /* An eventfd that wakes the courier. */
 int ty_courier_bell(const ty_courier *courier);
 

@@ -28,11 +28,12 @@ static inline uint64_t ty_haul_landings(uint32_t slots)
     return slots + TY_MIN(slots, TY_RUNS * TY_RUN_CHUNKS) + 3 * TY_RUNS;
 }
 
-/* A storage in the host's memory. */
+/* A storage that far ranks may look rows up in. */
 typedef struct ty_stock {
     struct ty_stock *next;
     uint32_t number;
-    const uint8_t *at;
+    bool on_gpu;
+    uint8_t *at;
     uint64_t bytes;
 } ty_stock;
 

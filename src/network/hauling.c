@@ -21,38 +21,52 @@ static const ty_label *next_label(const ty_pipe *out)
     return tag == ty_pipe_tag(out->next) ? label : NULL;
 }
 
-static void ship_chunk(ty_courier *courier, ty_spot to, int kind, uint64_t bytes)
+bool ty_open_run(ty_far_rank *rank, int kind, ty_spot *to)
 {
-    ty_haul *haul = &to.rank->conduits[kind].haul;
-    const ty_region *region = &courier->regions[ty_is_cargo(kind) ? TY_CARGO : TY_ERRANDS];
+    const ty_conduit *conduit = &rank->conduits[kind];
+    *to = spot_of(rank, kind, conduit->runs_sent % TY_RUNS);
+    return conduit->runs_sent - conduit->receipts < TY_RUNS;
+}
+
+void ty_ship_chunk(ty_courier *courier, ty_spot to, uint64_t bytes)
+{
+    ty_haul *haul = &ty_conduit_at(to)->haul;
+    bool is_cargo = ty_is_cargo(to.lane - TY_FIRST_PIPE_LANE);
+    const ty_region *region = &courier->regions[is_cargo ? TY_CARGO : TY_ERRANDS];
     const uint8_t *slot = ty_slot_at(&haul->out, ty_slot_of(&haul->out, haul->out.next++));
     ty_send_piece(courier, to, TY_STAMP_CARGO,
                   (ty_piece){.from = region,
-                             .to = ty_is_cargo(kind) ? &to.rank->cargo : &to.rank->errands,
+                             .to = is_cargo ? &to.rank->cargo : &to.rank->errands,
                              .from_offset = (uint64_t)(slot - region->at),
                              .to_offset = haul->there + (uint64_t)(slot - haul->out.ring),
                              .bytes = bytes});
 }
 
+void ty_close_run(ty_courier *courier, ty_spot to, ty_head head)
+{
+    head.writes = ty_cell_at(to)->written + 1;
+    memcpy(ty_folder_with(courier, TY_FOLDERS_OUT, to.rank) + ty_head_at(courier, to), &head,
+           sizeof head);
+    ty_send_from_folder(courier, to, TY_STAMP_HEAD, ty_head_at(courier, to), sizeof head);
+    ty_seal(to.rank);
+    ty_cell_at(to)->written = 0;
+    ty_conduit_at(to)->runs_sent++;
+}
+
 /* The chunks of a run have the same `total`, which is its head's tag. */
 static bool ship_run(ty_courier *courier, ty_far_rank *rank, int kind)
 {
-    ty_conduit *conduit = &rank->conduits[kind];
-    const ty_label *label = next_label(&conduit->haul.out);
-    if (!label || conduit->runs_sent - conduit->receipts == TY_RUNS)
+    const ty_pipe *out = &rank->conduits[kind].haul.out;
+    const ty_label *label = next_label(out);
+    ty_spot to;
+    if (!label || !ty_open_run(rank, kind, &to))
         return false;
-    ty_spot to = spot_of(rank, kind, conduit->runs_sent++ % TY_RUNS);
     ty_head head = {.tag = label->total};
     for (; label && label->total == head.tag && head.items < TY_RUN_CHUNKS; head.items++) {
-        ship_chunk(courier, to, kind, label->bytes);
-        label = next_label(&conduit->haul.out);
+        ty_ship_chunk(courier, to, label->bytes);
+        label = next_label(out);
     }
-    head.writes = ty_cell_at(to)->written + 1;
-    memcpy(ty_folder_with(courier, TY_FOLDERS_OUT, rank) + ty_head_at(courier, to), &head,
-           sizeof head);
-    ty_send_from_folder(courier, to, TY_STAMP_HEAD, ty_head_at(courier, to), sizeof head);
-    ty_seal(rank);
-    ty_cell_at(to)->written = 0;
+    ty_close_run(courier, to, head);
     return true;
 }
 

@@ -54,7 +54,6 @@ typedef struct ty_far_rank {
     int32_t link;        /* this rank's number there */
     ty_key folders, dock, landing, cargo, errands;
     ty_conduit *conduits; /* [TY_PIPES], or NULL */
-    uint64_t answered;    /* of its asks */
     ty_track *tracks;     /* [lanes] */
     int32_t token;        /* the last one listed for it */
 
@@ -94,7 +93,15 @@ enum {
     TY_ERRANDS,
     TY_REGIONS
 };
-static_assert(TY_REGIONS <= TY_MOST_REGIONS, "a transport takes them all");
+
+#define TY_GPU_TABLES 16
+static_assert(TY_REGIONS + TY_GPU_TABLES <= TY_MOST_REGIONS, "a transport takes them all");
+
+/* A storage in a GPU's memory that the NIC can read. */
+typedef struct ty_table {
+    uint32_t storage; /* its number */
+    ty_region region;
+} ty_table;
 
 struct ty_courier {
     ty_courier_setup setup;
@@ -103,6 +110,8 @@ struct ty_courier {
     ty_ranks behind;
     ty_transport *transport;
     ty_region regions[TY_REGIONS];
+    ty_table tables[TY_GPU_TABLES];
+    int32_t num_tables;
     uint8_t *folders; /* those that come in, then those that go out */
     uint64_t secret, secret_mask;
 
@@ -242,6 +251,12 @@ bool ty_tend_pipes(ty_courier *courier);
 bool ty_answer_asks(ty_courier *courier, ty_far_rank *rank);
 /* Whether all that the device has sent is with its readers, as far as those are left. */
 bool ty_pipes_are_delivered(ty_courier *courier);
+
+/* A run is opened, unless too many are without a receipt; then it takes the pipe's next chunks,
+ * each with its first `bytes`; then it is closed, unless it is empty. */
+bool ty_open_run(ty_far_rank *rank, int kind, ty_spot *to);
+void ty_ship_chunk(ty_courier *courier, ty_spot to, uint64_t bytes);
+void ty_close_run(ty_courier *courier, ty_spot to, ty_head head);
 
 /* Each is false if what has come makes no sense. */
 bool ty_read_runs(const ty_courier *courier, ty_spot from);

@@ -19,7 +19,7 @@ enum { TY_PIPE_SHARDS, TY_PIPE_ASKS, TY_PIPE_ANSWERS, TY_PIPE_MESSAGES, TY_PIPES
 
 typedef struct ty_label {
     uint64_t tag;   /* released after the rest */
-    uint64_t total; /* a message's bytes; in an answer, zero if the storage is gone */
+    uint64_t total; /* a message's bytes; in an answer, zero if it was refused */
     uint64_t bytes; /* of this chunk, for the writer's courier */
 } ty_label;
 
@@ -70,6 +70,7 @@ TY_INLINE uint32_t ty_piece_bytes(uint64_t total, uint32_t grain, uint64_t index
 /* ---- Lookups between islands. The owner's courier answers ask n with chunk n ---- */
 
 #define TY_ASK_ROWS 254
+#define TY_GPU_ASKS 256 /* that a GPU has unanswered, or one for each rank if those are more */
 
 typedef struct ty_ask {
     uint32_t storage; /* its number */

@@ -161,12 +161,6 @@ CASE(transfers_lookup_arguments, .ranks = {2})
     query_call(&q, t->streams[0]);
     test_settle(t);
     query_check(&q, 0);
-    if (t->islands > 1 && test_info(t).window_memory == TY_MEMORY_DEVICE) {
-        store on_gpu = store_create(t, 6800, TY_MEMORY_DEVICE);
-        test_note(t, ty_lookup(on_gpu.storage, &q.input, &q.output, t->streams[0]));
-        EXPECT(t, TY_UNAVAILABLE, ANY_RANK, "TY_MEMORY_HOST");
-        store_forget(&on_gpu);
-    }
     query_destroy(&q);
     store_forget(&s);
 }

@@ -112,7 +112,7 @@ CASE(transfers_gather_from_outside, .traits = CONCURRENT)
 CASE(transfers_collectives_back_to_back, .traits = CONCURRENT)
 {
     enum { BYTES = 65536, ROUNDS = 12 };
-    OPEN(t, .uses = TY_USE_COLLECTIVES);
+    OPEN(t, .uses = TY_USE_COLLECTIVES, .hooks.rounds_before = UINT64_MAX - 3);
     store s = store_create(t, BYTES, 0), rounds[ROUNDS];
     muster musters[ROUNDS];
     uint8_t *kept = t->device->allocate((size_t)ROUNDS * BYTES);
@@ -138,6 +138,41 @@ CASE(transfers_collectives_back_to_back, .traits = CONCURRENT)
     }
     t->device->release(kept);
     store_forget(&s);
+}
+
+/* Only the storage's last bytes are looked at. */
+CASE(transfers_past_32_bits, .ranks = {2}, .traits = CONCURRENT | SLOW)
+{
+    const uint64_t half = (1ULL << 31) + 4096;
+    OPEN(t, .uses = TY_USE_COLLECTIVES | TY_USE_LOOKUPS);
+    ty_storage *storage = NULL;
+    void *memory = NULL;
+    OK(ty_storage_create(
+        t->group,
+        &TY_INIT(ty_storage_options, .bytes = 2 * half, .memory = test_info(t).network_memory),
+        &storage, &memory));
+    float value = (float)t->rank + 1.5F, *last = (float *)memory + half / 2 - 1;
+    int64_t index = (int64_t)(half / 2) * (2 - t->rank) - 1;
+    test_array indices = test_array_create(t, sizeof index, 0, 0, true),
+               row = test_array_create(t, sizeof value, 0, 0, false);
+    memcpy(indices.host, &index, sizeof index);
+    test_array_upload(t, &indices);
+    t->device->copy(last, &value, sizeof value, t->streams[0]);
+    test_begin(t);
+    ty_bucket all = {memory, 2 * half, NULL};
+    OK(ty_all_reduce(storage,
+                     &TY_INIT(ty_collective, .dtype = TY_FP32, .num_buckets = 1, .buckets = &all),
+                     t->streams[0]));
+    OK(ty_barrier(t->group, t->streams[0]));
+    OK(ty_lookup(storage,
+                 &TY_INIT(ty_lookup_input, .id_type = TY_IDS_INT64, .row_bytes = 4, .table = memory,
+                          .table_rows = (int64_t)half / 2, .num_tokens = 1, .indices = indices.at),
+                 &TY_INIT(ty_lookup_output, .rows = row.at), t->streams[0]));
+    test_settle(t);
+    test_array_download(t, &row);
+    REQUIRE(*(float *)row.host == 4);
+    test_array_destroy(t, &row);
+    test_array_destroy(t, &indices);
 }
 
 /* A collective takes a lane as a dispatch does, and the ledger does not count it. */

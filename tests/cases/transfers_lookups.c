@@ -4,7 +4,7 @@
 
 static store open_table(test *t, size_t bytes, int32_t memory)
 {
-    store s = store_create(t, bytes, t->islands > 1 ? TY_MEMORY_HOST : memory);
+    store s = store_create(t, bytes, memory ? memory : test_info(t).network_memory);
     store_fill(&s, TY_BYTES);
     return s;
 }
@@ -134,4 +134,22 @@ CASE(transfers_lookup_in_a_destroyed_storage, .ranks = {2})
     look_up(&other, SHAPE(.row_bytes = 64, .num_tokens = 50), 0, false);
     store_forget(&other);
     store_forget(&s);
+}
+
+/* As many as the NIC takes: none, or 16. */
+CASE(transfers_lookups_between_gpus, .ranks = {2}, .traits = CUDA_ONLY | NETWORK)
+{
+    t->network.islands = 2;
+    OPEN(t, .uses = TY_USE_LOOKUPS);
+    int32_t served = test_info(t).network_memory == TY_MEMORY_DEVICE ? 16 : 0;
+    for (int32_t i = 0; i <= served; i++) {
+        store s = open_table(t, 6400, TY_MEMORY_DEVICE);
+        if (i < served) {
+            look_up(&s, SHAPE(.row_bytes = 24, .num_tokens = 700), 0, false);
+        } else {
+            test_note(t, ty_lookup(s.storage, NULL, NULL, t->streams[0]));
+            EXPECT(t, TY_UNAVAILABLE, ANY_RANK, "NIC TY_MEMORY_HOST");
+        }
+        store_forget(&s);
+    }
 }

@@ -203,7 +203,7 @@ static void prepare(programme *p, test *t)
 {
     OPEN(t, .uses = ALL_USES, .message_bytes = ROOM);
     *p = (programme){.t = t, .spares = store_create(t, 30000, 0)};
-    p->table = store_create(t, 30000, TY_MEMORY_HOST);
+    p->table = store_create(t, 30000, test_info(t).network_memory);
     for (int kind = 0; kind < COLLECTIVES; kind++) {
         p->stores[kind] = store_create(t, 150000, 0);
         store_fill(&p->stores[kind], TY_BF16);

@@ -32,6 +32,7 @@ typedef struct game {
     host host; /* first, so that the transport leads here */
     const uint8_t *input, *end;
     int32_t liar;
+    uint64_t served; /* the last answer was */
     ty_posting (*post)(ty_transport *transport, ty_write *write);
     ty_haul hauls[RANKS][TY_PIPES];
     signals signals[RANKS][TY_PIPES][2];
@@ -57,7 +58,13 @@ static ty_posting watch_write(ty_transport *transport, ty_write *write)
     const ty_piece *piece = write->pieces;
     const uint8_t *from = piece->from->at + piece->from_offset;
     int kind = stamp.lane - TY_FIRST_PIPE_LANE;
-    if (kind >= 0 && stamp.what == TY_STAMP_CARGO) {
+    if (piece->from->at ==
+        table) { /* play the NIC, into the ring where the host would have packed */
+        uint64_t at = piece->to_offset - g->hauls[write->peer][TY_PIPE_ANSWERS].there;
+        REQUIRE(kind == TY_PIPE_ANSWERS && at + piece->bytes <= sizeof **errands.answers);
+        REQUIRE(!memchr(from, SECRET_BYTE, piece->bytes));
+        memcpy((uint8_t *)errands.answers[write->peer][1] + at, from, piece->bytes);
+    } else if (kind >= 0 && stamp.what == TY_STAMP_CARGO) {
         const ty_haul *haul = &g->hauls[write->peer][kind];
         uint64_t at = (uint64_t)(from - haul->out.ring);
         REQUIRE(at + piece->bytes <= (uint64_t)SLOTS * haul->out.chunk_bytes);
@@ -67,6 +74,8 @@ static ty_posting watch_write(ty_transport *transport, ty_write *write)
     if (kind >= 0 && stamp.what == TY_STAMP_HEAD) {
         g->counts[write->peer][kind].shipped += (uint64_t)((const ty_head *)from)->items;
         g->counts[write->peer][kind].heads++;
+        if (kind == TY_PIPE_ANSWERS)
+            g->served = ((const ty_head *)from)->tag;
     }
     return g->post(transport, write);
 }
@@ -156,7 +165,7 @@ static void ask_for_rows(game *g, int32_t rank)
     if (rank == g->liar)
         return;
     REQUIRE(g->counts[rank][TY_PIPE_ANSWERS].shipped == number + 1);
-    REQUIRE(g->hauls[rank][TY_PIPE_ANSWERS].out.labels[number % SLOTS].total == exists);
+    REQUIRE(g->served == exists);
     const uint8_t *answer = errands.answers[rank][1][number % SLOTS];
     for (uint32_t row = 0; exists && row < ask->rows; row++, answer += ty_answer_pitch(ask->bytes))
         REQUIRE(memcmp(answer, table + ask->offsets[row], ask->bytes) == 0);
@@ -234,7 +243,10 @@ static void start(game *g, ty_shelf *shelf)
                               .errands_bytes = sizeof errands,
                               .shelf = shelf};
     int32_t route = TY_ROUTE_DIRECT + choose(g, 2);
-    host_open_with(&g->host, route, choose(g, 2), 0, pipes);
+    shelf->first->on_gpu = choose(g, 2);
+    host_open_with(&g->host, route, shelf->first->on_gpu, 0, pipes);
+    if (shelf->first->on_gpu)
+        ty_courier_enrol(g->host.courier, shelf->first);
     g->post = g->host.transport.post;
     g->host.transport.post = watch_write;
     host_settle(&g->host);
@@ -244,7 +256,7 @@ static void start(game *g, ty_shelf *shelf)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static game g;
-    static ty_stock stock = {NULL, STORAGE, memory + MARGIN, TABLE_BYTES};
+    static ty_stock stock = {NULL, STORAGE, false, memory + MARGIN, TABLE_BYTES};
     static ty_shelf shelf = {PTHREAD_MUTEX_INITIALIZER, &stock};
     if (!memory[0]) {
         memset(memory, SECRET_BYTE, sizeof memory);

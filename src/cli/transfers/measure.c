@@ -180,7 +180,7 @@ static uint64_t count_wrong(runner *r, const cli_transfer *transfer)
     return wrong;
 }
 
-/* Between islands a table has to lie in the host's memory, which is all that a CPU has. */
+/* Over loopback a table has to lie in the host's memory, which is all that a CPU has. */
 static bool is_wanted(const cli_transfer_options *o, const cli_transfer *transfer)
 {
     bool on_gpu = o->device == TY_DEVICE_CUDA;

@@ -145,6 +145,15 @@ KERNEL tokenyard_add(ARGUMENT ty_chore argument)
         add_gradients(&argument);
 }
 
+/* A pipeline's stage may wait long for its input, and other work can have the SMs meanwhile. */
+KERNEL tokenyard_expect(ARGUMENT ty_chore argument)
+{
+    const ty_chore *c = &argument;
+    const ty_pipe *in = begin_chore(c, false) ? message_pipe(c, false) : NULL;
+    if (in)
+        await_for_warp(c, label_signal(c, c->transfer.messages.in.partner, in, 0));
+}
+
 KERNEL tokenyard_pass(ARGUMENT ty_chore argument)
 {
     const ty_chore *c = &argument;
