@@ -13,6 +13,7 @@ import tokenyard
 from contract import FP8, same, up
 from test_messages import noise
 from test_storage import summed
+from test_streams import capture
 
 ISLANDS = pytest.mark.parametrize("island", [None, 2], ids=["one island", "two"])
 OPTIONS = {"num_gpu_timeout_secs": 20, "explicitly_destroy": True}
@@ -339,3 +340,43 @@ def redundant_experts(world):
 @ISLANDS
 def test_redundant_experts(run_on_default, island):
     run_on_default(redundant_experts, island=island)
+
+
+# ---- CUDA graphs ----
+
+
+def graphed(world):
+    group, me, size = world.process_group, world.rank, world.size
+    pipes, sums = (
+        deep_ep.PPBuffer(group, 256, 1, **OPTIONS),
+        deep_ep.BucketBuffer(group, 256, **OPTIONS),
+    )
+    engram, table = deep_ep.EngramBuffer(group, **OPTIONS), Table(world, 20, 0)
+    engram.set_config([20], 36, 1, 1)
+    engram.write([table.own])
+    x, passed = torch.zeros(2, 64, device=world.device)
+    indices = torch.zeros((1, 1, 1), dtype=torch.int32, device=world.device)
+
+    def step():
+        (hook,) = engram.fetch(indices)
+        pipes.send(x, (me + 1) % size)
+        pipes.recv(passed, (me - 1) % size)
+        with sums.session():
+            return sums.all_reduce(x).wait(), hook()
+
+    graph, (total, row) = capture(world, step)
+    for turn in range(3):
+        parts = [floats(turn + rank, 64) for rank in range(size)]
+        x.copy_(parts[me])
+        indices.fill_(25 * turn + me)
+        graph.replay()
+        same(passed, parts[me - 1])
+        same(total, summed(parts))
+        same(row[0], table.data[25 * turn + me])
+    world.barrier()
+    for buffer in (pipes, sums, engram):
+        buffer.destroy()
+
+
+def test_in_a_graph(run_on_gpu):
+    run_on_gpu(graphed, size=4)
