@@ -17,8 +17,6 @@ typedef struct ty_hooks {
     bool drives;            /* a CPU takes its courier's turns, however many cores there are */
     uint64_t shuffle;       /* seeds the transport that delays and shuffles writes */
     bool shuffle_as_gpu;    /* and lets it reach an emulated GPU's memory */
-    int32_t grain;          /* the bytes that a warp takes on at once in a transfer */
-    uint32_t passing;
 } ty_hooks;
 
 ty_status ty_group_create_hooked(const ty_group_options *options, const ty_hooks *hooks,

@@ -136,8 +136,6 @@ static ty_status set_up(ty_gpu *gpu, const ty_group_options *options, const ty_h
     TY_TRY(TY_CU(gpu, cuEventCreate(&gpu->captured.event, CU_EVENT_DISABLE_TIMING), doing));
     gpu->take_turns = hooks->take_turns;
     gpu->path = hooks->path;
-    gpu->grain = hooks->grain;
-    gpu->passing = hooks->passing;
     return TY_OK;
 }
 

@@ -35,8 +35,6 @@ typedef struct ty_gpu {
     bool one_island;             /* they leave out the network */
     bool take_turns;
     const char *path; /* hooks */
-    int32_t grain;
-    uint32_t passing;
 } ty_gpu;
 
 #define TY_CU(gpu, call, doing) ty_driver_check((gpu)->cu->call, doing)

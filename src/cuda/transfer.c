@@ -39,8 +39,7 @@ static int32_t shape_lookup(const ty_gpu *gpu, ty_chore *chore, int32_t budget)
 {
     const ty_lookup_job *job = &chore->transfer.lookup;
     uint32_t fair = ty_div_up(job->count, (uint32_t)(budget * gpu->warps));
-    uint32_t bytes = gpu->grain ? (uint32_t)gpu->grain : LOOKUP_GRAIN;
-    chore->grain = TY_MAX(1, TY_MIN(TY_MIN(32, fair), bytes / job->row_bytes));
+    chore->grain = TY_MAX(1, TY_MIN(TY_MIN(32, fair), LOOKUP_GRAIN / job->row_bytes));
     int32_t blocks = ty_route(&chore->task.site)
                          ? budget
                          : blocks_for(ty_div_up(job->count, chore->grain), budget);
@@ -58,14 +57,11 @@ static int32_t shape_messages(const ty_chore *chore, int32_t budget)
 }
 
 /* For the steps that move a round's bytes. */
-static int32_t shape_round(const ty_gpu *gpu, ty_transfer_step step, ty_chore *chore,
-                           int32_t budget)
+static int32_t shape_round(ty_transfer_step step, ty_chore *chore, int32_t budget)
 {
     const ty_transfer *transfer = &chore->transfer;
     bool sums = step == TY_STEP_SUM || step == TY_STEP_ADD;
-    chore->grain = gpu->grain ? (uint32_t)gpu->grain
-                   : sums     ? TY_TILE_BYTES
-                              : copy_grain(&chore->task.launch);
+    chore->grain = sums ? TY_TILE_BYTES : copy_grain(&chore->task.launch);
     if (step == TY_STEP_PUSH || step == TY_STEP_ADD)
         return budget;
     if (step != TY_STEP_PULL && ty_route(&chore->task.site)) {
@@ -95,7 +91,7 @@ static shape shape_of(const ty_gpu *gpu, ty_transfer_step step, ty_chore *chore)
         launch->stage_bytes = TY_ASK_ROWS * sizeof(uint32_t);
         return (shape){shape_lookup(gpu, chore, budget), gpu->warps,
                        ty_route(&round->site) ? launch->stage_bytes : 0};
-    default: return (shape){shape_round(gpu, step, chore, budget), gpu->warps, stage};
+    default: return (shape){shape_round(step, chore, budget), gpu->warps, stage};
     }
 }
 
@@ -109,8 +105,7 @@ ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_tr
                                    stream),
                      "copying a shard");
     ty_chore chore = {.task = {.launch = gpu->launch, .round = job->round},
-                      .transfer = job->transfer,
-                      .passing = gpu->passing};
+                      .transfer = job->transfer};
     shape s = shape_of(gpu, step, &chore);
     CUlaunchConfig config = {.gridDimX = (unsigned)s.blocks,
                              .gridDimY = 1,

@@ -12,7 +12,6 @@ typedef struct ty_chore {
     ty_transfer transfer;
     uint32_t grain;  /* what a warp takes on at once: bytes, or in a lookup rows */
     int32_t helpers; /* warps that ask one far rank for rows, a power of two */
-    uint32_t passing;
 } ty_chore;
 
 static_assert(sizeof(ty_chore) <= 4096, "a kernel's argument has no more");

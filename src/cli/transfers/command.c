@@ -37,7 +37,7 @@ static void print_help(void)
 static bool parse(int argc, char **argv, cli_transfer_options *o, bool *help)
 {
     const char *stray = NULL;
-    int32_t megabytes = 64, room = 8, passing = 0;
+    int32_t megabytes = 64, room = 8;
     *o = (cli_transfer_options){.device = CLI_UNSET, .hosts = 1, .row_bytes = 512};
     const cli_flag flags[] = {
         {"ranks", .number = &o->ranks, 2, TY_MAX_RANKS},
@@ -53,15 +53,11 @@ static bool parse(int argc, char **argv, cli_transfer_options *o, bool *help)
         {"iterations", .number = &o->iterations, 1, 1000000},
         {"json", .on = &o->json},
         {"help", .on = help},
-        /* For tuning the library, so --help leaves it out and it may change. */
-        {"grain", .number = &o->hooks.grain, 128, 1 << 20},
-        {"passing", .number = &passing, 0, 3},
     };
     if (!cli_flags_parse(argc, argv, flags, CLI_COUNT(flags), &stray))
         return false;
     o->bytes = (uint64_t)megabytes << 20;
     o->room = (uint64_t)room << 20;
-    o->hooks.passing = (uint32_t)passing;
     bool known = !o->only;
     for (int which = 0; which < CLI_TRANSFERS && !known; which++)
         known = strcmp(o->only, cli_transfer_list[which].name) == 0;

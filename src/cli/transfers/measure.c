@@ -7,6 +7,7 @@
 #include "cli/transfers/transfers.h"
 
 #define MAP_BYTES (64U << 10) /* enough for any map of replicas */
+#define QUEUEING_NS 1500000   /* a head start for the host, whose launches are not to be timed */
 
 /* Shared by the ranks and their parent, even as processes. */
 typedef struct session {
@@ -135,6 +136,8 @@ static double run_once(runner *r, const cli_transfer *transfer)
     cli_porter *p = &r->porter;
     take(p, transfer->before);
     settle(p);
+    if (p->device->kind == TY_DEVICE_CUDA)
+        cli_gpu_hold(&r->flush.reader, QUEUEING_NS, p->stream);
     cli_flush_run(&r->flush, p->stream);
     rig_require(ty_barrier(p->group, p->stream), "barrier");
     p->device->record(r->start, p->stream);

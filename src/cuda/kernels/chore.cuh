@@ -44,14 +44,6 @@ DEVICE awaited transfer_signal(const ty_chore *c, int32_t what, int32_t peer, co
     return signal;
 }
 
-DEVICE mover start_chore_mover(const ty_chore *c)
-{
-    mover m = start_mover(&c->task);
-    m.passing_loads = c->passing & 1;
-    m.passing_stores = c->passing & 2;
-    return m;
-}
-
 /* Its stores may still be under way on return. */
 DEVICE void copy_bytes(mover *m, uint8_t *to, const uint8_t *from, uint32_t bytes)
 {

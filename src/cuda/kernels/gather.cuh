@@ -156,8 +156,7 @@ DEVICE void finish_gathering(const ty_task *task, mover *m, gathering g, int32_t
 {
     for (int32_t i = g.mine.first, stride = g.b.rows * g.mine.stride; i < g.entries; i += stride) {
         listing l = g.next;
-        if (i + stride < g.entries)
-            g.next = load_own_listing(task, &g, i + stride);
+        g.next = load_own_listing(task, &g, i + stride);
         gather_rows(task, m, g.b, g.source, l, shift, g.mine.part);
     }
 }

@@ -88,7 +88,7 @@ KERNEL tokenyard_close(ARGUMENT ty_chore argument)
 KERNEL tokenyard_sum(ARGUMENT ty_chore argument)
 {
     const ty_chore *c = &argument;
-    mover m = start_chore_mover(c);
+    mover m = start_mover(&c->task);
     if (!begin_chore(c, true))
         return;
     int32_t senders = ty_route(&c->task.site) ? warps() / 2 : 0;
@@ -102,7 +102,7 @@ KERNEL tokenyard_sum(ARGUMENT ty_chore argument)
 KERNEL tokenyard_spread(ARGUMENT ty_chore argument)
 {
     const ty_chore *c = &argument;
-    mover m = start_chore_mover(c);
+    mover m = start_mover(&c->task);
     if (!begin_chore(c, true))
         return;
     int32_t senders = warps() / 2;
@@ -117,7 +117,7 @@ KERNEL tokenyard_spread(ARGUMENT ty_chore argument)
 KERNEL tokenyard_pull(ARGUMENT ty_chore argument)
 {
     const ty_chore *c = &argument;
-    mover m = start_chore_mover(c);
+    mover m = start_mover(&c->task);
     if (begin_chore(c, true))
         pull_shards(c, &m);
     land_stores(&m);
@@ -129,7 +129,7 @@ KERNEL tokenyard_pull(ARGUMENT ty_chore argument)
 KERNEL tokenyard_push(ARGUMENT ty_chore argument)
 {
     const ty_chore *c = &argument;
-    mover m = start_chore_mover(c);
+    mover m = start_mover(&c->task);
     if (!begin_chore(c, true) || __syncthreads_or(warp() == 0 && !check_buffers(&c->task)))
         return;
     rota r = rota_of(whole_grid());
@@ -157,7 +157,7 @@ KERNEL tokenyard_expect(ARGUMENT ty_chore argument)
 KERNEL tokenyard_pass(ARGUMENT ty_chore argument)
 {
     const ty_chore *c = &argument;
-    mover m = start_chore_mover(c);
+    mover m = start_mover(&c->task);
     if (!begin_chore(c, false))
         return;
     ty_pipe *out = message_pipe(c, true), *in = message_pipe(c, false);
