@@ -1,6 +1,7 @@
 """Expert-parallel layers, and sharding for Hugging Face models. docs/nn.md is the manual."""
 
 from tokenyard.nn._layers import Experts, MoE
+from tokenyard.nn._replicas import rebalance
 from tokenyard.nn._training import average_gradients, full_state_dict, sharded_parameters
 from tokenyard.nn._transformers import shard_experts
 
@@ -9,6 +10,7 @@ __all__ = [
     "MoE",
     "average_gradients",
     "full_state_dict",
+    "rebalance",
     "shard_experts",
     "sharded_parameters",
 ]

@@ -9,17 +9,36 @@ from torch.nn import functional
 from tokenyard._arguments import Capacity
 from tokenyard._errors import ArgumentError
 from tokenyard._group import Group
+from tokenyard._placement import Placement
 from tokenyard._routed import Routed
 from tokenyard.nn._grouped import grouped_linear
 
+PLACEMENT_KEY = "placement"
+
 
 class ShardedModule(nn.Module):
-    """Dispatch, `compute`, combine. Each parameter has a slice for each of this rank's experts."""
+    """Dispatch, `compute`, combine. Each parameter has a slice for each of `local_experts`.
 
-    def __init__(self, group: Group, decode_capacity: Capacity) -> None:
+    In a group with spare experts, the layer has a `placement`, and counts each seat's tokens.
+    """
+
+    seat_loads: Tensor
+
+    def __init__(
+        self, group: Group, decode_capacity: Capacity, placement: Placement | None = None
+    ) -> None:
         super().__init__()
         self.group = group
         self.decode_capacity = decode_capacity
+        self.placement = (placement or group.placement()) if group.spare_experts else None
+        if self.placement is not None:
+            loads = torch.zeros(len(self.local_experts), dtype=torch.int64, device=group.device)
+            self.register_buffer("seat_loads", loads, persistent=False)
+
+    @property
+    def local_experts(self) -> tuple[int, ...]:
+        """The expert in each slice, or -1."""
+        return (self.placement or self.group).local_experts
 
     def compute(self, routed: Routed) -> Tensor:
         raise NotImplementedError
@@ -37,9 +56,10 @@ class ShardedModule(nn.Module):
         capacity = self.decode_capacity
         if capacity is not None and tokens.size(0) > group.max_tokens:
             capacity = None
-        routed = group.dispatch(
-            tokens, _as_matrix(topk_idx), _as_matrix(topk_weights), capacity=capacity
-        )
+        choices = _as_matrix(topk_idx), _as_matrix(topk_weights)
+        routed = group.dispatch(tokens, *choices, capacity=capacity, placement=self.placement)
+        if self.placement is not None:
+            self.seat_loads.add_(routed.counts)
         # Autocast would take an activation such as `pow` back to float32.
         with torch.autocast(x.device.type, enabled=False):
             outputs = self.compute(routed)
@@ -47,19 +67,28 @@ class ShardedModule(nn.Module):
 
     def own_slices(self, whole: Tensor) -> Tensor:
         """A copy, so that the whole can be freed."""
-        own = torch.tensor(self.group.local_experts, dtype=torch.int64, device=whole.device)
-        return whole.detach().index_select(0, own)
+        own = torch.tensor(self.local_experts, dtype=torch.int64, device=whole.device)
+        return whole.detach().index_select(0, own.clamp(min=0))
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self.placement is not None:
+            state[prefix + PLACEMENT_KEY] = torch.tensor(self.placement.experts, device="cpu")
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes the weights of all experts as readily as this rank's own."""
+        seated = self.placement is not None and prefix + PLACEMENT_KEY in state
+        if self.placement is not None and seated:
+            self.placement.set(state.pop(prefix + PLACEMENT_KEY))
+            self.seat_loads.zero_()
         for name, _ in self.named_parameters(prefix[:-1], recurse=False):
-            if name in state and state[name].shape[:1] == (self.group.num_experts,):
+            if not seated and name in state and state[name].shape[:1] == (self.group.num_experts,):
                 state[name] = self.own_slices(state[name])
         super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
-        group = self.group
-        return f"{group.num_local_experts} of {group.num_experts} experts, on rank {group.rank}"
+        held = sum(expert >= 0 for expert in self.local_experts)
+        return f"{held} of {self.group.num_experts} experts, on rank {self.group.rank}"
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
@@ -90,7 +119,7 @@ class Experts(ShardedModule):
         super().__init__(group, decode_capacity)
 
         def matrices(*shape: int) -> nn.Parameter:
-            size = (group.num_local_experts, *shape)
+            size = (len(self.local_experts), *shape)
             return nn.Parameter(torch.empty(size, dtype=dtype or group.dtype, device=group.device))
 
         self.gate_up_proj = matrices(2 * intermediate, group.hidden)
@@ -105,7 +134,7 @@ class Experts(ShardedModule):
         """
         seed = int(torch.randint(2**62, (), device="cpu"))
         generator = torch.Generator(self.down_proj.device)
-        for local, expert in enumerate(self.group.local_experts):
+        for local, expert in enumerate(self.local_experts):
             generator.manual_seed(seed + expert)
             for matrix in (self.gate_up_proj[local], self.down_proj[local]):
                 bound = matrix.size(1) ** -0.5

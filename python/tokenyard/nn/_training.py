@@ -8,17 +8,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tokenyard._errors import ArgumentError
-from tokenyard._group import Group
-from tokenyard.nn._layers import ShardedModule
+from tokenyard.nn._layers import PLACEMENT_KEY, ShardedModule
+from tokenyard.nn._replicas import Unit, sum_replicas, units_of
 
 _BUCKET_BYTES = 32 << 20
 
 
-def _shards(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, Group]]:
+def _shards(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, ShardedModule]]:
     for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, ShardedModule):
             for name, parameter in module.named_parameters(prefix, recurse=False):
-                yield name, parameter, module.group
+                yield name, parameter, module
 
 
 def sharded_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -47,7 +47,8 @@ def average_gradients(
     copies = 1 if replicas is None else dist.get_world_size(replicas)
     sharded, device = {}, next(model.parameters()).device
     shares = ranks if replicas is None else _count_shares(copies, process_group, device)
-    for name, parameter, group in _shards(model):
+    for name, parameter, layer in _shards(model):
+        group = layer.group
         survivors = group.ranks - len(group.excluded)
         most = survivors if replicas is None else group.ranks  # another group may have lost none
         if not survivors <= shares <= most:
@@ -63,7 +64,12 @@ def average_gradients(
         sharded[id(parameter)] = parameter
     replicated = [parameter for parameter in model.parameters() if id(parameter) not in sharded]
 
-    # Backward has already summed an expert's gradient over the tokens of its whole group.
+    # Backward has already summed a seat's gradient over the tokens of its whole group.
+    units = units_of(model)
+    if replicas is not None and units:
+        _check_same_seats(units, replicas, device)
+    for unit in units:
+        sum_replicas(unit)
     common = _sum_gradients(replicated, process_group, device)
     if replicas is None:
         own = [parameter.grad for parameter in sharded.values() if parameter.grad is not None]
@@ -72,9 +78,31 @@ def average_gradients(
     for gradient in common + own:
         gradient /= ranks
 
+    own = _without_repeats(own, units)
     squares = _sum_of_squares(own, device) / copies + _sum_of_squares(common, device) / ranks
     dist.all_reduce(squares, group=process_group)
     return squares.sqrt()
+
+
+def _check_same_seats(units: list[Unit], replicas: dist.ProcessGroup, device: torch.device) -> None:
+    seats = torch.tensor([e for unit in units for e in unit.placement.local_experts], device=device)
+    extremes = torch.stack([seats, -seats])
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, replicas)
+    if not torch.equal(extremes[0], -extremes[1]):
+        raise ArgumentError(
+            "the ranks of replicas have different experts in their seats: pass replicas to "
+            "rebalance too"
+        )
+
+
+def _without_repeats(gradients: list[Tensor], units: list[Unit]) -> list[Tensor]:
+    """An expert counts in the norm only at its first seat."""
+    pieces = {id(gradient): [gradient] for gradient in gradients}
+    for unit in units:
+        firsts = [seats[0] for seats in unit.holders() if seats]
+        for gradient in (p.grad for p in unit.parameters() if p.grad is not None):
+            pieces[id(gradient)] = [gradient[s.local] for s in firsts if s.rank == unit.group.rank]
+    return [piece for its in pieces.values() for piece in its]
 
 
 def _count_shares(
@@ -131,12 +159,13 @@ def full_state_dict(
     """Collective: on the first rank, the unsharded model's state on the CPU; elsewhere, nothing."""
     first = dist.get_rank(process_group) == 0
     state = model.state_dict()
-    for name, parameter, group in _shards(model):
+    for name, parameter, layer in _shards(model):
+        state.pop(name[: name.rfind(".") + 1] + PLACEMENT_KEY, None)
         pieces: list[Any] | None = [None] * dist.get_world_size(process_group) if first else None
-        piece = (list(group.local_experts), parameter.detach().cpu())
+        piece = (list(layer.local_experts), parameter.detach().cpu())
         dist.gather_object(piece, pieces, group=process_group, group_dst=0)
         if pieces is not None:
-            state[name] = _assemble(name, pieces, group.num_experts)
+            state[name] = _assemble(name, pieces, layer.group.num_experts)
     return _on_cpu(state) if first else {}
 
 
@@ -146,7 +175,9 @@ def _assemble(name: str, pieces: list[tuple[list[int], Tensor]], experts: int) -
         raise ArgumentError(f"no rank of process_group holds expert {min(missing)} of {name}")
     whole = pieces[0][1].new_empty(experts, *pieces[0][1].shape[1:])
     for ids, slices in pieces:
-        whole[ids] = slices
+        for expert, values in zip(ids, slices, strict=True):
+            if expert >= 0:
+                whole[expert] = values
     return whole
 
 

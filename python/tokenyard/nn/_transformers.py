@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tokenyard._arguments import Capacity
 from tokenyard._errors import ArgumentError, ArgumentTypeError
 from tokenyard._group import Group
+from tokenyard._placement import Placement
 from tokenyard._routed import Routed
 from tokenyard.nn._grouped import grouped_linear
 from tokenyard.nn._layers import ShardedModule
@@ -26,8 +27,10 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 class ShardedExperts(ShardedModule):
     """Takes the place of a `transformers` experts module, and keeps its parameters' names."""
 
-    def __init__(self, original: Any, group: Group, decode_capacity: Capacity) -> None:
-        super().__init__(group, decode_capacity)
+    def __init__(
+        self, original: Any, group: Group, decode_capacity: Capacity, placement: Placement | None
+    ) -> None:
+        super().__init__(group, decode_capacity, placement)
         self.first = _first_projection(original)
         self.is_transposed = original.is_transposed
         self.activate = original._apply_gate if original.has_gate else original.act_fn
@@ -157,12 +160,13 @@ def _replace(
     model: nn.Module, layers: dict[str, Any], group: Group, decode_capacity: Capacity
 ) -> None:
     """Each original parameter is cut down in place, so ties and frozen weights stay as they are."""
-    done: set[int] = set()
+    done: dict[int, Placement | None] = {}
     for name, original in layers.items():
-        sharded = ShardedExperts(original, group, decode_capacity)
+        tied = next((done[id(p)] for p in original.parameters() if id(p) in done), None)
+        sharded = ShardedExperts(original, group, decode_capacity, tied)
         for key, parameter in original.named_parameters():
             if id(parameter) not in done:
-                done.add(id(parameter))
+                done[id(parameter)] = sharded.placement
                 own, parameter.grad = sharded.own_slices(parameter), None
                 # While an earlier output lives, autograd forgets the old shape only with its dtype.
                 parameter.data = torch.empty(0, dtype=torch.float64)
