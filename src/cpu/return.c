@@ -15,6 +15,7 @@ void ty_cpu_mail_result(const ty_cpu_lane *lane, const ty_combine_job *job, int3
     ty_order order = ty_result_order(lane->index, home, chunk, index, mark, job->round.pitch);
     bool has_row = mark.has & TY_HAS_ROW;
     order.has |= ty_cpu_results_land(lane, job) ? TY_HAS_LANDING : 0;
+    order.top_k = (uint16_t)job->round.terms[TY_TERM_TOP_K];
     if (has_row && !adds && ty_cpu_may_lend(lane, chunk)) {
         ty_cpu_lend(lane, order, &job->round, terms->rows[0]);
         return;

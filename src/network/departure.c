@@ -12,6 +12,7 @@ static uint8_t *sheet_for(const ty_courier *courier, ty_spot to)
     return ty_folder_with(courier, TY_FOLDERS_OUT, to.rank) + ty_sheet_at(courier->map, to.lane);
 }
 
+/* These two are the previous round's until this one's header has been sent. */
 static int kind_of(const ty_courier *courier, int32_t lane)
 {
     return (int)courier->terms[lane][TY_TERM_KIND];
@@ -183,10 +184,10 @@ static void send_result(ty_courier *courier, const ty_order *order)
     const ty_far_map *far = &courier->map->far;
     ty_spot to = {courier->by_rank[order->peer], order->lane, order->slot};
     source row = order->has & TY_HAS_LOAN ? loan_of(courier) : tray_of(courier, order);
-    uint64_t offset = order->has & TY_HAS_LANDING
-                          ? ty_dock_landing(far, to.lane, to.rank->link, row.pitch,
-                                            order->index / top_k_of(courier, to.lane))
-                          : ty_dock_row(far, to.lane, row.pitch, order->index);
+    uint64_t offset =
+        order->has & TY_HAS_LANDING
+            ? ty_dock_landing(far, to.lane, to.rank->link, row.pitch, order->index / order->top_k)
+            : ty_dock_row(far, to.lane, row.pitch, order->index);
     if (order->has & TY_HAS_ROW)
         send_row(courier, to, TY_KIND_COMBINE, &row, 0, offset);
     if (order->has & TY_HAS_SIDE) {

@@ -62,7 +62,9 @@ typedef struct ty_order {
     uint8_t what, lane;
     uint8_t slot; /* of the chunk, or TY_BATCH_SLOT */
     uint8_t has;  /* TY_HAS_* */
-    int32_t peer, index;
+    int16_t peer;
+    uint16_t top_k; /* with TY_HAS_LANDING. A batch's results come before its header's terms */
+    int32_t index;
     union {
         int32_t first;  /* of a result: the place of its chunk's first token */
         int32_t tokens; /* otherwise: the batch that the chunk is of */
@@ -86,7 +88,7 @@ TY_INLINE bool ty_queue_holds(const ty_far_map *far, uint64_t drained, uint64_t 
 
 TY_INLINE ty_order ty_order_of(int what, int32_t lane)
 {
-    ty_order order = {0, (uint8_t)what, (uint8_t)lane, TY_BATCH_SLOT, 0, 0, 0, {0}, 0, 0.0F};
+    ty_order order = {0, (uint8_t)what, (uint8_t)lane, TY_BATCH_SLOT, 0, 0, 0, 0, {0}, 0, 0.0F};
     return order;
 }
 
@@ -94,7 +96,7 @@ TY_INLINE ty_order ty_chunk_order(int what, int32_t lane, int32_t peer, const ty
 {
     ty_order order = ty_order_of(what, lane);
     order.slot = (uint8_t)chunk->slot;
-    order.peer = peer;
+    order.peer = (int16_t)peer;
     order.index = chunk->index;
     order.tokens = chunk->batch;
     return order;

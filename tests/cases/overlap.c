@@ -1,4 +1,5 @@
 /* Calls in flight together, and races between rounds. */
+#include "harness/members.h"
 #include "harness/trip.h"
 
 #define JITTER 300e-6
@@ -25,6 +26,45 @@ static void interleave(test *t, const step *steps, int32_t count, int32_t trip_c
         for (int32_t i = 0; i < trip_count; i++) {
             trip_check(trips[i]);
             trip_reseed(trips[i]);
+        }
+    }
+}
+
+/* Each of these leaves the lane with other terms than the combine's. */
+static void other_shapes(test *t)
+{
+    RUN(t, .top_k = 1, .tokens = 5, .hidden = 32, .cast = TY_CAST_FP8_PER_TOKEN);
+}
+
+static void barrier(test *t)
+{
+    test_begin(t);
+    OK(ty_barrier(t->group, t->streams[0]));
+    test_settle(t);
+}
+
+static void recovery(test *t)
+{
+    test_recover(t, NULL, -1);
+}
+
+CASE(overlap_anything_between_dispatch_and_combine, .traits = CONCURRENT)
+{
+    void (*const interludes[])(test * t) = {other_shapes, barrier, recovery};
+    OPEN(t);
+    for (int32_t i = 0; i < COUNT(interludes); i++) {
+        trip *trips[] = {TRIP(t, .layout = TY_LAYOUT_RANK, .side = true, .side_back = true),
+                         TRIP(t, .sum = TY_SUM_PER_RANK, .combine_mode = SPLIT),
+                         TRIP(t, .tokens = 200, .sum = TY_SUM_PER_RANK), TRIP(t, .side = true)};
+        for (int32_t n = 0; n < COUNT(trips); n++) {
+            test_begin(t);
+            trip_dispatch(trips[n]);
+            test_settle(t);
+            interludes[i](t);
+            test_begin(t);
+            trip_combine(trips[n]);
+            test_settle(t);
+            trip_check(trips[n]);
         }
     }
 }
