@@ -37,6 +37,13 @@ typedef struct ty_gpu {
     const char *path; /* hooks */
 } ty_gpu;
 
+/* Lets a kernel start once the one before has admitted it. */
+#define TY_EARLY_START                                                                             \
+    {                                                                                              \
+        .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,                               \
+        .value.programmaticStreamSerializationAllowed = 1                                          \
+    }
+
 #define TY_CU(gpu, call, doing) ty_driver_check((gpu)->cu->call, doing)
 
 /* Every entry point runs between these two, so the caller's current context does not matter. */

@@ -239,8 +239,7 @@ ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
     bool is_call = step != TY_STEP_ACQUIRE && step != TY_STEP_FAREWELL;
     int32_t blocks = is_call ? shape_call(gpu, step, &task) : 1;
 
-    CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                               .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchAttribute early = TY_EARLY_START;
     CUlaunchConfig config = {.gridDimX = (unsigned)blocks,
                              .gridDimY = 1,
                              .gridDimZ = 1,

@@ -1,5 +1,4 @@
-/* Shapes the grid of each transfer's kernel. No choice here changes a result. None of them starts
- * early, which would hold SMs while the round's opening waits for other ranks. */
+/* Shapes the grid of each transfer's kernel. No choice here changes a result. */
 #include "cuda/transfer.h"
 
 #include "cuda/gpu.h"
@@ -107,6 +106,7 @@ ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_tr
     ty_chore chore = {.task = {.launch = gpu->launch, .round = job->round},
                       .transfer = job->transfer};
     shape s = shape_of(gpu, step, &chore);
+    CUlaunchAttribute early = TY_EARLY_START;
     CUlaunchConfig config = {.gridDimX = (unsigned)s.blocks,
                              .gridDimY = 1,
                              .gridDimZ = 1,
@@ -115,7 +115,9 @@ ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_tr
                              .blockDimZ = 1,
                              .sharedMemBytes =
                                  gpu->launch.at.stages + (unsigned)s.warps * s.stage_bytes,
-                             .hStream = stream};
+                             .hStream = stream,
+                             .attrs = &early,
+                             .numAttrs = gpu->starts_early};
     void *arguments[] = {&chore};
     return TY_CU(gpu, cuLaunchKernelEx(&config, gpu->transfer_kernels[step], arguments, NULL),
                  "launching a kernel");

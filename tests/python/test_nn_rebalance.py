@@ -113,9 +113,10 @@ def training(world, wrap, groups=1):
     if groups > 1:
         replicas, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
         world.process_group, _ = dist.new_subgroups(2)
-    with open_group(world, dtype=torch.float32) as group:
+    options = {"dtype": torch.float32, "sms": 16}  # a group knows only of its own ranks on a GPU
+    with open_group(world, **options) as group:
         figures, state, _ = train(world, group, False, WRAPS["eager"], replicas)
-    with open_group(world, dtype=torch.float32, spare_experts=2) as group:
+    with open_group(world, spare_experts=2, **options) as group:
         ours, our_state, layer = train(world, group, True, WRAPS[wrap], replicas)
         if replicas is not None:
             if world.rank < 2:

@@ -29,6 +29,15 @@ DEVICE bool begin_chore(const ty_chore *c, bool needs_sound_round)
                              (needs_sound_round && c->transfer.hub->verdict.code != TY_FAULT_NONE));
 }
 
+/* The same for a step that moves a round's bytes. If it waits for nobody, the next may start. */
+DEVICE bool begin_moving(const ty_chore *c)
+{
+    bool going = begin_chore(c, true);
+    if (!ty_route(&c->task.site))
+        admit_next_kernel();
+    return going;
+}
+
 /* By the whole block. True in one warp of the last, if no thread's wait has failed. That warp has
  * acquired the work of all. */
 DEVICE bool end_chore(const ty_chore *c, bool going)

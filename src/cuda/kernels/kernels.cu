@@ -67,6 +67,7 @@ KERNEL tokenyard_dispatch_send(ARGUMENT ty_task argument)
     if (resolves)
         first = count_routing(task, &bad);
     bool going = open_send(task);
+    admit_next_kernel();
     if (going)
         draft_headers(task, streams ? TY_HEADER_STREAMS : 0, 0);
     if (going && round_is_sound()) {
@@ -182,6 +183,7 @@ KERNEL tokenyard_combine_send(ARGUMENT ty_task argument)
     if (accepted)
         load_firsts(task);
     bool going = open_send(task);
+    admit_next_kernel();
     bool streams = job->round.lent && ty_pushes(job) &&
                    ty_streams(map(task), job->round.room, block()->most_tokens);
     if (going)

@@ -117,7 +117,6 @@ DEVICE bool open_send(const ty_task *task)
     }
     failed = __syncthreads_or(failed);
     fence_engine(task);
-    admit_next_kernel();
     return !failed;
 }
 

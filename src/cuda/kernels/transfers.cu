@@ -28,7 +28,7 @@ KERNEL tokenyard_open(ARGUMENT ty_chore argument)
         open_call(task)->late[TY_WAIT_DONE][peer] = open_call(task)->late[TY_WAIT_HEADER][peer] = 0;
 }
 
-/* By a kernel of one warp. */
+/* By the first warp. */
 DEVICE void find_round(const ty_task *task)
 {
     for (int32_t peer = thread(); peer < map(task)->ranks; peer += WARP)
@@ -89,7 +89,7 @@ KERNEL tokenyard_sum(ARGUMENT ty_chore argument)
 {
     const ty_chore *c = &argument;
     mover m = start_mover(&c->task);
-    if (!begin_chore(c, true))
+    if (!begin_moving(c))
         return;
     int32_t senders = ty_route(&c->task.site) ? warps() / 2 : 0;
     bool going = shared_by_warp(warp()) < senders
@@ -118,7 +118,7 @@ KERNEL tokenyard_pull(ARGUMENT ty_chore argument)
 {
     const ty_chore *c = &argument;
     mover m = start_mover(&c->task);
-    if (begin_chore(c, true))
+    if (begin_moving(c))
         pull_shards(c, &m);
     land_stores(&m);
 }
@@ -130,7 +130,11 @@ KERNEL tokenyard_push(ARGUMENT ty_chore argument)
 {
     const ty_chore *c = &argument;
     mover m = start_mover(&c->task);
-    if (!begin_chore(c, true) || __syncthreads_or(warp() == 0 && !check_buffers(&c->task)))
+    if (!begin_moving(c))
+        return;
+    if (warp() == 0)
+        find_round(&c->task);
+    if (__syncthreads_or(warp() == 0 && !check_buffers(&c->task)))
         return;
     rota r = rota_of(whole_grid());
     int32_t start = (own_rank(c) + 1) * c->transfer.replicas.spares;
@@ -141,7 +145,7 @@ KERNEL tokenyard_push(ARGUMENT ty_chore argument)
 
 KERNEL tokenyard_add(ARGUMENT ty_chore argument)
 {
-    if (begin_chore(&argument, true))
+    if (begin_moving(&argument))
         add_gradients(&argument);
 }
 
