@@ -12,6 +12,7 @@ import csv
 import statistics
 import time
 from collections import Counter
+from itertools import compress
 from pathlib import Path
 
 import tokenyard
@@ -22,6 +23,8 @@ def read_rows(path: Path) -> list[list[str]]:
         rows = [row for row in csv.reader(file) if "".join(row).strip()]
     if not rows:
         raise ValueError("it is empty")
+    if len(rows[-1]) == 1:
+        raise ValueError(f"cells must be separated by commas, but a line is {rows[-1][0]!r}")
     return rows
 
 
@@ -44,10 +47,12 @@ def plan_layers(rows: list[list[str]], ranks: int, spares: int) -> None:
 
 
 def predict(rows: list[list[str]], ranks: int, spares: int) -> None:
-    top_k = sum(name.strip().startswith("expert") for name in rows[0])
-    if not top_k or len(rows) < 3:
-        raise ValueError("a trace needs the header expert_0,expert_1,... and two tokens or more")
-    tokens = [[int(cell) for cell in row[:top_k]] for row in rows[1:]]
+    is_id = [name.strip().lower().startswith("expert") for name in rows[0]]
+    if not any(is_id):
+        raise ValueError(f"it must begin with expert_0,expert_1,... and not {','.join(rows[0])!r}")
+    if len(rows) < 3:
+        raise ValueError(f"it has {len(rows) - 1} tokens, and needs two or more")
+    tokens = [[int(cell) for cell in compress(row, is_id)] for row in rows[1:]]
     experts, middle = max(map(max, tokens)) + 1, len(tokens) // 2
 
     def loads(half: list[list[int]]) -> list[int]:
