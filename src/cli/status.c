@@ -27,7 +27,7 @@ typedef struct job {
     const sighting *local[TY_MAX_RANKS];
     ty_pulse pulses[TY_MAX_RANKS];
     ty_acquaintance known[TY_MAX_RANKS];
-    ty_evidence evidence;
+    ty_testimony evidence;
 } job;
 
 static ty_board *read_board(int file)
@@ -100,15 +100,15 @@ static void piece_together(job *j, const sighting *first, const sighting *end)
         *pulse = *ty_pulse_in(ty_gazette_on(own->board, ranks), rank);
         j->known[rank].quiet_ms = (uint32_t)(1000 * seconds_since(own, own->board->tick_ns));
     }
-    j->evidence = (ty_evidence){.ranks = ranks,
-                                .rank = best->rank,
-                                .epoch = j->pulses[best->rank].epoch,
-                                .pulses = j->pulses,
-                                .known = j->known,
-                                .stale_ms = TY_MIN(best->stale_ms, 2 * STUCK_MS),
-                                .stuck_ms = STUCK_MS,
-                                .settled = true,
-                                .overdue = true};
+    j->evidence = (ty_testimony){.ranks = ranks,
+                                 .rank = best->rank,
+                                 .epoch = j->pulses[best->rank].epoch,
+                                 .pulses = j->pulses,
+                                 .known = j->known,
+                                 .stale_ms = TY_MIN(best->stale_ms, 2 * STUCK_MS),
+                                 .stuck_ms = STUCK_MS,
+                                 .settled = true,
+                                 .overdue = true};
 }
 
 static void print_wait(const ty_pulse *pulse)
@@ -122,7 +122,7 @@ static void print_wait(const ty_pulse *pulse)
 
 static void print_state(const job *j, int32_t rank)
 {
-    const ty_evidence *e = &j->evidence;
+    const ty_testimony *e = &j->evidence;
     const ty_pulse *pulse = &j->pulses[rank];
     if (j->known[rank].island < 0)
         printf("excluded");
@@ -162,7 +162,7 @@ static void print_calls(const sighting *seen)
 /* The group's own verdict, or else the one that it would reach if its long waits ran out now. */
 static ty_verdict verdict_on(job *j)
 {
-    const ty_evidence *e = &j->evidence;
+    const ty_testimony *e = &j->evidence;
     for (int32_t rank = 0; rank < e->ranks; rank++) {
         ty_pulse *pulse = &j->pulses[rank];
         if (j->known[rank].island >= 0 && ty_has_verdict(pulse, e->epoch))

@@ -39,7 +39,7 @@ struct ty_watch {
     ty_time failed;                /* since when one has failed, or 0 */
     ty_time hurry;                 /* news spreads at full speed until then */
     uint64_t news, note_news; /* count the gazette's changes, heartbeats apart, and its notes' */
-    ty_evidence evidence;
+    ty_testimony evidence;
     ty_pulse own;
     uint64_t stall; /* the report's, and when it last changed */
     ty_time stalled;

@@ -88,7 +88,7 @@ static ty_time since(const ty_watch *watch, ty_time start, bool goes_on)
 /* Far ranks are seldom heard of while all is well, so their quiet counts only from an alarm. */
 static void take_stock(ty_watch *watch)
 {
-    const ty_evidence *evidence = &watch->evidence;
+    const ty_testimony *evidence = &watch->evidence;
     bool trouble = watch->now < watch->hurry, failure = false;
     watch->anyone_meets = watch->now < watch->notes_until;
     for (int32_t rank = 0; rank < watch->ranks; rank++) {
@@ -125,7 +125,7 @@ static bool is_settled(const ty_watch *watch)
  * is long overdue. */
 static void judge(ty_watch *watch)
 {
-    ty_evidence *evidence = &watch->evidence;
+    ty_testimony *evidence = &watch->evidence;
     int32_t judge = -1;
     for (int32_t rank = 0; rank < watch->ranks; rank++) {
         const ty_pulse *pulse = &evidence->pulses[rank];

@@ -5,34 +5,34 @@
 
 #define GONE (TY_PULSE_CLOSED | TY_PULSE_EXITED)
 
-static bool is_member(const ty_evidence *e, int32_t rank)
+static bool is_member(const ty_testimony *e, int32_t rank)
 {
     return e->known[rank].island >= 0;
 }
 
-static bool are_neighbours(const ty_evidence *e, int32_t a, int32_t b)
+static bool are_neighbours(const ty_testimony *e, int32_t a, int32_t b)
 {
     return e->known[a].island == e->known[b].island;
 }
 
-bool ty_shows(const ty_evidence *e, int32_t rank, uint32_t flags)
+bool ty_shows(const ty_testimony *e, int32_t rank, uint32_t flags)
 {
     const ty_pulse *pulse = &e->pulses[rank];
     return is_member(e, rank) && pulse->flags & flags & (pulse->epoch == e->epoch ? ~0U : GONE);
 }
 
-static bool is_silent(const ty_evidence *e, int32_t rank)
+static bool is_silent(const ty_testimony *e, int32_t rank)
 {
     return is_member(e, rank) && !ty_shows(e, rank, GONE) && e->known[rank].quiet_ms > e->stale_ms;
 }
 
-bool ty_is_lively(const ty_evidence *e, int32_t rank)
+bool ty_is_lively(const ty_testimony *e, int32_t rank)
 {
     return is_member(e, rank) && !ty_shows(e, rank, GONE) && !is_silent(e, rank);
 }
 
 /* A lively rank on the host of `rank` that has none of these TY_PULSE_*. */
-static bool has_witness(const ty_evidence *e, int32_t rank, uint32_t flags)
+static bool has_witness(const ty_testimony *e, int32_t rank, uint32_t flags)
 {
     for (int32_t other = 0; other < e->ranks; other++)
         if (are_neighbours(e, rank, other) && ty_is_lively(e, other) && !ty_shows(e, other, flags))
@@ -40,7 +40,7 @@ static bool has_witness(const ty_evidence *e, int32_t rank, uint32_t flags)
     return false;
 }
 
-bool ty_is_outnumbered(const ty_evidence *e)
+bool ty_is_outnumbered(const ty_testimony *e)
 {
     int32_t lead = 0;
     for (int32_t rank = 0; rank < e->ranks; rank++)
@@ -49,13 +49,13 @@ bool ty_is_outnumbered(const ty_evidence *e)
     return lead < 0;
 }
 
-static bool has_given_up(const ty_evidence *e, int32_t rank)
+static bool has_given_up(const ty_testimony *e, int32_t rank)
 {
     return ty_shows(e, rank, TY_PULSE_FAILED) && e->pulses[rank].fault != TY_FAULT_ABORTED;
 }
 
 /* Whether the blame passes through a rank. A latecomer that finds itself blamed fails at once. */
-static bool is_held_up(const ty_evidence *e, int32_t rank)
+static bool is_held_up(const ty_testimony *e, int32_t rank)
 {
     const ty_pulse *pulse = &e->pulses[rank];
     bool is_stuck = pulse->waited_ms >= e->stuck_ms;
@@ -68,7 +68,7 @@ static bool is_held_up(const ty_evidence *e, int32_t rank)
 }
 
 /* What is plainly wrong with a rank, whoever waits for it. */
-static uint8_t ailment_of(const ty_evidence *e, int32_t rank)
+static uint8_t ailment_of(const ty_testimony *e, int32_t rank)
 {
     if (ty_shows(e, rank, TY_PULSE_EXITED) && !has_given_up(e, rank))
         return TY_FOUND_EXITED;
@@ -83,7 +83,7 @@ static uint8_t ailment_of(const ty_evidence *e, int32_t rank)
 }
 
 /* What to make of the rank at the end of the waits, for which `waiter` was waiting. */
-static uint8_t finding_at(const ty_evidence *e, int32_t rank, int32_t waiter)
+static uint8_t finding_at(const ty_testimony *e, int32_t rank, int32_t waiter)
 {
     const ty_pulse *its = &e->pulses[rank], *theirs = &e->pulses[waiter];
     uint8_t fault = has_given_up(e, waiter) && theirs->culprit == rank ? theirs->fault : 0;
@@ -111,7 +111,7 @@ static void add_to_chain(ty_verdict *verdict, int32_t rank)
     verdict->chain[verdict->length++] = (int16_t)rank;
 }
 
-static ty_verdict follow_waits(const ty_evidence *e, int32_t first)
+static ty_verdict follow_waits(const ty_testimony *e, int32_t first)
 {
     const ty_pulse *pulse = &e->pulses[first];
     ty_verdict verdict = {.call = pulse->calls + 1, .epoch = e->epoch, .kind = pulse->kind};
@@ -154,7 +154,7 @@ static int weight_of(uint8_t finding)
     }
 }
 
-static ty_verdict best_chain(const ty_evidence *e, bool *complete)
+static ty_verdict best_chain(const ty_testimony *e, bool *complete)
 {
     ty_verdict best = {0};
     for (int32_t rank = 0; rank < e->ranks; rank++) {
@@ -169,7 +169,7 @@ static ty_verdict best_chain(const ty_evidence *e, bool *complete)
     return best;
 }
 
-static void blame_any_ailment(const ty_evidence *e, ty_verdict *verdict)
+static void blame_any_ailment(const ty_testimony *e, ty_verdict *verdict)
 {
     for (int32_t rank = 0; rank < e->ranks; rank++) {
         uint8_t ailment = ailment_of(e, rank);
@@ -190,7 +190,7 @@ static bool awaits_chunk(const ty_pulse *pulse)
 /* A pulse names only one of the ranks that are waited for, so a rank that stands aside explains a
  * circle. So does one that has gone on to another call while it owes a chunk. Failing those, all
  * who wait for one odd rank are innocent, though it waits for one of them. */
-static void resolve_circle(const ty_evidence *e, ty_verdict *verdict)
+static void resolve_circle(const ty_testimony *e, ty_verdict *verdict)
 {
     int32_t votes[TY_MAX_RANKS] = {0}, most = verdict->root;
     for (int32_t rank = 0; rank < e->ranks; rank++) {
@@ -212,7 +212,7 @@ static void resolve_circle(const ty_evidence *e, ty_verdict *verdict)
     verdict->length = 0;
 }
 
-static int32_t first_on_host_of(const ty_evidence *e, int32_t rank)
+static int32_t first_on_host_of(const ty_testimony *e, int32_t rank)
 {
     int32_t first = 0;
     while (!are_neighbours(e, first, rank))
@@ -221,7 +221,7 @@ static int32_t first_on_host_of(const ty_evidence *e, int32_t rank)
 }
 
 /* Two parts that cannot hear each other should still agree, so both blame the smaller. */
-static void resolve_darkness(const ty_evidence *e, ty_verdict *verdict)
+static void resolve_darkness(const ty_testimony *e, ty_verdict *verdict)
 {
     bool hears_others = false;
     for (int32_t rank = 0; rank < e->ranks; rank++)
@@ -233,7 +233,7 @@ static void resolve_darkness(const ty_evidence *e, ty_verdict *verdict)
         (int16_t)first_on_host_of(e, verdict->finding == TY_FOUND_DARK ? verdict->root : e->rank);
 }
 
-ty_verdict ty_find_verdict(const ty_evidence *e)
+ty_verdict ty_find_verdict(const ty_testimony *e)
 {
     bool complete = true;
     ty_verdict verdict = best_chain(e, &complete);

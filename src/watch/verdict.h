@@ -4,7 +4,7 @@
 
 #include "watch/pulse.h"
 
-typedef struct ty_evidence {
+typedef struct ty_testimony {
     int32_t ranks, rank; /* the second is the one who looks */
     uint32_t epoch;
     const ty_pulse *pulses;       /* [ranks] */
@@ -15,19 +15,19 @@ typedef struct ty_evidence {
     /* Since the failure, every rank has either been heard from or fallen silent. */
     bool settled;
     bool overdue; /* there must be an answer now */
-} ty_evidence;
+} ty_testimony;
 
 /* Whether a rank can be relied on to find a verdict, or to come to a meeting. */
-bool ty_is_lively(const ty_evidence *evidence, int32_t rank);
+bool ty_is_lively(const ty_testimony *evidence, int32_t rank);
 
 /* Whether most members, of those not known to be gone, are on hosts that have fallen silent. */
-bool ty_is_outnumbered(const ty_evidence *evidence);
+bool ty_is_outnumbered(const ty_testimony *evidence);
 
 /* Whether a rank's pulse has any of these TY_PULSE_* in this epoch. */
-bool ty_shows(const ty_evidence *evidence, int32_t rank, uint32_t flags);
+bool ty_shows(const ty_testimony *evidence, int32_t rank, uint32_t flags);
 
 /* Finds nothing if no rank has failed, or if it is too early to say. */
-ty_verdict ty_find_verdict(const ty_evidence *evidence);
+ty_verdict ty_find_verdict(const ty_testimony *evidence);
 
 /* ---- words.c ---- */
 

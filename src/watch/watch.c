@@ -33,18 +33,18 @@ static void set_up_board(ty_watch *watch)
     }
 }
 
-static ty_evidence evidence_of(const ty_watch *watch, uint32_t epoch)
+static ty_testimony evidence_of(const ty_watch *watch, uint32_t epoch)
 {
     uint64_t timeout_ms = watch->timeout_ns / TY_MILLISECOND;
     uint64_t stale_ms = TY_MIN(TY_MAX(timeout_ms / 2, LEAST_STALE_MS), MOST_STALE_MS);
-    return (ty_evidence){.ranks = watch->ranks,
-                         .rank = watch->rank,
-                         .epoch = epoch,
-                         .pulses = ty_pulse_in(watch->gazette, 0),
-                         .known = ty_acquaintances(watch->board),
-                         .stale_ms = (uint32_t)TY_MAX(stale_ms, 8 * ty_post_period(watch)),
-                         .stuck_ms = (uint32_t)TY_MIN(timeout_ms / 2, UINT32_MAX),
-                         .blind = watch->hosts.count > 1 && !watch->transport};
+    return (ty_testimony){.ranks = watch->ranks,
+                          .rank = watch->rank,
+                          .epoch = epoch,
+                          .pulses = ty_pulse_in(watch->gazette, 0),
+                          .known = ty_acquaintances(watch->board),
+                          .stale_ms = (uint32_t)TY_MAX(stale_ms, 8 * ty_post_period(watch)),
+                          .stuck_ms = (uint32_t)TY_MIN(timeout_ms / 2, UINT32_MAX),
+                          .blind = watch->hosts.count > 1 && !watch->transport};
 }
 
 ty_status ty_watch_create(const ty_watch_setup *setup, ty_transport *transport,

@@ -228,7 +228,7 @@ static void check_verdict(const ty_verdict *verdict)
 /* As `tokenyard status` does at any moment, or a rank that has lost its patience. */
 static void demand_verdict(void)
 {
-    ty_evidence evidence = the.watch->evidence;
+    ty_testimony evidence = the.watch->evidence;
     evidence.overdue = true;
     evidence.blind = now_and_then(8);
     evidence.stale_ms >>= choose(6);
