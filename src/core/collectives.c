@@ -125,7 +125,8 @@ static ty_status copy_shards(const ty_errand *errand, const ty_storage *storage)
     return TY_OK;
 }
 
-/* A copy that a graph has recorded could not follow a neighbour's storage through a recovery. */
+/* A copy that a graph has recorded could not follow a neighbour's storage through a recovery, and
+ * one within the host's memory would make the host wait for the round. */
 static ty_status gather(ty_errand *errand, const ty_storage *storage)
 {
     const ty_group *group = errand->group;
@@ -135,7 +136,7 @@ static ty_status gather(ty_errand *errand, const ty_storage *storage)
         TY_TRY(ty_errand_step(errand, TY_STEP_SPREAD));
         TY_TRY(ty_errand_step(errand, TY_STEP_MEET));
     }
-    if (capturing || group->backend->synchronous)
+    if (capturing || group->backend->synchronous || storage->buffer.memory == TY_MEMORY_HOST)
         return ty_errand_step(errand, TY_STEP_PULL);
     return copy_shards(errand, storage);
 }

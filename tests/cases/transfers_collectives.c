@@ -107,6 +107,29 @@ CASE(transfers_gather_from_outside, .traits = CONCURRENT)
     store_forget(&s);
 }
 
+/* Each rank calls only once the one before it has returned. */
+CASE(transfers_collectives_leave_the_host_free, .ranks = {2}, .traits = CONCURRENT | CUDA_ONLY)
+{
+    atomic_int *returned = (atomic_int *)t->shared + t->ranks;
+    OPEN(t, .uses = TY_USE_COLLECTIVES);
+    store stores[] = {store_create(t, 4096, 0), store_create(t, 4096, TY_MEMORY_HOST)};
+    for (int32_t i = 0; i < 2 * COLLECTIVES; i++) {
+        muster m;
+        store_fill(&stores[i % 2], TY_FP32);
+        muster_prepare(&m, &stores[i % 2], i / 2, 1, 16);
+        test_begin(t);
+        while (atomic_load(returned) != i * t->ranks + t->rank)
+            rig_sleep(0.001);
+        muster_call(&m, t->streams[0]);
+        atomic_fetch_add(returned, 1);
+        test_settle(t);
+        EXPECT_NO_ERROR(t);
+        muster_check(&m);
+    }
+    store_forget(&stores[1]);
+    store_forget(&stores[0]);
+}
+
 /* Nothing but the calls keeps the ranks in step here. A rank that refilled its storage too soon, or
  * read a neighbour's too soon, would spoil a sum. */
 CASE(transfers_collectives_back_to_back, .traits = CONCURRENT)

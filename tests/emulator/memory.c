@@ -202,7 +202,14 @@ static bool fits(const uint8_t *start, size_t bytes)
     return start && (!at || bytes <= at->bytes - (size_t)(start - at->start));
 }
 
-/* A pageable source is read at once, and a pageable destination makes the call wait. */
+static bool is_on_host(const uint8_t *address)
+{
+    const region *found = region_at(address);
+    return !found || found->kind == PINNED || found->kind == REGISTERED;
+}
+
+/* A pageable source is read at once. A pageable destination makes the call wait, as does any copy
+ * within the host's memory. */
 CUresult emu_cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
 {
     ENTER();
@@ -211,12 +218,13 @@ CUresult emu_cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
         return CUDA_SUCCESS;
     transfer job = {.to = pointer_of(to), .from = pointer_of(from), .bytes = bytes};
     REQUIRE(fits(job.to, bytes) && fits(job.from, bytes), INVALID_VALUE);
+    bool waits = !region_at(job.to) || (is_on_host(job.to) && is_on_host(job.from));
     if (!stream->capture && !region_at(job.from))
         job.from = job.staged = memcpy(emu_allocate(bytes), job.from, bytes);
     CUresult result = emu_submit(stream, run_transfer, &job, sizeof job);
     if (result != CUDA_SUCCESS)
         free(job.staged);
-    else if (!stream->capture && !region_at(job.to))
+    else if (!stream->capture && waits)
         emu_await(emu_end_of(stream));
     return result;
 }
