@@ -126,8 +126,9 @@ static ty_status map_file(ty_gpu *gpu, uint64_t bytes, int fd, ty_mapping *mappi
 {
     CUdeviceptr address = 0;
     empty_out(gpu, mapping);
-    TY_TRY(ty_shared_memory_map_within(fd, bytes, mapping->reach, &mapping->host));
-    mapping->is_file = true;
+    ty_status status = ty_shared_memory_map_within(fd, bytes, mapping->reach, &mapping->host);
+    mapping->is_file = mapping->host != NULL; /* a failure may leave the addresses reserved */
+    TY_TRY(status);
     TY_TRY(TY_CU(gpu, cuMemHostRegister(mapping->host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
                  "pinning host memory"));
     mapping->bytes = bytes;
