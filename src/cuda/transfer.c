@@ -106,6 +106,8 @@ ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_tr
     ty_chore chore = {.task = {.launch = gpu->launch, .round = job->round},
                       .transfer = job->transfer};
     shape s = shape_of(gpu, step, &chore);
+    /* These grids can follow a kernel of the caller's, and must hold no SM while that one waits. */
+    bool may_lead = step == TY_STEP_PASS || step == TY_STEP_LOOKUP;
     CUlaunchAttribute early = TY_EARLY_START;
     CUlaunchConfig config = {.gridDimX = (unsigned)s.blocks,
                              .gridDimY = 1,
@@ -117,7 +119,7 @@ ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_tr
                                  gpu->launch.at.stages + (unsigned)s.warps * s.stage_bytes,
                              .hStream = stream,
                              .attrs = &early,
-                             .numAttrs = gpu->starts_early};
+                             .numAttrs = gpu->starts_early && !may_lead};
     void *arguments[] = {&chore};
     return TY_CU(gpu, cuLaunchKernelEx(&config, gpu->transfer_kernels[step], arguments, NULL),
                  "launching a kernel");
