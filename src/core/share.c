@@ -232,7 +232,8 @@ ty_status ty_share_drop_excluded(ty_group *group, ty_shared *shared, size_t stat
 void ty_unshare(ty_group *group, ty_shared *shared)
 {
     /* With the other holders' subtractions, which may be in other threads. */
-    if (shared->holders && __atomic_sub_fetch(shared->holders, 1, __ATOMIC_ACQ_REL) > 0)
+    if (shared->pieces && shared->holders &&
+        __atomic_sub_fetch(shared->holders, 1, __ATOMIC_ACQ_REL) > 0)
         shared->pieces[group->team.rank] = (ty_mapping){0};
     else
         free(shared->holders);

@@ -167,7 +167,7 @@ KERNEL tokenyard_pass(ARGUMENT ty_chore argument)
     ty_pipe *out = message_pipe(c, true), *in = message_pipe(c, false);
     int32_t senders = !out ? 0 : in ? warps() / 2 : warps();
     bool going = true;
-    if (shared_by_warp(warp()) < senders)
+    if (out && shared_by_warp(warp()) < senders)
         going = send_message(c, &m, team_of(0, senders, 0), *out);
     else if (in)
         going = receive_message(c, &m, team_of(senders, warps() - senders, 0), *in);
