@@ -16,8 +16,7 @@ typedef struct ty_mapping {
     uint8_t *address; /* for the device */
     void *host;       /* for the host; NULL if it lies on a GPU */
     uint64_t bytes;
-    uint64_t kept, reach; /* these three are the back end's */
-    bool is_file;
+    uint64_t kept, reach; /* the back end's */
     ty_memory_name name;
 } ty_mapping;
 
@@ -32,11 +31,10 @@ typedef struct ty_device {
     struct ty_courier *courier;
 } ty_device;
 
-/* More kinds of TY_MEMORY_DEVICE, and one of TY_MEMORY_HOST. */
+/* More kinds of TY_MEMORY_DEVICE. */
 enum {
     TY_MEMORY_REACHABLE = TY_MEMORY_HOST + 1, /* for the dock: a NIC can reach it */
     TY_MEMORY_FABRIC,                         /* it is shared by name, and has no descriptor */
-    TY_MEMORY_VAST, /* for storage: a GPU reads it at random, so its pages had better be large */
 };
 
 typedef enum ty_step {

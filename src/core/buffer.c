@@ -30,9 +30,8 @@ static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number
     ty_buffer *made = *buffer ? NULL : calloc(1, sizeof *made), *lender = wish->same_as;
     if (!*buffer && !made)
         status = ty_fail(TY_NO_MEMORY, -1, "no host memory for a buffer");
-    bool is_vast = wish->is_storage && wish->memory == TY_MEMORY_HOST;
     ty_share_request request = {.name = wish->is_storage ? "storage" : "buffer",
-                                .memory = is_vast ? TY_MEMORY_VAST : wish->memory,
+                                .memory = wish->memory,
                                 .lasting = true,
                                 .bytes = wish->bytes,
                                 .state_bytes = sizeof(ty_buffer_state),

@@ -1,30 +1,23 @@
-/* Memory for a GPU: the driver's, shared through the virtual-memory API, or a file, pinned. */
-#include <sys/stat.h>
+/* Memory for a GPU: its own, shared through the virtual-memory API, or the host's, pinned. */
 #include <unistd.h>
 
 #include "cuda/gpu.h"
 #include "os/shared_memory.h"
 
 #define SHARED_AS CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+#define NAMED_AS                                                                                   \
+    ((CUmemAllocationHandleType)8) /* a fabric handle; older toolkits lack the name                \
+                                    */
 
-/* Older toolkits lack the names of a fabric handle, a NUMA node, and a GPU's nearest one. */
-#define NAMED_AS ((CUmemAllocationHandleType)8)
-#define ON_NODE ((CUmemLocationType)3)
-#define NEAREST_NODE ((CUdevice_attribute)134)
-
-static CUmemLocation location_of(const ty_gpu *gpu, int32_t memory)
+static CUmemLocation location_of(const ty_gpu *gpu)
 {
-    if (memory != TY_MEMORY_VAST)
-        return (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->handle};
-    int node = 0;
-    gpu->cu->cuDeviceGetAttribute(&node, NEAREST_NODE, gpu->handle);
-    return (CUmemLocation){.type = ON_NODE, .id = TY_MAX(node, 0)};
+    return (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->handle};
 }
 
 /* A mapping's addresses outlast its memory: with `bytes` zero, they are only reserved. */
 static void empty_out(ty_gpu *gpu, ty_mapping *mapping)
 {
-    if (mapping->bytes && mapping->is_file)
+    if (mapping->bytes && mapping->host)
         gpu->cu->cuMemHostUnregister(mapping->host);
     else if (mapping->bytes)
         gpu->cu->cuMemUnmap((CUdeviceptr)mapping->address, mapping->bytes);
@@ -36,20 +29,17 @@ static void empty_out(ty_gpu *gpu, ty_mapping *mapping)
 static void give_back(ty_gpu *gpu, ty_mapping *mapping)
 {
     empty_out(gpu, mapping);
-    if (mapping->is_file)
+    if (mapping->host)
         ty_shared_memory_unmap(mapping->host, mapping->reach);
     else if (mapping->address)
         gpu->cu->cuMemAddressFree((CUdeviceptr)mapping->address, mapping->reach);
     *mapping = (ty_mapping){0};
 }
 
-static ty_status back_with(ty_gpu *gpu, int32_t memory, CUmemGenericAllocationHandle handle,
-                           uint64_t bytes, ty_mapping *mapping)
+static ty_status back_with(ty_gpu *gpu, CUmemGenericAllocationHandle handle, uint64_t bytes,
+                           ty_mapping *mapping)
 {
-    bool on_host = memory == TY_MEMORY_VAST;
-    CUmemAccessDesc access[] = {
-        {location_of(gpu, TY_MEMORY_DEVICE), CU_MEM_ACCESS_FLAGS_PROT_READWRITE},
-        {location_of(gpu, memory), CU_MEM_ACCESS_FLAGS_PROT_READWRITE}};
+    CUmemAccessDesc access = {location_of(gpu), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CUdeviceptr address = (CUdeviceptr)mapping->address;
     empty_out(gpu, mapping);
     if (!address)
@@ -58,17 +48,15 @@ static ty_status back_with(ty_gpu *gpu, int32_t memory, CUmemGenericAllocationHa
     mapping->address = (uint8_t *)address;
     TY_TRY(TY_CU(gpu, cuMemMap(address, bytes, 0, handle, 0), "mapping shared memory"));
     mapping->bytes = bytes;
-    mapping->host = on_host ? mapping->address : NULL;
-    return TY_CU(gpu, cuMemSetAccess(address, bytes, access, on_host ? 2 : 1),
-                 "asking for peer access");
+    return TY_CU(gpu, cuMemSetAccess(address, bytes, &access, 1), "asking for peer access");
 }
 
 /* Takes over the handle. The mapping alone keeps the memory alive, but a name for it is good only
  * while its maker `keeps` the handle. */
-static ty_status map_handle(ty_gpu *gpu, int32_t memory, CUmemGenericAllocationHandle handle,
-                            uint64_t bytes, bool keeps, ty_mapping *mapping)
+static ty_status map_handle(ty_gpu *gpu, CUmemGenericAllocationHandle handle, uint64_t bytes,
+                            bool keeps, ty_mapping *mapping)
 {
-    ty_status status = back_with(gpu, memory, handle, bytes, mapping);
+    ty_status status = back_with(gpu, handle, bytes, mapping);
     if (status == TY_OK && keeps)
         mapping->kept = handle;
     else
@@ -82,13 +70,13 @@ static ty_status zero(ty_gpu *gpu, CUdeviceptr address, uint64_t bytes)
     return TY_CU(gpu, cuStreamSynchronize(gpu->stream), "clearing memory");
 }
 
-static ty_status create_by_driver(ty_gpu *gpu, int32_t memory, uint64_t bytes, ty_mapping *mapping,
+static ty_status create_on_device(ty_gpu *gpu, int32_t memory, uint64_t bytes, ty_mapping *mapping,
                                   int *fd)
 {
     bool named = memory == TY_MEMORY_FABRIC;
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                       .requestedHandleTypes = named ? NAMED_AS : SHARED_AS,
-                                      .location = location_of(gpu, memory),
+                                      .location = location_of(gpu),
                                       .allocFlags.gpuDirectRDMACapable =
                                           memory == TY_MEMORY_REACHABLE};
     CUmemGenericAllocationHandle handle = 0;
@@ -102,7 +90,7 @@ static ty_status create_by_driver(ty_gpu *gpu, int32_t memory, uint64_t bytes, t
         gpu->cu->cuMemRelease(handle);
         return status;
     }
-    status = map_handle(gpu, memory, handle, bytes, named, mapping);
+    status = map_handle(gpu, handle, bytes, named, mapping);
     if (status == TY_OK) {
         mapping->name = name;
         status = zero(gpu, (CUdeviceptr)mapping->address, bytes);
@@ -112,23 +100,20 @@ static ty_status create_by_driver(ty_gpu *gpu, int32_t memory, uint64_t bytes, t
     return status;
 }
 
-static ty_status map_by_driver(ty_gpu *gpu, int32_t memory, uint64_t bytes, void *shareable,
-                               ty_mapping *mapping)
+static ty_status map_from_device(ty_gpu *gpu, uint64_t bytes, void *shareable,
+                                 CUmemAllocationHandleType type, ty_mapping *mapping)
 {
-    CUmemAllocationHandleType type = memory == TY_MEMORY_FABRIC ? NAMED_AS : SHARED_AS;
     CUmemGenericAllocationHandle handle = 0;
     TY_TRY(TY_CU(gpu, cuMemImportFromShareableHandle(&handle, shareable, type),
                  "importing a peer's memory"));
-    return map_handle(gpu, memory, handle, bytes, false, mapping);
+    return map_handle(gpu, handle, bytes, false, mapping);
 }
 
-static ty_status map_file(ty_gpu *gpu, uint64_t bytes, int fd, ty_mapping *mapping)
+static ty_status map_from_host(ty_gpu *gpu, uint64_t bytes, int fd, ty_mapping *mapping)
 {
     CUdeviceptr address = 0;
     empty_out(gpu, mapping);
-    ty_status status = ty_shared_memory_map_within(fd, bytes, mapping->reach, &mapping->host);
-    mapping->is_file = mapping->host != NULL; /* a failure may leave the addresses reserved */
-    TY_TRY(status);
+    TY_TRY(ty_shared_memory_map_within(fd, bytes, mapping->reach, &mapping->host));
     TY_TRY(TY_CU(gpu, cuMemHostRegister(mapping->host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
                  "pinning host memory"));
     mapping->bytes = bytes;
@@ -141,34 +126,13 @@ static ty_status map_file(ty_gpu *gpu, uint64_t bytes, int fd, ty_mapping *mappi
     return TY_OK;
 }
 
-static ty_status create_file(ty_gpu *gpu, uint64_t bytes, ty_mapping *mapping, int *fd)
+static ty_status create_on_host(ty_gpu *gpu, uint64_t bytes, ty_mapping *mapping, int *fd)
 {
     TY_TRY(ty_shared_memory_create(bytes, fd));
-    ty_status status = map_file(gpu, bytes, *fd, mapping);
+    ty_status status = map_from_host(gpu, bytes, *fd, mapping);
     if (status != TY_OK)
         close(*fd);
     return status;
-}
-
-/* A GPU maps a file in pages of 4 KiB, and the driver's own memory in pages of 2 MiB. That takes
- * CUDA 12.2, and room on one node. */
-static ty_status create_vast(ty_gpu *gpu, uint64_t bytes, ty_mapping *mapping, int *fd)
-{
-    uint64_t reach = mapping->reach;
-    TY_TRY(ty_shared_memory_check_size(bytes));
-    if (create_by_driver(gpu, TY_MEMORY_VAST, bytes, mapping, fd) == TY_OK)
-        return TY_OK;
-    give_back(gpu, mapping);
-    mapping->reach = reach;
-    return create_file(gpu, bytes, mapping, fd);
-}
-
-/* The driver's descriptors are of its device node. */
-static bool is_file(int32_t memory, int fd)
-{
-    struct stat file;
-    return memory == TY_MEMORY_HOST ||
-           (memory == TY_MEMORY_VAST && fstat(fd, &file) == 0 && S_ISREG(file.st_mode));
 }
 
 /* Ends an entry point that has tried to fill a mapping. One that `was_there` keeps its addresses.
@@ -189,10 +153,9 @@ ty_status ty_gpu_create(ty_device *device, int32_t memory, uint64_t bytes, uint6
     bool replaces = mapping->address != NULL;
     int made = -1;
     mapping->reach = replaces ? mapping->reach : reach;
-    ty_status status = memory == TY_MEMORY_HOST ? create_file(gpu, bytes, mapping, &made)
-                       : memory == TY_MEMORY_VAST
-                           ? create_vast(gpu, bytes, mapping, &made)
-                           : create_by_driver(gpu, memory, bytes, mapping, &made);
+    ty_status status = memory == TY_MEMORY_HOST
+                           ? create_on_host(gpu, bytes, mapping, &made)
+                           : create_on_device(gpu, memory, bytes, mapping, &made);
     if (status == TY_OK)
         *fd = made;
     return leave_with(gpu, theirs, status, replaces, mapping);
@@ -203,9 +166,9 @@ ty_status ty_gpu_map(ty_device *device, int32_t memory, uint64_t bytes, int fd, 
     ty_gpu *gpu = (ty_gpu *)device;
     CUcontext theirs = ty_gpu_enter(gpu);
     *mapping = (ty_mapping){.reach = bytes};
-    ty_status status = is_file(memory, fd)
-                           ? map_file(gpu, bytes, fd, mapping)
-                           : map_by_driver(gpu, memory, bytes, (void *)(intptr_t)fd, mapping);
+    ty_status status = memory == TY_MEMORY_HOST
+                           ? map_from_host(gpu, bytes, fd, mapping)
+                           : map_from_device(gpu, bytes, (void *)(intptr_t)fd, SHARED_AS, mapping);
     return leave_with(gpu, theirs, status, false, mapping);
 }
 
@@ -215,9 +178,8 @@ ty_status ty_gpu_map_named(ty_device *device, uint64_t bytes, const ty_memory_na
     ty_gpu *gpu = (ty_gpu *)device;
     CUcontext theirs = ty_gpu_enter(gpu);
     *mapping = (ty_mapping){.reach = bytes};
-    return leave_with(gpu, theirs,
-                      map_by_driver(gpu, TY_MEMORY_FABRIC, bytes, (void *)name, mapping), false,
-                      mapping);
+    return leave_with(gpu, theirs, map_from_device(gpu, bytes, (void *)name, NAMED_AS, mapping),
+                      false, mapping);
 }
 
 void ty_gpu_unmap(ty_device *device, ty_mapping *mapping)

@@ -33,17 +33,13 @@ static ty_status failed(const char *verb, uint64_t bytes, int error)
                    strerror(error));
 }
 
-ty_status ty_shared_memory_check_size(uint64_t bytes)
+ty_status ty_shared_memory_create(uint64_t bytes, int *fd)
 {
+    /* The kernel sets such a file no limit: it would take every page and then kill somebody. */
     struct sysinfo host;
     if (sysinfo(&host) == 0 && bytes / host.mem_unit >= host.totalram)
         return failed("allocate", bytes, ENOMEM);
-    return TY_OK;
-}
 
-ty_status ty_shared_memory_create(uint64_t bytes, int *fd)
-{
-    TY_TRY(ty_shared_memory_check_size(bytes));
     int file = memfd_create("tokenyard", MFD_CLOEXEC);
     if (file < 0)
         return failed("allocate", bytes, errno);

@@ -4,10 +4,6 @@
 
 #include "tokenyard.h"
 
-/* Fails for more than the host has. Asked for that, the kernel would take every page and then kill
- * somebody. */
-ty_status ty_shared_memory_check_size(uint64_t bytes);
-
 /* Zeroed and already backed by pages, so that running out is an error here and no signal later. */
 ty_status ty_shared_memory_create(uint64_t bytes, int *fd);
 ty_status ty_shared_memory_map(int fd, uint64_t bytes, void **address);

@@ -148,12 +148,9 @@ CUresult emu_cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer)
     return emu_check_device(device);
 }
 
-#define NEAREST_NODE 134 /* older toolkits lack its name */
-
 static int attribute_of(CUdevice_attribute attribute)
 {
-    switch ((int)attribute) {
-    case NEAREST_NODE: return -1;
+    switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return 9;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return 0;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return emu_machine.sms;
