@@ -8,7 +8,9 @@
 #include "cli/transfers/transfers.h"
 
 #define MOST_MEGABYTES 4096
-#define ARRAYS 8 /* of a rank, each of that size: its own, its storages and its rings */
+#define ARRAYS 6 /* of a rank, each of that size: its own and its storages */
+#define LONGEST_BURST 8
+#define BURST_BYTES (512U << 20) /* a larger transfer needs no burst, whose messages take room */
 
 static void print_help(void)
 {
@@ -79,12 +81,14 @@ static bool fit_machine(cli_transfer_options *o, const cli_machine *machine)
     if (!o->ranks)
         o->ranks = on_gpu ? 8 : TY_MAX(2, TY_MIN(machine->cores, 8));
     o->devices = on_gpu ? TY_MIN(machine->gpus, o->ranks) : 1;
+    o->burst = on_gpu ? (int32_t)TY_MAX(1, TY_MIN(BURST_BYTES / o->bytes, LONGEST_BURST)) : 1;
     o->flush_bytes = cli_flush_bytes(o->device, machine);
     if (o->hosts > o->ranks)
         return cli_error("--hosts is %d, but there are only %d ranks", o->hosts, o->ranks);
     if (o->bytes / (uint64_t)o->row_bytes * (uint64_t)o->ranks > INT32_MAX)
         return cli_error("--row-bytes %d makes a table of over 2^31 rows", o->row_bytes);
-    uint64_t needed = (ARRAYS * o->bytes + 2 * o->room) * (uint64_t)o->ranks;
+    uint64_t rings = 2 * ((uint64_t)o->burst * o->bytes + o->room);
+    uint64_t needed = (ARRAYS * o->bytes + rings) * (uint64_t)o->ranks;
     uint64_t there =
         on_gpu ? machine->gpu[0].memory_bytes * (uint64_t)o->devices : machine->memory_bytes;
     return needed <= there ||

@@ -1,13 +1,17 @@
-/* All ranks make a transfer at once, between two barriers. The longest time of any rank then spans
- * the first one's start and the last one's end, however the device schedules them. The time of two
- * barriers with nothing in between is taken off. */
+/* All ranks make a burst of transfers at once, between two barriers. The longest time of any rank
+ * then spans the first one's start and the last one's end, however the device schedules them. The
+ * time of two barriers with nothing in between is taken off.
+ *
+ * That takes off too much where ranks end at different times, since the early ones enter the
+ * barrier meanwhile. A single copy on a shared GPU would seem faster than its memory. A burst
+ * shares out the error. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "cli/transfers/transfers.h"
 
 #define MAP_BYTES (64U << 10) /* enough for any map of replicas */
-#define QUEUEING_NS 1500000   /* a head start for the host, whose launches are not to be timed */
+#define QUEUEING_NS 4000000   /* a head start for the host, whose launches are not to be timed */
 
 /* Shared by the ranks and their parent, even as processes. */
 typedef struct session {
@@ -24,7 +28,7 @@ typedef struct runner {
     uint64_t copy_bytes;
 } runner;
 
-static ty_group *create_group(cli_porter *p, uint32_t uses, uint64_t room)
+static ty_group *create_group(cli_porter *p, uint32_t uses, uint64_t room, int32_t messages)
 {
     const cli_transfer_options *o = p->options;
     int32_t rank = p->self->rank,
@@ -34,7 +38,7 @@ static ty_group *create_group(cli_porter *p, uint32_t uses, uint64_t room)
                 .device_index = rank % o->devices, .sms = o->sms,
                 .island_ranks = o->hosts > 1 ? (o->ranks + o->hosts - 1) / o->hosts : 0,
                 .all_gather = rig_all_gather, .interrupted = rig_interrupted, .context = p->self,
-                .stream = p->stream, .uses = uses, .message_bytes = room, .messages = 1,
+                .stream = p->stream, .uses = uses, .message_bytes = room, .messages = messages,
                 .partners = partners, .num_partners = 2);
     ty_group *group = NULL;
     rig_require(ty_group_create_hooked(&options, &o->hooks, &group), "creating a group");
@@ -80,8 +84,8 @@ static void set_up(runner *r, rig_rank *self, const cli_transfer_options *o)
     r->end = device->event_create();
     cli_flush_create(&r->flush, device, o->flush_bytes, p->stream);
     rig_barrier(self);
-    p->group = create_group(p, TY_USE_COLLECTIVES | TY_USE_LOOKUPS, o->bytes);
-    p->narrow = create_group(p, 0, o->room);
+    p->group = create_group(p, TY_USE_COLLECTIVES | TY_USE_LOOKUPS, o->bytes, o->burst);
+    p->narrow = create_group(p, 0, o->room, 1);
     p->stored = create_storage(p, 0, &p->storage);
     if (o->device == TY_DEVICE_CUDA)
         p->stored_on_host = create_storage(p, TY_MEMORY_HOST, &p->host_storage);
@@ -117,9 +121,9 @@ static void bare_copy(cli_porter *p)
                         TY_MIN(r->copy_bytes - done, p->options->bytes), p->stream);
 }
 
-static void take(cli_porter *p, cli_porter_step step)
+static void take(cli_porter *p, cli_porter_step step, int32_t times)
 {
-    if (step)
+    for (int32_t i = 0; step && i < times; i++)
         step(p);
 }
 
@@ -131,21 +135,21 @@ static void settle(cli_porter *p)
 }
 
 /* Collective. All ranks get the longest time. */
-static double run_once(runner *r, const cli_transfer *transfer)
+static double run_burst(runner *r, const cli_transfer *transfer, int32_t burst)
 {
     cli_porter *p = &r->porter;
-    take(p, transfer->before);
+    take(p, transfer->before, burst);
     settle(p);
     if (p->device->kind == TY_DEVICE_CUDA)
         cli_gpu_hold(&r->flush.reader, QUEUEING_NS, p->stream);
     cli_flush_run(&r->flush, p->stream);
     rig_require(ty_barrier(p->group, p->stream), "barrier");
     p->device->record(r->start, p->stream);
-    take(p, transfer->run);
+    take(p, transfer->run, burst);
     rig_require(ty_barrier(p->group, p->stream), "barrier");
     p->device->record(r->end, p->stream);
     settle(p);
-    take(p, transfer->after);
+    take(p, transfer->after, burst);
     settle(p);
 
     double seconds = p->device->seconds_between(r->start, r->end), all[TY_MAX_RANKS];
@@ -158,11 +162,13 @@ static double run_once(runner *r, const cli_transfer *transfer)
 
 static cli_times time_runs(runner *r, const cli_transfer *transfer, double overhead)
 {
-    int32_t runs = cli_runs_for(r->porter.options->iterations, run_once(r, transfer));
+    int32_t burst = transfer->run ? r->porter.options->burst : 1;
+    int32_t runs = cli_runs_for(r->porter.options->iterations, run_burst(r, transfer, burst));
     double *seconds = rig_calloc((size_t)runs, sizeof *seconds);
     for (int32_t run = 0; run < runs; run++) {
-        double all = run_once(r, transfer);
-        seconds[run] = all > 2 * overhead ? all - overhead : all; /* else that is mostly noise */
+        double all = run_burst(r, transfer, burst);
+        all -= all > 2 * overhead ? overhead : 0; /* else that is mostly noise */
+        seconds[run] = all / burst;
     }
     cli_times times = cli_times_of(seconds, runs);
     free(seconds);
@@ -173,8 +179,8 @@ static uint64_t count_wrong(runner *r, const cli_transfer *transfer)
 {
     cli_porter *p = &r->porter;
     cli_porter_fill(p);
-    take(p, transfer->prepare);
-    run_once(r, transfer);
+    take(p, transfer->prepare, 1);
+    run_burst(r, transfer, 1);
     uint64_t wrong = transfer->count_wrong(p), all[TY_MAX_RANKS];
     if (rig_all_gather(p->self, &wrong, all, sizeof wrong) != 0)
         rig_fail("another rank failed");

@@ -12,6 +12,7 @@
 typedef struct cli_transfer_options {
     int32_t device, ranks, hosts, sms, iterations, row_bytes;
     int32_t devices; /* that the ranks are spread over */
+    int32_t burst;   /* transfers in a timed run */
     uint64_t bytes, room, flush_bytes;
     const char *only; /* the name of the one transfer to run, or NULL */
     bool processes, json;
@@ -24,7 +25,7 @@ typedef struct cli_porter {
     const cli_transfer_options *options;
     const rig_device *device;
     void *stream;
-    ty_group *group;  /* has room for a whole message */
+    ty_group *group;  /* has room for a burst of messages */
     ty_group *narrow; /* has the options' room */
     ty_storage *storage, *host_storage;
     float *stored, *stored_on_host, *in, *out;
@@ -38,9 +39,9 @@ typedef void (*cli_porter_step)(cli_porter *porter);
 typedef struct cli_transfer {
     const char *name;
     cli_porter_step prepare; /* once, after the arrays are filled; optional, as are the next two */
-    cli_porter_step before, after; /* each run, and not timed */
+    cli_porter_step before, after; /* for each transfer, and not timed */
     cli_porter_step run;
-    uint64_t (*count_wrong)(cli_porter *porter); /* after the first run */
+    uint64_t (*count_wrong)(cli_porter *porter); /* after a single one */
     /* The bytes that a rank has to read and to write, halved: a copy of so many moves as much. */
     double (*copied)(const cli_transfer_options *options);
     bool from_host; /* and that copy's source lies there */
