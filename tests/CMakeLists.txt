@@ -34,7 +34,9 @@ add_suite(tcp_processes --islands 3 --scatter --route relayed --processes --quic
 add_suite(tcp_rxm --islands 2 --provider "tcp$<SEMICOLON>ofi_rxm" --quick "basics_*" "islands_*"
           "transfers_*")
 add_suite(tcp_256_ranks --slow islands_256_ranks)
-set_tests_properties(tcp_direct tcp_relayed tcp_256_ranks PROPERTIES LABELS slow)
+# The sanitizers leave these out, and still see both routes, both transports and both ways to drive.
+set_tests_properties(tcp_direct tcp_relayed shuffled_direct driven_relayed tcp_256_ranks
+                     PROPERTIES LABELS slow)
 
 # A build that believes a letter's head the moment it lands, which the same test has to catch.
 add_executable(suite_trusting ${PROJECT_SOURCE_DIR}/src/network/arrival.c)
