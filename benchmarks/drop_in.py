@@ -8,7 +8,7 @@ burst of calls over their number, on the slowest rank, as the median of the repe
 queued while the GPU sleeps, so the host's time counts only where a call makes it wait. The time
 that the host takes to queue a call is reported apart.
 
-DeepEP's own low-latency mode needs NVSHMEM and a GPU for each rank. A bare `--decode` leaves it out.
+DeepEP's own low-latency mode needs NVSHMEM and a GPU for each rank. A bare `--decode` skips it.
 """
 
 import argparse
