@@ -5,9 +5,8 @@
 #include "os/shared_memory.h"
 
 #define SHARED_AS CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-#define NAMED_AS                                                                                   \
-    ((CUmemAllocationHandleType)8) /* a fabric handle; older toolkits lack the name                \
-                                    */
+/* A fabric handle. Older toolkits lack the name. */
+#define NAMED_AS ((CUmemAllocationHandleType)8)
 
 static CUmemLocation location_of(const ty_gpu *gpu)
 {
