@@ -51,9 +51,10 @@ endfunction()
 embed_kernels(0 kernels.cu 0)
 embed_kernels(1 kernels.cu 1)
 embed_kernels(TRANSFERS transfers.cu 0)
+embed_kernels(CENSUS census.cu 0)
 
 target_sources(tokenyard_objects PRIVATE
-               src/cuda/backend.c src/cuda/driver.c src/cuda/image.c src/cuda/launch.c src/cuda/memory.c
-               src/cuda/nvlink.c src/cuda/transfer.c)
+               src/cuda/backend.c src/cuda/census.c src/cuda/driver.c src/cuda/image.c src/cuda/launch.c
+               src/cuda/memory.c src/cuda/nvlink.c src/cuda/transfer.c)
 target_include_directories(tokenyard_objects SYSTEM PUBLIC ${TY_CUDA_INCLUDE})
 target_compile_definitions(tokenyard_objects PUBLIC TY_HAS_CUDA)

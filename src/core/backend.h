@@ -4,6 +4,7 @@
 #define TY_CORE_BACKEND_H
 
 #include "core/hooks.h"
+#include "protocol/census.h"
 #include "protocol/transfer.h"
 
 /* With this, GPUs on other hosts of an NVLink domain can map a piece of TY_MEMORY_FABRIC. */
@@ -68,6 +69,7 @@ typedef struct ty_backend {
     int32_t memories[2]; /* the TY_MEMORY_* to try, best first; zero for none */
 
     ty_status (*query)(int32_t index, ty_device_info *info);
+    ty_status (*take_census)(int32_t index, const ty_census *census, void *stream);
     /* Keeps what it needs of the options. */
     ty_status (*open)(const ty_group_options *options, const ty_hooks *hooks, ty_device **device);
     /* Readies the steps, once the map is known and the windows exist. `sharers` counts the ranks on
@@ -117,6 +119,6 @@ typedef struct ty_backend {
 } ty_backend;
 
 extern const ty_backend ty_cpu_backend;
-extern const ty_backend ty_cuda_backend; /* without CUDA in the build, only `query` and `open` */
+extern const ty_backend ty_cuda_backend; /* without CUDA in the build, only up to `open` */
 
 #endif

@@ -1,6 +1,7 @@
 /* Combine: from the caller's structs to a ty_combine_job. */
 #include "core/arguments.h"
 #include "core/call.h"
+#include "core/drop_in.h"
 
 static ty_status read_sum(ty_combine_job *job, const ty_combine_input *input)
 {
@@ -39,13 +40,27 @@ static ty_status read_buffer(ty_call *call, ty_buffer *buffer)
     return TY_OK;
 }
 
+/* Turns the side values into tails. */
+static ty_status read_tails(ty_call *call, const ty_combine_input *input)
+{
+    ty_combine_job *job = &call->job.combine;
+    if (job->round.plan.layout != TY_LAYOUT_RANK || input->buffer)
+        return TY_REFUSE("side values can be added up only in layout rank, and not in place");
+    TY_TRY(ty_check_array("input.side", input->side, call->outline.rows, sizeof(float)));
+    job->tail_offset = (uint32_t)ty_align(job->round.row_bytes, TY_LINE);
+    job->tails = input->side;
+    job->side = NULL;
+    job->round.terms[TY_TERM_SUM] = TY_SUM_WITH_TAILS;
+    return ty_call_fit(call, job->tail_offset + TY_LINE, true);
+}
+
 /* The row comes first, so that the output can be zeroed whatever else is wrong. */
 static ty_status read_input(ty_call *call, const ty_combine_input *given)
 {
     ty_combine_job *job = &call->job.combine;
     ty_combine_input input;
     TY_TRY(ty_read_struct("input", given, &input, sizeof input));
-    ty_call_input common = {input.flags, input.hidden, input.dtype, input.sms};
+    ty_call_input common = {input.flags & ~TY_ADD_SIDE, input.hidden, input.dtype, input.sms};
     TY_TRY(ty_call_read_row(call, &common, TY_FP32));
     job->hidden = common.hidden;
     job->dtype = common.dtype;
@@ -59,6 +74,8 @@ static ty_status read_input(ty_call *call, const ty_combine_input *given)
         return TY_REFUSE("input.side is given, but a routing by mask takes no side payload");
     job->rows = input.rows;
     job->side = input.side;
+    if (input.flags & TY_ADD_SIDE)
+        return read_tails(call, &input);
     if (input.buffer)
         TY_TRY(read_buffer(call, input.buffer));
     return ty_call_fit(call, job->round.row_bytes, ty_pushes(job));

@@ -1,5 +1,6 @@
 /* What can be asked without a group. */
 #include "core/arguments.h"
+#include "core/drop_in.h"
 #include "core/group.h"
 
 const char *ty_version(void)
@@ -22,4 +23,12 @@ ty_status ty_device_query(int32_t device, int32_t index, ty_device_info *info)
     ty_device_info found = {.size = sizeof found};
     TY_TRY(ty_backend_of(device)->query(index, &found));
     return ty_write_struct("info", info, &found, sizeof found);
+}
+
+ty_status ty_take_census(int32_t device, int32_t index, const ty_census *census, void *stream)
+{
+    TY_TRY(ty_check_range("the number of tokens", census->tokens, 0, TY_MAX_TOKENS));
+    TY_TRY(ty_check_range("top_k", census->top_k, 0, TY_MAX_TOP_K));
+    TY_TRY(ty_check_range("num_experts", census->num_experts, 1, TY_MAX_EXPERTS));
+    return ty_backend_of(device)->take_census(index, census, stream);
 }

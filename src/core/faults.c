@@ -20,7 +20,7 @@ static const ty_field terms[TY_TERMS] = {
     [TY_TERM_CAST] = {"cast", {"none", "fp8_per_128", "fp8_per_token"}},
     [TY_TERM_SCALE_FORMAT] = {"scale_format", {"float", "power_of_two", "ue8m0"}},
     [TY_TERM_SCALES] = {.name = "num_scales"},
-    [TY_TERM_SUM] = {"sum", {"exact", "per_rank"}},
+    [TY_TERM_SUM] = {"sum", {"exact", "per_rank", "with topk_weights"}},
     [TY_TERM_BUFFER] = {"the buffer", {"none"}},
     [TY_TERM_PITCH] = {.name = "the bytes of a row"},
 };

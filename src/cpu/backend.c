@@ -238,6 +238,7 @@ const ty_backend ty_cpu_backend = {
     .pace = {.batch_tokens = 32, .chunk_tokens = {256, 256}, .ring_tokens = {1024, 1024}},
     .memories = {TY_MEMORY_HOST},
     .query = query,
+    .take_census = ty_cpu_take_census,
     .open = open_device,
     .start = start,
     .stop = stop,

@@ -97,4 +97,6 @@ void ty_cpu_dispatch_receive(const ty_cpu_lane *lane, const ty_dispatch_job *job
 void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job);
 void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job);
 
+ty_status ty_cpu_take_census(int32_t index, const ty_census *census, void *stream);
+
 #endif

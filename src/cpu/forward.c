@@ -13,22 +13,24 @@ static void forward_token(const ty_cpu_lane *lane, const ty_combine_job *job, in
     while (last >= 0 && marks[last].tag != chunk->tag)
         last--;
 
-    ty_cpu_terms terms;
-    terms.dtype = job->dtype;
-    terms.count = 0;
+    ty_cpu_addends addends;
+    ty_cpu_clear_addends(&addends, job);
     for (int32_t slot = 0; slot <= last; slot++) {
         ty_mark result = marks[slot];
         if (result.tag != chunk->tag)
             continue;
+        const uint8_t *row = ty_relay_row_at(lane->map, bay, round->pitch, first + slot);
         if (result.has & TY_HAS_ROW)
-            ty_cpu_add_term(&terms, ty_relay_row_at(lane->map, bay, round->pitch, first + slot),
-                            1.0F);
+            ty_cpu_add_term(&addends.rows, row, 1.0F);
+        if (result.has & TY_HAS_ROW && job->tail_offset)
+            ty_cpu_add_tail(&addends, ty_tail_of(job, row));
         if (job->one_per_rank && slot < last)
             result.has &= ~(uint32_t)TY_HAS_ROW;
         if (result.has)
-            ty_cpu_mail_result(lane, job, home, chunk, first + slot, result, &terms,
-                               terms.count > 1);
-        terms.count = job->one_per_rank ? terms.count : 0;
+            ty_cpu_mail_result(lane, job, home, chunk, first + slot, result, &addends,
+                               addends.rows.count > 1);
+        if (!job->one_per_rank)
+            ty_cpu_clear_addends(&addends, job);
     }
 }
 

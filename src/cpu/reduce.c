@@ -22,6 +22,15 @@ static const uint8_t *find_row(const ty_cpu_lane *lane, const ty_combine_job *jo
     return lane->cpu->peers[source].in_place + (size_t)row * job->round.row_bytes;
 }
 
+/* The tail of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
+static const float *find_tail(const ty_cpu_lane *lane, const ty_combine_job *job,
+                              const ty_choice *choice, const uint8_t *row)
+{
+    if (!ty_reads_in_place(job, choice->seat.rank, lane->rank))
+        return ty_tail_of(job, row);
+    return ty_given_tail(job, job->round.plan.firsts[lane->rank] + choice->position);
+}
+
 /* With one row for each rank, or for each island that has a relay: whether it is in this slot. */
 static bool is_last(const ty_site *site, const ty_choice *choices, int32_t slot, int32_t top_k)
 {
@@ -56,21 +65,25 @@ static void sum_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_
     const ty_plan_view *plan = &job->round.plan;
     size_t offset = (size_t)token * job->round.row_bytes;
     int64_t first = (int64_t)token * plan->top_k;
-    ty_cpu_terms terms;
-    terms.dtype = job->dtype;
-    terms.count = 0;
+    ty_cpu_addends addends;
+    ty_cpu_clear_addends(&addends, job);
     for (int which = 0; which < 2; which++)
         if (job->out.bias[which])
-            ty_cpu_add_term(&terms, job->out.bias[which] + offset, 1.0F);
+            ty_cpu_add_term(&addends.rows, job->out.bias[which] + offset, 1.0F);
     for (int32_t slot = 0; slot < plan->top_k; slot++) {
         const ty_choice *choice = &plan->choices[first + slot];
         if (choice->seat.rank < 0 || is_lost(lane, choice) ||
             (job->one_per_rank && !is_last(lane->site, plan->choices + first, slot, plan->top_k)))
             continue;
-        ty_cpu_add_term(&terms, find_row(lane, job, choice, place * plan->top_k + slot),
+        const uint8_t *row = find_row(lane, job, choice, place * plan->top_k + slot);
+        ty_cpu_add_term(&addends.rows, row,
                         job->out.weights ? job->out.weights[first + slot] : 1.0F);
+        if (job->tail_offset)
+            ty_cpu_add_tail(&addends, find_tail(lane, job, choice, row));
     }
-    lane->cpu->path->sum(job->out.rows + offset, &terms, job->round.row_bytes, bypass);
+    lane->cpu->path->sum(job->out.rows + offset, &addends.rows, job->round.row_bytes, bypass);
+    if (job->tail_offset && job->out.side)
+        ty_cpu_sum_tails(lane, job, job->out.side + first, &addends);
 }
 
 static void collect_sides(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t token,
@@ -91,7 +104,7 @@ void ty_cpu_reduce(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_
     bool bypass = ty_cpu_should_bypass(job->round.plan.tokens, job->round.row_bytes);
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         sum_token(lane, job, token, token - chunk->shift, bypass);
-        if (job->out.side)
+        if (job->out.side && !job->tail_offset)
             collect_sides(lane, job, token, token - chunk->shift);
         if (job->out.lost)
             job->out.lost[token] = lost_slots(lane, &job->round.plan, token);

@@ -5,24 +5,24 @@
 typedef struct result {
     int32_t home, place, slot;
     ty_mark mark;
-    ty_cpu_terms terms; /* of its row */
+    ty_cpu_addends addends; /* of its row */
 } result;
 
 void ty_cpu_mail_result(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
                         const ty_chunk *chunk, int32_t index, ty_mark mark,
-                        const ty_cpu_terms *terms, bool adds)
+                        const ty_cpu_addends *addends, bool adds)
 {
     ty_order order = ty_result_order(lane->index, home, chunk, index, mark, job->round.pitch);
     bool has_row = mark.has & TY_HAS_ROW;
     order.has |= ty_cpu_results_land(lane, job) ? TY_HAS_LANDING : 0;
     order.top_k = (uint16_t)job->round.terms[TY_TERM_TOP_K];
-    if (has_row && !adds && ty_cpu_may_lend(lane, chunk)) {
-        ty_cpu_lend(lane, order, &job->round, terms->rows[0]);
+    if (has_row && !adds && !job->tail_offset && ty_cpu_may_lend(lane, chunk)) {
+        ty_cpu_lend(lane, order, &job->round, addends->rows.rows[0]);
         return;
     }
     uint8_t *to = ty_cpu_reserve(lane, &order);
     if (to && has_row)
-        ty_cpu_make_row(lane, job, to, terms, adds, false);
+        ty_cpu_make_row(lane, job, to, addends, adds, false);
     if (to)
         ty_cpu_hand_over(lane, order);
 }
@@ -52,16 +52,16 @@ static void push(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_ch
         if (r->mark.has & TY_HAS_SIDE)
             ty_sides_at(map, there, r->place)[r->slot] = r->mark.side;
         if (has_row)
-            ty_cpu_make_row(lane, job, ty_row_at(map, there, pitch, index), &r->terms, job->presums,
-                            bypass);
+            ty_cpu_make_row(lane, job, ty_row_at(map, there, pitch, index), &r->addends,
+                            job->presums, bypass);
     } else if (needs_relay(lane, job, r->home, chunk)) {
         uint8_t *bay = ty_cpu_bay_of(lane, r->home);
         *ty_mark_at(map, bay, index) = r->mark;
         if (has_row)
-            ty_cpu_make_row(lane, job, ty_relay_row_at(map, bay, pitch, index), &r->terms,
+            ty_cpu_make_row(lane, job, ty_relay_row_at(map, bay, pitch, index), &r->addends,
                             job->presums, bypass);
     } else {
-        ty_cpu_mail_result(lane, job, r->home, chunk, index, r->mark, &r->terms, job->presums);
+        ty_cpu_mail_result(lane, job, r->home, chunk, index, r->mark, &r->addends, job->presums);
     }
 }
 
@@ -78,14 +78,16 @@ static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, i
     result r;
     r.home = home;
     r.place = plan->arrival_tokens[arrival] - chunk->shift;
-    r.terms.dtype = job->dtype;
-    r.terms.count = 0;
+    ty_cpu_clear_addends(&r.addends, job);
     for (r.slot = 0; r.slot <= last; r.slot++) {
         int64_t row = rows[r.slot];
         if (row < 0)
             continue;
-        r.terms.count = job->presums ? r.terms.count : 0;
-        ty_cpu_add_term(&r.terms, job->rows + (size_t)row * job->round.row_bytes,
+        if (!job->presums)
+            ty_cpu_clear_addends(&r.addends, job);
+        if (job->tail_offset)
+            ty_cpu_add_tail(&r.addends, ty_given_tail(job, row));
+        ty_cpu_add_term(&r.addends.rows, job->rows + (size_t)row * job->round.row_bytes,
                         job->row_weights ? job->row_weights[row] : 1.0F);
         r.mark = (ty_mark){.tag = chunk->tag};
         if (moves_rows && (r.slot == last || !job->one_per_rank))

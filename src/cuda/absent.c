@@ -15,6 +15,12 @@ static ty_status query(int32_t index, ty_device_info *info)
     return absent();
 }
 
+static ty_status take_census(int32_t index, const ty_census *census, void *stream)
+{
+    (void)index, (void)census, (void)stream;
+    return absent();
+}
+
 static ty_status open_device(const ty_group_options *options, const ty_hooks *hooks,
                              ty_device **device)
 {
@@ -22,4 +28,5 @@ static ty_status open_device(const ty_group_options *options, const ty_hooks *ho
     return absent();
 }
 
-const ty_backend ty_cuda_backend = {.query = query, .open = open_device};
+const ty_backend ty_cuda_backend = {
+    .query = query, .take_census = take_census, .open = open_device};

@@ -24,8 +24,7 @@ static void set_path(ty_gpu *gpu, bool bulk)
     (void)snprintf(gpu->device.info.path, sizeof gpu->device.info.path, bulk ? "bulk" : "vector");
 }
 
-/* Needs no context. */
-static ty_status describe(ty_gpu *gpu, int32_t index)
+ty_status ty_gpu_describe(ty_gpu *gpu, int32_t index)
 {
     ty_device_info *info = &gpu->device.info;
     int count = 0;
@@ -64,7 +63,7 @@ static ty_status describe(ty_gpu *gpu, int32_t index)
 static ty_status query(int32_t index, ty_device_info *info)
 {
     ty_gpu gpu = {0};
-    TY_TRY(describe(&gpu, index));
+    TY_TRY(ty_gpu_describe(&gpu, index));
     *info = gpu.device.info;
     info->link_gbs = ty_nvlink_gbs(gpu.device.identity);
     return TY_OK;
@@ -167,7 +166,7 @@ static ty_status open_gpu(const ty_group_options *options, const ty_hooks *hooks
     ty_gpu *gpu = calloc(1, sizeof *gpu);
     if (!gpu)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a group");
-    ty_status status = describe(gpu, options->device_index);
+    ty_status status = ty_gpu_describe(gpu, options->device_index);
     if (status == TY_OK)
         status =
             TY_CU(gpu, cuDevicePrimaryCtxRetain(&gpu->context, gpu->handle), "opening the GPU");
@@ -289,6 +288,7 @@ const ty_backend ty_cuda_backend = {
     .pace = {.batch_tokens = 256, .chunk_tokens = {128, 128}, .ring_tokens = {2048, 2048}},
     .memories = {TY_MEMORY_DEVICE, TY_MEMORY_HOST},
     .query = query,
+    .take_census = ty_gpu_take_census,
     .open = open_gpu,
     .start = start,
     .stop = stop,

@@ -63,6 +63,12 @@ static inline ty_status ty_gpu_leave(const ty_gpu *gpu, CUcontext theirs, ty_sta
     return status;
 }
 
+/* backend.c: finds the driver and the GPU, and fills in its `info`. Needs no context. */
+ty_status ty_gpu_describe(ty_gpu *gpu, int32_t index);
+
+/* census.c */
+ty_status ty_gpu_take_census(int32_t index, const ty_census *census, void *stream);
+
 /* memory.c: these are the back end's functions of the same names. */
 ty_status ty_gpu_create(ty_device *device, int32_t memory, uint64_t bytes, uint64_t reach,
                         ty_mapping *mapping, int *fd);
@@ -78,6 +84,7 @@ ty_status ty_gpu_copy(ty_device *device, void *to, const void *from, uint64_t by
 
 /* image.c: in the GPU's context. */
 ty_status ty_gpu_hold_modules(ty_gpu *gpu);
+ty_status ty_gpu_hold_census_module(ty_gpu *gpu); /* instead */
 void ty_gpu_drop_modules(ty_gpu *gpu);
 
 /* launch.c and transfer.c: in the GPU's context. */

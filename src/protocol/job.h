@@ -278,9 +278,13 @@ typedef struct ty_combine_job {
      * `buffer`, and by their own rank if they are lent. Such rows are not pushed; side values
      * always are. */
     bool presums, one_per_rank;
+    /* If not zero, each row has a tail, and this is where it starts in the window: top_k floats,
+     * which are summed wherever their rows are. It has a line to itself, which no discard of the
+     * row touches. */
+    uint32_t tail_offset;
     /* Send half. A stream reads these in the receive half. */
     const uint8_t *rows;
-    const float *row_weights, *side;
+    const float *row_weights, *side, *tails;
     ty_buffer_state *buffer; /* NULL if `presums`: those rows have to move anyway */
     uint64_t buffer_offset;
     /* Receive half. */
@@ -300,6 +304,18 @@ TY_INLINE bool ty_reads_in_place(const ty_combine_job *job, int32_t source, int3
     if (source == home)
         return job->buffer || (job->round.lent && !job->presums);
     return job->buffer && !ty_is_far(site, source) && !ty_is_far(site, home);
+}
+
+/* The tail of a row in a window, a bay or a dock. */
+TY_INLINE float *ty_tail_of(const ty_combine_job *job, const uint8_t *row)
+{
+    return (float *)(row + job->tail_offset);
+}
+
+/* The caller's tail of its row number `row`. */
+TY_INLINE const float *ty_given_tail(const ty_combine_job *job, int64_t row)
+{
+    return job->tails + row * job->round.plan.top_k;
 }
 
 /* Whether this rank has anything to push in a combine, apart from its header. */

@@ -72,6 +72,9 @@ enum {
     TY_TERMS
 };
 
+/* TY_TERM_SUM of a combine whose rows have tails. */
+#define TY_SUM_WITH_TAILS (TY_SUM_PER_RANK + 1)
+
 /* What a failed wait was waiting for. */
 enum {
     TY_WAIT_DONE,

@@ -1,5 +1,6 @@
 /* Combine. */
 #include "call.h"
+#include "core/drop_in.h"
 
 /* The items of an _arguments.Results. */
 enum { EXPERT_OUTPUTS, PLAN, SUM, WEIGHTS, SIDE, BUFFER, SMS, GRAD, ITEMS };
@@ -166,6 +167,12 @@ static PyObject *whole(ext_call *call, PyObject *target)
     return ext_finished(call, status) ? ext_pair_with_grad(call, result) : NULL;
 }
 
+static PyObject *whole_adding_side(ext_call *call, PyObject *target)
+{
+    call->input.combine.flags = TY_ADD_SIDE;
+    return whole(call, target);
+}
+
 static bool send(ext_call *call, uint32_t flags)
 {
     ty_plan *plan;
@@ -203,6 +210,13 @@ static const ext_verbs verbs = {read_source, whole, send, send_nothing, receive_
 PyObject *ext_combine(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
 {
     return ext_run_whole(&verbs, self, arguments, count);
+}
+
+PyObject *ext_combine_adding_side(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
+{
+    ext_verbs adding = verbs;
+    adding.whole = whole_adding_side;
+    return ext_run_whole(&adding, self, arguments, count);
 }
 
 PyObject *ext_combine_send(ext_group *self, PyObject *const *arguments, Py_ssize_t count)

@@ -129,7 +129,7 @@ bool ext_read_limits(PyObject *limits, ty_group_options *options);
 typedef PyObject *ext_method(ext_group *self, PyObject *const *arguments, Py_ssize_t count);
 
 ext_method ext_dispatch, ext_dispatch_send, ext_dispatch_counts, ext_dispatch_receive;
-ext_method ext_combine, ext_combine_send, ext_combine_receive;
+ext_method ext_combine, ext_combine_adding_side, ext_combine_send, ext_combine_receive;
 PyObject *ext_abandon(ext_group *self, PyObject *unused);
 PyObject *ext_buffer_create(ext_group *self, PyObject *arguments);
 PyObject *ext_buffer_acquire(ext_group *self, PyObject *handle);

@@ -369,6 +369,7 @@ static PyMethodDef methods[] = {
     METHOD("dispatch_counts", ext_dispatch_counts, METH_FASTCALL),
     METHOD("dispatch_receive", ext_dispatch_receive, METH_FASTCALL),
     METHOD("combine", ext_combine, METH_FASTCALL),
+    METHOD("combine_adding_side", ext_combine_adding_side, METH_FASTCALL),
     METHOD("combine_send", ext_combine_send, METH_FASTCALL),
     METHOD("combine_receive", ext_combine_receive, METH_FASTCALL),
     METHOD("abandon", ext_abandon, METH_NOARGS),

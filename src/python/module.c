@@ -1,5 +1,8 @@
 /* The module, and its functions that need no group. */
+#include <string.h>
+
 #include "call.h"
+#include "core/drop_in.h"
 
 struct ext_constants ext;
 
@@ -37,6 +40,30 @@ static PyObject *window_size(PyObject *module, PyObject *arguments)
                  ext_read_limits(limits, &options) && ext_check(ty_window_size(&options, &bytes));
     PyMem_Free((void *)options.placement);
     return sized ? PyLong_FromUnsignedLongLong(bytes) : NULL;
+}
+
+/* Takes bare addresses: tokenyard._drop_in has checked the tensors. */
+static PyObject *take_census(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    ty_census c = {0};
+    int device, index, wide;
+    unsigned long long stream, ids, counts, in_rank;
+    const char *island_of;
+    Py_ssize_t bytes;
+    EXT_TRY(PyArg_ParseTuple(arguments, "(piK)(Kiip)(iiy#)(KK)", &device, &index, &stream, &ids,
+                             &c.tokens, &c.top_k, &wide, &c.num_experts, &c.islands, &island_of,
+                             &bytes, &counts, &in_rank));
+    c.ranks = (int32_t)(TY_MIN((size_t)bytes, sizeof c.island_of) / sizeof *c.island_of);
+    memcpy(c.island_of, island_of, (size_t)c.ranks * sizeof *c.island_of);
+    c.id_type = wide ? TY_IDS_INT64 : TY_IDS_INT32;
+    c.ids = (const void *)ids;
+    c.counts = (int32_t *)counts;
+    c.in_rank = (uint8_t *)in_rank;
+    ty_status status;
+    EXT_WITHOUT_GIL(status = ty_take_census(device, index, &c, (void *)stream));
+    EXT_TRY(ext_check(status));
+    Py_RETURN_NONE;
 }
 
 static bool find_torch(void)
@@ -79,6 +106,7 @@ PyMODINIT_FUNC PyInit__native(void)
         {"device_info", device_info, METH_VARARGS, NULL},
         {"diagnose", ext_diagnose, METH_VARARGS, NULL},
         {"sm_budget", sm_budget, METH_VARARGS, NULL},
+        {"take_census", take_census, METH_VARARGS, NULL},
         {"window_size", window_size, METH_VARARGS, NULL},
         {0},
     };

@@ -320,6 +320,28 @@ void rig_dispatch_check(const rig_plan *plan, const rig_dispatch *dispatch,
 
 /* ---- Combine -------------------------------------------------------------------------------- */
 
+/* A whole number, so that sums of them are exact in any order. */
+static float side_term(const rig_combine *combine, int32_t token, int32_t slot, int32_t rank)
+{
+    uint64_t dice = combine->seed + ((uint64_t)token << 16 | (uint64_t)(rank << 5 | slot));
+    return (float)(rig_below(&dice, 2001) - 1000);
+}
+
+/* What comes home in a slot of the side payload. */
+static float returned_side(const rig_plan *plan, const rig_combine *combine, int32_t token,
+                           int32_t slot)
+{
+    if (!combine->adds_side)
+        return id_at(plan, token, slot) >= 0 ? rig_side(~combine->seed, token, slot) : 0;
+    float total = 0;
+    for (int32_t k = 0; k < plan->routing.top_k; k++) {
+        int32_t rank = rank_at(plan, token, k);
+        if (rank >= 0 && k == last_slot_on(plan, token, rank))
+            total += side_term(combine, token, slot, rank);
+    }
+    return total;
+}
+
 static void fill_results(const rig_plan *plan, const rig_combine *combine,
                          const ty_combine_input *input)
 {
@@ -337,7 +359,10 @@ static void fill_results(const rig_plan *plan, const rig_combine *combine,
             ((float *)input->row_weights)[row] = weight_at(plan, combine->seed, token, origin.slot);
         for (int32_t c = 0; input->side && c < columns; c++) {
             int32_t slot = slot_in_column(plan, origin, c);
-            if (slot >= 0)
+            if (combine->adds_side)
+                ((float *)input->side)[row * columns + c] =
+                    side_term(combine, token, c, plan->rank);
+            else if (slot >= 0)
                 ((float *)input->side)[row * columns + c] = rig_side(~combine->seed, token, slot);
         }
     }
@@ -375,8 +400,7 @@ void rig_combine_check(const rig_plan *plan, const rig_combine *combine,
         }
         float side[TY_MAX_TOP_K] = {0};
         for (int32_t slot = 0; combine->side && slot < top_k; slot++)
-            if (id_at(plan, token, slot) >= 0)
-                side[slot] = rig_side(~combine->seed, token, slot);
+            side[slot] = returned_side(plan, combine, token, slot);
         if (output->side)
             compare(&j, "side", t, output->side + (int64_t)t * top_k, side, top_k, sizeof(float));
     }

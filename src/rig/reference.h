@@ -94,6 +94,7 @@ typedef struct rig_combine {
     uint64_t seed;
     int32_t hidden, dtype, sum;
     bool weights, row_weights, bias[2], side; /* which inputs the call has */
+    bool adds_side; /* in layout rank: all of a row's side values count, and are summed */
     bool exotic;
     /* Experts return a token as a dispatch with this seed, hidden, dtype and `exotic` brought it,
      * so that dispatch's output can be the input. Otherwise each row has numbers of its own. */

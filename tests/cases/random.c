@@ -169,6 +169,14 @@ static void choose_manner(test *t, scenario *s, int32_t largest)
         s->expert_stride = 0;
 }
 
+/* Longer rows need a window with room to spare, and may have to stream. */
+static bool can_add_side(const test *t, const scenario *s)
+{
+    int32_t layout = s->replays ? s->replays->s.layout : s->layout;
+    return layout == TY_LAYOUT_RANK && s->side_back && !s->in_place && !t->turns &&
+           t->options.max_tokens >= 5;
+}
+
 /* Plans stay alive until the group closes, and later trips replay them. */
 static void make_trips(test *t)
 {
@@ -190,6 +198,9 @@ static void make_trips(test *t)
         choose_manner(t, &s, largest[plan]);
         if (s.replays ? s.replays->s.mask : s.mask)
             s.side = s.side_back = false;
+        s.adds_side = can_add_side(t, &s) && i % 2;
+        if (s.adds_side && s.combine_mode == SPLIT)
+            s.combine_mode = WHOLE;
 
         trip *p = trip_create(t, s);
         trip_make(p);

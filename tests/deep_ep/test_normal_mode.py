@@ -163,6 +163,8 @@ def sums(world):
         y, summed, _ = buffer.combine(rows, handle, side, bias, deep_ep.Config(4, 8, 256))
         assert torch.equal(y, traffic.mine(x * factors).bfloat16() + added)
         assert torch.equal(summed, traffic.mine(payload * factors))
+    narrower = buffer.combine(rows, handle, side[:, :3])[1]
+    assert torch.equal(narrower, summed[:, :3])
 
 
 def test_combine_adds_biases_and_sums_weights_in_every_slot(run):

@@ -80,7 +80,7 @@ add_emulated(several_gpus "DEVICES=3;SMS=6" ${suite} --gpus 3 "basics_*" "graphs
 add_emulated(small_stages "SHARED_KB=12" ${suite} --seed 4 "random_*" shapes_long_rows shapes_top_k
              "transfers_*")
 
-set(core "basics_*" "overlap_*" "graphs_*" "random_*" "transfers_*")
+set(core "basics_*" "drop_in_*" "overlap_*" "graphs_*" "random_*" "transfers_*")
 add_emulated(direct "SEED=5" ${suite} --islands 2 --route direct --shuffle 5 ${core})
 add_emulated(relayed "SEED=6" ${suite} --islands 3 --scatter --route relayed --shuffle 6 ${core}
              "waiting_in_*" survival_of_graphs)

@@ -1,6 +1,7 @@
 /* The library's own kernels, compiled for the host. */
 #include "ptx.h"
 
+#include "cuda/kernels/census.cu"    /* NOLINT(bugprone-suspicious-include) */
 #include "cuda/kernels/kernels.cu"   /* NOLINT(bugprone-suspicious-include) */
 #include "cuda/kernels/transfers.cu" /* NOLINT(bugprone-suspicious-include) */
 
@@ -21,5 +22,6 @@ KERNEL cli_hold(uint64_t nanoseconds)
 
 /* The benchmark's other kernel only flushes a cache, which the emulator does not have. */
 const emu_kernel emu_kernels[] = {{"cli_read_through", nullptr, 0},
-                                  EMU_KERNEL(cli_hold, uint64_t) TY_KERNELS(EMU_KERNEL)
-                                      TY_TRANSFER_KERNELS(EMU_KERNEL){}};
+                                  EMU_KERNEL(cli_hold, uint64_t)
+                                      EMU_KERNEL(tokenyard_census, ty_census) TY_KERNELS(EMU_KERNEL)
+                                          TY_TRANSFER_KERNELS(EMU_KERNEL){}};

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/drop_in.h"
 #include "harness/trip.h"
 
 #define NAN_BYTE 0xFF  /* makes a NaN in every float format, never the one that sums give */
@@ -300,6 +301,7 @@ static void build_combine(trip *p)
     ty_combine_input *in = &p->results;
     *in = TY_INIT(ty_combine_input, .hidden = s->result_hidden, .dtype = s->result_dtype,
                   .sum = s->sum, .sms = s->sms, .buffer = s->in_place ? p->t->buffer : NULL);
+    in->flags = s->adds_side ? TY_ADD_SIDE : 0;
     in->rows = s->echo ? p->output.rows : add(p, RESULT_ROWS, rows * c->hidden, size, NAN_BYTE);
     if (s->in_place)
         in->rows = place_in_buffer(p, (uint64_t)(rows * c->hidden) * size);
@@ -345,6 +347,7 @@ static void describe_numbers(trip *p)
                                .row_weights = weighted && s->sum == TY_SUM_PER_RANK,
                                .bias = {(s->biases & 1) != 0, (s->biases & 2) != 0},
                                .side = s->side_back,
+                               .adds_side = s->adds_side,
                                .exotic = s->exotic,
                                .echo = s->echo};
 }

@@ -1,4 +1,4 @@
-"""V1's layout tensors. Tokenyard plans for itself, so these are mostly for the caller's use."""
+"""What DeepEP tells its callers about a routing, and Tokenyard has no use for."""
 
 import functools
 
@@ -11,51 +11,22 @@ from deep_ep._groups import experts_of
 
 
 @functools.cache
-def _tables(num_experts: int, ranks: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Whether each expert is on each rank, between two rows for ids of no expert; and a one.
+def _holders(num_experts: int, ranks: int, device: torch.device) -> Tensor:
+    """Whether each expert is on each rank, between two rows for ids of no expert.
 
-    The copy to the device blocks, after which any stream may read them.
+    The copy to the device blocks, after which any stream may read it.
     """
     check_not_capturing(device, "upload a table of experts")
     holders = torch.zeros(num_experts + 2, ranks, dtype=torch.bool, device="cpu")
     for rank in range(ranks):
         experts = experts_of(rank, ranks, num_experts)
         holders[experts.start + 1 : experts.stop + 1, rank] = True
-    return holders.to(device), torch.ones(1, dtype=torch.int32, device="cpu").to(device)
-
-
-def _table_rows(topk_idx: Tensor, num_experts: int) -> Tensor:
-    """An id out of range counts as none here. The dispatch reports it, and nothing traps."""
-    return (topk_idx + 1).clamp_(0, num_experts + 1)
+    return holders.to(device)
 
 
 def holders_of(topk_idx: Tensor, num_experts: int, ranks: int) -> Tensor:
-    """bool [tokens, top_k, ranks]"""
-    return _tables(num_experts, ranks, topk_idx.device)[0][_table_rows(topk_idx, num_experts)]
-
-
-def lay_out(topk_idx: Tensor, num_experts: int, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The tokens for each rank, the choices of each expert, and bool [tokens, ranks]."""
-    holders, one = _tables(num_experts, ranks, topk_idx.device)
-    rows = _table_rows(topk_idx, num_experts)
-    in_rank = holders[rows].any(1)
-    per_expert = one.new_zeros(num_experts + 2)
-    per_expert.index_add_(0, rows.flatten(), one.expand(rows.numel()))
-    return in_rank.sum(0, dtype=torch.int32), per_expert[1:-1], in_rank
-
-
-@functools.cache
-def _members(island_of: tuple[int, ...], device: torch.device) -> Tensor:
-    """bool [islands, ranks]"""
-    check_not_capturing(device, "upload a table of ranks")
-    rows = [[its == island for its in island_of] for island in range(max(island_of) + 1)]
-    return torch.tensor(rows, device="cpu").to(device)
-
-
-def count_per_island(in_rank: Tensor, island_of: tuple[int, ...]) -> Tensor:
-    """A token counts once for each island that it reaches."""
-    reached = (in_rank.unsqueeze(1) & _members(island_of, in_rank.device)).any(2)
-    return reached.sum(0, dtype=torch.int32)
+    """bool [tokens, top_k, ranks]. An id out of range counts as none: the dispatch reports it."""
+    return _holders(num_experts, ranks, topk_idx.device)[(topk_idx + 1).clamp_(0, num_experts + 1)]
 
 
 def total_expert_counts(group: tokenyard.Group, per_expert: Tensor) -> list[int]:

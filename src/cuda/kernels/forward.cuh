@@ -38,13 +38,15 @@ DEVICE bool forward_token(const ty_task *task, mover *m, int32_t link, const ty_
 {
     const ty_combine_job *job = &task->combine;
     int32_t top_k = job->round.plan.top_k, index = place * top_k + thread();
-    result r = {NULL, 1.0F, {0, 0.0F, 0}};
+    result r = {NULL, 1.0F, 0.0F, {0, 0.0F, 0}};
     if (thread() < top_k)
         r.mark = *ty_mark_at(map(task), own_bay(task, link), index);
     if (r.mark.tag != chunk->tag)
         r.mark.has = 0;
     if (r.mark.has & TY_HAS_ROW)
         r.row = ty_relay_row_at(map(task), own_bay(task, link), job->round.pitch, index);
+    if (job->tail_offset)
+        r.tail = sum_tails(task, r.row ? ty_tail_of(job, r.row) : NULL);
     uint32_t rows = __ballot_sync(ALL, r.row != NULL);
     if (job->one_per_rank && thread() != highest_bit(rows))
         r.mark.has &= ~(uint32_t)TY_HAS_ROW;

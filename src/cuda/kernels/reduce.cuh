@@ -67,8 +67,22 @@ DEVICE term load_term(const ty_task *task, int32_t token, int32_t end)
     return t;
 }
 
-DEVICE float returned_side(const ty_task *task, int32_t source, int32_t place)
+/* The tail of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
+DEVICE const float *find_tail(const ty_task *task, ty_choice choice, const uint8_t *row)
 {
+    const ty_combine_job *job = &task->combine;
+    int32_t rank = task->site.rank;
+    if (!ty_reads_in_place(job, choice.seat.rank, rank))
+        return ty_tail_of(job, row);
+    return ty_given_tail(job, bases(task)[rank * map(task)->local_experts] + choice.position);
+}
+
+/* By the whole warp. */
+DEVICE float returned_side(const ty_task *task, ty_choice choice, const uint8_t *row, int32_t place)
+{
+    int32_t source = choice.seat.rank;
+    if (task->combine.tail_offset)
+        return sum_tails(task, row ? find_tail(task, choice, row) : NULL);
     if (source < 0 || !(flags(task)[source] & TY_HEADER_SIDE))
         return 0.0F;
     uint8_t *lane = ty_lane_from(&task->site, task->round.lane, source);
@@ -103,8 +117,11 @@ DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, i
     if (part.begin == 0 && job->buffer)
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, s.row && source != task->site.rank &&
                                                                 !ty_is_far(&task->site, source)));
-    if (part.begin == 0 && job->out.side && thread() < plan->top_k)
-        job->out.side[slot] = returned_side(task, source, place);
+    if (part.begin == 0 && job->out.side) {
+        float side = returned_side(task, t.choice, s.row, place);
+        if (thread() < plan->top_k)
+            job->out.side[slot] = side;
+    }
     if (part.begin == 0 && job->out.lost) {
         uint32_t lost = __ballot_sync(ALL, is_lost(task, t.choice));
         if (thread() == 0)

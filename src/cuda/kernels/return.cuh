@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/round.cuh"
 #include "cuda/kernels/sum.cuh"
+#include "cuda/kernels/tails.cuh"
 
 DEVICE ty_ring combine_ring(const ty_task *task, int32_t tokens)
 {
@@ -36,7 +37,7 @@ DEVICE void send_first_rows(const ty_task *task)
 /* What a thread holds of one token's results: those of its top-k slot. */
 typedef struct result {
     const uint8_t *row; /* or NULL */
-    float weight;
+    float weight, tail;
     ty_mark mark; /* what travels in this slot */
 } result;
 
@@ -68,6 +69,9 @@ DEVICE bool mail_results(const ty_task *task, mover *m, const result *r, int32_t
         return false;
     span whole = {0, round->row_bytes};
     write_results(task, m, r, tray_row(task, queued), sums, whole);
+    if (task->combine.tail_offset)
+        write_tail(task, bunch_of(task, false), r->tail, r->mark.has & TY_HAS_ROW,
+                   tray_row(task, queued));
     land_stores(m);
     hand_over(task, &order, queued);
     return true;
@@ -117,7 +121,9 @@ DEVICE result load_result(const ty_task *task, bunch b, record of, uint64_t tag,
     const ty_combine_job *job = &task->combine;
     const ty_plan_view *plan = &job->round.plan;
     int32_t last = highest_bit(ballot_in(b, of.row >= 0));
-    result r = {NULL, 1.0F, {tag, 0.0F, 0}};
+    result r = {NULL, 1.0F, 0.0F, {tag, 0.0F, 0}};
+    if (job->tail_offset && with_side && last >= 0 && b.slot < plan->top_k)
+        r.tail = ty_given_tail(job, of.arrival)[b.slot];
     if (of.row < 0)
         return r;
     r.row = job->rows + (uint64_t)of.row * job->round.row_bytes;
@@ -148,6 +154,8 @@ DEVICE bool return_arrivals(const ty_task *task, mover *m, bunch b, int32_t home
     uint8_t *to = label_result(task, &r, home, place, b.slot, leads);
     if (moves)
         write_results(task, m, &r, to, job->presums, part);
+    if (moves && leads && job->tail_offset)
+        write_tail(task, b, r.tail, r.mark.has & TY_HAS_ROW, to);
     return true;
 }
 

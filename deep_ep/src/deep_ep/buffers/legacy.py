@@ -13,11 +13,12 @@ from deep_ep._eager import uncompiled
 from deep_ep._groups import STREAM_TOKENS, Limits, aligned, default_device
 from deep_ep._handles import InternodeHandle, NormalHandle
 from deep_ep._islands import islands_of
-from deep_ep._layout import count_per_island, lay_out, total_expert_counts
+from deep_ep._layout import total_expert_counts
 from deep_ep._low_latency import LowLatencyBuffer
 from deep_ep._streams import Launch, Previous
 from deep_ep._transfer import Payload, Rows, Transfer
 from deep_ep.utils.event import EventHandle, EventOverlap
+from tokenyard._drop_in import combine_with_floats, take_census
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap"]
 
@@ -132,10 +133,12 @@ class Buffer(LowLatencyBuffer):
         device, islands = matrix("topk_idx", topk_idx).device, self._islands
         positive("num_experts", num_experts)
         with Launch(self._streams, device, previous_event, async_finish) as launch:
-            per_rank, per_expert, in_rank = lay_out(topk_idx, num_experts, self.group_size)
-            per_island = count_per_island(in_rank, islands.of) if islands.count > 1 else None
-            launch.share(topk_idx, per_rank, per_island, per_expert, in_rank)
-        return per_rank, per_island, per_expert, in_rank, launch.overlap
+            per_expert, per_rank, per_island, in_rank = take_census(
+                topk_idx, num_experts, islands.of
+            )
+            launch.share(topk_idx, per_expert, in_rank)  # the counts lie in one allocation
+        per_host = per_island if islands.count > 1 else None
+        return per_rank, per_host, per_expert, in_rank, launch.overlap
 
     @uncompiled
     def dispatch(
@@ -225,9 +228,10 @@ class Buffer(LowLatencyBuffer):
         known, sms = expect("handle", handle, NormalHandle), _budget(config)
         group, plan = known._group, known._landed()
         with Launch(self._streams, group.device, previous_event, async_finish) as launch:
-            sums = group.combine(x, plan, bias=bias, sms=sms)
-            # A side payload takes each slot from one rank, so these go as short rows of their own.
-            weights = None if topk_weights is None else group.combine(topk_weights, plan, sms=sms)
+            if topk_weights is None:
+                sums, weights = group.combine(x, plan, bias=bias, sms=sms), None
+            else:
+                sums, weights = combine_with_floats(group, x, topk_weights, plan, bias, sms)
             launch.share(sums, weights)
         return sums, weights, launch.overlap
 

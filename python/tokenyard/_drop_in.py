@@ -1,0 +1,58 @@
+"""Two things that DeepEP's first interface needs, and ours does not. Only `deep_ep` uses them."""
+
+from array import array
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenyard import _native
+from tokenyard._arguments import Bias
+from tokenyard._errors import ArgumentTypeError
+from tokenyard._group import Group
+from tokenyard._routed import Plan, Shape
+
+
+class Census(NamedTuple):
+    per_expert: Tensor
+    per_rank: Tensor
+    """A token counts once for each rank that it reaches, and likewise for each island."""
+    per_island: Tensor
+    in_rank: Tensor
+    """bool [tokens, ranks]"""
+
+
+def take_census(topk_idx: Tensor, num_experts: int, island_of: tuple[int, ...]) -> Census:
+    """Local, on the current stream. An id out of range counts as none: a dispatch reports it."""
+    device = topk_idx.device
+    if topk_idx.dtype not in (torch.int32, torch.int64) or device.type not in ("cpu", "cuda"):
+        raise ArgumentTypeError(
+            f"topk_idx is {topk_idx.dtype} on {device}, but must be int32 or int64 on a CPU or GPU"
+        )
+    ids, sizes = topk_idx.contiguous(), (num_experts, len(island_of), max(island_of) + 1)
+    counts = ids.new_empty(sum(sizes), dtype=torch.int32)
+    in_rank = ids.new_empty((ids.shape[0], len(island_of)), dtype=torch.bool)
+    stream = torch._C._cuda_getCurrentRawStream(device.index) if ids.is_cuda else 0
+    _native.take_census(
+        (ids.is_cuda, device.index or 0, stream),
+        (ids.data_ptr(), *ids.shape, ids.dtype is torch.int64),
+        (num_experts, sizes[2], array("h", island_of).tobytes()),
+        (counts.data_ptr(), in_rank.data_ptr()),
+    )
+    per_expert, per_rank, per_island = counts.split_with_sizes(sizes)
+    return Census(per_expert, per_rank, per_island, in_rank)
+
+
+def combine_with_floats(
+    group: Group, x: Tensor, floats: Tensor, plan: Plan, bias: Bias, sms: int
+) -> tuple[Tensor, Tensor]:
+    """Sums the rows of both in layout "rank", without autograd.
+
+    A float32 for each top-k slot travels with its row. Anything else takes a round of its own.
+    """
+    shape = Shape(*plan._state[0])
+    rides = getattr(floats, "dtype", None) is torch.float32 and floats.shape[1:] == (shape.top_k,)
+    if shape.masked or not rides:
+        return group.combine(x, plan, bias=bias, sms=sms), group.combine(floats, plan, sms=sms)
+    source = (x, plan, "exact", False, floats, None, sms, False)
+    return group._native.combine_adding_side(source, (bias, None, None, None))[0]
