@@ -1,5 +1,6 @@
-"""Two things that DeepEP's first interface needs, and ours does not. Only `deep_ep` uses them."""
+"""What DeepEP's interface needs, and ours does not. Only `deep_ep` uses these."""
 
+import operator
 from array import array
 from typing import NamedTuple
 
@@ -8,9 +9,12 @@ from torch import Tensor
 
 from tokenyard import _native
 from tokenyard._arguments import Bias
-from tokenyard._errors import ArgumentTypeError
+from tokenyard._errors import ArgumentError, ArgumentTypeError
 from tokenyard._group import Group
-from tokenyard._routed import Plan, Shape
+from tokenyard._halves import Counts
+from tokenyard._routed import Plan, Routed, Shape
+
+MOST_EXPERTS = 8192
 
 
 class Census(NamedTuple):
@@ -22,14 +26,27 @@ class Census(NamedTuple):
     """bool [tokens, ranks]"""
 
 
-def take_census(topk_idx: Tensor, num_experts: int, island_of: tuple[int, ...]) -> Census:
-    """Local, on the current stream. An id out of range counts as none: a dispatch reports it."""
+def _dense_ids(topk_idx: Tensor) -> Tensor:
+    """The extension gets only its address."""
     device = topk_idx.device
     if topk_idx.dtype not in (torch.int32, torch.int64) or device.type not in ("cpu", "cuda"):
         raise ArgumentTypeError(
             f"topk_idx is {topk_idx.dtype} on {device}, but must be int32 or int64 on a CPU or GPU"
         )
-    ids, sizes = topk_idx.contiguous(), (num_experts, len(island_of), max(island_of) + 1)
+    if topk_idx.layout is not torch.strided or (topk_idx.numel() and not topk_idx.data_ptr()):
+        raise ArgumentTypeError(
+            "topk_idx must be a dense tensor with memory of its own, but is a "
+            f"{type(topk_idx)} with layout {topk_idx.layout}"
+        )
+    return topk_idx.contiguous()
+
+
+def take_census(topk_idx: Tensor, num_experts: int, island_of: tuple[int, ...]) -> Census:
+    """Local, on the current stream. An id out of range counts as none: a dispatch reports it."""
+    if not 1 <= operator.index(num_experts) <= MOST_EXPERTS:
+        raise ArgumentError(f"num_experts is {num_experts}, but must be from 1 to {MOST_EXPERTS}")
+    ids, sizes = _dense_ids(topk_idx), (num_experts, len(island_of), max(island_of) + 1)
+    device = ids.device
     counts = ids.new_empty(sum(sizes), dtype=torch.int32)
     in_rank = ids.new_empty((ids.shape[0], len(island_of)), dtype=torch.bool)
     stream = torch._C._cuda_getCurrentRawStream(device.index) if ids.is_cuda else 0
@@ -43,16 +60,20 @@ def take_census(topk_idx: Tensor, num_experts: int, island_of: tuple[int, ...]) 
     return Census(per_expert, per_rank, per_island, in_rank)
 
 
+def counts_of(routed: Routed) -> Counts:
+    """Of a dispatch that waited for them, and whose capacity was exact."""
+    return Counts(len(routed.rows), routed._host_tokens, routed.host_counts or ())
+
+
 def combine_with_floats(
     group: Group, x: Tensor, floats: Tensor, plan: Plan, bias: Bias, sms: int
 ) -> tuple[Tensor, Tensor]:
     """Sums the rows of both in layout "rank", without autograd.
 
-    A float32 for each top-k slot travels with its row. Anything else takes a round of its own.
+    A float for each top-k slot travels with its row. A routing by mask has no slots, so there they
+    take a round of their own. Only what all ranks share may decide that, or they fall out of step.
     """
-    shape = Shape(*plan._state[0])
-    rides = getattr(floats, "dtype", None) is torch.float32 and floats.shape[1:] == (shape.top_k,)
-    if shape.masked or not rides:
+    if Shape(*plan._state[0]).masked:
         return group.combine(x, plan, bias=bias, sms=sms), group.combine(floats, plan, sms=sms)
     source = (x, plan, "exact", False, floats, None, sms, False)
     return group._native.combine_adding_side(source, (bias, None, None, None))[0]

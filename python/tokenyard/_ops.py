@@ -73,7 +73,7 @@ def _dispatch(*arguments: Any) -> tuple[Tensor, ...]:
         result, _ = native.dispatch_receive(call, target)
     else:
         result, _ = native.dispatch(_tokens(arguments[:4], shape, encoding), target)
-    rows, row_scales, (_, routing, arrivals), (row_weights, *labels), _, _ = result
+    rows, row_scales, (_, routing, arrivals), (row_weights, *labels), *_ = result
     floats = [_or_empty(x, torch.float32, tensor) for tensor in (row_scales, row_weights)]
     integers = [_or_empty(x, torch.int32, label) for label in labels]
     return (rows, *floats, *integers, routing, arrivals)
@@ -94,7 +94,7 @@ def _replay(
         scale_format=scale_format, scales=scales, sms=sms, grad=zeroed,
     )  # fmt: skip
     result, _ = find(fields[0]).dispatch(source, (None, column_major, None, True, None))
-    rows, row_scales, _, labels, _, _ = result
+    rows, row_scales, _, labels, *_ = result
     return (rows, *(_or_empty(x, torch.float32, t) for t in (row_scales, labels[WEIGHTS])))
 
 

@@ -147,7 +147,7 @@ class Routed(Plan):
     Local expert `e` reads `rows[offsets[e]:][:counts[e]]`. Order is source rank, then token.
     """
 
-    __slots__ = ("rows", "scales")
+    __slots__ = ("_host_tokens", "rows", "scales")
 
     def __init__(
         self,
@@ -157,6 +157,7 @@ class Routed(Plan):
         labels: Labels,
         home_weights: Tensor | None,
         host_counts: tuple[int, ...] | None,
+        host_tokens: int = 0,
     ) -> None:
         self.rows = rows
         """[rows, hidden]"""
@@ -167,6 +168,7 @@ class Routed(Plan):
         self._home_weights = home_weights
         self._link = None
         self.host_counts = host_counts
+        self._host_tokens = host_tokens
 
     def __repr__(self) -> str:
         rows = self.rows

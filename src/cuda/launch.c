@@ -110,7 +110,9 @@ static int32_t clamp(int64_t value, int32_t low, int32_t high)
 static void set_pace(const ty_gpu *gpu, ty_round *round, int kind)
 {
     ty_pace *pace = &round->site.map.pace;
-    int64_t token_bytes = (int64_t)round->pitch * (kind == TY_KIND_COMBINE ? round->plan.top_k : 1);
+    int64_t token_bytes = round->pitch;
+    if (kind == TY_KIND_COMBINE) /* without tails, which would cost a chunk its round size */
+        token_bytes = (int64_t)ty_align(round->row_bytes, TY_LINE) * round->plan.top_k;
     int64_t ring_bytes = tuning.rings_kb[kind] * 1024LL / TY_MAX(2, gpu->crowd);
     int32_t *ring = &pace->ring_tokens[kind], *chunk = &pace->chunk_tokens[kind];
     *ring = TY_MIN(*ring, clamp(ring_bytes / token_bytes, 32, TY_MAX_TOKENS));

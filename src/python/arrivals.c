@@ -224,8 +224,8 @@ static bool prepare_label(ext_call *call, ext_arrivals *arrivals, int label, int
     if (call->state && label != EXT_WEIGHTS)
         return true;
 
-    /* Callers hand these two on, and a call that waits anyway can afford their allocations. */
-    bool handed_on = arrivals->waits && call->shape.by_rank && label <= EXT_IDS;
+    /* Callers hand these on, and a call that waits anyway can afford their allocations. */
+    bool handed_on = arrivals->waits && label <= (call->shape.by_rank ? EXT_IDS : EXT_WEIGHTS);
     if (call->state || arrivals->apart || handed_on) {
         int like = expected.types == EXT_FP32    ? EXT_LIKE_FLOAT
                    : expected.types == EXT_INT64 ? EXT_LIKE_INT64

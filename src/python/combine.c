@@ -32,7 +32,7 @@ static bool read_weights(ext_call *call, PyObject *plan, PyObject *given)
 static bool read_side(ext_call *call, PyObject *given)
 {
     const ext_shape *shape = &call->shape;
-    ext_expected expected = {"side",
+    ext_expected expected = {call->input.combine.flags & TY_ADD_SIDE ? "topk_weights" : "side",
                              EXT_FLOAT_INPUT,
                              EXT_FLOATS,
                              1 + shape->by_rank,
@@ -85,6 +85,12 @@ static bool read_source(ext_call *call, PyObject *source)
     EXT_TRY(ext_read_word(call, "sum", items[SUM], sums, &input->sum));
     EXT_TRY(read_weights(call, items[PLAN], items[WEIGHTS]) && read_side(call, items[SIDE]));
     return ext_read_number(call, "sms", items[SMS], 1, INT32_MAX, &input->sms);
+}
+
+static bool read_source_adding_side(ext_call *call, PyObject *source)
+{
+    call->input.combine.flags = TY_ADD_SIDE;
+    return read_source(call, source);
 }
 
 /* One tensor or a pair of them. */
@@ -167,12 +173,6 @@ static PyObject *whole(ext_call *call, PyObject *target)
     return ext_finished(call, status) ? ext_pair_with_grad(call, result) : NULL;
 }
 
-static PyObject *whole_adding_side(ext_call *call, PyObject *target)
-{
-    call->input.combine.flags = TY_ADD_SIDE;
-    return whole(call, target);
-}
-
 static bool send(ext_call *call, uint32_t flags)
 {
     ty_plan *plan;
@@ -215,7 +215,7 @@ PyObject *ext_combine(ext_group *self, PyObject *const *arguments, Py_ssize_t co
 PyObject *ext_combine_adding_side(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
 {
     ext_verbs adding = verbs;
-    adding.whole = whole_adding_side;
+    adding.read_source = read_source_adding_side;
     return ext_run_whole(&adding, self, arguments, count);
 }
 

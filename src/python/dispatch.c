@@ -244,9 +244,9 @@ static PyObject *write_result(ext_call *call, const ext_arrivals *arrivals)
     PyObject *labels = state ? ext_keep(call, ext_write_labels(call, arrivals)) : NULL;
     EXT_TRY(labels);
     PyObject *home_weights = call->shape.by_rank ? NULL : call->weights.object;
-    PyObject *fields =
-        PyTuple_Pack(6, arrivals->rows.object, ext_or_none(arrivals->scales.object), state, labels,
-                     ext_or_none(home_weights), ext_or_none(call->host_counts));
+    PyObject *fields = Py_BuildValue(
+        "OOOOOOL", arrivals->rows.object, ext_or_none(arrivals->scales.object), state, labels,
+        ext_or_none(home_weights), ext_or_none(call->host_counts), (long long)call->counts.tokens);
     return ext_keep(call, fields) ? ext_pair_with_grad(call, fields) : NULL;
 }
 

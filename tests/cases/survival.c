@@ -14,6 +14,7 @@ static void run_every_manner(test *t)
         .sum = TY_SUM_PER_RANK);
     RUN(t, .tokens = 200, .cast = TY_CAST_FP8_PER_128, .alignment = 4);
     RUN(t, .tokens = 200, .layout = TY_LAYOUT_RANK, .side = true, .side_back = true);
+    RUN(t, .layout = TY_LAYOUT_RANK, .side_back = true, .adds_side = true);
     RUN(t, .layout = TY_LAYOUT_RANK, .mask = true);
     RUN(t, .in_place = true);
 }
@@ -88,6 +89,8 @@ CASE(survival_between_dispatch_and_combine, .traits = CONCURRENT)
     OPEN(t, .buffer_bytes = 1 << 20);
     combine_after_exclusion(t, (scenario){.side_back = true}, 3);
     combine_after_exclusion(t, (scenario){.tokens = 200, .sum = TY_SUM_PER_RANK}, 0);
+    combine_after_exclusion(
+        t, (scenario){.layout = TY_LAYOUT_RANK, .side_back = true, .adds_side = true}, 1);
     combine_after_exclusion(t, (scenario){.in_place = true}, 1);
 }
 

@@ -71,6 +71,17 @@ def layout(world):
         hosts = in_rank.split(world.island, 1)
         same(per_host, torch.stack([ranks.any(1).sum() for ranks in hosts]).int())
 
+    hollow = traffic.ids.new_zeros(3, 2)
+    hollow.untyped_storage().resize_(0)
+    for message, arguments in {
+        "memory of its own": (hollow, 32),
+        "int32 or int64": (traffic.weights, 32),
+        "top_k is 33": (hollow.new_zeros(1, 33), 32),
+        "from 1 to 8192": (traffic.ids, 1 << 40),
+    }.items():
+        with pytest.raises(RuntimeError, match=message):
+            buffer.get_dispatch_layout(*arguments)
+
 
 def test_layout(run):
     run(layout)
@@ -123,8 +134,9 @@ def by_mask(world):
     same(rows, traffic.arrived(traffic.all_x))
     assert (ids, weights, counts) == (None, None, [up(count, 4) for count in traffic.counts])
     copies = traffic.in_rank.sum(1, keepdim=True)
-    y = buffer.combine(rows, handle)[0].cpu()
-    assert torch.equal(y, traffic.own((traffic.all_x.float() * copies).bfloat16()))
+    y, ones, _ = buffer.combine(rows, handle, rows.new_ones(len(rows), 1, dtype=torch.float32))
+    assert torch.equal(y.cpu(), traffic.own((traffic.all_x.float() * copies).bfloat16()))
+    assert torch.equal(ones.cpu(), traffic.own(copies.float()))
 
 
 def test_dispatch_without_topk(run):
@@ -163,8 +175,11 @@ def sums(world):
         y, summed, _ = buffer.combine(rows, handle, side, bias, deep_ep.Config(4, 8, 256))
         assert torch.equal(y, traffic.mine(x * factors).bfloat16() + added)
         assert torch.equal(summed, traffic.mine(payload * factors))
-    narrower = buffer.combine(rows, handle, side[:, :3])[1]
-    assert torch.equal(narrower, summed[:, :3])
+
+    with pytest.raises(RuntimeError, match=r"topk_weights has shape|rank 1 had bad input"):
+        buffer.combine(rows, handle, side[:, :3] if world.rank == 1 else side)
+        handle._group.synchronize()  # a GPU finds it later
+    assert torch.equal(buffer.combine(rows, handle, side)[1], summed)
 
 
 def test_combine_adds_biases_and_sums_weights_in_every_slot(run):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import tokenyard
 from deep_ep._checks import check_not_capturing, matrix, require
+from tokenyard._drop_in import counts_of
 
 Rows = Tensor | tuple[Tensor, Tensor]
 """Rows alone, or with their scales."""
@@ -95,7 +96,6 @@ class Transfer:
         self._ids_like = ids_like
         self._column_major = bool(column_major) and payload.scales is not None
         self._replays = "replay" in route
-        self._by_rank = route.get("layout") == "rank"
         self._source: dict[str, Any] = route | {
             "x": payload.rows,
             "scales": payload.scales,
@@ -117,7 +117,7 @@ class Transfer:
         return self._capacity
 
     def finish(self) -> Arrival:
-        if self._capacity is None and self._pending is None and self._by_rank:
+        if self._capacity is None and self._pending is None:
             return self._wait_within_one_call()
         rows = self.count()
         out = self._labels(rows)
@@ -137,11 +137,8 @@ class Transfer:
         """The GPU idles from the counts to the receive half, so no Python runs in between."""
         routed = self._group.dispatch(**self._source, column_major_scales=self._column_major)
         ids = None if self._ids_like is None else routed.ids
-        rows = len(routed.rows)
-        counts = tokenyard.Counts(rows, rows, routed.host_counts or ())
-        return Arrival(
-            self._payload.as_given(routed), ids, _detached(routed.weights), routed, counts
-        )
+        weights = _detached(routed.weights)
+        return Arrival(self._payload.as_given(routed), ids, weights, routed, counts_of(routed))
 
     def _labels(self, rows: int) -> tokenyard.Outputs:
         like = self._ids_like

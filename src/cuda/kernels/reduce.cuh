@@ -112,6 +112,7 @@ DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, i
     s.row = find_row(task, t.choice, place);
     for (int b = 0; b < 2; b++)
         s.bias[b] = job->out.bias[b] ? job->out.bias[b] + offset : NULL;
+    reading rows = start_sum(m, &s, part);
 
     int32_t source = t.choice.seat.rank;
     if (part.begin == 0 && job->buffer)
@@ -127,7 +128,7 @@ DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, i
         if (thread() == 0)
             job->out.lost[token] = lost;
     }
-    sum_rows(m, job->dtype, &s, part);
+    finish_sum(m, job->dtype, &s, rows);
     if (m->passing_stores && task->launch.drops) {
         bool in_slot = s.row && !ty_is_far(&task->site, source) &&
                        !ty_reads_in_place(job, source, task->site.rank);

@@ -50,7 +50,7 @@ DEVICE void write_results(const ty_task *task, mover *m, const result *r, uint8_
     if (sums) {
         uint8_t *sole = pointer_of(highest_bit(__ballot_sync(ALL, sends)), to);
         sum s = {r->row, r->weight, {NULL, NULL}, sole, false};
-        sum_rows(m, task->combine.dtype, &s, part);
+        finish_sum(m, task->combine.dtype, &s, start_sum(m, &s, part));
     } else {
         reading rows = start_copy(m, sends ? r->row : NULL, sends ? to : NULL, part);
         finish_copy(m, &rows, sends ? to : NULL, thread());

@@ -167,10 +167,15 @@ DEVICE void sum_elements(int32_t dtype, const sum *s, const reading *r)
     }
 }
 
-DEVICE void sum_rows(mover *m, int32_t dtype, const sum *s, span part)
+/* Asks for the first piece. The warp is free to do small things while that is on its way. */
+DEVICE reading start_sum(mover *m, const sum *s, span part)
 {
     uintptr_t others = (uintptr_t)s->bias[0] | (uintptr_t)s->bias[1] | (uintptr_t)s->to;
-    reading r = start_reading(m, s->row, others, part, TY_LINE);
+    return start_reading(m, s->row, others, part, TY_LINE);
+}
+
+DEVICE void finish_sum(mover *m, int32_t dtype, const sum *s, reading r)
+{
     if (r.misaligned)
         sum_elements(dtype, s, &r);
     else if (dtype == TY_BF16) /* a constant type for each inlined copy */

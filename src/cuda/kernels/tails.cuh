@@ -7,7 +7,7 @@
 /* The sum of the threads' tails, some of which are NULL, with several loads in flight at once. */
 DEVICE float sum_tails(const ty_task *task, const float *tail)
 {
-    enum { DEPTH = 4 };
+    enum { DEPTH = 8 };
     int32_t slot = min(thread(), task->round.plan.top_k - 1);
     float total = 0.0F;
     for (uint32_t left = __ballot_sync(ALL, tail != NULL); left;) {
