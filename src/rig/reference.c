@@ -323,7 +323,7 @@ void rig_dispatch_check(const rig_plan *plan, const rig_dispatch *dispatch,
 /* A whole number, so that sums of them are exact in any order. */
 static float side_term(const rig_combine *combine, int32_t token, int32_t slot, int32_t rank)
 {
-    uint64_t dice = combine->seed + ((uint64_t)token << 16 | (uint64_t)(rank << 5 | slot));
+    uint64_t dice = combine->seed + ((uint64_t)token << 16 | (uint64_t)rank << 5 | (uint64_t)slot);
     return (float)(rig_below(&dice, 2001) - 1000);
 }
 
