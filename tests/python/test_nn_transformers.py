@@ -82,7 +82,8 @@ def texts(world):
 def pair(world, family, dtype=torch.float32, changes=None, **options):
     whole = build(family, dtype, **changes or {}).to(world.device)
     sharded = copy.deepcopy(whole)
-    return whole, sharded, nn.shard_experts(sharded, **{"max_tokens": 16} | options)
+    # On a shared GPU, ranks that wait must leave a late rank's GEMMs room for their clusters.
+    return whole, sharded, nn.shard_experts(sharded, **{"max_tokens": 16, "sms": 8} | options)
 
 
 def backward_of_mean_loss(model, batches):
