@@ -1,6 +1,5 @@
 """What DeepEP's interface needs, and ours does not. Only `deep_ep` uses these."""
 
-import operator
 from array import array
 from typing import NamedTuple
 
@@ -9,12 +8,12 @@ from torch import Tensor
 
 from tokenyard import _native
 from tokenyard._arguments import Bias
-from tokenyard._errors import ArgumentError, ArgumentTypeError
+from tokenyard._errors import ArgumentTypeError
 from tokenyard._group import Group
 from tokenyard._halves import Counts
+from tokenyard._machine import positive
+from tokenyard._placement import MOST_EXPERTS
 from tokenyard._routed import Plan, Routed, Shape
-
-MOST_EXPERTS = 8192
 
 
 class Census(NamedTuple):
@@ -43,8 +42,7 @@ def _dense_ids(topk_idx: Tensor) -> Tensor:
 
 def take_census(topk_idx: Tensor, num_experts: int, island_of: tuple[int, ...]) -> Census:
     """Local, on the current stream. An id out of range counts as none: a dispatch reports it."""
-    if not 1 <= operator.index(num_experts) <= MOST_EXPERTS:
-        raise ArgumentError(f"num_experts is {num_experts}, but must be from 1 to {MOST_EXPERTS}")
+    positive("num_experts", num_experts, MOST_EXPERTS)
     ids, sizes = _dense_ids(topk_idx), (num_experts, len(island_of), max(island_of) + 1)
     device = ids.device
     counts = ids.new_empty(sum(sizes), dtype=torch.int32)

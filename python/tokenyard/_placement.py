@@ -19,7 +19,7 @@ from tokenyard._machine import natural, positive, some_ranks
 Seats = Sequence[int] | Tensor
 
 # The TY_MAX_* of tokenyard.h.
-_MOST_RANKS, _MOST_EXPERTS = 1024, 8192
+MOST_RANKS, MOST_EXPERTS = 1024, 8192
 
 _numbers = itertools.count(2)  # a compiler takes sizes of 0 and 1 for constants
 _by_number: "weakref.WeakValueDictionary[int, Placement]" = weakref.WeakValueDictionary()
@@ -213,9 +213,9 @@ def balance(
     if not tolerance >= 1:
         raise ArgumentError(f"tolerance is {tolerance}, but must be at least 1")
     seating = Seating(
-        positive("ranks", ranks, _MOST_RANKS),
-        positive("the number of loads", len(work), _MOST_EXPERTS),
-        natural("spare_experts", spare_experts, _MOST_EXPERTS),
+        positive("ranks", ranks, MOST_RANKS),
+        positive("the number of loads", len(work), MOST_EXPERTS),
+        natural("spare_experts", spare_experts, MOST_EXPERTS),
     )
     seats = seating.read("current", current.experts if isinstance(current, Placement) else current)
     absent = some_ranks("excluded", excluded, ranks)
