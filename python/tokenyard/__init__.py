@@ -1,7 +1,8 @@
 """Expert-parallel dispatch and combine for mixture-of-experts layers."""
 
-from tokenyard._buffer import Buffer
-from tokenyard._diagnosis import Diagnosis, Finding
+from tokenyard._calls.pending import Counts, PendingCombine, PendingDispatch
+from tokenyard._calls.routed import Outputs, Plan, Routed
+from tokenyard._diagnostics.diagnosis import Diagnosis, Finding
 from tokenyard._errors import (
     AbortedError,
     ArgumentError,
@@ -14,13 +15,12 @@ from tokenyard._errors import (
     UnavailableError,
 )
 from tokenyard._group import Group, Stats
-from tokenyard._halves import Counts, PendingCombine, PendingDispatch
-from tokenyard._join import Rendezvous
-from tokenyard._machine import Budget, DeviceInfo, device_info, sm_budget, window_size
 from tokenyard._native import version as __version__
-from tokenyard._placement import Balance, Placement, balance
-from tokenyard._routed import Outputs, Plan, Routed
-from tokenyard._storage import Storage
+from tokenyard._runtime.buffer import Buffer
+from tokenyard._runtime.limits import Budget, DeviceInfo, device_info, sm_budget, window_size
+from tokenyard._runtime.placement import Balance, Placement, balance
+from tokenyard._runtime.rendezvous import Rendezvous
+from tokenyard._transfers.storage import Storage
 
 # isort: split
 from tokenyard import nn  # builds on the names above

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from tokenyard import _native
-from tokenyard._arguments import Bias
+from tokenyard._calls.arguments import Bias
+from tokenyard._calls.pending import Counts
+from tokenyard._calls.routed import Plan, Routed, Shape
 from tokenyard._errors import ArgumentTypeError
 from tokenyard._group import Group
-from tokenyard._halves import Counts
-from tokenyard._machine import positive
-from tokenyard._placement import MOST_EXPERTS
-from tokenyard._routed import Plan, Routed, Shape
+from tokenyard._runtime.limits import positive
+from tokenyard._runtime.placement import MOST_EXPERTS
 
 
 class Census(NamedTuple):

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from tokenyard import _autograd, _life, _tracing
-from tokenyard._arguments import (
+from tokenyard._calls import autograd, tracing
+from tokenyard._calls.all_gather import RowGather
+from tokenyard._calls.arguments import (
     Bias,
     Capacity,
     Cast,
@@ -21,12 +22,14 @@ from tokenyard._arguments import (
     Sum,
     Tokens,
 )
-from tokenyard._buffer import Buffer
-from tokenyard._diagnosis import Diagnosis
+from tokenyard._calls.pending import PendingCombine, PendingDispatch, uncompiled
+from tokenyard._calls.routed import Outputs, Plan, Routed, Shape
+from tokenyard._diagnostics.diagnosis import Diagnosis
+from tokenyard._diagnostics.profile import Profile
 from tokenyard._errors import ArgumentError, ArgumentTypeError, Error
-from tokenyard._halves import PendingCombine, PendingDispatch, uncompiled
-from tokenyard._join import join
-from tokenyard._machine import (
+from tokenyard._runtime import lifetime
+from tokenyard._runtime.buffer import Buffer
+from tokenyard._runtime.limits import (
     MEMORIES,
     ROUTES,
     Limits,
@@ -36,12 +39,10 @@ from tokenyard._machine import (
     seconds,
     some_ranks,
 )
-from tokenyard._messages import Messenger
-from tokenyard._placement import Placement, Placements, Seating, Seats
-from tokenyard._profile import Profile
-from tokenyard._routed import Outputs, Plan, Routed, Shape
-from tokenyard._storage import Memory, Storage
-from tokenyard._survivors import RowGather
+from tokenyard._runtime.placement import Placement, Placements, Seating, Seats
+from tokenyard._runtime.rendezvous import join
+from tokenyard._transfers.messages import Messenger
+from tokenyard._transfers.storage import Memory, Storage
 
 _FOR_EVER = 1e9
 """The most seconds that the library takes."""
@@ -138,10 +139,12 @@ class Group(Messenger):
                 team.ranks, hidden, dtype, num_experts, top_k, max_tokens, lanes, route,
                 island_ranks, spare_experts, placement, transfers,
             )  # fmt: skip
-            options = _life.options(
+            options = lifetime.options(
                 self.device, timeout, sms, window_memory, network_provider, network_interface
             )
-        self._owner: _life.Owner | None = _life.Owner(team, joins, self.device, limits, options)
+        self._owner: lifetime.Owner | None = lifetime.Owner(
+            team, joins, self.device, limits, options
+        )
         self._native = self._owner.native
         info = self._native.info()
 
@@ -249,14 +252,14 @@ class Group(Messenger):
             cast, scale_format, scales, sms, placement, is_grad_enabled(),
         )  # fmt: skip
         if is_compiling():
-            return _tracing.dispatch(
+            return tracing.dispatch(
                 self, Tokens(*source), capacity, column_major_scales, out, waits
             )
         target = (capacity, column_major_scales, out, False, waits)
         fields, tracked = self._native.dispatch(source, target)
         routed = Routed(*fields)
         if tracked:
-            _autograd.track_dispatch(routed, Tokens(*source))
+            autograd.track_dispatch(routed, Tokens(*source))
         return routed
 
     @overload
@@ -330,9 +333,9 @@ class Group(Messenger):
         grad = is_grad_enabled()
         source = (expert_outputs, routed, sum, weights, side, buffer, sms, grad)
         if is_compiling():
-            return _tracing.combine(self, Results(*source), bias, out, waits, lost)
+            return tracing.combine(self, Results(*source), bias, out, waits, lost)
         result, tracked = self._native.combine(source, (bias, out, waits, lost))
-        return _autograd.track_combine(result, Results(*source), bias) if tracked else result
+        return autograd.track_combine(result, Results(*source), bias) if tracked else result
 
     @uncompiled
     def dispatch_send(
@@ -532,7 +535,7 @@ class Group(Messenger):
 
     def _settle(self) -> None:
         """Calls that are queued get to finish, if they can."""
-        if _life.is_capturing(self.device):
+        if lifetime.is_capturing(self.device):
             raise ArgumentError("cannot change a group's ranks during the capture of a graph")
         with contextlib.suppress(Error):
             self.synchronize()

@@ -3,9 +3,9 @@ from typing import Any, final
 
 from torch import Tensor
 
-from tokenyard._arguments import Combined, Packed
-from tokenyard._life import Options
-from tokenyard._machine import Limits
+from tokenyard._calls.arguments import Combined, Packed
+from tokenyard._runtime.lifetime import Options
+from tokenyard._runtime.limits import Limits
 
 _Used = tuple[Tensor, ...]
 

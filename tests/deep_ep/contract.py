@@ -18,7 +18,7 @@ def impatiently(world, function, *arguments, island=None, route="", **keywords):
     A worker outlives its tests, so this also undoes what `get_comm_stream` does for good.
     """
     deep_ep.Buffer._TIMEOUT = 20.0
-    deep_ep._streams.STREAMS.handed_out = False
+    deep_ep._common.streams.STREAMS.handed_out = False
     world.island = island or world.size
     variables = {"TOKENYARD_ISLAND_RANKS": str(island or ""), "TOKENYARD_ROUTE": route}
     with mock.patch.dict(os.environ, variables):

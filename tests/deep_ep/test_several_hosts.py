@@ -9,7 +9,7 @@ import test_frameworks as frameworks
 import test_low_latency_mode as low_latency
 import test_normal_mode as normal
 from contract import CAP, Traffic, close, layout_of, normal_dispatch, same
-from deep_ep._islands import Islands
+from deep_ep._common.islands import Islands
 from tokenyard._drop_in import take_census
 
 STREAMED = [1500, 5, 0, 700]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tokenyard
-from tokenyard._profile import Profile
+from tokenyard._diagnostics.profile import Profile
 
 DELAY = 0.15
 SHAPE = {"hidden": 16, "num_experts": 12, "top_k": 2, "max_tokens": 96}

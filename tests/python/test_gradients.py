@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import tokenyard
 from reference import SMALL, Batch, Case, layer, run_experts, same
-from tokenyard import _autograd, _ops, _tracing
-from tokenyard._arguments import Results, Tokens
+from tokenyard._calls import autograd, ops, tracing
+from tokenyard._calls.arguments import Results, Tokens
 
 TOKENS = [7, 0, 16]
 
@@ -307,20 +307,20 @@ def operators(world):
             ({"layout": "rank"}, "worst_case", fp8),
             ({"expert_stride": 9}, None, fp8),
         ]:
-            shape = _tracing._shape(group, Tokens(x, ids, **options), ids, capacity)
+            shape = tracing._shape(group, Tokens(x, ids, **options), ids, capacity)
             inputs = (x, weights.requires_grad_(), None, ids, shape, sizes, *encoding)
-            torch.library.opcheck(_ops.dispatch.default, inputs, test_utils=checks)
+            torch.library.opcheck(ops.dispatch.default, inputs, test_utils=checks)
 
         routed = group.dispatch(x.requires_grad_(), ids, weights)
         shape, *memory = routed._state
-        torch.library.opcheck(_ops.replay.default, (x, weights, None, *memory, shape, *plain))
+        torch.library.opcheck(ops.replay.default, (x, weights, None, *memory, shape, *plain))
         results = Results(routed.rows, routed, "exact", True, routed.weights * 2)
         inputs = [
             item.detach().requires_grad_(item.requires_grad) if torch.is_tensor(item) else item
-            for item in _autograd.combine_inputs(results, x)
+            for item in autograd.combine_inputs(results, x)
         ]
         inputs[6] = None  # the link, which gets no gradient
-        torch.library.opcheck(_ops.combine.default, tuple(inputs))
+        torch.library.opcheck(ops.combine.default, tuple(inputs))
 
 
 def test_operators(ranks):

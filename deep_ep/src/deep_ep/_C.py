@@ -2,7 +2,7 @@
 
 import torch
 
-from deep_ep._config import Config
+from deep_ep._v1.config import Config
 from deep_ep.utils.event import EventHandle
 
 topk_idx_t = torch.int64

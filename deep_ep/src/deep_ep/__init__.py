@@ -2,7 +2,7 @@
 
 from deep_ep import comm, utils
 from deep_ep._C import Config, EventHandle, topk_idx_t
-from deep_ep._groups import GRANULE
+from deep_ep._common.groups import GRANULE
 from deep_ep.buffers.allocator import BufferAllocator
 from deep_ep.buffers.base import BufferBase
 from deep_ep.buffers.bucket import BucketBuffer, BucketSession

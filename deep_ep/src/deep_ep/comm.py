@@ -8,7 +8,7 @@ from deep_ep.utils.comm import destroy_all_managed_nccl_comm
 from deep_ep.utils.envs import get_logical_domain_size, get_physical_domain_size
 
 if TYPE_CHECKING:
-    from deep_ep._ranked import RankedBuffer
+    from deep_ep._v2.base import RankedBuffer
     from deep_ep.buffers.bucket import BucketBuffer
     from deep_ep.buffers.engram import EngramBuffer
     from deep_ep.buffers.ep import EPBuffer

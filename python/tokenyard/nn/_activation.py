@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenyard._routed import Routed
+from tokenyard._calls.routed import Routed
 
 
 def weighted(inner: Tensor, routed: Routed) -> Tensor:

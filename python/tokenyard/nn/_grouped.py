@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenyard._routed import Routed
+from tokenyard._calls.routed import Routed
 
 
 def grouped_linear(rows: Tensor, routed: Routed, weight: Tensor, bias: Tensor | None) -> Tensor:

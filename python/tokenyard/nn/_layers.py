@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tokenyard._arguments import Capacity
+from tokenyard._calls.arguments import Capacity
+from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
 from tokenyard._group import Group
-from tokenyard._placement import Placement
-from tokenyard._routed import Routed
+from tokenyard._runtime.placement import Placement
 from tokenyard.nn._grouped import grouped_linear
 
 PLACEMENT_KEY = "placement"

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from tokenyard._errors import ArgumentError
 from tokenyard._group import Group
-from tokenyard._placement import Balance, Placement, balance
+from tokenyard._runtime.placement import Balance, Placement, balance
 from tokenyard.nn._layers import ShardedModule
 
 

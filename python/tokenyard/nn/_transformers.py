@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tokenyard._arguments import Capacity
+from tokenyard._calls.arguments import Capacity
+from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError, ArgumentTypeError
 from tokenyard._group import Group
-from tokenyard._placement import Placement
-from tokenyard._routed import Routed
+from tokenyard._runtime.placement import Placement
 from tokenyard.nn._grouped import grouped_linear
 from tokenyard.nn._layers import ShardedModule
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deep_ep._checks import UsageError, expect, require
-from deep_ep._groups import GRANULE, aligned
+from deep_ep._common.checks import UsageError, expect, require
+from deep_ep._common.groups import GRANULE, aligned
 
 __all__ = ["BufferAllocator"]
 

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from deep_ep._checks import require
-from deep_ep._groups import Runtime
+from deep_ep._common.checks import require
+from deep_ep._common.groups import Runtime
 
 
 class BufferBase:

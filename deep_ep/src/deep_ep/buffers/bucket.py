@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._arena import Arena, Shapes, list_shapes
-from deep_ep._checks import UsageError, in_step, listed, require
-from deep_ep._eager import uncompiled
-from deep_ep._groups import JOIN_TIMEOUT, TransferGroups
-from deep_ep._ranked import RankedBuffer, barrier, default_sms
-from deep_ep._streams import STREAMS, Launch
+from deep_ep._common.checks import UsageError, in_step, listed, require
+from deep_ep._common.eager import uncompiled
+from deep_ep._common.groups import JOIN_TIMEOUT, TransferGroups
+from deep_ep._common.streams import STREAMS, Launch
+from deep_ep._transfers.arena import Arena, Shapes, list_shapes
+from deep_ep._v2.base import RankedBuffer, barrier, default_sms
 from deep_ep.buffers.allocator import BufferAllocator, bytes_in, fulfil
 from deep_ep.utils.event import EventOverlap
 

@@ -7,15 +7,15 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from deep_ep import _gathers, _pipeline
-from deep_ep._arena import Shapes
-from deep_ep._checks import UsageError, matrix, require
-from deep_ep._ep_handle import EPHandle
-from deep_ep._expert_buffer import Bias, ExpertBuffer, Routing, Timing
-from deep_ep._groups import GRANULE, aligned, place_in
-from deep_ep._streams import Previous
-from deep_ep._tables import Fetched, Layout, Tables
-from deep_ep._transfer import Rows
+from deep_ep._common.checks import UsageError, matrix, require
+from deep_ep._common.dispatch import Rows
+from deep_ep._common.groups import GRANULE, aligned, place_in
+from deep_ep._common.streams import Previous
+from deep_ep._transfers import all_gather, pipeline
+from deep_ep._transfers.arena import Shapes
+from deep_ep._transfers.engram import Fetched, Layout, Tables
+from deep_ep._v2.expert_buffer import Bias, ExpertBuffer, Routing, Timing
+from deep_ep._v2.handle import EPHandle
 from deep_ep.utils.event import EventOverlap
 
 __all__ = ["EPHandle", "ElasticBuffer"]
@@ -35,8 +35,8 @@ class ElasticBuffer(ExpertBuffer):
     """
 
     _tables: Tables | None = None
-    _pipes: _pipeline.Pipeline | None = None
-    _sessions: _gathers.Gathers | None = None
+    _pipes: pipeline.Pipeline | None = None
+    _sessions: all_gather.Gathers | None = None
 
     def __init__(
         self,
@@ -180,7 +180,7 @@ class ElasticBuffer(ExpertBuffer):
 
     @staticmethod
     def get_pp_buffer_size_hint(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> int:
-        return _pipeline.size_hint(num_max_tensor_bytes, num_max_inflight_tensors)
+        return pipeline.size_hint(num_max_tensor_bytes, num_max_inflight_tensors)
 
     def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
         """Collective: allocates as `PPBuffer` does. Tensors that are still in flight are lost."""
@@ -188,7 +188,7 @@ class ElasticBuffer(ExpertBuffer):
         if old is not None:
             self._transfers.drop(*old.groups)
         room = num_max_tensor_bytes, num_max_inflight_tensors
-        self._pipes = _pipeline.Pipeline(self._transfers, self.group, *room)
+        self._pipes = pipeline.Pipeline(self._transfers, self.group, *room)
 
     def pp_send(self, t: Tensor, dst_rank_idx: int, num_sms: int = 0) -> None:
         self._prepared(self._pipes, "pp_set_config").send(t, dst_rank_idx, num_sms)
@@ -201,7 +201,7 @@ class ElasticBuffer(ExpertBuffer):
     @staticmethod
     def get_agrs_num_max_session_bytes(group: Any, shapes: Shapes, dtype: torch.dtype) -> int:
         """What a session takes that gathers a tensor of each of these shapes."""
-        return _gathers.session_bytes(place_in(group)[1], shapes, dtype)
+        return all_gather.session_bytes(place_in(group)[1], shapes, dtype)
 
     @staticmethod
     def get_agrs_buffer_size_hint(group: Any, num_max_session_bytes: int) -> int:
@@ -212,7 +212,7 @@ class ElasticBuffer(ExpertBuffer):
     ) -> None:
         """Collective: allocates the sessions' memory. Only their bytes are limited."""
         if self._sessions is None:
-            self._sessions = _gathers.Gathers(self._transfers, self.group, num_max_session_bytes)
+            self._sessions = all_gather.Gathers(self._transfers, self.group, num_max_session_bytes)
         else:
             self._sessions.resize(num_max_session_bytes)
 

@@ -7,10 +7,17 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._groups import GRANULE, JOIN_TIMEOUT, TransferGroups, aligned, default_device, place_in
-from deep_ep._islands import islands_of
-from deep_ep._ranked import RankedBuffer, barrier
-from deep_ep._tables import Fetched, Layout, Tables
+from deep_ep._common.groups import (
+    GRANULE,
+    JOIN_TIMEOUT,
+    TransferGroups,
+    aligned,
+    default_device,
+    place_in,
+)
+from deep_ep._common.islands import islands_of
+from deep_ep._transfers.engram import Fetched, Layout, Tables
+from deep_ep._v2.base import RankedBuffer, barrier
 
 __all__ = ["EngramBuffer"]
 

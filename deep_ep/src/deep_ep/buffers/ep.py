@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._checks import UsageError, require
-from deep_ep._eager import uncompiled
-from deep_ep._ep_handle import EPHandle
-from deep_ep._expert_buffer import Bias, ExpertBuffer, Routing, Timing
-from deep_ep._groups import aligned
-from deep_ep._ranked import default_sms, sms_of
-from deep_ep._streams import STREAMS, Launch, Previous
-from deep_ep._transfer import Rows
+from deep_ep._common.checks import UsageError, require
+from deep_ep._common.dispatch import Rows
+from deep_ep._common.eager import uncompiled
+from deep_ep._common.groups import aligned
+from deep_ep._common.streams import STREAMS, Launch, Previous
+from deep_ep._v2.base import default_sms, sms_of
+from deep_ep._v2.expert_buffer import Bias, ExpertBuffer, Routing, Timing
+from deep_ep._v2.handle import EPHandle
 from deep_ep.buffers.allocator import BufferAllocator, bytes_in, fulfil
 from deep_ep.utils.event import EventOverlap
 

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._checks import expect, matrix, positive, require
-from deep_ep._config import Config
-from deep_ep._eager import uncompiled
-from deep_ep._groups import STREAM_TOKENS, Limits, aligned, default_device
-from deep_ep._handles import InternodeHandle, NormalHandle
-from deep_ep._islands import islands_of
-from deep_ep._layout import total_expert_counts
-from deep_ep._low_latency import LowLatencyBuffer
-from deep_ep._streams import Launch, Previous
-from deep_ep._transfer import Payload, Rows, Transfer
+from deep_ep._common.checks import expect, matrix, positive, require
+from deep_ep._common.dispatch import Payload, Rows, Transfer
+from deep_ep._common.eager import uncompiled
+from deep_ep._common.groups import STREAM_TOKENS, Limits, aligned, default_device
+from deep_ep._common.islands import islands_of
+from deep_ep._common.layout import total_expert_counts
+from deep_ep._common.streams import Launch, Previous
+from deep_ep._v1.config import Config
+from deep_ep._v1.handles import InternodeHandle, NormalHandle
+from deep_ep._v1.low_latency import LowLatencyBuffer
 from deep_ep.utils.event import EventHandle, EventOverlap
 from tokenyard._drop_in import combine_with_floats, take_census
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from deep_ep._groups import JOIN_TIMEOUT, TransferGroups
-from deep_ep._pipeline import Pipeline
-from deep_ep._ranked import RankedBuffer
+from deep_ep._common.groups import JOIN_TIMEOUT, TransferGroups
+from deep_ep._transfers.pipeline import Pipeline
+from deep_ep._v2.base import RankedBuffer
 
 __all__ = ["PPBuffer"]
 

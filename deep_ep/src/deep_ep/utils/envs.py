@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from deep_ep._islands import Islands, islands_of
+from deep_ep._common.islands import Islands, islands_of
 
 
 def _islands(group: Any) -> Islands:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from deep_ep._checks import require
-from deep_ep._eager import uncompiled
+from deep_ep._common.checks import require
+from deep_ep._common.eager import uncompiled
 
 
 class EventHandle:

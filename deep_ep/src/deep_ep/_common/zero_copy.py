@@ -1,0 +1,69 @@
+"""Memory for `zero_copy`: experts write their results there, and homes read them in place."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import tokenyard
+from deep_ep._common.checks import UsageError, check_not_capturing
+
+
+@dataclass
+class Stage:
+    group: tokenyard.Group
+    buffer: tokenyard.Buffer
+    rows: Tensor
+    busy: bool = False
+    """A combine from it awaits its hook."""
+
+
+class Staging:
+    """Stages are as large as the padded output, so one is made only when none is free."""
+
+    def __init__(self) -> None:
+        self._stages: list[Stage] = []
+        self._latest: Stage | None = None
+
+    def clear(self) -> None:
+        self._stages, self._latest = [], None
+
+    def release(self) -> None:
+        """The hooks that stages were waiting for will never run."""
+        for stage in self._stages:
+            stage.busy = False
+
+    def next(self, group: tokenyard.Group, shape: torch.Size, num_experts: int) -> Tensor:
+        # Sized for the rank with the most experts, so that all ranks make the same choice.
+        nbytes = math.ceil(num_experts / group.ranks) * shape[1:].numel() * torch.bfloat16.itemsize
+        for stage in self._stages:
+            if stage.group is group and stage.buffer.nbytes >= nbytes and not stage.busy:
+                break
+        else:
+            check_not_capturing(group.device, f"allocate {nbytes} bytes for zero_copy")
+            stage = self._grow(group, nbytes)
+        self._acquire(stage, shape)
+        self._latest = stage
+        return stage.rows
+
+    def _acquire(self, stage: Stage, shape: torch.Size) -> None:
+        stage.rows = stage.buffer.acquire(shape, torch.bfloat16)
+
+    def _grow(self, group: tokenyard.Group, nbytes: int) -> Stage:
+        return self.add(group, nbytes)
+
+    def add(self, group: tokenyard.Group, nbytes: int) -> Stage:
+        stage = Stage(group, group.create_buffer(nbytes), torch.empty(0, device=group.device))
+        self._stages.append(stage)
+        return stage
+
+    def sizes(self, group: tokenyard.Group) -> list[int]:
+        """Oldest first."""
+        return [stage.buffer.nbytes for stage in self._stages if stage.group is group]
+
+    def latest(self, group: tokenyard.Group, shape: torch.Size) -> Stage:
+        stage = self._latest
+        if stage is None or stage.busy or stage.group is not group or stage.rows.shape != shape:
+            raise UsageError("zero_copy needs get_next_low_latency_combine_buffer for this handle")
+        return stage

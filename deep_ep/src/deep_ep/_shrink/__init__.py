@@ -1,0 +1,1 @@
+"""`enable_shrink`: masking ranks that fail, and taking them back."""

@@ -1,0 +1,1 @@
+"""Transfers other than dispatch and combine: all-gathers, pipelines and Engram tables."""

@@ -1,0 +1,1 @@
+"""The parts of V1's `Buffer`."""

@@ -1,0 +1,276 @@
+"""The low-latency half of V1's `Buffer`."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tokenyard
+from deep_ep._common.checks import (
+    UsageError,
+    check_statistics,
+    check_tokens,
+    check_waits,
+    expect,
+    is_capturing,
+    matrix,
+    positive,
+    refuse,
+    require,
+)
+from deep_ep._common.dispatch import Rows
+from deep_ep._common.eager import uncompiled
+from deep_ep._common.groups import Groups, Limits, default_device, experts_of, place_in
+from deep_ep._common.streams import CommStreams, Launch
+from deep_ep._common.zero_copy import Staging
+from deep_ep._shrink.retry import Guarded, call_roll
+from deep_ep._shrink.shrink import Shrink
+from deep_ep._v1.config import TYPICAL_TOP_K
+from deep_ep._v1.handles import LowLatencyHandle
+from deep_ep.buffers.base import BufferBase
+from deep_ep.utils.event import EventOverlap
+
+CAP = "num_max_dispatch_tokens_per_rank"
+LANES = 2
+"""The hooks that may be pending at once."""
+
+Hook = Callable[[], None] | None
+
+
+class LowLatencyBuffer(BufferBase):
+    _TIMEOUT = 100.0
+
+    def __init__(
+        self, team: Any, low_latency_mode: bool, explicitly_destroy: bool, enable_shrink: bool
+    ) -> None:
+        super().__init__(explicitly_destroy)
+        self.rank, self.group_size = place_in(team)
+        self.low_latency_mode = low_latency_mode
+        self._streams = CommStreams()
+        self.enable_shrink = enable_shrink
+        self._shrink = shrink = Shrink(team, self._TIMEOUT) if enable_shrink else None
+        make = shrink.groups if shrink else partial(Groups, team, timeout=self._TIMEOUT)
+        self._low_latency = make(LANES, "direct")
+        self._normal = make(1, "relayed")
+        self._staging = shrink.staging if shrink else Staging()
+        self.runtime = (self._normal, self._low_latency, *([shrink.roll] if shrink else []))
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        """What low-latency mode will allocate at top-8, with eight ranks on a host."""
+        limits = Limits(hidden, num_experts, TYPICAL_TOP_K, num_max_dispatch_tokens_per_rank)
+        return limits.window_bytes(num_ranks, LANES, "direct")
+
+    def destroy(self) -> None:
+        super().destroy()
+        self._staging.clear()
+
+    @uncompiled
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """No call leaves anything to clean. With `enable_shrink`, masks the ranks that miss it."""
+        if self._shrink is not None and not is_capturing(default_device()):
+            call_roll(self._shrinking().masks)
+
+    def _caller(self, group: tokenyard.Group) -> tokenyard.Group | Guarded:
+        return group if self._shrink is None else Guarded(self._shrink.masks, group)
+
+    def _launch(self, device: torch.device, asynchronous: bool, hooked: bool) -> Launch:
+        """These kernels take every SM, so another stream would overlap nothing. It would only keep
+        the allocator from reusing their large outputs."""
+        require(self.low_latency_mode, "this call needs a buffer made with low_latency_mode=True")
+        require(not (asynchronous and hooked), "async_finish excludes return_recv_hook")
+        return Launch(self._streams, device, None, asynchronous, stays=True)
+
+    @uncompiled
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Rows, Tensor, Sequence[Any], EventOverlap, Hook]:
+        """Sends each token to each of its experts. Only with `enable_shrink` does the host wait.
+
+        To `dispatch_wait_recv_cost_stats`, int64 [ranks], it adds the nanoseconds that it waited
+        for each rank.
+
+        Returns:
+            The rows as [local experts, ranks * the token cap, hidden], paired with column-major
+            scales if `use_fp8`; each expert's count; the handle; the event; and with
+            `return_recv_hook` the receive half, before which none of them is valid.
+        """
+        cap, statistics = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
+        tokens, hidden = matrix("x", x).shape
+        launch = self._launch(x.device, async_finish, return_recv_hook)
+        encoding = _encoding(use_fp8, round_scale, use_ue8m0)
+        columns = hidden * ((x.itemsize + 1) // 2)
+        top_k = matrix("topk_idx", topk_idx).shape[1]
+        limits = Limits(columns, positive("num_experts", num_experts), top_k, positive(CAP, cap))
+        group = self._low_latency.covering(x.device, limits)
+        experts = len(experts_of(self.rank, self.group_size, num_experts))
+        caller, waits = self._caller(group), dispatch_wait_recv_cost_stats
+        check_tokens(caller, tokens, CAP, cap)
+        check_statistics(caller, statistics, experts)
+        check_waits(caller, "dispatch", waits, self.group_size)
+
+        shape = torch.Size((experts, self.group_size * cap, hidden))
+        handle = LowLatencyHandle(group, topk_idx, shape, num_experts)
+        route: dict[str, Any] = encoding | {"expert_stride": shape[1], "num_experts": num_experts}
+        rows, scales = _allocate(x, shape, use_fp8, use_ue8m0)
+        counts = x.new_empty(experts, dtype=torch.int32)
+        out = tokenyard.Outputs(rows.flatten(0, 1), scales, counts=counts)
+
+        def land(routed: tokenyard.Routed) -> None:
+            handle._land(routed, None)
+            if statistics is not None:
+                statistics.add_(counts)
+
+        with launch:
+            if return_recv_hook:
+                pending = caller.dispatch_send(x, topk_idx, **route)
+            else:
+                land(caller.dispatch(x, topk_idx, out=out, waits=waits, **route))
+        hook = None
+        if return_recv_hook:
+            hook = uncompiled(lambda: land(pending.receive(out=out, waits=waits)))
+        return rows if scales is None else (rows, scales), counts, handle, launch.overlap, hook
+
+    @uncompiled
+    def get_next_low_latency_combine_buffer(self, handle: Sequence[Any]) -> Tensor:
+        """Where to write the experts' results for the next combine with `zero_copy`.
+
+        Their homes then read them right there. All ranks must call this in step.
+        """
+        known = expect("handle", handle, LowLatencyHandle)
+        return self._staging.next(known._group, known._shape, known._num_experts)
+
+    @uncompiled
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: Sequence[Any],
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+    ) -> tuple[Tensor, EventOverlap, Hook]:
+        """Sums each token's rows, times their weights, in slot order and with one rounding.
+
+        Rows travel without loss, whatever `use_logfmt` says. The statistics are as in dispatch.
+        """
+        known = expect("handle", handle, LowLatencyHandle)
+        group, plan = known._group, known._landed()
+        caller, waits = self._caller(group), combine_wait_recv_cost_stats
+        launch = self._launch(group.device, async_finish, return_recv_hook)
+        expect("topk_weights", topk_weights, Tensor)
+        if expect("x", x, Tensor).dim() != 3 or x.shape[:2] != known._shape[:2]:
+            refuse(caller, f"x has shape {list(x.shape)}, but arrived as {list(known._shape)}")
+        if matrix("topk_idx", topk_idx).shape != topk_weights.shape:
+            shapes = f"{list(topk_idx.shape)} and {list(topk_weights.shape)}"
+            refuse(caller, f"topk_idx and topk_weights have different shapes, {shapes}")
+        check_waits(caller, "combine", waits, self.group_size)
+        stage = self._staging.latest(group, x.shape) if zero_copy else None
+
+        with launch:
+            if not known._was_routed_by(topk_idx):
+                topk_weights = _without_dropped(topk_weights, topk_idx)
+            rows = (x if stage is None else stage.rows).flatten(0, 1)
+            source: dict[str, Any] = {"weights": topk_weights, "buffer": stage and stage.buffer}
+            if not return_recv_hook:
+                sums = caller.combine(rows, plan, out=out, waits=waits, **source)
+                return sums, launch.overlap, None
+            sums = rows.new_empty((len(topk_idx), rows.shape[1])) if out is None else out
+            pending = caller.combine_send(rows, plan, **source)
+
+        @uncompiled
+        def hook() -> None:
+            if stage is not None:
+                stage.busy = False
+            pending.receive(out=sums, waits=waits)
+
+        if stage is not None:
+            stage.busy = True
+        return sums, launch.overlap, hook
+
+    @uncompiled
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """Every rank that is not masked makes this call, and so does one that is to be unmasked.
+
+        It takes effect at once, also for graphs.
+        """
+        shrink = self._shrinking()
+        within = isinstance(rank_to_mask, int) and 0 <= rank_to_mask < self.group_size
+        require(within, f"rank_to_mask is {rank_to_mask!r}, but there are {self.group_size} ranks")
+        (shrink.mask if mask else shrink.unmask)({rank_to_mask})
+
+    @uncompiled
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        """Fills int32 [ranks] with 1 for each masked rank.
+
+        Outside a capture, it first waits for the stream, and recovers if a graph has failed.
+        """
+        masks, status = self._shrinking().masks, expect("mask_status", mask_status, Tensor)
+        fits = (status.dtype, status.shape) == (torch.int32, (self.group_size,))
+        require(fits, f"mask_status must be int32 [{self.group_size}]")
+        if not is_capturing(status.device):
+            masks.catch_up()
+        status.copy_(masks.status)
+
+    @uncompiled
+    def low_latency_clean_mask_buffer(self) -> None:
+        """Collective: unmasks the ranks that make this call too, within the timeout."""
+        self._shrinking().unmask(set(range(self.group_size)))
+
+    def _shrinking(self) -> Shrink:
+        require(self.runtime is not None, "the buffer has been destroyed")
+        if self._shrink is None:
+            raise UsageError("this call needs a buffer made with enable_shrink=True")
+        return self._shrink
+
+
+def _encoding(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> dict[str, Any]:
+    if not use_fp8:
+        return {}
+    require(round_scale or not use_ue8m0, "use_ue8m0 needs round_scale")
+    scale_format = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "float"
+    return {"cast": "fp8_per_128", "scale_format": scale_format}
+
+
+def _without_dropped(weights: Tensor, topk_idx: Tensor) -> Tensor:
+    """The plan is the dispatch's, but the caller may have set more slots to -1 since.
+
+    This is `weights.masked_fill(topk_idx < 0, 0)` in one kernel.
+    """
+    masked: Tensor = torch.ops.aten.threshold_backward(weights.float(), topk_idx, -1)
+    return masked
+
+
+def _allocate(
+    x: Tensor, shape: torch.Size, use_fp8: bool, use_ue8m0: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Rows and scales. With a hook, the caller gets them before the receive half has run."""
+    if not use_fp8:
+        return x.new_empty(shape), None
+    experts, rows, hidden = shape
+    columns = math.ceil(hidden / (512 if use_ue8m0 else 128))
+    dtype = torch.int32 if use_ue8m0 else torch.float32
+    scales = x.new_empty_strided((experts, rows, columns), (rows * columns, 1, rows), dtype=dtype)
+    return x.new_empty(shape, dtype=torch.float8_e4m3fn), scales

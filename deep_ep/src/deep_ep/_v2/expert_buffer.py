@@ -1,0 +1,343 @@
+"""All that V2's `ElasticBuffer` and V2.5's `EPBuffer` share, which is all but their signatures."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import tokenyard
+from deep_ep._common.checks import (
+    UsageError,
+    check_statistics,
+    check_tokens,
+    expect,
+    matrix,
+    positive,
+    require,
+)
+from deep_ep._common.dispatch import Arrival, Payload, Rows, Transfer
+from deep_ep._common.eager import uncompiled
+from deep_ep._common.groups import (
+    STREAM_TOKENS,
+    Groups,
+    Limits,
+    Route,
+    TransferGroups,
+    aligned,
+    experts_of,
+    place_in,
+)
+from deep_ep._common.islands import islands_of
+from deep_ep._common.streams import STREAMS, Launch, Previous, event_of
+from deep_ep._v2.base import RankedBuffer, barrier, sms_for_links, sms_of
+from deep_ep._v2.handle import EPHandle, Settings, worst_case_rows
+from deep_ep.utils.event import EventHandle, EventOverlap
+
+Received = tuple[Rows, Tensor | None, Tensor | None, EPHandle]
+Bias = Tensor | tuple[Tensor, Tensor] | None
+
+CAP = "num_max_tokens_per_rank"
+LARGEST_TOP_K = 32
+EARLY_EXPERTS = 512
+"""The constructor is not told the number of experts. A call with more gets a larger group."""
+SMALL_BATCH = 256
+"""Up to here latency counts, not the link, and Tokenyard's own budget is all the SMs."""
+FEWEST_SMS, FEWEST_SMS_ALONE = 4, 64
+
+
+class Routing(NamedTuple):
+    """A dispatch's arguments that say where rows go. None is the default, or the handle's."""
+
+    topk_idx: Tensor | None
+    handle: EPHandle | None
+    num_experts: int | None
+    num_max_tokens_per_rank: int | None
+    expert_alignment: int | None
+    do_expand: bool
+    do_cpu_sync: bool | None
+    do_handle_copy: bool
+    statistics: Tensor | None
+
+
+class Timing(NamedTuple):
+    """A call's arguments that say when it runs."""
+
+    previous_event: Previous
+    asynchronous: bool
+    before_epilogue: Previous = None
+    defers: bool = False
+
+    def launch(self, device: torch.device) -> Launch:
+        require(self.asynchronous or not self.defers, "defer_epilogue needs an asynchronous call")
+        return Launch(STREAMS, device, self.previous_event, self.asynchronous)
+
+
+def _window_tokens(cap: int) -> int:
+    """A call with a larger cap streams. The floor leaves room for rows wider than foreseen."""
+    return min(max(cap, 16), STREAM_TOKENS) if cap else STREAM_TOKENS
+
+
+def _route_between_islands(hybrid: bool, multiple_reduction: bool) -> Route:
+    """A relay adds up its island's rows, which is one reduction more."""
+    return "relayed" if hybrid and multiple_reduction else "direct"
+
+
+class ExpertBuffer(RankedBuffer):
+    _LANES = 1
+    _SM_STEP = 2
+    _GUARDS_TOPK_IDX = False
+
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None,
+        shape: tuple[int, int, int],
+        deterministic: bool,
+        allow_hybrid_mode: bool,
+        allow_multiple_reduction: bool,
+        prefer_overlap_with_compute: bool,
+        num_allocated_qps: int,
+        timeouts: tuple[float, float],
+        explicitly_destroy: bool,
+    ) -> None:
+        """`shape` is the token cap, hidden and top-k, and `timeouts` the CPU's and the GPU's."""
+        super().__init__(group, allow_hybrid_mode, timeouts[0], explicitly_destroy)
+        cap, hidden, top_k = shape
+        self.num_max_tokens_per_rank = cap
+        modes = allow_hybrid_mode, allow_multiple_reduction
+        if num_bytes is None:
+            num_bytes = self.get_buffer_size_hint(group, *shape, False, *modes)
+        self.num_bytes = num_bytes
+        self.deterministic = deterministic
+        self.allow_multiple_reduction = allow_multiple_reduction
+        self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        self.num_allocated_qps = num_allocated_qps or (65 if allow_hybrid_mode else 17)
+
+        self._least = Limits(hidden or 1, self.num_ranks, top_k or 1, _window_tokens(cap))
+        route = _route_between_islands(*modes)
+        self._groups = Groups(group, self._LANES, route, timeouts[1], timeouts[0])
+        self._transfers = TransferGroups(timeouts[1], timeouts[0])
+        self.runtime = (self._groups, self._transfers)
+        if cap and hidden and top_k:  # so that even the first call can be captured
+            self._group_for(self._device, hidden, EARLY_EXPERTS, top_k)
+
+    def _group_for(self, device: torch.device, *shape: int) -> tokenyard.Group:
+        return self._groups.covering(device, Limits(*map(max, self._least, (*shape, 0))))
+
+    @classmethod
+    def get_buffer_size_hint(
+        cls,
+        group: Any,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        """What such a buffer allocates. Combine sets its size, so FP8 saves nothing.
+
+        Collective, unless the group already has a buffer or has been asked about.
+        """
+        require(hidden > 0, f"hidden is {hidden}, but a buffer without num_bytes needs one")
+        ranks, tokens = place_in(group)[1], _window_tokens(num_max_tokens_per_rank)
+        limits = Limits(hidden, max(EARLY_EXPERTS, ranks), num_topk or LARGEST_TOP_K, tokens)
+        route = _route_between_islands(allow_hybrid_mode, allow_multiple_reduction)
+        return limits.window_bytes(ranks, cls._LANES, route, islands_of(group).largest)
+
+    @uncompiled
+    def get_theoretical_num_sms(
+        self,
+        num_experts: int,
+        num_topk: int,
+        num_scaleout_topk: int = 0,
+        rdma_gbs: float = 0,
+        nvlink_gbs: float = 0,
+        sm_read_gbs: float = 0,
+        sm_write_gbs: float = 0,
+    ) -> int:
+        """The SMs that keep the slowest link busy, or all of them if no bandwidth is known.
+
+        The rates of an SM describe DeepEP's kernels, so Tokenyard's own take their place.
+        """
+        require(num_scaleout_topk == 0, f"num_scaleout_topk is {num_scaleout_topk}, but must be 0")
+        wanted = sms_for_links(
+            self._device, self.num_ranks, nvlink_gbs, hosts=self.num_rdma_ranks,
+            network_gbs=rdma_gbs, num_experts=num_experts, top_k=num_topk,
+        )  # fmt: skip
+        fewest = FEWEST_SMS if self.prefer_overlap_with_compute else FEWEST_SMS_ALONE
+        return min(aligned(max(wanted, fewest), self._SM_STEP), sms_of(self._device))
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        """DeepEP's figure. Tokenyard has one endpoint for each rank, whatever it says."""
+        wanted = 16 * num_sms + 1 if self.allow_hybrid_mode else min(num_sms, 9)
+        return min(wanted, self.num_allocated_qps)
+
+    @uncompiled
+    def _barrier(self, after_comm_stream: bool, with_cpu_sync: bool) -> None:
+        made = self._groups.made
+        group = made[-1] if made else self._group_for(self._device, 1, 1, 1)
+        barrier(group, after_comm_stream, with_cpu_sync)
+
+    @uncompiled
+    def _dispatch(
+        self,
+        x: Rows,
+        weights: Tensor | None,
+        routing: Routing,
+        num_sms: int,
+        column_major: bool,
+        timing: Timing,
+    ) -> tuple[Any, ...] | EventOverlap:
+        payload, cached = Payload(x), routing.handle
+        launch = timing.launch(payload.device)
+        if cached is None:
+            topk_idx = matrix("topk_idx", routing.topk_idx)
+            settings = self._settle(routing, topk_idx.shape[1], num_sms)
+            shape = payload.hidden, settings.num_experts, topk_idx.shape[1]
+            group = self._group_for(payload.device, *shape)
+            check_tokens(group, payload.tokens, CAP, settings.num_max_tokens_per_rank)
+            check_statistics(group, routing.statistics, self._count_local(settings))
+            capacity = self._capacity(routing, settings, topk_idx.shape[1])
+        else:
+            _check_cached(routing, expect("handle", cached, EPHandle))
+            group, settings, topk_idx = cached._group, cached._settings, cached._topk_idx
+            capacity = cached._expanded if routing.do_expand else cached._tokens
+        route = _route(routing, settings, topk_idx)
+        ids_like = None if routing.do_expand else topk_idx
+        route["sms"] = num_sms or _budget((cached or settings).num_sms, settings, timing)
+        transfer = Transfer(group, payload, weights, capacity, ids_like, column_major, **route)
+
+        def finish(launch: Launch) -> Arrival:
+            arrival = transfer.finish()
+            if routing.statistics is not None:
+                routing.statistics.add_(arrival.routed.counts)
+            launch.share(*arrival.memories(), routing.statistics)
+            return arrival
+
+        def hand_over(arrival: Arrival, ready: EventHandle | None) -> Received:
+            handle = cached
+            if handle is None:
+                guards, experts = self._GUARDS_TOPK_IDX, self._count_local(settings)
+                handle = EPHandle(group, settings, topk_idx, guards, experts, arrival.counts)
+                handle._copies = bool(routing.do_handle_copy)
+                handle._land(arrival.routed, ready)
+            return arrival.x, arrival.ids, arrival.weights, handle
+
+        if timing.defers and capacity is None:
+            with launch:
+                transfer.start()
+            sent = launch.overlap.event
+
+            # On the communication stream, so that it overlaps what the caller has queued by then.
+            def receive() -> Received:
+                with Launch(STREAMS, payload.device, sent) as second_half:
+                    return hand_over(finish(second_half), None)
+
+            launch.overlap.register_hook_after_wait(receive)
+            return launch.overlap
+
+        # With no counts to wait for, even a deferred call runs now, where it overlaps the most.
+        with launch:
+            if (epilogue := event_of(timing.before_epilogue)) is not None:
+                transfer.start()
+                transfer.count()
+                epilogue._hold_back()
+            arrival = finish(launch)
+        return _deliver(hand_over(arrival, launch.overlap.event), launch.overlap, timing)
+
+    def _count_local(self, settings: Settings) -> int:
+        return len(experts_of(self.rank_idx, self.num_ranks, settings.num_experts))
+
+    def _settle(self, routing: Routing, top_k: int, num_sms: int) -> Settings:
+        experts, alignment = positive("num_experts", routing.num_experts), routing.expert_alignment
+        alignment = positive("expert_alignment", 1 if alignment is None else alignment)
+        cap = positive(CAP, routing.num_max_tokens_per_rank or self.num_max_tokens_per_rank)
+        sms = num_sms or self.get_theoretical_num_sms(experts, top_k)
+        expands = bool(routing.do_expand)
+        return Settings(expands, experts, alignment, cap, sms, not num_sms, self.num_scaleup_ranks)
+
+    def _capacity(self, routing: Routing, settings: Settings, top_k: int) -> int | None:
+        if routing.do_cpu_sync is None or routing.do_cpu_sync:
+            return None
+        if settings.do_expand:
+            return worst_case_rows(settings, self.num_ranks, self._count_local(settings), top_k)
+        return self.num_ranks * settings.num_max_tokens_per_rank
+
+    @uncompiled
+    def _combine(
+        self,
+        x: Tensor,
+        handle: EPHandle,
+        weights: Tensor | None,
+        bias: Bias,
+        num_sms: int,
+        timing: Timing,
+    ) -> tuple[Any, ...] | EventOverlap:
+        group, plan = expect("handle", handle, EPHandle)._group, handle._landed()
+        launch, settings = timing.launch(group.device), handle._settings
+        if settings.do_expand and len(matrix("x", x)) > handle._rows:
+            x = x[: handle._rows]  # a GEMM's padding
+        source: dict[str, Any] = {
+            "sum": "per_rank" if self.allow_multiple_reduction else "exact",
+            "weights": False,
+            "side": weights,
+            "sms": num_sms or _budget(handle.num_sms, settings, timing),
+        }
+
+        def paired(result: Any) -> tuple[Tensor, Tensor | None]:
+            return (result, None) if weights is None else result
+
+        # Of a deferred call's arguments, only the bias may still be unwritten.
+        if timing.defers and bias is not None:
+            with launch:
+                pending = group.combine_send(x, plan, lend=True, **source)
+            launch.overlap.register_hook_after_wait(lambda: paired(pending.receive(bias=bias)))
+            return launch.overlap
+
+        with launch:
+            if (epilogue := event_of(timing.before_epilogue)) is None:
+                results = paired(group.combine(x, plan, bias=bias, **source))
+            else:
+                pending = group.combine_send(x, plan, lend=True, **source)
+                epilogue._hold_back()
+                results = paired(pending.receive(bias=bias))
+            launch.share(*results)
+        return _deliver(results, launch.overlap, timing)
+
+
+def _deliver(
+    results: tuple[Any, ...], overlap: EventOverlap, timing: Timing
+) -> tuple[Any, ...] | EventOverlap:
+    if not timing.defers:
+        return *results, overlap
+    overlap.register_hook_after_wait(lambda: results)
+    return overlap
+
+
+def _budget(sms: int, settings: Settings, timing: Timing) -> int | None:
+    """An estimate of the buffer's own does not hold back a small call that overlaps nothing."""
+    estimated = settings.chose_sms and sms == settings.num_sms
+    urgent = settings.num_max_tokens_per_rank <= SMALL_BATCH and not timing.asynchronous
+    return None if estimated and urgent else sms
+
+
+def _check_cached(routing: Routing, handle: EPHandle) -> None:
+    require(
+        routing.topk_idx is None and routing.statistics is None and not routing.do_cpu_sync,
+        "a handle takes no topk_idx, cumulative_local_expert_recv_stats or do_cpu_sync",
+    )
+    for name in ("num_experts", "expert_alignment", CAP):
+        given, inherited = getattr(routing, name), getattr(handle._settings, name)
+        if given not in (None, inherited):
+            raise UsageError(f"{name} is {given}, but the handle's is {inherited}")
+
+
+def _route(routing: Routing, settings: Settings, topk_idx: Tensor) -> dict[str, Any]:
+    """A plan has one layout, so a handle used in the other is routed again, to the same order."""
+    if routing.handle is not None:
+        if bool(routing.do_expand) == settings.do_expand:
+            return {"replay": routing.handle._landed()}
+        topk_idx = routing.handle.topk_idx
+    layout = {"alignment": settings.expert_alignment} if routing.do_expand else {"layout": "rank"}
+    return {"topk_idx": topk_idx, "num_experts": settings.num_experts, **layout}

@@ -1,0 +1,1 @@
+"""Dispatch and combine: their arguments and results, gradients, and operators."""

@@ -1,0 +1,54 @@
+"""A call's arguments, as the extension takes them: what goes out, and where the result lands.
+
+They are plain tuples, the cheapest thing to build. The extension checks every item, since it is
+the one that can keep the peers in step when an item is bad.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from tokenyard._calls.routed import Plan
+
+Capacity = Literal["exact", "worst_case"] | int | None
+Layout = Literal["expert", "rank"]
+Cast = Literal["fp8_per_128", "fp8_per_token"] | None
+ScaleFormat = Literal["float", "power_of_two", "ue8m0"]
+Sum = Literal["exact", "per_rank"]
+Bias = Tensor | tuple[Tensor, Tensor] | None
+CombineOut = Tensor | tuple[Tensor, Tensor] | None
+Combined = Tensor | tuple[Tensor, Tensor]
+Packed = tuple[Any, ...]
+
+
+class Tokens(NamedTuple):
+    """A dispatch's source. Its target is (capacity, column_major_scales, out, apart, waits)."""
+
+    x: Tensor
+    topk_idx: Tensor | None = None
+    topk_weights: Tensor | None = None
+    mask: Tensor | None = None
+    replay: Plan | None = None
+    layout: str = "expert"
+    alignment: int = 1
+    expert_stride: int | None = None
+    num_experts: int | None = None
+    cast: str | None = None
+    scale_format: str = "float"
+    scales: Tensor | None = None
+    sms: int | None = None
+    placement: Any = None
+    grad: bool = False
+
+
+class Results(NamedTuple):
+    """The source of a combine. Its target is (bias, out, waits, lost)."""
+
+    expert_outputs: Tensor
+    plan: Plan
+    sum: str
+    weights: Tensor | bool | None
+    side: Tensor | None
+    buffer: Any = None
+    sms: int | None = None
+    grad: bool = False

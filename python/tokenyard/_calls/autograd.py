@@ -1,0 +1,186 @@
+"""Gradients. Each call's backward is the other call, on the same plan.
+
+The weights' gradient is found beside the experts, as that of `routed.weights`, and goes home as
+the side payload of the dispatch's backward. So a layer's backward takes two rounds, like its
+forward.
+
+If any input of a call needs a gradient, its backward plays the same rounds whichever it is, since
+on a peer it may be another. The plan is always among the saved tensors, so a checkpoint repeats the
+same calls on every rank.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenyard._calls import ops
+from tokenyard._calls.arguments import Bias, Combined, Packed, Results, Tokens
+from tokenyard._calls.routed import Routed, Shape
+from tokenyard._runtime.limits import SUMMABLE
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _send_out(
+    x: Tensor, side: Tensor | None, plan: Packed, sms: int | None
+) -> tuple[Tensor, Tensor]:
+    rows, _, row_side = ops.replay.default(x, side, None, *plan, None, "float", False, True, sms)
+    return rows, row_side
+
+
+def _send_home(rows: Tensor, side: Tensor | None, plan: Packed, sms: int | None) -> Any:
+    return ops.combine.default(rows, None, None, side, None, None, None, None, *plan, "exact", sms)
+
+
+def _no_rows(like: Tensor, count: int) -> Tensor:
+    """The least that a round can carry, for one that is played only for its side payload."""
+    return like.new_zeros((count, 1), dtype=torch.float32)
+
+
+# ---- Dispatch ----
+
+
+def _save_dispatch(ctx: Any, rows: Tensor, weighted: bool, plan: Packed, sms: int | None) -> None:
+    routing, arrivals, shape = plan
+    ctx.save_for_backward(routing, arrivals)
+    ctx.shape = Shape(*shape)._replace(on_default_stream=0)
+    ctx.summable, ctx.weighted, ctx.sms = rows.dtype in SUMMABLE, weighted, sms
+
+
+def _dispatch_backward(ctx: Any, grad_rows: Tensor, grad_weights: Tensor) -> Gradients:
+    plan = (*ctx.saved_tensors, ctx.shape)
+    rows = grad_rows if ctx.summable else _no_rows(grad_weights, ctx.shape.capacity)
+    grad_x, side = _send_home(rows, grad_weights if ctx.weighted else None, plan, ctx.sms)
+    return grad_x if ctx.summable else None, side if ctx.weighted else None
+
+
+def _set_up_dispatch(ctx: Any, inputs: Packed, output: Packed) -> None:
+    """For both operators. Only a fresh routing has the plan among its outputs."""
+    plan = (*output[-2:], inputs[4]) if len(output) > 3 else inputs[3:6]
+    _save_dispatch(ctx, output[0], inputs[1] is not None, plan, inputs[-1])
+    ctx.mark_non_differentiable(*output[int(ctx.summable) : 2])
+    ctx.others = (None,) * (len(inputs) - 2)
+
+
+def _dispatch_operator_backward(ctx: Any, *gradients: Tensor) -> Gradients:
+    return *_dispatch_backward(ctx, gradients[0], gradients[2]), *ctx.others
+
+
+class _Dispatched(torch.autograd.Function):
+    """Records a call that has already been made. Its `anchor` always requires grad."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        _x, _weights, _anchor, routed, sms = inputs
+        shape, routing, arrivals = routed._state
+        weights = routed.weights
+        _save_dispatch(ctx, routed.rows, weights is not None, (routing, arrivals, shape), sms)
+        if not ctx.summable:
+            ctx.mark_non_differentiable(routed.rows)
+        return routed.rows, _no_rows(arrivals, 0) if weights is None else weights.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
+        return *_dispatch_backward(ctx, *gradients), None, None, None
+
+
+_anchor = torch.empty(0, device="cpu", requires_grad=True)
+
+
+def track_dispatch(routed: Routed, tokens: Tokens) -> None:
+    inputs = (tokens.x, tokens.topk_weights, _anchor, routed, tokens.sms)
+    routed.rows, routed._link = _Dispatched.apply(*inputs)
+    if tokens.topk_weights is not None:
+        routed._labels = (routed._link, *routed._labels[1:])
+
+
+# ---- Combine ----
+
+
+def combine_inputs(results: Results, bias: Bias) -> Packed:
+    """The arguments of the operator."""
+    plan, given = results.plan, results.weights
+    shape, routing, arrivals = plan._state
+    weights = row_weights = None
+    if isinstance(given, Tensor):
+        weights, row_weights = (given, None) if results.sum == "exact" else (None, given)
+    elif given and plan._home_weights is not None:
+        weights, row_weights = plan._home_weights.detach(), plan.weights
+    biases = bias if isinstance(bias, tuple) else (bias, None)
+    origins = None if weights is None and row_weights is None else plan.origins
+    return (
+        results.expert_outputs, weights, row_weights, results.side, *biases, plan._link, origins,
+        routing, arrivals, shape, results.sum, results.sms,
+    )  # fmt: skip
+
+
+def _set_up_combine(ctx: Any, inputs: Packed, output: Packed) -> None:
+    rows, weights, row_weights, side, *biases, _, origins, routing, arrivals, shape, _, sms = inputs
+    # The rows are needed only for the weights' gradient, but a peer's weights may be the ones.
+    saved = (rows, weights if row_weights is None else None, row_weights, origins)
+    ctx.save_for_backward(routing, arrivals, *(() if origins is None else saved))
+    ctx.shape, ctx.sms = Shape(*shape)._replace(on_default_stream=0), sms
+    ctx.has_side, ctx.has_biases = side is not None, [bias is not None for bias in biases]
+    if side is None:
+        ctx.mark_non_differentiable(output[1])
+
+
+def _weigh(grad: Tensor, plan: Packed, sms: int | None, *saved: Tensor) -> Gradients:
+    """From the gradient of each row's token, those of the rows and of both kinds of weights."""
+    rows, weights, row_weights, origins = saved
+    # Adding to a float32 zero widens the product without a widened copy of either factor.
+    dots = torch.addcmul(grad.new_zeros(1, dtype=torch.float32), grad, rows).sum(1)
+    dots = torch.where(origins[:, 0] >= 0, dots, 0)  # experts may leave garbage in spare rows
+    grad_weights, grad_row_weights = None, dots
+    if row_weights is None:
+        # The weights were given at home, so they must make the trip by themselves.
+        _, row_weights = _send_out(_no_rows(grad, weights.shape[0]), weights, plan, sms)
+        _, grad_weights = _send_home(_no_rows(grad, rows.shape[0]), dots, plan, sms)
+        grad_row_weights = None
+    scale = torch.where(origins[:, 0] >= 0, row_weights, 0)[:, None]
+    scaled = (grad * scale).to(grad.dtype) if torch.is_grad_enabled() else grad.mul_(scale)
+    return scaled, grad_weights, grad_row_weights
+
+
+def _combine_backward(ctx: Any, grad_sums: Tensor, grad_side: Tensor) -> Gradients:
+    routing, arrivals, *weighing = ctx.saved_tensors
+    plan = (routing, arrivals, ctx.shape)
+    grad, side = _send_out(grad_sums, grad_side if ctx.has_side else None, plan, ctx.sms)
+    gradients = _weigh(grad, plan, ctx.sms, *weighing) if weighing else (grad, None, None)
+    biases = (grad_sums if present else None for present in ctx.has_biases)
+    return *gradients, side if ctx.has_side else None, *biases, *(None,) * 7
+
+
+class _Combined(torch.autograd.Function):
+    """Records a call that has already been made, from the operator's inputs and its results."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Packed:
+        output = tuple(inputs[-1])
+        _set_up_combine(ctx, inputs[:-1], output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
+        return *_combine_backward(ctx, *gradients), None
+
+
+def track_combine(result: Any, results: Results, bias: Bias) -> Combined:
+    if results.buffer is not None and results.weights is not False:
+        # The backward needs the rows, and the buffer will have been refilled by then.
+        results = results._replace(expert_outputs=results.expert_outputs.clone())
+    output = [result, _no_rows(result, 0)] if results.side is None else list(result)
+    sums, side = _Combined.apply(*combine_inputs(results, bias), output)
+    return sums if results.side is None else (sums, side)
+
+
+for _name, _set_up, _backward in (
+    ("dispatch", _set_up_dispatch, _dispatch_operator_backward),
+    ("replay", _set_up_dispatch, _dispatch_operator_backward),
+    ("combine", _set_up_combine, _combine_backward),
+):
+    for _overload in (_name, f"{_name}.repeatable"):
+        torch.library.register_autograd(
+            f"tokenyard::{_overload}", _backward, setup_context=_set_up, lib=ops.library
+        )

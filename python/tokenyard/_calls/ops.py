@@ -1,0 +1,229 @@
+"""The two calls as PyTorch operators, for compiled graphs and for backward passes.
+
+A plan travels as its shape and its two memories. An output that a call lacks is an empty tensor.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch._library.effects import EffectType
+
+from tokenyard import _native
+from tokenyard._calls.arguments import Packed, Results, Tokens
+from tokenyard._calls.routed import WEIGHTS, Plan, Shape
+from tokenyard._runtime.lifetime import find
+from tokenyard._runtime.placement import find as find_placement
+
+_TOKENS = "Tensor x, Tensor? weights, Tensor? scales"
+_PLAN = "Tensor? routing, Tensor arrivals, SymInt[] shape"
+_ENCODING = "str? cast, str scale_format, bool column_major, bool zeroed, SymInt? sms"
+_SCHEMAS = {
+    # Sends, waits for the counts, and returns a tensor of [rows, 0]. The `dispatch` that follows,
+    # with the same inputs, only receives. Inductor cannot have one operator do both.
+    "count": f"({_TOKENS}, Tensor choices, SymInt[] shape, bool exact, {_ENCODING}) -> Tensor",
+    # `sizes` is the rank count, then the extension's `plan_words`. All that decides an output's
+    # size is an argument, since that is what compiled graphs are cached by.
+    "dispatch": f"({_TOKENS}, Tensor choices, SymInt[] shape, SymInt[] sizes, "
+    f"{_ENCODING}) -> ({', '.join(['Tensor'] * 10)})",
+    "replay": f"({_TOKENS}, {_PLAN}, {_ENCODING}) -> (Tensor, Tensor, Tensor)",
+    "combine": "(Tensor rows, Tensor? weights, Tensor? row_weights, Tensor? side, Tensor? bias0, "
+    f"Tensor? bias1, Tensor? link, Tensor? origins, {_PLAN}, str sum, SymInt? sms)"
+    " -> (Tensor, Tensor)",
+}
+
+_sent: dict[tuple[int, int], _native.Call] = {}
+"""By group and thread, between `count` and `dispatch`."""
+
+
+def _or_empty(like: Tensor, dtype: torch.dtype, tensor: Tensor | None) -> Tensor:
+    return like.new_empty(0, dtype=dtype) if tensor is None else tensor
+
+
+def _tokens(inputs: Packed, shape: Shape, encoding: Packed) -> Tokens:
+    x, weights, scales, choices = inputs
+    cast, scale_format, _, zeroed, sms = encoding
+    topk_idx, mask = (None, choices) if shape.masked else (choices, None)
+    return Tokens(
+        x, topk_idx, weights, mask, None, "rank" if shape.by_rank else "expert", shape.alignment,
+        shape.expert_stride or None, shape.num_experts, cast, scale_format, scales, sms,
+        find_placement(shape.placement) if shape.placement else None, zeroed,
+    )  # fmt: skip
+
+
+def _count(*arguments: Any) -> Tensor:
+    """The shape's capacity is the one to use if the host may not wait."""
+    x, shape, exact = arguments[0], Shape(*arguments[4]), arguments[5]
+    native, rows = find(shape.group), shape.capacity
+    capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    call = native.dispatch_send(_tokens(arguments[:4], shape, arguments[6:]), True)
+    if exact or not capturing:
+        rows, _, _ = native.dispatch_counts(call, None)
+    _sent[shape.group, threading.get_ident()] = call
+    return torch.empty((rows, 0), dtype=torch.int32, device=x.device)
+
+
+def _dispatch(*arguments: Any) -> tuple[Tensor, ...]:
+    x, shape, encoding = arguments[0], Shape(*arguments[4]), arguments[6:]
+    native, target = find(shape.group), (shape.capacity, encoding[2], None, True, None)
+    # A checkpoint may repeat this without its `count`, whose answer it has kept.
+    if call := _sent.pop((shape.group, threading.get_ident()), None):
+        result, _ = native.dispatch_receive(call, target)
+    else:
+        result, _ = native.dispatch(_tokens(arguments[:4], shape, encoding), target)
+    rows, row_scales, (_, routing, arrivals), (row_weights, *labels), *_ = result
+    floats = [_or_empty(x, torch.float32, tensor) for tensor in (row_scales, row_weights)]
+    integers = [_or_empty(x, torch.int32, label) for label in labels]
+    return (rows, *floats, *integers, routing, arrivals)
+
+
+def _replay(
+    x: Tensor,
+    weights: Tensor | None,
+    scales: Tensor | None,
+    routing: Tensor | None,
+    arrivals: Tensor,
+    fields: Sequence[int],
+    *encoding: Any,
+) -> tuple[Tensor, ...]:
+    cast, scale_format, column_major, zeroed, sms = encoding
+    source = Tokens(
+        x, None, weights, replay=Plan((tuple(fields), routing, arrivals)), cast=cast,
+        scale_format=scale_format, scales=scales, sms=sms, grad=zeroed,
+    )  # fmt: skip
+    result, _ = find(fields[0]).dispatch(source, (None, column_major, None, True, None))
+    rows, row_scales, _, labels, *_ = result
+    return (rows, *(_or_empty(x, torch.float32, t) for t in (row_scales, labels[WEIGHTS])))
+
+
+def _combine(
+    rows: Tensor,
+    weights: Tensor | None,
+    row_weights: Tensor | None,
+    side: Tensor | None,
+    bias0: Tensor | None,
+    bias1: Tensor | None,
+    link: Tensor | None,
+    origins: Tensor | None,
+    routing: Tensor | None,
+    arrivals: Tensor,
+    fields: Sequence[int],
+    sum: str,
+    sms: int | None,
+) -> tuple[Tensor, Tensor]:
+    """`link` and `origins` serve only the backward pass, as do `row_weights` with sum exact."""
+    plan = Plan((tuple(fields), routing, arrivals))
+    source = Results(rows, plan, sum, weights if sum == "exact" else row_weights, side, sms=sms)
+    result, _ = find(fields[0]).combine(source, ((bias0, bias1), None, None, None))
+    return result if isinstance(result, tuple) else (result, _or_empty(rows, torch.float32, None))
+
+
+def _fake_scales(x: Tensor, scales: Tensor | None, shape: Shape, *encoding: Any) -> Tensor:
+    cast, scale_format, column_major = encoding[:3]
+    if cast:
+        columns, dtype = (x.shape[1] + 127) // 128 if cast == "fp8_per_128" else 1, torch.float32
+        if scale_format == "ue8m0":
+            columns, dtype = (columns + 3) // 4, torch.int32
+    elif scales is not None:
+        columns, dtype = scales.shape[1], scales.dtype
+    else:
+        return _or_empty(x, torch.float32, None)
+    if not column_major:
+        return x.new_empty((shape.capacity, columns), dtype=dtype)
+    rows = shape.expert_stride or shape.capacity
+    pitch = (torch.sym_max(rows, 1) + 3) // 4 * 4
+    if not shape.expert_stride:
+        return x.new_empty_strided((rows, columns), (1, pitch), dtype=dtype)
+    sizes = (shape.local_experts, rows, columns)
+    return x.new_empty_strided(sizes, (columns * pitch, 1, pitch), dtype=dtype)
+
+
+def _per_slot(shape: Shape) -> tuple[int, ...]:
+    return (shape.capacity, shape.top_k) if shape.by_rank else (shape.capacity,)
+
+
+def _fake_replay(
+    x: Tensor,
+    weights: Tensor | None,
+    scales: Tensor | None,
+    routing: Tensor | None,
+    arrivals: Tensor | None,
+    fields: Sequence[int],
+    *encoding: Any,
+) -> tuple[Tensor, ...]:
+    shape = Shape(*fields)
+    dtype = torch.float8_e4m3fn if encoding[0] else x.dtype
+    return (
+        x.new_empty((shape.capacity, x.shape[1]), dtype=dtype),
+        _fake_scales(x, scales, shape, *encoding),
+        x.new_empty((0,) if weights is None else _per_slot(shape), dtype=torch.float32),
+    )
+
+
+def _fake_count(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((torch.library.get_ctx().new_dynamic_size(), 0), dtype=torch.int32)
+
+
+def _fake_dispatch(
+    x: Tensor,
+    weights: Tensor | None,
+    scales: Tensor | None,
+    choices: Tensor,
+    fields: Sequence[int],
+    sizes: Sequence[int],
+    *encoding: Any,
+) -> tuple[Tensor, ...]:
+    shape = Shape(*fields)
+    ranks, routing_base, routing_each, arrival_base, arrival_each = sizes
+    int32_sizes = [
+        (shape.capacity, 3),
+        (shape.local_experts,),
+        (0 if shape.by_rank else shape.local_experts + 1,),
+        (ranks,),
+        ((routing_base + routing_each * x.shape[0] + 3) // 4 * 4,),
+        ((arrival_base + arrival_each * shape.capacity + 3) // 4 * 4,),
+    ]
+    return (
+        *_fake_replay(x, weights, scales, None, None, shape, *encoding),
+        x.new_empty(_per_slot(shape), dtype=torch.int32 if shape.masked else choices.dtype),
+        *(x.new_empty(size, dtype=torch.int32) for size in int32_sizes),
+    )
+
+
+def _fake_combine(rows: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    side, shape = arguments[2], Shape(*arguments[-3])
+    side_size = (0,) if side is None else (shape.tokens, shape.top_k)
+    return (
+        rows.new_empty((shape.tokens, rows.shape[1])),
+        rows.new_empty(side_size, dtype=torch.float32),
+    )
+
+
+library = torch.library.Library("tokenyard", "DEF")
+
+
+def _define(name: str, real: Any, fake: Any) -> None:
+    """The peers take part in a call, so a compiler may not drop or reorder it.
+
+    The default overload says so by an effect, which unlike a mutated argument goes together with an
+    autograd formula. PyTorch cannot recompute an effect, so a compiled checkpoint has `repeatable`.
+    """
+    for overload in (name, f"{name}.repeatable"):
+        library.define(overload + _SCHEMAS[name])
+        library.impl(overload, _disable_dynamo(real), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tokenyard::{overload}", fake, lib=library)
+    library._register_effectful_op(f"tokenyard::{name}", EffectType.ORDERED)
+
+
+_define("count", _count, _fake_count)
+_define("dispatch", _dispatch, _fake_dispatch)
+_define("replay", _replay, _fake_replay)
+_define("combine", _combine, _fake_combine)
+
+count = torch.ops.tokenyard.count
+dispatch = torch.ops.tokenyard.dispatch
+replay = torch.ops.tokenyard.replay
+combine = torch.ops.tokenyard.combine

@@ -1,0 +1,104 @@
+"""Calls between their send half and their receive half."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from torch import Tensor, compiler
+
+from tokenyard import _native
+from tokenyard._calls import autograd
+from tokenyard._calls.arguments import Bias, Capacity, CombineOut, Packed, Results, Tokens
+from tokenyard._calls.routed import Outputs, Routed
+from tokenyard._errors import ArgumentError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def uncompiled(method: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, which as a decorator would take seconds to import the compiler."""
+
+    @functools.wraps(method)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        plain = compiler.disable(method) if compiler.is_compiling() else method
+        return plain(*arguments, **keywords)
+
+    return call
+
+
+class Counts(NamedTuple):
+    """What a dispatch is about to bring this rank."""
+
+    rows: int
+    """The exact capacity."""
+    tokens: int
+    """Each counted once."""
+    per_expert: tuple[int, ...]
+
+
+class _Pending:
+    __slots__ = ("_call", "_native", "_source", "_versions")
+
+    def __init__(self, native: _native.Group, call: _native.Call, source: Packed) -> None:
+        self._native = native
+        self._call = call
+        self._source = source if source[-1] else ()  # only autograd needs it again
+        self._versions = [(t, t._version) for t in self._source if getattr(t, "requires_grad", 0)]
+
+    def _end(self, tracked: bool) -> Packed:
+        """Autograd learns of a split call at its end, too late to notice a change by itself."""
+        source, versions = self._source, self._versions
+        self._source, self._versions = (), []
+        if tracked and any(tensor._version != version for tensor, version in versions):
+            raise ArgumentError("an input that requires grad was changed between the halves")
+        return source
+
+
+class PendingDispatch(_Pending):
+    """A dispatch that has been sent. Every rank must `receive` it, in the same order."""
+
+    __slots__ = ()
+
+    @uncompiled
+    def counts(self) -> Counts:
+        """Makes the host wait for the counts. If it raises, the call has ended."""
+        return Counts(*self._native.dispatch_counts(self._call, None))
+
+    @uncompiled
+    def receive(
+        self,
+        *,
+        capacity: Capacity = None,
+        column_major_scales: bool = False,
+        out: Tensor | Outputs | None = None,
+        waits: Tensor | None = None,
+    ) -> Routed:
+        """The second half, on the current stream. The arguments are those of `Group.dispatch`."""
+        target = (capacity, column_major_scales, out, False, waits)
+        fields, tracked = self._native.dispatch_receive(self._call, target)
+        source = self._end(tracked)
+        routed = Routed(*fields)
+        if tracked:
+            autograd.track_dispatch(routed, Tokens(*source))
+        return routed
+
+
+class PendingCombine(_Pending):
+    """A combine that has been sent. Every rank must `receive` it, in the same order."""
+
+    __slots__ = ()
+
+    @uncompiled
+    def receive(
+        self,
+        *,
+        bias: Bias = None,
+        out: CombineOut = None,
+        waits: Tensor | None = None,
+        lost: Tensor | None = None,
+    ) -> Any:
+        """The second half, on the current stream. It returns what `Group.combine` would."""
+        result, tracked = self._native.combine_receive(self._call, (bias, out, waits, lost))
+        source = self._end(tracked)
+        return autograd.track_combine(result, Results(*source), bias) if tracked else result

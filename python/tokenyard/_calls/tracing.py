@@ -1,0 +1,140 @@
+"""What `torch.compile` sees of a call: its operator.
+
+A call that no operator covers, or with bad input, breaks the graph and runs eagerly.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tokenyard._calls import autograd, ops
+from tokenyard._calls.arguments import Bias, Capacity, Combined, Results, Tokens
+from tokenyard._calls.routed import Plan, Routed, Shape
+from tokenyard._runtime.placement import Placement
+
+if TYPE_CHECKING:
+    from tokenyard._group import Group
+
+
+def _choose(operator: Any) -> Any:
+    from tokenyard._calls.dynamo import in_checkpoint  # importing Dynamo takes seconds
+
+    repeats = torch.compiler.is_dynamo_compiling() and in_checkpoint()
+    return operator.repeatable if repeats else operator.default
+
+
+def _is_matrix(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.dim() == 2
+
+
+def _shape(group: "Group", tokens: Tokens, choices: Tensor, capacity: Capacity) -> Shape:
+    masked = tokens.mask is not None
+    top_k = group.top_k if masked else choices.shape[1]
+    experts = group._count_local(tokens.num_experts, tokens.placement)
+    stride = tokens.expert_stride or 0
+    if not (capacity is None or isinstance(capacity, str)):
+        rows = capacity
+    elif stride:
+        rows = experts * stride
+    else:
+        rows = group.worst_case_rows(
+            tokens.x.shape[0],
+            top_k=top_k,
+            layout="rank" if tokens.layout == "rank" else "expert",
+            alignment=tokens.alignment,
+            num_experts=tokens.num_experts,
+            placement=tokens.placement,
+        )
+    return Shape(
+        group._handle, tokens.x.shape[0], top_k, tokens.num_experts or group.num_experts, experts,
+        8 if choices.dtype == torch.int64 else 4, int(tokens.layout == "rank"), tokens.alignment,
+        stride, int(masked), rows, int(capacity == "exact" and not stride), 0,
+        0 if tokens.placement is None else tokens.placement._name.shape[0],
+    )  # fmt: skip
+
+
+def _fits_operator(group: "Group", tokens: Tokens, capacity: Capacity) -> bool:
+    """The operators check the rest when they run."""
+    if not _is_matrix(tokens.x) or (tokens.cast and tokens.grad and tokens.x.requires_grad):
+        return False
+    if tokens.placement is not None and (
+        not isinstance(tokens.placement, Placement) or tokens.topk_idx is None
+    ):
+        return False
+    spaced = tokens.alignment != 1 or tokens.expert_stride or tokens.num_experts
+    if tokens.replay is not None:
+        plain = tokens.topk_idx is None and tokens.mask is None and capacity is None
+        plain = plain and tokens.layout == "expert" and not spaced
+        return plain and _is_ours(group, tokens.replay)
+    if isinstance(capacity, str):
+        sized = capacity in ("exact", "worst_case")
+    else:
+        sized = capacity is None or capacity >= 0
+    routed_once = _is_matrix(tokens.topk_idx) != _is_matrix(tokens.mask)
+    return sized and routed_once and tokens.layout in ("expert", "rank") and tokens.alignment > 0
+
+
+def _is_ours(group: "Group", plan: object) -> bool:
+    return isinstance(plan, Plan) and plan._state[0][0] == group._handle
+
+
+def dispatch(
+    group: "Group", tokens: Tokens, capacity: Capacity, column_major: bool, out: Any, waits: Any
+) -> Routed:
+    if out is not None or waits is not None or not _fits_operator(group, tokens, capacity):
+        target = (capacity, column_major, out, False, waits)
+        return torch.compiler.disable(_dispatch_eagerly)(group, tokens, target)  # type: ignore[no-any-return]
+    inputs = (tokens.x, tokens.topk_weights, tokens.scales)
+    encoding = (tokens.cast, tokens.scale_format, column_major, tokens.grad, tokens.sms)
+    if tokens.replay is not None:
+        state, labels = tokens.replay._state, tokens.replay._labels[1:]
+        rows, scales, weights = _choose(ops.replay)(
+            *inputs, state[1], state[2], state[0], *encoding
+        )
+    else:
+        choices = tokens.topk_idx if tokens.mask is None else tokens.mask
+        assert choices is not None
+        shape = _shape(group, tokens, choices, capacity)
+        if (capacity is None or capacity == "exact") and not tokens.expert_stride:
+            counted = _choose(ops.count)(
+                *inputs, choices, list(shape), capacity == "exact", *encoding
+            )
+            shape = shape._replace(capacity=counted.shape[0])
+        sizes = (group.ranks, *group._plan_words)
+        rows, scales, weights, ids, origins, counts, offsets, source_counts, routing, arrivals = (
+            _choose(ops.dispatch)(*inputs, choices, list(shape), sizes, *encoding)
+        )
+        state = (tuple(shape), routing, arrivals)
+        labels = (ids, origins, counts, None if shape.by_rank else offsets, source_counts)
+
+    weighted, scaled = tokens.topk_weights is not None, tokens.cast or tokens.scales is not None
+    home_weights = None if Shape(*state[0]).by_rank else tokens.topk_weights
+    labels = (weights if weighted else None, *labels)
+    routed = Routed(rows, scales if scaled else None, state, labels, home_weights, None)
+    routed._link = weights
+    return routed
+
+
+def combine(
+    group: "Group", results: Results, bias: Bias, out: Any, waits: Any, lost: Any
+) -> Combined:
+    fits = _is_matrix(results.expert_outputs) and _is_ours(group, results.plan)
+    writes = out is not None or waits is not None or lost is not None
+    if writes or results.buffer is not None or not fits:
+        return torch.compiler.disable(_combine_eagerly)(group, results, (bias, out, waits, lost))  # type: ignore[no-any-return]
+    sums, side = _choose(ops.combine)(*autograd.combine_inputs(results, bias))
+    return sums if results.side is None else (sums, side)
+
+
+def _dispatch_eagerly(group: "Group", tokens: Tokens, target: tuple[Any, ...]) -> Routed:
+    fields, tracked = group._native.dispatch(tokens, target)
+    routed = Routed(*fields)
+    if tracked:
+        autograd.track_dispatch(routed, tokens)
+    return routed
+
+
+def _combine_eagerly(group: "Group", results: Results, target: tuple[Any, ...]) -> Any:
+    result, tracked = group._native.combine(results, target)
+    return autograd.track_combine(result, results, target[0]) if tracked else result

@@ -1,0 +1,1 @@
+"""What `Group.diagnose` returns, as text, as a picture and as a trace."""

@@ -1,0 +1,1 @@
+"""What a group is made of: its ranks, limits, memory and placements."""

@@ -1,0 +1,170 @@
+"""The all-gather through which ranks exchange addresses."""
+
+import contextlib
+import hashlib
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+
+from tokenyard._errors import ArgumentError, ArgumentTypeError, Error, MismatchError, PeerError
+from tokenyard._runtime.limits import positive, seconds, some_ranks
+
+Gather = Callable[[bytes], list[bytes]]
+
+
+class Rendezvous(NamedTuple):
+    """Stands in for a process group: the ranks meet through a `torch.distributed` store."""
+
+    store: Store
+    rank: int
+    ranks: int
+    """Of the whole group, with those that do not come."""
+    without: Sequence[int] = ()
+    """The ranks that do not come, and are excluded. The same on all that do."""
+
+
+class Team(NamedTuple):
+    """Ranks keep their numbers in a team of only some `members`."""
+
+    rank: int
+    ranks: int
+    members: tuple[int, ...]
+    all_gather: Gather
+
+    def gather_joined(self, mine: bytes) -> bytes:
+        return b"".join(self.all_gather(mine))
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on one rank, it fails on all, which then wait for nobody."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, PeerError) and not isinstance(error, MismatchError):
+                raise  # all ranks get the same one, and the rank that it names may never come
+            kind = type(error) if isinstance(error, Error) else Error
+            with contextlib.suppress(Error):
+                self.all_gather(pickle.dumps((kind, str(error))))
+            if isinstance(error, Error):
+                error.rank = self.rank
+            raise
+        for rank, news in zip(self.members, self.all_gather(pickle.dumps(None)), strict=True):
+            if failure := pickle.loads(news):
+                raise failure[0](f"rank {rank}: {failure[1]}", rank)
+
+
+class StoreGather:
+    """Goes through a process group's key-value store.
+
+    Unlike a collective, that needs no communicator, yields to Ctrl-C, and can name a missing rank.
+    """
+
+    def __init__(self, store: Store, rank: int, members: Sequence[int], timeout: float) -> None:
+        name = hashlib.sha256(repr(tuple(members)).encode()).hexdigest()[:16]
+        self.store = PrefixStore(f"tokenyard/{name}", store)
+        self.rank, self.members, self.timeout = rank, members, timeout
+
+    def __call__(self, mine: bytes) -> list[bytes]:
+        try:
+            return self.gather(mine)
+        except dist.DistError as error:
+            raise Error(f"the process group's store failed: {error}") from error
+
+    def gather(self, mine: bytes) -> list[bytes]:
+        # A turn counts only once it is over, so a rank that is killed in one can be replaced.
+        turn = self.store.add(f"turns/{self.rank}", 0)
+        keys = [f"{turn}/from/{rank}" for rank in self.members]
+        place = self.members.index(self.rank)
+        self.store.set(keys[place], mine)  # type: ignore[arg-type]
+        try:
+            self.await_all(keys)
+        except (PeerError, KeyboardInterrupt):
+            # Leave no trace, so that the ranks can try again.
+            self.store.delete_key(keys[place])
+            raise
+        everyones = self.store.multi_get(keys)
+        self.store.add(f"turns/{self.rank}", 1)
+
+        # The first may be the store's server, so it is the last to leave, and tidies up.
+        receipts = [f"{turn}/read/{rank}" for rank in self.members]
+        self.store.set(receipts[place], "1")
+        if place == 0:
+            self.await_all(receipts)
+            for key in keys + receipts:
+                self.store.delete_key(key)
+        return everyones
+
+    def missing(self, keys: list[str]) -> list[int]:
+        return [r for r, key in zip(self.members, keys, strict=True) if not self.store.check([key])]
+
+    def await_all(self, keys: list[str]) -> None:
+        start = time.monotonic()
+        suspects: list[int] | None = None
+        while not self.store.check(keys):
+            waited = time.monotonic() - start
+            # Ranks that give up take their keys away, so look before any has.
+            if suspects is None and waited > self.timeout / 4:
+                suspects = self.missing(keys)
+            if waited > self.timeout and (missing := self.missing(keys)):
+                rank = next((rank for rank in suspects or () if rank in missing), missing[0])
+                raise PeerError(
+                    f"rank {rank} did not join within the join_timeout of "
+                    f"{self.timeout:g} s while rank {self.rank} waited",
+                    rank,
+                )
+            time.sleep(min(0.05, 0.0002 + waited / 8))
+
+
+def _join_store(place: Rendezvous, timeout: float) -> Team:
+    if not isinstance(place.store, Store):
+        raise ArgumentTypeError(f"store must be a torch.distributed.Store, but is {place.store!r}")
+    ranks = positive("ranks", place.ranks)
+    (rank,) = some_ranks("rank", [place.rank], ranks)
+    without = some_ranks("without", place.without, ranks)
+    if rank in without:
+        raise ArgumentError(f"without names this very rank, {rank}")
+    members = tuple(other for other in range(ranks) if other not in without)
+    return Team(rank, ranks, members, StoreGather(place.store, rank, members, timeout))
+
+
+def _join_torch(group: dist.ProcessGroup, timeout: float) -> Team:
+    rank, ranks = group.rank(), group.size()
+    if group.name().lower() != "mpi":
+        return _join_store(Rendezvous(group.get_group_store(), rank, ranks), timeout)
+
+    def all_gather(mine: bytes) -> list[bytes]:  # this backend alone has no store
+        everyones = [b""] * ranks
+        dist.all_gather_object(everyones, mine, group)
+        return everyones
+
+    return Team(rank, ranks, tuple(range(ranks)), all_gather)
+
+
+def join(process_group: Any, timeout: float) -> Team:
+    timeout = seconds("join_timeout", timeout)
+    if process_group is None:
+        if not dist.is_initialized():
+            raise ArgumentError(
+                "process_group is None, but there is no default group; "
+                "call torch.distributed.init_process_group first"
+            )
+        process_group = dist.group.WORLD
+    if isinstance(process_group, Rendezvous):
+        return _join_store(process_group, timeout)
+    if isinstance(process_group, dist.ProcessGroup):
+        return _join_torch(process_group, timeout)
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and isinstance(process_group, mpi.Intracomm):
+        rank, ranks = process_group.Get_rank(), process_group.Get_size()
+        return Team(rank, ranks, tuple(range(ranks)), process_group.allgather)
+    if isinstance(process_group, int) and process_group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ArgumentError("this rank is not a member of process_group")
+    raise ArgumentTypeError(
+        "process_group must be a torch.distributed group, an mpi4py communicator, a Rendezvous "
+        f"or None, but is a {type(process_group)}"
+    )

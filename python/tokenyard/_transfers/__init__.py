@@ -1,0 +1,1 @@
+"""Transfers other than dispatch and combine: messages, collectives, replicas and lookups."""
