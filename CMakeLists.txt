@@ -23,15 +23,16 @@ if(TY_SANITIZE)
 endif()
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS src/os/*.c src/core/*.c src/cpu/*.c src/network/*.c
-     src/watch/*.c src/fabric/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
+# The files in cmake/ add these, if what they need is installed.
+list(FILTER sources EXCLUDE REGEX "^src/(backend/cuda|net/transport/ofi|python)/")
 add_library(tokenyard_objects OBJECT ${sources})
 target_include_directories(tokenyard_objects PUBLIC include src)
 target_link_libraries(tokenyard_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
 include(cmake/cuda.cmake)
 include(cmake/fabric.cmake)
 
-# The command and the tests link statically, which lets them reach src/core/hooks.h.
+# The command and the tests link statically, which lets them reach src/backend/hooks.h.
 add_library(tokenyard_static STATIC)
 target_link_libraries(tokenyard_static PUBLIC tokenyard_objects)
 
@@ -40,8 +41,8 @@ target_link_libraries(tokenyard PRIVATE tokenyard_objects)
 target_include_directories(tokenyard INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(tokenyard PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
-add_subdirectory(src/rig)
-add_subdirectory(src/cli)
+add_subdirectory(tools/rig)
+add_subdirectory(tools/cli)
 if(TY_TESTS)
   enable_testing()
   add_subdirectory(examples)

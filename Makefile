@@ -14,7 +14,7 @@ PYTHON ?= python3
 VENV ?= $(BUILD)/venv
 MAKEFLAGS += --no-print-directory
 
-SOURCES = $(shell find include src tests examples -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
+SOURCES = $(shell find include src tools tests examples -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 CTEST = ctest --output-on-failure --no-tests=error
 
 .PHONY: all bench test check check-sanitized check-python lint format install clean configure everything

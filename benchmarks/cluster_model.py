@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 HIDDEN, TOP_K = 7168, 8
 GROUPS, CHOSEN_GROUPS = 8, 4  # of `--routing grouped`
 ROW_BYTES = {"dispatch": HIDDEN + HIDDEN // 128 * 4, "combine": HIDDEN * 2}
-# The library's, on a GPU: src/network/layout.c, src/cuda/backend.c and src/fabric/transport.h.
+# The library's, on a GPU: src/net/layout.c, src/backend/cuda/host/backend.c and src/net/transport/transport.h.
 RELAYED_LANE_BYTES, LEAST_RING_TOKENS = 384 << 20, 8
 BATCH_TOKENS, CHUNK_TOKENS, RING_TOKENS = 256, 128, 2048
 ROWS_PER_WRITE = 4

@@ -13,7 +13,7 @@ endif()
 if(NOT TY_CUDA OR NOT TY_NVCC)
   message(STATUS "Tokenyard: building without CUDA")
   set(TY_HAS_CUDA OFF)
-  target_sources(tokenyard_objects PRIVATE src/cuda/absent.c)
+  target_sources(tokenyard_objects PRIVATE src/backend/cuda/host/absent.c)
   return()
 endif()
 
@@ -31,7 +31,7 @@ foreach(code IN LISTS TY_CUDA_ARCHS)
 endforeach()
 
 function(embed_kernels name source one_island)
-  set(source ${PROJECT_SOURCE_DIR}/src/cuda/kernels/${source})
+  set(source ${PROJECT_SOURCE_DIR}/src/backend/cuda/${source})
   set(fatbin ${PROJECT_BINARY_DIR}/kernels${name}.fatbin)
   add_custom_command(
     OUTPUT ${fatbin}
@@ -42,19 +42,19 @@ function(embed_kernels name source one_island)
     DEPFILE ${fatbin}.d
     COMMAND_EXPAND_LISTS
     COMMENT "Compiling ${source} with TY_ONE_ISLAND=${one_island}")
-  set_property(SOURCE src/cuda/image.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
-  set_property(SOURCE src/cuda/image.c APPEND PROPERTY COMPILE_DEFINITIONS
+  set_property(SOURCE src/backend/cuda/host/image.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
+  set_property(SOURCE src/backend/cuda/host/image.c APPEND PROPERTY COMPILE_DEFINITIONS
                TY_FATBIN_${name}="${fatbin}")
 endfunction()
 
 # Dispatch and combine are compiled twice, so that one island pays nothing for the network.
-embed_kernels(0 kernels.cu 0)
-embed_kernels(1 kernels.cu 1)
-embed_kernels(TRANSFERS transfers.cu 0)
-embed_kernels(CENSUS census.cu 0)
+embed_kernels(0 ep/kernels.cu 0)
+embed_kernels(1 ep/kernels.cu 1)
+embed_kernels(TRANSFERS transfer/kernels.cu 0)
+embed_kernels(CENSUS ep/histogram.cu 0)
 
-target_sources(tokenyard_objects PRIVATE
-               src/cuda/backend.c src/cuda/census.c src/cuda/driver.c src/cuda/image.c src/cuda/launch.c
-               src/cuda/memory.c src/cuda/nvlink.c src/cuda/transfer.c)
+file(GLOB host_sources CONFIGURE_DEPENDS src/backend/cuda/host/*.c)
+list(FILTER host_sources EXCLUDE REGEX "/absent.c$")
+target_sources(tokenyard_objects PRIVATE ${host_sources})
 target_include_directories(tokenyard_objects SYSTEM PUBLIC ${TY_CUDA_INCLUDE})
 target_compile_definitions(tokenyard_objects PUBLIC TY_HAS_CUDA)

@@ -12,14 +12,15 @@ endif()
 
 if(TY_HAS_FABRIC)
   message(STATUS "Network: the headers of libfabric ${fabric_version}")
-  target_sources(tokenyard_objects PRIVATE src/fabric/ofi/choice.c src/fabric/ofi/endpoint.c
-                                           src/fabric/ofi/library.c)
+  target_sources(tokenyard_objects PRIVATE src/net/transport/ofi/provider.c
+                                           src/net/transport/ofi/endpoint.c
+                                           src/net/transport/ofi/library.c)
   target_include_directories(tokenyard_objects SYSTEM PRIVATE ${TY_FABRIC_HEADERS})
   if(TY_SANITIZE MATCHES "address|leak")
-    set_source_files_properties(src/fabric/ofi/library.c PROPERTIES
+    set_source_files_properties(src/net/transport/ofi/library.c PROPERTIES
                                 COMPILE_DEFINITIONS TY_CHECKS_LEAKS)
   endif()
 else()
   message(STATUS "Network: none, for want of the headers of libfabric 1.17 or later")
-  target_sources(tokenyard_objects PRIVATE src/fabric/ofi/absent.c)
+  target_sources(tokenyard_objects PRIVATE src/net/transport/ofi/absent.c)
 endif()

@@ -39,7 +39,7 @@ set_tests_properties(tcp_direct tcp_relayed shuffled_direct driven_relayed tcp_2
                      PROPERTIES LABELS slow)
 
 # A build that believes a letter's head the moment it lands, which the same test has to catch.
-add_executable(suite_trusting ${PROJECT_SOURCE_DIR}/src/network/arrival.c)
+add_executable(suite_trusting ${PROJECT_SOURCE_DIR}/src/net/proxy/receive.c)
 target_compile_definitions(suite_trusting PRIVATE TY_TRUSTS_WRITE_ORDER)
 target_link_libraries(suite_trusting PRIVATE suite_objects)
 foreach(route direct relayed)

@@ -3,8 +3,8 @@
 #ifndef TY_PROTOCOL_JOB_H
 #define TY_PROTOCOL_JOB_H
 
-#include "protocol/far.h"
-#include "protocol/ledger.h"
+#include "protocol/remote.h"
+#include "protocol/wait_stats.h"
 
 /* A rank's own memory on the device. Counters live here so that graphs can replay calls. */
 typedef struct ty_state {

@@ -18,7 +18,7 @@ typedef struct ty_pace {
     int32_t ring_tokens[TY_KINDS];  /* the most that a wrapping ring uses, to stay in cache */
 } ty_pace;
 
-/* The regions of protocol/far.h. All zero for one island. */
+/* The regions of protocol/remote.h. All zero for one island. */
 typedef struct ty_far_map {
     int32_t route;
     int32_t links;               /* the most far ranks of any relay; not for steps */

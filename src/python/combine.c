@@ -1,6 +1,6 @@
 /* Combine. */
 #include "call.h"
-#include "core/drop_in.h"
+#include "compat/drop_in.h"
 
 /* The items of an _arguments.Results. */
 enum { EXPERT_OUTPUTS, PLAN, SUM, WEIGHTS, SIDE, BUFFER, SMS, GRAD, ITEMS };

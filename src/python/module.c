@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "call.h"
-#include "core/drop_in.h"
+#include "compat/drop_in.h"
 
 struct ext_constants ext;
 

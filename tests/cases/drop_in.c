@@ -1,5 +1,5 @@
 /* What the library does for the deep_ep package alone. random.c also adds side values up. */
-#include "core/drop_in.h"
+#include "compat/drop_in.h"
 #include "harness/trip.h"
 
 CASE(drop_in_adds_side, .ranks = {1, 4})

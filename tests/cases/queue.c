@@ -1,6 +1,6 @@
 /* The arithmetic of a courier's queue, where it would take 2^32 orders to get. */
 #include "harness/test.h"
-#include "protocol/far.h"
+#include "protocol/remote.h"
 
 enum { TRAY_LINES = 256 };
 

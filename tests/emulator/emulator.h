@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdbool.h>
 
-#include "cuda/driver.h"
+#include "backend/cuda/host/driver.h"
 #include "machine.h"
 
 /* What the rig and the command call, beyond the library's own list. */

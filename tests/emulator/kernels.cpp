@@ -1,9 +1,9 @@
 /* The library's own kernels, compiled for the host. */
 #include "ptx.h"
 
-#include "cuda/kernels/census.cu"    /* NOLINT(bugprone-suspicious-include) */
-#include "cuda/kernels/kernels.cu"   /* NOLINT(bugprone-suspicious-include) */
-#include "cuda/kernels/transfers.cu" /* NOLINT(bugprone-suspicious-include) */
+#include "backend/cuda/ep/histogram.cu"     /* NOLINT(bugprone-suspicious-include) */
+#include "backend/cuda/ep/kernels.cu"       /* NOLINT(bugprone-suspicious-include) */
+#include "backend/cuda/transfer/kernels.cu" /* NOLINT(bugprone-suspicious-include) */
 
 #define EMU_KERNEL(name, type) {#name, call<type, name>, sizeof(type)},
 

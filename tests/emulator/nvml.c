@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda/nvlink.h"
+#include "backend/cuda/host/nvlink.h"
 
 enum { SUCCESS = 0, REFUSED = 2 };
 

@@ -1,6 +1,6 @@
-/* Takes the place of src/cuda/kernels/ptx.cuh, and so its include guard. */
-#ifndef TY_CUDA_PTX_CUH
-#define TY_CUDA_PTX_CUH
+/* Takes the place of src/backend/cuda/device/ptx.cuh, and so its include guard. */
+#ifndef TY_BACKEND_CUDA_DEVICE_PTX_CUH
+#define TY_BACKEND_CUDA_DEVICE_PTX_CUH
 
 #include "builtins.h"
 

@@ -3,7 +3,7 @@
 #define TY_TESTS_FABRIC_HOSTS_H
 
 #include "expect.h"
-#include "fabric/transport.h"
+#include "net/transport/transport.h"
 #include "os/clock.h"
 
 #define REGION_BYTES (8 << 20)

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "expect.h"
-#include "fabric/survey.h"
+#include "net/transport/probe.h"
 
 static const ty_transport_request local = {.loopback = true, .gpu = -1, .landings = 1};
 

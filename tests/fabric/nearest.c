@@ -1,5 +1,5 @@
 /* The choice of a NIC, on a made-up machine. */
-#include "fabric/nearest.h"
+#include "net/transport/nearest_nic.h"
 
 #include <ftw.h>
 #include <limits.h>

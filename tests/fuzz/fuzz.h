@@ -7,7 +7,7 @@
 #ifndef FUZZ_FUZZ_H
 #define FUZZ_FUZZ_H
 
-#include "network/courier.h"
+#include "net/proxy/proxy.h"
 
 #include "require.h"
 

@@ -1,7 +1,7 @@
 #include <string.h>
 
 #include "fuzz.h"
-#include "network/letter.h"
+#include "net/proxy/control_message.h"
 
 #define SECRET 0xA5A5A5A5A5A5A5A5
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "fuzz.h"
-#include "network/letter.h"
+#include "net/proxy/control_message.h"
 
 enum {
     SLOTS = 4,

@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
-#include "core/hooks.h"
+#include "backend/hooks.h"
 #include "rig/device.h"
 #include "rig/ranks.h"
 #include "rig/reference.h"

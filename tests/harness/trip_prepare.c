@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/drop_in.h"
+#include "compat/drop_in.h"
 #include "harness/trip.h"
 
 #define NAN_BYTE 0xFF  /* makes a NaN in every float format, never the one that sums give */

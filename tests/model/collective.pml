@@ -1,5 +1,5 @@
 /* All-reduces in place, one after another, with each rank refilling its storage in between
- * (src/core/collectives.c). The other collectives are parts of this. */
+ * (src/transfer/collectives.c). The other collectives are parts of this. */
 
 #define NONE 0
 #define NO_OPENING_WAIT 1

@@ -1,4 +1,4 @@
-/* The CPU back end's doorbell (src/cpu/wait.c) loses no wake-up.
+/* The CPU back end's doorbell (src/backend/cpu/common/wait.c) loses no wake-up.
  *
  * One rank waits for a signal from each of two others. Its sleep has no time limit here, so a lost
  * wake-up is a deadlock. A store stays in its rank's store buffer until a fence, or until it drains

@@ -1,7 +1,7 @@
 /* A pipe (src/protocol/pipe.h) delivers every chunk whole, and never sticks.
  *
  * Two warps write alternate chunks, and two read them. With FAR, each end has its own ring and
- * signals, and the couriers of src/network/hauling.c join them: a run is two writes, which land in
+ * signals, and the couriers of src/net/proxy/pipes.c join them: a run is two writes, which land in
  * any order, as do the counts that come back. */
 
 #define NONE 0

@@ -1,0 +1,367 @@
+/* Telling a late rank from a slow link from an overloaded expert. Everything is judged against the
+ * median of the other ranks, and has to show in most calls, so one hiccup accuses nobody. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "analysis/evidence.h"
+#include "group/arguments.h"
+
+#define FEWEST_RANKS 3
+#define FEWEST_CALLS 4      /* the first of all only marks a start */
+#define LEAST_DELAY_NS 20e3 /* and a tenth of the time spent on moving rows */
+#define LINK_RATIO 3.0      /* of a slow link's waits to those of its like */
+#define BUSY_LOAD 1.5       /* explains a late combine */
+#define HEAVY_LOAD 2.0      /* is a finding in itself */
+
+/* The worst of each sort so far, for each witness. A link is listed under the one that waits. */
+typedef struct suspects {
+    ty_finding ranks[TY_MAX_RANKS], links[TY_MAX_RANKS];
+} suspects;
+
+static double least_delay(const ty_evidence *e)
+{
+    return e->noise + e->moving / 10;
+}
+
+static void suspect(ty_finding *worst, const ty_evidence *e, ty_finding finding)
+{
+    finding.combines = e->kind == TY_KIND_COMBINE;
+    if (finding.delay_ns > worst->delay_ns)
+        *worst = finding;
+}
+
+/* ---- Late ranks ----------------------------------------------------------------------------- */
+
+typedef double view(const ty_evidence *e, int32_t witness, int32_t call);
+
+/* How much later one witness is than another, over the calls. */
+typedef struct lag {
+    double median;
+    bool steady; /* it stands out from its own variation, and holds in most calls */
+} lag;
+
+static lag lag_of(const ty_evidence *e, view *of, int32_t witness, int32_t other)
+{
+    double lags[TY_MAX_RECORDS];
+    for (int32_t call = 0; call < e->calls; call++)
+        lags[call] = of(e, witness, call) - of(e, other, call);
+    double median = ty_median(lags, e->calls), quartile = lags[e->calls / 4];
+    for (int32_t call = 0; call < e->calls; call++)
+        lags[call] = fabs(lags[call] - median);
+    double spread = ty_median(lags, e->calls);
+    return (lag){median, quartile > median / 3 && median > spread * 16 / sqrt(e->calls)};
+}
+
+/* The median of the ranks that a late one is compared with. */
+static int32_t find_usual(const ty_evidence *e, view *of)
+{
+    double lags[TY_MAX_RANKS], sorted[TY_MAX_RANKS];
+    for (int32_t w = 0; w < e->witnesses; w++)
+        sorted[w] = lags[w] = lag_of(e, of, w, 0).median;
+    ty_median(sorted, e->witnesses);
+    int32_t usual = 0;
+    while (usual + 1 < e->witnesses && lags[usual] != sorted[(e->witnesses - 2) / 2])
+        usual++;
+    return usual;
+}
+
+/* Both views must agree. A rank also comes late if it had to wait longer in the call before, and it
+ * also seems busy while it waits for the others somewhere else. */
+static void find_late_ranks(const ty_evidence *e, suspects *found)
+{
+    int32_t punctual = find_usual(e, ty_evidence_arrival), quick = find_usual(e, ty_evidence_work);
+    for (int32_t w = 0; w < e->witnesses; w++) {
+        lag work = lag_of(e, ty_evidence_work, w, quick);
+        double delay = fmin(work.median, lag_of(e, ty_evidence_arrival, w, punctual).median);
+        /* One that does more between the halves of a call may hold nobody up. */
+        bool felt = (double)ty_evidence_total(e, punctual, w)->late_ns > delay * e->calls / 4;
+        if (delay > least_delay(e) && delay > work.median / 4 && work.steady && felt)
+            suspect(&found->ranks[w], e,
+                    (ty_finding){TY_FINDING_LATE_RANK, e->ranks[w], -1, .delay_ns = delay});
+    }
+}
+
+/* ---- Slow links ----------------------------------------------------------------------------- */
+
+/* Each of these is for one call, on average. */
+typedef double measure(const ty_evidence *e, int32_t waiter, int32_t awaited);
+
+static double per_call(const ty_evidence *e, int32_t waiter, uint64_t total)
+{
+    const ty_profile *profile = &e->profiles[e->ranks[waiter]];
+    uint64_t calls = e->kind == TY_KIND_COMBINE ? profile->combines : profile->dispatches;
+    return (double)total / (double)TY_MAX(calls, 1);
+}
+
+static double late_wait(const ty_evidence *e, int32_t waiter, int32_t awaited)
+{
+    return per_call(e, waiter, ty_evidence_total(e, waiter, awaited)->late_ns);
+}
+
+static double chunk_wait(const ty_evidence *e, int32_t waiter, int32_t awaited)
+{
+    return per_call(e, waiter, ty_evidence_total(e, waiter, awaited)->chunk_ns);
+}
+
+static double chunk_wait_for(const ty_evidence *e, int32_t one, int32_t other)
+{
+    return chunk_wait(e, other, one);
+}
+
+static double mutual_wait(const ty_evidence *e, int32_t one, int32_t other)
+{
+    return fmin(late_wait(e, one, other), late_wait(e, other, one));
+}
+
+/* The median between `one` and its neighbours, or its far ranks, leaving out `except`. */
+static double usual_around(const ty_evidence *e, measure *of, int32_t one, bool near,
+                           int32_t except)
+{
+    double values[TY_MAX_RANKS];
+    int32_t count = 0;
+    for (int32_t w = 0; w < e->witnesses; w++)
+        if (w != one && w != except && ty_evidence_are_near(e, one, w) == near)
+            values[count++] = of(e, one, w);
+    return ty_median(values, count);
+}
+
+/* The same over all pairs of neighbours, or all far pairs. */
+static double usual_overall(const ty_evidence *e, measure *of, bool near)
+{
+    double values[TY_MAX_RANKS];
+    for (int32_t w = 0; w < e->witnesses; w++)
+        values[w] = usual_around(e, of, w, near, -1);
+    return ty_median(values, e->witnesses);
+}
+
+/* The witness that `waiter` waits for longest in over two thirds of the calls, or -1. */
+static int32_t find_habit(const ty_evidence *e, int32_t waiter)
+{
+    double latest[TY_MAX_RECORDS];
+    for (int32_t call = 0; call < e->calls; call++) {
+        const ty_record *record = ty_evidence_record(e, waiter, call);
+        latest[call] = (double)record->late_ns > least_delay(e) ? record->latest : -1;
+    }
+    int32_t rank = (int32_t)ty_median(latest, e->calls), times = 0;
+    for (int32_t call = 0; call < e->calls; call++)
+        times += (int32_t)latest[call] == rank;
+    for (int32_t w = 0; w < e->witnesses && 3 * times > 2 * e->calls; w++)
+        if (e->ranks[w] == rank && w != waiter)
+            return w;
+    return -1;
+}
+
+/* Lateness adds up: a wait for a rank is at most the wait for a third plus that one's for it. */
+static double detour(const ty_evidence *e, int32_t waiter, int32_t awaited)
+{
+    double values[TY_MAX_RANKS];
+    int32_t count = 0;
+    for (int32_t w = 0; w < e->witnesses; w++)
+        if (w != waiter && w != awaited)
+            values[count++] = late_wait(e, waiter, w) + late_wait(e, w, awaited);
+    return ty_median(values, count);
+}
+
+static void suspect_link(const ty_evidence *e, suspects *found, int32_t waiter, int32_t awaited,
+                         double wait, double usual, double least)
+{
+    if (wait > LINK_RATIO * usual && wait - usual > e->noise + least)
+        suspect(&found->links[waiter], e,
+                (ty_finding){TY_FINDING_SLOW_LINK, e->ranks[awaited], e->ranks[waiter],
+                             .delay_ns = wait - usual});
+}
+
+/* A link that is slow one way makes one rank wait where no other does. If it is slow both ways,
+ * its ends wait for each other in the same call, and then even the last rank to come has a wait. */
+static void find_slow_batches(const ty_evidence *e, suspects *found)
+{
+    double usual[2] = {usual_overall(e, mutual_wait, false), usual_overall(e, mutual_wait, true)};
+    double least = 2 * e->moving; /* a sender serves its readers in turn */
+    for (int32_t waiter = 0; waiter < e->witnesses; waiter++) {
+        int32_t awaited = find_habit(e, waiter);
+        if (awaited < 0)
+            continue;
+        suspect_link(e, found, waiter, awaited, late_wait(e, waiter, awaited),
+                     detour(e, waiter, awaited), least);
+        double mutual = mutual_wait(e, waiter, awaited);
+        if (e->floor > mutual / 2)
+            suspect_link(e, found, waiter, awaited, mutual,
+                         usual[ty_evidence_are_near(e, waiter, awaited)], least);
+    }
+}
+
+/* Chunks are the link's fault if the neighbours of neither end see the like. */
+static void find_slow_streams(const ty_evidence *e, suspects *found)
+{
+    double usual[2] = {usual_overall(e, chunk_wait, false), usual_overall(e, chunk_wait, true)};
+    for (int32_t waiter = 0; waiter < e->witnesses; waiter++) {
+        int32_t awaited = waiter == 0;
+        for (int32_t w = 0; w < e->witnesses; w++)
+            if (w != waiter && chunk_wait(e, waiter, w) > chunk_wait(e, waiter, awaited))
+                awaited = w;
+        double around = fmax(usual_around(e, chunk_wait, waiter, true, awaited),
+                             usual_around(e, chunk_wait_for, awaited, true, waiter));
+        double like = fmax(around, usual[ty_evidence_are_near(e, waiter, awaited)]);
+        suspect_link(e, found, waiter, awaited, chunk_wait(e, waiter, awaited), 2 * like,
+                     e->moving / 4);
+    }
+}
+
+/* To the receiver on a slow link, the sender may seem late. And the receiver does come late to the
+ * next call, so that the way back seems a little slow too. */
+static void drop_echoes(const ty_evidence *e, suspects *found)
+{
+    for (int32_t i = 0; i < e->witnesses; i++)
+        for (int32_t w = 0; w < e->witnesses && found->links[i].kind; w++) {
+            const ty_finding *link = &found->links[i];
+            if (e->ranks[w] != link->rank)
+                continue;
+            if (found->ranks[w].delay_ns < 2 * link->delay_ns)
+                found->ranks[w] = (ty_finding){0};
+            if (found->links[w].rank == link->other &&
+                found->links[w].delay_ns < link->delay_ns / 2)
+                found->links[w] = (ty_finding){0};
+        }
+}
+
+/* ---- Overloaded experts --------------------------------------------------------------------- */
+
+typedef struct load {
+    double rows; /* of a dispatch, on average */
+    int32_t experts, fullest;
+    double fullest_rows;
+} load;
+
+static load load_of(const ty_profile *profile)
+{
+    load l = {.experts = profile->num_local_experts};
+    for (int32_t expert = 0; expert < l.experts; expert++) {
+        double rows = (double)profile->expert_rows[expert] / (double)TY_MAX(profile->dispatches, 1);
+        l.rows += rows;
+        if (rows > l.fullest_rows) {
+            l.fullest = expert;
+            l.fullest_rows = rows;
+        }
+    }
+    return l;
+}
+
+static void weigh_rank(const ty_evidence *e, const load *loads, int32_t witness,
+                       ty_finding *finding)
+{
+    double of_ranks[TY_MAX_RANKS], of_experts[TY_MAX_RANKS];
+    int32_t count = 0;
+    for (int32_t w = 0; w < e->witnesses; w++)
+        if (w != witness && loads[w].experts) {
+            of_ranks[count] = loads[w].rows;
+            of_experts[count++] = loads[w].rows / loads[w].experts;
+        }
+    const load *own = &loads[witness];
+    double usual = ty_median(of_ranks, count);
+    finding->load = count ? own->rows / fmax(usual, 1) : 1;
+    /* One routing may have been repeated, so it is a single call's rows that must not be chance. */
+    bool real = own->rows - usual > 4 * sqrt(fmax(usual, 1)) &&
+                own->fullest_rows >= BUSY_LOAD * ty_median(of_experts, count);
+    bool explains = finding->kind ? finding->combines && finding->load >= BUSY_LOAD
+                                  : finding->load >= HEAVY_LOAD;
+    if (real && explains)
+        *finding = (ty_finding){TY_FINDING_BUSY_EXPERT, e->ranks[witness], own->fullest, 1,
+                                finding->delay_ns,      finding->load};
+}
+
+static void find_busy_experts(const ty_evidence *e, suspects *found)
+{
+    load loads[TY_MAX_RANKS];
+    for (int32_t w = 0; w < e->witnesses; w++)
+        loads[w] = load_of(&e->profiles[e->ranks[w]]);
+    for (int32_t w = 0; w < e->witnesses; w++)
+        weigh_rank(e, loads, w, &found->ranks[w]);
+}
+
+/* ---- The verdict ---------------------------------------------------------------------------- */
+
+static ty_status check_profile(const ty_profile *profile, int32_t rank)
+{
+    TY_TRY(ty_check_range("a profile's num_records", profile->num_records, 0, TY_MAX_RECORDS));
+    TY_TRY(ty_check_range("a profile's num_local_experts", profile->num_local_experts, 0,
+                          TY_MAX_EXPERTS));
+    const char *missing = !profile->dispatch_waits                              ? "dispatch_waits"
+                          : !profile->combine_waits                             ? "combine_waits"
+                          : !profile->expert_rows && profile->num_local_experts ? "expert_rows"
+                          : !profile->records                                   ? "records"
+                                                                                : NULL;
+    return missing ? TY_REFUSE("profiles[%d].%s is NULL", rank, missing) : TY_OK;
+}
+
+/* The caller's array has its own version's stride. */
+static ty_status read_profiles(const ty_profile *given, int32_t ranks, ty_profile *profiles,
+                               ty_evidence *e)
+{
+    for (int32_t rank = 0; rank < ranks; rank++) {
+        const uint8_t *at = (const uint8_t *)given + (size_t)rank * given->size;
+        TY_TRY(ty_read_struct("a profile", at, &profiles[rank], sizeof *profiles));
+        if (profiles[rank].dispatches == 0 && profiles[rank].combines == 0)
+            continue;
+        TY_TRY(check_profile(&profiles[rank], rank));
+        e->ranks[e->witnesses++] = rank;
+        e->noise = fmax(e->noise, profiles[rank].noise_ns);
+    }
+    return TY_OK;
+}
+
+static int costliest_first(const void *left, const void *right)
+{
+    const ty_finding *a = left, *b = right;
+    if (a->delay_ns != b->delay_ns)
+        return a->delay_ns < b->delay_ns ? 1 : -1;
+    return a->rank != b->rank ? a->rank - b->rank : a->other - b->other;
+}
+
+static int32_t judge(ty_evidence *e, suspects *found, ty_finding *findings)
+{
+    for (int kind = 0; kind < TY_KINDS; kind++) {
+        ty_evidence_collect(e, kind);
+        if (e->calls < FEWEST_CALLS)
+            continue;
+        find_late_ranks(e, found);
+        find_slow_batches(e, found);
+        find_slow_streams(e, found);
+    }
+    drop_echoes(e, found);
+    find_busy_experts(e, found);
+
+    int32_t count = 0;
+    for (int32_t w = 0; w < e->witnesses; w++) {
+        if (found->ranks[w].kind)
+            findings[count++] = found->ranks[w];
+        if (found->links[w].kind)
+            findings[count++] = found->links[w];
+    }
+    qsort(findings, (size_t)count, sizeof *findings, costliest_first);
+    return count;
+}
+
+ty_status ty_diagnose(const ty_profile *profiles, const int32_t *island_of, int32_t ranks,
+                      ty_finding *findings, int32_t *num_findings)
+{
+    TY_TRY(ty_check_given("profiles", profiles));
+    TY_TRY(ty_check_given("findings", findings));
+    TY_TRY(ty_check_given("num_findings", num_findings));
+    TY_TRY(ty_check_range("ranks", ranks, 1, TY_MAX_RANKS));
+    struct {
+        ty_evidence evidence;
+        suspects found;
+        ty_profile profiles[TY_MAX_RANKS];
+    } *work = calloc(1, sizeof *work);
+    if (!work)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a diagnosis");
+    ty_evidence *e = &work->evidence;
+    e->profiles = work->profiles;
+    e->island_of = island_of;
+    e->noise = LEAST_DELAY_NS;
+    ty_status status = read_profiles(profiles, ranks, work->profiles, e);
+    if (status == TY_OK)
+        *num_findings = e->witnesses < FEWEST_RANKS ? 0 : judge(e, &work->found, findings);
+    free(work);
+    return status;
+}

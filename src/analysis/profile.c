@@ -1,0 +1,91 @@
+/* Reading the device's ledger. */
+#include <stdlib.h>
+
+#include "group/arguments.h"
+#include "group/group.h"
+#include "os/cores.h"
+
+#define TIME_SLICE_NS 1500000
+
+/* With several islands, each rank has a courier too. */
+static bool shares_cores(const ty_group *group)
+{
+    int32_t threads = group->ranks_on_host * (ty_route(&group->site) ? 2 : 1);
+    return group->backend->synchronous && threads > ty_cores();
+}
+
+static ty_status fetch(ty_group *group, void *to, const void *from, int64_t count, size_t size)
+{
+    if (!to || count == 0)
+        return TY_OK;
+    return group->backend->copy(group->device, to, from, (uint64_t)count * size);
+}
+
+static ty_record record_of(const ty_ledger_line *line, uint64_t number)
+{
+    uint64_t span = line->end - line->start;
+    return (ty_record){.number = number,
+                       .start_ns = line->start,
+                       .end_ns = line->end,
+                       .late_ns = line->late,
+                       .moving_ns = span - TY_MIN(line->idle, span),
+                       .bytes = line->bytes,
+                       .combines = line->kind == TY_KIND_COMBINE,
+                       .latest = line->latest};
+}
+
+/* The device may be running. Lines that it could have reused during the copy are left out. */
+static ty_status read_records(ty_group *group, ty_profile *profile)
+{
+    const ty_state *state = group->site.state;
+    ty_ledger_line lines[TY_LEDGER_LINES];
+    uint64_t first, end, later;
+    TY_TRY(fetch(group, &first, &state->ledger.first_call, 1, sizeof first));
+    TY_TRY(fetch(group, &end, &state->calls, 1, sizeof end));
+    TY_TRY(fetch(group, lines, state->ledger.lines, 1, sizeof lines));
+    TY_TRY(fetch(group, &later, &state->calls, 1, sizeof later));
+    first = TY_MAX(first, end - TY_MIN(end, TY_MAX_RECORDS));
+    first = TY_MAX(first, later - TY_MIN(later, TY_LEDGER_LINES - 1));
+    for (uint64_t call = first; call < end; call++)
+        profile->records[profile->num_records++] =
+            record_of(&lines[call % TY_LEDGER_LINES], call + 1);
+    return TY_OK;
+}
+
+ty_status ty_group_get_profile(ty_group *group, ty_profile *profile)
+{
+    TY_TRY(ty_health_check_open(group));
+    const ty_totals *totals = &group->site.state->ledger.totals;
+    int32_t ranks = group->site.map.ranks;
+    ty_profile made;
+    uint64_t calls[TY_KINDS];
+    TY_TRY(ty_read_struct("profile", profile, &made, sizeof made));
+    made.num_local_experts = group->info.num_local_experts + group->options.spare_experts;
+    made.num_records = 0;
+    made.noise_ns = shares_cores(group) ? TIME_SLICE_NS : 0;
+    TY_TRY(fetch(group, calls, totals->calls, 1, sizeof calls));
+    made.dispatches = calls[TY_KIND_DISPATCH];
+    made.combines = calls[TY_KIND_COMBINE];
+    TY_TRY(
+        fetch(group, made.dispatch_waits, totals->waits[TY_KIND_DISPATCH], ranks, sizeof(ty_wait)));
+    TY_TRY(
+        fetch(group, made.combine_waits, totals->waits[TY_KIND_COMBINE], ranks, sizeof(ty_wait)));
+    TY_TRY(fetch(group, made.expert_rows, totals->expert_rows, made.num_local_experts,
+                 sizeof(uint64_t)));
+    if (made.records)
+        TY_TRY(read_records(group, &made));
+    return ty_write_struct("profile", profile, &made, sizeof made);
+}
+
+ty_status ty_group_reset_profile(ty_group *group)
+{
+    TY_TRY(ty_health_check_open(group));
+    ty_state *state = group->site.state;
+    ty_totals *zeros = calloc(1, sizeof *zeros);
+    if (!zeros)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory to reset a profile");
+    ty_status status = fetch(group, &state->ledger.totals, zeros, 1, sizeof *zeros);
+    free(zeros);
+    TY_TRY(status);
+    return fetch(group, &state->ledger.first_call, &state->calls, 1, sizeof state->calls);
+}

@@ -1,0 +1,102 @@
+/* The CPU back end. Every step runs to its end in the calling thread. */
+#ifndef TY_BACKEND_CPU_COMMON_CPU_H
+#define TY_BACKEND_CPU_COMMON_CPU_H
+
+#include "backend/backend.h"
+#include "backend/cpu/common/rows.h"
+
+/* How far a receive half has come with one other rank. */
+typedef struct ty_cpu_peer {
+    ty_ring ring;            /* that rank's batch */
+    int32_t chunk;           /* the next one to gather from it, or to return to it */
+    int32_t forwarded;       /* combine: the chunks that this rank has sent on as its relay */
+    int32_t arrival;         /* combine: the next of its tokens to return */
+    int32_t entries;         /* dispatch: listed for it in the chunk being published */
+    int32_t first_arrival;   /* dispatch: as the plan's `firsts`, which a replay must not write */
+    const uint8_t *in_place; /* combine: its rows, if this rank reads them where they lie */
+    uint64_t sent, taken;    /* a transfer: how far it is each way */
+} ty_cpu_peer;
+
+/* The waits for another rank's chunks in one receive half. */
+typedef struct ty_cpu_charge {
+    uint64_t pass;    /* the last one that missed a chunk of it */
+    uint64_t longest; /* in nanoseconds */
+} ty_cpu_charge;
+
+typedef struct ty_cpu {
+    ty_device device;
+    const ty_cpu_path *path;
+    ty_interrupted_fn interrupted;
+    void *context;
+    uint64_t spin_ns;                    /* how long a wait polls before it sleeps */
+    uint64_t asked_ns;                   /* when `interrupted` was last called */
+    uint64_t loan_end;                   /* where the last order with a loan ends */
+    bool has_lent;                       /* in this step */
+    bool drives;                         /* it has taken over the courier */
+    uint64_t driven_ns;                  /* when one of its turns last got anywhere */
+    int kind;                            /* of this step */
+    uint64_t passes;                     /* of all waits so far */
+    ty_cpu_charge *charges;              /* [ranks] */
+    ty_ledger_line drafts[TY_MAX_LANES]; /* of the unfinished calls */
+    /* Scratch, which no step expects to find as it left it. L is the map's local_experts. */
+    ty_cpu_peer *peers; /* [ranks] */
+    int64_t *totals;    /* [L] the rows arriving for each local expert */
+    int32_t *bases;     /* [ranks][L] as the plan's */
+} ty_cpu;
+
+/* A lane in one round, as a step sees it. */
+typedef struct ty_cpu_lane {
+    ty_cpu *cpu;
+    const ty_site *site;
+    const ty_window_map *map;
+    int32_t rank, ranks, index;
+    uint64_t round;
+    uint8_t *own; /* in this rank's window */
+} ty_cpu_lane;
+
+static inline ty_cpu_lane ty_cpu_lane_of(ty_cpu *cpu, const ty_site *site, int32_t index)
+{
+    return (ty_cpu_lane){.cpu = cpu,
+                         .site = site,
+                         .map = &site->map,
+                         .rank = site->rank,
+                         .ranks = site->map.ranks,
+                         .index = index,
+                         .round = site->state->rounds[index],
+                         .own = ty_lane_at(&site->map, site->window, index)};
+}
+
+/* The same lane in the window of `rank`. */
+static inline uint8_t *ty_cpu_lane_on(const ty_cpu_lane *lane, int32_t rank)
+{
+    return ty_lane_at(lane->map, lane->site->windows[rank], lane->index);
+}
+
+/* The bay of the far rank `home`, at its relay. */
+static inline uint8_t *ty_cpu_bay_of(const ty_cpu_lane *lane, int32_t home)
+{
+    ty_peer far = lane->site->peers[home];
+    return ty_bay_at(lane->map, ty_cpu_lane_on(lane, far.relay), lane->index, far.number);
+}
+
+/* Visits all ranks for turn = 0, 1, ..., so that no two ranks start at the same one (rule 1). */
+static inline int32_t ty_cpu_in_turn(const ty_cpu_lane *lane, int32_t turn)
+{
+    int32_t rank = lane->rank + turn;
+    return rank < lane->ranks ? rank : rank - lane->ranks;
+}
+
+static inline int32_t ty_cpu_last_slot(uint32_t slots)
+{
+    return 31 - __builtin_clz(slots);
+}
+
+void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job);
+void ty_cpu_dispatch_tally(const ty_cpu_lane *lane, const ty_dispatch_job *job);
+void ty_cpu_dispatch_receive(const ty_cpu_lane *lane, const ty_dispatch_job *job);
+void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job);
+void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job);
+
+ty_status ty_cpu_take_census(int32_t index, const ty_census *census, void *stream);
+
+#endif

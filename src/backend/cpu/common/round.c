@@ -1,0 +1,205 @@
+#include "backend/cpu/common/round.h"
+
+#include <stddef.h>
+
+#include "backend/cpu/common/wait_stats.h"
+#include "os/clock.h"
+
+/* A ring grows with the group, so that each peer's share of a chunk stays worth its signals. */
+#define RING_BYTES_PER_RANK (512U << 10)
+
+typedef struct release {
+    uint64_t round;
+    bool near_only;
+} release;
+
+static bool all_are_done(ty_cpu_poll *poll, void *context)
+{
+    const ty_cpu_lane *lane = poll->lane;
+    const release *awaited = context;
+    bool all = true;
+    for (int32_t rank = 0; rank < lane->ranks; rank++)
+        if (!awaited->near_only || !ty_is_far(lane->site, rank))
+            all &= ty_cpu_has(poll, TY_WAIT_DONE, rank, ty_done_at(lane->map, lane->own, rank),
+                              awaited->round);
+    return all;
+}
+
+/* A wait for every rank's `done` or header, which goes into the ledger. */
+static bool await_all(const ty_cpu_lane *lane, int32_t what, ty_cpu_pass pass, void *context)
+{
+    if (!ty_cpu_has_failed(lane->site) &&
+        pass(&(ty_cpu_poll){.lane = lane, .excused = TY_WAIT_DONE}, context))
+        return true;
+    uint64_t since = ty_clock_now();
+    if (!ty_cpu_wait(lane, pass, context))
+        return false;
+    ty_cpu_time_late_peers(lane, what, since);
+    return true;
+}
+
+static void signal_timed(const ty_cpu_lane *lane, int32_t what, int32_t reader, uint64_t *word,
+                         uint64_t value)
+{
+    *ty_raised_at(lane->map, ty_cpu_lane_on(lane, reader), what, lane->rank) = ty_clock_now();
+    ty_cpu_signal(lane, reader, word, value);
+}
+
+bool ty_cpu_await_lane(const ty_cpu_lane *lane)
+{
+    return await_all(lane, TY_WAIT_DONE, all_are_done, &(release){lane->round - 1, false});
+}
+
+void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round)
+{
+    ty_cpu_wait(lane, all_are_done, &(release){round, true});
+}
+
+ty_header ty_cpu_draft_header(const ty_cpu_lane *lane, const ty_round *round)
+{
+    ty_header header = {.tokens = round->plan.tokens, .fault = round->refusal};
+    memcpy(header.terms, round->terms, sizeof header.terms);
+    if (round->placed)
+        header.terms[TY_TERM_PLACEMENT] = round->site.seating->name;
+    if (header.fault.code == TY_FAULT_NONE && round->reuses) {
+        header.terms[TY_TERM_PLAN] = round->plan.head->name;
+        uint64_t oldest = lane->site->state->oldest_plan[round->terms[TY_TERM_KIND]];
+        header.fault = ty_fault_of(ty_plan_fault(*round->plan.head, oldest), lane->rank, 0, 0, 0);
+    }
+    return header;
+}
+
+void ty_cpu_send_header(const ty_cpu_lane *lane, int32_t reader, const ty_header *header)
+{
+    ty_header *to = ty_header_at(ty_cpu_lane_on(lane, reader), lane->rank);
+    size_t body = offsetof(ty_header, buffer_offset);
+    memcpy((uint8_t *)to + body, (const uint8_t *)header + body, sizeof *header - body);
+    signal_timed(lane, TY_WAIT_HEADER, reader, &to->tag, ty_tag(lane->round, 0));
+}
+
+void ty_cpu_mail_header(const ty_cpu_lane *lane, const ty_header *header)
+{
+    if (!ty_route(lane->site))
+        return;
+    *ty_far_header_at(&lane->map->far, lane->site->desk, lane->index) = *header;
+    ty_cpu_order(lane, ty_order_of(TY_ORDER_HEADER, lane->index));
+}
+
+static bool all_headers_came(ty_cpu_poll *poll, void *unused)
+{
+    (void)unused;
+    const ty_cpu_lane *lane = poll->lane;
+    bool all = true;
+    for (int32_t rank = 0; rank < lane->ranks; rank++)
+        all &= ty_cpu_has(poll, TY_WAIT_HEADER, rank, &ty_header_at(lane->own, rank)->tag,
+                          ty_tag(lane->round, 0));
+    return all;
+}
+
+ty_fault ty_cpu_judge_round(const ty_cpu_lane *lane)
+{
+    if (!await_all(lane, TY_WAIT_HEADER, all_headers_came, NULL))
+        return lane->site->report->failure;
+    return ty_judge(ty_header_at(lane->own, 0), lane->ranks);
+}
+
+void ty_cpu_check_buffers(const ty_cpu_lane *lane)
+{
+    /* Pairs with the fence behind each notice: having read a refilled row, this finds the notice.
+     */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    const ty_site *site = lane->site;
+    for (int32_t rank = 0; rank < lane->ranks && !site->state->failed; rank++) {
+        uint64_t notice =
+            __atomic_load_n(&ty_notices_at(site->window, rank)->failed, __ATOMIC_RELAXED);
+        if (notice && !ty_is_far(site, rank)) {
+            ty_cpu_report_stall(site, ty_stall_of(0, rank, TY_WAIT_READY, lane->cpu->kind));
+            ty_cpu_fail(site, ty_fault_from_notice(notice, rank, TY_WAIT_READY, lane->round));
+        }
+    }
+}
+
+void ty_cpu_log_fault(const ty_site *site, ty_fault fault)
+{
+    site->report->log[site->state->faults++ % TY_REPORT_FAULTS] = fault;
+    /* The core acquires the count before it reads the log. */
+    __atomic_store_n(&site->report->faults, site->state->faults, __ATOMIC_RELEASE);
+}
+
+bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_fault fault)
+{
+    lane->cpu->path->drain();
+    ty_cpu_reclaim(lane);
+    if (ty_route(lane->site) && !lane->site->state->failed)
+        ty_cpu_order(lane, ty_order_of(TY_ORDER_DONE, lane->index));
+    if (lane->site->state->failed)
+        return false;
+    for (int32_t turn = 0; turn < lane->ranks; turn++) {
+        int32_t rank = ty_cpu_in_turn(lane, turn);
+        if (!ty_is_far(lane->site, rank))
+            signal_timed(lane, TY_WAIT_DONE, rank,
+                         ty_done_at(lane->map, ty_cpu_lane_on(lane, rank), lane->rank),
+                         lane->round);
+    }
+    lane->site->state->rounds[lane->index] = lane->round + 1;
+    if (fault.code != TY_FAULT_NONE && !round->quiet)
+        ty_cpu_log_fault(lane->site, fault);
+    return fault.code == TY_FAULT_NONE;
+}
+
+int32_t ty_cpu_cached_room(const ty_cpu_lane *lane, int32_t room, uint64_t token_bytes)
+{
+    if (ty_route(lane->site)) /* couriers work the ring out from the header alone */
+        return room;
+    uint64_t tokens = (uint64_t)lane->ranks * RING_BYTES_PER_RANK / token_bytes;
+    return (int32_t)TY_MIN((uint64_t)room, TY_MAX(tokens, 4));
+}
+
+void ty_cpu_send_ready(const ty_cpu_lane *lane, int32_t reader, const ty_chunk *chunk,
+                       int32_t entries)
+{
+    ty_ready *ready = ty_ready_at(lane->map, ty_cpu_lane_on(lane, reader), lane->rank, chunk->slot);
+    ready->entries = entries;
+    ty_cpu_signal(lane, reader, &ready->tag, chunk->tag);
+}
+
+static bool has_chunk(ty_cpu_poll *poll, int32_t what, int32_t writer, const uint64_t *word,
+                      const ty_chunk *chunk)
+{
+    if (ty_cpu_has(poll, what, writer, word, what == TY_WAIT_READY ? chunk->tag : chunk->previous))
+        return true;
+    ty_cpu *cpu = poll->lane->cpu;
+    if (writer != poll->lane->rank && ty_is_charged(cpu->kind, what, chunk)) {
+        cpu->charges[writer].pass = cpu->passes;
+        poll->charged++;
+    }
+    return false;
+}
+
+bool ty_cpu_is_ready(ty_cpu_poll *poll, int32_t writer, const ty_chunk *chunk)
+{
+    const ty_ready *ready = ty_ready_at(poll->lane->map, poll->lane->own, writer, chunk->slot);
+    return has_chunk(poll, TY_WAIT_READY, writer, &ready->tag, chunk);
+}
+
+void ty_cpu_free_chunk(const ty_cpu_lane *lane, int kind, int32_t writer, const ty_chunk *chunk)
+{
+    const ty_site *site = lane->site;
+    if (!chunk->followed)
+        return;
+    if (!ty_is_far(site, writer)) {
+        uint8_t *there = ty_cpu_lane_on(lane, writer);
+        ty_cpu_signal(lane, writer, ty_freed_at(lane->map, there, lane->rank, chunk->slot),
+                      chunk->tag);
+        return;
+    }
+    uint64_t *freed = ty_freed_for(site, lane->index, kind, writer, chunk->slot);
+    __atomic_store_n(freed, chunk->tag, __ATOMIC_RELEASE); /* with the courier's is_freed */
+    ty_cpu_ring_courier(site);
+}
+
+bool ty_cpu_may_write(ty_cpu_poll *poll, int32_t reader, const ty_chunk *chunk)
+{
+    const uint64_t *freed = ty_freed_at(poll->lane->map, poll->lane->own, reader, chunk->slot);
+    return !chunk->follows || has_chunk(poll, TY_WAIT_FREED, reader, freed, chunk);
+}

@@ -1,0 +1,50 @@
+/* The steps of a round that both kinds of call share. The numbers are those in docs/design.md. */
+#ifndef TY_BACKEND_CPU_COMMON_ROUND_H
+#define TY_BACKEND_CPU_COMMON_ROUND_H
+
+#include "backend/cpu/common/commands.h"
+
+#define TY_CPU_NO_FAULT ty_fault_of(TY_FAULT_NONE, -1, 0, 0, 0)
+
+/* Step 1. False if the group has failed. */
+bool ty_cpu_await_lane(const ty_cpu_lane *lane);
+
+/* Until the neighbours have finished the round that read a buffer. */
+void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round);
+
+/* A header with the call's terms, and the fault if the host refused it or its plan had failed. */
+ty_header ty_cpu_draft_header(const ty_cpu_lane *lane, const ty_round *round);
+
+/* Step 3, for one neighbour, and for all far ranks. */
+void ty_cpu_send_header(const ty_cpu_lane *lane, int32_t reader, const ty_header *header);
+void ty_cpu_mail_header(const ty_cpu_lane *lane, const ty_header *header);
+
+/* Step 4. If the group has failed, that is the verdict. */
+ty_fault ty_cpu_judge_round(const ty_cpu_lane *lane);
+
+/* Fails the group if a rank may have refilled its buffer while this one was reading it. */
+void ty_cpu_check_buffers(const ty_cpu_lane *lane);
+
+/* For a fault that is not fatal. */
+void ty_cpu_log_fault(const ty_site *site, ty_fault fault);
+
+/* Step 6, and the report of `fault`. Returns whether the call succeeded. */
+bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_fault fault);
+
+static inline bool ty_cpu_streams(const ty_cpu_lane *lane, int32_t rank)
+{
+    return ty_header_at(lane->own, rank)->flags & TY_HEADER_STREAMS;
+}
+
+/* The part of `room` that a stream should cycle through to stay in cache, if it writes
+ * `token_bytes` for each token. The same on every rank. */
+int32_t ty_cpu_cached_room(const ty_cpu_lane *lane, int32_t room, uint64_t token_bytes);
+
+/* The signals of a stream. Those that come in are never waited for here. */
+void ty_cpu_send_ready(const ty_cpu_lane *lane, int32_t reader, const ty_chunk *chunk,
+                       int32_t entries);
+bool ty_cpu_is_ready(ty_cpu_poll *poll, int32_t writer, const ty_chunk *chunk);
+void ty_cpu_free_chunk(const ty_cpu_lane *lane, int kind, int32_t writer, const ty_chunk *chunk);
+bool ty_cpu_may_write(ty_cpu_poll *poll, int32_t reader, const ty_chunk *chunk);
+
+#endif

@@ -1,0 +1,303 @@
+/* A wait polls for a while and then sleeps on its window's doorbell, a futex that names the rank
+ * whose signal is worth waking up for. Were every signal to wake it, a round among R sleeping ranks
+ * would take R * R trips through the scheduler. */
+#include "backend/cpu/common/wait.h"
+
+#include <linux/futex.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "backend/cpu/common/progress.h"
+#include "os/clock.h"
+#include "os/cores.h"
+
+#define NAP_NS 20000000U     /* between looks at the report */
+#define LEAST_NAP_NS 500000U /* of a wait that wakes up only to time its peers */
+#define SPIN_NS 50000U       /* about what it costs to sleep and be woken */
+
+#define AWAKE 0U /* a doorbell holds one of these, or a rank plus one */
+#define ANYONE UINT32_MAX
+
+static uint32_t *doorbell_of(uint8_t *window)
+{
+    return (uint32_t *)window;
+}
+
+static void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+uint64_t ty_cpu_spin_ns(int32_t threads)
+{
+    /* With too few cores, a rank that polls holds up the one it waits for. */
+    return threads > ty_cores() ? 0 : SPIN_NS;
+}
+
+/* Wakes the window's owner if it sleeps on `caller`. ANYONE wakes it whoever it sleeps on. */
+static void ring(uint8_t *window, uint32_t caller)
+{
+    /* Pairs with the fence in `arm`: the sleeper sees the signal, or this sees the sleeper. */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    uint32_t *doorbell = doorbell_of(window);
+    uint32_t awaited = __atomic_load_n(doorbell, __ATOMIC_RELAXED);
+    if (awaited == AWAKE || (awaited != caller && awaited != ANYONE && caller != ANYONE))
+        return;
+    /* Of several callers, only the one that silences the bell pays for the system call. */
+    if (__atomic_exchange_n(doorbell, AWAKE, __ATOMIC_SEQ_CST) != AWAKE)
+        syscall(SYS_futex, doorbell, FUTEX_WAKE, 1, NULL, NULL, 0);
+}
+
+void ty_cpu_wake(uint8_t *window, int32_t writer)
+{
+    ring(window, writer == TY_WAKE_FOR_ANY ? ANYONE : (uint32_t)writer + 1);
+}
+
+void ty_cpu_ring_courier(const ty_site *site)
+{
+    __atomic_thread_fence(__ATOMIC_SEQ_CST); /* with the fence in the courier's `rest` */
+    if (__atomic_exchange_n(&site->desk->asleep, 0, __ATOMIC_RELAXED))
+        eventfd_write(site->bell, 1);
+}
+
+static void arm(uint32_t *doorbell, uint32_t awaited)
+{
+    __atomic_store_n(doorbell, awaited, __ATOMIC_RELAXED);
+    __atomic_thread_fence(__ATOMIC_SEQ_CST); /* pairs with the fence in `ring` */
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the store is a builtin
+void ty_cpu_signal(const ty_cpu_lane *lane, int32_t reader, uint64_t *word, uint64_t value)
+{
+    __atomic_store_n(word, value, __ATOMIC_RELEASE); /* pairs with the load in `holds` */
+    ring(lane->site->windows[reader], (uint32_t)lane->rank + 1);
+}
+
+void ty_cpu_leave_notice(const ty_site *site, uint64_t notice)
+{
+    for (int32_t rank = 0; rank < site->map.ranks; rank++) {
+        if (ty_is_far(site, rank))
+            continue;
+        /* Pairs with the load in ty_cpu_has: whoever finds the notice finds all earlier signals.
+         * The fence in `ring` also keeps later writes to a buffer behind it. */
+        ty_notices *notices = ty_notices_at(site->windows[rank], site->rank);
+        __atomic_store_n(ty_notice_word(notices, notice), notice, __ATOMIC_RELEASE);
+        ring(site->windows[rank], ANYONE);
+    }
+}
+
+void ty_cpu_report_stall(const ty_site *site, ty_stall stall)
+{
+    __atomic_store_n(&site->report->calls, site->state->calls, __ATOMIC_RELAXED);
+    __atomic_store_n(&site->report->stall, stall.word, __ATOMIC_RELAXED);
+}
+
+void ty_cpu_fail(const ty_site *site, ty_fault fault)
+{
+    __atomic_store_n(&site->report->calls, site->state->calls, __ATOMIC_RELAXED);
+    site->state->failed = 1;
+    site->report->failure = fault;
+    __atomic_store_n(&site->report->failed, 1, __ATOMIC_RELEASE); /* the core acquires it */
+    uint64_t notice = ty_notice_of(fault.code, fault.rank);
+    ty_cpu_leave_notice(site, notice);
+    if (ty_route(site)) {
+        __atomic_store_n(&site->desk->notice, notice, __ATOMIC_RELEASE); /* with fresh_failure */
+        ty_cpu_ring_courier(site);
+    }
+}
+
+static ty_fault aborted(const ty_site *site)
+{
+    return ty_fault_of(TY_FAULT_ABORTED, site->rank, 0, 0, 0);
+}
+
+bool ty_cpu_has_failed(const ty_site *site)
+{
+    if (!site->state->failed && __atomic_load_n(&site->report->abort, __ATOMIC_RELAXED))
+        ty_cpu_fail(site, aborted(site));
+    return site->state->failed;
+}
+
+static bool holds(int32_t what, const uint64_t *word, uint64_t value)
+{
+    uint64_t signal = __atomic_load_n(word, __ATOMIC_ACQUIRE); /* pairs with ty_cpu_signal */
+    return what == TY_WAIT_DONE ? ty_reached(signal, value) : ty_is_tagged(signal, value);
+}
+
+static bool is_excused(const ty_cpu_poll *poll, int32_t what)
+{
+    return what == poll->excused;
+}
+
+/* Lower is more to blame. This rank is never the cause of its own wait. */
+static uint32_t innocence(const ty_cpu_poll *poll, int32_t writer, uint32_t removes)
+{
+    return (writer == poll->lane->rank ? TY_MOST_REMOVES + 1 : removes) * TY_MAX_RANKS +
+           (uint32_t)writer;
+}
+
+static uint64_t notice_of(const ty_site *site, int32_t writer)
+{
+    const ty_notices *notices = ty_notices_from(site, writer);
+    uint64_t failed = __atomic_load_n(&notices->failed, __ATOMIC_ACQUIRE);
+    return failed ? failed : __atomic_load_n(&notices->closed, __ATOMIC_ACQUIRE);
+}
+
+/* The notice that makes a signal hopeless, if it has still not come. */
+static uint64_t notice_for(const ty_cpu_poll *poll, int32_t what, int32_t writer)
+{
+    const ty_site *site = poll->lane->site;
+    uint64_t own = notice_of(site, writer);
+    return own ? own
+               : notice_of(site, ty_passes_through(site, writer, what, is_excused(poll, what)));
+}
+
+static void note_miss(ty_cpu_poll *poll, int32_t what, int32_t writer, uint64_t notice)
+{
+    const ty_cpu_lane *lane = poll->lane;
+    uint32_t removes = ty_removes(lane->site, writer, what, is_excused(poll, what));
+    if (notice && poll->hopeless.code == TY_FAULT_NONE)
+        poll->hopeless = ty_fault_from_notice(notice, writer, what, lane->round);
+    if (poll->overdue.code == TY_FAULT_NONE ||
+        innocence(poll, writer, removes) < innocence(poll, poll->overdue.rank, poll->removes)) {
+        poll->overdue =
+            ty_fault_of(TY_FAULT_TIMEOUT, writer, what, (int64_t)lane->round, lane->rank);
+        poll->removes = removes;
+    }
+    poll->last = writer;
+}
+
+void ty_cpu_miss(ty_cpu_poll *poll, int32_t what, int32_t writer)
+{
+    note_miss(poll, what, writer, 0);
+}
+
+bool ty_cpu_has(ty_cpu_poll *poll, int32_t what, int32_t writer, const uint64_t *word,
+                uint64_t value)
+{
+    if (holds(what, word, value))
+        return true;
+    uint64_t notice = notice_for(poll, what, writer);
+    if (notice && holds(what, word, value)) /* it has signalled and left since the first look */
+        return true;
+    note_miss(poll, what, writer, notice);
+    return false;
+}
+
+static bool is_interrupted(ty_cpu *cpu, uint64_t now)
+{
+    if (!cpu->interrupted || now - cpu->asked_ns < TY_TICK)
+        return false;
+    cpu->asked_ns = now;
+    ty_cpu_stop_driving(cpu); /* the callback may take any time */
+    return cpu->interrupted(cpu->context) != 0;
+}
+
+/* Leaves this rank the notices that the ranks which have exited could not. False if there is no
+ * news. */
+static bool hear_news(const ty_site *site)
+{
+    uint32_t news = __atomic_load_n(&site->report->news, __ATOMIC_ACQUIRE); /* with the host's */
+    if (news == site->state->news)
+        return false;
+    site->state->news = news;
+    for (int32_t rank = 0; rank < site->map.ranks; rank++)
+        if (__atomic_load_n(&site->report->exited[rank], __ATOMIC_RELAXED))
+            __atomic_store_n((uint64_t *)&ty_notices_from(site, rank)->closed,
+                             ty_notice_closed(rank), __ATOMIC_RELAXED);
+    return true;
+}
+
+/* The chunks that the last pass missed have been missing this long: all of them, or `only` one's.
+ */
+static void charge(const ty_cpu_poll *poll, int32_t only, uint64_t waited)
+{
+    const ty_cpu *cpu = poll->lane->cpu;
+    for (int32_t peer = 0; poll->charged && peer < poll->lane->ranks; peer++)
+        if (cpu->charges[peer].pass == cpu->passes && (only < 0 || peer == only))
+            cpu->charges[peer].longest = TY_MAX(cpu->charges[peer].longest, waited);
+}
+
+/* A wait since its last progress. */
+typedef struct stall {
+    uint64_t since_ns;
+    uint32_t armed; /* what the doorbell was set to before the last pass */
+} stall;
+
+/* Sleeps only if the doorbell was already armed during the pass that missed the signal. */
+static void doze(const ty_cpu_poll *poll, stall *stalled, uint64_t most_ns)
+{
+    uint32_t *doorbell = doorbell_of(poll->lane->site->window);
+    uint32_t awaited = poll->wakes_for_any ? ANYONE : (uint32_t)poll->last + 1;
+    if (stalled->armed == awaited) {
+        if (poll->charged > 1 && !poll->wakes_for_any)
+            most_ns = TY_MIN(most_ns, TY_MAX(LEAST_NAP_NS, ty_clock_now() - stalled->since_ns));
+        struct timespec nap = {.tv_nsec = (long)TY_MIN(most_ns, NAP_NS)};
+        syscall(SYS_futex, doorbell, FUTEX_WAIT, awaited, &nap, NULL, 0);
+        charge(poll, poll->wakes_for_any ? -1 : poll->last, ty_clock_now() - stalled->since_ns);
+    }
+    stalled->armed = awaited;
+    arm(doorbell, awaited);
+}
+
+/* Passes some time after a pass that got nowhere, unless the wait must end. */
+static void idle(const ty_cpu_poll *poll, stall *stalled)
+{
+    const ty_site *site = poll->lane->site;
+    ty_cpu *cpu = poll->lane->cpu;
+    uint64_t now = ty_clock_now();
+    if (!stalled->since_ns)
+        stalled->since_ns = now;
+    uint64_t waited = now - stalled->since_ns, patience = ty_patience_ns(site, poll->removes);
+
+    bool is_hopeless = poll->hopeless.code != TY_FAULT_NONE;
+    charge(poll, -1, waited);
+    if (is_hopeless || waited >= TY_MIN(patience, TY_MILLISECOND)) {
+        const ty_fault *fault = is_hopeless ? &poll->hopeless : &poll->overdue;
+        int32_t peer = is_hopeless ? (int32_t)fault->values[2] : fault->rank;
+        ty_cpu_report_stall(site, ty_stall_of(waited, peer, (int32_t)fault->values[0], cpu->kind));
+    }
+
+    if (is_hopeless)
+        ty_cpu_fail(site, poll->hopeless);
+    else if (waited >= patience)
+        ty_cpu_fail(site, poll->overdue);
+    else if (waited < cpu->spin_ns)
+        relax();
+    else if (is_interrupted(cpu, now))
+        ty_cpu_fail(site, aborted(site));
+    else if (!hear_news(site) && !cpu->drives)
+        doze(poll, stalled, patience - waited);
+}
+
+static void end_stall(const ty_site *site, stall *stalled)
+{
+    if (stalled->armed != AWAKE)
+        __atomic_store_n(doorbell_of(site->window), AWAKE, __ATOMIC_RELAXED);
+    *stalled = (stall){0};
+}
+
+bool ty_cpu_wait(const ty_cpu_lane *lane, ty_cpu_pass pass, void *context)
+{
+    stall stalled = {0};
+    bool finished = false;
+    while (!finished && !ty_cpu_has_failed(lane->site)) {
+        ty_cpu_poll poll = {.lane = lane, .excused = TY_WAIT_DONE};
+        lane->cpu->passes++;
+        finished = pass(&poll, context);
+        if (!finished)
+            ty_cpu_drive(lane, poll.moved || !stalled.since_ns);
+        if (poll.moved)
+            end_stall(lane->site, &stalled);
+        else if (!finished)
+            idle(&poll, &stalled);
+    }
+    end_stall(lane->site, &stalled);
+    return finished;
+}

@@ -1,0 +1,227 @@
+/* The halves of a combine. */
+#include "backend/cpu/ep/combine.h"
+
+#include "backend/cpu/common/wait_stats.h"
+
+/* A split call has to push everything at once, so every home's batch must fit. */
+static ty_fault check_fit(const ty_cpu_lane *lane, const ty_round *round)
+{
+    int32_t most = round->plan.head->most_tokens;
+    for (int32_t home = 0; home < lane->ranks && !round->lent && most > round->room; home++)
+        if (round->plan.batches[home] == most)
+            return ty_fault_of(TY_FAULT_TOKENS, home, most, round->room, 0);
+    return TY_CPU_NO_FAULT;
+}
+
+/* Tells `home` where its tokens' rows start among this rank's. */
+static void send_first_rows(const ty_cpu_lane *lane, const ty_plan_view *plan, int32_t home)
+{
+    int32_t *to = ty_counts_at(lane->map, ty_cpu_lane_on(lane, home), lane->rank);
+    if (plan->layout == TY_LAYOUT_RANK)
+        to[0] = plan->firsts[home];
+    else
+        memcpy(to, plan->bases + (int64_t)home * lane->map->local_experts,
+               (size_t)plan->local_experts * sizeof *to);
+}
+
+static void return_batch(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    ty_chunk batch = ty_whole_batch(lane->round, plan->batches[home]);
+    lane->cpu->peers[home].arrival = plan->firsts[home];
+    ty_cpu_return(lane, job, home, &batch,
+                  ty_cpu_should_bypass(plan->firsts[lane->ranks], job->round.row_bytes));
+}
+
+void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
+{
+    const ty_round *round = &job->round;
+    if (!ty_cpu_await_lane(lane))
+        return;
+
+    ty_header header = ty_cpu_draft_header(lane, round);
+    if (header.fault.code == TY_FAULT_NONE && ty_pushes(job))
+        header.fault = check_fit(lane, round);
+    bool sound = header.fault.code == TY_FAULT_NONE, pushes = sound && ty_pushes(job);
+    bool streams =
+        pushes && round->lent && ty_streams(lane->map, round->room, round->plan.head->most_tokens);
+    header.flags = (streams ? TY_HEADER_STREAMS : 0) | (job->side ? TY_HEADER_SIDE : 0);
+    header.buffer_offset = job->buffer_offset;
+
+    /* Far homes come first: theirs is the longer way, and a relay's header covers their rows. */
+    for (int32_t turn = 0; turn < lane->ranks && pushes && !streams; turn++)
+        if (ty_is_far(lane->site, ty_cpu_in_turn(lane, turn)))
+            return_batch(lane, job, ty_cpu_in_turn(lane, turn));
+    ty_cpu_mail_header(lane, &header);
+    for (int32_t turn = 0; turn < lane->ranks && !lane->site->state->failed; turn++) {
+        int32_t home = ty_cpu_in_turn(lane, turn);
+        if (ty_is_far(lane->site, home))
+            continue;
+        if (sound && ty_reads_in_place(job, lane->rank, home))
+            send_first_rows(lane, &round->plan, home);
+        if (pushes && !streams)
+            return_batch(lane, job, home);
+        ty_cpu_send_header(lane, home, &header);
+    }
+}
+
+/* Step 5 of a combine. */
+typedef struct exchange {
+    const ty_combine_job *job;
+    int32_t reduced; /* chunks of this rank's own tokens */
+} exchange;
+
+static void send_returned(const ty_cpu_lane *lane, int32_t home, const ty_chunk *chunk)
+{
+    const ty_site *site = lane->site;
+    if (ty_is_relayed(site, home)) {
+        int32_t relay = site->peers[home].relay;
+        uint64_t *ready = ty_relay_ready_at(lane->map, ty_cpu_bay_of(lane, home), chunk->slot,
+                                            site->peers[lane->rank].number);
+        ty_cpu_signal(lane, relay, ready, chunk->tag);
+    } else if (ty_is_far(site, home)) {
+        ty_cpu_order(lane, ty_chunk_order(TY_ORDER_RETURNED, lane->index, home, chunk));
+    } else {
+        ty_cpu_send_ready(lane, home, chunk, 0);
+    }
+}
+
+static bool returns_chunks(const ty_cpu_lane *lane, int32_t source)
+{
+    return ty_returns_chunks(lane->site, source, ty_header_at(lane->own, source)->flags);
+}
+
+/* Each of these moves one chunk if it can, and returns whether none is left. */
+static bool try_return(ty_cpu_poll *poll, const exchange *work, int32_t home)
+{
+    const ty_cpu_lane *lane = poll->lane;
+    ty_cpu_peer *peer = &lane->cpu->peers[home];
+    if (peer->chunk == peer->ring.chunks)
+        return true;
+    ty_chunk chunk = ty_chunk_of(&peer->ring, lane->round, peer->chunk);
+    if (!ty_cpu_may_write(poll, home, &chunk))
+        return false;
+
+    ty_cpu_return(lane, work->job, home, &chunk, false);
+    send_returned(lane, home, &chunk);
+    poll->moved = true;
+    return ++peer->chunk == peer->ring.chunks;
+}
+
+/* Until the home has freed the slot, the neighbours are not to blame for leaving it empty. */
+static bool try_forward(ty_cpu_poll *poll, const exchange *work, int32_t home)
+{
+    const ty_cpu_lane *lane = poll->lane;
+    const ty_peer *peers = lane->site->peers;
+    ty_cpu_peer *peer = &lane->cpu->peers[home];
+    if (peers[home].relay != lane->rank || peer->forwarded == peer->ring.chunks)
+        return true;
+    ty_chunk chunk = ty_chunk_of(&peer->ring, lane->round, peer->forwarded);
+    if (!ty_cpu_may_write(poll, home, &chunk))
+        return false;
+    bool ready = true;
+    for (int32_t source = 0; source < lane->ranks; source++)
+        if (!ty_is_far(lane->site, source) && ty_cpu_streams(lane, source))
+            ready &= ty_cpu_has(poll, TY_WAIT_READY, source,
+                                ty_relay_ready_at(lane->map, ty_cpu_bay_of(lane, home), chunk.slot,
+                                                  peers[source].number),
+                                chunk.tag);
+    if (!ready)
+        return false;
+
+    ty_cpu_forward(lane, work->job, home, &chunk);
+    poll->moved = true;
+    return ++peer->forwarded == peer->ring.chunks;
+}
+
+static bool try_reduce(ty_cpu_poll *poll, exchange *work)
+{
+    const ty_cpu_lane *lane = poll->lane;
+    const ty_ring *ring = &lane->cpu->peers[lane->rank].ring;
+    if (work->reduced == ring->chunks)
+        return true;
+    ty_chunk chunk = ty_chunk_of(ring, lane->round, work->reduced);
+    bool ready = true;
+    for (int32_t source = 0; source < lane->ranks; source++)
+        ready &= !returns_chunks(lane, source) || ty_cpu_is_ready(poll, source, &chunk);
+    if (!ready)
+        return false;
+
+    if (!work->job->round.discards)
+        ty_cpu_reduce(lane, work->job, &chunk);
+    for (int32_t source = 0; source < lane->ranks; source++)
+        if (returns_chunks(lane, source))
+            ty_cpu_free_chunk(lane, TY_KIND_COMBINE, source, &chunk);
+    poll->moved = true;
+    return ++work->reduced == ring->chunks;
+}
+
+static bool move_chunks(ty_cpu_poll *poll, void *work)
+{
+    const ty_cpu_lane *lane = poll->lane;
+    bool finished = true;
+    poll->excused = TY_WAIT_FREED;
+    for (int32_t turn = 0; turn < lane->ranks && ty_cpu_streams(lane, lane->rank); turn++)
+        finished &= try_return(poll, work, ty_cpu_in_turn(lane, turn));
+    for (int32_t turn = 0; turn < lane->ranks && ty_route(lane->site) == TY_ROUTE_RELAYED; turn++)
+        finished &= try_forward(poll, work, ty_cpu_in_turn(lane, turn));
+    poll->wakes_for_any = !finished;
+    return try_reduce(poll, work) && finished;
+}
+
+/* A ring may wrap early, to stay in cache, unless some rank has pushed a whole batch into it. */
+static int32_t ring_room(const ty_cpu_lane *lane, const ty_combine_job *job)
+{
+    const ty_round *round = &job->round;
+    if (job->buffer)
+        return round->room;
+    for (int32_t source = 0; source < lane->ranks; source++)
+        if (!ty_cpu_streams(lane, source))
+            return round->room;
+    int32_t rows = job->one_per_rank ? TY_MIN(round->plan.top_k, lane->ranks) : round->plan.top_k;
+    return ty_cpu_cached_room(lane, round->room, (uint64_t)rows * round->pitch);
+}
+
+static void exchange_rows(const ty_cpu_lane *lane, const ty_combine_job *job)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    int32_t room = ring_room(lane, job);
+    for (int32_t rank = 0; rank < lane->ranks; rank++) {
+        uint64_t offset = ty_header_at(lane->own, rank)->buffer_offset;
+        lane->cpu->peers[rank] = (ty_cpu_peer){
+            .ring = ty_ring_of(lane->map, TY_KIND_COMBINE, room, plan->batches[rank]),
+            .arrival = plan->firsts[rank],
+            .in_place = job->rows,
+        };
+        if (job->buffer && ty_buffer_memories(job->buffer)[rank])
+            lane->cpu->peers[rank].in_place = ty_buffer_memories(job->buffer)[rank] + offset;
+    }
+    exchange work = {.job = job};
+    ty_cpu_wait(lane, move_chunks, &work);
+}
+
+void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job)
+{
+    const ty_round *round = &job->round;
+    ty_fault fault = ty_cpu_judge_round(lane);
+    if (fault.code == TY_FAULT_NONE) {
+        exchange_rows(lane, job);
+        if (!round->discards)
+            ty_cpu_book_combine(lane, job);
+        if (job->buffer) {
+            /* Ranks receive in the same order, so this round's `done` covers all earlier ones. */
+            *job->buffer = (ty_buffer_state){.round = lane->round, .lane = lane->index, .used = 1};
+            ty_cpu_check_buffers(lane);
+        }
+    }
+    if (ty_cpu_finish_round(lane, round, fault) || round->discards)
+        return;
+
+    size_t tokens = (size_t)round->plan.tokens;
+    if (job->out.rows)
+        memset(job->out.rows, 0, tokens * round->row_bytes);
+    if (job->out.lost)
+        memset(job->out.lost, 0, tokens * sizeof *job->out.lost);
+    if (job->out.side)
+        memset(job->out.side, 0, tokens * (size_t)round->plan.top_k * sizeof(float));
+}

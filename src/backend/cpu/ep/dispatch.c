@@ -1,0 +1,179 @@
+/* The halves of a dispatch, and the tally between them. */
+#include "backend/cpu/ep/dispatch.h"
+
+#include "backend/cpu/common/wait_stats.h"
+
+void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job)
+{
+    const ty_round *round = &job->round;
+    const ty_plan_view *plan = &round->plan;
+    const ty_window_map *map = lane->map;
+    if (!ty_cpu_await_lane(lane))
+        return;
+
+    ty_header header = ty_cpu_draft_header(lane, round);
+    if (header.fault.code == TY_FAULT_NONE && !round->reuses)
+        header.fault = ty_cpu_route(lane, job);
+    bool sound = header.fault.code == TY_FAULT_NONE;
+    ty_chunk batch = ty_whole_batch(lane->round, plan->tokens);
+    if (sound && ty_dispatch_streams(round))
+        header.flags = TY_HEADER_STREAMS;
+    else if (sound)
+        ty_cpu_publish(lane, job, &batch, 0);
+
+    if (sound && ty_route(lane->site))
+        memcpy(ty_far_sent_at(&map->far, lane->site->desk, lane->index), plan->sent,
+               (size_t)ty_bins(map) * sizeof *plan->sent);
+    ty_cpu_mail_header(lane, &header);
+    for (int32_t turn = 0; turn < lane->ranks; turn++) {
+        int32_t reader = ty_cpu_in_turn(lane, turn);
+        if (ty_is_far(lane->site, reader))
+            continue;
+        if (sound) {
+            memcpy(ty_counts_at(map, ty_cpu_lane_on(lane, reader), lane->rank),
+                   plan->sent + ty_expert_bin(map, (ty_seat){(int16_t)reader, 0}),
+                   (size_t)map->local_experts * sizeof *plan->sent);
+            header.arrivals = plan->sent[ty_rank_bin(map, reader)];
+        }
+        ty_cpu_send_header(lane, reader, &header);
+    }
+}
+
+void ty_cpu_dispatch_tally(const ty_cpu_lane *lane, const ty_dispatch_job *job)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    ty_tally *tally = &lane->site->report->tallies[lane->index];
+    ty_cpu_demand demand = {.fault = ty_cpu_judge_round(lane)};
+    bool counted = demand.fault.code == TY_FAULT_NONE;
+    if (counted)
+        demand = ty_cpu_add_up(lane, plan);
+
+    tally->fault = demand.fault;
+    tally->rows = demand.rows;
+    tally->tokens = demand.tokens;
+    for (int32_t expert = 0; expert < plan->local_experts; expert++)
+        tally->counts[expert] = counted ? (int32_t)TY_MIN(lane->cpu->totals[expert], INT32_MAX) : 0;
+    __atomic_store_n(&tally->ticket, job->ticket, __ATOMIC_RELEASE); /* the core acquires it */
+}
+
+/* Step 5 of a dispatch. */
+typedef struct exchange {
+    const ty_dispatch_job *job;
+    bool writes, bypass; /* to the output */
+    int32_t published;   /* chunks of this rank's stream */
+} exchange;
+
+/* Each of these moves one chunk if it can, and returns whether none is left. */
+static bool try_publish(ty_cpu_poll *poll, exchange *work)
+{
+    const ty_cpu_lane *lane = poll->lane;
+    const ty_ring *ring = &lane->cpu->peers[lane->rank].ring;
+    if (work->published == ring->chunks)
+        return true;
+    ty_chunk chunk = ty_chunk_of(ring, lane->round, work->published);
+    bool freed = true;
+    for (int32_t reader = 0; reader < lane->ranks; reader++)
+        freed &= ty_cpu_may_write(poll, reader, &chunk);
+    if (!freed)
+        return false;
+
+    ty_cpu_publish(lane, work->job, &chunk, chunk.slot * ring->chunk_tokens);
+    ty_order order = ty_chunk_order(TY_ORDER_PUBLISHED, lane->index, -1, &chunk);
+    if (ty_cpu_skips_dock(lane, work->job, &chunk))
+        ty_cpu_lend(lane, order, &work->job->round, work->job->rows);
+    else if (ty_route(lane->site))
+        ty_cpu_order(lane, order);
+    for (int32_t turn = 0; turn < lane->ranks; turn++) {
+        int32_t reader = ty_cpu_in_turn(lane, turn);
+        if (!ty_is_far(lane->site, reader))
+            ty_cpu_send_ready(lane, reader, &chunk, lane->cpu->peers[reader].entries);
+    }
+    poll->moved = true;
+    return ++work->published == ring->chunks;
+}
+
+static bool try_gather(ty_cpu_poll *poll, const exchange *work, int32_t source)
+{
+    const ty_cpu_lane *lane = poll->lane;
+    ty_cpu_peer *peer = &lane->cpu->peers[source];
+    if (peer->chunk == peer->ring.chunks)
+        return true;
+    ty_chunk chunk = ty_chunk_of(&peer->ring, lane->round, peer->chunk);
+    poll->wakes_for_any |= chunk.followed;
+    if (!ty_cpu_is_ready(poll, source, &chunk))
+        return false;
+
+    if (work->writes)
+        ty_cpu_gather(lane, work->job, source, &chunk, chunk.slot * peer->ring.chunk_tokens,
+                      ty_ready_at(lane->map, lane->own, source, chunk.slot)->entries, work->bypass);
+    ty_cpu_free_chunk(lane, TY_KIND_DISPATCH, source, &chunk);
+    poll->moved = true;
+    return ++peer->chunk == peer->ring.chunks;
+}
+
+/* This rank gathers from itself first, while the chunk it has just published is in its cache. */
+static bool move_chunks(ty_cpu_poll *poll, void *work)
+{
+    poll->excused = TY_WAIT_READY;
+    bool finished = try_publish(poll, work);
+    poll->wakes_for_any = !finished;
+    for (int32_t turn = 0; turn < poll->lane->ranks; turn++)
+        finished &= try_gather(poll, work, ty_cpu_in_turn(poll->lane, turn));
+    return finished;
+}
+
+static void exchange_rows(const ty_cpu_lane *lane, exchange *work)
+{
+    const ty_round *round = &work->job->round;
+    /* An outbox has one writer, so its ring may wrap even where the batch would fit. */
+    int32_t room = ty_cpu_cached_room(lane, round->room, round->pitch);
+    for (int32_t turn = 0; turn < lane->ranks; turn++) {
+        int32_t source = ty_cpu_in_turn(lane, turn);
+        const ty_header *header = ty_header_at(lane->own, source);
+        ty_cpu_peer *peer = &lane->cpu->peers[source];
+        ty_chunk batch = ty_whole_batch(lane->round, header->tokens);
+        peer->chunk = peer->ring.chunks = 0;
+        if (ty_cpu_streams(lane, source))
+            peer->ring = ty_ring_of(lane->map, TY_KIND_DISPATCH, room, header->tokens);
+        else if (work->writes)
+            ty_cpu_gather(lane, work->job, source, &batch, 0, header->arrivals, work->bypass);
+    }
+    ty_cpu_wait(lane, move_chunks, work);
+}
+
+/* Returns this rank's own fault, if its output is too small. */
+static ty_fault receive_rows(const ty_cpu_lane *lane, const ty_dispatch_job *job)
+{
+    exchange work = {.job = job};
+    ty_cpu_demand demand = {.fault = TY_CPU_NO_FAULT};
+    if (!job->round.discards) {
+        demand = ty_cpu_add_up(lane, &job->round.plan);
+        if (demand.fault.code == TY_FAULT_NONE && demand.rows > job->out.capacity)
+            demand.fault =
+                ty_fault_of(TY_FAULT_ROWS, lane->rank, demand.rows, job->out.capacity, 0);
+        work.writes = demand.fault.code == TY_FAULT_NONE;
+    }
+    if (work.writes) {
+        ty_cpu_place(lane, job, &demand);
+        ty_cpu_book_dispatch(lane, &job->round, demand.tokens);
+        work.bypass = ty_cpu_should_bypass(demand.rows, job->round.row_bytes);
+    }
+    exchange_rows(lane, &work);
+    return demand.fault;
+}
+
+void ty_cpu_dispatch_receive(const ty_cpu_lane *lane, const ty_dispatch_job *job)
+{
+    const ty_round *round = &job->round;
+    ty_fault fault = ty_cpu_judge_round(lane);
+    if (fault.code == TY_FAULT_NONE)
+        fault = receive_rows(lane, job);
+    bool succeeded = ty_cpu_finish_round(lane, round, fault) && !round->discards;
+
+    if (!succeeded && !round->discards)
+        ty_cpu_clear_output(lane, job);
+    if (!round->reuses && round->plan.head) {
+        round->plan.head->name = succeeded ? ty_plan_name(lane->round, lane->index) : 0;
+        round->plan.head->round = lane->round;
+    }
+}

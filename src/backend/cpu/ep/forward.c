@@ -1,0 +1,43 @@
+/* Forward: a relay sends its island's results on to a far home, added up if there is one per rank.
+ */
+#include "backend/cpu/ep/combine.h"
+
+static void forward_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
+                          const ty_chunk *chunk, int32_t place)
+{
+    const ty_round *round = &job->round;
+    uint8_t *bay = ty_cpu_bay_of(lane, home);
+    int32_t top_k = round->plan.top_k, first = place * top_k;
+    const ty_mark *marks = ty_mark_at(lane->map, bay, first);
+    int32_t last = top_k - 1;
+    while (last >= 0 && marks[last].tag != chunk->tag)
+        last--;
+
+    ty_cpu_addends addends;
+    ty_cpu_clear_addends(&addends, job);
+    for (int32_t slot = 0; slot <= last; slot++) {
+        ty_mark result = marks[slot];
+        if (result.tag != chunk->tag)
+            continue;
+        const uint8_t *row = ty_relay_row_at(lane->map, bay, round->pitch, first + slot);
+        if (result.has & TY_HAS_ROW)
+            ty_cpu_add_term(&addends.rows, row, 1.0F);
+        if (result.has & TY_HAS_ROW && job->tail_offset)
+            ty_cpu_add_tail(&addends, ty_tail_of(job, row));
+        if (job->one_per_rank && slot < last)
+            result.has &= ~(uint32_t)TY_HAS_ROW;
+        if (result.has)
+            ty_cpu_mail_result(lane, job, home, chunk, first + slot, result, &addends,
+                               addends.rows.count > 1);
+        if (!job->one_per_rank)
+            ty_cpu_clear_addends(&addends, job);
+    }
+}
+
+void ty_cpu_forward(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
+                    const ty_chunk *chunk)
+{
+    for (int32_t token = chunk->first; token < chunk->end; token++)
+        forward_token(lane, job, home, chunk, token - chunk->shift);
+    ty_cpu_order(lane, ty_chunk_order(TY_ORDER_RETURNED, lane->index, home, chunk));
+}

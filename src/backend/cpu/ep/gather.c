@@ -1,0 +1,87 @@
+/* Gather: an expert's rank pulls each listed token straight to its rows in the output. */
+#include "backend/cpu/ep/dispatch.h"
+
+/* One listed token. */
+typedef struct arrival {
+    int32_t source, index;
+    ty_entry *entry;
+    const uint8_t *row, *scales;
+    bool bypass;
+} arrival;
+
+static void write_row(const ty_cpu_lane *lane, const ty_dispatch_job *job, const arrival *token,
+                      int32_t slot, int32_t expert, int64_t row)
+{
+    size_t bytes = job->round.row_bytes;
+    lane->cpu->path->copy(job->out.rows + (size_t)row * bytes, token->row, bytes, token->bypass);
+    if (job->num_scales)
+        ty_cpu_copy_scales(job, ty_output_scales(job, expert, row), job->out.scales.column_stride,
+                           token->scales, 1);
+    if (job->out.origins)
+        job->out.origins[row] = (ty_origin){token->source, token->entry->token, slot};
+}
+
+static void write_label(const ty_dispatch_job *job, int64_t at, const ty_entry_slot *choice)
+{
+    if (job->out.side)
+        job->out.side[at] = choice->side;
+    if (job->out.ids && job->round.plan.id_type == TY_IDS_INT64)
+        ((int64_t *)job->out.ids)[at] = choice->expert;
+    else if (job->out.ids)
+        ((int32_t *)job->out.ids)[at] = choice->expert;
+}
+
+/* A token's rows are written one after the other, so only the first copy reaches into its home's
+ * memory. The rest find the row in this core's cache. */
+static void deliver(const ty_cpu_lane *lane, const ty_dispatch_job *job, const arrival *token)
+{
+    static const ty_entry_slot elsewhere = {.expert = -1};
+    const ty_plan_view *plan = &job->round.plan;
+    const int32_t *bases = lane->cpu->bases + (int64_t)token->source * lane->map->local_experts;
+    int64_t first_slot = (int64_t)token->index * plan->top_k;
+    uint32_t slots = token->entry->slots;
+
+    for (int32_t slot = 0; slot < plan->top_k; slot++) {
+        bool local = slots >> slot & 1;
+        const ty_entry_slot *choice = local ? &ty_entry_slots(token->entry)[slot] : &elsewhere;
+        int32_t row = local ? token->index : -1;
+        if (plan->layout == TY_LAYOUT_RANK) {
+            write_label(job, first_slot + slot, choice);
+        } else if (local) {
+            row = bases[choice->expert] + choice->ordinal;
+            write_label(job, row, choice);
+            write_row(lane, job, token, slot, choice->expert, row);
+        }
+        if (!job->round.reuses)
+            plan->arrival_rows[first_slot + slot] = row;
+    }
+    if (plan->layout == TY_LAYOUT_RANK)
+        write_row(lane, job, token, ty_cpu_last_slot(slots), 0, token->index);
+    if (!job->round.reuses)
+        plan->arrival_tokens[token->index] = token->entry->token;
+}
+
+void ty_cpu_gather(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t source,
+                   const ty_chunk *chunk, int32_t first_entry, int32_t entries, bool bypass)
+{
+    uint32_t pitch = job->round.pitch;
+    bool from_input = source == lane->rank && ty_cpu_skips_outbox(job);
+    for (int32_t index = first_entry; index < first_entry + entries; index++) {
+        ty_entry *entry = ty_entry_at(lane->map, lane->own, source, index);
+        const uint8_t *posted =
+            ty_is_far(lane->site, source)
+                ? ty_landed_row(lane->site, lane->index, source, pitch, entry->row)
+                : ty_row_at(lane->map, ty_cpu_lane_on(lane, source), pitch,
+                            entry->token - chunk->shift);
+        arrival token = {
+            .source = source,
+            .index = lane->cpu->peers[source].first_arrival + entry->position,
+            .entry = entry,
+            .row = from_input ? job->rows + (size_t)entry->token * job->round.row_bytes : posted,
+            .scales = posted + job->scales_offset,
+            .bypass = bypass,
+        };
+        deliver(lane, job, &token);
+        lane->site->state->link_rows[TY_KIND_DISPATCH] += source != lane->rank;
+    }
+}

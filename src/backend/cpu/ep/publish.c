@@ -1,0 +1,106 @@
+/* Publish: a home puts its tokens in its outbox, and tells each reader which ones to pull. */
+#include "backend/cpu/ep/dispatch.h"
+
+static void write_entry(const ty_dispatch_job *job, ty_entry *entry, int32_t token,
+                        const ty_choice *last)
+{
+    int64_t first = (int64_t)token * job->round.plan.top_k;
+    *entry = (ty_entry){.token = token, .slots = last->slots, .position = last->position};
+    for (uint32_t rest = last->slots; rest; rest &= rest - 1) {
+        int32_t slot = __builtin_ctz(rest);
+        const ty_choice *choice = &job->round.plan.choices[first + slot];
+        ty_entry_slots(entry)[slot] = (ty_entry_slot){
+            .expert = choice->seat.local,
+            .ordinal = choice->ordinal,
+            .side = job->side ? job->side[first + slot] : 0.0F,
+        };
+    }
+}
+
+/* Who will look for a token's row in an outbox. This rank may want only its scales. */
+typedef struct audience {
+    bool near, far, own;
+} audience;
+
+static audience list_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t token,
+                           int32_t first_entry)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    audience readers = {0};
+    for (int32_t slot = 0; slot < plan->top_k; slot++) {
+        const ty_choice *choice = &plan->choices[(int64_t)token * plan->top_k + slot];
+        int32_t reader = choice->seat.rank;
+        if (reader < 0 || slot != ty_cpu_last_slot(choice->slots))
+            continue;
+        if (ty_is_far(lane->site, reader)) {
+            readers.far = true;
+            continue;
+        }
+        int32_t index = first_entry + lane->cpu->peers[reader].entries++;
+        write_entry(job, ty_entry_at(lane->map, ty_cpu_lane_on(lane, reader), lane->rank, index),
+                    token, choice);
+        *(reader == lane->rank && ty_cpu_skips_outbox(job) ? &readers.own : &readers.near) = true;
+    }
+    return readers;
+}
+
+static void write_stubs(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_chunk *chunk)
+{
+    int64_t top_k = job->round.plan.top_k;
+    ty_stub *stub = ty_stubs_at(&lane->map->far, lane->site->desk, lane->index) +
+                    (chunk->first - chunk->shift) * top_k;
+    for (int64_t i = chunk->first * top_k; i < chunk->end * top_k; i++)
+        *stub++ = (ty_stub){job->round.plan.choices[i].seat, job->side ? job->side[i] : 0.0F};
+}
+
+static void write_scales(const ty_dispatch_job *job, int32_t token, uint8_t *to)
+{
+    const ty_scales *scales = &job->scales;
+    if (job->num_scales)
+        ty_cpu_copy_scales(job, to + job->scales_offset, 1,
+                           scales->at + token * scales->row_stride * job->scale_bytes,
+                           scales->column_stride);
+}
+
+static void write_row(const ty_cpu_path *path, const ty_dispatch_job *job, int32_t token,
+                      uint8_t *to, bool bypass)
+{
+    const uint8_t *from = job->rows + (size_t)token * ty_input_row_bytes(job);
+    if (job->cast) {
+        ty_cpu_cast_row(path, to, to + job->scales_offset, (const uint16_t *)from, job->hidden,
+                        job->cast, job->scale_format);
+        return;
+    }
+    path->copy(to, from, job->round.row_bytes, bypass);
+    write_scales(job, token, to);
+}
+
+void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_chunk *chunk,
+                    int32_t first_entry)
+{
+    const ty_cpu_path *path = lane->cpu->path;
+    uint32_t pitch = job->round.pitch;
+    bool bypass = ty_cpu_should_bypass(chunk->end - chunk->first, job->round.row_bytes);
+
+    for (int32_t rank = 0; rank < lane->ranks; rank++)
+        lane->cpu->peers[rank].entries = 0;
+    for (int32_t token = chunk->first; token < chunk->end; token++) {
+        int32_t place = token - chunk->shift;
+        uint8_t *outbox = ty_row_at(lane->map, lane->own, pitch, place);
+        audience readers = list_token(lane, job, token, first_entry);
+        if (readers.near)
+            write_row(path, job, token, outbox, bypass);
+        else if (readers.own)
+            write_scales(job, token, outbox);
+        if (!readers.far || ty_cpu_skips_dock(lane, job, chunk))
+            continue;
+        uint8_t *dock = lane->site->dock + ty_dock_row(&lane->map->far, lane->index, pitch, place);
+        if (readers.near && job->cast)
+            path->copy(dock, outbox, pitch, bypass);
+        else
+            write_row(path, job, token, dock, bypass);
+    }
+    if (ty_route(lane->site))
+        write_stubs(lane, job, chunk);
+    path->drain();
+}

@@ -1,0 +1,112 @@
+/* Reduce: a home sums each token's rows, from its return slots or from where they lie. */
+#include "backend/cpu/ep/combine.h"
+
+/* The result for `choice`, whose return slot is `slot`. */
+static const uint8_t *find_row(const ty_cpu_lane *lane, const ty_combine_job *job,
+                               const ty_choice *choice, int32_t slot)
+{
+    int32_t source = choice->seat.rank;
+    if (ty_is_far(lane->site, source) && ty_cpu_results_land(lane, job))
+        return ty_landed_row(lane->site, lane->index, source, job->round.pitch,
+                             slot / job->round.plan.top_k);
+    if (ty_is_far(lane->site, source))
+        return lane->site->dock + ty_dock_row(&lane->map->far, lane->index, job->round.pitch, slot);
+    if (!ty_reads_in_place(job, source, lane->rank))
+        return ty_row_at(lane->map, lane->own, job->round.pitch, slot);
+
+    const int32_t *firsts = ty_counts_at(lane->map, lane->own, source);
+    int32_t row = job->round.plan.layout == TY_LAYOUT_RANK
+                      ? firsts[0] + choice->position
+                      : firsts[choice->seat.local] + choice->ordinal;
+    lane->site->state->link_rows[TY_KIND_COMBINE] += source != lane->rank;
+    return lane->cpu->peers[source].in_place + (size_t)row * job->round.row_bytes;
+}
+
+/* The tail of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
+static const float *find_tail(const ty_cpu_lane *lane, const ty_combine_job *job,
+                              const ty_choice *choice, const uint8_t *row)
+{
+    if (!ty_reads_in_place(job, choice->seat.rank, lane->rank))
+        return ty_tail_of(job, row);
+    return ty_given_tail(job, job->round.plan.firsts[lane->rank] + choice->position);
+}
+
+/* With one row for each rank, or for each island that has a relay: whether it is in this slot. */
+static bool is_last(const ty_site *site, const ty_choice *choices, int32_t slot, int32_t top_k)
+{
+    int32_t source = choices[slot].seat.rank;
+    if (!ty_is_relayed(site, source))
+        return slot == ty_cpu_last_slot(choices[slot].slots);
+    for (int32_t later = slot + 1; later < top_k; later++) {
+        int32_t other = choices[later].seat.rank;
+        if (other >= 0 && site->peers[other].island == site->peers[source].island)
+            return false;
+    }
+    return true;
+}
+
+static bool is_lost(const ty_cpu_lane *lane, const ty_choice *choice)
+{
+    return choice->seat.rank >= 0 && !ty_has_say(ty_header_at(lane->own, choice->seat.rank));
+}
+
+static uint32_t lost_slots(const ty_cpu_lane *lane, const ty_plan_view *plan, int32_t token)
+{
+    uint32_t slots = 0;
+    for (int32_t slot = 0; slot < plan->top_k; slot++)
+        slots |= (uint32_t)is_lost(lane, &plan->choices[(int64_t)token * plan->top_k + slot])
+                 << slot;
+    return slots;
+}
+
+static void sum_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t token,
+                      int32_t place, bool bypass)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    size_t offset = (size_t)token * job->round.row_bytes;
+    int64_t first = (int64_t)token * plan->top_k;
+    ty_cpu_addends addends;
+    ty_cpu_clear_addends(&addends, job);
+    for (int which = 0; which < 2; which++)
+        if (job->out.bias[which])
+            ty_cpu_add_term(&addends.rows, job->out.bias[which] + offset, 1.0F);
+    for (int32_t slot = 0; slot < plan->top_k; slot++) {
+        const ty_choice *choice = &plan->choices[first + slot];
+        if (choice->seat.rank < 0 || is_lost(lane, choice) ||
+            (job->one_per_rank && !is_last(lane->site, plan->choices + first, slot, plan->top_k)))
+            continue;
+        const uint8_t *row = find_row(lane, job, choice, place * plan->top_k + slot);
+        ty_cpu_add_term(&addends.rows, row,
+                        job->out.weights ? job->out.weights[first + slot] : 1.0F);
+        if (job->tail_offset)
+            ty_cpu_add_tail(&addends, find_tail(lane, job, choice, row));
+    }
+    lane->cpu->path->sum(job->out.rows + offset, &addends.rows, job->round.row_bytes, bypass);
+    if (job->tail_offset && job->out.side)
+        ty_cpu_sum_tails(lane, job, job->out.side + first, &addends);
+}
+
+static void collect_sides(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t token,
+                          int32_t place)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    const float *returned = ty_sides_at(lane->map, lane->own, place);
+    int64_t first = (int64_t)token * plan->top_k;
+    for (int32_t slot = 0; slot < plan->top_k; slot++) {
+        int32_t source = plan->choices[first + slot].seat.rank;
+        bool came = source >= 0 && ty_header_at(lane->own, source)->flags & TY_HEADER_SIDE;
+        job->out.side[first + slot] = came ? returned[slot] : 0.0F;
+    }
+}
+
+void ty_cpu_reduce(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_chunk *chunk)
+{
+    bool bypass = ty_cpu_should_bypass(job->round.plan.tokens, job->round.row_bytes);
+    for (int32_t token = chunk->first; token < chunk->end; token++) {
+        sum_token(lane, job, token, token - chunk->shift, bypass);
+        if (job->out.side && !job->tail_offset)
+            collect_sides(lane, job, token, token - chunk->shift);
+        if (job->out.lost)
+            job->out.lost[token] = lost_slots(lane, &job->round.plan, token);
+    }
+}

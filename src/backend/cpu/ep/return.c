@@ -1,0 +1,113 @@
+/* Return: an expert's rank pushes its results towards the return slots of each token's home. */
+#include "backend/cpu/ep/combine.h"
+
+/* One slot of one token, on its way home. */
+typedef struct result {
+    int32_t home, place, slot;
+    ty_mark mark;
+    ty_cpu_addends addends; /* of its row */
+} result;
+
+void ty_cpu_mail_result(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
+                        const ty_chunk *chunk, int32_t index, ty_mark mark,
+                        const ty_cpu_addends *addends, bool adds)
+{
+    ty_order order = ty_result_order(lane->index, home, chunk, index, mark, job->round.pitch);
+    bool has_row = mark.has & TY_HAS_ROW;
+    order.has |= ty_cpu_results_land(lane, job) ? TY_HAS_LANDING : 0;
+    order.top_k = (uint16_t)job->round.terms[TY_TERM_TOP_K];
+    if (has_row && !adds && !job->tail_offset && ty_cpu_may_lend(lane, chunk)) {
+        ty_cpu_lend(lane, order, &job->round, addends->rows.rows[0]);
+        return;
+    }
+    uint8_t *to = ty_cpu_reserve(lane, &order);
+    if (to && has_row)
+        ty_cpu_make_row(lane, job, to, addends, adds, false);
+    if (to)
+        ty_cpu_hand_over(lane, order);
+}
+
+/* A relay need not hand its own results to itself, unless they are to be added to a neighbour's.
+ * Those of a batch it must: a home takes only chunks from a relay. */
+static bool needs_relay(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
+                        const ty_chunk *chunk)
+{
+    return ty_is_relayed(lane->site, home) &&
+           (lane->site->peers[home].relay != lane->rank || chunk->slot == TY_BATCH_SLOT ||
+            (job->one_per_rank && lane->map->far.fan > 1));
+}
+
+/* Straight there, to the home's relay, or by way of the courier. */
+static void push(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_chunk *chunk,
+                 const result *r, bool bypass)
+{
+    const ty_window_map *map = lane->map;
+    uint32_t pitch = job->round.pitch;
+    int32_t index = r->place * job->round.plan.top_k + r->slot;
+    bool has_row = r->mark.has & TY_HAS_ROW;
+    lane->site->state->link_rows[TY_KIND_COMBINE] += has_row && r->home != lane->rank;
+
+    if (!ty_is_far(lane->site, r->home)) {
+        uint8_t *there = ty_cpu_lane_on(lane, r->home);
+        if (r->mark.has & TY_HAS_SIDE)
+            ty_sides_at(map, there, r->place)[r->slot] = r->mark.side;
+        if (has_row)
+            ty_cpu_make_row(lane, job, ty_row_at(map, there, pitch, index), &r->addends,
+                            job->presums, bypass);
+    } else if (needs_relay(lane, job, r->home, chunk)) {
+        uint8_t *bay = ty_cpu_bay_of(lane, r->home);
+        *ty_mark_at(map, bay, index) = r->mark;
+        if (has_row)
+            ty_cpu_make_row(lane, job, ty_relay_row_at(map, bay, pitch, index), &r->addends,
+                            job->presums, bypass);
+    } else {
+        ty_cpu_mail_result(lane, job, r->home, chunk, index, r->mark, &r->addends, job->presums);
+    }
+}
+
+static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
+                           const ty_chunk *chunk, int32_t arrival, bool bypass)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    const int32_t *rows = plan->arrival_rows + (int64_t)arrival * plan->top_k;
+    bool moves_rows = !ty_reads_in_place(job, lane->rank, home);
+    int32_t last = plan->top_k - 1;
+    while (rows[last] < 0)
+        last--;
+
+    result r;
+    r.home = home;
+    r.place = plan->arrival_tokens[arrival] - chunk->shift;
+    ty_cpu_clear_addends(&r.addends, job);
+    for (r.slot = 0; r.slot <= last; r.slot++) {
+        int64_t row = rows[r.slot];
+        if (row < 0)
+            continue;
+        if (!job->presums)
+            ty_cpu_clear_addends(&r.addends, job);
+        if (job->tail_offset)
+            ty_cpu_add_tail(&r.addends, ty_given_tail(job, row));
+        ty_cpu_add_term(&r.addends.rows, job->rows + (size_t)row * job->round.row_bytes,
+                        job->row_weights ? job->row_weights[row] : 1.0F);
+        r.mark = (ty_mark){.tag = chunk->tag};
+        if (moves_rows && (r.slot == last || !job->one_per_rank))
+            r.mark.has = TY_HAS_ROW;
+        if (job->side) {
+            r.mark.has |= TY_HAS_SIDE;
+            r.mark.side =
+                job->side[plan->layout == TY_LAYOUT_RANK ? row * plan->top_k + r.slot : row];
+        }
+        if (r.mark.has)
+            push(lane, job, chunk, &r, bypass);
+    }
+}
+
+void ty_cpu_return(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
+                   const ty_chunk *chunk, bool bypass)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    int32_t *next = &lane->cpu->peers[home].arrival;
+    for (; *next < plan->firsts[home + 1] && plan->arrival_tokens[*next] < chunk->end; ++*next)
+        return_arrival(lane, job, home, chunk, *next, bypass);
+    lane->cpu->path->drain();
+}

@@ -1,0 +1,112 @@
+/* The signals of a stream: `ready` from a chunk's writers, and `freed` from its readers. */
+#ifndef TY_BACKEND_CUDA_DEVICE_CHUNKS_CUH
+#define TY_BACKEND_CUDA_DEVICE_CHUNKS_CUH
+
+#include "backend/cuda/device/inbox.cuh"
+
+DEVICE uint64_t *chunk_signal(const ty_task *task, uint8_t *lane, int32_t what, int32_t writer,
+                              const ty_chunk *chunk)
+{
+    return what == TY_WAIT_READY ? &ty_ready_at(map(task), lane, writer, chunk->slot)->tag
+                                 : ty_freed_at(map(task), lane, writer, chunk->slot);
+}
+
+/* The word that carries this rank's signal towards `peer`, or NULL if that takes an order. */
+DEVICE uint64_t *signal_for(const ty_task *task, int32_t what, int32_t peer, const ty_chunk *chunk)
+{
+    const ty_site *site = &task->site;
+    if (!ty_is_far(site, peer))
+        return chunk_signal(task, lanes(task)[peer], what, site->rank, chunk);
+    if (what == TY_WAIT_FREED)
+        return ty_freed_for(site, task->round.lane, kind_of(task), peer, chunk->slot);
+    if (kind_of(task) == TY_KIND_DISPATCH || !ty_is_relayed(site, peer))
+        return NULL;
+    return ty_relay_ready_at(map(task), bay_of(task, site->peers[peer]), chunk->slot,
+                             site->peers[site->rank].number);
+}
+
+/* Chunk signals concern a range of peers: those in it whose header has all the bits of `flagged`.
+ */
+typedef struct peers {
+    int32_t first, end;
+    uint32_t flagged;
+} peers;
+
+DEVICE peers only(int32_t peer)
+{
+    peers result = {peer, peer + 1, 0};
+    return result;
+}
+
+DEVICE peers everyone(const ty_task *task, uint32_t flagged)
+{
+    peers result = {0, map(task)->ranks, flagged};
+    return result;
+}
+
+DEVICE bool includes(const ty_task *task, peers set, int32_t peer)
+{
+    return !set.flagged || (flags(task)[peer] & set.flagged);
+}
+
+/* Ends a warp's wait, in which each thread had peers of its own. */
+DEVICE bool all_arrived(const ty_task *task, bool arrived)
+{
+    __syncwarp();
+    fence_engine(task);
+    return __all_sync(ALL, arrived);
+}
+
+DEVICE awaited chunk_from(const ty_task *task, int32_t what, int32_t peer, const ty_chunk *chunk)
+{
+    awaited signal = {chunk_signal(task, own_lane(task), what, peer, chunk),
+                      what == TY_WAIT_READY ? chunk->tag : chunk->previous,
+                      block()->round,
+                      what,
+                      peer,
+                      (uint8_t)kind_of(task),
+                      ty_is_second_hand(kind_of(task), what),
+                      ty_is_charged(kind_of(task), what, chunk)};
+    return signal;
+}
+
+/* The warp waits until a chunk is ready to read, or its slot free to write. */
+DEVICE bool await_chunk(const ty_task *task, int32_t what, peers from, const ty_chunk *chunk)
+{
+    bool arrived = true;
+    if (what == TY_WAIT_FREED && !chunk->follows)
+        return true;
+    for (int32_t sweep = 0; sweep < sweeps(task); sweep++)
+        for (int32_t peer = from.first + thread(); arrived && peer < from.end; peer += WARP)
+            if (includes(task, from, peer) && in_sweep(task, sweep, peer))
+                arrived = await_peer(task, chunk_from(task, what, peer, chunk));
+    return all_arrived(task, arrived);
+}
+
+/* The warp has done its share of a chunk. The last of its team signals that, and returns true. */
+DEVICE bool signal_chunk(const ty_task *task, int32_t what, peers to, const ty_chunk *chunk,
+                         team hands, uint32_t *counter)
+{
+    fence_engine(task);
+    if (!last_to_finish(hands, counter))
+        return false;
+    fence_system(); /* with await_chunk and await_neighbours, and a courier's is_freed */
+    for (int32_t peer = to.first + thread(); peer < to.end; peer += WARP) {
+        uint64_t *word = includes(task, to, peer) ? signal_for(task, what, peer, chunk) : NULL;
+        if (word)
+            store_relaxed_system(word, chunk->tag);
+    }
+    return true;
+}
+
+DEVICE uint32_t *own_counter(const ty_task *task, const ty_chunk *chunk)
+{
+    return task->launch.own_done + chunk->slot;
+}
+
+DEVICE uint32_t *peer_counter(const ty_task *task, int32_t peer, const ty_chunk *chunk)
+{
+    return task->launch.peer_done + chunk->slot * map(task)->ranks + peer;
+}
+
+#endif

@@ -1,0 +1,253 @@
+/* How a warp moves rows. Each thread may name a row of its own, which suits a token's top-k slots.
+ *
+ * With the bulk copy engine, rows pass through the warp's stage in shared memory, a piece of each
+ * at a time. The warp waits for each piece, and the block's other warps keep the memory system busy
+ * meanwhile. Without the engine, or for rows not aligned to 16, it uses plain loads and stores. */
+#ifndef TY_BACKEND_CUDA_DEVICE_MOVER_CUH
+#define TY_BACKEND_CUDA_DEVICE_MOVER_CUH
+
+#include "backend/cuda/device/wait.cuh"
+
+#define VECTOR_BYTES (WARP * 16) /* what a warp moves with one wide access */
+
+typedef struct mover {
+    uint8_t *stage;
+    uint64_t *barrier;
+    uint32_t stage_bytes; /* zero without the engine */
+    uint32_t parity;      /* of the barrier's current phase */
+    uint32_t link_rows;
+    bool touched; /* ordinary accesses have used the stage since the engine did */
+    bool passing_loads, passing_stores; /* nobody needs these bytes again soon */
+} mover;
+
+DEVICE mover start_mover(const ty_task *task)
+{
+    uint32_t index = (uint32_t)shared_by_warp(warp());
+    mover m = {};
+    m.stage = stages(task) + index * task->launch.stage_bytes;
+    m.barrier = &block()->barriers[index];
+    m.passing_loads = kind_of(task) == TY_KIND_COMBINE; /* each is read once */
+#if HAS_BULK
+    if (task->launch.bulk) {
+        m.stage_bytes = task->launch.stage_bytes;
+        if (thread() == 0)
+            barrier_init(m.barrier);
+        fence_proxy_shared(); /* with the first bulk_load, which completes on the barrier */
+    }
+#endif
+    return m;
+}
+
+/* Makes the stage safe to overwrite, by the engine or otherwise. */
+DEVICE void vacate_stage(mover *m)
+{
+#if HAS_BULK
+    if (m->stage_bytes) {
+        bulk_stores_read();
+        if (m->touched)
+            fence_proxy_shared(); /* with the next bulk_load */
+        m->touched = false;
+    }
+#else
+    (void)m;
+#endif
+    __syncwarp();
+}
+
+/* For a block that has used all stages for something else. A barrier must follow. */
+DEVICE void fence_stages(const ty_task *task)
+{
+#if HAS_BULK
+    if (task->launch.bulk)
+        fence_proxy_shared(); /* with each warp's next bulk_load */
+#else
+    (void)task;
+#endif
+}
+
+/* Waits until the rows have been written. A fence_engine and a release must follow. */
+DEVICE void land_stores(mover *m)
+{
+#if HAS_BULK
+    if (m->stage_bytes)
+        bulk_stores_written();
+#else
+    (void)m;
+#endif
+}
+
+/* Before the block counts itself out. */
+DEVICE void report_link_rows(const mover *m)
+{
+    if (thread() == 0 && m->link_rows)
+        atomicAdd(&block()->link_rows, m->link_rows);
+}
+
+/* The same span of several rows, being read piece by piece. */
+typedef struct reading {
+    const uint8_t *from;  /* this thread's row, or NULL */
+    uint32_t rows;        /* the threads that have one */
+    uint32_t misaligned;  /* the low bits of all addresses and sizes */
+    uint32_t piece_bytes; /* zero if the rows are read where they lie */
+    span piece;
+    uint32_t end;
+} reading;
+
+/* Where the piece of thread `holder`'s row lies. */
+DEVICE uint8_t *staged(const mover *m, const reading *r, int32_t holder)
+{
+    return m->stage + (uint32_t)__popc(r->rows & bits_below(holder)) * r->piece_bytes;
+}
+
+DEVICE void request_piece(mover *m, reading *r, uint32_t begin)
+{
+    r->piece.begin = begin;
+    r->piece.end = r->piece_bytes ? min(begin + r->piece_bytes, r->end) : r->end;
+#if HAS_BULK
+    if (r->piece_bytes) {
+        uint32_t bytes = r->piece.end - begin;
+        vacate_stage(m);
+        if (thread() == 0)
+            barrier_expect(m->barrier, bytes * (uint32_t)__popc(r->rows));
+        __syncwarp();
+        if (r->from)
+            bulk_load(staged(m, r, thread()), r->from + begin, bytes, m->barrier, m->passing_loads);
+    }
+#else
+    (void)m;
+#endif
+}
+
+/* Asks for the first piece. `others` are more addresses that must be aligned for wide accesses. If
+ * the span needs several pieces, they are multiples of `grain`, and of 1024 if the stage allows. */
+DEVICE reading start_reading(mover *m, const uint8_t *from, uintptr_t others, span part,
+                             uint32_t grain)
+{
+    reading r = {from, __ballot_sync(ALL, from != NULL), 0, 0, part, part.end};
+    uint32_t bits = (uint32_t)((uintptr_t)from | others) | part.begin | part.end;
+    r.misaligned = __reduce_or_sync(ALL, bits) % 16;
+    if (r.rows && !r.misaligned) {
+        uint32_t room = (uint32_t)ty_div_small((int32_t)m->stage_bytes, __popc(r.rows));
+        bool fits = part.end - part.begin <= room - room % TY_LINE;
+        r.piece_bytes = room & ~((fits ? TY_LINE : room < 1024 ? grain : 1024) - 1);
+    }
+    request_piece(m, &r, part.begin);
+    return r;
+}
+
+/* For rows that are staged. */
+DEVICE void await_piece(mover *m)
+{
+#if HAS_BULK
+    barrier_wait(m->barrier, m->parity);
+#endif
+    m->parity ^= 1;
+}
+
+DEVICE bool next_piece(mover *m, reading *r)
+{
+    if (r->piece.end == r->end)
+        return false;
+    request_piece(m, r, r->piece.end);
+    return true;
+}
+
+/* Reads one row once, and writes it to the `to` of every thread in `targets`. */
+template <typename word>
+DEVICE void spread_words(const uint8_t *from, uint8_t *to, uint32_t targets, span part)
+{
+    enum { DEPTH = 4, STEP = WARP * sizeof(word) };
+    for (uint32_t base = part.begin; base < part.end; base += DEPTH * STEP) {
+        uint32_t at = base + (uint32_t)(thread() * sizeof(word));
+        word held[DEPTH] = {};
+#pragma unroll
+        for (uint32_t i = 0; i < DEPTH; i++)
+            if (at + i * STEP < part.end)
+                held[i] = *(const word *)(from + at + i * STEP);
+        for (uint32_t left = targets; left; left &= left - 1) {
+            uint8_t *target = pointer_of(lowest_bit(left), to);
+#pragma unroll
+            for (uint32_t i = 0; i < DEPTH; i++)
+                if (at + i * STEP < part.end)
+                    *(word *)(target + at + i * STEP) = held[i];
+        }
+    }
+}
+
+DEVICE void copy_plainly(const reading *r, uint8_t *to, int32_t holder)
+{
+    for (uint32_t left = r->rows; left; left &= left - 1) {
+        const uint8_t *from = pointer_of(lowest_bit(left), r->from);
+        uint32_t its = __ballot_sync(ALL, to && holder == lowest_bit(left));
+        if (r->misaligned == 0)
+            spread_words<uint4>(from, to, its, r->piece);
+        else if (r->misaligned % 4 == 0)
+            spread_words<uint32_t>(from, to, its, r->piece);
+        else
+            spread_words<uint8_t>(from, to, its, r->piece);
+    }
+}
+
+DEVICE reading start_copy(mover *m, const uint8_t *from, uint8_t *to, span part)
+{
+    return start_reading(m, from, (uintptr_t)to, part, TY_LINE);
+}
+
+/* Each thread with a `to` gets a copy of the row of thread `holder`. */
+DEVICE void finish_copy(mover *m, reading *r, uint8_t *to, int32_t holder)
+{
+#if HAS_BULK
+    if (r->piece_bytes) {
+        do {
+            await_piece(m);
+            if (to)
+                bulk_store(to + r->piece.begin, staged(m, r, holder), r->piece.end - r->piece.begin,
+                           m->passing_stores);
+        } while (next_piece(m, r));
+        return;
+    }
+#else
+    (void)m;
+#endif
+    copy_plainly(r, to, holder);
+}
+
+/* Short rows are copied several at a time, each by its own few threads, to keep the stage full. */
+typedef struct bunch {
+    int32_t rows, threads; /* powers of two, whose product is a warp */
+    int32_t row, slot;     /* this thread's */
+} bunch;
+
+DEVICE bunch bunch_of(const ty_task *task, bool several)
+{
+    int32_t shift = several ? task->launch.bunch_shift : 0;
+    bunch result = {1 << shift, WARP >> shift, thread() >> (5 - shift),
+                    thread() & (WARP - 1) >> shift};
+    return result;
+}
+
+/* The first of the threads that share this one's row. */
+DEVICE int32_t holder_in(bunch b)
+{
+    return thread() - b.slot;
+}
+
+/* Of the threads that share this one's row, those for which `holds` is true, from bit 0 on. */
+DEVICE uint32_t ballot_in(bunch b, bool holds)
+{
+    return __ballot_sync(ALL, holds) >> holder_in(b) & ALL >> (WARP - b.threads);
+}
+
+/* Any alignment. */
+DEVICE void zero_bytes(uint8_t *at, uint64_t bytes, uint64_t worker, uint64_t workers)
+{
+    if (((uintptr_t)at | bytes) % 16 == 0) {
+        for (uint64_t i = worker; i < bytes / 16; i += workers)
+            ((uint4 *)at)[i] = make_uint4(0, 0, 0, 0);
+    } else {
+        for (uint64_t i = worker; i < bytes; i += workers)
+            at[i] = 0;
+    }
+}
+
+#endif

@@ -1,0 +1,209 @@
+/* Every line of assembly in the kernels, each under a name. The emulator in tests/ replaces this
+ * file and no other. */
+#ifndef TY_BACKEND_CUDA_DEVICE_PTX_CUH
+#define TY_BACKEND_CUDA_DEVICE_PTX_CUH
+
+#include <stdint.h>
+
+#define DEVICE static __device__ __forceinline__
+#define COLD static __device__ __noinline__
+
+/* One block to an SM, with 128 registers a thread: with twice the warps, they spill. */
+#define KERNEL extern "C" __global__ __launch_bounds__(512, 1) void
+#define ARGUMENT const __grid_constant__
+
+#define HAS_BULK (__CUDA_ARCH__ >= 900)
+
+/* The block's dynamic shared memory. No kernel declares any other. */
+DEVICE uint8_t *shared_memory(void)
+{
+    extern __shared__ __align__(128) uint8_t memory[];
+    return memory;
+}
+
+DEVICE uint64_t clock_ns(void)
+{
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+/* Every polling loop calls this. */
+DEVICE void pause_ns(uint32_t ns)
+{
+    __nanosleep(ns);
+}
+
+DEVICE void prefetch_l2(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/* Leaves a line's bytes undefined, so that L2 need not write them back. For ordering it counts as
+ * an ordinary store. */
+DEVICE void discard_line(const void *line)
+{
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
+/* ---- Ordering. "system" reaches other GPUs and the host, "device" only this GPU. ---- */
+
+DEVICE uint64_t load_acquire_system(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+DEVICE uint64_t load_relaxed_system(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+DEVICE uint32_t load_relaxed_system(const uint32_t *word)
+{
+    uint32_t value;
+    asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+}
+
+DEVICE void store_relaxed_system(uint64_t *word, uint64_t value)
+{
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+DEVICE void store_relaxed_system(uint32_t *word, uint32_t value)
+{
+    asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+DEVICE void fence_system(void)
+{
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+DEVICE void fence_device(void)
+{
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
+/* Releases this thread's work to later adders, and acquires that of earlier ones. */
+DEVICE uint32_t add_acq_rel_device(uint32_t *counter, uint32_t amount)
+{
+    uint32_t before;
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(amount)
+                 : "memory");
+    return before;
+}
+
+/* ---- Programmatic dependent launch. ---- */
+
+/* A kernel may start early, and must call this before it touches global memory. */
+DEVICE void await_previous_kernel(void)
+{
+#if HAS_BULK
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void admit_next_kernel(void)
+{
+#if HAS_BULK
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/* ---- The bulk copy engine. Addresses and sizes are multiples of 16. ---- */
+
+#if HAS_BULK
+DEVICE uint32_t shared_address(const void *pointer)
+{
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* L2's policy for a copy: data that nobody needs again soon should be the first to go. */
+DEVICE uint64_t cache_policy(bool passing)
+{
+    uint64_t policy;
+    if (passing)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+/* A barrier whose phase ends with one barrier_expect and the bytes that it announced. */
+DEVICE void barrier_init(uint64_t *barrier)
+{
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier))
+                 : "memory");
+}
+
+DEVICE void barrier_expect(uint64_t *barrier, uint32_t bytes)
+{
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+        "r"(bytes)
+        : "memory");
+}
+
+/* Waits only for this SM's own copy engine, never for a peer, so it needs no deadline. */
+DEVICE void barrier_wait(uint64_t *barrier, uint32_t parity)
+{
+    uint32_t ended;
+    do {
+        asm volatile("{ .reg .pred p;"
+                     "  mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+                     "  selp.u32 %0, 1, 0, p; }"
+                     : "=r"(ended)
+                     : "r"(shared_address(barrier)), "r"(parity)
+                     : "memory");
+    } while (!ended);
+}
+
+DEVICE void bulk_load(void *shared, const void *global, uint32_t bytes, uint64_t *barrier,
+                      bool passing)
+{
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy(passing))
+                 : "memory");
+}
+
+DEVICE void bulk_store(void *global, const void *shared, uint32_t bytes, bool passing)
+{
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
+                 "cp.async.bulk.commit_group;" ::"l"(global),
+                 "r"(shared_address(shared)), "r"(bytes), "l"(cache_policy(passing))
+                 : "memory");
+}
+
+/* This thread's bulk stores have read their shared memory. */
+DEVICE void bulk_stores_read(void)
+{
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/* This thread's bulk stores have been written. */
+DEVICE void bulk_stores_written(void)
+{
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+/* These order the copy engine's accesses with ordinary ones. */
+DEVICE void fence_proxy_global(void)
+{
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+DEVICE void fence_proxy_shared(void)
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+#endif
+
+#endif

@@ -1,0 +1,189 @@
+/* A warp's weighted sum of rows, in the order of the threads that hold them. */
+#ifndef TY_BACKEND_CUDA_DEVICE_SUM_CUH
+#define TY_BACKEND_CUDA_DEVICE_SUM_CUH
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <string.h>
+
+#include "backend/cuda/device/mover.cuh"
+
+typedef struct sum {
+    const uint8_t *row; /* this thread's, or NULL */
+    float weight;
+    const uint8_t *bias[2]; /* the same in all threads; each may be NULL */
+    uint8_t *to;
+    bool passing; /* nobody needs the result again soon */
+} sum;
+
+/* A 32-bit word holds two elements, or one of FP32. */
+DEVICE float2 widen(int32_t dtype, uint32_t word)
+{
+    if (dtype == TY_FP16) {
+        __half2_raw pair = {(uint16_t)word, (uint16_t)(word >> 16)};
+        return __half22float2(pair);
+    }
+    if (dtype == TY_BF16)
+        return make_float2(__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000U));
+    return make_float2(__uint_as_float(word), 0.0F);
+}
+
+DEVICE uint32_t narrow(int32_t dtype, float2 value)
+{
+    if (dtype == TY_FP16) {
+        __half2_raw pair = __float22half2_rn(value);
+        return pair.x | (uint32_t)pair.y << 16;
+    }
+    if (dtype == TY_BF16) {
+        __nv_bfloat162_raw pair = __float22bfloat162_rn(value);
+        return pair.x | (uint32_t)pair.y << 16;
+    }
+    return __float_as_uint(value.x);
+}
+
+DEVICE void add_word(int32_t dtype, float2 *total, float weight, uint32_t word)
+{
+    float2 value = widen(dtype, word);
+    total->x = __fmaf_rn(weight, value.x, total->x);
+    total->y = __fmaf_rn(weight, value.y, total->y);
+}
+
+/* The float sums of 16 bytes of a row. A warp has one of these in each thread. */
+typedef struct totals {
+    float2 words[4];
+} totals;
+
+DEVICE void add_vector(int32_t dtype, totals *t, float weight, uint4 vector)
+{
+    add_word(dtype, &t->words[0], weight, vector.x);
+    add_word(dtype, &t->words[1], weight, vector.y);
+    add_word(dtype, &t->words[2], weight, vector.z);
+    add_word(dtype, &t->words[3], weight, vector.w);
+}
+
+DEVICE totals start_totals(int32_t dtype, const sum *s, uint32_t at)
+{
+    totals t = {};
+#pragma unroll
+    for (int b = 0; b < 2; b++)
+        if (s->bias[b])
+            add_vector(dtype, &t, 1.0F, *(const uint4 *)(s->bias[b] + at));
+    return t;
+}
+
+DEVICE void store_totals(int32_t dtype, const sum *s, uint32_t at, const totals *t)
+{
+    uint4 vector = make_uint4(narrow(dtype, t->words[0]), narrow(dtype, t->words[1]),
+                              narrow(dtype, t->words[2]), narrow(dtype, t->words[3]));
+    if (s->passing)
+        __stcs((uint4 *)(s->to + at), vector);
+    else
+        *(uint4 *)(s->to + at) = vector;
+}
+
+/* A piece in the stage, two vectors a thread at a time. Here and below, a thread past the end
+ * repeats the last vector and stores nothing, so that the warp never branches apart. */
+DEVICE void sum_staged(int32_t dtype, const mover *m, const sum *s, const reading *r)
+{
+    uint32_t begin = r->piece.begin, last = r->piece.end - begin - 16;
+    for (uint32_t base = 0; base <= last; base += 2 * VECTOR_BYTES) {
+        uint32_t low = base + (uint32_t)thread() * 16, high = low + VECTOR_BYTES;
+        totals lows = start_totals(dtype, s, begin + min(low, last));
+        totals highs = start_totals(dtype, s, begin + min(high, last));
+        const uint8_t *piece = m->stage;
+#pragma unroll 1
+        for (uint32_t left = r->rows; left; left &= left - 1, piece += r->piece_bytes) {
+            float weight = __shfl_sync(ALL, s->weight, lowest_bit(left));
+            add_vector(dtype, &lows, weight, *(const uint4 *)(piece + min(low, last)));
+            add_vector(dtype, &highs, weight, *(const uint4 *)(piece + min(high, last)));
+        }
+        if (low <= last)
+            store_totals(dtype, s, begin + low, &lows);
+        if (high <= last)
+            store_totals(dtype, s, begin + high, &highs);
+    }
+}
+
+/* Rows where they lie, with the loads of several in flight at once. */
+DEVICE void sum_directly(int32_t dtype, const sum *s, const reading *r)
+{
+    enum { DEPTH = 8 };
+    for (uint32_t base = r->piece.begin; base < r->end; base += VECTOR_BYTES) {
+        uint32_t wanted = base + (uint32_t)thread() * 16, at = min(wanted, r->end - 16);
+        totals t = start_totals(dtype, s, at);
+        for (uint32_t first = 0, rows = r->rows; rows; first += DEPTH, rows >>= DEPTH) {
+            uint4 held[DEPTH];
+#pragma unroll
+            for (int i = 0; i < DEPTH; i++) {
+                const uint8_t *row = pointer_of((int32_t)first + i, s->row);
+                held[i] = row ? __ldcg((const uint4 *)(row + at)) : make_uint4(0, 0, 0, 0);
+            }
+#pragma unroll
+            for (int i = 0; i < DEPTH; i++)
+                if (rows >> i & 1)
+                    add_vector(dtype, &t, __shfl_sync(ALL, s->weight, (int32_t)first + i), held[i]);
+        }
+        if (wanted == at)
+            store_totals(dtype, s, at, &t);
+    }
+}
+
+DEVICE void sum_vectors(int32_t dtype, mover *m, const sum *s, reading *r)
+{
+    if (!r->piece_bytes) {
+        sum_directly(dtype, s, r);
+        return;
+    }
+    do {
+        await_piece(m);
+        m->touched = true;
+        sum_staged(dtype, m, s, r);
+    } while (next_piece(m, r));
+}
+
+DEVICE uint32_t load_element(int32_t dtype, const uint8_t *at)
+{
+    return dtype == TY_FP32 ? *(const uint32_t *)at : *(const uint16_t *)at;
+}
+
+/* For rows that are only aligned to their elements. */
+DEVICE void sum_elements(int32_t dtype, const sum *s, const reading *r)
+{
+    uint32_t size = ty_dtype_bytes(dtype);
+    for (uint32_t base = r->piece.begin; base < r->end; base += WARP * size) {
+        uint32_t wanted = base + (uint32_t)thread() * size, at = min(wanted, r->end - size);
+        float2 total = {};
+#pragma unroll
+        for (int b = 0; b < 2; b++)
+            if (s->bias[b])
+                add_word(dtype, &total, 1.0F, load_element(dtype, s->bias[b] + at));
+        for (uint32_t left = r->rows; left; left &= left - 1)
+            add_word(dtype, &total, __shfl_sync(ALL, s->weight, lowest_bit(left)),
+                     load_element(dtype, pointer_of(lowest_bit(left), s->row) + at));
+        if (wanted == at && dtype == TY_FP32)
+            *(uint32_t *)(s->to + at) = narrow(dtype, total);
+        else if (wanted == at)
+            *(uint16_t *)(s->to + at) = (uint16_t)narrow(dtype, total);
+    }
+}
+
+/* Asks for the first piece. The warp is free to do small things while that is on its way. */
+DEVICE reading start_sum(mover *m, const sum *s, span part)
+{
+    uintptr_t others = (uintptr_t)s->bias[0] | (uintptr_t)s->bias[1] | (uintptr_t)s->to;
+    return start_reading(m, s->row, others, part, TY_LINE);
+}
+
+DEVICE void finish_sum(mover *m, int32_t dtype, const sum *s, reading r)
+{
+    if (r.misaligned)
+        sum_elements(dtype, s, &r);
+    else if (dtype == TY_BF16) /* a constant type for each inlined copy */
+        sum_vectors(TY_BF16, m, s, &r);
+    else if (dtype == TY_FP16)
+        sum_vectors(TY_FP16, m, s, &r);
+    else
+        sum_vectors(TY_FP32, m, s, &r);
+}
+
+#endif

@@ -1,0 +1,209 @@
+/* Keeping the ledger without holding a call up. Block 0 times the waits for late ranks, since every
+ * block waits for the same signals and it starts first. One of its warps does the books while the
+ * first is busy counting the block out. */
+#ifndef TY_BACKEND_CUDA_DEVICE_WAIT_STATS_CUH
+#define TY_BACKEND_CUDA_DEVICE_WAIT_STATS_CUH
+
+#include "backend/cuda/device/inbox.cuh"
+
+DEVICE ty_ledger *ledger(const ty_task *task)
+{
+    return &task->site.state->ledger;
+}
+
+DEVICE ty_open_call *open_call(const ty_task *task)
+{
+    return &ledger(task)->open[task->round.lane];
+}
+
+DEVICE bool keeps_books(void)
+{
+    return blockIdx.x == 0 && warp() == 1;
+}
+
+/* Does not wait for the old value. */
+DEVICE void add_to(uint64_t *total, uint64_t amount)
+{
+    atomicAdd((unsigned long long *)total, (unsigned long long)amount);
+}
+
+DEVICE void start_clock(const ty_task *task)
+{
+    if (blockIdx.x != 0 || threadIdx.x != blockDim.x - 1)
+        return;
+    block()->started = clock_ns();
+    prefetch_l2(open_call(task));
+    prefetch_l2(open_call(task)->late[TY_WAIT_HEADER]);
+}
+
+/* The `done` or the header of `peer` that this round needs. */
+DEVICE awaited late_signal(const ty_task *task, int32_t what, int32_t peer, uint64_t round)
+{
+    bool done = what == TY_WAIT_DONE;
+    awaited signal = {done ? ty_done_at(map(task), own_lane(task), peer)
+                           : &ty_header_at(own_lane(task), peer)->tag,
+                      done ? round - 1 : ty_tag(round, 0),
+                      round,
+                      what,
+                      peer,
+                      (uint8_t)kind_of(task),
+                      done,
+                      false};
+    return signal;
+}
+
+/* A far signal counts from when it is in the inbox, so `signal` may be left pointing there. */
+DEVICE bool has_come(const ty_task *task, awaited *signal)
+{
+    if (satisfies(load_relaxed_system(signal->word), *signal))
+        return true;
+    if (!ty_is_far(&task->site, signal->peer))
+        return false;
+    signal->word = in_inbox(task, signal->word);
+    return satisfies(load_relaxed_system(signal->word), *signal);
+}
+
+/* Watches the peers `first`, `first + stride` and so on all at once, so that none is hidden behind
+ * another, until they have signalled or the group has failed. It acquires nothing. */
+COLD void time_late_peers(const ty_task *task, int32_t what, uint64_t round, int32_t first,
+                          int32_t stride)
+{
+    uint64_t since = clock_ns(), checked = since;
+    for (bool missing = true; missing;) {
+        uint64_t now = clock_ns();
+        bool checks = (now - checked) >> CHECK_PERIOD_SHIFT;
+        checked = checks ? now : checked;
+        missing = false;
+        for (int32_t peer = first; peer < map(task)->ranks; peer += stride) {
+            awaited signal = late_signal(task, what, peer, round);
+            if (has_come(task, &signal))
+                continue;
+            if (checks && should_give_up(&task->site, signal, since))
+                return;
+            open_call(task)->late[what][peer] = now - since;
+            missing = true;
+        }
+        if (missing)
+            pause_ns(POLL_PAUSE_NS);
+    }
+}
+
+/* By a whole warp that has missed a signal. Only its first miss in block 0 is timed. */
+DEVICE void time_miss(const ty_task *task, awaited signal, int32_t first, int32_t stride,
+                      bool *timed)
+{
+    if (!*timed && blockIdx.x == 0)
+        time_late_peers(task, signal.what, signal.round, first, stride);
+    *timed = true;
+    __syncwarp();
+}
+
+DEVICE uint64_t longest_in_warp(uint64_t wait)
+{
+    for (uint32_t bit = 1; bit < WARP; bit *= 2)
+        wait = max(wait, (uint64_t)__shfl_xor_sync(ALL, (unsigned long long)wait, bit));
+    return wait;
+}
+
+DEVICE void charge(const ty_task *task, int kind, int32_t peer, uint64_t late)
+{
+    ty_wait *total = &ledger(task)->totals.waits[kind][peer];
+    add_to(&total->late_ns, late);
+    raise_to(&total->longest_ns, late);
+    if (task->round.waits)
+        add_to((uint64_t *)task->round.waits + peer, late);
+}
+
+/* Moves the call's waits into the totals, and sums them up in `line`. */
+DEVICE void book_waits(const ty_task *task, int kind, bool counts, ty_ledger_line *line)
+{
+    ty_open_call *call = open_call(task);
+    uint64_t most_done = 0, most_header = 0, latest = 0;
+    for (int32_t peer = thread(); peer < map(task)->ranks; peer += WARP) {
+        uint64_t done = call->late[TY_WAIT_DONE][peer], header = call->late[TY_WAIT_HEADER][peer];
+        if (done + header == 0)
+            continue;
+        call->late[TY_WAIT_DONE][peer] = call->late[TY_WAIT_HEADER][peer] = 0;
+        if (counts)
+            charge(task, kind, peer, done + header);
+        most_done = max(most_done, done);
+        most_header = max(most_header, header);
+        latest = max(latest, (done + header) * TY_MAX_RANKS + (uint64_t)peer);
+    }
+    if (__any_sync(ALL, latest != 0)) {
+        line->late = longest_in_warp(most_done) + longest_in_warp(most_header);
+        line->latest = (int32_t)(longest_in_warp(latest) % TY_MAX_RANKS);
+    }
+}
+
+/* Returns the tokens and slots that have come. */
+DEVICE ty_plan_head book_experts(const ty_task *task)
+{
+    const ty_plan_view *plan = &task->round.plan;
+    ty_plan_head got = {0, 0, (int32_t)block()->arrivals, 0, 0};
+    for (int32_t e = thread(); e < plan->local_experts; e += WARP) {
+        add_to(&ledger(task)->totals.expert_rows[e], (uint64_t)counts(task)[e]);
+        got.slots += counts(task)[e];
+    }
+    got.slots = __reduce_add_sync(ALL, got.slots);
+    if (thread() == 0 && !task->round.reuses) {
+        plan->head->arrivals = got.arrivals;
+        plan->head->slots = got.slots;
+    }
+    return got;
+}
+
+DEVICE ty_ledger_line *line_of_call(const ty_task *task)
+{
+    return &ledger(task)->lines[block()->call % TY_LEDGER_LINES];
+}
+
+/* By the warp that keeps the books, at the end of a receive half: all but the line's `end`. */
+DEVICE void book_call(const ty_task *task, int kind, bool failed)
+{
+    ty_open_call *call = open_call(task);
+    bool moved = !failed && block()->fault.code == TY_FAULT_NONE && !task->round.discards;
+    uint64_t start = call->start, sent = call->sent, tally = call->tally;
+    ty_plan_head rows = {};
+    if (moved)
+        rows = kind == TY_KIND_DISPATCH ? book_experts(task) : *task->round.plan.head;
+    ty_ledger_line line = {0, 0, 0, 0, 0, kind, -1};
+    book_waits(task, kind, !failed, &line);
+    if (thread() != 0)
+        return;
+    call->tally = 0;
+    if (failed)
+        return;
+    bool each_slot = kind == TY_KIND_COMBINE && !task->combine.one_per_rank;
+    ty_ledger_line *to = line_of_call(task);
+    to->start = start;
+    to->idle = block()->started - sent - tally + line.late;
+    to->late = line.late;
+    to->bytes = ty_rows_moved(&rows, each_slot) * task->round.row_bytes;
+    to->kind = kind;
+    to->latest = line.latest;
+    add_to(&ledger(task)->totals.calls[kind], 1);
+}
+
+/* By one warp of a stream's last block, which has acquired what all the others have timed. */
+COLD void book_chunk_waits(const ty_task *task, bool failed)
+{
+    for (int32_t peer = thread(); peer < map(task)->ranks; peer += WARP) {
+        uint64_t wait = load_relaxed_system(&ledger(task)->chunk_waits[peer]);
+        ledger(task)->chunk_waits[peer] = 0;
+        if (!wait || failed)
+            continue;
+        add_to(&ledger(task)->totals.waits[kind_of(task)][peer].chunk_ns, wait);
+        if (task->round.waits)
+            add_to((uint64_t *)task->round.waits + peer, wait);
+    }
+}
+
+/* By one thread of a receive half's last block. */
+DEVICE void end_call(const ty_task *task)
+{
+    line_of_call(task)->end = clock_ns();
+    task->site.state->calls = block()->call + 1;
+}
+
+#endif

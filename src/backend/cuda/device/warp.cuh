@@ -1,0 +1,166 @@
+/* The warp is the kernels' unit of work. This says how warps share work out among themselves. */
+#ifndef TY_BACKEND_CUDA_DEVICE_WARP_CUH
+#define TY_BACKEND_CUDA_DEVICE_WARP_CUH
+
+#include "backend/cuda/device/ptx.cuh"
+#include "protocol/base.h"
+
+#define WARP 32
+#define ALL 0xFFFFFFFFU
+
+/* "Lane" belongs to the protocol, so a thread's place in its warp is its "thread" here. */
+DEVICE int32_t thread(void)
+{
+    return (int32_t)(threadIdx.x % WARP);
+}
+
+DEVICE int32_t warp(void)
+{
+    return (int32_t)(threadIdx.x / WARP);
+}
+
+/* A value that all threads share. The compiler then knows that branches on it keep the warp
+ * together, and can hold what follows from it in one register for all. */
+DEVICE int32_t shared_by_warp(int32_t value)
+{
+    return __shfl_sync(ALL, value, 0);
+}
+
+DEVICE int32_t warps(void)
+{
+    return (int32_t)(blockDim.x / WARP);
+}
+
+DEVICE uint32_t bits_below(int32_t bit)
+{
+    return (1U << bit) - 1;
+}
+
+DEVICE int32_t lowest_bit(uint32_t bits)
+{
+    return __ffs((int)bits) - 1;
+}
+
+DEVICE int32_t highest_bit(uint32_t bits)
+{
+    return 31 - __clz((int)bits);
+}
+
+DEVICE uint8_t *pointer_of(int32_t holder, const uint8_t *pointer)
+{
+    return (uint8_t *)__shfl_sync(ALL, (unsigned long long)pointer, holder);
+}
+
+/* The threads that hold the same value, which is below `bound`. For many different values this is
+ * much quicker than the match instruction. */
+DEVICE uint32_t threads_matching(uint32_t value, uint32_t bound)
+{
+    uint32_t same = ALL;
+    for (uint32_t bit = 1; bit < bound; bit *= 2) {
+        uint32_t set = __ballot_sync(ALL, value & bit);
+        same &= value & bit ? set : ~set;
+    }
+    return same;
+}
+
+/* The sum over this thread and those below it. */
+DEVICE int64_t running_sum(int64_t value)
+{
+    for (int32_t step = 1; step < WARP; step *= 2) {
+        int64_t below = __shfl_up_sync(ALL, (long long)value, step);
+        if (thread() >= step)
+            value += below;
+    }
+    return value;
+}
+
+/* The first index in [low, high) of an ascending array whose value is at least `value`, or `high`.
+ * Each step divides the range by 32. */
+DEVICE int32_t lower_bound(const int32_t *array, int32_t low, int32_t high, int32_t value)
+{
+    while (low < high) {
+        int32_t stride = (int32_t)ty_div_up((uint32_t)(high - low), WARP);
+        int64_t probe = (int64_t)low + (int64_t)(thread() + 1) * stride - 1;
+        low += stride * __popc(__ballot_sync(ALL, probe < high && array[probe] < value));
+        high = low + min(high - low, stride - 1);
+    }
+    return low;
+}
+
+/* Warps that stripe some work among themselves. */
+typedef struct team {
+    int32_t member, size;
+} team;
+
+/* Warps [first, first + count) of every block from `block` on. Neighbouring members lie on
+ * different SMs, so that even a little work has all of them. */
+DEVICE team team_of(int32_t first, int32_t count, int32_t block)
+{
+    int32_t blocks = (int32_t)gridDim.x - block;
+    team result = {(shared_by_warp(warp()) - first) * blocks + (int32_t)blockIdx.x - block,
+                   count * blocks};
+    return result;
+}
+
+DEVICE team whole_grid(void)
+{
+    return team_of(0, warps(), 0);
+}
+
+/* One of the crews into which a team splits to work on several things at once. */
+typedef struct crew {
+    int32_t index, crews;
+    team hands;
+} crew;
+
+DEVICE crew crew_of(team whole, int32_t wanted)
+{
+    int32_t crews = max(1, min(wanted, whole.size)), member = ty_div_small(whole.member, crews);
+    int32_t index = whole.member - member * crews;
+    crew result = {index, crews, {member, ty_div_small(whole.size - index + crews - 1, crews)}};
+    return result;
+}
+
+/* Counts this warp out, and tells whether it is its team's last. That one has acquired the work of
+ * all the others, so its next release covers theirs too. */
+DEVICE bool last_to_finish(team hands, uint32_t *counter)
+{
+    bool last = hands.size == 1;
+    __syncwarp();
+    if (!last && thread() == 0) {
+        last = add_acq_rel_device(counter, 1) == (uint32_t)hands.size - 1;
+        if (last)
+            *counter = 0;
+    }
+    __syncwarp();
+    return __any_sync(ALL, last);
+}
+
+/* Bytes [begin, end) of a row. */
+typedef struct span {
+    uint32_t begin, end;
+} span;
+
+/* A team's share of some rows. If there are fewer rows than warps, each warp gets a slice of one.
+ */
+typedef struct share {
+    int32_t first, stride; /* this warp's rows */
+    span part;             /* and its bytes of each */
+} share;
+
+/* Slices are multiples of `grain`, a power of two. */
+DEVICE share share_of(team hands, int32_t rows, uint32_t row_bytes, uint32_t grain)
+{
+    int32_t grains = (int32_t)ty_div_up(row_bytes, grain);
+    int32_t wanted = max(1, ty_div_small(hands.size, max(1, rows)));
+    int32_t each = ty_div_small(grains + wanted - 1, wanted);
+    /* Slice by slice, so that the first slices, which carry a row's small things, go to all SMs. */
+    int32_t slice = wanted > 1 ? ty_div_small(hands.member, max(1, rows)) : 0;
+    uint32_t begin = (uint32_t)(slice * each) * grain;
+    share result = {begin < row_bytes ? hands.member - slice * rows : rows,
+                    hands.size,
+                    {begin, min(begin + (uint32_t)each * grain, row_bytes)}};
+    return result;
+}
+
+#endif

@@ -1,0 +1,215 @@
+/* From the counts that came with the headers to the shape of a dispatch's output, and everything in
+ * that output that is not a token's row. */
+#ifndef TY_BACKEND_CUDA_EP_ARRIVALS_CUH
+#define TY_BACKEND_CUDA_EP_ARRIVALS_CUH
+
+#include "backend/cuda/ep/publish.cuh"
+#include "backend/cuda/ep/scales.cuh"
+
+/* One warp turns each source's counts into its first row within each expert, and lays the experts
+ * out. Returns the rows needed. The tables are only used if that fits, so they can be 32-bit. */
+DEVICE int64_t lay_out_experts(const ty_task *task)
+{
+    const ty_plan_view *plan = &task->round.plan;
+    int64_t end = 0;
+    for (int32_t first = 0; first < plan->local_experts; first += WARP) {
+        int32_t e = first + thread();
+        int64_t count = 0;
+#pragma unroll 4
+        for (int32_t source = 0; e < plan->local_experts && source < map(task)->ranks; source++) {
+            int32_t *base = &bases(task)[source * map(task)->local_experts + e], sent = *base;
+            *base = (int32_t)count;
+            count += sent;
+        }
+        int64_t rows = e >= plan->local_experts ? 0
+                       : plan->expert_stride    ? plan->expert_stride
+                                                : ty_padded_rows(plan, count);
+        int64_t through = end + running_sum(rows);
+        if (e < plan->local_experts) {
+            counts(task)[e] = (int32_t)count;
+            offsets(task)[e] = (int32_t)(through - rows);
+        }
+        uint32_t over = __ballot_sync(ALL, plan->expert_stride && count > plan->expert_stride);
+        if (thread() == lowest_bit(over) && round_is_sound())
+            block()->fault =
+                ty_fault_of(TY_FAULT_EXPERT_ROWS, task->site.rank, count, plan->expert_stride, e);
+        __syncwarp();
+        end = __shfl_sync(ALL, (long long)through, WARP - 1);
+    }
+    if (thread() == 0)
+        offsets(task)[plan->local_experts] = (int32_t)end;
+    return end;
+}
+
+/* One warp turns each source's arrivals into its first. Returns their total. */
+DEVICE int64_t lay_out_sources(const ty_task *task)
+{
+    int32_t ranks = map(task)->ranks, most = 0;
+    int64_t end = 0;
+    for (int32_t first = 0; first < ranks; first += WARP) {
+        int32_t source = first + thread(), count = source < ranks ? arrivals(task)[source] : 0;
+        int64_t through = end + running_sum(count);
+        if (source < ranks) {
+            firsts(task)[source] = (int32_t)(through - count);
+            most = max(most, batches(task)[source]);
+        }
+        end = __shfl_sync(ALL, (long long)through, WARP - 1);
+    }
+    most = __reduce_max_sync(ALL, most);
+    if (thread() == 0) {
+        firsts(task)[ranks] = (int32_t)end;
+        block()->most_tokens = most;
+        block()->arrivals = end;
+    }
+    return end;
+}
+
+/* A block's last two warps are its clerks: they lay the output out, and gather no batch. */
+#define CLERKS 2
+
+DEVICE int32_t clerk(void)
+{
+    return shared_by_warp(warp()) - (warps() - CLERKS);
+}
+
+/* By the whole block, in a sound round. Leaves a fault if `capacity` rows are too few. */
+DEVICE void lay_out_arrivals(const ty_task *task, int64_t capacity)
+{
+    bool by_expert = task->round.plan.layout == TY_LAYOUT_EXPERT;
+    int32_t me = clerk();
+    if (me >= 0) {
+        int64_t rows = me == 0 ? lay_out_experts(task) : lay_out_sources(task);
+        if (thread() == 0 && by_expert == (me == 0)) {
+            block()->rows = rows;
+            if (rows > capacity && round_is_sound())
+                block()->fault = ty_fault_of(TY_FAULT_ROWS, task->site.rank, rows, capacity, 0);
+        }
+    }
+    __syncthreads();
+}
+
+/* By one block's clerks: the counts for the caller, and the tables that a combine will need. */
+DEVICE void save_counts(const ty_task *task)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    const ty_plan_view *plan = &job->round.plan;
+    int32_t me = clerk() * WARP + thread(), all = CLERKS * WARP, ranks = map(task)->ranks;
+    int32_t stride = map(task)->local_experts;
+    bool by_expert = plan->layout == TY_LAYOUT_EXPERT;
+
+    for (int32_t e = me; e <= plan->local_experts; e += all) {
+        if (job->out.counts && e < plan->local_experts)
+            job->out.counts[e] = counts(task)[e];
+        if (job->out.offsets && by_expert)
+            job->out.offsets[e] = offsets(task)[e];
+    }
+    for (int32_t source = me; job->out.source_counts && source < ranks; source += all)
+        job->out.source_counts[source] = firsts(task)[source + 1] - firsts(task)[source];
+    if (job->round.reuses)
+        return;
+    for (int32_t source = me; source <= ranks; source += all) {
+        plan->firsts[source] = firsts(task)[source];
+        if (source < ranks)
+            plan->batches[source] = batches(task)[source];
+    }
+    for (int32_t i = me; by_expert && i < ranks * stride; i += all)
+        plan->bases[i] =
+            i % stride < plan->local_experts ? offsets(task)[i % stride] + bases(task)[i] : 0;
+    if (me == 0)
+        plan->head->most_tokens = block()->most_tokens;
+}
+
+/* `index` counts rows in layout expert, and their slots in layout rank. */
+DEVICE void label_slot(const ty_dispatch_job *job, int64_t index, int32_t expert, float side)
+{
+    if (job->out.side)
+        job->out.side[index] = side;
+    if (job->out.ids && job->round.plan.id_type == TY_IDS_INT64)
+        ((int64_t *)job->out.ids)[index] = expert;
+    else if (job->out.ids)
+        ((int32_t *)job->out.ids)[index] = expert;
+}
+
+/* Rows [first, end) hold no token. `me` of `all` threads share them. */
+DEVICE void label_unused(const ty_dispatch_job *job, int64_t first, int64_t end, int64_t me,
+                         int64_t all)
+{
+    int64_t slots = job->round.plan.layout == TY_LAYOUT_RANK ? job->round.plan.top_k : 1;
+    ty_origin nowhere = {-1, -1, -1};
+    for (int64_t i = first * slots + me; (job->out.ids || job->out.side) && i < end * slots;
+         i += all)
+        label_slot(job, i, -1, 0.0F);
+    for (int64_t row = first + me; job->out.origins && row < end; row += all)
+        job->out.origins[row] = nowhere;
+}
+
+DEVICE void pad_expert(const ty_task *task, team hands, int32_t e)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    int64_t me = hands.member * WARP + thread(), all = (int64_t)hands.size * WARP;
+    int64_t first = (int64_t)offsets(task)[e] + counts(task)[e];
+    int64_t rows = ty_padded_rows(&job->round.plan, counts(task)[e]) - counts(task)[e];
+
+    label_unused(job, first, offsets(task)[e + 1], me, all);
+    zero_bytes(job->out.rows + first * job->round.row_bytes, (uint64_t)rows * job->round.row_bytes,
+               (uint64_t)me, (uint64_t)all);
+    for (int64_t row = first + hands.member; row < first + rows; row += hands.size) {
+        shelf s = shelf_of(task, e, (int32_t)row);
+        for (int32_t i = thread(); i < job->num_scales; i += WARP)
+            store_scale(job, s.at, place_on(job, s, i), 0);
+    }
+}
+
+/* By the whole grid: alignment padding, and the labels of all rows that hold no token. */
+DEVICE void fill_gaps(const ty_task *task)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    const ty_plan_view *plan = &job->round.plan;
+    bool labels = job->out.ids || job->out.side || job->out.origins;
+    team grid = whole_grid();
+    if (labels)
+        label_unused(job, block()->rows, job->out.capacity, grid.member * WARP + thread(),
+                     (int64_t)grid.size * WARP);
+    if (plan->alignment > 1 || (plan->expert_stride && labels)) {
+        crew c = crew_of(grid, plan->local_experts);
+        for (int32_t e = c.index; e < plan->local_experts; e += c.crews)
+            pad_expert(task, c.hands, e);
+    }
+}
+
+/* By one warp. */
+COLD void mark_dispatch_failed(const ty_task *task)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    uint64_t experts = (uint64_t)job->round.plan.local_experts, word = sizeof(int32_t);
+    label_unused(job, 0, job->out.capacity, (uint32_t)thread(), WARP);
+    if (job->out.counts)
+        zero_bytes((uint8_t *)job->out.counts, experts * word, (uint32_t)thread(), WARP);
+    if (job->out.offsets && job->round.plan.layout == TY_LAYOUT_EXPERT)
+        zero_bytes((uint8_t *)job->out.offsets, (experts + 1) * word, (uint32_t)thread(), WARP);
+    if (job->out.source_counts)
+        zero_bytes((uint8_t *)job->out.source_counts, (uint64_t)map(task)->ranks * word,
+                   (uint32_t)thread(), WARP);
+}
+
+/* By one block: tells the host what is coming. */
+DEVICE void answer_tally(const ty_task *task)
+{
+    ty_tally *tally = &task->site.report->tallies[task->round.lane];
+    bool sound = round_is_sound();
+    for (int32_t e = (int32_t)threadIdx.x; sound && e < task->round.plan.local_experts;
+         e += (int32_t)blockDim.x)
+        tally->counts[e] = counts(task)[e];
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        tally->fault = block()->fault;
+        if (ty_fault_is_fatal(block()->fault.code))
+            tally->fault = task->site.report->failure;
+        tally->rows = sound ? block()->rows : 0;
+        tally->tokens = sound ? block()->arrivals : 0;
+        fence_system(); /* with the host's acquire of the ticket */
+        store_relaxed_system(&tally->ticket, task->dispatch.ticket);
+    }
+}
+
+#endif

@@ -1,0 +1,170 @@
+/* A warp's cast of a BF16 row to FP8. A thread takes 16 channels, so eight threads share a scale,
+ * and one step of the warp fills one word of UE8M0 scales. */
+#ifndef TY_BACKEND_CUDA_EP_CAST_CUH
+#define TY_BACKEND_CUDA_EP_CAST_CUH
+
+#include <cuda_fp8.h>
+
+#include "backend/cuda/device/mover.cuh"
+#include "protocol/fp8.h"
+
+#define CAST_THREAD_BYTES 32
+#define CAST_STEP (WARP * CAST_THREAD_BYTES)
+#define CAST_GROUP_THREADS (2 * TY_FP8_GROUP / CAST_THREAD_BYTES)
+
+typedef struct channels {
+    uint32_t pairs[8];
+} channels;
+
+/* Those at byte `at` of a piece of `bytes`, with zeros past its end. */
+DEVICE channels load_channels(const uint8_t *piece, uint32_t at, uint32_t bytes, bool aligned)
+{
+    if (aligned && at + CAST_THREAD_BYTES <= bytes) {
+        uint4 low = ((const uint4 *)(piece + at))[0], high = ((const uint4 *)(piece + at))[1];
+        channels whole = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+        return whole;
+    }
+    channels ragged = {};
+#pragma unroll
+    for (uint32_t i = 0; i < 16; i++)
+        if (at + 2 * i < bytes)
+            ragged.pairs[i / 2] |= (uint32_t)((const uint16_t *)(piece + at))[i] << (i % 2 * 16);
+    return ragged;
+}
+
+/* As bit patterns, magnitudes order like numbers, with Inf and NaN on top. */
+DEVICE uint32_t largest_of(const channels *c)
+{
+    uint32_t both = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        both = __vmaxu2(both, c->pairs[i] & 0x7FFF7FFFU);
+    return max(both >> 16, both & 0xFFFFU);
+}
+
+DEVICE uint32_t cast_pair(uint32_t pair, float multiplier)
+{
+    float2 scaled = make_float2(__uint_as_float(pair << 16) * multiplier,
+                                __uint_as_float(pair & 0xFFFF0000U) * multiplier);
+    return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E4M3);
+}
+
+DEVICE uint4 cast_channels(const channels *c, float multiplier)
+{
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        words[i] = cast_pair(c->pairs[2 * i], multiplier) |
+                   cast_pair(c->pairs[2 * i + 1], multiplier) << 16;
+    return make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+DEVICE uint32_t largest_in_row(const uint8_t *row, uint32_t bytes)
+{
+    uint32_t largest = 0;
+#pragma unroll 2
+    for (uint32_t at = (uint32_t)thread() * CAST_THREAD_BYTES; at < bytes; at += CAST_STEP) {
+        channels c = load_channels(row, at, bytes, (uintptr_t)row % 16 == 0);
+        largest = max(largest, largest_of(&c));
+    }
+    return __reduce_max_sync(ALL, largest);
+}
+
+/* Of each half of the word. */
+DEVICE uint32_t largest_in_group(uint32_t halves)
+{
+    for (int step = 1; step < CAST_GROUP_THREADS; step *= 2)
+        halves = __vmaxu2(halves, __shfl_xor_sync(ALL, halves, step));
+    return halves;
+}
+
+/* By one thread of each group. A group past the row's last zeroes its spare byte. */
+DEVICE void store_group_scale(const ty_dispatch_job *job, uint8_t *scales, uint32_t group,
+                              float scale)
+{
+    uint32_t groups =
+        job->cast == TY_CAST_FP8_PER_TOKEN ? 1 : ty_div_up((uint32_t)job->hidden, TY_FP8_GROUP);
+    if (job->scale_format != TY_SCALES_UE8M0) {
+        if (group < groups)
+            ((float *)scales)[group] = scale;
+    } else if (group < 4 * (uint32_t)job->num_scales) {
+        scales[group] = group < groups ? ty_ue8m0(scale) : 0;
+    }
+}
+
+/* Where a token is published: in the outbox, and for far ranks in the dock, or NULL. */
+typedef struct outlets {
+    uint8_t *near, *far;
+} outlets;
+
+/* The largest magnitude in this thread's group, in the step that is its `duty`. */
+template <int STEPS> DEVICE uint32_t largest_in_step(const channels *c, int32_t duty)
+{
+    if (STEPS == 1)
+        return largest_in_group(largest_of(c));
+    uint32_t halves = 0;
+#pragma unroll
+    for (int i = 0; i + 1 < STEPS; i += 2) {
+        uint32_t both = largest_in_group(largest_of(&c[i]) | largest_of(&c[i + 1]) << 16);
+        halves = duty / 2 == i / 2 ? both : halves;
+    }
+    return halves >> (duty % 2 * 16) & 0xFFFFU;
+}
+
+/* A scale costs as much as the cast of its channels, so a group's threads take one step's each.
+ * Several steps must be whole and aligned. */
+template <int STEPS>
+DEVICE void cast_steps(const ty_dispatch_job *job, const reading *r, const uint8_t *piece,
+                       uint32_t base, uint32_t row_largest, outlets to)
+{
+    uint32_t bytes = r->piece.end - r->piece.begin,
+             at = base + (uint32_t)thread() * CAST_THREAD_BYTES;
+    uint32_t channel = (r->piece.begin + at) / 2;
+    int32_t duty = thread() % STEPS;
+    channels c[STEPS];
+#pragma unroll
+    for (int i = 0; i < STEPS; i++)
+        c[i] = load_channels(piece, at + i * CAST_STEP, STEPS > 1 ? UINT32_MAX : bytes,
+                             STEPS > 1 || !r->misaligned);
+    ty_fp8_scale scale =
+        ty_fp8_scale_of(max(row_largest, largest_in_step<STEPS>(c, duty)), job->scale_format);
+#pragma unroll
+    for (int i = 0; i < STEPS; i++) {
+        uint4 cast =
+            cast_channels(&c[i], STEPS > 1 ? __shfl_sync(ALL, scale.multiplier, thread() - duty + i)
+                                           : scale.multiplier);
+        if (STEPS > 1 || at < bytes)
+            *(uint4 *)(to.near + channel + i * CAST_STEP / 2) = cast;
+        if (to.far && (STEPS > 1 || at < bytes))
+            *(uint4 *)(to.far + channel + i * CAST_STEP / 2) = cast;
+    }
+    if (thread() % CAST_GROUP_THREADS >= STEPS)
+        return;
+    uint32_t group = (channel + (uint32_t)duty * CAST_STEP / 2) / TY_FP8_GROUP;
+    store_group_scale(job, to.near + job->scales_offset, group, scale.scale);
+    if (to.far)
+        store_group_scale(job, to.far + job->scales_offset, group, scale.scale);
+}
+
+/* `part` counts bytes of the BF16 row `from`. Published rows are padded to 16. */
+DEVICE void cast_row(const ty_task *task, mover *m, const uint8_t *from, outlets to, span part)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    reading r = start_reading(m, thread() == 0 ? from : NULL, 0, part, CAST_STEP);
+    uint32_t row_largest =
+        job->cast == TY_CAST_FP8_PER_TOKEN ? largest_in_row(from, 2 * (uint32_t)job->hidden) : 0;
+    do {
+        uint32_t base = 0, bytes = r.piece.end - r.piece.begin;
+        const uint8_t *piece = r.piece_bytes ? m->stage : from + r.piece.begin;
+        if (r.piece_bytes) {
+            await_piece(m);
+            m->touched = true;
+        }
+        for (; !r.misaligned && base + 4 * CAST_STEP <= bytes; base += 4 * CAST_STEP)
+            cast_steps<4>(job, &r, piece, base, row_largest, to);
+        for (; base < bytes; base += CAST_STEP)
+            cast_steps<1>(job, &r, piece, base, row_largest, to);
+    } while (next_piece(m, &r));
+}
+
+#endif

@@ -1,0 +1,216 @@
+/* Gather: an expert's rank pulls each listed row once, straight to its places in the output. */
+#ifndef TY_BACKEND_CUDA_EP_GATHER_CUH
+#define TY_BACKEND_CUDA_EP_GATHER_CUH
+
+#include "backend/cuda/ep/arrivals.cuh"
+
+/* One listed token, as the thread of one of its top-k slots sees it. */
+typedef struct arrival {
+    bool exists;
+    int32_t source, token, index;
+    int32_t expert, row; /* -1 if the slot went to another rank */
+    float side;
+    bool stores; /* this thread has a row of the output to fill */
+} arrival;
+
+/* What the source wrote, before anything is made of it. */
+typedef struct listing {
+    ty_entry entry;
+    ty_entry_slot slot;
+} listing;
+
+DEVICE listing load_listing(const ty_task *task, bunch b, int32_t source, int32_t index,
+                            bool exists)
+{
+    listing l = {};
+    if (exists) {
+        uint8_t *lane = ty_lane_from(&task->site, task->round.lane, source);
+        ty_entry *listed = ty_entry_at(map(task), lane, source, index);
+        l.entry = *listed;
+        l.slot = ty_entry_slots(listed)[min(b.slot, task->round.plan.top_k - 1)];
+    }
+    return l;
+}
+
+DEVICE arrival place_arrival(const ty_task *task, bunch b, int32_t source, listing l)
+{
+    arrival a = {l.entry.slots != 0,
+                 source,
+                 l.entry.token,
+                 firsts(task)[source] + l.entry.position,
+                 -1,
+                 -1,
+                 0.0F,
+                 false};
+    if (l.entry.slots >> b.slot & 1) {
+        bool by_expert = task->round.plan.layout == TY_LAYOUT_EXPERT;
+        a.expert = l.slot.expert;
+        a.side = l.slot.side;
+        a.row = by_expert ? offsets(task)[a.expert] + l.slot.ordinal +
+                                bases(task)[source * map(task)->local_experts + a.expert]
+                          : a.index;
+        a.stores = by_expert || b.slot == highest_bit(l.entry.slots);
+    }
+    return a;
+}
+
+DEVICE void record_arrival(const ty_task *task, bunch b, const arrival *a)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    const ty_plan_view *plan = &job->round.plan;
+    int64_t slot = (int64_t)a->index * plan->top_k + b.slot;
+    if (!a->exists || b.slot >= plan->top_k)
+        return;
+    if (!job->round.reuses) {
+        plan->arrival_rows[slot] = a->row;
+        if (b.slot == 0)
+            plan->arrival_tokens[a->index] = a->token;
+    }
+    if (plan->layout == TY_LAYOUT_RANK || a->stores)
+        label_slot(job, plan->layout == TY_LAYOUT_RANK ? slot : a->row, a->expert, a->side);
+    if (job->out.origins && a->stores) {
+        ty_origin origin = {a->source, a->token, b.slot};
+        job->out.origins[a->row] = origin;
+    }
+}
+
+/* A row's threads hold several of its scales each, which for FP8 is all of them in one trip. */
+template <typename scale>
+DEVICE void gather_scales(const ty_task *task, bunch b, const arrival *a, const scale *from)
+{
+    enum { DEPTH = 4 };
+    const ty_dispatch_job *job = &task->dispatch;
+    uint32_t targets = ballot_in(b, a->stores) << holder_in(b);
+    shelf mine = shelf_of(task, a->expert, a->row);
+    int32_t count = a->exists ? job->num_scales : 0;
+    for (int32_t base = 0; base < job->num_scales; base += DEPTH * b.threads) {
+        int32_t first = base + b.slot;
+        scale held[DEPTH] = {};
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++)
+            if (first + i * b.threads < count)
+                held[i] = from[first + i * b.threads];
+        for (uint32_t left = targets; __any_sync(ALL, left); left &= left - 1) {
+            shelf to = shelf_from(left ? lowest_bit(left) : 0, mine);
+#pragma unroll
+            for (int i = 0; i < DEPTH; i++)
+                if (left && first + i * b.threads < count)
+                    ((scale *)to.at)[place_on(job, to, first + i * b.threads)] = held[i];
+        }
+    }
+}
+
+/* The small things go with a row's first slice, while that is on its way. */
+DEVICE void gather_rows(const ty_task *task, mover *m, bunch b, int32_t source, listing l,
+                        int32_t shift, span part)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    arrival a = place_arrival(task, b, source, l);
+    const uint8_t *from =
+        ty_is_far(&task->site, source)
+            ? ty_landed_row(&task->site, job->round.lane, source, job->round.pitch, l.entry.row)
+            : ty_row_at(map(task), lanes(task)[source], job->round.pitch, a.token - shift);
+    uint8_t *to = a.stores ? job->out.rows + (uint64_t)a.row * job->round.row_bytes : NULL;
+    bool pulls = a.exists && b.slot == 0;
+    reading r = start_copy(m, pulls ? from : NULL, to, part);
+    if (part.begin == 0) {
+        record_arrival(task, b, &a);
+        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, pulls && source != task->site.rank));
+        if (job->scale_bytes == 4)
+            gather_scales(task, b, &a, (const uint32_t *)(from + job->scales_offset));
+        else
+            gather_scales(task, b, &a, from + job->scales_offset);
+    }
+    finish_copy(m, &r, to, holder_in(b));
+}
+
+/* A warp's share of one source's entries, of which the first is already being loaded. */
+typedef struct gathering {
+    share mine;
+    bunch b;
+    int32_t source, first, entries;
+    listing next;
+} gathering;
+
+DEVICE listing load_own_listing(const ty_task *task, const gathering *g, int32_t i)
+{
+    int32_t own = i + g->b.row * g->mine.stride;
+    return load_listing(task, g->b, g->source, g->first + own, own < g->entries);
+}
+
+DEVICE gathering start_gathering(const ty_task *task, team hands, int32_t source, int32_t first,
+                                 int32_t entries)
+{
+    gathering g = {share_of(hands, entries, task->round.row_bytes, VECTOR_BYTES),
+                   bunch_of(task, entries > hands.size),
+                   source,
+                   first,
+                   entries,
+                   {}};
+    g.next = load_own_listing(task, &g, g.mine.first);
+    return g;
+}
+
+/* Each listing is loaded while the rows of the one before it are on their way. */
+DEVICE void finish_gathering(const ty_task *task, mover *m, gathering g, int32_t shift)
+{
+    for (int32_t i = g.mine.first, stride = g.b.rows * g.mine.stride; i < g.entries; i += stride) {
+        listing l = g.next;
+        g.next = load_own_listing(task, &g, i + stride);
+        gather_rows(task, m, g.b, g.source, l, shift, g.mine.part);
+    }
+}
+
+/* Each source's batch has a crew. This needs only the headers, so it runs beside the clerks. */
+DEVICE gathering start_batch(const ty_task *task, crew c, int32_t turn)
+{
+    int32_t source = task->site.rank + 1 + turn;
+    source -= source >= map(task)->ranks ? map(task)->ranks : 0;
+    bool streams = flags(task)[source] & TY_HEADER_STREAMS;
+    return start_gathering(task, c.hands, source, 0, streams ? 0 : arrivals(task)[source]);
+}
+
+/* `g` is the crew's first. */
+DEVICE void gather_batches(const ty_task *task, mover *m, crew c, gathering g)
+{
+    for (int32_t turn = c.index + c.crews;; turn += c.crews) {
+        finish_gathering(task, m, g, 0);
+        if (turn >= map(task)->ranks)
+            return;
+        g = start_batch(task, c, turn);
+    }
+}
+
+/* A rank that `keeps` no rows still frees the chunk. */
+DEVICE bool gather_chunk(const ty_task *task, mover *m, team hands, int32_t source, int32_t index,
+                         bool keeps)
+{
+    ty_ring ring = dispatch_ring(task, batches(task)[source]);
+    if (!(flags(task)[source] & TY_HEADER_STREAMS) || index >= ring.chunks)
+        return true;
+    ty_chunk chunk = ty_chunk_of(&ring, block()->round, index);
+    if (!await_chunk(task, TY_WAIT_READY, only(source), &chunk))
+        return false;
+    int32_t entries =
+        keeps ? ty_ready_at(map(task), own_lane(task), source, chunk.slot)->entries : 0;
+    finish_gathering(task, m,
+                     start_gathering(task, hands, source, chunk.slot * ring.chunk_tokens, entries),
+                     chunk.shift);
+    if (chunk.followed)
+        signal_chunk(task, TY_WAIT_FREED, only(source), &chunk, hands,
+                     peer_counter(task, source, &chunk));
+    return true;
+}
+
+DEVICE bool gather_streams(const ty_task *task, mover *m, team receivers, bool keeps)
+{
+    uint32_t ranks = (uint32_t)map(task)->ranks, chunks = most_chunks(task, TY_KIND_DISPATCH);
+    crew c = crew_of(receivers, task->launch.depth * (int32_t)ranks);
+    m->passing_stores = true; /* the output is far larger than the cache */
+    for (item i = first_item(task, c); i.chunk < chunks; i = next_item(task, c, i))
+        if (!gather_chunk(task, m, c.hands, peer_of(task, i), (int32_t)i.chunk, keeps))
+            return false;
+    return true;
+}
+
+#endif

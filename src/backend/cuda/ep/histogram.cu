@@ -1,0 +1,37 @@
+/* The one kernel that runs without a group. It waits for no other rank. */
+#include "backend/cuda/device/ptx.cuh"
+#include "protocol/histogram.h"
+
+/* A thread for each choice. A block's tokens are its own, so it can clear their rows first. */
+DEVICE void count_tokens(const ty_census *census, int32_t *counts, int32_t first, int32_t tokens)
+{
+    int32_t me = (int32_t)threadIdx.x, threads = (int32_t)blockDim.x;
+    uint8_t *rows = census->in_rank + (int64_t)first * census->ranks;
+    for (int64_t i = me; i < (int64_t)tokens * census->ranks; i += threads)
+        rows[i] = 0;
+    __syncthreads();
+    for (int32_t i = me; i < tokens * census->top_k; i += threads) {
+        ty_vote vote = ty_census_vote(census, first + i / census->top_k, i % census->top_k);
+#pragma unroll
+        for (int v = 0; v < 3; v++)
+            if (vote.counters[v] >= 0)
+                atomicAdd(&counts[vote.counters[v]], 1);
+    }
+}
+
+/* Each block counts in shared memory, and then adds to the totals, which start as zeros. */
+KERNEL tokenyard_census(ARGUMENT ty_census argument)
+{
+    const ty_census *census = &argument;
+    int32_t *counts = (int32_t *)shared_memory(), counters = ty_census_counters(census);
+    int32_t each = (int32_t)ty_div_up((uint32_t)census->tokens, gridDim.x);
+    int32_t first = min((int32_t)blockIdx.x * each, census->tokens);
+    for (int32_t i = (int32_t)threadIdx.x; i < counters; i += (int32_t)blockDim.x)
+        counts[i] = 0;
+    await_previous_kernel();
+    count_tokens(census, counts, first, min(each, census->tokens - first));
+    __syncthreads();
+    for (int32_t i = (int32_t)threadIdx.x; i < counters; i += (int32_t)blockDim.x)
+        if (counts[i])
+            atomicAdd(&census->counts[i], counts[i]);
+}

@@ -1,0 +1,94 @@
+/* Publish: a home writes its tokens to its own outbox, casting them on the way if asked. */
+#ifndef TY_BACKEND_CUDA_EP_PUBLISH_CUH
+#define TY_BACKEND_CUDA_EP_PUBLISH_CUH
+
+#include "backend/cuda/ep/cast.cuh"
+#include "backend/cuda/ep/route.cuh"
+
+DEVICE uint32_t load_scale(const ty_dispatch_job *job, const uint8_t *scales, int64_t index)
+{
+    return job->scale_bytes == 4 ? ((const uint32_t *)scales)[index] : scales[index];
+}
+
+DEVICE void store_scale(const ty_dispatch_job *job, uint8_t *scales, int64_t index, uint32_t scale)
+{
+    if (job->scale_bytes == 4)
+        ((uint32_t *)scales)[index] = scale;
+    else
+        scales[index] = (uint8_t)scale;
+}
+
+DEVICE void publish_row(const ty_task *task, mover *m, int32_t token, int32_t place, span part)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    const uint8_t *from = job->rows + (uint64_t)token * ty_input_row_bytes(job);
+    outlets rows = {ty_row_at(map(task), own_lane(task), job->round.pitch, place), NULL};
+    if (ty_route(&task->site))
+        rows.far = task->site.dock +
+                   ty_dock_row(&map(task)->far, job->round.lane, job->round.pitch, place);
+    if (job->cast) {
+        cast_row(task, m, from, rows, part);
+        return;
+    }
+    uint8_t *to = thread() == 0 ? rows.near : thread() == 1 ? rows.far : NULL;
+    reading r = start_copy(m, thread() == 0 ? from : NULL, to, part);
+    for (int32_t i = thread(); part.begin == 0 && i < job->num_scales; i += WARP) {
+        int64_t index = token * job->scales.row_stride + i * job->scales.column_stride;
+        uint32_t scale = load_scale(job, job->scales.at, index);
+        store_scale(job, rows.near + job->scales_offset, i, scale);
+        if (rows.far)
+            store_scale(job, rows.far + job->scales_offset, i, scale);
+    }
+    finish_copy(m, &r, to, 0);
+}
+
+DEVICE void publish_tokens(const ty_task *task, mover *m, share mine, int32_t first, int32_t end,
+                           int32_t shift)
+{
+    for (int32_t token = first + mine.first; token < end; token += mine.stride)
+        publish_row(task, m, token, token - shift, mine.part);
+    land_stores(m);
+}
+
+/* Asks L2 for the start of a warp's share of a batch. */
+DEVICE void prefetch_tokens(const ty_task *task, share mine)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    uint32_t at = mine.part.begin + (uint32_t)thread() * TY_LINE;
+    if (mine.first < job->round.plan.tokens && at < mine.part.end)
+        prefetch_l2(job->rows + (uint64_t)mine.first * ty_input_row_bytes(job) + at);
+}
+
+DEVICE ty_ring dispatch_ring(const ty_task *task, int32_t tokens)
+{
+    return ty_ring_of(map(task), TY_KIND_DISPATCH, task->round.room, tokens);
+}
+
+/* Chunks [first, end) of this home's stream. False if the group failed. */
+DEVICE bool publish_chunks(const ty_task *task, mover *m, team senders, const ty_ring *ring,
+                           int32_t first, int32_t end)
+{
+    crew c = crew_of(senders, task->launch.depth);
+    m->passing_loads = true;
+    for (int32_t index = first + c.index; index < end; index += c.crews) {
+        ty_chunk chunk = ty_chunk_of(ring, block()->round, index);
+        if (!await_chunk(task, TY_WAIT_FREED, everyone(task, 0), &chunk))
+            return false;
+        if (c.hands.member == c.hands.size - 1) {
+            vacate_stage(m);
+            m->touched = true;
+            list_chunk(task, ring, &chunk, (int32_t *)m->stage);
+        }
+        share mine = share_of(c.hands, chunk.end - chunk.first, ty_input_row_bytes(&task->dispatch),
+                              CAST_STEP);
+        publish_tokens(task, m, mine, chunk.first, chunk.end, chunk.shift);
+        bool last = signal_chunk(task, TY_WAIT_READY, everyone(task, 0), &chunk, c.hands,
+                                 own_counter(task, &chunk));
+        if (last && ty_route(&task->site) &&
+            !give_order(task, ty_chunk_order(TY_ORDER_PUBLISHED, task->round.lane, -1, &chunk)))
+            return false;
+    }
+    return true;
+}
+
+#endif

@@ -1,0 +1,32 @@
+/* The CUDA back end of a build without CUDA. */
+#include "backend/backend.h"
+#include "os/error.h"
+
+static ty_status absent(void)
+{
+    return ty_fail(TY_UNAVAILABLE, -1,
+                   "this build of Tokenyard has no CUDA back end: install the CUDA toolkit "
+                   "(12.0 or later), put nvcc on PATH, and build again");
+}
+
+static ty_status query(int32_t index, ty_device_info *info)
+{
+    (void)index, (void)info;
+    return absent();
+}
+
+static ty_status take_census(int32_t index, const ty_census *census, void *stream)
+{
+    (void)index, (void)census, (void)stream;
+    return absent();
+}
+
+static ty_status open_device(const ty_group_options *options, const ty_hooks *hooks,
+                             ty_device **device)
+{
+    (void)options, (void)hooks, (void)device;
+    return absent();
+}
+
+const ty_backend ty_cuda_backend = {
+    .query = query, .take_census = take_census, .open = open_device};

@@ -1,0 +1,96 @@
+/* One rank's hold on its GPU, shared by the files of the CUDA back end. */
+#ifndef TY_BACKEND_CUDA_HOST_GPU_H
+#define TY_BACKEND_CUDA_HOST_GPU_H
+
+#include "backend/backend.h"
+#include "backend/cuda/host/driver.h"
+#include "backend/cuda/launch.h"
+#include "os/error.h"
+
+enum { TY_STEP_FAREWELL = TY_STEPS, TY_STEP_TURN_SCALES, TY_KERNEL_COUNT };
+
+/* The end of this rank's latest step, among eager calls or within one capture. */
+typedef struct ty_tail {
+    CUevent event;
+    CUstream stream;
+    cuuint64_t capture;
+    bool recorded;
+} ty_tail;
+
+typedef struct ty_gpu {
+    ty_device device;
+    const ty_driver *cu;
+    CUdevice handle;
+    CUcontext context; /* the primary one, which the CUDA runtime and PyTorch use too */
+    CUstream stream;   /* for setting up and tearing down */
+    CUmodule module, transfer_module;
+    CUfunction kernels[TY_KERNEL_COUNT], transfer_kernels[TY_STEP_COPY];
+    ty_tail eager, captured;
+    ty_launch launch; /* the fields that are the same for every kernel */
+    uint64_t scratch_bytes;
+    int32_t share;               /* of the SMs */
+    int32_t crowd;               /* the group's ranks if all of them share this GPU, else 1 */
+    int32_t warps, shared_bytes; /* of a block */
+    bool starts_early;           /* the kernels support programmatic dependent launch */
+    bool one_island;             /* they leave out the network */
+    bool take_turns;
+    const char *path; /* hooks */
+} ty_gpu;
+
+/* Lets a kernel start once the one before has admitted it. */
+#define TY_EARLY_START                                                                             \
+    {                                                                                              \
+        .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,                               \
+        .value.programmaticStreamSerializationAllowed = 1                                          \
+    }
+
+#define TY_CU(gpu, call, doing) ty_driver_check((gpu)->cu->call, doing)
+
+/* Every entry point runs between these two, so the caller's current context does not matter. */
+static inline CUcontext ty_gpu_enter(const ty_gpu *gpu)
+{
+    CUcontext theirs = NULL;
+    gpu->cu->cuCtxGetCurrent(&theirs);
+    if (theirs != gpu->context)
+        gpu->cu->cuCtxSetCurrent(gpu->context);
+    return theirs;
+}
+
+static inline ty_status ty_gpu_leave(const ty_gpu *gpu, CUcontext theirs, ty_status status)
+{
+    if (theirs != gpu->context)
+        gpu->cu->cuCtxSetCurrent(theirs);
+    return status;
+}
+
+/* backend.c: finds the driver and the GPU, and fills in its `info`. Needs no context. */
+ty_status ty_gpu_describe(ty_gpu *gpu, int32_t index);
+
+/* census.c */
+ty_status ty_gpu_take_census(int32_t index, const ty_census *census, void *stream);
+
+/* memory.c: these are the back end's functions of the same names. */
+ty_status ty_gpu_create(ty_device *device, int32_t memory, uint64_t bytes, uint64_t reach,
+                        ty_mapping *mapping, int *fd);
+ty_status ty_gpu_map(ty_device *device, int32_t memory, uint64_t bytes, int fd,
+                     ty_mapping *mapping);
+ty_status ty_gpu_map_named(ty_device *device, uint64_t bytes, const ty_memory_name *name,
+                           ty_mapping *mapping);
+void ty_gpu_unmap(ty_device *device, ty_mapping *mapping);
+ty_status ty_gpu_allocate(ty_device *device, uint64_t bytes, void **memory);
+ty_status ty_gpu_restart(ty_device *device);
+void ty_gpu_release(ty_device *device, void *memory);
+ty_status ty_gpu_copy(ty_device *device, void *to, const void *from, uint64_t bytes);
+
+/* image.c: in the GPU's context. */
+ty_status ty_gpu_hold_modules(ty_gpu *gpu);
+ty_status ty_gpu_hold_census_module(ty_gpu *gpu); /* instead */
+void ty_gpu_drop_modules(ty_gpu *gpu);
+
+/* launch.c and transfer.c: in the GPU's context. */
+ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map);
+ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream);
+ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_transfer_job *job,
+                                 CUstream stream);
+
+#endif

@@ -1,0 +1,262 @@
+/* Shapes each kernel's grid for its job. No choice here changes a result. */
+#include <string.h>
+
+#include "backend/cuda/host/gpu.h"
+
+#define LEAST_WARPS 3 /* one for each role in a stream */
+
+/* Found by search on an H100; docs/performance.md has the workload. */
+static const struct {
+    int32_t block_bytes;   /* work that is worth one more block */
+    int32_t recount_steps; /* a planner counts this many for itself sooner than wait for others */
+    int32_t planner_steps; /* of those, what is worth one more planner */
+    int32_t senders[TY_KINDS];  /* of TY_MAX_WARPS, in a stream */
+    int32_t forwarders;         /* at a relay, in a combine; by estimate, not search */
+    int32_t summing_senders;    /* if they also add rows up */
+    int32_t chunk_kb[TY_KINDS]; /* enough for a chunk's signals to cost little beside its rows */
+    int32_t rings_kb[TY_KINDS]; /* of all the rings on a GPU, for rows to be read from its L2 */
+    int32_t dropping_blocks;    /* with fewer, the SMs are slower than the memory that it spares */
+} tuning = {
+    .block_bytes = 8192,
+    .recount_steps = 64,
+    .planner_steps = 4,
+    .senders = {7, 8},
+    .forwarders = 5,
+    .summing_senders = 12,
+    .chunk_kb = {232, 1792},
+    .rings_kb = {14848, 71680},
+    .dropping_blocks = 8,
+};
+
+static uint32_t take(uint32_t *end, int32_t count, size_t size)
+{
+    uint32_t start = *end;
+    *end += (uint32_t)count * (uint32_t)size;
+    return start;
+}
+
+/* A relay may have to take over all of them, and graphs cannot follow a change in these tables. */
+static int32_t most_links(const ty_window_map *map)
+{
+    return map->far.route == TY_ROUTE_RELAYED ? map->ranks : 0;
+}
+
+static void lay_out_tables(ty_launch *launch, const ty_window_map *map)
+{
+    uint32_t end = sizeof(ty_block);
+    launch->at.lanes = take(&end, map->ranks, sizeof(void *));
+    launch->at.places = take(&end, map->ranks, sizeof(void *));
+    launch->at.buffer_offsets = take(&end, map->ranks, sizeof(uint64_t));
+    launch->at.firsts = take(&end, map->ranks + 1, sizeof(int32_t));
+    launch->at.arrivals = take(&end, map->ranks, sizeof(int32_t));
+    launch->at.batches = take(&end, map->ranks, sizeof(int32_t));
+    launch->at.flags = take(&end, map->ranks, sizeof(uint32_t));
+    launch->at.counts = take(&end, map->local_experts, sizeof(int32_t));
+    launch->at.offsets = take(&end, map->local_experts + 1, sizeof(int32_t));
+    launch->at.bases = take(&end, map->ranks * map->local_experts, sizeof(int32_t));
+    launch->at.clients = take(&end, most_links(map), sizeof(int32_t));
+    launch->at.stages = (uint32_t)ty_align(end, TY_LINE);
+}
+
+/* The stages also hold a planner's two sets of counters, and each one a sender's, one per rank. */
+static ty_status lay_out_stages(ty_gpu *gpu, const ty_window_map *map)
+{
+    int32_t left = gpu->shared_bytes - (int32_t)gpu->launch.at.stages;
+    int32_t least = (int32_t)ty_align((uint64_t)map->ranks * sizeof(int32_t), TY_LINE);
+    int32_t counters = 2 * ty_bins(map) * (int32_t)sizeof(uint32_t) + TY_MAX_WARPS * TY_LINE;
+    if (left < TY_MAX(counters, LEAST_WARPS * least))
+        return ty_fail(TY_INVALID, -1,
+                       "%d ranks with up to %d experts each need %d bytes of shared memory, and "
+                       "this GPU has %d: use fewer experts, or place them more evenly",
+                       map->ranks, map->local_experts,
+                       (int32_t)gpu->launch.at.stages + TY_MAX(counters, LEAST_WARPS * least),
+                       gpu->shared_bytes);
+    gpu->warps = TY_MIN(gpu->warps, left / least);
+    gpu->launch.stage_bytes = (uint32_t)(left / gpu->warps / TY_LINE * TY_LINE);
+    return TY_OK;
+}
+
+ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map)
+{
+    lay_out_tables(&gpu->launch, map);
+    TY_TRY(lay_out_stages(gpu, map));
+
+    uint64_t end = 0, word = sizeof(uint32_t);
+    ty_carve(&end, sizeof(ty_scratch));
+    uint64_t totals = ty_carve(&end, TY_MAX_PLANNERS * (uint64_t)ty_bins(map) * word);
+    uint64_t own = ty_carve(&end, TY_RING_SLOTS * word);
+    uint64_t peers = ty_carve(&end, TY_RING_SLOTS * (uint64_t)map->ranks * word);
+    uint64_t links = ty_carve(&end, TY_RING_SLOTS * (uint64_t)most_links(map) * word);
+    uint64_t claims = ty_carve(&end, map->far.route ? map->counts : 0);
+    void *memory = NULL;
+    TY_TRY(ty_gpu_allocate(&gpu->device, end, &memory));
+    gpu->scratch_bytes = end;
+    gpu->launch.scratch = memory;
+    gpu->launch.totals = (uint32_t *)memory + totals / word;
+    gpu->launch.own_done = (uint32_t *)memory + own / word;
+    gpu->launch.peer_done = (uint32_t *)memory + peers / word;
+    gpu->launch.link_done = (uint32_t *)memory + links / word;
+    gpu->launch.claims = (uint64_t *)memory + claims / sizeof(uint64_t);
+    return TY_OK;
+}
+
+static int32_t clamp(int64_t value, int32_t low, int32_t high)
+{
+    return (int32_t)TY_MAX(low, TY_MIN(value, high));
+}
+
+/* Narrows the pace from tokens to bytes. Ranks must come to the same pace, so it may depend only on
+ * the round's terms, and on whether the whole group shares one GPU. */
+static void set_pace(const ty_gpu *gpu, ty_round *round, int kind)
+{
+    ty_pace *pace = &round->site.map.pace;
+    int64_t token_bytes = round->pitch;
+    if (kind == TY_KIND_COMBINE) /* without tails, which would cost a chunk its round size */
+        token_bytes = (int64_t)ty_align(round->row_bytes, TY_LINE) * round->plan.top_k;
+    int64_t ring_bytes = tuning.rings_kb[kind] * 1024LL / TY_MAX(2, gpu->crowd);
+    int32_t *ring = &pace->ring_tokens[kind], *chunk = &pace->chunk_tokens[kind];
+    *ring = TY_MIN(*ring, clamp(ring_bytes / token_bytes, 32, TY_MAX_TOKENS));
+    int32_t eighth = TY_MAX(16, TY_MIN(*ring, round->room) / 8);
+    *chunk = TY_MIN(*chunk, clamp(tuning.chunk_kb[kind] * 1024LL / token_bytes, 1, eighth));
+}
+
+/* Half of a ring's slots are being written while the other half are being read. */
+static void shape_stream(const ty_gpu *gpu, ty_task *task, int kind, int32_t blocks)
+{
+    const ty_round *round = &task->round;
+    bool sums = kind == TY_KIND_COMBINE && task->combine.presums;
+    int32_t slots = ty_ring_of(&round->site.map, kind, round->room, round->room + 1).slots;
+    int32_t senders = sums ? tuning.summing_senders : tuning.senders[kind];
+    if (kind == TY_KIND_COMBINE && ty_route(&round->site) == TY_ROUTE_RELAYED)
+        task->launch.forwarders = TY_MAX(1, gpu->warps * tuning.forwarders / TY_MAX_WARPS);
+    int32_t others = gpu->warps - task->launch.forwarders;
+    task->launch.senders = TY_MAX(1, others * senders / TY_MAX_WARPS);
+    task->launch.drops = blocks >= tuning.dropping_blocks;
+    task->launch.depth = clamp(slots / 2, 1, TY_MAX(4, blocks / 4));
+}
+
+/* A row's threads must be one for each top-k slot, and at least four. */
+static int32_t bunch_shift(const ty_task *task)
+{
+    int32_t shift = 0;
+    while (TY_MAX(4, task->round.plan.top_k) <= 16 >> shift &&
+           task->round.row_bytes <= task->launch.stage_bytes / 2 >> shift)
+        shift++;
+    return shift;
+}
+
+static int32_t blocks_worth(int64_t rows, uint64_t row_bytes, int32_t budget)
+{
+    return clamp((rows * (int64_t)row_bytes + tuning.block_bytes - 1) / tuning.block_bytes, 1,
+                 budget);
+}
+
+/* route.cuh says what planners, their warps and steps are. */
+static void shape_planners(const ty_gpu *gpu, ty_task *task, int32_t budget)
+{
+    ty_launch *launch = &task->launch;
+    uint32_t step_tokens = 32 / (uint32_t)task->round.plan.top_k;
+    uint32_t steps = ty_div_up((uint32_t)task->round.plan.tokens, step_tokens);
+    int32_t histograms = (int32_t)launch->stage_bytes * gpu->warps /
+                         (ty_bins(&task->site.map) * (int32_t)sizeof(uint32_t));
+
+    launch->recounts = (int32_t)steps <= tuning.recount_steps || budget == 1;
+    int32_t wanted = launch->recounts ? TY_MIN(budget / 12, (int32_t)steps / tuning.planner_steps)
+                                      : (int32_t)steps / gpu->warps;
+    launch->planners = clamp(wanted, 1, TY_MIN(budget, TY_MAX_PLANNERS));
+    launch->plan_warps =
+        clamp(ty_div_up(steps, (uint32_t)launch->planners), 1, TY_MIN(histograms - 1, gpu->warps));
+    uint32_t warps = (uint32_t)(launch->planners * launch->plan_warps);
+    launch->plan_tokens = (int32_t)(step_tokens * ty_div_up(steps, warps));
+}
+
+static int32_t shape_dispatch_send(const ty_gpu *gpu, ty_task *task, int32_t budget)
+{
+    const ty_round *round = &task->round;
+    ty_launch *launch = &task->launch;
+    shape_planners(gpu, task, budget);
+    if (ty_dispatch_streams(round))
+        return launch->planners;
+    /* Planners leave publishing to the others, unless that would idle much of the budget. */
+    launch->first_publisher = budget >= 8 * launch->planners ? launch->planners : 0;
+    int32_t publishers =
+        blocks_worth(round->plan.tokens, ty_input_row_bytes(&task->dispatch), budget);
+    return clamp(launch->first_publisher + publishers, launch->planners, budget);
+}
+
+/* A warp's stage has to hold a tile. With an expert stride, not all of a tile's rows are filled. */
+static bool tiles_scales(const ty_task *task)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    return ty_dispatch_streams(&job->round) && !job->round.discards &&
+           !job->round.plan.expert_stride && job->out.scales.row_stride == 1 &&
+           job->scale_bytes == 4 && job->num_scales > 1 &&
+           (uint32_t)(job->num_scales | 1) <= task->launch.stage_bytes / (32 * sizeof(float));
+}
+
+/* Returns the blocks. A rank knows only its own batch, so halves that may have to serve larger ones
+ * of its peers take the whole budget. */
+static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task)
+{
+    ty_round *round = &task->round;
+    int kind = (int)round->terms[TY_TERM_KIND];
+    int32_t budget = round->sms ? round->sms : gpu->share;
+    if (round->refusal.code != TY_FAULT_NONE)
+        return 1;
+    if (!ty_route(&round->site)) /* couriers work a ring out from the header alone */
+        set_pace(gpu, round, kind);
+    shape_stream(gpu, task, kind, budget);
+    task->launch.bunch_shift = bunch_shift(task);
+
+    switch (step) {
+    case TY_STEP_DISPATCH_SEND: return shape_dispatch_send(gpu, task, budget);
+    case TY_STEP_DISPATCH_TALLY:
+        return ty_dispatch_streams(round) && ty_publishes_early(&round->site) ? budget : 1;
+    case TY_STEP_DISPATCH_RECEIVE: task->launch.tiles = tiles_scales(task); return budget;
+    case TY_STEP_COMBINE_SEND: return ty_pushes(&task->combine) ? budget : 1;
+    case TY_STEP_COMBINE_RECEIVE:
+        if ((round->lent && ty_pushes(&task->combine)) || task->launch.forwarders)
+            return budget;
+        return blocks_worth((int64_t)round->plan.tokens * round->plan.top_k, round->row_bytes,
+                            budget);
+    default: return budget;
+    }
+}
+
+static size_t job_bytes(int step)
+{
+    switch (step) {
+    case TY_STEP_COMBINE_SEND:
+    case TY_STEP_COMBINE_RECEIVE: return sizeof(ty_combine_job);
+    case TY_STEP_ACQUIRE: return sizeof(ty_acquire_job);
+    case TY_STEP_FAREWELL: return sizeof(ty_site);
+    default: return sizeof(ty_dispatch_job);
+    }
+}
+
+ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
+{
+    ty_task task = {.launch = gpu->launch};
+    memcpy(&task.site, job, job_bytes(step));
+    bool is_call = step != TY_STEP_ACQUIRE && step != TY_STEP_FAREWELL;
+    int32_t blocks = is_call ? shape_call(gpu, step, &task) : 1;
+
+    CUlaunchAttribute early = TY_EARLY_START;
+    CUlaunchConfig config = {.gridDimX = (unsigned)blocks,
+                             .gridDimY = 1,
+                             .gridDimZ = 1,
+                             .blockDimX = is_call ? (unsigned)gpu->warps * 32 : 32,
+                             .blockDimY = 1,
+                             .blockDimZ = 1,
+                             .sharedMemBytes = is_call ? (unsigned)gpu->shared_bytes : 0,
+                             .hStream = stream,
+                             .attrs = &early,
+                             .numAttrs = gpu->starts_early};
+    void *arguments[] = {&task};
+    TY_TRY(TY_CU(gpu, cuLaunchKernelEx(&config, gpu->kernels[step], arguments, NULL),
+                 "launching a kernel"));
+    if (!task.launch.tiles)
+        return TY_OK;
+    return TY_CU(gpu, cuLaunchKernelEx(&config, gpu->kernels[TY_STEP_TURN_SCALES], arguments, NULL),
+                 "launching a kernel");
+}

@@ -1,0 +1,87 @@
+/* The argument of every kernel: a job, and how the host has shaped the grid for it. */
+#ifndef TY_BACKEND_CUDA_LAUNCH_H
+#define TY_BACKEND_CUDA_LAUNCH_H
+
+#include "protocol/job.h"
+
+#define TY_MAX_WARPS 16
+#define TY_MAX_PLANNERS 32
+
+/* What the blocks of a kernel tell each other. A rank's kernels run one after another, so one of
+ * these serves all lanes. Whoever completes a counter resets it. */
+typedef struct ty_scratch {
+    uint32_t blocks;    /* that have finished */
+    uint32_t first_bad; /* the complement of the lowest bad token * top_k + slot; else zero */
+    int64_t tiles;      /* of scales, that the last receive half has left to be turned over */
+    uint64_t planned[TY_MAX_PLANNERS]; /* a tag, released after that planner's totals */
+} ty_scratch;
+
+/* The start of a block's shared memory. Its tables follow, then a stage for each warp. */
+typedef struct ty_block {
+    uint64_t barriers[TY_MAX_WARPS];
+    ty_fault fault;
+    uint64_t round;
+    uint64_t call, started; /* for the ledger: the state's `calls`, and block 0's first moment */
+    int64_t arrivals, rows; /* in a dispatch: the tokens that come, and the rows that they need */
+    uint32_t plan_name;
+    int32_t most_tokens;
+    int32_t streamers; /* ranks whose header says that they stream */
+    int32_t clients;   /* far ranks that this one forwards results to */
+    uint32_t link_rows;
+} ty_block;
+
+typedef struct ty_launch {
+    ty_scratch *scratch;
+    uint32_t *totals;    /* [TY_MAX_PLANNERS][bins]: what each planner counted */
+    uint32_t *own_done;  /* [TY_RING_SLOTS]: warps that have finished a chunk of this home */
+    uint32_t *peer_done; /* [TY_RING_SLOTS][ranks]: the same for each peer's chunks */
+    uint32_t *link_done; /* [TY_RING_SLOTS][links]: and for those that it forwards */
+    uint64_t *claims;    /* one for each word of a lane's signals: see inbox.cuh */
+    struct {             /* offsets in shared memory; block.cuh says what each holds */
+        uint32_t lanes, places, buffer_offsets, firsts, arrivals, batches, flags, counts, offsets,
+            bases, clients, stages;
+    } at;
+    uint32_t stage_bytes;
+    bool bulk;               /* use the bulk copy engine */
+    bool tiles;              /* see scales.cuh */
+    bool drops;              /* a stream's home drops results from L2 once it has summed them */
+    int32_t planners;        /* the first blocks of a dispatch's send half resolve the routing */
+    int32_t plan_warps;      /* with this many warps each, as their counters fit */
+    int32_t plan_tokens;     /* and this many tokens for each of those */
+    int32_t first_publisher; /* the blocks from this one on publish a batch */
+    bool recounts;       /* a planner counts the tokens before its own, and so waits for no other */
+    int32_t bunch_shift; /* log2 of the rows that a warp can gather at once */
+    int32_t senders, forwarders; /* of each block's warps in a stream; the others receive */
+    int32_t depth;               /* chunks that each of the three works on at once */
+} ty_launch;
+
+typedef struct ty_task {
+    ty_launch launch;
+    union { /* every job starts with a site, and those of calls with a round */
+        ty_site site;
+        ty_round round;
+        ty_dispatch_job dispatch;
+        ty_combine_job combine;
+        ty_acquire_job acquire;
+    };
+} ty_task;
+
+/* Whether a tally starts on a stream's first lap. A chunk of a round that then fails is harmless in
+ * a window, but a courier would wait for the rest. */
+TY_INLINE bool ty_publishes_early(const ty_site *site)
+{
+    return !ty_route(site);
+}
+
+/* In the order of ty_step, and then the back end's own. */
+#define TY_KERNELS(X)                                                                              \
+    X(tokenyard_dispatch_send, ty_task)                                                            \
+    X(tokenyard_dispatch_tally, ty_task)                                                           \
+    X(tokenyard_dispatch_receive, ty_task)                                                         \
+    X(tokenyard_combine_send, ty_task)                                                             \
+    X(tokenyard_combine_receive, ty_task)                                                          \
+    X(tokenyard_acquire, ty_task)                                                                  \
+    X(tokenyard_farewell, ty_task)                                                                 \
+    X(tokenyard_turn_scales, ty_task)
+
+#endif

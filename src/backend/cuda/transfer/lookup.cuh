@@ -1,0 +1,180 @@
+/* Neighbours' rows are read where they lie. For each far owner a few warps go through all indices,
+ * and take turns at asking for as many of its rows as an answer holds. */
+#ifndef TY_BACKEND_CUDA_TRANSFER_LOOKUP_CUH
+#define TY_BACKEND_CUDA_TRANSFER_LOOKUP_CUH
+
+#include "backend/cuda/transfer/pipes.cuh"
+
+/* The first `rows` threads each name a row, which is skipped without a `to`, and is zeros without a
+ * `from`. The warp takes their words as one run, so short rows keep as many loads in flight as long
+ * ones. */
+template <typename word>
+DEVICE void gather_words(const uint8_t *from, uint8_t *to, int32_t rows, int32_t words,
+                         int64_t stride)
+{
+    enum { DEPTH = 8 };
+    int32_t total = rows * words;
+    for (int32_t base = 0; base < total; base += DEPTH * WARP) {
+        word held[DEPTH] = {};
+#pragma unroll
+        for (int32_t i = 0; i < DEPTH; i++) {
+            int32_t at = base + i * WARP + thread(), row = ty_div_small(min(at, total - 1), words);
+            const word *source = (const word *)pointer_of(row, from);
+            if (source && at < total)
+                held[i] = __ldcg(source + (at - row * words));
+        }
+#pragma unroll
+        for (int32_t i = 0; i < DEPTH; i++) {
+            int32_t at = base + i * WARP + thread(), row = ty_div_small(min(at, total - 1), words);
+            word *target = (word *)pointer_of(row, to);
+            if (target && at < total)
+                target[(at - row * words) * stride] = held[i];
+        }
+    }
+}
+
+/* As above, for the rows of the threads that `want` one. */
+DEVICE void deliver_rows(const ty_lookup_job *job, const uint8_t *from, uint32_t position,
+                         bool wants, int32_t rows)
+{
+    uint8_t *to = wants ? job->rows + (uint64_t)position * job->row_bytes : NULL;
+    uint32_t bits = __reduce_or_sync(ALL, (uint32_t)((uintptr_t)from | (uintptr_t)to));
+    int32_t bytes = (int32_t)job->row_bytes;
+    if ((bits | job->row_bytes) % 16 == 0)
+        gather_words<uint4>(from, to, rows, bytes / 16, 1);
+    else if ((bits | job->row_bytes) % 4 == 0)
+        gather_words<uint32_t>(from, to, rows, bytes / 4, 1);
+    else
+        gather_words<uint8_t>(from, to, rows, bytes, 1);
+    if (job->num_scales)
+        gather_words<uint32_t>(from ? from + bytes : NULL,
+                               wants ? (uint8_t *)ty_scales_at(job, position) : NULL, rows,
+                               (int32_t)job->num_scales, job->scales.column_stride);
+}
+
+DEVICE void read_near_rows(const ty_chore *c)
+{
+    const ty_lookup_job *job = &c->transfer.lookup;
+    rota r = rota_of(whole_grid());
+    for (uint64_t bunch; take_piece(&r, ty_div_up(job->count, c->grain), &bunch);) {
+        int32_t rows = (int32_t)ty_piece_bytes(job->count, c->grain, bunch);
+        uint32_t position = (uint32_t)bunch * c->grain + (uint32_t)min(thread(), rows - 1);
+        int64_t index = ty_index_at(job, position);
+        int32_t owner = ty_owner_of(job, all_ranks(c), index);
+        const uint8_t *storage = owner < 0 ? NULL : c->transfer.storages[owner];
+        bool is_far = !storage && owner >= 0 && ty_is_distant(links(c), own_rank(c), owner);
+        if (!storage && !is_far)
+            raise_to(&c->transfer.hub->first_bad, ~(uint64_t)position);
+        deliver_rows(job, storage ? storage + ty_row_offset(job, owner, index) : NULL, position,
+                     !is_far, rows);
+    }
+}
+
+/* ---- Far rows ------------------------------------------------------------------------------- */
+
+/* Those of the ask that this warp is filling. */
+DEVICE uint32_t *asked_positions(const ty_chore *c)
+{
+    return (uint32_t *)(stages(&c->task) + (uint32_t)warp() * c->task.launch.stage_bytes);
+}
+
+DEVICE bool ask_for_rows(const ty_chore *c, int32_t owner, uint64_t number, uint32_t rows)
+{
+    const ty_lookup_job *job = &c->transfer.lookup;
+    const ty_pipe *pipe = &links(c)[owner].out[TY_PIPE_ASKS];
+    ty_ask *ask = (ty_ask *)await_slot(c, owner, pipe, number);
+    if (!ask)
+        return false;
+    for (uint32_t row = (uint32_t)thread(); row < rows; row += WARP)
+        ask->offsets[row] = ty_row_offset(job, owner, ty_index_at(job, asked_positions(c)[row]));
+    label_chunk(c, pipe, number, thread() == 0 ? ty_fill_ask(ask, job, rows) : 0, 0);
+    return true;
+}
+
+DEVICE bool fetch_rows(const ty_chore *c, int32_t owner, uint64_t number, uint32_t rows)
+{
+    const ty_lookup_job *job = &c->transfer.lookup;
+    const ty_pipe *pipe = &links(c)[owner].in[TY_PIPE_ANSWERS];
+    __syncwarp();
+    if (!ask_for_rows(c, owner, number, rows) ||
+        !await_for_warp(c, label_signal(c, owner, pipe, number)))
+        return false;
+    bool served = __any_sync(ALL, thread() == 0 && label_of(pipe, number)->total);
+    if (!served && thread() == 0)
+        atomicMax(&c->transfer.hub->refuser, (uint32_t)owner + 1);
+    for (uint32_t first = 0; first < rows; first += WARP) {
+        uint32_t row = min(first + (uint32_t)thread(), rows - 1);
+        const uint8_t *from = chunk_in(pipe, number) + row * ty_answer_pitch(ty_stored_bytes(job));
+        deliver_rows(job, served ? from : NULL, asked_positions(c)[row], true,
+                     (int32_t)min(rows - first, (uint32_t)WARP));
+    }
+    free_slot(c, pipe, number);
+    return true;
+}
+
+/* This warp makes the asks whose numbers leave `helper` over. */
+DEVICE bool fetch_from(const ty_chore *c, int32_t owner, uint32_t helper)
+{
+    const ty_lookup_job *job = &c->transfer.lookup;
+    uint32_t most = ty_answer_rows(ty_stored_bytes(job)), number = 0, rows = 0;
+    uint32_t turns = (uint32_t)c->helpers - 1;
+    for (uint32_t first = 0; first < job->count; first += WARP) {
+        uint32_t position = first + (uint32_t)thread();
+        uint32_t left = __ballot_sync(ALL, position < job->count &&
+                                               ty_owns(job, owner, ty_index_at(job, position)));
+        while (left) {
+            uint32_t row = rows + (uint32_t)__popc(left & bits_below(thread()));
+            bool fits = left >> thread() & 1 && row < most, is_mine = (number & turns) == helper;
+            if (fits && is_mine)
+                asked_positions(c)[row] = position;
+            rows = min(rows + (uint32_t)__popc(left), most);
+            left &= ~__ballot_sync(ALL, fits);
+            if (rows < most)
+                break;
+            if (is_mine && !fetch_rows(c, owner, number, rows))
+                return false;
+            number++;
+            rows = 0;
+        }
+    }
+    if (helper == 0 && thread() == 0)
+        links(c)[owner].asks = number + (rows != 0);
+    return !rows || (number & turns) != helper || fetch_rows(c, owner, number, rows);
+}
+
+/* A courier sends asks in their order, so an owner's helpers have to be at work together. */
+DEVICE bool fetch_far_rows(const ty_chore *c)
+{
+    team grid = whole_grid();
+    int32_t crews = grid.size / c->helpers, crew_index = grid.member / c->helpers;
+    for (int32_t turn = crew_index; crew_index < crews && turn < all_ranks(c); turn += crews) {
+        int32_t owner = (own_rank(c) + turn) % all_ranks(c);
+        if (ty_is_distant(links(c), own_rank(c), owner) &&
+            !fetch_from(c, owner, (uint32_t)(grid.member % c->helpers)))
+            return false;
+    }
+    return true;
+}
+
+/* By one warp of the last block. */
+DEVICE void end_lookup(const ty_chore *c)
+{
+    ty_hub *hub = c->transfer.hub;
+    for (int32_t peer = thread(); ty_route(&c->task.site) && peer < all_ranks(c); peer += WARP) {
+        uint64_t asks = load_relaxed_system(&links(c)[peer].asks);
+        links(c)[peer].out[TY_PIPE_ASKS].next += asks;
+        links(c)[peer].in[TY_PIPE_ANSWERS].next += asks;
+    }
+    if (thread() != 0)
+        return;
+    uint64_t first_bad = load_relaxed_system(&hub->first_bad);
+    uint32_t refuser = load_relaxed_system(&hub->refuser);
+    hub->first_bad = hub->refuser = 0;
+    if (first_bad)
+        log_fault(&c->task.site,
+                  ty_index_fault(&c->transfer.lookup, &c->task.site, (uint32_t)~first_bad));
+    else if (refuser)
+        log_fault(&c->task.site, ty_fault_of(TY_FAULT_NO_STORAGE, (int32_t)refuser - 1, 0, 0, 0));
+}
+
+#endif

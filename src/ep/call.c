@@ -1,0 +1,228 @@
+#include "ep/call.h"
+
+#include <string.h>
+
+#include "group/arguments.h"
+#include "group/faults.h"
+#include "os/clock.h"
+
+ty_status ty_call_find_lane(const ty_group *group, int32_t *lane)
+{
+    for (*lane = 0; *lane < group->options.lanes; ++*lane)
+        if (!group->calls[*lane].pending)
+            return TY_OK;
+    return ty_fail(TY_BUSY, -1,
+                   "every lane is busy: finish a call with its receive half, or create the "
+                   "group with more than %d lanes",
+                   group->options.lanes);
+}
+
+static ty_status find_lane(const ty_plan *plan, bool resolves, int32_t *lane)
+{
+    const ty_group *group = plan->group;
+    for (const ty_call *call = group->calls; call < group->calls + group->options.lanes; call++)
+        if (call->pending && call->plan == plan && (resolves || call->resolves))
+            return ty_fail(TY_BUSY, -1, "the plan is busy: a %s with it awaits its receive half",
+                           call->kind == TY_KIND_DISPATCH ? "dispatch" : "combine");
+    return ty_call_find_lane(group, lane);
+}
+
+ty_status ty_call_begin(ty_plan *plan, int kind, bool resolves, ty_call **call)
+{
+    TY_TRY(ty_check_given("plan", plan));
+    ty_group *group = plan->group;
+    int32_t lane = 0;
+    TY_TRY(ty_health_check(group));
+    TY_TRY(find_lane(plan, resolves, &lane));
+
+    ty_call *begun = *call = &group->calls[lane];
+    begun->group = group;
+    begun->kind = kind;
+    begun->resolves = resolves;
+    begun->plan = plan;
+    begun->buffer = NULL;
+    begun->waiting_sms = 0;
+    begun->error.status = TY_OK;
+    memset(&begun->job, 0, sizeof begun->job);
+
+    /* The input may be refused at any point, so nothing starts as a zero to divide by. */
+    ty_round *round = &begun->job.round;
+    round->site = group->site;
+    round->lane = lane;
+    round->reuses = !resolves;
+    round->terms[TY_TERM_KIND] = (uint32_t)kind;
+    round->pitch = TY_LINE;
+    round->room = 1;
+    bool inherits = !resolves && plan->outline.shaped;
+    begun->outline = inherits ? plan->outline : (ty_outline){.rows = INT32_MAX};
+    round->plan =
+        inherits ? plan->view : (ty_plan_view){.top_k = 1, .num_experts = 1, .alignment = 1};
+    return TY_OK;
+}
+
+ty_status ty_call_read_row(ty_call *call, ty_call_input *input, int32_t last_dtype)
+{
+    const ty_group_options *options = &call->group->options;
+    input->hidden = input->hidden ? input->hidden : options->hidden;
+    input->dtype = input->dtype ? input->dtype : options->dtype;
+    TY_TRY(ty_check_range("input.hidden", input->hidden, 1, TY_MAX_HIDDEN));
+    TY_TRY(ty_check_range("input.dtype", input->dtype, TY_BF16, last_dtype));
+    ty_round *round = &call->job.round;
+    round->row_bytes = (uint32_t)input->hidden * ty_dtype_bytes(input->dtype);
+    round->terms[TY_TERM_HIDDEN] = (uint32_t)input->hidden;
+    round->terms[TY_TERM_DTYPE] = (uint32_t)input->dtype;
+    return TY_OK;
+}
+
+/* Refuses the input for a reason that the other ranks can be told, numbers and all. */
+static ty_status refuse_openly(ty_call *call, int32_t code, int64_t a, int64_t b)
+{
+    ty_round *round = &call->job.round;
+    round->refusal = ty_fault_of(code, round->site.rank, a, b, 0);
+    return ty_fail_fault(&round->site, &round->refusal);
+}
+
+/* A small batch is over before it could fill a link, and ends soonest on the whole share. */
+static int32_t default_budget(const ty_group *group, int32_t tokens)
+{
+    bool small = tokens <= group->site.map.pace.batch_tokens;
+    return small && !group->options.sms ? group->most_sms : group->info.sms;
+}
+
+ty_status ty_call_read_manner(ty_call *call, const ty_call_input *input)
+{
+    ty_round *round = &call->job.round;
+    if (input->flags & ~(uint32_t)(TY_LEND | TY_ABANDON))
+        return TY_REFUSE("input.flags is %#x, which has unknown bits", input->flags);
+    if (input->flags & TY_ABANDON)
+        return TY_REFUSE("the caller abandoned the call (TY_ABANDON)");
+    if (!call->resolves && call->plan->state == TY_PLAN_EMPTY)
+        return TY_REFUSE("the plan is empty: dispatch with a routing first");
+    if (!call->resolves && call->plan->state == TY_PLAN_FAILED)
+        return refuse_openly(call, TY_FAULT_FAILED_PLAN, 0, 0);
+    TY_TRY(ty_check_range("input.sms", input->sms, 0, INT32_MAX));
+    round->sms = input->sms ? TY_MIN(input->sms, call->group->most_sms)
+                            : default_budget(call->group, round->plan.tokens);
+    call->waiting_sms = input->sms ? round->sms : TY_MIN(round->sms, call->group->waiting_sms);
+    round->lent |= (input->flags & TY_LEND) != 0;
+    round->terms[TY_TERM_EXPERTS] = (uint32_t)round->plan.seats;
+    round->terms[TY_TERM_TOP_K] = (uint32_t)round->plan.top_k;
+    round->terms[TY_TERM_LAYOUT] = (uint32_t)round->plan.layout;
+    return TY_OK;
+}
+
+ty_status ty_call_fit(ty_call *call, uint64_t bytes, bool needs_room)
+{
+    ty_round *round = &call->job.round;
+    uint64_t pitch = ty_align(bytes, TY_LINE);
+    int32_t room = ty_call_room(&round->site.map, call->kind, pitch, round->plan.top_k);
+    if (room == 0)
+        return TY_REFUSE("one token of hidden %u takes %" PRIu64
+                         " bytes, which is more than a window holds; "
+                         "create the group with a larger hidden or max_tokens",
+                         round->terms[TY_TERM_HIDDEN],
+                         pitch * (uint64_t)(call->kind == TY_KIND_COMBINE ? round->plan.top_k : 1));
+    round->terms[TY_TERM_PITCH] = (uint32_t)pitch;
+    round->pitch = (uint32_t)pitch;
+    round->room = room;
+    if (needs_room && !round->lent && round->plan.tokens > room)
+        return refuse_openly(call, TY_FAULT_TOKENS, round->plan.tokens, room);
+    return TY_OK;
+}
+
+void ty_call_condemn(ty_call *call, ty_status status)
+{
+    if (call->job.round.quiet)
+        return;
+    call->job.round.quiet = true;
+    ty_error_keep(&call->error, status);
+    if (call->error.rank < 0)
+        call->error.rank = call->job.round.site.rank;
+}
+
+static ty_status run(ty_call *call, ty_step step, void *stream, bool more)
+{
+    return call->group->backend->run(call->group->device, step, &call->job, stream, more);
+}
+
+/* For `tokenyard status`, which can do with a line that it catches half written. */
+static void list_call(ty_call *call)
+{
+    ty_board *board = call->group->lookout.board;
+    call->listing = board->listed++;
+    board->calls[call->listing % TY_LISTED_CALLS] = (ty_listed_call){
+        .began_ns = ty_clock_now(), .kind = call->kind, .tokens = call->job.round.plan.tokens};
+}
+
+static void list_end(const ty_call *call)
+{
+    ty_board *board = call->group->lookout.board;
+    if (board->listed - call->listing <= TY_LISTED_CALLS)
+        board->calls[call->listing % TY_LISTED_CALLS].has_returned = true;
+}
+
+ty_status ty_call_send(ty_call *call, ty_status verdict, bool whole, void *stream)
+{
+    ty_round *round = &call->job.round;
+    if (verdict != TY_OK) {
+        ty_call_condemn(call, verdict);
+        if (round->refusal.code == TY_FAULT_NONE)
+            round->refusal = ty_fault_of(TY_FAULT_ARGUMENT, round->site.rank, 0, 0, 0);
+        /* Bad input must not spoil a plan that the call was only to follow. */
+        if (round->reuses)
+            round->plan.head = NULL;
+        round->reuses = false;
+    }
+    bool dispatches = call->kind == TY_KIND_DISPATCH;
+    list_call(call);
+    TY_TRY(run(call, dispatches ? TY_STEP_DISPATCH_SEND : TY_STEP_COMBINE_SEND, stream, whole));
+    round->sms = call->waiting_sms;
+    call->pending = true;
+    return TY_OK;
+}
+
+ty_status ty_call_check_pending(const ty_call *call)
+{
+    TY_TRY(ty_check_given("call", call));
+    TY_TRY(ty_health_check_open(call->group));
+    return call->pending ? TY_OK
+                         : TY_REFUSE("the call has already ended, or a recovery has dropped it");
+}
+
+static ty_status finish(ty_call *call, void *stream)
+{
+    bool dispatches = call->kind == TY_KIND_DISPATCH;
+    ty_status status =
+        run(call, dispatches ? TY_STEP_DISPATCH_RECEIVE : TY_STEP_COMBINE_RECEIVE, stream, false);
+    if (status != TY_OK) /* this rank is now half a round behind for ever */
+        return ty_health_fail(call->group, status);
+    TY_TRY(ty_health_after_step(call->group));
+    return call->job.round.quiet ? ty_error_raise(&call->error) : TY_OK;
+}
+
+/* Otherwise the device may yet find the output too small. */
+static bool knows_outcome(const ty_call *call)
+{
+    return call->group->backend->synchronous ||
+           (call->kind == TY_KIND_DISPATCH && call->job.dispatch.tallied);
+}
+
+ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream)
+{
+    if (verdict != TY_OK) {
+        ty_call_condemn(call, verdict);
+        call->job.round.discards = true;
+    }
+    ty_status status = finish(call, stream);
+    call->pending = false;
+    list_end(call);
+    if (call->resolves && call->plan) {
+        call->plan->state = status == TY_OK ? TY_PLAN_RESOLVED : TY_PLAN_FAILED;
+        call->plan->outline = call->outline;
+        call->plan->view = call->job.round.plan;
+    } else if (call->plan && status == TY_OK && knows_outcome(call)) {
+        /* A replay may have shown that the rows are fewer than was known. */
+        call->plan->outline.rows = TY_MIN(call->plan->outline.rows, call->outline.rows);
+    }
+    return status;
+}

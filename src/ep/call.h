@@ -1,0 +1,56 @@
+/* What dispatch and combine have in common. A call goes:
+ *
+ *     ty_call_begin, read the input into the job, ty_call_send,
+ *     then read the output into the job, ty_call_receive.
+ *
+ * Rule 9 is kept here: whatever reading finds wrong, both steps run. */
+#ifndef TY_EP_CALL_H
+#define TY_EP_CALL_H
+
+#include "group/group.h"
+
+/* The lowest that is free. Every rank makes the same calls, so all find the same, or none. */
+ty_status ty_call_find_lane(const ty_group *group, int32_t *lane);
+
+/* Finds the lowest free lane and starts a job there, with the plan's view unless the call
+ * `resolves` it anew. Nothing is taken until ty_call_send succeeds. */
+ty_status ty_call_begin(ty_plan *plan, int kind, bool resolves, ty_call **call);
+
+/* The fields that both kinds of input have. */
+typedef struct ty_call_input {
+    uint32_t flags;
+    int32_t hidden, dtype, sms;
+} ty_call_input;
+
+/* Fills in the defaults of `hidden` and `dtype`, which may be at most `last_dtype`. */
+ty_status ty_call_read_row(ty_call *call, ty_call_input *input, int32_t last_dtype);
+
+/* Reads the flags and the budget, and checks that there is a plan to follow. */
+ty_status ty_call_read_manner(ty_call *call, const ty_call_input *input);
+
+/* Fits rows of `bytes` into the window. If the call `needs_room`, all its tokens must fit at once
+ * unless they are lent. */
+ty_status ty_call_fit(ty_call *call, uint64_t bytes, bool needs_room);
+
+/* `verdict` is how reading the input went. The receive half of a `whole` call follows at once. */
+ty_status ty_call_send(ty_call *call, ty_status verdict, bool whole, void *stream);
+
+/* Fails unless the call is between its halves. */
+ty_status ty_call_check_pending(const ty_call *call);
+
+/* Makes the thread's last error the outcome of the call, unless it already has one. */
+void ty_call_condemn(ty_call *call, ty_status status);
+
+/* `verdict` is how reading the output went. Ends the call. */
+ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream);
+
+/* ---- plan.c ---- */
+
+/* Reads a fresh routing into the call's job. */
+ty_status ty_plan_read_routing(ty_call *call, const ty_routing *given);
+
+/* Points the view into the plan's second memory. */
+ty_status ty_plan_read_arrival_memory(const ty_group *group, const ty_dispatch_output *output,
+                                      ty_plan_view *view);
+
+#endif

@@ -1,0 +1,150 @@
+/* Combine: from the caller's structs to a ty_combine_job. */
+#include "compat/drop_in.h"
+#include "ep/call.h"
+#include "group/arguments.h"
+
+static ty_status read_sum(ty_combine_job *job, const ty_combine_input *input)
+{
+    TY_TRY(ty_check_range("input.sum", input->sum, TY_SUM_EXACT, TY_SUM_PER_RANK));
+    bool by_expert = job->round.plan.layout == TY_LAYOUT_EXPERT;
+    job->presums = by_expert && input->sum == TY_SUM_PER_RANK;
+    job->one_per_rank = job->presums || !by_expert;
+    job->round.terms[TY_TERM_SUM] = job->one_per_rank ? TY_SUM_PER_RANK : TY_SUM_EXACT;
+    if (input->row_weights && !job->presums)
+        return TY_REFUSE("input.row_weights needs layout expert and sum per_rank; with sum exact, "
+                         "pass output.weights");
+    job->row_weights = input->row_weights;
+    return ty_check_aligned("input.row_weights", input->row_weights, sizeof(float));
+}
+
+/* Other ranks will read these rows, and cannot tell where the buffer ends. */
+static ty_status read_buffer(ty_call *call, ty_buffer *buffer)
+{
+    ty_combine_job *job = &call->job.combine;
+    if (buffer->group != call->group)
+        return TY_REFUSE("input.buffer belongs to another group");
+    uintptr_t start = (uintptr_t)buffer->shared.pieces[job->round.site.rank].address;
+    uint64_t bytes = (uint64_t)call->outline.rows * job->round.row_bytes;
+    uint64_t offset = job->rows ? (uintptr_t)job->rows - start : 0;
+    if (bytes > 0 && (offset > buffer->bytes || bytes > buffer->bytes - offset))
+        return TY_REFUSE("input.rows must lie inside input.buffer, but the plan's %" PRId64
+                         " rows take %" PRIu64 " bytes from offset %" PRId64
+                         ", and the buffer has %" PRIu64,
+                         call->outline.rows, bytes, (int64_t)offset, buffer->bytes);
+    call->buffer = buffer;
+    if (!job->presums) {
+        job->buffer = buffer->shared.state;
+        job->buffer_offset = offset;
+        job->round.terms[TY_TERM_BUFFER] = buffer->number;
+    }
+    return TY_OK;
+}
+
+/* Turns the side values into tails. */
+static ty_status read_tails(ty_call *call, const ty_combine_input *input)
+{
+    ty_combine_job *job = &call->job.combine;
+    if (job->round.plan.layout != TY_LAYOUT_RANK || input->buffer)
+        return TY_REFUSE("side values can be added up only in layout rank, and not in place");
+    TY_TRY(ty_check_array("input.side", input->side, call->outline.rows, sizeof(float)));
+    job->tail_offset = (uint32_t)ty_align(job->round.row_bytes, TY_LINE);
+    job->tails = input->side;
+    job->side = NULL;
+    job->round.terms[TY_TERM_SUM] = TY_SUM_WITH_TAILS;
+    return ty_call_fit(call, job->tail_offset + TY_LINE, true);
+}
+
+/* The row comes first, so that the output can be zeroed whatever else is wrong. */
+static ty_status read_input(ty_call *call, const ty_combine_input *given)
+{
+    ty_combine_job *job = &call->job.combine;
+    ty_combine_input input;
+    TY_TRY(ty_read_struct("input", given, &input, sizeof input));
+    ty_call_input common = {input.flags & ~TY_ADD_SIDE, input.hidden, input.dtype, input.sms};
+    TY_TRY(ty_call_read_row(call, &common, TY_FP32));
+    job->hidden = common.hidden;
+    job->dtype = common.dtype;
+    TY_TRY(ty_call_read_manner(call, &common));
+    TY_TRY(read_sum(job, &input));
+
+    TY_TRY(
+        ty_check_array("input.rows", input.rows, call->outline.rows, ty_dtype_bytes(job->dtype)));
+    TY_TRY(ty_check_aligned("input.side", input.side, sizeof(float)));
+    if (input.side && call->outline.masked)
+        return TY_REFUSE("input.side is given, but a routing by mask takes no side payload");
+    job->rows = input.rows;
+    job->side = input.side;
+    if (input.flags & TY_ADD_SIDE)
+        return read_tails(call, &input);
+    if (input.buffer)
+        TY_TRY(read_buffer(call, input.buffer));
+    return ty_call_fit(call, job->round.row_bytes, ty_pushes(job));
+}
+
+static ty_status read_output(ty_call *call, const ty_combine_output *given)
+{
+    if (call->kind != TY_KIND_COMBINE)
+        return TY_REFUSE("ty_combine_receive was given a dispatch's call");
+    ty_combine_job *job = &call->job.combine;
+    if (!call->outline.shaped || job->round.row_bytes == 0)
+        return ty_error_raise(&call->error);
+
+    ty_combine_output output;
+    uint32_t element = ty_dtype_bytes(job->dtype);
+    TY_TRY(ty_read_struct("output", given, &output, sizeof output));
+    TY_TRY(ty_check_range("output.reserved", output.reserved, 0, 0));
+    TY_TRY(ty_check_array("output.rows", output.rows, job->round.plan.tokens, element));
+    TY_TRY(ty_check_aligned("output.side", output.side, sizeof(float)));
+    TY_TRY(ty_check_aligned("output.waits", output.waits, sizeof(int64_t)));
+    job->round.waits = output.waits;
+    TY_TRY(ty_check_aligned("output.lost", output.lost, sizeof(uint32_t)));
+    job->out.rows = output.rows;
+    job->out.lost = output.lost;
+    job->out.side = output.side;
+    if (job->round.refusal.code != TY_FAULT_NONE)
+        return TY_OK;
+
+    if (output.weights && job->one_per_rank)
+        return TY_REFUSE("output.weights needs layout expert and sum exact; otherwise rows are "
+                         "weighted on their expert's rank");
+    TY_TRY(ty_check_aligned("output.weights", output.weights, sizeof(float)));
+    TY_TRY(ty_check_aligned("output.bias[0]", output.bias[0], element));
+    TY_TRY(ty_check_aligned("output.bias[1]", output.bias[1], element));
+    job->out.weights = output.weights;
+    job->out.bias[0] = output.bias[0];
+    job->out.bias[1] = output.bias[1];
+    return TY_OK;
+}
+
+static ty_status send_half(ty_plan *plan, const ty_combine_input *input, bool whole, void *stream,
+                           ty_call **sent)
+{
+    ty_call *call;
+    TY_TRY(ty_call_begin(plan, TY_KIND_COMBINE, false, &call));
+    call->job.round.lent = whole;
+    TY_TRY(ty_call_send(call, read_input(call, input), whole, stream));
+    *sent = call;
+    return TY_OK;
+}
+
+ty_status ty_combine_send(ty_plan *plan, const ty_combine_input *input, void *stream,
+                          ty_call **call)
+{
+    TY_TRY(ty_check_given("call", call));
+    *call = NULL;
+    return send_half(plan, input, false, stream, call);
+}
+
+ty_status ty_combine_receive(ty_call *call, const ty_combine_output *output, void *stream)
+{
+    TY_TRY(ty_call_check_pending(call));
+    return ty_call_receive(call, read_output(call, output), stream);
+}
+
+ty_status ty_combine(ty_plan *plan, const ty_combine_input *input, const ty_combine_output *output,
+                     void *stream)
+{
+    ty_call *call;
+    TY_TRY(send_half(plan, input, true, stream, &call));
+    return ty_combine_receive(call, output, stream);
+}

@@ -1,0 +1,280 @@
+/* Dispatch: from the caller's structs to a ty_dispatch_job. */
+#include "ep/call.h"
+#include "group/arguments.h"
+#include "group/faults.h"
+#include "protocol/fp8.h"
+
+/* One direction through an array of scales. Doubles cannot overflow, and are exact for any array
+ * that exists. */
+typedef struct axis {
+    double length, stride;
+} axis;
+
+enum { AXES = 3 };
+
+/* Scales that are `written` must each have a place of their own: every stride has to clear all that
+ * the smaller ones span. */
+static ty_status check_axes(const char *name, const axis axes[AXES], bool written)
+{
+    for (int i = 0; i < AXES; i++) {
+        double inner = 0;
+        for (int other = 0; other < AXES; other++)
+            if (other != i && axes[other].stride <= axes[i].stride)
+                inner += (axes[other].length - 1) * axes[other].stride;
+        bool absurd = axes[i].stride < 0 || axes[i].length * axes[i].stride > 0x1p56;
+        if (absurd || (written && axes[i].length > 1 && inner >= axes[i].stride))
+            return TY_REFUSE(
+                "%s %s with row stride %.0f, column stride %.0f and expert stride %.0f", name,
+                absurd ? "is out of range" : "would overlap itself", axes[0].stride, axes[1].stride,
+                axes[2].stride);
+    }
+    return TY_OK;
+}
+
+static ty_scales scales_at(const ty_dispatch_job *job, const void *at, int64_t row_stride,
+                           int64_t column_stride)
+{
+    return (ty_scales){(uint8_t *)at, row_stride ? row_stride : job->num_scales,
+                       column_stride ? column_stride : 1, 0};
+}
+
+static ty_status read_cast(ty_dispatch_job *job, const ty_dispatch_input *input, int32_t dtype)
+{
+    TY_TRY(ty_check_range("input.scale_format", input->scale_format, TY_SCALES_FLOAT,
+                          TY_SCALES_UE8M0));
+    if (dtype != TY_BF16)
+        return TY_REFUSE("input.cast needs bf16 rows, but their dtype is %d", dtype);
+    if (input->scales || input->num_scales || job->scale_bytes != 4)
+        return TY_REFUSE("input.cast makes its own scales, so input.scales, input.num_scales and "
+                         "input.scale_bytes must be unset");
+    job->cast = input->cast;
+    job->scale_format = input->scale_format;
+    job->num_scales = ty_fp8_scale_words(job->hidden, job->cast, job->scale_format);
+    job->round.row_bytes = (uint32_t)job->hidden;
+    job->round.terms[TY_TERM_CAST] = (uint32_t)job->cast;
+    job->round.terms[TY_TERM_SCALE_FORMAT] = (uint32_t)job->scale_format;
+    return TY_OK;
+}
+
+static ty_status read_given_scales(ty_dispatch_job *job, const ty_dispatch_input *input)
+{
+    int32_t tokens = job->round.plan.tokens;
+    TY_TRY(ty_check_range("input.num_scales", input->num_scales, 0, TY_MAX_HIDDEN));
+    if (input->scale_format)
+        return TY_REFUSE("input.scale_format is %d, but there is no cast", input->scale_format);
+    if (input->num_scales == 0 && (input->scales || job->scale_bytes != 4))
+        return TY_REFUSE("input.scales or input.scale_bytes is set, but input.num_scales is 0");
+    job->num_scales = input->num_scales;
+    job->round.terms[TY_TERM_SCALE_FORMAT] = (uint32_t)job->scale_bytes;
+    if (job->num_scales == 0)
+        return TY_OK;
+    TY_TRY(ty_check_array("input.scales", input->scales, tokens, (uint32_t)job->scale_bytes));
+    job->scales =
+        scales_at(job, input->scales, input->scale_row_stride, input->scale_column_stride);
+    axis axes[AXES] = {{tokens, (double)job->scales.row_stride},
+                       {job->num_scales, (double)job->scales.column_stride},
+                       {1, 0}};
+    return check_axes("input.scales", axes, false);
+}
+
+static ty_status read_input(ty_call *call, const ty_dispatch_input *given)
+{
+    ty_dispatch_job *job = &call->job.dispatch;
+    ty_dispatch_input input;
+    TY_TRY(ty_read_struct("input", given, &input, sizeof input));
+    ty_call_input common = {input.flags, input.hidden, input.dtype, input.sms};
+    TY_TRY(ty_call_read_manner(call, &common));
+    TY_TRY(ty_call_read_row(call, &common, TY_BYTES));
+    TY_TRY(ty_check_range("input.reserved", input.reserved, 0, 0));
+    TY_TRY(ty_check_range("input.cast", input.cast, TY_CAST_NONE, TY_CAST_FP8_PER_TOKEN));
+    if (input.scale_bytes != 0 && input.scale_bytes != 1 && input.scale_bytes != 4)
+        return TY_REFUSE("input.scale_bytes is %d, but must be 1 or 4", input.scale_bytes);
+    job->hidden = common.hidden;
+    job->scale_bytes = input.scale_bytes ? input.scale_bytes : 4;
+    TY_TRY(input.cast ? read_cast(job, &input, common.dtype) : read_given_scales(job, &input));
+    job->round.terms[TY_TERM_SCALES] = (uint32_t)job->num_scales;
+
+    TY_TRY(ty_check_array("input.rows", input.rows, job->round.plan.tokens,
+                          ty_dtype_bytes(common.dtype)));
+    TY_TRY(ty_check_aligned("input.side", input.side, sizeof(float)));
+    if (input.side && call->outline.masked)
+        return TY_REFUSE("input.side is given, but a routing by mask takes no side payload");
+    job->rows = input.rows;
+    job->side = input.side;
+    job->scales_offset = (uint32_t)ty_align(job->round.row_bytes, 16);
+    uint64_t scale_bytes = (uint64_t)job->num_scales * (uint64_t)job->scale_bytes;
+    return ty_call_fit(call, job->scales_offset + scale_bytes, true);
+}
+
+/* The arrays that describe the rows, which is all that a failed call writes. */
+static ty_status read_labels(ty_dispatch_job *job, const ty_dispatch_output *output)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    TY_TRY(ty_check_range("output.reserved", output->reserved, 0, 0));
+    TY_TRY(ty_check_range("output.capacity", output->capacity, 0, INT32_MAX));
+    TY_TRY(ty_check_aligned("output.side", output->side, sizeof(float)));
+    TY_TRY(ty_check_aligned("output.ids", output->ids, plan->id_type == TY_IDS_INT64 ? 8 : 4));
+    TY_TRY(ty_check_aligned("output.origins", output->origins, sizeof(int32_t)));
+    TY_TRY(ty_check_aligned("output.counts", output->counts, sizeof(int32_t)));
+    TY_TRY(ty_check_aligned("output.offsets", output->offsets, sizeof(int32_t)));
+    TY_TRY(ty_check_aligned("output.source_counts", output->source_counts, sizeof(int32_t)));
+    TY_TRY(ty_check_aligned("output.waits", output->waits, sizeof(int64_t)));
+    if (output->offsets && plan->layout == TY_LAYOUT_RANK)
+        return TY_REFUSE("output.offsets is given, but layout rank does not group rows by expert");
+    job->out.capacity = output->capacity;
+    job->out.side = output->side;
+    job->out.ids = output->ids;
+    job->out.origins = output->origins;
+    job->out.counts = output->counts;
+    job->out.offsets = output->offsets;
+    job->out.source_counts = output->source_counts;
+    job->round.waits = output->waits;
+    return TY_OK;
+}
+
+static ty_status read_output_scales(ty_dispatch_job *job, const ty_dispatch_output *output)
+{
+    int64_t stride = job->round.plan.expert_stride, experts = job->round.plan.local_experts;
+    if (output->scale_expert_stride && !stride)
+        return TY_REFUSE("output.scale_expert_stride is %" PRId64
+                         ", but the routing has no expert_stride",
+                         output->scale_expert_stride);
+    TY_TRY(ty_check_array("output.scales", output->scales, output->capacity,
+                          (uint32_t)job->scale_bytes));
+    ty_scales scales =
+        scales_at(job, output->scales, output->scale_row_stride, output->scale_column_stride);
+    axis rows = {(double)(stride ? stride : output->capacity), (double)scales.row_stride};
+    double expert_stride = output->scale_expert_stride ? (double)output->scale_expert_stride
+                                                       : (double)stride * rows.stride;
+    axis axes[AXES] = {rows,
+                       {job->num_scales, (double)scales.column_stride},
+                       {stride ? (double)TY_MAX(experts, 1) : 1, expert_stride}};
+    TY_TRY(check_axes("output.scales", axes, output->capacity > 0));
+    scales.expert_stride = (int64_t)expert_stride;
+    job->out.scales = scales;
+    return TY_OK;
+}
+
+/* Completes a fresh plan with its second memory. */
+static ty_status read_arrival_memory(ty_call *call, const ty_dispatch_output *output)
+{
+    ty_round *round = &call->job.round;
+    TY_TRY(ty_plan_read_arrival_memory(call->group, output, &round->plan));
+    return TY_OK;
+}
+
+static ty_status read_output(ty_call *call, const ty_dispatch_output *given)
+{
+    if (call->kind != TY_KIND_DISPATCH)
+        return TY_REFUSE("ty_dispatch_receive was given a combine's call");
+    /* Without counts, a caller could make no output. */
+    if (!call->outline.shaped || (!given && call->error.status != TY_OK))
+        return ty_error_raise(&call->error);
+
+    ty_dispatch_job *job = &call->job.dispatch;
+    const ty_plan_view *plan = &job->round.plan;
+    ty_dispatch_output output;
+    TY_TRY(ty_read_struct("output", given, &output, sizeof output));
+    TY_TRY(read_labels(job, &output));
+    if (job->round.refusal.code != TY_FAULT_NONE)
+        return TY_OK;
+
+    int64_t strided_rows = (int64_t)plan->local_experts * plan->expert_stride;
+    if (output.capacity < strided_rows)
+        return TY_REFUSE("output.capacity is %" PRId64 ", but %d experts with expert_stride %d "
+                         "take %" PRId64 " rows",
+                         output.capacity, plan->local_experts, plan->expert_stride, strided_rows);
+    TY_TRY(ty_check_array("output.rows", output.rows, output.capacity,
+                          job->round.row_bytes / (uint32_t)job->hidden));
+    job->out.rows = output.rows;
+    call->outline.rows =
+        TY_MIN(call->outline.rows, plan->expert_stride ? strided_rows : output.capacity);
+    if (job->num_scales > 0)
+        TY_TRY(read_output_scales(job, &output));
+    return call->resolves ? read_arrival_memory(call, &output) : TY_OK;
+}
+
+static ty_status send_half(ty_plan *plan, const ty_routing *routing, const ty_dispatch_input *input,
+                           bool whole, void *stream, ty_call **sent)
+{
+    ty_call *call;
+    TY_TRY(ty_call_begin(plan, TY_KIND_DISPATCH, routing != NULL, &call));
+    call->job.round.lent = whole;
+    ty_status verdict = routing ? ty_plan_read_routing(call, routing) : TY_OK;
+    TY_TRY(ty_call_send(call, verdict == TY_OK ? read_input(call, input) : verdict, whole, stream));
+    *sent = call;
+    return TY_OK;
+}
+
+ty_status ty_dispatch_send(ty_plan *plan, const ty_routing *routing, const ty_dispatch_input *input,
+                           void *stream, ty_call **call)
+{
+    TY_TRY(ty_check_given("call", call));
+    *call = NULL;
+    return send_half(plan, routing, input, false, stream, call);
+}
+
+ty_status ty_dispatch_receive(ty_call *call, const ty_dispatch_output *output, void *stream)
+{
+    TY_TRY(ty_call_check_pending(call));
+    return ty_call_receive(call, read_output(call, output), stream);
+}
+
+ty_status ty_dispatch(ty_plan *plan, const ty_routing *routing, const ty_dispatch_input *input,
+                      const ty_dispatch_output *output, void *stream)
+{
+    ty_call *call;
+    TY_TRY(send_half(plan, routing, input, true, stream, &call));
+    return ty_dispatch_receive(call, output, stream);
+}
+
+/* Runs the call's one tally. If the round has failed, the call is condemned. */
+static ty_status run_tally(ty_call *call, const ty_tally *tally, void *stream)
+{
+    ty_group *group = call->group;
+    ty_dispatch_job *job = &call->job.dispatch;
+    job->ticket = ++group->tickets;
+    TY_TRY(group->backend->run(group->device, TY_STEP_DISPATCH_TALLY, job, stream, false));
+    job->tallied = true;
+    ty_status status = ty_health_wait(group, stream, &tally->ticket, job->ticket);
+    if (status != TY_OK)
+        return ty_health_fail(group, status);
+    TY_TRY(ty_health_check(group));
+    if (tally->fault.code != TY_FAULT_NONE)
+        ty_call_condemn(call, ty_fail_fault(&group->site, &tally->fault));
+    call->outline.rows = tally->rows;
+    return TY_OK;
+}
+
+static ty_status count(ty_call *call, ty_counts *counts, void *stream)
+{
+    const ty_round *round = &call->job.round;
+    const ty_tally *tally = &round->site.report->tallies[round->lane];
+    TY_TRY(ty_health_check(call->group));
+    if (!round->quiet && !call->job.dispatch.tallied) {
+        TY_TRY(ty_health_check_eager(call->group, stream, "wait for counts"));
+        TY_TRY(run_tally(call, tally, stream));
+    }
+    if (round->quiet)
+        return ty_error_raise(&call->error);
+    if (tally->rows > INT32_MAX)
+        return ty_fail(TY_OVERFLOW, round->site.rank,
+                       "rank %d needs %" PRId64 " rows, but an output holds at most %d",
+                       round->site.rank, tally->rows, INT32_MAX);
+    ty_counts answer = {.num_local_experts = round->plan.local_experts,
+                        .rows = tally->rows,
+                        .tokens = tally->tokens,
+                        .expert_counts = tally->counts};
+    return ty_write_struct("counts", counts, &answer, sizeof answer);
+}
+
+ty_status ty_dispatch_counts(ty_call *call, ty_counts *counts, void *stream)
+{
+    TY_TRY(ty_call_check_pending(call));
+    if (call->kind != TY_KIND_DISPATCH)
+        return TY_REFUSE("ty_dispatch_counts was given a combine's call");
+    ty_status status = count(call, counts, stream);
+    if (!call->job.round.quiet)
+        ty_error_keep(&call->error, status);
+    return status;
+}

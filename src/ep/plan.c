@@ -1,0 +1,203 @@
+/* Plans, and the routings that they are resolved from. */
+#include <stdlib.h>
+
+#include "ep/call.h"
+#include "group/arguments.h"
+
+ty_status ty_plan_create(ty_group *group, ty_plan **plan)
+{
+    TY_TRY(ty_check_given("plan", plan));
+    *plan = NULL;
+    TY_TRY(ty_health_check_open(group));
+    *plan = calloc(1, sizeof **plan);
+    if (!*plan)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a plan");
+    (*plan)->group = group;
+    group->holders++;
+    return TY_OK;
+}
+
+/* A pending call has its own copy of the view, and can finish without the plan. */
+void ty_plan_destroy(ty_plan *plan)
+{
+    if (!plan)
+        return;
+    for (int32_t lane = 0; lane < TY_MAX_LANES; lane++)
+        if (plan->group->calls[lane].plan == plan)
+            plan->group->calls[lane].plan = NULL;
+    ty_group_let_go(plan->group);
+    free(plan);
+}
+
+/* These two give 0 for a count that a call would refuse anyway. */
+uint64_t ty_routing_memory_size(const ty_group *group, int32_t num_tokens)
+{
+    ty_plan_view view;
+    if (!group || num_tokens < 0 || num_tokens > TY_MAX_TOKENS)
+        return 0;
+    return ty_plan_lay_out_routing(&group->site.map, num_tokens, 0, &view);
+}
+
+uint64_t ty_arrival_memory_size(const ty_group *group, int64_t capacity)
+{
+    ty_plan_view view;
+    if (!group || capacity < 0 || capacity > INT32_MAX)
+        return 0;
+    return ty_plan_lay_out_arrivals(&group->site.map, capacity, 0, &view);
+}
+
+/* The fields that give an output's arrays their shape. */
+static ty_status read_shape(const ty_group *group, const ty_routing *routing, ty_plan_view *view)
+{
+    const ty_group_options *options = &group->options;
+    int32_t top_k = routing->top_k ? routing->top_k : options->top_k;
+    int32_t experts = routing->num_experts ? routing->num_experts : options->num_experts;
+    int32_t fewest = group->seating || routing->placement ? options->num_experts : 1;
+    TY_TRY(ty_check_range("routing.top_k", top_k, 1, options->top_k));
+    TY_TRY(ty_check_range("routing.num_experts", experts, fewest, options->num_experts));
+    TY_TRY(ty_check_range("routing.id_type", routing->id_type, TY_IDS_INT32, TY_IDS_INT64));
+    TY_TRY(ty_check_range("routing.layout", routing->layout, TY_LAYOUT_EXPERT, TY_LAYOUT_RANK));
+    if (routing->placement && group->seating)
+        return TY_REFUSE("routing.placement is given, but this group's experts are fixed");
+    view->top_k = top_k;
+    view->num_experts = experts;
+    view->seats = routing->placement ? ty_seats_of(options) : experts;
+    view->local_experts = group->seating
+                              ? group->info.num_local_experts
+                              : ty_contiguous_count(view->seats, options->ranks, options->rank);
+    view->id_type = routing->id_type;
+    view->layout = routing->layout;
+    return TY_OK;
+}
+
+/* The fields that space the experts out. Rows are numbered in 32 bits. */
+static ty_status read_spacing(const ty_routing *routing, ty_plan_view *view)
+{
+    int32_t widest = INT32_MAX / TY_MAX(view->local_experts, 1);
+    TY_TRY(ty_check_range("routing.alignment", routing->alignment, 0, widest));
+    TY_TRY(ty_check_range("routing.expert_stride", routing->expert_stride, 0, widest));
+    if (view->layout == TY_LAYOUT_RANK && (routing->alignment > 1 || routing->expert_stride))
+        return TY_REFUSE("routing.alignment is %d and routing.expert_stride is %d, but layout rank "
+                         "takes neither",
+                         routing->alignment, routing->expert_stride);
+    view->alignment = TY_MAX(routing->alignment, 1);
+    view->expert_stride = routing->expert_stride;
+    return TY_OK;
+}
+
+static ty_status read_choices(ty_call *call, const ty_routing *routing)
+{
+    if (!routing->mask)
+        TY_TRY(ty_check_array("routing.ids", routing->ids, routing->num_tokens,
+                              routing->id_type == TY_IDS_INT64 ? 8 : 4));
+    else if (routing->ids)
+        return TY_REFUSE("routing.ids and routing.mask are both given; pass one");
+    else if (routing->layout != TY_LAYOUT_RANK)
+        return TY_REFUSE("routing.mask names no experts, so it needs layout rank");
+    else if (routing->placement)
+        return TY_REFUSE("routing.mask names no experts, so it takes no routing.placement");
+    if (routing->placement) {
+        if (routing->placement->group != call->group)
+            return TY_REFUSE("routing.placement belongs to another group");
+        call->job.round.site.seating = routing->placement->seating;
+        call->job.round.placed = true;
+    }
+    call->job.dispatch.ids = routing->ids;
+    call->job.dispatch.mask = routing->mask;
+    call->outline.masked = routing->mask != NULL;
+    return TY_OK;
+}
+
+/* The home's side of the view, once it has its shape. */
+static ty_status read_routing_memory(const ty_group *group, const ty_routing *routing,
+                                     ty_plan_view *view)
+{
+    TY_TRY(ty_check_range("routing.num_tokens", routing->num_tokens, 0, TY_MAX_TOKENS));
+    view->tokens = routing->num_tokens;
+    TY_TRY(ty_check_memory("routing.memory", routing->memory, routing->memory_bytes,
+                           ty_routing_memory_size(group, view->tokens), "ty_routing_memory_size"));
+    ty_plan_lay_out_routing(&group->site.map, view->tokens, (uintptr_t)routing->memory, view);
+    return read_spacing(routing, view);
+}
+
+ty_status ty_plan_read_arrival_memory(const ty_group *group, const ty_dispatch_output *output,
+                                      ty_plan_view *view)
+{
+    TY_TRY(ty_check_memory("output.memory", output->memory, output->memory_bytes,
+                           ty_arrival_memory_size(group, output->capacity),
+                           "ty_arrival_memory_size"));
+    ty_plan_lay_out_arrivals(&group->site.map, output->capacity, (uintptr_t)output->memory, view);
+    return TY_OK;
+}
+
+ty_status ty_plan_read_routing(ty_call *call, const ty_routing *given)
+{
+    const ty_group *group = call->group;
+    ty_plan_view *view = &call->job.round.plan;
+    ty_routing routing;
+    TY_TRY(ty_read_struct("routing", given, &routing, sizeof routing));
+    TY_TRY(read_shape(group, &routing, view));
+    call->outline.shaped = true;
+    TY_TRY(read_routing_memory(group, &routing, view));
+    return read_choices(call, &routing);
+}
+
+/* If that dispatch failed, the head in the routing's memory says so, and calls will find it. */
+ty_status ty_plan_restore(ty_plan *plan, const ty_routing *routing,
+                          const ty_dispatch_output *output)
+{
+    TY_TRY(ty_check_given("plan", plan));
+    const ty_group *group = plan->group;
+    TY_TRY(ty_health_check_open(group));
+    for (int32_t lane = 0; lane < group->options.lanes; lane++)
+        if (group->calls[lane].pending && group->calls[lane].plan == plan)
+            return ty_fail(TY_BUSY, -1, "the plan is busy: a call with it awaits its receive half");
+
+    ty_routing home;
+    ty_dispatch_output arrivals;
+    ty_plan_view view;
+    TY_TRY(ty_read_struct("routing", routing, &home, sizeof home));
+    TY_TRY(ty_read_struct("output", output, &arrivals, sizeof arrivals));
+    TY_TRY(read_shape(group, &home, &view));
+    TY_TRY(read_routing_memory(group, &home, &view));
+    int64_t strided_rows = (int64_t)view.local_experts * view.expert_stride;
+    TY_TRY(ty_check_range("output.capacity", arrivals.capacity, strided_rows, INT32_MAX));
+    TY_TRY(ty_plan_read_arrival_memory(group, &arrivals, &view));
+    plan->state = TY_PLAN_RESOLVED;
+    plan->outline = (ty_outline){.shaped = true,
+                                 .masked = home.mask != NULL,
+                                 .rows = view.expert_stride ? strided_rows : arrivals.capacity};
+    plan->view = view;
+    return TY_OK;
+}
+
+static int64_t most_rows(const ty_group_options *options, const ty_plan_view *view)
+{
+    int64_t tokens = (int64_t)options->ranks * options->max_tokens;
+    if (view->layout == TY_LAYOUT_RANK)
+        return tokens;
+    if (view->expert_stride || view->local_experts == 0)
+        return (int64_t)view->local_experts * view->expert_stride;
+    /* Ids may repeat, so every slot can come here, even to a single expert. Padding is worst when
+     * as many experts as possible have just begun a block. */
+    int64_t pairs = tokens * view->top_k, block = view->alignment;
+    return (pairs + TY_MIN(pairs, view->local_experts) * (block - 1)) / block * block;
+}
+
+ty_status ty_worst_case_rows(const ty_group *group, const ty_routing *routing, int64_t *rows)
+{
+    ty_routing shape;
+    ty_plan_view view;
+    TY_TRY(ty_health_check_open(group));
+    TY_TRY(ty_check_given("rows", rows));
+    TY_TRY(ty_read_struct("routing", routing, &shape, sizeof shape));
+    TY_TRY(read_shape(group, &shape, &view));
+    TY_TRY(read_spacing(&shape, &view));
+    int64_t most = most_rows(&group->options, &view);
+    if (most > INT32_MAX)
+        return TY_REFUSE("the worst case is %" PRId64 " rows, but an output holds at most %d; size "
+                         "it with ty_dispatch_counts",
+                         most, INT32_MAX);
+    *rows = most;
+    return TY_OK;
+}

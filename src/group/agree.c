@@ -1,0 +1,173 @@
+/* Rule 8, at creation: the ranks compare what they were asked to make. */
+#include <stdio.h>
+#include <string.h>
+
+#include "group/arguments.h"
+#include "group/faults.h"
+#include "group/group.h"
+#include "os/descriptors.h"
+#include "os/hash.h"
+
+/* A card's limits, in order. */
+static const ty_field limits[] = {
+    {"device", {"cpu", "cuda"}},
+    {.name = "hidden"},
+    TY_DTYPE_FIELD,
+    {.name = "num_experts"},
+    {.name = "spare_experts"},
+    {.name = "top_k"},
+    {.name = "max_tokens"},
+    {.name = "lanes"},
+    {"window_memory", {"the default", "device", "host"}},
+    {"route", {"the default", "direct", "relayed"}},
+    {.name = "island_ranks"},
+    {.name = "pace (tokens in a batch)"},
+    {.name = "pace (tokens in a dispatch's chunk)"},
+    {.name = "pace (tokens in a combine's chunk)"},
+    {.name = "pace (tokens in a dispatch's ring)"},
+    {.name = "pace (tokens in a combine's ring)"},
+};
+
+#define LIMITS (sizeof limits / sizeof *limits)
+
+/* How a rank introduces itself. */
+typedef struct card {
+    int32_t limits[LIMITS];
+    int32_t island;           /* the hook */
+    uint64_t host, placement; /* hashes */
+    uint8_t identity[16];
+    ty_past past;
+} card;
+
+static_assert(sizeof(card) <= TY_NOTE_WORDS * sizeof(int32_t), "a card travels as a note");
+
+#define WORD_OF(member) (offsetof(card, member) / sizeof(int32_t))
+
+static uint64_t hash_placement(const ty_group_options *options)
+{
+    uint64_t hash = TY_EMPTY_HASH;
+    for (int32_t e = 0; e < options->num_experts; e++) {
+        int32_t holder = ty_limits_holder(options, e);
+        hash = ty_hash(hash, &holder, sizeof holder);
+    }
+    return hash;
+}
+
+static card card_of(const ty_group *group)
+{
+    const ty_group_options *o = &group->options;
+    const ty_pace *pace = &group->site.map.pace;
+    card mine = {.limits = {o->device, o->hidden, o->dtype, o->num_experts, o->spare_experts,
+                            o->top_k, o->max_tokens, o->lanes, o->window_memory, o->route,
+                            o->island_ranks, pace->batch_tokens, pace->chunk_tokens[0],
+                            pace->chunk_tokens[1], pace->ring_tokens[0], pace->ring_tokens[1]},
+                 .island = group->hooks.island,
+                 .placement = group->placement,
+                 .past = group->past};
+    ty_host host;
+    if (ty_this_host(&host))
+        mine.host = ty_hash(TY_EMPTY_HASH, &host, sizeof host);
+    memcpy(mine.identity, group->device->identity, sizeof mine.identity);
+    return mine;
+}
+
+/* The hashes differ, so the ranks go through their tables together to find out where. */
+static ty_status fail_placement(ty_group *group)
+{
+    const ty_group_options *options = &group->options;
+    if (group->team.regathered) { /* its first ranks no longer have the table */
+        int32_t rank = ty_team_compare(&group->team, WORD_OF(placement)).rank;
+        return ty_fail(TY_MISMATCH, rank, "rank %d has another placement than the others", rank);
+    }
+    for (int32_t first = 0; first < options->num_experts; first += TY_NOTE_WORDS) {
+        int32_t holders[TY_NOTE_WORDS] = {0};
+        int32_t count = TY_MIN(TY_NOTE_WORDS, options->num_experts - first);
+        for (int32_t i = 0; i < count; i++)
+            holders[i] = ty_limits_holder(options, first + i);
+        TY_TRY(ty_team_meet(&group->team, TY_OK, holders, sizeof holders));
+        for (int32_t i = 0; i < count; i++) {
+            ty_dissent odd = ty_team_compare(&group->team, (size_t)i);
+            if (odd.rank < 0)
+                continue;
+            char name[32];
+            snprintf(name, sizeof name, "placement[%d]", first + i);
+            return ty_fail_mismatch(odd.rank, &(ty_field){.name = name}, odd.its, odd.others);
+        }
+    }
+    return ty_fail(TY_INVALID, -1, "a placement table changed while the group was being created");
+}
+
+static uint64_t island_label(const ty_group_options *options, const card *its, int32_t rank)
+{
+    int32_t run = options->island_ranks ? rank / options->island_ranks : 0;
+    return ty_hash(ty_hash(its->host, &run, sizeof run), &its->island, sizeof its->island);
+}
+
+/* The group goes on from where its most recent members left it: beyond any round that one of them
+ * has begun, and from the first call that not all have finished. */
+static ty_status pool_pasts(ty_group *group)
+{
+    ty_past pooled = {0};
+    for (int32_t r = 0; r < group->team.ranks; r++) {
+        card theirs;
+        ty_team_read_note(&group->team, r, &theirs, sizeof theirs);
+        const ty_past *its = &theirs.past;
+        if (!its->memory || (pooled.memory && its->epoch < pooled.epoch))
+            continue;
+        if (!pooled.memory || its->epoch > pooled.epoch)
+            pooled = *its;
+        pooled.round = ty_reached(its->round, pooled.round) ? its->round : pooled.round;
+        pooled.calls = TY_MIN(pooled.calls, its->calls);
+    }
+    if (!pooled.memory && group->info.num_excluded)
+        return TY_OK; /* a new group, which the missing ranks may join later */
+    if (!pooled.memory)
+        return TY_REFUSE("options.joins is set, but no rank in the all-gather has a group to join");
+    group->is_current = group->past.memory && group->past.epoch == pooled.epoch;
+    group->past = pooled;
+    group->past.epoch++;
+    return TY_OK;
+}
+
+static bool survey_ranks(ty_group *group, const card *mine)
+{
+    const ty_team *team = &group->team;
+    bool same_placement = true;
+    uint64_t labels[TY_MAX_RANKS];
+    group->ranks_on_host = group->info.ranks_on_device = 0;
+    group->info.num_excluded = team->ranks - team->heard;
+    for (int32_t r = 0; r < team->ranks; r++) {
+        card theirs;
+        ty_team_read_note(team, r, &theirs, sizeof theirs);
+        labels[r] = island_label(&group->options, &theirs, r);
+        group->excluded[r] = !ty_team_has(team, r);
+        if (group->excluded[r])
+            continue;
+        same_placement &= theirs.placement == mine->placement;
+        bool same_device = !memcmp(theirs.identity, mine->identity, sizeof mine->identity);
+        bool same_host = theirs.host == mine->host;
+        group->ranks_on_host += same_host;
+        group->info.ranks_on_device +=
+            group->options.device == TY_DEVICE_CPU ? same_host : same_device;
+    }
+    ty_islands_sort(&group->hosts, &group->options, labels, group->excluded);
+    return same_placement;
+}
+
+ty_status ty_agree(ty_group *group, ty_status status)
+{
+    ty_team *team = &group->team;
+    if (status == TY_OK && !group->started)
+        group->placement = hash_placement(&group->options);
+    card mine = status == TY_OK ? card_of(group) : (card){0};
+    TY_TRY(ty_team_meet(team, status, &mine, sizeof mine));
+
+    for (size_t i = 0; i < LIMITS; i++) {
+        ty_dissent odd = ty_team_compare(team, WORD_OF(limits) + i);
+        if (odd.rank >= 0)
+            return ty_fail_mismatch(odd.rank, &limits[i], odd.its, odd.others);
+    }
+    if (!survey_ranks(group, &mine))
+        return fail_placement(group);
+    return team->regathered ? pool_pasts(group) : TY_OK;
+}

@@ -1,0 +1,224 @@
+/* Memory for expert outputs that homes read in place. A storage is such a buffer too. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "group/arguments.h"
+#include "group/group.h"
+
+/* To far ranks' lookups. Each epoch's courier has to enrol a GPU's memory anew. */
+static void offer_rows(ty_group *group, ty_buffer *storage)
+{
+    const ty_mapping *piece = &storage->shared.pieces[group->site.rank];
+    ty_courier *courier = ty_courier_of(group);
+    if (!courier || !(group->options.uses & TY_USE_LOOKUPS))
+        return;
+    if (!storage->stock.number) {
+        storage->stock = (ty_stock){.number = storage->number,
+                                    .on_gpu = !piece->host,
+                                    .at = piece->host ? piece->host : piece->address,
+                                    .bytes = storage->bytes};
+        ty_shelf_put(&group->shelf, &storage->stock);
+    }
+    if (storage->memory == TY_MEMORY_REACHABLE)
+        ty_courier_enrol(courier, &storage->stock);
+}
+
+/* Collective. Makes the buffer if `*buffer` is NULL, and otherwise shares it again. */
+static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number,
+                              const ty_buffer_wish *wish, ty_buffer **buffer)
+{
+    ty_buffer *made = *buffer ? NULL : calloc(1, sizeof *made), *lender = wish->same_as;
+    if (!*buffer && !made)
+        status = ty_fail(TY_NO_MEMORY, -1, "no host memory for a buffer");
+    ty_share_request request = {.name = wish->is_storage ? "storage" : "buffer",
+                                .memory = wish->memory,
+                                .lasting = true,
+                                .bytes = wish->bytes,
+                                .state_bytes = sizeof(ty_buffer_state),
+                                .same_as = lender ? &lender->shared : NULL,
+                                .same_rank = lender ? lender->group->site.rank : 0,
+                                .with = ty_neighbours(&group->islands, group->site.rank)};
+    ty_shared shared = {0};
+    status = ty_share(group, status, &request, *buffer ? &(*buffer)->shared : &shared);
+    if (status != TY_OK) {
+        free(made);
+        return status;
+    }
+    if (made) {
+        *made = (ty_buffer){.group = group,
+                            .next = group->buffers,
+                            .number = number,
+                            .bytes = wish->bytes,
+                            .memory = wish->memory,
+                            .is_storage = wish->is_storage,
+                            .shared = shared};
+        *buffer = group->buffers = made;
+    }
+    if (*buffer && wish->is_storage)
+        offer_rows(group, *buffer);
+    return TY_OK;
+}
+
+ty_status ty_buffer_make(ty_group *group, ty_status status, const ty_buffer_wish *wish,
+                         ty_buffer **buffer)
+{
+    TY_TRY(share_buffer(group, status, group->buffers_made + 1, wish, buffer));
+    group->buffers_made++;
+    return TY_OK;
+}
+
+/* The one with the lowest number above `after`, or NULL. */
+static ty_buffer *next_buffer(const ty_group *group, uint32_t after)
+{
+    ty_buffer *next = NULL;
+    for (ty_buffer *buffer = group->buffers; buffer; buffer = buffer->next)
+        if (buffer->number > after && (!next || buffer->number < next->number))
+            next = buffer;
+    return next;
+}
+
+ty_buffer *ty_buffer_unclaimed(const ty_group *group, bool is_storage)
+{
+    ty_buffer *old = next_buffer(group, 0);
+    while (old && !(old->unclaimed && old->is_storage == is_storage))
+        old = next_buffer(group, old->number);
+    return old;
+}
+
+static ty_status claim(ty_buffer *unclaimed, uint64_t bytes, ty_buffer **buffer)
+{
+    TY_TRY(ty_check_given("buffer", buffer));
+    if (bytes > unclaimed->bytes)
+        return TY_REFUSE("bytes is %" PRIu64 ", but a rank that joins gets the group's buffers "
+                         "first, and the next has at most %" PRIu64 " on any rank",
+                         bytes, unclaimed->bytes);
+    unclaimed->unclaimed = false;
+    *buffer = unclaimed;
+    return TY_OK;
+}
+
+ty_status ty_buffer_create(ty_group *group, uint64_t bytes, ty_buffer **buffer)
+{
+    ty_buffer *made = NULL;
+    if (buffer)
+        *buffer = NULL;
+    TY_TRY(ty_health_check(group));
+    ty_buffer *old = ty_buffer_unclaimed(group, false);
+    if (old)
+        return claim(old, bytes, buffer);
+    TY_TRY(ty_buffer_make(group, ty_check_given("buffer", buffer),
+                          &(ty_buffer_wish){.bytes = bytes, .memory = group->memory}, &made));
+    if (buffer)
+        *buffer = made;
+    return TY_OK;
+}
+
+/* What a rank that has been in the group all along says of its next buffer. */
+typedef struct holding {
+    uint64_t bytes;
+    uint32_t number; /* UINT32_MAX for none */
+    uint32_t made;
+    int32_t memory, is_storage;
+} holding;
+
+/* Collective. Passes over buffers that some such rank has destroyed, as no call can use those. */
+static ty_status agree_on_next(ty_group *group, holding *next)
+{
+    const ty_buffer *own = next_buffer(group, next->number);
+    holding mine = {.number = UINT32_MAX, .made = group->buffers_made};
+    if (own)
+        mine = (holding){own->bytes, own->number, mine.made, own->memory, own->is_storage};
+    TY_TRY(
+        ty_team_meet(&group->team, TY_OK, group->is_current ? &mine : &(holding){0}, sizeof mine));
+    *next = (holding){0};
+    for (int32_t rank = 0; rank < group->team.ranks; rank++) {
+        holding theirs;
+        ty_team_read_note(&group->team, rank, &theirs, sizeof theirs);
+        if (theirs.number > next->number ||
+            (theirs.number == next->number && theirs.bytes > next->bytes))
+            *next = theirs;
+    }
+    return TY_OK;
+}
+
+static ty_status share_again(ty_group *group)
+{
+    for (holding next = {0};;) {
+        TY_TRY(agree_on_next(group, &next));
+        group->buffers_made = next.made;
+        if (next.number == UINT32_MAX)
+            return TY_OK;
+        ty_buffer *buffer = next_buffer(group, next.number - 1);
+        bool has_it = buffer && buffer->number == next.number;
+        buffer = has_it ? buffer : NULL;
+        ty_buffer_wish wish = {has_it ? buffer->bytes : next.bytes, next.memory, next.is_storage,
+                               NULL};
+        TY_TRY(share_buffer(group, TY_OK, next.number, &wish, &buffer));
+        if (!has_it && buffer)
+            buffer->unclaimed = !group->is_current;
+    }
+}
+
+/* Even with no newcomer: an admission that failed may have left some pieces unmapped. */
+ty_status ty_buffers_renew(ty_group *group)
+{
+    const ty_buffer_state unread = {0};
+    ty_status status = TY_OK;
+    for (ty_buffer *buffer = group->buffers, *next; buffer; buffer = next) {
+        next = buffer->next;
+        if (buffer->lingers)
+            ty_buffer_free(buffer);
+    }
+    for (ty_buffer *buffer = group->buffers; buffer && status == TY_OK; buffer = buffer->next) {
+        status = ty_share_drop_excluded(group, &buffer->shared, sizeof unread);
+        if (status == TY_OK)
+            status =
+                group->backend->copy(group->device, buffer->shared.state, &unread, sizeof unread);
+    }
+    TY_TRY(ty_team_meet(&group->team, status, NULL, 0));
+    return share_again(group);
+}
+
+static bool is_in_use(const ty_buffer *buffer)
+{
+    const ty_group *group = buffer->group;
+    for (int32_t lane = 0; lane < group->options.lanes; lane++)
+        if (group->calls[lane].pending && group->calls[lane].buffer == buffer)
+            return true;
+    return false;
+}
+
+ty_status ty_buffer_acquire(ty_buffer *buffer, void *stream, void **memory)
+{
+    TY_TRY(ty_check_given("buffer", buffer));
+    TY_TRY(ty_check_given("memory", memory));
+    ty_group *group = buffer->group;
+    TY_TRY(ty_health_check(group));
+    if (is_in_use(buffer))
+        return ty_fail(TY_BUSY, -1,
+                       "the buffer is busy: a combine from it awaits its receive half");
+    ty_acquire_job job = {group->site, buffer->shared.state};
+    TY_TRY(group->backend->run(group->device, TY_STEP_ACQUIRE, &job, stream, false));
+    TY_TRY(ty_health_after_step(group));
+    *memory = buffer->shared.pieces[group->site.rank].address;
+    return TY_OK;
+}
+
+void ty_buffer_free(ty_buffer *buffer)
+{
+    ty_buffer **link = &buffer->group->buffers;
+    while (*link != buffer)
+        link = &(*link)->next;
+    *link = buffer->next;
+    ty_shelf_take(&buffer->group->shelf, &buffer->stock);
+    ty_unshare(buffer->group, &buffer->shared);
+    free(buffer);
+}
+
+/* A receive half that is still to come will read the buffer, and the host is not told when that has
+ * finished. Such a buffer stays until its group goes. */
+void ty_buffer_destroy(ty_buffer *buffer)
+{
+    if (buffer && !is_in_use(buffer))
+        ty_buffer_free(buffer);
+}

@@ -1,0 +1,157 @@
+#include "group/faults.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "os/error.h"
+#include "protocol/transfer.h"
+
+#define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
+
+static const ty_field terms[TY_TERMS] = {
+    [TY_TERM_KIND] = {"the kind of call", {TY_KIND_NAMES}},
+    [TY_TERM_PLAN] = {"the plan", {"a fresh routing"}},
+    [TY_TERM_PLACEMENT] = {"the placement's checksum", {"no placement"}},
+    [TY_TERM_EXPERTS] = {.name = "num_experts"},
+    [TY_TERM_TOP_K] = {.name = "top_k"},
+    [TY_TERM_LAYOUT] = {"layout", {"expert", "rank"}},
+    [TY_TERM_DTYPE] = TY_DTYPE_FIELD,
+    [TY_TERM_HIDDEN] = {.name = "hidden"},
+    [TY_TERM_CAST] = {"cast", {"none", "fp8_per_128", "fp8_per_token"}},
+    [TY_TERM_SCALE_FORMAT] = {"scale_format", {"float", "power_of_two", "ue8m0"}},
+    [TY_TERM_SCALES] = {.name = "num_scales"},
+    [TY_TERM_SUM] = {"sum", {"exact", "per_rank", "with topk_weights"}},
+    [TY_TERM_BUFFER] = {"the buffer", {"none"}},
+    [TY_TERM_PITCH] = {.name = "the bytes of a row"},
+};
+
+static const ty_field transfer_terms[TY_TERMS] = {
+    [TY_TERM_KIND] = {"the kind of call", {TY_KIND_NAMES}},
+    [TY_TERM_MAP] = {.name = "the map's checksum"},
+    [TY_TERM_EXPERTS] = {.name = "experts"},
+    [TY_TERM_COUNT] = {.name = "the number of buckets or tensors"},
+    [TY_TERM_SPARES] = {.name = "spares"},
+    [TY_TERM_DTYPE] = TY_DTYPE_FIELD,
+    [TY_TERM_BYTES] = {.name = "the bytes of all buckets or tensors"},
+    [TY_TERM_SCALE] = {.name = "the bits of scale"},
+    [TY_TERM_BUFFER] = {.name = "the storage"},
+    [TY_TERM_EXTENTS] = {.name = "the checksum of the offsets and sizes in the storage"},
+};
+
+typedef struct spelling {
+    char text[24];
+} spelling;
+
+static spelling spell(const ty_field *field, int64_t value)
+{
+    spelling result;
+    if (value >= 0 && value < COUNT(field->words) && field->words[value])
+        snprintf(result.text, sizeof result.text, "%s", field->words[value]);
+    else
+        snprintf(result.text, sizeof result.text, "%" PRId64, value);
+    return result;
+}
+
+ty_status ty_fail_mismatch(int32_t rank, const ty_field *field, int64_t its, int64_t others)
+{
+    return ty_fail(TY_MISMATCH, rank, "rank %d disagrees about %s: it has %s, the others %s", rank,
+                   field->name, spell(field, its).text, spell(field, others).text);
+}
+
+static ty_status fail_term(int32_t rank, int64_t term, int64_t its, int64_t others)
+{
+    /* Without a cast this term is a scale's size, 1 or 4; and 4 is no scale format. */
+    static const ty_field scale_bytes = {.name = "scale_bytes"}, unknown = {.name = "the call"};
+    bool is_size = term == TY_TERM_SCALE_FORMAT && (its == 4 || others == 4);
+    const ty_field *field = &(term < TY_TERMS ? terms : transfer_terms)[(uint64_t)term % TY_TERMS];
+    return ty_fail_mismatch(rank,
+                            is_size       ? &scale_bytes
+                            : field->name ? field
+                                          : &unknown,
+                            its, others);
+}
+
+static ty_status fail_transfer(const ty_fault *fault)
+{
+    int32_t rank = fault->rank;
+    int64_t a = fault->values[0], b = fault->values[1], c = fault->values[2];
+    switch (fault->code) {
+    case TY_FAULT_SPARE:
+    case TY_FAULT_FAR_SPARE:
+        return ty_fail(
+            TY_INVALID, rank, "rank %d: replicas.map[%" PRId64 "][%" PRId64 "] is %" PRId64 ", %s",
+            rank, a, b, c,
+            fault->code == TY_FAULT_SPARE ? "but must be below ranks * experts, or -1 for none"
+                                          : "whose owner is on another island");
+    case TY_FAULT_SIZE:
+        return ty_fail(TY_MISMATCH, rank,
+                       "rank %d sent a message of %" PRIu64
+                       " bytes, but the receive was for %" PRId64 "; the message is dropped",
+                       rank, (uint64_t)a, b);
+    case TY_FAULT_INDEX:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d: the index at position %" PRId64 " is %" PRId64
+                       ", but the table has %" PRId64 " rows",
+                       rank, a, b, c);
+    case TY_FAULT_LOST_INDEX:
+        return ty_fail(TY_INVALID, rank,
+                       "the index at position %" PRId64 " is %" PRId64
+                       ", which lies on the excluded rank %d",
+                       a, b, rank);
+    case TY_FAULT_NO_STORAGE:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d has destroyed the storage with its part of the table, or its NIC "
+                       "cannot read it",
+                       rank);
+    case TY_FAULT_NO_PARTNER:
+        return ty_fail(TY_INVALID, rank, "rank %d is excluded, and so is no partner", rank);
+    default: return ty_fail(TY_SYSTEM, -1, "the device reported unknown fault %d", fault->code);
+    }
+}
+
+ty_status ty_fail_fault(const ty_site *site, const ty_fault *fault)
+{
+    int32_t rank = fault->rank;
+    int64_t a = fault->values[0], b = fault->values[1], c = fault->values[2];
+    switch (fault->code) {
+    case TY_FAULT_ARGUMENT:
+        return ty_fail(TY_INVALID, rank, "rank %d had bad input; its own error says what", rank);
+    case TY_FAULT_ID:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d: token %" PRId64 ", slot %" PRId64 " has expert id %" PRId64
+                       ", but ids run from 0 to num_experts - 1, or are -1 for none",
+                       rank, a, b, c);
+    case TY_FAULT_MASK:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d: the mask sends token %" PRId64 " to %" PRId64
+                       " ranks, but top_k is %" PRId64,
+                       rank, a, b, c);
+    case TY_FAULT_TOKENS:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d: a split call has %" PRId64 " tokens, but a window holds %" PRId64
+                       " (the group's split_tokens); make a whole call, or lend the input",
+                       rank, a, b);
+    case TY_FAULT_FAILED_PLAN:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d: the plan is unusable, because its dispatch failed there", rank);
+    case TY_FAULT_OLD_PLAN:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d: the plan is too old: the group's ranks have changed since its "
+                       "dispatch",
+                       rank);
+    case TY_FAULT_MISMATCH: return fail_term(rank, a, b, c);
+    case TY_FAULT_ROWS:
+        return ty_fail(TY_OVERFLOW, rank,
+                       "rank %d needs %" PRId64 " rows, but its output's capacity is %" PRId64,
+                       rank, a, b);
+    case TY_FAULT_EXPERT_ROWS:
+        return ty_fail(TY_OVERFLOW, rank,
+                       "rank %d: local expert %" PRId64 " needs %" PRId64
+                       " rows, but expert_stride is %" PRId64,
+                       rank, c, a, b);
+    case TY_FAULT_ABORTED:
+        return ty_fail(TY_ABORTED, site->rank, "rank %d was aborted; the group has failed",
+                       site->rank);
+    default: return fail_transfer(fault);
+    }
+}

@@ -1,0 +1,311 @@
+/* A group's life. Every stage of its creation ends with all ranks sharing their status: agree on
+ * the limits, share the windows, connect the islands, post the watch, start the device. */
+#include "group/group.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "group/arguments.h"
+#include "os/clock.h"
+
+static int32_t either(int32_t preferred, int32_t otherwise)
+{
+    return preferred ? preferred : otherwise;
+}
+
+static ty_pace pace_of(const ty_pace *hooked, const ty_pace *usual)
+{
+    ty_pace pace = {.batch_tokens = either(hooked->batch_tokens, usual->batch_tokens)};
+    for (int kind = 0; kind < TY_KINDS; kind++) {
+        pace.chunk_tokens[kind] = either(hooked->chunk_tokens[kind], usual->chunk_tokens[kind]);
+        pace.ring_tokens[kind] = either(hooked->ring_tokens[kind], usual->ring_tokens[kind]);
+    }
+    return pace;
+}
+
+static ty_status seat_experts(ty_group *group)
+{
+    const ty_group_options *options = &group->options;
+    group->local_experts = calloc((size_t)options->num_experts, sizeof(int32_t));
+    if (!group->local_experts)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a list of experts");
+    ty_seating seating = {0};
+    ty_seat *seats = seating.seats;
+    int16_t *held = group->held;
+    for (int32_t e = 0; e < options->num_experts; e++) {
+        int32_t holder = ty_limits_holder(options, e);
+        seats[e] = (ty_seat){(int16_t)holder, held[holder]++};
+        if (holder == options->rank)
+            group->local_experts[seats[e].local] = e;
+    }
+    group->info.num_local_experts = held[options->rank];
+    group->info.local_experts = group->local_experts;
+    if (!options->placement)
+        return TY_OK;
+
+    TY_TRY(group->backend->allocate(group->device, ty_seating_bytes(options), &group->seating));
+    group->site.seating = group->seating;
+    return group->backend->copy(group->device, group->seating, &seating, ty_seating_bytes(options));
+}
+
+/* A recovery connects again, long after the caller's string has gone. */
+static ty_status keep_name(const char *option, const char **name, char copy[TY_NAME_BYTES])
+{
+    if (!*name)
+        return TY_OK;
+    if (snprintf(copy, TY_NAME_BYTES, "%s", *name) >= TY_NAME_BYTES)
+        return TY_REFUSE("%s is \"%s...\", but may have at most %d bytes", option, copy,
+                         TY_NAME_BYTES - 1);
+    *name = copy;
+    return TY_OK;
+}
+
+static ty_status open_device(ty_group *group)
+{
+    ty_group_options *options = &group->options;
+    TY_TRY(ty_limits_settle(options));
+    const ty_backend *backend = group->backend = ty_backend_of(options->device);
+    group->site.map.pace = pace_of(&group->hooks.pace, &backend->pace);
+    group->site.rank = options->rank;
+    group->pipes.partners = ty_partners_of(options);
+    group->site.timeout_ns = (uint64_t)(options->timeout * TY_SECOND);
+
+    ty_device *device = NULL;
+    TY_TRY(backend->open(options, &group->hooks, &device));
+    group->device = device;
+    group->site.report = device->report;
+    group->past.round = group->hooks.rounds_before;
+    TY_TRY(ty_health_check_eager(group, options->stream, "create a group"));
+    int32_t wanted = options->window_memory;
+    if (wanted && wanted != backend->memories[0] && wanted != backend->memories[1])
+        return ty_fail(TY_UNAVAILABLE, -1,
+                       "options.window_memory is %d, which this device lacks; leave it 0", wanted);
+    TY_TRY(keep_name("options.network_provider", &options->network_provider, group->provider));
+    TY_TRY(keep_name("options.network_interface", &options->network_interface, group->interface));
+    return seat_experts(group);
+}
+
+static void carry_over(const ty_group *group, bool admits, const ty_state *old, ty_state *state)
+{
+    uint64_t round = group->past.round + 1;
+    for (int32_t lane = 0; lane < TY_MAX_LANES; lane++)
+        state->rounds[lane] = round;
+    state->calls = state->ledger.first_call = group->past.calls;
+    state->faults = old->faults;
+    memcpy(state->link_rows, old->link_rows, sizeof state->link_rows);
+    /* A replay would wait for an excluded rank's rows, and a newcomer has no part in any plan. */
+    state->oldest_plan[TY_KIND_DISPATCH] = round;
+    state->oldest_plan[TY_KIND_COMBINE] = admits ? round : old->oldest_plan[TY_KIND_COMBINE];
+}
+
+/* The device is idle, and the watch is looking away. */
+static ty_status reset_state(ty_group *group, bool admits)
+{
+    ty_report *report = group->site.report;
+    report->failed = report->news = 0;
+    report->stall = 0;
+    memset(report->exited, 0, sizeof report->exited);
+    group->faults_taken = report->faults;
+
+    ty_state *old = calloc(2, sizeof *old), *state = group->site.state;
+    if (!old)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a group's state");
+    ty_status status = group->backend->copy(group->device, old, state, offsetof(ty_state, ledger));
+    carry_over(group, admits, old, old + 1);
+    if (status == TY_OK)
+        status = group->backend->copy(group->device, state, old + 1, sizeof *state);
+    free(old);
+    return status;
+}
+
+/* Rows cross NVLink only between GPUs' own memories. Ranks on one GPU split its SMs anyway. */
+static ty_status choose_budget(ty_group *group)
+{
+    const ty_group_options *options = &group->options;
+    ty_group_info *info = &group->info;
+    info->sms = TY_MIN(either(options->sms, group->most_sms), group->most_sms);
+    if (options->sms || info->sms == 0 || options->ranks == 1 || info->ranks_on_device > 1 ||
+        info->window_memory != TY_MEMORY_DEVICE)
+        return TY_OK;
+
+    ty_device_info device;
+    ty_budget budget = {.size = sizeof budget};
+    TY_TRY(group->backend->query(options->device_index, &device));
+    TY_TRY(ty_sm_budget(&TY_INIT(ty_traffic, .sms = info->sms, .ranks = options->ranks,
+                                 .hosts = group->islands.count, .num_experts = options->num_experts,
+                                 .top_k = options->top_k, .link_gbs = device.link_gbs),
+                        &budget));
+    info->sms = budget.sms;
+    return TY_OK;
+}
+
+static ty_status start_device(ty_group *group)
+{
+    ty_group_info *info = &group->info;
+    if (!group->past.epoch)
+        group->past.crowd =
+            info->ranks_on_device == group->options.ranks ? group->options.ranks : 1;
+    TY_TRY(group->backend->start(group->device, &group->site, info->ranks_on_device,
+                                 group->past.crowd, &group->most_sms));
+    group->started = true;
+    /* If it filled one GPU while another's were full of NCCL or a second group, each would wait for
+     * a kernel that cannot start. */
+    bool alone = info->ranks_on_device == group->options.ranks;
+    group->waiting_sms = alone || group->options.sms ? group->most_sms : (group->most_sms + 1) / 2;
+    info->lanes = group->options.lanes;
+    info->split_tokens = group->site.map.max_tokens;
+    info->island_of = group->islands.of;
+    info->excluded = group->excluded;
+    memcpy(info->path, group->device->info.path, sizeof info->path);
+    return choose_budget(group);
+}
+
+static ty_status ready_device(ty_group *group, bool admits)
+{
+    group->info.islands = group->islands.count;
+    group->info.calls_kept = group->past.calls;
+    group->info.calls_ahead =
+        (int32_t)(group->own_calls - TY_MIN(group->own_calls, group->past.calls));
+    TY_TRY(ty_windows_fill(group));
+    TY_TRY(ty_pipes_upload(group));
+    TY_TRY(ty_placements_renew(group));
+    TY_TRY(reset_state(group, admits));
+    return group->started ? group->backend->restart(group->device) : start_device(group);
+}
+
+static ty_status take_stages(ty_group *group, bool admits, ty_lookout *lookout)
+{
+    TY_TRY(ty_windows_share(group));
+    TY_TRY(ty_pipes_share(group));
+    if (group->islands.route)
+        TY_TRY(ty_connect(group));
+    if (group->past.epoch)
+        TY_TRY(ty_buffers_renew(group));
+    if (admits)
+        TY_TRY(ty_lookout_post(group, lookout));
+    return TY_OK;
+}
+
+/* Nothing is freed after the last meeting: that would wait for the kernels of a rank on the same
+ * GPU, which may by then be waiting for this one. A board is no concern of the GPU's. */
+ty_status ty_group_assemble(ty_group *group, bool admits)
+{
+    ty_lookout lookout = {0};
+    ty_status status = take_stages(group, admits, &lookout);
+    if (status == TY_OK)
+        status = ty_team_meet(&group->team, ready_device(group, admits), NULL, 0);
+    if (status == TY_OK && admits) {
+        ty_lookout old = group->lookout;
+        if (old.watch)
+            ty_watch_strike_all(old.watch);
+        group->lookout = lookout;
+        lookout = old;
+    }
+    ty_error error;
+    ty_error_keep(&error, status);
+    ty_lookout_dismiss(group, &lookout);
+    if (status != TY_OK)
+        return ty_error_raise(&error);
+    group->failure.status = TY_OK;
+    group->halted = false;
+    ty_watch_renew(group->lookout.watch, group->past.epoch);
+    return TY_OK;
+}
+
+/* `status` is what this rank has found wrong so far. */
+static ty_status create(ty_group *group, ty_status status)
+{
+    TY_TRY(ty_agree(group, status == TY_OK ? open_device(group) : status));
+    group->turn = group->hosts.position[group->site.rank];
+    return ty_group_assemble(group, true);
+}
+
+ty_status ty_group_create_hooked(const ty_group_options *options, const ty_hooks *hooks,
+                                 ty_group **group)
+{
+    ty_group_options given;
+    ty_status status = ty_read_struct("options", options, &given, sizeof given);
+    if (status == TY_OK)
+        status = ty_check_given("group", group);
+    if (group)
+        *group = NULL;
+    if (status != TY_OK && !given.all_gather)
+        return status; /* there is no way to tell anybody */
+
+    ty_group *made = calloc(1, sizeof *made);
+    if (!made)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a group");
+    made->options = given;
+    made->hooks = hooks ? *hooks : (ty_hooks){0};
+    made->holders = 1;
+    pthread_mutex_init(&made->shelf.lock, NULL);
+    ty_status joined = ty_team_open(&made->team, &given);
+    status = joined == TY_OK ? create(made, status) : joined;
+    made->options.placement = made->options.partners = NULL;
+    if (status == TY_OK && group) {
+        *group = made;
+        return TY_OK;
+    }
+    ty_error error;
+    ty_error_keep(&error, status);
+    ty_group_destroy(made);
+    return ty_error_raise(&error);
+}
+
+ty_status ty_group_create(const ty_group_options *options, ty_group **group)
+{
+    return ty_group_create_hooked(options, NULL, group);
+}
+
+/* Also takes apart a group that was only partly made. */
+void ty_group_destroy(ty_group *group)
+{
+    if (!group)
+        return;
+    if (group->lookout.watch)
+        ty_watch_look_away(group->lookout.watch, false);
+    if (group->started)
+        group->backend->stop(group->device, &group->site);
+    ty_network_free(group);
+    ty_lookout_dismiss(group, &group->lookout);
+    while (group->buffers)
+        ty_buffer_free(group->buffers);
+    while (group->placements)
+        ty_placement_destroy(group->placements);
+    if (group->seating)
+        group->backend->release(group->device, group->seating);
+    ty_pipes_free(group);
+    pthread_mutex_destroy(&group->shelf.lock);
+    ty_unshare(group, &group->windows);
+    if (group->device)
+        group->backend->close(group->device);
+    group->device = NULL;
+    free(group->local_experts);
+    ty_team_close(&group->team);
+    ty_group_let_go(group);
+}
+
+void ty_group_let_go(ty_group *group)
+{
+    if (--group->holders == 0)
+        free(group);
+}
+
+ty_status ty_group_get_info(const ty_group *group, ty_group_info *info)
+{
+    TY_TRY(ty_health_check_open(group));
+    return ty_write_struct("info", info, &group->info, sizeof group->info);
+}
+
+ty_status ty_group_get_stats(ty_group *group, ty_group_stats *stats)
+{
+    TY_TRY(ty_health_check_open(group));
+    uint64_t rows[TY_KINDS];
+    TY_TRY(group->backend->copy(group->device, rows, group->site.state->link_rows, sizeof rows));
+    ty_group_stats totals = {.dispatch_link_rows = rows[TY_KIND_DISPATCH],
+                             .combine_link_rows = rows[TY_KIND_COMBINE],
+                             .dispatch_network_rows = ty_network_rows(group, TY_KIND_DISPATCH),
+                             .combine_network_rows = ty_network_rows(group, TY_KIND_COMBINE)};
+    return ty_write_struct("stats", stats, &totals, sizeof totals);
+}

@@ -1,0 +1,160 @@
+/* The host's side of the report: taking faults from it, aborting, and waiting for the device. */
+#include <sched.h>
+
+#include "group/arguments.h"
+#include "group/faults.h"
+#include "group/group.h"
+#include "os/clock.h"
+
+/* Most waits end within this, and a sleep would add the scheduler's latency to them. */
+#define SPIN TY_MILLISECOND
+
+ty_status ty_health_check_open(const ty_group *group)
+{
+    TY_TRY(ty_check_given("group", group));
+    return group->device ? TY_OK : TY_REFUSE("the group has been destroyed");
+}
+
+bool ty_health_is_aborted(const ty_group *group)
+{
+    return __atomic_load_n(&group->site.report->abort, __ATOMIC_RELAXED);
+}
+
+ty_status ty_health_check(ty_group *group)
+{
+    TY_TRY(ty_health_check_open(group));
+    if (group->failure.status != TY_OK)
+        return ty_error_raise(&group->failure);
+    const ty_report *report = group->site.report;
+    ty_fault fault = {.code = TY_FAULT_ABORTED};
+    /* Pairs with the back end's release of `failed`, which follows `failure`. */
+    if (__atomic_load_n(&report->failed, __ATOMIC_ACQUIRE))
+        fault = report->failure;
+    else if (!ty_health_is_aborted(group))
+        return TY_OK;
+    ty_error_keep(&group->failure, fault.code == TY_FAULT_ABORTED
+                                       ? ty_fail_fault(&group->site, &fault)
+                                       : ty_watch_explain(group->lookout.watch));
+    return group->failure.status;
+}
+
+ty_status ty_health_fail(ty_group *group, ty_status status)
+{
+    if (ty_health_check(group) == TY_OK) {
+        ty_fail(status, group->site.rank, "%s; the group has failed", ty_error_message());
+        ty_error_keep(&group->failure, status);
+        ty_group_abort(group);
+    }
+    return group->failure.status;
+}
+
+void ty_group_abort(ty_group *group)
+{
+    /* The word orders nothing else: every wait polls it. */
+    if (group)
+        __atomic_store_n(&group->site.report->abort, 1, __ATOMIC_RELAXED);
+}
+
+bool ty_health_gives_up(ty_group *group)
+{
+    const ty_group_options *options = &group->options;
+    if (!ty_health_is_aborted(group) && options->interrupted &&
+        options->interrupted(options->context))
+        ty_group_abort(group);
+    return ty_health_is_aborted(group);
+}
+
+int ty_health_interrupted(void *group)
+{
+    return ty_health_gives_up(group);
+}
+
+/* Pairs with the back end's release of `faults`, which follows each entry of the log. */
+static uint32_t faults_waiting(const ty_group *group)
+{
+    return __atomic_load_n(&group->site.report->faults, __ATOMIC_ACQUIRE) - group->faults_taken;
+}
+
+/* The oldest that is whole. In a full log the device may be writing over the very oldest. */
+static ty_fault take_fault(ty_group *group, uint32_t *lost)
+{
+    for (;; ++*lost) {
+        ty_fault fault = group->site.report->log[group->faults_taken % TY_REPORT_FAULTS];
+        __atomic_thread_fence(__ATOMIC_ACQUIRE); /* the copy comes before the second look */
+        bool whole = faults_waiting(group) < TY_REPORT_FAULTS;
+        group->faults_taken++;
+        if (whole)
+            return fault;
+    }
+}
+
+ty_status ty_group_check(ty_group *group)
+{
+    TY_TRY(ty_health_check(group));
+    if (faults_waiting(group) == 0)
+        return TY_OK;
+    uint32_t lost = 0;
+    ty_fault fault = take_fault(group, &lost);
+    ty_status status = ty_fail_fault(&group->site, &fault);
+    if (lost == 0)
+        return status;
+    return ty_fail(status, ty_error_rank(),
+                   "%s (%u earlier errors were lost, as only the last %d are kept)",
+                   ty_error_message(), lost, TY_REPORT_FAULTS - 1);
+}
+
+/* A synchronous back end's log is emptied after every step, so a fault in it is this step's. */
+ty_status ty_health_after_step(ty_group *group)
+{
+    return group->backend->synchronous ? ty_group_check(group) : ty_health_check(group);
+}
+
+ty_status ty_health_check_eager(ty_group *group, void *stream, const char *what)
+{
+    bool capturing = false;
+    TY_TRY(group->backend->is_capturing(group->device, stream, &capturing));
+    return capturing ? TY_REFUSE("cannot %s during the capture of a graph", what) : TY_OK;
+}
+
+/* Pairs with the back end's release of a tally's ticket, which follows the rest of the tally. */
+static bool has_answered(const uint64_t *word, uint64_t ticket)
+{
+    return word && __atomic_load_n(word, __ATOMIC_ACQUIRE) == ticket;
+}
+
+/* The steps keep the deadlines, and the caller's own work in the stream may take any time. So the
+ * host sets one only after an abort, when the steps should be ending. */
+ty_status ty_health_wait(ty_group *group, void *stream, const uint64_t *word, uint64_t ticket)
+{
+    uint64_t start = ty_clock_now(), asked = start, wanted = start;
+    while (!has_answered(word, ticket)) {
+        uint64_t now = ty_clock_now();
+        bool spins = now - start < SPIN, idle = false;
+        if (!word || !spins)
+            TY_TRY(group->backend->is_idle(group->device, stream, &idle));
+        if (idle && word && !has_answered(word, ticket))
+            return ty_fail(TY_SYSTEM, -1, "the stream finished without delivering the counts");
+        if (idle)
+            break;
+        if (now - asked >= TY_TICK) {
+            asked = now;
+            if (!ty_health_gives_up(group))
+                wanted = now;
+            else if (now - wanted > group->site.timeout_ns)
+                return ty_health_check(group);
+        }
+        if (spins)
+            sched_yield();
+        else
+            ty_clock_sleep(TY_MIN((now - start) / 32, TY_MILLISECOND));
+    }
+    return TY_OK;
+}
+
+ty_status ty_group_synchronize(ty_group *group, void *stream)
+{
+    TY_TRY(ty_health_check_open(group));
+    TY_TRY(ty_health_check_eager(group, stream, "wait for a stream"));
+    TY_TRY(ty_health_wait(group, stream, NULL, 0));
+    return ty_group_check(group);
+}

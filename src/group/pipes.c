@@ -1,0 +1,383 @@
+/* Pipes lie in three pieces of memory:
+ *
+ *   near     where the windows lie, mapped by the neighbours: a bay for each near partner
+ *   cargo    where the dock lies: both rings of each far rank's shards and messages
+ *   errands  the host's memory: those of asks and answers, and after them all far pipes' signals
+ *
+ * Far ranks can write to the rings, and never to the signals. */
+#include "group/pipes.h"
+
+#include <stdlib.h>
+
+#include "group/arguments.h"
+#include "group/faults.h"
+#include "group/group.h"
+
+#define DEFAULT_MESSAGES 2
+#define MOST_MESSAGE_SLOTS (1 << 22)
+#define FAR_SLOTS 1024U /* of shards or answers, with all ranks together */
+#define LEAST_FAR_SLOTS 4U
+#define MOST_FAR_SLOTS 128U
+
+ty_status ty_pipes_settle(ty_group_options *o)
+{
+    if (o->uses & ~(uint32_t)(TY_USE_COLLECTIVES | TY_USE_LOOKUPS))
+        return TY_REFUSE("options.uses is %#x, which has unknown bits", o->uses);
+    if (!o->message_bytes && (o->messages || o->partners || o->num_partners))
+        return TY_REFUSE("options.message_bytes is 0, but options.messages or partners are set");
+    TY_TRY(ty_check_range("options.messages", o->messages, 0, MOST_MESSAGE_SLOTS));
+    TY_TRY(ty_check_range("options.num_partners", o->num_partners, 0, INT32_MAX));
+    TY_TRY(ty_check_array("options.partners", o->partners, o->num_partners, sizeof *o->partners));
+    for (int32_t i = 0; i < o->num_partners; i++)
+        TY_TRY(ty_check_range("a rank in options.partners", o->partners[i], 0, o->ranks - 1));
+    o->messages = o->messages || !o->message_bytes ? o->messages : DEFAULT_MESSAGES;
+    if (o->messages &&
+        ty_message_chunks(o->message_bytes) > (uint64_t)(MOST_MESSAGE_SLOTS / o->messages))
+        return TY_REFUSE("options.message_bytes is %" PRIu64
+                         " and options.messages %d, which would "
+                         "take more than 128 GiB for each partner",
+                         o->message_bytes, o->messages);
+    return TY_OK;
+}
+
+ty_partners ty_partners_of(const ty_group_options *options)
+{
+    ty_partners partners = {0};
+    int32_t count = options->partners ? options->num_partners : options->ranks;
+    for (int32_t i = 0; options->message_bytes && i < count; i++) {
+        int32_t rank = options->partners ? options->partners[i] : i;
+        if (options->partners || rank != options->rank)
+            partners.bits[rank / 64] |= 1ULL << rank % 64;
+    }
+    return partners;
+}
+
+/* ---- Layout, which is the same on every rank but for its length ---- */
+
+/* With only the size of a pipe of that kind. */
+static ty_pipe shape_of(const ty_group_options *options, int kind)
+{
+    ty_pipe pipe = {.slots = MOST_FAR_SLOTS,
+                    .chunk_bytes = kind == TY_PIPE_ASKS ? sizeof(ty_ask) : TY_CHUNK_BYTES};
+    while (pipe.slots > LEAST_FAR_SLOTS && pipe.slots * (uint32_t)options->ranks > FAR_SLOTS)
+        pipe.slots /= 2;
+    if (kind == TY_PIPE_MESSAGES)
+        pipe.slots =
+            (uint32_t)ty_message_chunks(options->message_bytes) * (uint32_t)options->messages;
+    else if (!(options->uses & (kind == TY_PIPE_SHARDS ? TY_USE_COLLECTIVES : TY_USE_LOOKUPS)))
+        pipe.slots = 0;
+    return pipe;
+}
+
+static uint64_t ring_bytes(ty_pipe shape)
+{
+    return (uint64_t)shape.slots * shape.chunk_bytes;
+}
+
+/* Labels, then `freed`. */
+static uint64_t signal_bytes(ty_pipe shape)
+{
+    return ty_align(shape.slots * (sizeof(ty_label) + sizeof(uint64_t)), TY_LINE);
+}
+
+/* Each kind has a row of places: one for each rank, or for messages, each far partner. A place has
+ * the incoming end's part first, then the outgoing end's. */
+typedef struct layout {
+    uint64_t rings[TY_PIPES], signals[TY_PIPES];
+    uint64_t near_bytes, cargo_bytes, errand_rings_bytes, errands_bytes;
+} layout;
+
+static bool has_far_pipes(const ty_group_options *options, const ty_islands *islands)
+{
+    return islands->route && (options->uses || options->message_bytes);
+}
+
+static layout lay_out(const ty_group_options *options, const ty_partners *partners,
+                      const ty_islands *islands)
+{
+    layout l = {0};
+    uint64_t places[TY_PIPES] = {0};
+    ty_pipe messages = shape_of(options, TY_PIPE_MESSAGES);
+    for (int32_t rank = 0; rank < options->ranks; rank++) {
+        if (!ty_is_partner(partners, rank) || islands->of[rank] < 0)
+            continue;
+        if (ty_is_across(islands, options->rank, rank))
+            places[TY_PIPE_MESSAGES]++;
+        else
+            l.near_bytes += ring_bytes(messages) + signal_bytes(messages);
+    }
+    for (int kind = 0; kind < TY_PIPES; kind++) {
+        if (kind != TY_PIPE_MESSAGES && islands->route)
+            places[kind] = (uint64_t)options->ranks;
+        l.rings[kind] = ty_carve(ty_is_cargo(kind) ? &l.cargo_bytes : &l.errands_bytes,
+                                 2 * places[kind] * ring_bytes(shape_of(options, kind)));
+    }
+    l.errand_rings_bytes = l.errands_bytes;
+    l.errands_bytes = ty_align(l.errands_bytes, 4096); /* a NIC may be given whole pages */
+    for (int kind = 0; kind < TY_PIPES; kind++)
+        l.signals[kind] =
+            ty_carve(&l.errands_bytes, 2 * places[kind] * signal_bytes(shape_of(options, kind)));
+    /* A piece that any rank may need, all make. */
+    l.near_bytes = TY_MAX(l.near_bytes, options->message_bytes != 0);
+    if (has_far_pipes(options, islands)) {
+        l.cargo_bytes = TY_MAX(l.cargo_bytes, TY_LINE);
+        l.errands_bytes = TY_MAX(l.errands_bytes, TY_LINE);
+    }
+    return l;
+}
+
+static uint64_t bytes_in(const layout *l)
+{
+    return ty_align(l->near_bytes, TY_WINDOW_GRANULE) +
+           ty_align(l->cargo_bytes, TY_WINDOW_GRANULE) +
+           ty_align(l->errands_bytes, TY_WINDOW_GRANULE);
+}
+
+uint64_t ty_pipes_bytes(const ty_group_options *options, const ty_islands *islands)
+{
+    ty_partners partners = ty_partners_of(options);
+    layout l = lay_out(options, &partners, islands);
+    return bytes_in(&l);
+}
+
+static layout layout_of(const ty_group *group)
+{
+    return lay_out(&group->options, &group->pipes.partners, &group->islands);
+}
+
+static bool has_far_pipe(const ty_group *group, int32_t rank, int kind)
+{
+    return shape_of(&group->options, kind).slots &&
+           ty_is_across(&group->islands, group->site.rank, rank) &&
+           (kind != TY_PIPE_MESSAGES || ty_is_partner(&group->pipes.partners, rank));
+}
+
+uint64_t ty_pipes_landings(const ty_group *group)
+{
+    /* From a GPU's table, each row may be a write. */
+    bool by_row = group->options.device == TY_DEVICE_CUDA && group->options.uses & TY_USE_LOOKUPS;
+    uint64_t landings =
+        by_row ? TY_ASK_ROWS * (uint64_t)TY_MAX(TY_GPU_ASKS, group->options.ranks) : 0;
+    for (int32_t rank = 0; rank < group->options.ranks; rank++)
+        for (int kind = 0; kind < TY_PIPES; kind++)
+            if (has_far_pipe(group, rank, kind))
+                landings += ty_haul_landings(shape_of(&group->options, kind).slots);
+    return landings;
+}
+
+/* ---- Agreement ---- */
+
+typedef struct wish {
+    uint32_t uses, messages, chunks;
+    uint32_t unused;
+    ty_partners partners;
+} wish;
+
+static_assert(sizeof(wish) <= TY_NOTE_WORDS * sizeof(int32_t), "a wish travels as a note");
+
+/* The number of `peer` among those of a rank's partners that are as near or as far as it is. */
+static int16_t place_of(const ty_islands *islands, int32_t rank, const ty_partners *partners,
+                        int32_t peer)
+{
+    int16_t place = 0;
+    for (int32_t other = 0; other < peer; other++)
+        place = (int16_t)(place + (ty_is_partner(partners, other) && islands->of[other] >= 0 &&
+                                   ty_is_across(islands, rank, other) ==
+                                       ty_is_across(islands, rank, peer)));
+    return place;
+}
+
+static ty_status find_places(ty_group *group)
+{
+    ty_pipes *pipes = &group->pipes;
+    int32_t me = group->site.rank;
+    for (int32_t rank = 0; rank < group->options.ranks; rank++) {
+        wish theirs;
+        ty_team_read_note(&group->team, rank, &theirs, sizeof theirs);
+        if (group->excluded[rank] || !ty_is_partner(&pipes->partners, rank))
+            continue;
+        if (!ty_is_partner(&theirs.partners, me))
+            return ty_fail(TY_MISMATCH, rank,
+                           "options.partners of rank %d lacks rank %d, which has it", rank, me);
+        pipes->here[rank] = place_of(&group->islands, me, &pipes->partners, rank);
+        pipes->there[rank] = place_of(&group->islands, rank, &theirs.partners, me);
+    }
+    return TY_OK;
+}
+
+/* Collective. */
+static ty_status agree(ty_group *group)
+{
+    static const ty_field fields[] = {
+        {.name = "uses"}, {.name = "messages"}, {.name = "message_bytes (in units of 32 KiB)"}};
+    const ty_group_options *o = &group->options;
+    wish mine = {o->uses, (uint32_t)o->messages, (uint32_t)ty_message_chunks(o->message_bytes), 0,
+                 group->pipes.partners};
+    TY_TRY(ty_team_meet(&group->team, TY_OK, &mine, sizeof mine));
+    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
+        ty_dissent odd = ty_team_compare(&group->team, i);
+        if (odd.rank >= 0)
+            return ty_fail_mismatch(odd.rank, &fields[i], odd.its, odd.others);
+    }
+    return TY_OK;
+}
+
+/* ---- Memory ---- */
+
+/* Collective, even for a rank that needs no bytes. */
+static ty_status share(ty_group *group, ty_status status, int32_t memory, uint64_t bytes,
+                       ty_shared *shared)
+{
+    ty_share_request request = {.name = "ring for transfers",
+                                .memory = memory,
+                                .bytes = bytes,
+                                .with = shared == &group->pipes.near
+                                            ? ty_neighbours(&group->islands, group->site.rank)
+                                            : (ty_ranks){&group->site.rank, 1}};
+    ty_unshare(group, shared);
+    return ty_share(group, status, &request, shared);
+}
+
+ty_status ty_pipes_share(ty_group *group)
+{
+    TY_TRY(agree(group));
+    layout l = layout_of(group);
+    group->info.window_bytes += bytes_in(&l);
+    if (!group->options.message_bytes)
+        return TY_OK;
+    return share(group, find_places(group), group->memory, l.near_bytes, &group->pipes.near);
+}
+
+static ty_pipe end_at(ty_pipe shape, uint8_t *ring, uint8_t *labels, uint8_t *freed)
+{
+    shape.ring = ring;
+    shape.labels = (ty_label *)labels;
+    shape.freed = (uint64_t *)((ty_label *)freed + shape.slots);
+    return shape;
+}
+
+/* The host's address of a piece if it has one and is asked for, else the device's. */
+static uint8_t *start_of(const ty_group *group, const ty_shared *shared, bool for_host)
+{
+    const ty_mapping *piece = &shared->pieces[group->site.rank];
+    return for_host && piece->host ? piece->host : piece->address;
+}
+
+static ty_haul haul_with(const ty_group *group, const layout *l, int32_t rank, int kind,
+                         bool for_host)
+{
+    const ty_pipes *pipes = &group->pipes;
+    ty_pipe shape = shape_of(&group->options, kind);
+    bool messages = kind == TY_PIPE_MESSAGES;
+    if (!has_far_pipe(group, rank, kind))
+        return (ty_haul){0};
+    uint64_t here = (uint64_t)(messages ? pipes->here[rank] : rank);
+    uint64_t there = (uint64_t)(messages ? pipes->there[rank] : group->site.rank);
+    uint8_t *ring = start_of(group, ty_is_cargo(kind) ? &pipes->cargo : &pipes->errands, for_host) +
+                    l->rings[kind] + 2 * here * ring_bytes(shape);
+    uint8_t *in = start_of(group, &pipes->errands, for_host) + l->signals[kind] +
+                  2 * here * signal_bytes(shape);
+    uint8_t *out = in + signal_bytes(shape);
+    return (ty_haul){.out = end_at(shape, ring + ring_bytes(shape), out, out),
+                     .in = end_at(shape, ring, in, in),
+                     .there = l->rings[kind] + 2 * there * ring_bytes(shape)};
+}
+
+static ty_status list_hauls(ty_group *group, const layout *l)
+{
+    ty_pipes *pipes = &group->pipes;
+    if (!pipes->hauls)
+        pipes->hauls = calloc((size_t)group->options.ranks * TY_PIPES, sizeof *pipes->hauls);
+    if (!pipes->hauls)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a table of pipes");
+    for (int32_t rank = 0; rank < group->options.ranks; rank++)
+        for (int kind = 0; kind < TY_PIPES; kind++)
+            pipes->hauls[rank * TY_PIPES + kind] = haul_with(group, l, rank, kind, true);
+    return TY_OK;
+}
+
+ty_status ty_pipes_share_far(ty_group *group, int32_t memory)
+{
+    ty_pipes *pipes = &group->pipes;
+    layout l = layout_of(group);
+    if (!has_far_pipes(&group->options, &group->islands))
+        return TY_OK;
+    TY_TRY(share(group, TY_OK, memory, l.cargo_bytes, &pipes->cargo));
+    TY_TRY(share(group, TY_OK, TY_MEMORY_HOST, l.errands_bytes, &pipes->errands));
+    return ty_team_meet(&group->team, list_hauls(group, &l), NULL, 0);
+}
+
+void ty_pipes_brief_courier(ty_group *group, ty_courier_setup *setup)
+{
+    const ty_pipes *pipes = &group->pipes;
+    layout l = layout_of(group);
+    if (!pipes->hauls)
+        return;
+    setup->hauls = pipes->hauls;
+    setup->cargo = start_of(group, &pipes->cargo, true);
+    setup->cargo_bytes = l.cargo_bytes;
+    setup->errands = start_of(group, &pipes->errands, true);
+    setup->errands_bytes = l.errand_rings_bytes;
+    setup->shelf = &group->shelf;
+}
+
+/* ---- The device's table ---- */
+
+/* A bay holds the ring that comes in, its labels, and `freed` for the ring that goes out. */
+static void join_neighbour(const ty_group *group, int32_t rank, ty_link *link)
+{
+    const ty_pipes *pipes = &group->pipes;
+    ty_pipe shape = shape_of(&group->options, TY_PIPE_MESSAGES);
+    uint64_t ring = ring_bytes(shape), bay = ring + signal_bytes(shape);
+    uint8_t *here = start_of(group, &pipes->near, false) + (uint64_t)pipes->here[rank] * bay;
+    uint8_t *there = pipes->near.pieces[rank].address + (uint64_t)pipes->there[rank] * bay;
+    link->in[TY_PIPE_MESSAGES] = end_at(shape, here, here + ring, there + ring);
+    link->out[TY_PIPE_MESSAGES] = end_at(shape, there, there + ring, here + ring);
+}
+
+static void describe_link(const ty_group *group, const layout *l, int32_t rank, ty_link *link)
+{
+    const ty_islands *islands = &group->islands;
+    int32_t me = group->site.rank;
+    bool far = ty_is_across(islands, me, rank);
+    link->island = islands->of[rank];
+    link->holder = ty_holder_of(islands, rank, me);
+    link->holds = far && ty_holder_of(islands, me, rank) == rank;
+    for (int kind = 0; kind < TY_PIPES; kind++) {
+        ty_haul haul = haul_with(group, l, rank, kind, false);
+        link->out[kind] = haul.out;
+        link->in[kind] = haul.in;
+    }
+    if (!far && link->island >= 0 && ty_is_partner(&group->pipes.partners, rank))
+        join_neighbour(group, rank, link);
+}
+
+ty_status ty_pipes_upload(ty_group *group)
+{
+    uint64_t bytes = sizeof(ty_hub) + (uint64_t)group->options.ranks * sizeof(ty_link);
+    layout l = layout_of(group);
+    if (!group->pipes.hub)
+        TY_TRY(group->backend->allocate(group->device, bytes, &group->pipes.hub));
+    ty_hub *hub = calloc(1, bytes);
+    if (!hub)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a table of pipes");
+    for (int32_t rank = 0; rank < group->options.ranks; rank++) {
+        describe_link(group, &l, rank, &ty_links(hub)[rank]);
+        ty_links(hub)[rank].place = hub->live;
+        hub->live += !group->excluded[rank];
+    }
+    ty_status status = group->backend->copy(group->device, group->pipes.hub, hub, bytes);
+    free(hub);
+    return status;
+}
+
+void ty_pipes_free(ty_group *group)
+{
+    ty_pipes *pipes = &group->pipes;
+    if (pipes->hub)
+        group->backend->release(group->device, pipes->hub);
+    ty_unshare(group, &pipes->errands);
+    ty_unshare(group, &pipes->cargo);
+    ty_unshare(group, &pipes->near);
+    free(pipes->hauls);
+}

@@ -1,0 +1,39 @@
+/* A group's pipes: where they lie, and the tables through which device and courier find them. */
+#ifndef TY_GROUP_PIPES_H
+#define TY_GROUP_PIPES_H
+
+#include "net/proxy/proxy.h"
+#include "protocol/transfer.h"
+
+typedef struct ty_partners {
+    uint64_t bits[TY_MAX_RANKS / 64];
+} ty_partners;
+
+static inline bool ty_is_partner(const ty_partners *partners, int32_t rank)
+{
+    return partners->bits[rank / 64] >> rank % 64 & 1;
+}
+
+/* Checks the options on transfers, and fills in their defaults. */
+ty_status ty_pipes_settle(ty_group_options *options);
+
+ty_partners ty_partners_of(const ty_group_options *options);
+
+/* All that a rank with these settled options needs for its pipes. */
+uint64_t ty_pipes_bytes(const ty_group_options *options, const ty_islands *islands);
+
+/* Collective, in this order, with the second only between islands. Each replaces what an earlier
+ * epoch had. */
+ty_status ty_pipes_share(ty_group *group);
+ty_status ty_pipes_share_far(ty_group *group, int32_t memory);
+/* Once all of them are there. */
+ty_status ty_pipes_upload(ty_group *group);
+
+/* What the far pipes add to a transport's request, and to a courier's setup. */
+uint64_t ty_pipes_landings(const ty_group *group);
+void ty_pipes_brief_courier(ty_group *group, ty_courier_setup *setup);
+
+/* After the courier has ended. */
+void ty_pipes_free(ty_group *group);
+
+#endif

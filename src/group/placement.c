@@ -1,0 +1,141 @@
+/* Placements: the caller's list of who sits where, and the device's table that follows from it. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "group/arguments.h"
+#include "group/group.h"
+#include "os/hash.h"
+
+int32_t ty_seats_of(const ty_group_options *options)
+{
+    return options->num_experts + options->ranks * options->spare_experts;
+}
+
+ty_status ty_check_seats(const char *name, const int32_t *experts, int32_t seats,
+                         int32_t num_experts)
+{
+    TY_TRY(ty_check_array(name, experts, seats, sizeof *experts));
+    for (int32_t seat = 0; seat < seats; seat++)
+        if (experts[seat] < -1 || experts[seat] >= num_experts)
+            return TY_REFUSE("%s[%d] is %d, but must be from 0 to %d, or -1 for none", name, seat,
+                             experts[seat], num_experts - 1);
+    return TY_OK;
+}
+
+static ty_status check_experts(const ty_group_options *options, const int32_t *experts)
+{
+    bool seated[TY_MAX_EXPERTS] = {0};
+    TY_TRY(ty_check_seats("experts", experts, ty_seats_of(options), options->num_experts));
+    for (int32_t seat = 0; seat < ty_seats_of(options); seat++)
+        if (experts[seat] >= 0)
+            seated[experts[seat]] = true;
+    for (int32_t id = 0; id < options->num_experts; id++)
+        if (!seated[id])
+            return TY_REFUSE("the placement gives expert %d no seat", id);
+    return TY_OK;
+}
+
+/* An expert with no live replica keeps a dead one, so that its tokens are reported as lost. */
+static void fill_seating(const ty_group *group, const int32_t *experts, ty_seating *seating)
+{
+    const ty_group_options *options = &group->options;
+    int32_t seats = ty_seats_of(options), end = options->num_experts;
+    int16_t live[TY_MAX_EXPERTS] = {0};
+    for (int32_t i = 0; i < seats; i++) {
+        ty_seat seat = ty_contiguous_seat(seats, options->ranks, i);
+        if (experts[i] >= 0 && !live[experts[i]])
+            seating->seats[experts[i]] = seat;
+        if (experts[i] >= 0 && !group->excluded[seat.rank])
+            live[experts[i]]++;
+    }
+    for (int32_t id = 0; id < options->num_experts; id++)
+        if (live[id] > 1)
+            seating->seats[id] = (ty_seat){(int16_t)-live[id], (int16_t)(end += live[id])};
+    for (int32_t i = seats - 1; i >= 0; i--) { /* each list is filled from its end */
+        ty_seat seat = ty_contiguous_seat(seats, options->ranks, i);
+        if (experts[i] >= 0 && live[experts[i]] > 1 && !group->excluded[seat.rank])
+            seating->seats[--seating->seats[experts[i]].local] = seat;
+    }
+    /* Positive, and never the zero of a call without a placement. */
+    seating->name =
+        (uint32_t)(ty_hash(TY_EMPTY_HASH, experts, (size_t)seats * sizeof *experts) >> 33) | 1;
+}
+
+static ty_status upload(const ty_placement *placement, const int32_t *experts)
+{
+    const ty_group *group = placement->group;
+    ty_seating *seating = calloc(1, sizeof *seating);
+    if (!seating)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a placement");
+    fill_seating(group, experts, seating);
+    ty_status status = group->backend->copy(group->device, placement->seating, seating,
+                                            ty_seating_bytes(&group->options));
+    free(seating);
+    return status;
+}
+
+static ty_status adopt(ty_placement *placement, const int32_t *experts)
+{
+    TY_TRY(upload(placement, experts));
+    memcpy(placement->experts, experts,
+           (size_t)ty_seats_of(&placement->group->options) * sizeof *experts);
+    return TY_OK;
+}
+
+ty_status ty_placement_create(ty_group *group, const int32_t *experts, ty_placement **placement)
+{
+    TY_TRY(ty_check_given("placement", placement));
+    *placement = NULL;
+    TY_TRY(ty_health_check_open(group));
+    if (group->site.seating)
+        return TY_REFUSE("the group was created with options.placement, so its experts are fixed");
+    TY_TRY(check_experts(&group->options, experts));
+
+    ty_placement *made =
+        calloc(1, sizeof *made + (size_t)ty_seats_of(&group->options) * sizeof *experts);
+    if (!made)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a placement");
+    made->group = group;
+    made->next = group->placements;
+    group->placements = made;
+    ty_status status =
+        group->backend->allocate(group->device, ty_seating_bytes(&group->options), &made->seating);
+    if (status == TY_OK)
+        status = adopt(made, experts);
+    if (status == TY_OK)
+        *placement = made;
+    else
+        ty_placement_destroy(made);
+    return status;
+}
+
+ty_status ty_placement_set(ty_placement *placement, const int32_t *experts, void *stream)
+{
+    TY_TRY(ty_check_given("placement", placement));
+    ty_group *group = placement->group;
+    TY_TRY(check_experts(&group->options, experts));
+    TY_TRY(ty_health_check_eager(group, stream, "change a placement"));
+    TY_TRY(ty_health_wait(group, stream, NULL, 0));
+    return adopt(placement, experts);
+}
+
+ty_status ty_placements_renew(ty_group *group)
+{
+    for (ty_placement *placement = group->placements; placement; placement = placement->next)
+        TY_TRY(upload(placement, placement->experts));
+    return TY_OK;
+}
+
+void ty_placement_destroy(ty_placement *placement)
+{
+    if (!placement)
+        return;
+    ty_group *group = placement->group;
+    ty_placement **link = &group->placements;
+    while (*link != placement)
+        link = &(*link)->next;
+    *link = placement->next;
+    if (placement->seating)
+        group->backend->release(group->device, placement->seating);
+    free(placement);
+}

@@ -1,0 +1,167 @@
+/* Going on without some ranks, or with new ones. Either is the group's creation over again, in
+ * fresh memory. An excluded rank keeps the old, where it can write what it likes. The fresh memory
+ * takes the old one's addresses, and kernels find their peers through tables, so graphs do not
+ * notice. */
+#include "group/arguments.h"
+#include "group/group.h"
+#include "os/clock.h"
+
+/* Beyond the group's timeout, which a survivor may have to wait out. */
+#define GRACE (10 * TY_SECOND)
+
+/* Graphs may be replayed at any time, and must then touch nothing that a recovery takes away. */
+static ty_status disable_device(ty_group *group)
+{
+    const uint32_t failed = 1;
+    return group->backend->copy(group->device, &group->site.state->failed, &failed, sizeof failed);
+}
+
+static void drop_calls(ty_group *group)
+{
+    for (ty_call *call = group->calls; call < group->calls + TY_MAX_LANES; call++) {
+        if (call->pending && call->resolves && call->plan)
+            call->plan->state = TY_PLAN_FAILED;
+        call->pending = false;
+    }
+}
+
+static ty_status note_progress(ty_group *group)
+{
+    const ty_state *state = group->site.state;
+    uint64_t rounds[TY_MAX_LANES];
+    TY_TRY(group->backend->copy(group->device, rounds, state->rounds, sizeof rounds));
+    TY_TRY(
+        group->backend->copy(group->device, &group->own_calls, &state->calls, sizeof state->calls));
+    for (int32_t lane = 0; lane < group->options.lanes; lane++)
+        if (ty_reached(rounds[lane], group->past.round))
+            group->past.round = rounds[lane];
+    group->past.calls = group->own_calls;
+    group->halted = true;
+    return TY_OK;
+}
+
+/* Ends this rank's part in the group as it was. */
+static ty_status halt(ty_group *group)
+{
+    ty_watch_look_away(group->lookout.watch, true);
+    group->backend->stop(group->device, &group->site);
+    ty_disconnect(group);
+    drop_calls(group);
+    __atomic_store_n(&group->site.report->abort, 0, __ATOMIC_RELAXED);
+    TY_TRY(disable_device(group));
+    return group->halted ? TY_OK : note_progress(group);
+}
+
+/* A rank that is left out or replaced may still be reading this one's buffers, which will now be
+ * refilled without a thought for it. It checks for this notice once it has read. */
+static ty_status warn_outcasts(ty_group *group)
+{
+    uint64_t notice = ty_notice_of(TY_FAULT_ABORTED, group->site.rank);
+    for (int32_t rank = 0; rank < group->options.ranks; rank++) {
+        uint8_t *window = group->windows.pieces[rank].address;
+        if (window && rank != group->site.rank)
+            TY_TRY(group->backend->copy(group->device,
+                                        &ty_notices_at(window, group->site.rank)->failed, &notice,
+                                        sizeof notice));
+    }
+    return TY_OK;
+}
+
+static ty_status regroup(ty_group *group, ty_status status, bool admits)
+{
+    ty_past before = group->past;
+    status = ty_agree(group, status);
+    if (status == TY_OK) {
+        /* The next meeting would be too late to fail alone, and the window is about to go. */
+        (void)warn_outcasts(group);
+        status = ty_group_assemble(group, admits);
+    }
+    if (status != TY_OK) {
+        ty_error_keep(&group->failure, status); /* until a later attempt succeeds */
+        (void)disable_device(group);
+        ty_disconnect(group);
+        group->past = before;
+        return ty_error_raise(&group->failure);
+    }
+    return TY_OK;
+}
+
+static ty_status meet_by_watch(void *context, const void *mine, void *all)
+{
+    ty_group *group = context;
+    ty_meeting *meeting = &group->meeting;
+    meeting->mine = mine;
+    meeting->all = all;
+    meeting->gives_up = ty_health_interrupted;
+    meeting->context = group;
+    ty_status status = ty_watch_meet(group->lookout.watch, meeting);
+    meeting->is_first = false;
+    if (status == TY_OK) /* all have come, and from now on may have to wait out a timeout */
+        meeting->patience_ns = TY_MAX(meeting->patience_ns, group->site.timeout_ns + GRACE);
+    return status;
+}
+
+int ty_recovery_gives_up(void *context)
+{
+    ty_group *group = context;
+    return ty_health_gives_up(group) ||
+           (group->halted && group->team.meet && ty_watch_has_lost_ranks(group->lookout.watch));
+}
+
+/* A rank that is aborted leaves, so that the rest can try without it. */
+static bool tries_again(ty_group *group, ty_status status)
+{
+    ty_watch *watch = group->lookout.watch;
+    if (!ty_health_is_aborted(group))
+        return status == TY_ABORTED || group->team.out_of_step || ty_watch_has_lost_ranks(watch);
+    ty_watch_strike(watch, &group->site.rank, 1);
+    return false;
+}
+
+static ty_status read_recovery(const ty_group *group, const ty_recovery *given,
+                               ty_recovery *recovery)
+{
+    *recovery = (ty_recovery){0};
+    if (given)
+        TY_TRY(ty_read_struct("recovery", given, recovery, sizeof *recovery));
+    TY_TRY(ty_check_range("recovery.num_excluded", recovery->num_excluded, 0, TY_MAX_RANKS));
+    TY_TRY(ty_check_array("recovery.excluded", recovery->excluded, recovery->num_excluded,
+                          sizeof(int32_t)));
+    for (int32_t i = 0; i < recovery->num_excluded; i++)
+        TY_TRY(ty_check_range("a rank in recovery.excluded", recovery->excluded[i], 0,
+                              group->options.ranks - 1));
+    if (!(recovery->timeout >= 0 && recovery->timeout <= TY_LONGEST_TIMEOUT))
+        return TY_REFUSE("recovery.timeout is %g, but must be from 0 to %g", recovery->timeout,
+                         TY_LONGEST_TIMEOUT);
+    return TY_OK;
+}
+
+ty_status ty_group_recover(ty_group *group, const ty_recovery *recovery)
+{
+    ty_recovery wish;
+    TY_TRY(ty_health_check_open(group));
+    TY_TRY(read_recovery(group, recovery, &wish));
+    (void)ty_health_check(group); /* waits for the verdict, if the group has failed */
+    ty_watch_strike(group->lookout.watch, wish.excluded, wish.num_excluded);
+    group->meeting.patience_ns =
+        wish.timeout > 0 ? (uint64_t)(wish.timeout * TY_SECOND) : group->site.timeout_ns + GRACE;
+    ty_status status;
+    do {
+        ty_team_regather(&group->team, NULL, meet_by_watch, group);
+        group->meeting.is_first = true;
+        status = regroup(group, halt(group), false);
+    } while (status != TY_OK && tries_again(group, status));
+    return status;
+}
+
+ty_status ty_group_admit(ty_group *group, ty_all_gather_fn all_gather, void *context)
+{
+    TY_TRY(ty_health_check_open(group));
+    if (!all_gather)
+        return TY_REFUSE("all_gather is NULL");
+    ty_team_regather(&group->team, all_gather, NULL, context);
+    ty_watch_heed_rolls(group->lookout.watch, false);
+    ty_status status = regroup(group, halt(group), true);
+    ty_watch_heed_rolls(group->lookout.watch, true);
+    return status;
+}

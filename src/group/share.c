@@ -1,0 +1,249 @@
+/* Windows and buffers: each rank makes a piece of memory and maps its neighbours'. Steps reach the
+ * pieces only through the table made here, so this file alone says whose memory a rank can touch.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "group/group.h"
+#include "os/descriptors.h"
+
+#define LARGEST_PIECE (1ULL << 62)
+#define PAGE 4096U
+
+/* What a rank tells the others about its piece. */
+typedef struct offer {
+    uint64_t bytes;
+    ty_contact contact;
+    ty_memory_name name;
+} offer;
+
+static_assert(sizeof(offer) <= TY_NOTE_WORDS * sizeof(int32_t), "an offer travels as a note");
+
+typedef struct sharing {
+    ty_group *group;
+    const ty_share_request *request;
+    ty_shared *shared;
+    int listener;
+    ty_contact *contacts; /* [ranks] */
+} sharing;
+
+static ty_status borrow_piece(const sharing *s, ty_mapping *piece)
+{
+    ty_shared *shared = s->shared, *lender = s->request->same_as;
+    if (!lender->holders && (lender->holders = malloc(sizeof *lender->holders)))
+        *lender->holders = 1;
+    if (!lender->holders)
+        return ty_fail(TY_NO_MEMORY, -1, "out of memory");
+    shared->fd = lender->has_fd ? fcntl(lender->fd, F_DUPFD_CLOEXEC, 0) : -1;
+    if (lender->has_fd && shared->fd < 0)
+        return ty_fail(TY_SYSTEM, -1, "cannot duplicate a descriptor: %s", strerror(errno));
+    shared->has_fd = lender->has_fd;
+    shared->holders = lender->holders;
+    __atomic_add_fetch(shared->holders, 1, __ATOMIC_RELAXED);
+    *piece = lender->pieces[s->request->same_rank];
+    return TY_OK;
+}
+
+static ty_status create_piece(sharing *s, uint64_t bytes)
+{
+    ty_shared *shared = s->shared;
+    ty_mapping *piece = &shared->pieces[s->group->team.rank];
+    if (s->request->lasting && piece->address)
+        return TY_OK;
+    if (s->request->same_as)
+        return borrow_piece(s, piece);
+    if (s->group->hooks.fail_allocation || bytes > LARGEST_PIECE)
+        return ty_fail(TY_NO_MEMORY, -1, "out of memory");
+    shared->fd = -1;
+    TY_TRY(shared->backend->create(s->group->device, s->request->memory, bytes,
+                                   TY_MAX(bytes, s->request->reach), piece, &shared->fd));
+    shared->has_fd = shared->fd >= 0;
+    return TY_OK;
+}
+
+static void unmap_piece(ty_group *group, ty_shared *shared, int32_t rank)
+{
+    if (shared->pieces[rank].address)
+        shared->backend->unmap(group->device, &shared->pieces[rank]);
+}
+
+static void close_descriptor(ty_shared *shared)
+{
+    if (shared->has_fd)
+        close(shared->fd);
+    shared->has_fd = false;
+}
+
+static ty_status prepare(sharing *s, offer *mine)
+{
+    ty_shared *shared = s->shared;
+    int32_t ranks = s->group->team.ranks, me = s->group->team.rank;
+    shared->backend = s->request->plain ? &ty_cpu_backend : s->group->backend;
+    if (!shared->pieces)
+        shared->pieces = calloc((size_t)ranks, sizeof *shared->pieces);
+    s->contacts = calloc((size_t)ranks, sizeof *s->contacts);
+    if (!shared->pieces || !s->contacts)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a table of %d ranks", ranks);
+    for (int32_t rank = 0; rank < ranks; rank++)
+        if (rank != me)
+            unmap_piece(s->group, shared, rank);
+
+    uint64_t bytes = s->request->bytes, granule = s->request->plain ? PAGE : TY_WINDOW_GRANULE;
+    mine->bytes = bytes > LARGEST_PIECE ? bytes : ty_align(TY_MAX(bytes, 1), granule);
+    ty_status status = create_piece(s, mine->bytes);
+    if (status != TY_OK)
+        return ty_fail(status, -1, "cannot make a %s of %" PRIu64 " bytes: %s", s->request->name,
+                       bytes, ty_error_message());
+    mine->name = shared->pieces[me].name;
+    bool passes_descriptors = s->request->with.count > 1 && s->request->memory != TY_MEMORY_FABRIC;
+    return passes_descriptors ? ty_descriptors_listen(&mine->contact, &s->listener) : TY_OK;
+}
+
+static ty_status map_piece(void *context, int32_t index, int fd)
+{
+    sharing *s = context;
+    int32_t peer = s->request->with.at[index];
+    ty_group *group = s->group;
+    offer theirs;
+    ty_team_read_note(&group->team, peer, &theirs, sizeof theirs);
+
+    ty_mapping piece = {0};
+    int32_t memory = s->request->memory;
+    ty_status status;
+    if (group->hooks.fail_peer_access && (memory == TY_MEMORY_DEVICE || memory == TY_MEMORY_FABRIC))
+        status = ty_fail(TY_UNAVAILABLE, -1, "no peer access");
+    else if (memory == TY_MEMORY_FABRIC)
+        status = group->backend->map_named(group->device, theirs.bytes, &theirs.name, &piece);
+    else
+        status = s->shared->backend->map(group->device, memory, theirs.bytes, fd, &piece);
+    if (status != TY_OK)
+        return ty_fail(status, -1, "cannot map the %s of rank %d: %s", s->request->name, peer,
+                       ty_error_message());
+    s->shared->pieces[peer] = piece;
+    return TY_OK;
+}
+
+static int gives_up(void *context)
+{
+    return ty_recovery_gives_up(((sharing *)context)->group);
+}
+
+static ty_status map_by_name(sharing *s)
+{
+    for (int32_t i = 0; i < s->request->with.count; i++)
+        if (s->request->with.at[i] != s->group->team.rank)
+            TY_TRY(map_piece(s, i, -1));
+    return TY_OK;
+}
+
+static ty_status map_by_descriptor(sharing *s)
+{
+    const ty_team *team = &s->group->team;
+    ty_ranks with = s->request->with;
+    int32_t me = 0;
+    for (int32_t i = 0; i < with.count; i++) {
+        offer theirs;
+        ty_team_read_note(team, with.at[i], &theirs, sizeof theirs);
+        s->contacts[i] = theirs.contact;
+        me = with.at[i] == team->rank ? i : me;
+    }
+    return ty_descriptors_exchange(&(ty_exchange){.rank = me,
+                                                  .ranks = with.count,
+                                                  .names = with.at,
+                                                  .contacts = s->contacts,
+                                                  .listener = s->listener,
+                                                  .offer = s->shared->fd,
+                                                  .timeout_ns = s->group->site.timeout_ns,
+                                                  .take = map_piece,
+                                                  .interrupted = gives_up,
+                                                  .context = s});
+}
+
+/* Steps write to an excluded rank as to any other, so that they need not look. */
+static ty_status renew_sink(const sharing *s)
+{
+    const ty_group *group = s->group;
+    if (s->shared->sink)
+        group->backend->release(group->device, s->shared->sink);
+    s->shared->sink = NULL;
+    if (!s->request->sink_bytes || !group->info.num_excluded)
+        return TY_OK;
+    return group->backend->allocate(group->device, s->request->sink_bytes, &s->shared->sink);
+}
+
+static ty_status write_table(const ty_group *group, ty_shared *shared, size_t before)
+{
+    uint8_t *addresses[TY_MAX_RANKS];
+    size_t table = (size_t)group->team.ranks * sizeof *addresses;
+    for (int32_t rank = 0; rank < group->team.ranks; rank++)
+        addresses[rank] = group->excluded[rank] ? shared->sink : shared->pieces[rank].address;
+    if (!shared->state)
+        TY_TRY(group->backend->allocate(group->device, before + table, &shared->state));
+    return group->backend->copy(group->device, (uint8_t *)shared->state + before, addresses, table);
+}
+
+static ty_status upload_addresses(const sharing *s)
+{
+    if (s->request->plain)
+        return TY_OK;
+    TY_TRY(renew_sink(s));
+    return write_table(s->group, s->shared, s->request->state_bytes);
+}
+
+ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *request,
+                   ty_shared *shared)
+{
+    sharing s = {.group = group, .request = request, .shared = shared, .listener = -1};
+    offer mine = {0};
+    bool is_new = !shared->pieces;
+    if (status == TY_OK)
+        status = prepare(&s, &mine);
+    status = ty_team_meet(&group->team, status, &mine, sizeof mine);
+
+    bool offered = status == TY_OK && s.contacts;
+    if (offered)
+        status = request->memory == TY_MEMORY_FABRIC ? map_by_name(&s) : map_by_descriptor(&s);
+    if (s.listener >= 0)
+        close(s.listener);
+    if (!request->lasting)
+        close_descriptor(shared);
+    if (offered)
+        status =
+            ty_team_meet(&group->team, status == TY_OK ? upload_addresses(&s) : status, NULL, 0);
+
+    free(s.contacts);
+    if (status != TY_OK && is_new)
+        ty_unshare(group, shared);
+    return status;
+}
+
+ty_status ty_share_drop_excluded(ty_group *group, ty_shared *shared, size_t state_bytes)
+{
+    for (int32_t rank = 0; rank < group->team.ranks; rank++)
+        if (group->excluded[rank])
+            unmap_piece(group, shared, rank);
+    return write_table(group, shared, state_bytes);
+}
+
+void ty_unshare(ty_group *group, ty_shared *shared)
+{
+    /* With the other holders' subtractions, which may be in other threads. */
+    if (shared->pieces && shared->holders &&
+        __atomic_sub_fetch(shared->holders, 1, __ATOMIC_ACQ_REL) > 0)
+        shared->pieces[group->team.rank] = (ty_mapping){0};
+    else
+        free(shared->holders);
+    if (shared->state)
+        group->backend->release(group->device, shared->state);
+    if (shared->sink)
+        group->backend->release(group->device, shared->sink);
+    for (int32_t rank = 0; shared->pieces && rank < group->team.ranks; rank++)
+        unmap_piece(group, shared, rank);
+    close_descriptor(shared);
+    free(shared->pieces);
+    *shared = (ty_shared){0};
+}

@@ -1,0 +1,192 @@
+/* What ranks tell each other about their health, and where they keep it.
+ *
+ * A rank's board is shared with its host's other ranks, and `tokenyard status` reads it from
+ * outside. It ends in a gazette: all that the rank has heard, of every rank. News spreads by taking
+ * the newer records from others' gazettes. Nothing is locked, since a writer may stop or die at any
+ * point: a record is sealed with a checksum, and a reader drops a copy whose seal is broken. */
+#ifndef TY_MONITOR_HEARTBEAT_H
+#define TY_MONITOR_HEARTBEAT_H
+
+#include <pthread.h>
+#include <string.h>
+
+#include "protocol/signal.h"
+
+#define TY_CHAIN 6        /* the most waiting ranks that a verdict lists */
+#define TY_NOTE_BYTES 512 /* that a rank brings to a meeting */
+#define TY_LISTED_CALLS 4 /* on a board */
+#define TY_HOST_NAME_BYTES 48
+
+typedef struct ty_seal {
+    uint64_t version; /* zero for no record */
+    uint64_t sum;
+} ty_seal;
+
+/* Finer than a ty_cause. */
+enum {
+    TY_FOUND_NOTHING,
+    TY_FOUND_EXITED,
+    TY_FOUND_LEFT, /* it destroyed or aborted its group */
+    TY_FOUND_FROZEN,
+    TY_FOUND_ABSENT,
+    TY_FOUND_UNHEARD,    /* nothing can be known of it */
+    TY_FOUND_DEAF,       /* its link is silent, and its neighbours' are not */
+    TY_FOUND_DARK,       /* its whole host is silent */
+    TY_FOUND_CUT_OFF,    /* its host hears no other, and is the smaller part */
+    TY_FOUND_BROKEN,     /* it is heard, but its rows are not */
+    TY_FOUND_GARBLED,    /* or they make no sense */
+    TY_FOUND_DEADLOCK,   /* it waits for ranks that wait for it */
+    TY_FOUND_RECOVERING, /* it has begun a recovery */
+    TY_FINDINGS
+};
+
+/* Why a group has failed. One rank works it out, and all the others repeat it. */
+typedef struct ty_verdict {
+    uint64_t call; /* the first waiting rank's, counting from 1 */
+    uint32_t epoch;
+    uint32_t milliseconds; /* of the silence */
+    int16_t root;
+    int16_t other;           /* for a link: a rank at its far end */
+    int16_t chain[TY_CHAIN]; /* each waits for the next, and the last for the root */
+    uint8_t length;
+    uint8_t finding; /* TY_FOUND_* */
+    uint8_t kind;    /* of the call */
+    uint8_t what;    /* the last rank's TY_WAIT_* */
+    uint32_t unused;
+} ty_verdict;
+
+enum {
+    TY_PULSE_WAITING = 1 << 0,
+    TY_PULSE_FAILED = 1 << 1,
+    TY_PULSE_RECOVERING = 1 << 2,
+    TY_PULSE_MEETING = 1 << 3,
+    TY_PULSE_DEAF = 1 << 4, /* it hears none of its contacts on other hosts */
+    TY_PULSE_CLOSED = 1 << 5,
+    TY_PULSE_EXITED = 1 << 6, /* added by whoever found it so */
+};
+
+/* A rank renews its pulse at every tick, so the version is its heartbeat. */
+typedef struct ty_pulse {
+    ty_seal seal;
+    uint64_t calls; /* finished, when it began to wait */
+    uint32_t epoch; /* recoveries so far */
+    uint32_t waited_ms, silent_ms;
+    int16_t awaited; /* if it is waiting or has failed */
+    int16_t culprit; /* as its device saw it */
+    uint8_t flags;   /* TY_PULSE_* */
+    uint8_t fault;   /* TY_FAULT_* */
+    uint8_t what, kind;
+    uint32_t unused;
+    ty_verdict verdict; /* the last one, of whichever epoch */
+} ty_pulse;
+
+static inline bool ty_has_verdict(const ty_pulse *pulse, uint32_t epoch)
+{
+    return pulse->verdict.finding && pulse->verdict.epoch == epoch;
+}
+
+/* The ranks that are still wanted. It only ever shrinks. */
+typedef struct ty_roll {
+    ty_seal seal;
+    uint64_t bits[TY_MAX_RANKS / 64];
+} ty_roll;
+
+typedef struct ty_note {
+    ty_seal seal;
+    uint64_t roll, meeting; /* a hash of the roll, and which of its meetings this is for */
+    uint8_t bytes[TY_NOTE_BYTES];
+} ty_note;
+
+/* ty_pulse [ranks] follows, then ty_note [ranks][2]. A rank is at most one meeting ahead. */
+typedef struct ty_gazette {
+    ty_roll roll;
+} ty_gazette;
+
+static inline ty_pulse *ty_pulse_in(const ty_gazette *gazette, int32_t rank)
+{
+    return (ty_pulse *)(gazette + 1) + rank;
+}
+
+static inline ty_note *ty_note_in(const ty_gazette *gazette, int32_t ranks, int32_t rank,
+                                  uint64_t meeting)
+{
+    return (ty_note *)ty_pulse_in(gazette, ranks) + 2 * (int64_t)rank + meeting % 2;
+}
+
+static inline uint64_t ty_gazette_bytes(int32_t ranks, bool with_notes)
+{
+    return sizeof(ty_gazette) +
+           (uint64_t)ranks * (sizeof(ty_pulse) + (with_notes ? 2 * sizeof(ty_note) : 0));
+}
+
+static inline bool ty_on_roll(const ty_roll *roll, int32_t rank)
+{
+    return roll->bits[rank / 64] >> rank % 64 & 1;
+}
+
+static inline bool ty_same_roll(const ty_roll *a, const ty_roll *b)
+{
+    return memcmp(a->bits, b->bits, sizeof a->bits) == 0;
+}
+
+/* A call, as the host made it. */
+typedef struct ty_listed_call {
+    uint64_t began_ns;
+    int32_t kind, tokens;
+    bool has_returned; /* its receive half; on a GPU that only says that it is queued */
+} ty_listed_call;
+
+/* What a board's owner knows of a rank, besides its pulse. */
+typedef struct ty_acquaintance {
+    char host[TY_HOST_NAME_BYTES];
+    int32_t island;    /* -1 for a rank that has been left out */
+    uint32_t quiet_ms; /* for which a new pulse is overdue */
+} ty_acquaintance;
+
+#define TY_BOARD_MAGIC (0x3064726F42795400ULL + TY_WIRE_VERSION)
+
+/* ty_acquaintance [ranks] follows, then the gazette. */
+typedef struct ty_board {
+    uint64_t magic; /* set last */
+    uint64_t job;   /* the same on all boards of a group, and the salt of its seals */
+    int32_t rank, ranks;
+    int64_t pid;
+    uint64_t tick_ns;     /* when its watch last ran */
+    uint32_t stale_ms;    /* the quiet that counts as silence */
+    uint32_t ended;       /* set by the neighbour that found `life` abandoned */
+    pthread_mutex_t life; /* robust, and held by the watch: the kernel marks it if that dies */
+    uint64_t listed;      /* call n lies at n % TY_LISTED_CALLS */
+    ty_listed_call calls[TY_LISTED_CALLS];
+} ty_board;
+
+static inline ty_acquaintance *ty_acquaintances(const ty_board *board)
+{
+    return (ty_acquaintance *)(board + 1);
+}
+
+static inline ty_gazette *ty_gazette_on(const ty_board *board, int32_t ranks)
+{
+    return (ty_gazette *)(ty_acquaintances(board) + ranks);
+}
+
+static inline uint64_t ty_board_bytes(int32_t ranks)
+{
+    return sizeof(ty_board) + (uint64_t)ranks * sizeof(ty_acquaintance) +
+           ty_gazette_bytes(ranks, true);
+}
+
+/* ---- gazette.c. A record is any of the structs that start with a seal ---- */
+
+uint64_t ty_checksum(uint64_t salt, const void *words, size_t bytes);
+
+/* Seals `record` as the one of `rank`, with that version. */
+void ty_seal_record(uint64_t job, int32_t rank, uint64_t version, void *record, size_t bytes);
+
+/* Copies a record that somebody may be writing. False unless the copy is whole. */
+bool ty_copy_record(uint64_t job, int32_t rank, void *copy, const void *record, size_t bytes);
+
+/* The same for a pulse, whose numbers can then be used as indices. */
+bool ty_copy_pulse(uint64_t job, int32_t ranks, int32_t rank, ty_pulse *copy,
+                   const ty_gazette *gazette);
+
+#endif

@@ -1,0 +1,265 @@
+/* Follows the waits from each failed rank to their end. A rank that is gone or silent there is the
+ * root. One that merely runs is blamed last, because a fault elsewhere can explain that: its rows
+ * may have been lost on a dead link, or at a frozen relay. */
+#include "monitor/verdict.h"
+
+#define GONE (TY_PULSE_CLOSED | TY_PULSE_EXITED)
+
+static bool is_member(const ty_testimony *e, int32_t rank)
+{
+    return e->known[rank].island >= 0;
+}
+
+static bool are_neighbours(const ty_testimony *e, int32_t a, int32_t b)
+{
+    return e->known[a].island == e->known[b].island;
+}
+
+bool ty_shows(const ty_testimony *e, int32_t rank, uint32_t flags)
+{
+    const ty_pulse *pulse = &e->pulses[rank];
+    return is_member(e, rank) && pulse->flags & flags & (pulse->epoch == e->epoch ? ~0U : GONE);
+}
+
+static bool is_silent(const ty_testimony *e, int32_t rank)
+{
+    return is_member(e, rank) && !ty_shows(e, rank, GONE) && e->known[rank].quiet_ms > e->stale_ms;
+}
+
+bool ty_is_lively(const ty_testimony *e, int32_t rank)
+{
+    return is_member(e, rank) && !ty_shows(e, rank, GONE) && !is_silent(e, rank);
+}
+
+/* A lively rank on the host of `rank` that has none of these TY_PULSE_*. */
+static bool has_witness(const ty_testimony *e, int32_t rank, uint32_t flags)
+{
+    for (int32_t other = 0; other < e->ranks; other++)
+        if (are_neighbours(e, rank, other) && ty_is_lively(e, other) && !ty_shows(e, other, flags))
+            return true;
+    return false;
+}
+
+bool ty_is_outnumbered(const ty_testimony *e)
+{
+    int32_t lead = 0;
+    for (int32_t rank = 0; rank < e->ranks; rank++)
+        if (is_member(e, rank) && !ty_shows(e, rank, GONE))
+            lead += has_witness(e, rank, 0) ? 1 : -1;
+    return lead < 0;
+}
+
+static bool has_given_up(const ty_testimony *e, int32_t rank)
+{
+    return ty_shows(e, rank, TY_PULSE_FAILED) && e->pulses[rank].fault != TY_FAULT_ABORTED;
+}
+
+/* Whether the blame passes through a rank. A latecomer that finds itself blamed fails at once. */
+static bool is_held_up(const ty_testimony *e, int32_t rank)
+{
+    const ty_pulse *pulse = &e->pulses[rank];
+    bool is_stuck = pulse->waited_ms >= e->stuck_ms;
+    if (pulse->awaited == rank || !is_member(e, pulse->awaited))
+        return false;
+    if (has_given_up(e, rank))
+        return is_stuck || pulse->culprit != rank;
+    return ty_shows(e, rank, TY_PULSE_WAITING) && is_stuck && ty_is_lively(e, rank) &&
+           !ty_shows(e, rank, TY_PULSE_FAILED | TY_PULSE_RECOVERING);
+}
+
+/* What is plainly wrong with a rank, whoever waits for it. */
+static uint8_t ailment_of(const ty_testimony *e, int32_t rank)
+{
+    if (ty_shows(e, rank, TY_PULSE_EXITED) && !has_given_up(e, rank))
+        return TY_FOUND_EXITED;
+    if (is_silent(e, rank) && e->blind && !are_neighbours(e, rank, e->rank))
+        return TY_FOUND_NOTHING;
+    if (is_silent(e, rank))
+        return has_witness(e, rank, 0) ? TY_FOUND_FROZEN : TY_FOUND_DARK;
+    if (ty_is_lively(e, rank) && ty_shows(e, rank, TY_PULSE_DEAF) &&
+        has_witness(e, rank, TY_PULSE_DEAF))
+        return TY_FOUND_DEAF;
+    return TY_FOUND_NOTHING;
+}
+
+/* What to make of the rank at the end of the waits, for which `waiter` was waiting. */
+static uint8_t finding_at(const ty_testimony *e, int32_t rank, int32_t waiter)
+{
+    const ty_pulse *its = &e->pulses[rank], *theirs = &e->pulses[waiter];
+    uint8_t fault = has_given_up(e, waiter) && theirs->culprit == rank ? theirs->fault : 0;
+    bool aborted = ty_shows(e, rank, TY_PULSE_FAILED) && its->fault == TY_FAULT_ABORTED;
+    bool was_there = fault == TY_FAULT_TIMEOUT; /* whatever it has done since */
+    if (ty_shows(e, rank, TY_PULSE_RECOVERING) && !was_there && !has_given_up(e, rank))
+        return TY_FOUND_RECOVERING;
+    if (aborted || (ty_shows(e, rank, TY_PULSE_CLOSED) && !was_there))
+        return TY_FOUND_LEFT;
+    if (ailment_of(e, rank))
+        return ailment_of(e, rank);
+    bool unheard = e->blind && !are_neighbours(e, rank, e->rank);
+    switch (fault) {
+    case TY_FAULT_LEFT: /* its pulse has yet to say how */
+        return e->overdue || unheard ? TY_FOUND_LEFT : TY_FOUND_NOTHING;
+    case TY_FAULT_UNREACHABLE: return TY_FOUND_BROKEN;
+    case TY_FAULT_GARBLED: return TY_FOUND_GARBLED;
+    default: return unheard ? TY_FOUND_UNHEARD : TY_FOUND_ABSENT;
+    }
+}
+
+static void add_to_chain(ty_verdict *verdict, int32_t rank)
+{
+    verdict->length -= verdict->length == TY_CHAIN; /* a long chain keeps its two ends */
+    verdict->chain[verdict->length++] = (int16_t)rank;
+}
+
+static ty_verdict follow_waits(const ty_testimony *e, int32_t first)
+{
+    const ty_pulse *pulse = &e->pulses[first];
+    ty_verdict verdict = {.call = pulse->calls + 1, .epoch = e->epoch, .kind = pulse->kind};
+    bool passed[TY_MAX_RANKS] = {0};
+    int32_t rank = first, waiter = first;
+    do {
+        add_to_chain(&verdict, rank);
+        verdict.what = e->pulses[rank].what;
+        passed[rank] = true;
+        waiter = rank;
+        rank = e->pulses[rank].awaited;
+    } while (!passed[rank] && is_held_up(e, rank) && ailment_of(e, rank) != TY_FOUND_DEAF);
+    bool circles = passed[rank] && rank != waiter;
+    if (circles && pulse->fault != TY_FAULT_TIMEOUT) {
+        /* Nobody was stuck. Relays' notices ended these waits, and still name the culprit. */
+        verdict.length = 1;
+        waiter = first;
+        rank = pulse->culprit;
+        circles = false;
+    }
+    verdict.root = (int16_t)rank;
+    verdict.other = (int16_t)waiter;
+    verdict.finding = circles ? TY_FOUND_DEADLOCK : finding_at(e, rank, waiter);
+    return verdict;
+}
+
+/* Higher is more telling. */
+static int weight_of(uint8_t finding)
+{
+    switch (finding) {
+    case TY_FOUND_EXITED: return 8;
+    case TY_FOUND_LEFT: return 7;
+    case TY_FOUND_RECOVERING: return 6;
+    case TY_FOUND_FROZEN: return 5;
+    case TY_FOUND_DARK: return 4;
+    case TY_FOUND_DEAF: return 3;
+    case TY_FOUND_DEADLOCK: return 1;
+    case TY_FOUND_NOTHING: return 0;
+    default: return 2;
+    }
+}
+
+static ty_verdict best_chain(const ty_testimony *e, bool *complete)
+{
+    ty_verdict best = {0};
+    for (int32_t rank = 0; rank < e->ranks; rank++) {
+        if (!has_given_up(e, rank))
+            continue;
+        ty_verdict found = follow_waits(e, rank);
+        int more = weight_of(found.finding) - weight_of(best.finding);
+        *complete &= found.finding != TY_FOUND_NOTHING;
+        if (more > 0 || (more == 0 && found.length > best.length))
+            best = found;
+    }
+    return best;
+}
+
+static void blame_any_ailment(const ty_testimony *e, ty_verdict *verdict)
+{
+    for (int32_t rank = 0; rank < e->ranks; rank++) {
+        uint8_t ailment = ailment_of(e, rank);
+        if (weight_of(ailment) > weight_of(verdict->finding)) {
+            verdict->other = verdict->root;
+            verdict->root = (int16_t)rank;
+            verdict->finding = ailment;
+            verdict->length = 1;
+        }
+    }
+}
+
+static bool awaits_chunk(const ty_pulse *pulse)
+{
+    return pulse->what == TY_WAIT_READY || pulse->what == TY_WAIT_FREED;
+}
+
+/* A pulse names only one of the ranks that are waited for, so a rank that stands aside explains a
+ * circle. So does one that has gone on to another call while it owes a chunk. Failing those, all
+ * who wait for one odd rank are innocent, though it waits for one of them. */
+static void resolve_circle(const ty_testimony *e, ty_verdict *verdict)
+{
+    int32_t votes[TY_MAX_RANKS] = {0}, most = verdict->root;
+    for (int32_t rank = 0; rank < e->ranks; rank++) {
+        if (ty_is_lively(e, rank) && !ty_shows(e, rank, TY_PULSE_WAITING | TY_PULSE_FAILED)) {
+            verdict->root = (int16_t)rank;
+            verdict->finding = TY_FOUND_ABSENT;
+            return;
+        }
+        if (!is_member(e, rank) || !is_held_up(e, rank))
+            continue;
+        int32_t awaited = e->pulses[rank].awaited;
+        bool has_strayed = awaits_chunk(&e->pulses[rank]) && !awaits_chunk(&e->pulses[awaited]);
+        votes[awaited] += has_strayed ? e->ranks : 1;
+        if (votes[awaited] > votes[most])
+            most = awaited;
+    }
+    verdict->root = (int16_t)most;
+    verdict->other = e->pulses[most].awaited;
+    verdict->length = 0;
+}
+
+static int32_t first_on_host_of(const ty_testimony *e, int32_t rank)
+{
+    int32_t first = 0;
+    while (!are_neighbours(e, first, rank))
+        first++;
+    return first;
+}
+
+/* Two parts that cannot hear each other should still agree, so both blame the smaller. */
+static void resolve_darkness(const ty_testimony *e, ty_verdict *verdict)
+{
+    bool hears_others = false;
+    for (int32_t rank = 0; rank < e->ranks; rank++)
+        hears_others |= !are_neighbours(e, rank, e->rank) && ty_is_lively(e, rank);
+    verdict->other = verdict->root;
+    if (!hears_others && ty_is_outnumbered(e))
+        verdict->finding = TY_FOUND_CUT_OFF;
+    verdict->root =
+        (int16_t)first_on_host_of(e, verdict->finding == TY_FOUND_DARK ? verdict->root : e->rank);
+}
+
+ty_verdict ty_find_verdict(const ty_testimony *e)
+{
+    bool complete = true;
+    ty_verdict verdict = best_chain(e, &complete);
+    if (weight_of(verdict.finding) >= weight_of(TY_FOUND_RECOVERING))
+        return verdict;
+    bool is_ripe = verdict.finding && (e->overdue || (e->settled && complete));
+    if (verdict.length)
+        blame_any_ailment(e, &verdict);
+    if (!is_ripe && verdict.finding != TY_FOUND_EXITED) /* which no later news could outweigh */
+        return (ty_verdict){0};
+
+    const ty_pulse *root = &e->pulses[verdict.root];
+    switch (verdict.finding) {
+    case TY_FOUND_DEAF:
+        verdict.milliseconds = root->silent_ms;
+        verdict.other = is_held_up(e, verdict.root) ? root->awaited : verdict.root;
+        break;
+    case TY_FOUND_FROZEN: verdict.milliseconds = e->known[verdict.root].quiet_ms; break;
+    case TY_FOUND_DARK:
+        verdict.milliseconds = e->known[verdict.root].quiet_ms;
+        resolve_darkness(e, &verdict);
+        break;
+    default:
+        verdict.milliseconds = e->pulses[verdict.chain[verdict.length - 1]].waited_ms;
+        if (verdict.finding == TY_FOUND_DEADLOCK)
+            resolve_circle(e, &verdict);
+    }
+    return verdict;
+}

@@ -1,0 +1,85 @@
+#include "net/topology.h"
+
+#include <string.h>
+
+#define MOST_DIRECT_TOKENS 512 /* beyond this, link bytes count for more than a hop */
+
+void ty_islands_sort(ty_islands *islands, const ty_group_options *options, const uint64_t *labels,
+                     const uint8_t *excluded)
+{
+    int32_t ranks = options->ranks, placed = 0;
+    *islands = (ty_islands){.ranks = ranks};
+    memset(islands->of, -1, sizeof islands->of);
+    for (int32_t lowest = 0; lowest < ranks; lowest++) {
+        if (islands->of[lowest] >= 0 || (excluded && excluded[lowest]))
+            continue;
+        for (int32_t rank = lowest; rank < ranks; rank++) {
+            if (labels[rank] != labels[lowest] || (excluded && excluded[rank]))
+                continue;
+            islands->of[rank] = islands->count;
+            islands->position[rank] = placed - islands->firsts[islands->count];
+            islands->members[placed++] = rank;
+        }
+        islands->firsts[++islands->count] = placed;
+    }
+    bool large = options->max_tokens > MOST_DIRECT_TOKENS;
+    if (islands->count > 1)
+        islands->route = options->route ? options->route
+                         : large        ? TY_ROUTE_RELAYED
+                                        : TY_ROUTE_DIRECT;
+}
+
+ty_ranks ty_neighbours(const ty_islands *islands, int32_t rank)
+{
+    const int32_t *first = &islands->firsts[islands->of[rank]];
+    return (ty_ranks){islands->members + first[0], first[1] - first[0]};
+}
+
+/* The same position on every island is usually the same rail of the network. The homes whose
+ * position a smaller island lacks are spread over all of its ranks. */
+static int32_t counterpart(const ty_islands *islands, int32_t home, ty_ranks candidates)
+{
+    int32_t position = islands->position[home];
+    if (position >= candidates.count)
+        position = (position + islands->of[home]) % candidates.count;
+    return candidates.at[position];
+}
+
+int32_t ty_relay_of(const ty_islands *islands, int32_t home, int32_t reader)
+{
+    return counterpart(islands, home, ty_behind(islands, reader));
+}
+
+int32_t ty_holder_of(const ty_islands *islands, int32_t rank, int32_t reader)
+{
+    return islands->of[rank] < 0 ? -1 : counterpart(islands, rank, ty_neighbours(islands, reader));
+}
+
+ty_ranks ty_behind(const ty_islands *islands, int32_t relay)
+{
+    ty_ranks island = ty_neighbours(islands, relay);
+    return islands->route == TY_ROUTE_RELAYED ? island
+                                              : (ty_ranks){island.at + islands->position[relay], 1};
+}
+
+int32_t ty_link_of(const ty_islands *islands, int32_t home, int32_t relay)
+{
+    int32_t link = 0;
+    for (int32_t far = 0; far < home; far++)
+        link += ty_is_across(islands, relay, far) && ty_relay_of(islands, far, relay) == relay;
+    return link;
+}
+
+ty_peer ty_peer_of(const ty_islands *islands, int32_t rank, int32_t peer)
+{
+    ty_peer seen = {.island = (int16_t)islands->of[peer], .relay = -1};
+    if (!ty_is_across(islands, rank,
+                      peer)) { /* the device takes an excluded rank for a neighbour */
+        seen.number = (int16_t)(islands->route == TY_ROUTE_RELAYED ? islands->position[peer] : 0);
+        return seen;
+    }
+    seen.relay = (int16_t)ty_relay_of(islands, peer, rank);
+    seen.number = (int16_t)ty_link_of(islands, peer, seen.relay);
+    seen.answers = (int16_t)(ty_relay_of(islands, rank, peer) == peer);
+    return seen;
+}

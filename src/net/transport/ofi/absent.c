@@ -1,0 +1,23 @@
+/* Stands in for the rest of this folder in a build without libfabric's headers. */
+#include "net/transport/probe.h"
+#include "os/error.h"
+
+static ty_status absent(void)
+{
+    return ty_fail(TY_UNAVAILABLE, -1,
+                   "this build cannot use a network: install the headers of libfabric 1.17 or "
+                   "later (Debian's libfabric-dev) and build again");
+}
+
+ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **transport)
+{
+    (void)request, (void)transport;
+    return absent();
+}
+
+ty_status ty_fabric_look(const ty_transport_request *request, ty_fabric_survey *survey)
+{
+    (void)request;
+    *survey = (ty_fabric_survey){0};
+    return absent();
+}

@@ -1,0 +1,414 @@
+/* The transport over libfabric: one reliable endpoint, and one queue for all of its events.
+ *
+ * Only the TCP providers have run this. What serves RDMA hardware alone (GPU memory, keys that the
+ * provider picks, regions bound to the endpoint) follows the manuals. GPU memory is registered by
+ * its address; exporting a dmabuf, where a provider needs that, is left to libfabric. */
+#include <errno.h>
+#include <poll.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_rma.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+
+#include "net/transport/ofi/provider.h"
+#include "os/clock.h"
+#include "os/error.h"
+
+#define MOST_POSTED 256
+#define BATCH 64                     /* events in one read */
+#define RETRY_NS TY_MILLISECOND      /* no event says that a connection is ready */
+#define NAP_NS (TY_MILLISECOND / 20) /* for a queue that cannot be waited on, such as EFA's */
+#define OPT_CUDA_API_PERMITTED 10    /* the headers name it from 1.18 */
+
+static_assert(sizeof((ty_write *)0)->context >= sizeof(struct fi_context2), "FI_CONTEXT2");
+
+typedef struct registration {
+    struct fid_mr *mr;
+    void *descriptor;
+    ty_key key;
+} registration;
+
+/* The byte that a flush reads has a key of its own, which no peer learns. */
+typedef struct enrolment {
+    registration whole, probe;
+} enrolment;
+
+typedef struct endpoint {
+    ty_transport transport;
+    const ty_ofi *ofi;
+    struct fi_info *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_wait *wait_set; /* see `open_queue` */
+    struct fid_cq *queue;
+    struct fid_av *table;
+    struct fid_ep *ep;
+    int wait_fd;  /* or -1 */
+    bool refused; /* a post has been put off since the last sleep */
+
+    int32_t rank, ranks, gpu;
+    fi_addr_t *peers;
+    int32_t enrolled;
+    enrolment regions[TY_MOST_REGIONS];
+    uint64_t sink; /* where a flush puts its byte */
+    registration sink_registration;
+} endpoint;
+
+static enrolment unregistered;
+static const ty_region anywhere = {
+    .bytes = UINT64_MAX, .uses = TY_REGION_SOURCE, .local = &unregistered};
+
+static ty_status check(const endpoint *self, long result, const char *doing)
+{
+    if (result >= 0)
+        return TY_OK;
+    return ty_fail(result == -FI_ENOMEM ? TY_NO_MEMORY : TY_SYSTEM, -1,
+                   "libfabric's '%s' on %s failed while %s: %s%s", self->transport.provider,
+                   self->transport.nic, doing, self->ofi->strerror((int)-result),
+                   result == -FI_EMFILE ? " (TCP takes a descriptor a peer: raise ulimit -n)" : "");
+}
+
+#define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0)
+
+static void release(registration *memory)
+{
+    CLOSE(memory->mr);
+    *memory = (registration){0};
+}
+
+/* Where we may choose the key, it is what keeps strangers out. */
+static ty_status register_memory(endpoint *self, struct iovec span, uint64_t access, bool on_gpu,
+                                 registration *memory)
+{
+    const struct fi_domain_attr *rules = self->info->domain_attr;
+    uint64_t key = 0;
+    if (getrandom(&key, TY_MIN(rules->mr_key_size, sizeof key), 0) < 0)
+        return ty_fail(TY_SYSTEM, -1, "cannot draw a random key: %s", strerror(errno));
+
+    /* A library newer than its headers reads on past their end of this struct. */
+    struct {
+        struct fi_mr_attr known;
+        uint64_t newer[16];
+    } attributes = {
+        .known = {.mr_iov = &span, .iov_count = 1, .access = access, .requested_key = key}};
+    if (on_gpu) {
+        attributes.known.iface = FI_HMEM_CUDA;
+        attributes.known.device.cuda = self->gpu;
+    }
+    struct fid_mr *mr = NULL;
+    int result = fi_mr_regattr(self->domain, &attributes.known, 0, &mr);
+    if (result == 0 && rules->mr_mode & FI_MR_ENDPOINT) {
+        result = fi_mr_bind(mr, &self->ep->fid, 0);
+        if (result == 0)
+            result = fi_mr_enable(mr);
+        if (result != 0)
+            CLOSE(mr);
+    }
+    if (result != 0)
+        return ty_fail(result == -FI_ENOMEM ? TY_NO_MEMORY : TY_SYSTEM, -1,
+                       "libfabric's '%s' on %s cannot register %zu bytes of %s memory: %s (see %s)",
+                       self->transport.provider, self->transport.nic, span.iov_len,
+                       on_gpu ? "GPU" : "host", self->ofi->strerror(-result),
+                       on_gpu ? "whether nvidia-peermem is loaded" : "ulimit -l");
+    uint64_t base = rules->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)span.iov_base : 0;
+    *memory = (registration){mr, fi_mr_desc(mr), {fi_mr_key(mr), base}};
+    return TY_OK;
+}
+
+static ty_status enrol(ty_transport *transport, ty_region *region)
+{
+    endpoint *self = (endpoint *)transport;
+    bool on_gpu = region->uses & TY_REGION_ON_GPU;
+    if (self->enrolled == TY_MOST_REGIONS)
+        return ty_fail(TY_INVALID, -1, "a transport takes at most %d regions", TY_MOST_REGIONS);
+    if (on_gpu && !transport->reaches_gpu)
+        return ty_fail(TY_UNAVAILABLE, -1, "libfabric's '%s' on %s cannot reach GPU memory",
+                       transport->provider, transport->nic);
+
+    enrolment *entry = &self->regions[self->enrolled];
+    uint64_t access = (region->uses & TY_REGION_SOURCE ? FI_WRITE : 0) |
+                      (region->uses & TY_REGION_TARGET ? FI_REMOTE_WRITE : 0);
+    ty_status status = TY_OK;
+    if (access)
+        status = register_memory(self, (struct iovec){region->at, region->bytes}, access, on_gpu,
+                                 &entry->whole);
+    if (status == TY_OK && region->uses & TY_REGION_PROBE)
+        status = register_memory(self, (struct iovec){region->at, 1}, FI_REMOTE_READ, on_gpu,
+                                 &entry->probe);
+    if (status == TY_OK && region->uses & TY_REGION_PROBE && !self->sink_registration.mr)
+        status = register_memory(self, (struct iovec){&self->sink, sizeof self->sink}, FI_READ,
+                                 false, &self->sink_registration);
+    if (status != TY_OK) {
+        release(&entry->whole);
+        release(&entry->probe);
+        return status;
+    }
+    region->key = entry->whole.key;
+    region->local = entry;
+    self->enrolled++;
+    return TY_OK;
+}
+
+/* Nothing is sent: a provider that needs a connection makes it at the first write. */
+static ty_status introduce(ty_transport *transport, const ty_address *addresses, int32_t ranks)
+{
+    endpoint *self = (endpoint *)transport;
+    self->peers = calloc((size_t)ranks, sizeof *self->peers);
+    if (!self->peers)
+        return ty_fail(TY_NO_MEMORY, -1, "no memory for %d network addresses", ranks);
+    for (int32_t peer = 0; peer < ranks; peer++) {
+        alignas(8) ty_address address = addresses[peer];
+        if (fi_av_insert(self->table, &address, 1, &self->peers[peer], 0, NULL) != 1)
+            return ty_fail(TY_MISMATCH, peer,
+                           "libfabric's '%s' on %s cannot use the address of rank %d: all ranks "
+                           "need the same provider and the same kind of address",
+                           transport->provider, transport->nic, peer);
+    }
+    self->ranks = ranks;
+    return TY_OK;
+}
+
+static ty_posting outcome(endpoint *self, ssize_t result, const char *doing)
+{
+    if (result == -FI_EAGAIN) {
+        self->refused = true;
+        return TY_POST_AGAIN;
+    }
+    return check(self, result, doing) == TY_OK ? TY_POSTED : TY_POST_FAILED;
+}
+
+static ty_posting post(ty_transport *transport, ty_write *write)
+{
+    endpoint *self = (endpoint *)transport;
+    if (write->peer < 0 || write->peer >= self->ranks || write->count < 1 ||
+        write->count > transport->most_pieces)
+        return outcome(self, -FI_EINVAL, "checking a write");
+
+    struct iovec from[TY_MOST_PIECES];
+    struct fi_rma_iov to[TY_MOST_PIECES];
+    void *descriptors[TY_MOST_PIECES];
+    for (int32_t index = 0; index < write->count; index++) {
+        const ty_piece *piece = &write->pieces[index];
+        from[index] =
+            (struct iovec){(void *)((uintptr_t)piece->from->at + piece->from_offset), piece->bytes};
+        to[index] =
+            (struct fi_rma_iov){piece->to->base + piece->to_offset, piece->bytes, piece->to->key};
+        descriptors[index] = ((const enrolment *)piece->from->local)->whole.descriptor;
+    }
+    struct fi_msg_rma message = {
+        .msg_iov = from,
+        .desc = descriptors,
+        .iov_count = (size_t)write->count,
+        .addr = self->peers[write->peer],
+        .rma_iov = to,
+        .rma_iov_count = (size_t)write->count,
+        .context = write,
+        .data = write->stamp & UINT64_MAX >> (64 - transport->stamp_bits),
+    };
+    /* The weakest completion, because any other costs TCP an acknowledgement. */
+    uint64_t flags = FI_REMOTE_CQ_DATA | FI_COMPLETION | FI_INJECT_COMPLETE;
+    return outcome(self, fi_writemsg(self->ep, &message, flags), "posting a write");
+}
+
+static ty_posting flush(ty_transport *transport, const ty_region *probe, ty_write *write)
+{
+    endpoint *self = (endpoint *)transport;
+    const registration *byte = &((const enrolment *)probe->local)->probe;
+    if (!byte->mr || self->rank >= self->ranks)
+        return outcome(self, -FI_EINVAL, "checking a flush");
+    ssize_t result = fi_read(self->ep, &self->sink, 1, self->sink_registration.descriptor,
+                             self->peers[self->rank], byte->key.base, byte->key.key, write);
+    return outcome(self, result, "posting a flush");
+}
+
+/* Anything but this rank's own write or flush is a stranger's, or half of a dead peer's. */
+static bool is_own(const void *context, uint64_t flags)
+{
+    return context && !(flags & (FI_RECV | FI_REMOTE_WRITE | FI_REMOTE_READ));
+}
+
+static int32_t take_failure(endpoint *self, ty_event *event)
+{
+    struct {
+        struct fi_cq_err_entry known;
+        uint64_t newer[8];
+    } failure = {0};
+    if (fi_cq_readerr(self->queue, &failure.known, 0) != 1 ||
+        !is_own(failure.known.op_context, failure.known.flags))
+        return 0;
+    (void)check(self, -labs(failure.known.err), "writing");
+    *event = (ty_event){.kind = TY_EVENT_FAILED, .write = failure.known.op_context};
+    return 1;
+}
+
+static int32_t poll_events(ty_transport *transport, ty_event *events, int32_t most)
+{
+    endpoint *self = (endpoint *)transport;
+    struct fi_cq_data_entry entries[BATCH];
+    ssize_t got = fi_cq_read(self->queue, entries, (size_t)TY_MIN(most, BATCH));
+    if (got == -FI_EAVAIL && most > 0)
+        return take_failure(self, events);
+    int32_t count = 0;
+    for (const struct fi_cq_data_entry *entry = entries; entry - entries < got; entry++) {
+        if (is_own(entry->op_context, entry->flags))
+            events[count++] = (ty_event){.kind = TY_EVENT_SENT, .write = entry->op_context};
+        else if (entry->flags & FI_REMOTE_CQ_DATA)
+            events[count++] = (ty_event){.kind = TY_EVENT_LANDED, .stamp = entry->data};
+    }
+    return count;
+}
+
+/* Clears the descriptor's readiness, and says whether the queue is empty. */
+static bool may_block(endpoint *self)
+{
+    if (self->wait_set)
+        return self->wait_set->ops->wait(self->wait_set, 0) == -FI_ETIMEDOUT;
+    struct fid *queue = &self->queue->fid;
+    return fi_trywait(self->fabric, &queue, 1) == FI_SUCCESS;
+}
+
+static void sleep_until_work(ty_transport *transport, int fd, uint64_t most_ns)
+{
+    endpoint *self = (endpoint *)transport;
+    if (self->wait_fd < 0)
+        most_ns = TY_MIN(most_ns, NAP_NS);
+    else if (!may_block(self))
+        return;
+    if (self->refused)
+        most_ns = TY_MIN(most_ns, RETRY_NS);
+    self->refused = false;
+    struct pollfd fds[] = {{.fd = self->wait_fd, .events = POLLIN}, {.fd = fd, .events = POLLIN}};
+    struct timespec time = {(time_t)(most_ns / TY_SECOND), (long)(most_ns % TY_SECOND)};
+    ppoll(fds, 2, &time, NULL);
+}
+
+static void release_regions(endpoint *self)
+{
+    for (int32_t index = 0; index < self->enrolled; index++) {
+        release(&self->regions[index].whole);
+        release(&self->regions[index].probe);
+    }
+    release(&self->sink_registration);
+}
+
+/* Regions outlive the endpoint, whose unfinished writes use them, unless they are bound to it. */
+static void close_endpoint(ty_transport *transport)
+{
+    endpoint *self = (endpoint *)transport;
+    if (self->info->domain_attr->mr_mode & FI_MR_ENDPOINT)
+        release_regions(self);
+    CLOSE(self->ep);
+    release_regions(self);
+    CLOSE(self->table);
+    CLOSE(self->queue);
+    CLOSE(self->wait_set);
+    CLOSE(self->domain);
+    CLOSE(self->fabric);
+    self->ofi->freeinfo(self->info);
+    free(self->peers);
+    free(self);
+}
+
+/* In the first releases of libfabric's own TCP, fi_trywait does nothing, and the descriptor stays
+ * readable for ever after the first event. A wait set does clear it, but later ones drop those. */
+static ty_status open_queue(endpoint *self, const ty_fabric_survey *survey, int32_t landings)
+{
+    /* TCP's queue grows when it must. A NIC's overruns. */
+    int32_t room = self->transport.most_posted + (survey->tcp ? TY_MIN(landings, 768) : landings);
+    struct fi_cq_attr attributes = {
+        .size = (size_t)room, .format = FI_CQ_FORMAT_DATA, .wait_obj = FI_WAIT_FD};
+    if (survey->tcp && !strchr(survey->provider, ';') && self->ofi->version() < FI_VERSION(1, 20)) {
+        struct fi_wait_attr set = {.wait_obj = FI_WAIT_FD};
+        TY_TRY(check(self, self->fabric->ops->wait_open(self->fabric, &set, &self->wait_set),
+                     "opening a wait set"));
+        attributes.wait_obj = FI_WAIT_SET;
+        attributes.wait_set = self->wait_set;
+    }
+    if (fi_cq_open(self->domain, &attributes, &self->queue, NULL) == 0) {
+        if (fi_control(&self->queue->fid, FI_GETWAIT, &self->wait_fd) != 0)
+            self->wait_fd = -1;
+        return TY_OK;
+    }
+    attributes.wait_obj = FI_WAIT_NONE;
+    attributes.wait_set = NULL;
+    return check(self, fi_cq_open(self->domain, &attributes, &self->queue, NULL),
+                 "opening a completion queue");
+}
+
+/* A CUDA call on the network's thread could wait for the very kernel that waits for the network.
+ * A provider that knows the option and refuses it would make such calls. */
+static bool forbid_cuda_calls(endpoint *self)
+{
+    bool permitted = false;
+    int result = fi_setopt(&self->ep->fid, FI_OPT_ENDPOINT, OPT_CUDA_API_PERMITTED, &permitted,
+                           sizeof permitted);
+    return result == 0 || result == -FI_ENOPROTOOPT;
+}
+
+static ty_status start(endpoint *self, const ty_fabric_survey *survey, int32_t landings)
+{
+    struct fi_av_attr table = {.type = FI_AV_TABLE};
+    TY_TRY(check(self, self->ofi->fabric(self->info->fabric_attr, &self->fabric, NULL),
+                 "opening the fabric"));
+    TY_TRY(
+        check(self, fi_domain(self->fabric, self->info, &self->domain, NULL), "opening the NIC"));
+    TY_TRY(open_queue(self, survey, landings));
+    TY_TRY(check(self, fi_av_open(self->domain, &table, &self->table, NULL),
+                 "opening an address table"));
+    TY_TRY(
+        check(self, fi_endpoint(self->domain, self->info, &self->ep, NULL), "opening an endpoint"));
+    self->transport.reaches_gpu = survey->reaches_gpu && forbid_cuda_calls(self);
+    TY_TRY(check(self, fi_ep_bind(self->ep, &self->table->fid, 0), "binding the address table"));
+    TY_TRY(check(self, fi_ep_bind(self->ep, &self->queue->fid, FI_TRANSMIT | FI_RECV),
+                 "binding the completion queue"));
+    TY_TRY(check(self, fi_enable(self->ep), "enabling the endpoint"));
+    size_t bytes = sizeof self->transport.address;
+    return check(self, fi_getname(&self->ep->fid, &self->transport.address, &bytes),
+                 "reading its address");
+}
+
+ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **transport)
+{
+    const ty_ofi *ofi;
+    ty_fabric_survey survey;
+    struct fi_info *info;
+    TY_TRY(ty_ofi_open(&ofi));
+    TY_TRY(ty_ofi_choose(ofi, request, &survey, &info));
+    endpoint *self = malloc(sizeof *self);
+    if (!self) {
+        ofi->freeinfo(info);
+        return ty_fail(TY_NO_MEMORY, -1, "no memory for a transport");
+    }
+    size_t pieces = TY_MIN(info->tx_attr->iov_limit, info->tx_attr->rma_iov_limit);
+    *self = (endpoint){
+        .transport = {.stamp_bits = info->domain_attr->cq_data_size >= 8 ? 64 : 32,
+                      .most_pieces = (int32_t)TY_MIN(pieces, TY_MOST_PIECES),
+                      .most_posted = (int32_t)TY_MIN(info->tx_attr->size, MOST_POSTED),
+                      .most_bytes = TY_MIN(info->ep_attr->max_msg_size, 1U << 30),
+                      .tells_hang_ups = survey.tcp,
+                      .anywhere = survey.tcp && !(info->domain_attr->mr_mode & FI_MR_LOCAL)
+                                      ? &anywhere
+                                      : NULL,
+                      .enrol = enrol,
+                      .introduce = introduce,
+                      .post = post,
+                      .flush = flush,
+                      .poll = poll_events,
+                      .sleep = sleep_until_work,
+                      .close = close_endpoint},
+        .ofi = ofi,
+        .info = info,
+        .wait_fd = -1,
+        .rank = request->rank,
+        .gpu = request->gpu,
+    };
+    memcpy(self->transport.provider, survey.provider, sizeof survey.provider);
+    memcpy(self->transport.nic, survey.nic, sizeof survey.nic);
+    ty_status status = start(self, &survey, request->landings);
+    if (status == TY_OK)
+        *transport = &self->transport;
+    else
+        close_endpoint(&self->transport);
+    return status;
+}

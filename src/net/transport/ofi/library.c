@@ -1,0 +1,74 @@
+#include "net/transport/ofi/library.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+
+#include "os/error.h"
+
+#define ADVICE "install libfabric 1.17 or later (Debian's libfabric1)"
+#define STANDARD_SIGNALS 32
+
+/* Written once, and never closed. */
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static ty_ofi table;
+static char trouble[TY_MESSAGE_BYTES];
+
+#ifdef TY_CHECKS_LEAKS
+/* 1.17's `net` leaks some 600 bytes for each endpoint, and a few for each connection. */
+TY_API const char *__lsan_default_suppressions(void)
+{
+    return "leak:libfabric.so";
+}
+
+TY_API const char *__lsan_default_options(void)
+{
+    return "print_suppressions=0";
+}
+#endif
+
+static void load(void)
+{
+    void *library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        (void)snprintf(trouble, sizeof trouble, "there is no libfabric (%s): " ADVICE, dlerror());
+        return;
+    }
+    bool found = true;
+#define FIND(name)                                                                                 \
+    table.name = (__typeof__(table.name))dlsym(library, "fi_" #name);                              \
+    found = found && table.name;
+    TY_OFI_FUNCTIONS(FIND)
+#undef FIND
+    uint32_t version = table.version ? table.version() : 0;
+    if (!found || version < FI_VERSION(1, 17)) {
+        (void)snprintf(trouble, sizeof trouble, "libfabric %u.%u is too old: " ADVICE,
+                       FI_MAJOR(version), FI_MINOR(version));
+        return;
+    }
+    /* The first query loads the providers, and whatever they depend on. */
+    struct fi_info *providers = NULL;
+    if (table.getinfo(FI_VERSION(1, 17), NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &providers) == 0)
+        table.freeinfo(providers);
+}
+
+/* Some of those dependencies (PSM's) take over SIGINT, SIGSEGV and more as they load. */
+static void load_and_keep_handlers(void)
+{
+    struct sigaction before[STANDARD_SIGNALS], after;
+    for (int number = 1; number < STANDARD_SIGNALS; number++)
+        sigaction(number, NULL, &before[number]);
+    load();
+    for (int number = 1; number < STANDARD_SIGNALS; number++)
+        if (sigaction(number, NULL, &after) == 0 && after.sa_handler != before[number].sa_handler)
+            sigaction(number, &before[number], NULL);
+}
+
+ty_status ty_ofi_open(const ty_ofi **ofi)
+{
+    pthread_once(&once, load_and_keep_handlers);
+    *ofi = &table;
+    return trouble[0] ? ty_fail(TY_UNAVAILABLE, -1, "%s", trouble) : TY_OK;
+}

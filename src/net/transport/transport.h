@@ -1,0 +1,118 @@
+/* What the library asks of a network: writes into registered memory, each of which tells its target
+ * that it has landed. It asks for no order at all, among writes or among their events.
+ *
+ * One thread at a time uses a transport. Functions that return a status have called ty_fail if it
+ * is not TY_OK. */
+#ifndef TY_NET_TRANSPORT_TRANSPORT_H
+#define TY_NET_TRANSPORT_TRANSPORT_H
+
+#include "protocol/base.h"
+
+#define TY_MOST_PIECES 4   /* in a write, on any transport */
+#define TY_MOST_REGIONS 32 /* of a transport */
+
+typedef struct ty_address {
+    uint8_t bytes[64];
+} ty_address;
+
+/* What a peer needs to reach a region: a key, and the number that stands for its first byte. */
+typedef struct ty_key {
+    uint64_t key, base;
+} ty_key;
+
+enum {
+    TY_REGION_SOURCE = 1 << 0, /* this rank writes from it */
+    TY_REGION_TARGET = 1 << 1, /* peers write to it */
+    TY_REGION_PROBE = 1 << 2,  /* `flush` reads it */
+    TY_REGION_ON_GPU = 1 << 3,
+};
+
+typedef struct ty_region {
+    uint8_t *at;
+    uint64_t bytes;
+    uint32_t uses; /* TY_REGION_* */
+    /* Filled in by `enrol`. */
+    ty_key key;
+    void *local;
+} ty_region;
+
+typedef struct ty_piece {
+    const ty_region *from;
+    const ty_key *to;
+    uint64_t from_offset, to_offset, bytes; /* never empty */
+} ty_piece;
+
+/* Belongs to the transport from when it is accepted until its TY_EVENT_SENT or TY_EVENT_FAILED. */
+typedef struct ty_write {
+    void *context[8]; /* the provider's; it must come first */
+    int32_t peer, count;
+    uint64_t stamp; /* for the target's event, which keeps only the low `stamp_bits` */
+    ty_piece pieces[TY_MOST_PIECES];
+} ty_write;
+
+typedef struct ty_event {
+    enum {
+        TY_EVENT_LANDED, /* all pieces of somebody's write are here. Says nothing of other writes */
+        TY_EVENT_SENT,   /* a write's source may be reused, or a flush is over */
+        TY_EVENT_FAILED,
+    } kind;
+    uint64_t stamp;  /* if landed. It comes from the network, and may be anything */
+    ty_write *write; /* otherwise */
+} ty_event;
+
+typedef enum ty_posting { TY_POSTED, TY_POST_AGAIN, TY_POST_FAILED } ty_posting;
+
+typedef struct ty_transport ty_transport;
+
+struct ty_transport {
+    ty_address address;
+    char provider[32], nic[48];
+    int32_t stamp_bits;  /* 32 or 64 */
+    int32_t most_pieces; /* in a write */
+    int32_t most_posted; /* writes and flushes that may be unfinished at once */
+    uint64_t most_bytes; /* in a write */
+    bool reaches_gpu;    /* TY_REGION_ON_GPU is worth trying */
+    bool tells_hang_ups; /* a peer that took writes refuses them only once its process has ended */
+    /* A source that spans all host memory, so that offsets are addresses. Only TCP has one. */
+    const ty_region *anywhere;
+
+    /* The region must stay where it is until `close`. A failure leaves the transport usable. */
+    ty_status (*enrol)(ty_transport *transport, ty_region *region);
+    /* Once. `addresses` is [ranks], with this rank's own, and `peer` indexes it from then on. */
+    ty_status (*introduce)(ty_transport *transport, const ty_address *addresses, int32_t ranks);
+
+    /* After TY_POST_AGAIN, poll and retry. For a dead peer that may go on for ever. */
+    ty_posting (*post)(ty_transport *transport, ty_write *write);
+    /* Reads a byte of this rank's own `probe` back through the NIC, which pushes the writes that
+     * have landed in a GPU's memory all the way in. Of `write` only `context` is used. */
+    ty_posting (*flush)(ty_transport *transport, const ty_region *probe, ty_write *write);
+    /* Returns how many. Nothing moves, in either direction, unless this is called. */
+    int32_t (*poll)(ty_transport *transport, ty_event *events, int32_t most);
+    /* Returns when `poll` may have work, when `fd` can be read, or after `most_ns`. */
+    void (*sleep)(ty_transport *transport, int fd, uint64_t most_ns);
+
+    /* Waits for nobody. Unfinished writes get no event. */
+    void (*close)(ty_transport *transport);
+};
+
+typedef struct ty_transport_request {
+    const char *provider;  /* or NULL for the best */
+    const char *interface; /* a NIC or a network interface, or NULL for the nearest */
+    bool loopback;         /* all ranks are on this host: by default, keep to TCP on 127.0.0.1 */
+    int32_t rank;
+    int32_t gpu;      /* the CUDA ordinal, or -1 */
+    const char *bus;  /* the GPU's PCI address, or NULL */
+    int32_t turn;     /* ranks of a host take turns at NICs that are equally near */
+    int32_t landings; /* the most TY_EVENT_LANDED that can be waiting for `poll` */
+} ty_transport_request;
+
+/* libfabric, which is loaded on first use. TY_UNAVAILABLE says what to install. */
+ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **transport);
+
+/* For tests: delays and shuffles the writes and the events of `*transport`, which it replaces and
+ * owns, and holds its user to the rules of the strictest hardware. A write that breaks one fails.
+ * With `as_gpu`, it takes regions on an emulated GPU, where what lands shows only after a flush. */
+ty_status ty_shuffle_wrap(const ty_transport_request *request, uint64_t seed, bool as_gpu,
+                          ty_transport **transport);
+
+#endif

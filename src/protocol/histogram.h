@@ -1,0 +1,62 @@
+/* A count of where a batch of tokens would go, with experts in their default places. */
+#ifndef TY_PROTOCOL_HISTOGRAM_H
+#define TY_PROTOCOL_HISTOGRAM_H
+
+#include "protocol/seats.h"
+
+typedef struct ty_census {
+    int32_t tokens, top_k, id_type;
+    int32_t num_experts, ranks, islands;
+    const void *ids; /* [tokens][top_k]; one that names no expert counts as none */
+    /* The choices of each expert, then the tokens of each rank, then those of each island. */
+    int32_t *counts;
+    uint8_t *in_rank; /* [tokens][ranks] */
+    int16_t island_of[TY_MAX_RANKS];
+} ty_census;
+
+TY_INLINE int32_t ty_census_counters(const ty_census *c)
+{
+    return c->num_experts + c->ranks + c->islands;
+}
+
+/* Or -1. */
+TY_INLINE int32_t ty_census_expert(const ty_census *c, int32_t token, int32_t slot)
+{
+    int64_t at = (int64_t)token * c->top_k + slot;
+    int64_t id =
+        c->id_type == TY_IDS_INT64 ? ((const int64_t *)c->ids)[at] : ((const int32_t *)c->ids)[at];
+    return id >= 0 && id < c->num_experts ? (int32_t)id : -1;
+}
+
+TY_INLINE int32_t ty_census_rank(const ty_census *c, int32_t expert)
+{
+    return expert < 0 ? -1 : ty_contiguous_seat(c->num_experts, c->ranks, expert).rank;
+}
+
+/* The counters that one choice adds to, or -1. A token's first choice on a rank, or on an island,
+ * answers for the others there. */
+typedef struct ty_vote {
+    int32_t counters[3];
+} ty_vote;
+
+/* Also marks the choice's rank in `in_rank`, whose row must start as zeros. */
+TY_INLINE ty_vote ty_census_vote(const ty_census *c, int32_t token, int32_t slot)
+{
+    int32_t expert = ty_census_expert(c, token, slot), rank = ty_census_rank(c, expert);
+    ty_vote vote = {{expert, -1, -1}};
+    if (expert < 0)
+        return vote;
+    bool new_island = true;
+    for (int32_t earlier = 0; earlier < slot; earlier++) {
+        int32_t other = ty_census_rank(c, ty_census_expert(c, token, earlier));
+        if (other == rank)
+            return vote;
+        new_island &= other < 0 || c->island_of[other] != c->island_of[rank];
+    }
+    c->in_rank[(int64_t)token * c->ranks + rank] = 1;
+    vote.counters[1] = c->num_experts + rank;
+    vote.counters[2] = new_island ? c->num_experts + c->ranks + c->island_of[rank] : -1;
+    return vote;
+}
+
+#endif

@@ -1,0 +1,82 @@
+/* Weights out to the replicas of experts, and their gradients back. An original's owner does both,
+ * so originals can lie anywhere. */
+#include "group/arguments.h"
+#include "transfer/transfer.h"
+
+static ty_status read_tensor(ty_replicas_job *job, const ty_storage *storage,
+                             const ty_expert_tensor *tensor, int32_t index)
+{
+    uint32_t element = job->dtype ? ty_dtype_bytes(job->dtype) : 1;
+    if (tensor->bytes > TY_MOST_BYTES || tensor->bytes % element)
+        return TY_REFUSE("bytes is %" PRIu64 ", but must be a multiple of %u, and at most 2^48",
+                         tensor->bytes, element);
+    job->originals[index] = tensor->originals;
+    job->replicas[index].bytes = tensor->bytes;
+    TY_TRY(
+        ty_check_array("originals", tensor->originals, tensor->bytes ? job->experts : 0, element));
+    TY_TRY(ty_check_aligned("replicas", tensor->replicas, element));
+    return ty_storage_locate(storage, "replicas", tensor->replicas,
+                             tensor->bytes * (uint64_t)job->spares, &job->replicas[index].offset);
+}
+
+static ty_status read_replicas(ty_errand *errand, const ty_storage *storage,
+                               const ty_replicas *given)
+{
+    ty_replicas_job *job = &errand->job.transfer.replicas;
+    uint32_t *terms = errand->job.round.terms;
+    int32_t ranks = errand->group->options.ranks;
+    ty_replicas replicas;
+    TY_TRY(ty_read_struct("replicas", given, &replicas, sizeof replicas));
+    TY_TRY(ty_errand_check_flags("replicas.flags", replicas.flags));
+    TY_TRY(ty_errand_set_budget(errand, "replicas.sms", replicas.sms));
+    TY_TRY(ty_check_range("replicas.reserved", replicas.reserved, 0, 0));
+    TY_TRY(ty_check_range("replicas.experts", replicas.experts, 1, TY_MAX_EXPERTS));
+    TY_TRY(ty_check_range("replicas.spares", replicas.spares, 0, TY_MAX_EXPERTS / ranks));
+    TY_TRY(ty_check_range("replicas.num_tensors", replicas.num_tensors, 0, TY_MAX_TENSORS));
+    TY_TRY(ty_check_array("replicas.map", replicas.map, replicas.spares ? ranks : 0,
+                          sizeof *replicas.map));
+    if (replicas.num_tensors)
+        TY_TRY(ty_check_given("replicas.tensors", replicas.tensors));
+    if (terms[TY_TERM_KIND] == TY_KIND_GRADIENTS) {
+        job->dtype = replicas.dtype ? replicas.dtype : errand->group->options.dtype;
+        TY_TRY(ty_check_range("replicas.dtype", job->dtype, TY_BF16, TY_FP32));
+    }
+    job->experts = replicas.experts;
+    job->spares = replicas.spares;
+    job->map = replicas.map;
+    for (int32_t i = 0; i < replicas.num_tensors; i++)
+        if (read_tensor(job, storage, &replicas.tensors[i], i) != TY_OK)
+            return TY_REFUSE("replicas.tensors[%d].%s", i, ty_error_message());
+    job->count = replicas.num_tensors;
+    terms[TY_TERM_DTYPE] = (uint32_t)job->dtype;
+    terms[TY_TERM_EXPERTS] = (uint32_t)job->experts;
+    terms[TY_TERM_SPARES] = (uint32_t)job->spares;
+    ty_errand_name_extents(errand, job->replicas, job->count);
+    return TY_OK;
+}
+
+static ty_status serve_replicas(ty_errand *errand, const ty_storage *storage)
+{
+    (void)storage;
+    bool adds = errand->job.round.terms[TY_TERM_KIND] == TY_KIND_GRADIENTS;
+    return ty_errand_step(errand, adds ? TY_STEP_ADD : TY_STEP_PUSH);
+}
+
+static ty_status call(int kind, ty_storage *storage, const ty_replicas *replicas, void *stream)
+{
+    ty_errand errand;
+    TY_TRY(ty_check_given("storage", storage));
+    TY_TRY(ty_errand_begin(&errand, storage->buffer.group, storage, kind, stream));
+    return ty_errand_round(&errand, read_replicas(&errand, storage, replicas), serve_replicas,
+                           storage);
+}
+
+ty_status ty_prefetch_weights(ty_storage *storage, const ty_replicas *replicas, void *stream)
+{
+    return call(TY_KIND_WEIGHTS, storage, replicas, stream);
+}
+
+ty_status ty_reduce_gradients(ty_storage *storage, const ty_replicas *replicas, void *stream)
+{
+    return call(TY_KIND_GRADIENTS, storage, replicas, stream);
+}

@@ -1,0 +1,146 @@
+/* Storage is a buffer of the same size on every rank, in memory of the caller's choice. */
+#include <string.h>
+
+#include "group/arguments.h"
+#include "transfer/transfer.h"
+
+static const ty_mapping *own_piece(const ty_buffer *buffer)
+{
+    return &buffer->shared.pieces[buffer->group->site.rank];
+}
+
+ty_status ty_storage_locate(const ty_storage *storage, const char *name, const void *data,
+                            uint64_t bytes, uint64_t *offset)
+{
+    const uint8_t *start = own_piece(&storage->buffer)->address;
+    uint64_t size = storage->buffer.bytes;
+    *offset = bytes ? (uintptr_t)data - (uintptr_t)start : 0;
+    if (*offset <= size && bytes <= size - *offset)
+        return TY_OK;
+    return TY_REFUSE("%s has %" PRIu64
+                     " bytes at %p, but must lie in the storage, which has %" PRIu64 " at %p",
+                     name, bytes, data, size, (const void *)start);
+}
+
+bool ty_storage_is_enrolled(const ty_storage *storage)
+{
+    const ty_courier *courier = ty_courier_of(storage->buffer.group);
+    return courier && ty_courier_holds(courier, storage->buffer.number);
+}
+
+static ty_status read_alias(const ty_group *group, const ty_storage_options *options,
+                            ty_buffer_wish *wish)
+{
+    ty_buffer *other = &options->same_as->buffer;
+    if (options->bytes || options->memory)
+        return TY_REFUSE("options.same_as is set, so options.bytes and options.memory must be 0");
+    if (other->group->backend != group->backend ||
+        other->group->options.device_index != group->options.device_index)
+        return TY_REFUSE("options.same_as lies on another device than this group's");
+    *wish = (ty_buffer_wish){other->bytes, other->memory, true, other};
+    return TY_OK;
+}
+
+static ty_status choose_memory(const ty_group *group, int32_t wanted, int32_t *memory)
+{
+    const int32_t *memories = group->backend->memories;
+    TY_TRY(ty_check_range("options.memory", wanted, 0, TY_MEMORY_HOST));
+    if (wanted && wanted != memories[0] && wanted != memories[1])
+        return ty_fail(TY_UNAVAILABLE, -1,
+                       "options.memory is %d, which this device lacks; leave it 0", wanted);
+    *memory = !wanted || wanted == group->info.window_memory ? group->memory : wanted;
+    if (*memory == TY_MEMORY_DEVICE && group->options.uses & TY_USE_LOOKUPS &&
+        group->info.network_memory == TY_MEMORY_DEVICE)
+        *memory = TY_MEMORY_REACHABLE;
+    return TY_OK;
+}
+
+static ty_status read_options(const ty_group *group, const ty_storage_options *given,
+                              ty_buffer_wish *wish)
+{
+    ty_storage_options options;
+    TY_TRY(ty_read_struct("options", given, &options, sizeof options));
+    wish->bytes = options.bytes;
+    TY_TRY(options.same_as ? read_alias(group, &options, wish)
+                           : choose_memory(group, options.memory, &wish->memory));
+    if (wish->bytes > TY_MOST_BYTES)
+        return ty_fail(TY_NO_MEMORY, -1, "options.bytes is %" PRIu64 ", which is more than 2^48",
+                       wish->bytes);
+    if (group->memory == TY_MEMORY_FABRIC && group->hosts.count > 1 &&
+        wish->memory != TY_MEMORY_FABRIC)
+        return ty_fail(
+            TY_UNAVAILABLE, -1,
+            "NVLink joins this group's hosts, and reaches only storage that such a group "
+            "has made in the GPUs' memory");
+    return TY_OK;
+}
+
+/* Collective. */
+static ty_status agree_on(ty_group *group, ty_status status, const ty_buffer_wish *wish)
+{
+    struct {
+        uint64_t bytes, memory;
+    } first, its, mine = {wish->bytes, (uint64_t)wish->memory};
+    TY_TRY(ty_team_meet(&group->team, status, &mine, sizeof mine));
+    int32_t lowest = group->islands.members[0];
+    ty_team_read_note(&group->team, lowest, &first, sizeof first);
+    for (int32_t rank = lowest + 1; rank < group->team.ranks; rank++) {
+        ty_team_read_note(&group->team, rank, &its, sizeof its);
+        if (!group->excluded[rank] && memcmp(&its, &first, sizeof its) != 0)
+            return ty_fail(TY_MISMATCH, rank,
+                           "rank %d wants a storage of %" PRIu64 " bytes in %s memory, and rank %d "
+                           "one of %" PRIu64 " in %s memory",
+                           rank, its.bytes, its.memory == TY_MEMORY_HOST ? "host" : "device",
+                           lowest, first.bytes, first.memory == TY_MEMORY_HOST ? "host" : "device");
+    }
+    return TY_OK;
+}
+
+static ty_status claim(ty_buffer *unclaimed, const ty_buffer_wish *wish)
+{
+    if (wish->same_as || wish->bytes != unclaimed->bytes || wish->memory != unclaimed->memory)
+        return TY_REFUSE("a rank that joins gets the group's storages first, and the next has "
+                         "%" PRIu64 " bytes of its own in %s memory",
+                         unclaimed->bytes, unclaimed->memory == TY_MEMORY_HOST ? "host" : "device");
+    unclaimed->unclaimed = false;
+    return TY_OK;
+}
+
+ty_status ty_storage_create(ty_group *group, const ty_storage_options *options,
+                            ty_storage **storage, void **memory)
+{
+    ty_buffer_wish wish = {.is_storage = true};
+    if (storage)
+        *storage = NULL;
+    TY_TRY(ty_health_check(group));
+    ty_status status = read_options(group, options, &wish);
+    if (status == TY_OK && (!storage || !memory))
+        status = TY_REFUSE("%s is NULL", storage ? "memory" : "storage");
+    ty_buffer *made = ty_buffer_unclaimed(group, true);
+    if (made) {
+        TY_TRY(status);
+        TY_TRY(claim(made, &wish));
+    } else {
+        TY_TRY(agree_on(group, status, &wish));
+        TY_TRY(ty_buffer_make(group, TY_OK, &wish, &made));
+        /* No rank may look a row up before every courier can serve it. */
+        TY_TRY(ty_team_meet(&group->team, TY_OK, NULL, 0));
+    }
+    if (storage && memory) {
+        *storage = (ty_storage *)made;
+        *memory = own_piece(made)->address;
+    }
+    return TY_OK;
+}
+
+/* A write cannot be called back, so memory that the NIC reads lasts as long as the courier. */
+void ty_storage_destroy(ty_storage *storage)
+{
+    if (!storage)
+        return;
+    ty_buffer *buffer = &storage->buffer;
+    ty_shelf_take(&buffer->group->shelf, &buffer->stock);
+    buffer->lingers = ty_storage_is_enrolled(storage);
+    if (!buffer->lingers)
+        ty_buffer_free(buffer);
+}

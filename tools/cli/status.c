@@ -1,0 +1,249 @@
+/* `tokenyard status`: reads the boards of this user's ranks from outside. It needs nothing from the
+ * ranks themselves, so it works on one that is frozen. */
+#include <fcntl.h>
+#include <glob.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+#include "monitor/verdict.h"
+#include "os/clock.h"
+#include "os/error.h"
+
+#define STUCK_MS 1000 /* a shorter wait is no stall */
+
+/* A copy of a board. */
+typedef struct sighting {
+    ty_board *board;
+    long pid;
+    uint64_t when;
+} sighting;
+
+/* One group, as its ranks on this host see it. */
+typedef struct job {
+    const sighting *local[TY_MAX_RANKS];
+    ty_pulse pulses[TY_MAX_RANKS];
+    ty_acquaintance known[TY_MAX_RANKS];
+    ty_testimony evidence;
+} job;
+
+static ty_board *read_board(int file)
+{
+    ty_board head;
+    if (pread(file, &head, sizeof head, 0) != sizeof head || head.magic != TY_BOARD_MAGIC ||
+        head.ranks > TY_MAX_RANKS || head.rank < 0 || head.rank >= head.ranks)
+        return NULL;
+    size_t bytes = ty_board_bytes(head.ranks);
+    ty_board *board = cli_allocate(1, bytes);
+    ty_pulse own;
+    for (int attempt = 0; attempt < 3 && pread(file, board, bytes, 0) == (ssize_t)bytes;
+         attempt++) {
+        board->rank = head.rank;
+        board->ranks = head.ranks;
+        if (ty_copy_pulse(head.job, head.ranks, head.rank, &own, ty_gazette_on(board, head.ranks)))
+            return board;
+    }
+    free(board);
+    return NULL;
+}
+
+static bool sight(const char *descriptor, sighting *seen)
+{
+    char target[64] = "";
+    if (readlink(descriptor, target, sizeof target - 1) < 0 ||
+        strcmp(target, "/memfd:tokenyard (deleted)") != 0)
+        return false;
+    int file = open(descriptor, O_RDONLY | O_CLOEXEC);
+    if (file < 0)
+        return false;
+    *seen = (sighting){read_board(file), strtol(descriptor + strlen("/proc/"), NULL, 10), 0};
+    seen->when = ty_clock_now();
+    close(file);
+    return seen->board != NULL;
+}
+
+/* By job, then the most recent tick first. */
+static int compare_sightings(const void *left, const void *right)
+{
+    const sighting *a = left, *b = right;
+    if (a->board->job != b->board->job)
+        return a->board->job < b->board->job ? -1 : 1;
+    return (a->board->tick_ns < b->board->tick_ns) - (a->board->tick_ns > b->board->tick_ns);
+}
+
+static double seconds_since(const sighting *seen, uint64_t then)
+{
+    return seen->when > then ? (double)(seen->when - then) / TY_SECOND : 0;
+}
+
+/* The liveliest rank tells of all, and each rank here of itself. */
+static void piece_together(job *j, const sighting *first, const sighting *end)
+{
+    const ty_board *best = first->board;
+    int32_t ranks = best->ranks;
+    memcpy(j->known, ty_acquaintances(best), (size_t)ranks * sizeof *j->known);
+    for (const sighting *seen = first; seen < end; seen++) {
+        const sighting **local = &j->local[seen->board->rank];
+        if (seen->board->ranks == ranks && (!*local || seen->pid == seen->board->pid))
+            *local = seen; /* a forked child has its parent's board too */
+    }
+    for (int32_t rank = 0; rank < ranks; rank++) {
+        const sighting *own = j->local[rank];
+        ty_pulse *pulse = &j->pulses[rank];
+        if (!ty_copy_pulse(best->job, ranks, rank, pulse, ty_gazette_on(best, ranks)))
+            *pulse = (ty_pulse){0};
+        if (!own || pulse->flags & TY_PULSE_EXITED)
+            continue;
+        *pulse = *ty_pulse_in(ty_gazette_on(own->board, ranks), rank);
+        j->known[rank].quiet_ms = (uint32_t)(1000 * seconds_since(own, own->board->tick_ns));
+    }
+    j->evidence = (ty_testimony){.ranks = ranks,
+                                 .rank = best->rank,
+                                 .epoch = j->pulses[best->rank].epoch,
+                                 .pulses = j->pulses,
+                                 .known = j->known,
+                                 .stale_ms = TY_MIN(best->stale_ms, 2 * STUCK_MS),
+                                 .stuck_ms = STUCK_MS,
+                                 .settled = true,
+                                 .overdue = true};
+}
+
+static void print_wait(const ty_pulse *pulse)
+{
+    printf("in %s", ty_kind_name(pulse->kind));
+    if (pulse->kind < TY_KINDS)
+        printf(" %" PRIu64, pulse->calls + 1);
+    printf(", has waited %.1f s for rank %d (%s)", pulse->waited_ms / 1e3, pulse->awaited,
+           ty_wait_name(pulse->what));
+}
+
+static void print_state(const job *j, int32_t rank)
+{
+    const ty_testimony *e = &j->evidence;
+    const ty_pulse *pulse = &j->pulses[rank];
+    if (j->known[rank].island < 0)
+        printf("excluded");
+    else if (ty_shows(e, rank, TY_PULSE_EXITED | TY_PULSE_CLOSED))
+        printf(ty_shows(e, rank, TY_PULSE_CLOSED) ? "closed" : "exited");
+    else if (!ty_is_lively(e, rank))
+        printf("%s for %.1f s", j->local[rank] ? "frozen" : "silent",
+               j->known[rank].quiet_ms / 1e3);
+    else if (ty_shows(e, rank, TY_PULSE_RECOVERING))
+        printf("recovering");
+    else if (ty_shows(e, rank, TY_PULSE_FAILED))
+        printf(pulse->fault == TY_FAULT_ABORTED ? "aborted" : "failed");
+    else if (ty_shows(e, rank, TY_PULSE_WAITING))
+        print_wait(pulse);
+    else
+        printf("running");
+    printf(ty_is_lively(e, rank) && ty_shows(e, rank, TY_PULSE_DEAF) ? "; hears no other host\n"
+                                                                     : "\n");
+}
+
+static void print_calls(const sighting *seen)
+{
+    const ty_board *board = seen->board;
+    if (!board->listed)
+        printf("      no calls yet\n");
+    for (uint64_t n = board->listed - TY_MIN(board->listed, TY_LISTED_CALLS); n < board->listed;
+         n++) {
+        const ty_listed_call *call = &board->calls[n % TY_LISTED_CALLS];
+        printf("      %9.3f s ago  %-8s", seconds_since(seen, call->began_ns),
+               ty_kind_name((uint32_t)call->kind));
+        if (call->kind < TY_KINDS)
+            printf(" of %d tokens", call->tokens);
+        printf(call->has_returned ? "\n" : ", unfinished\n");
+    }
+}
+
+/* The group's own verdict, or else the one that it would reach if its long waits ran out now. */
+static ty_verdict verdict_on(job *j)
+{
+    const ty_testimony *e = &j->evidence;
+    for (int32_t rank = 0; rank < e->ranks; rank++) {
+        ty_pulse *pulse = &j->pulses[rank];
+        if (j->known[rank].island >= 0 && ty_has_verdict(pulse, e->epoch))
+            return pulse->verdict;
+        if (ty_is_lively(e, rank) && ty_shows(e, rank, TY_PULSE_WAITING) &&
+            pulse->waited_ms >= STUCK_MS) {
+            pulse->flags |= TY_PULSE_FAILED;
+            pulse->fault = TY_FAULT_TIMEOUT;
+            pulse->culprit = pulse->awaited;
+        }
+    }
+    return ty_find_verdict(e);
+}
+
+/* Returns whether it is stalled. */
+static bool print_job(const sighting *first, const sighting *end)
+{
+    job *j = cli_allocate(1, sizeof *j);
+    piece_together(j, first, end);
+    int32_t ranks = j->evidence.ranks;
+    printf("Group %08" PRIx32 ", of %d ranks\n", (uint32_t)first->board->job, ranks);
+    for (int32_t rank = 0; rank < ranks; rank++) {
+        const sighting *own = j->local[rank];
+        printf("  rank %d, on %.*s", rank, TY_HOST_NAME_BYTES, j->known[rank].host);
+        if (own)
+            printf(", process %ld", own->pid);
+        printf(": ");
+        print_state(j, rank);
+        if (own)
+            print_calls(own);
+    }
+    char words[TY_MESSAGE_BYTES] = "no stall";
+    ty_verdict verdict = verdict_on(j);
+    if (verdict.finding)
+        ty_word_verdict(&verdict, j->known, words, sizeof words);
+    printf("  -> %s\n", words);
+    free(j);
+    return verdict.finding;
+}
+
+static bool find_descriptors(int argc, char **argv, glob_t *found)
+{
+    if (argc == 1)
+        glob("/proc/[0-9]*/fd/*", 0, NULL, found);
+    for (int i = 1; i < argc; i++) {
+        char pattern[64];
+        size_t digits = strspn(argv[i], "0123456789");
+        if (digits == 0 || digits > 10 || argv[i][digits])
+            return cli_error("'%s' is not a process id; usage: tokenyard status [PID ...]",
+                             argv[i]);
+        snprintf(pattern, sizeof pattern, "/proc/%s/fd/*", argv[i]);
+        if (glob(pattern, i > 1 ? GLOB_APPEND : 0, NULL, found) != 0)
+            return cli_error("there is no process %s, or it is another user's", argv[i]);
+    }
+    return true;
+}
+
+int cli_status(int argc, char **argv)
+{
+    glob_t found = {0};
+    if (!find_descriptors(argc, argv, &found)) {
+        globfree(&found);
+        return CLI_USAGE;
+    }
+    sighting *seen = cli_allocate(found.gl_pathc + 1, sizeof *seen), *end = seen;
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        end += sight(found.gl_pathv[i], end);
+    globfree(&found);
+    qsort(seen, (size_t)(end - seen), sizeof *seen, compare_sightings);
+
+    bool stalled = false;
+    if (end == seen)
+        puts(argc > 1 ? "No group is running there."
+                      : "No group of this user's is running on this host.");
+    for (const sighting *first = seen, *next = seen; first < end; first = next) {
+        while (next < end && next->board->job == first->board->job)
+            next++;
+        stalled |= print_job(first, next);
+    }
+    while (end > seen)
+        free((--end)->board);
+    free(seen);
+    return stalled ? CLI_FAILED : CLI_OK;
+}
