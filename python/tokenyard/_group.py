@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, NoReturn, overload
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from tokenyard._calls import autograd, tracing
 from tokenyard._calls.all_gather import RowGather
@@ -68,9 +70,10 @@ class Group(Messenger):
     `num_experts` and `top_k`.
 
     Args:
-        process_group: a `torch.distributed` group of any backend, None for the default one, an
-            mpi4py communicator or a `Rendezvous`. It only carries addresses, here and for
-            buffers and storages, and the figures of `diagnose`. After `recover` it is not used.
+        process_group: a `torch.distributed` group of any backend, None for the default one, a
+            `DeviceMesh` of one dimension, an mpi4py communicator or a `Rendezvous`. It only carries
+            addresses, here and for buffers and storages, and the figures of `diagnose`. After
+            `recover` it is not used.
         hidden: with `dtype`, the row that windows are sized for. Calls may use other rows.
         num_experts: of all ranks together; the limit for a call.
         top_k: the limit for a call.
@@ -197,6 +200,16 @@ class Group(Messenger):
         """Where the NIC reads and writes rows: "device" or "host"."""
         self._plan_words: tuple[int, ...] = info["plan_words"]
         self._choices_at: int = info["choices_at"]
+
+    @property
+    def process_group(self) -> ProcessGroup | None:
+        """The `torch.distributed` group that this was made from or last admitted with, if any."""
+        return self._team.process_group
+
+    @property
+    def _mesh(self) -> DeviceMesh | None:
+        """The mesh that `process_group` was given as, if any."""
+        return self._team.mesh
 
     def dispatch(
         self,

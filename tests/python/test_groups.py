@@ -13,8 +13,11 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tokenyard
+from ranks import World
 from reference import SMALL, Case, run_experts
 
 TOKENS = [7, 5, 16, 0]
@@ -26,6 +29,7 @@ def subgroups(world):
         tokenyard.Group(even if world.rank % 2 else odd, **SMALL, device=world.device)
     with tokenyard.Group(**SMALL, device=world.device) as everyone:
         assert (everyone.rank, everyone.ranks) == (world.rank, 4)
+        assert everyone.process_group is dist.group.WORLD
         Case(world, everyone, TOKENS).round_trip(everyone)
     world.process_group = odd if world.rank % 2 else even
     world.rank, world.size = world.rank // 2, 2
@@ -35,6 +39,44 @@ def subgroups(world):
 
 def test_default_group_and_subgroups(ranks, device):
     ranks.run(4, device, subgroups)
+
+
+def meshes(world):
+    def create(mesh):
+        return tokenyard.Group(mesh, **SMALL, device=world.device, sms=8)
+
+    store, rank = world.process_group.get_group_store(), world.rank
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ep", "dp"))
+    with pytest.raises(tokenyard.ArgumentError, match=r"shape \[2, 2\], but must have one"):
+        create(grid)
+    with pytest.raises(tokenyard.ArgumentError, match="not a member" if rank > 1 else r"\[1, 0\]"):
+        create(DeviceMesh("cpu", [1, 0]))
+
+    mesh, world.rank, world.size = grid["ep"], rank // 2, 2
+    with create(mesh) as group:
+        assert (group.rank, group.ranks) == (world.rank, 2)
+        assert group.process_group is mesh.get_group() and group._mesh is mesh
+        Case(world, group, TOKENS).round_trip(group)
+        group.admit(tokenyard.Rendezvous(dist.PrefixStore(str(rank % 2), store), group.rank, 2))
+        assert group.process_group is None and group._mesh is None
+        group.admit(mesh)
+        assert group.process_group is mesh.get_group() and group._mesh is mesh
+        Case(world, group, TOKENS).round_trip(group)
+
+
+def test_a_device_mesh_serves_as_a_group(ranks, device):
+    ranks.run(4, device, meshes)
+
+
+def test_the_fake_process_group():
+    dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())
+    try:
+        with pytest.raises(tokenyard.ArgumentError, match="fake one, whose other 3 ranks"):
+            tokenyard.Group(**SMALL, device="cpu")
+        with tokenyard.Group(dist.new_group([1]), **SMALL, device="cpu") as alone:
+            Case(World(0, 1, "cpu", None), alone, TOKENS).round_trip(alone)
+    finally:
+        dist.destroy_process_group()
 
 
 def without_collectives(world):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.device_mesh import DeviceMesh
 
 from tokenyard._errors import ArgumentError, ArgumentTypeError, Error, MismatchError, PeerError
 from tokenyard._runtime.limits import positive, seconds, some_ranks
@@ -35,6 +36,8 @@ class Team(NamedTuple):
     ranks: int
     members: tuple[int, ...]
     all_gather: Gather
+    process_group: dist.ProcessGroup | None = None
+    mesh: DeviceMesh | None = None
 
     def gather_joined(self, mine: bytes) -> bytes:
         return b"".join(self.all_gather(mine))
@@ -134,15 +137,42 @@ def _join_store(place: Rendezvous, timeout: float) -> Team:
 
 def _join_torch(group: dist.ProcessGroup, timeout: float) -> Team:
     rank, ranks = group.rank(), group.size()
-    if group.name().lower() != "mpi":
-        return _join_store(Rendezvous(group.get_group_store(), rank, ranks), timeout)
+    try:
+        backend = dist.get_backend(group)
+    except ValueError:  # it was made by hand, not by torch.distributed
+        backend = group.name().lower()
+    if "fake" in backend and ranks > 1:
+        raise ArgumentError(
+            f"process_group is PyTorch's fake one, whose other {ranks - 1} ranks do not exist, but "
+            "a group maps every rank's memory; tokenyard.window_size tells how much without one"
+        )
 
-    def all_gather(mine: bytes) -> list[bytes]:  # this backend alone has no store
-        everyones = [b""] * ranks
-        dist.all_gather_object(everyones, mine, group)
+    def collective(mine: bytes) -> list[bytes]:
+        everyones = [mine] * ranks
+        if ranks > 1:
+            dist.all_gather_object(everyones, mine, group)
         return everyones
 
-    return Team(rank, ranks, tuple(range(ranks)), all_gather)
+    members = tuple(range(ranks))
+    if backend == "mpi" or "fake" in backend:  # these have no store
+        return Team(rank, ranks, members, collective, group)
+    gather = StoreGather(group.get_group_store(), rank, members, timeout)
+    return Team(rank, ranks, members, gather, group)
+
+
+def _join_mesh(mesh: DeviceMesh, timeout: float) -> Team:
+    if mesh.ndim != 1:
+        raise ArgumentError(
+            f"process_group is a DeviceMesh of shape {list(mesh.shape)}, but must have one "
+            'dimension; pass the one that the experts are spread over, such as mesh["ep"]'
+        )
+    if mesh.get_coordinate() is None:
+        raise ArgumentError("this rank is not a member of process_group")
+    group = mesh.get_group()
+    # A DTensor is sharded in the mesh's order, and experts in the process group's.
+    if (ranks := mesh.mesh.tolist()) != dist.get_process_group_ranks(group):
+        raise ArgumentError(f"process_group is a DeviceMesh of ranks {ranks}, but they must ascend")
+    return _join_torch(group, timeout)._replace(mesh=mesh)
 
 
 def join(process_group: Any, timeout: float) -> Team:
@@ -158,6 +188,8 @@ def join(process_group: Any, timeout: float) -> Team:
         return _join_store(process_group, timeout)
     if isinstance(process_group, dist.ProcessGroup):
         return _join_torch(process_group, timeout)
+    if isinstance(process_group, DeviceMesh):
+        return _join_mesh(process_group, timeout)
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and isinstance(process_group, mpi.Intracomm):
         rank, ranks = process_group.Get_rank(), process_group.Get_size()
@@ -165,6 +197,6 @@ def join(process_group: Any, timeout: float) -> Team:
     if isinstance(process_group, int) and process_group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ArgumentError("this rank is not a member of process_group")
     raise ArgumentTypeError(
-        "process_group must be a torch.distributed group, an mpi4py communicator, a Rendezvous "
-        f"or None, but is a {type(process_group)}"
+        "process_group must be a torch.distributed group, a DeviceMesh, an mpi4py communicator, a "
+        f"Rendezvous or None, but is a {type(process_group)}"
     )
