@@ -113,7 +113,7 @@ static double mutual_wait(const ty_evidence *e, int32_t one, int32_t other)
     return fmin(late_wait(e, one, other), late_wait(e, other, one));
 }
 
-/* The median between `one` and its neighbours, or its far ranks, leaving out `except`. */
+/* The median between `one` and its neighbours, or its remote ranks, leaving out `except`. */
 static double usual_around(const ty_evidence *e, measure *of, int32_t one, bool near,
                            int32_t except)
 {
@@ -125,7 +125,7 @@ static double usual_around(const ty_evidence *e, measure *of, int32_t one, bool 
     return ty_median(values, count);
 }
 
-/* The same over all pairs of neighbours, or all far pairs. */
+/* The same over all pairs of neighbours, or all remote pairs. */
 static double usual_overall(const ty_evidence *e, measure *of, bool near)
 {
     double values[TY_MAX_RANKS];
@@ -191,7 +191,7 @@ static void find_slow_batches(const ty_evidence *e, suspects *found)
 }
 
 /* Chunks are the link's fault if the neighbours of neither end see the like. */
-static void find_slow_streams(const ty_evidence *e, suspects *found)
+static void find_slow_chunks(const ty_evidence *e, suspects *found)
 {
     double usual[2] = {usual_overall(e, chunk_wait, false), usual_overall(e, chunk_wait, true)};
     for (int32_t waiter = 0; waiter < e->witnesses; waiter++) {
@@ -325,7 +325,7 @@ static int32_t judge(ty_evidence *e, suspects *found, ty_finding *findings)
             continue;
         find_late_ranks(e, found);
         find_slow_batches(e, found);
-        find_slow_streams(e, found);
+        find_slow_chunks(e, found);
     }
     drop_echoes(e, found);
     find_busy_experts(e, found);

@@ -1,4 +1,4 @@
-/* Reading the device's ledger. */
+/* Reading the device's wait statistics. */
 #include <stdlib.h>
 
 #include "group/arguments.h"
@@ -7,10 +7,10 @@
 
 #define TIME_SLICE_NS 1500000
 
-/* With several islands, each rank has a courier too. */
+/* With several islands, each rank has a proxy too. */
 static bool shares_cores(const ty_group *group)
 {
-    int32_t threads = group->ranks_on_host * (ty_route(&group->site) ? 2 : 1);
+    int32_t threads = group->ranks_on_host * (ty_route(&group->ctx) ? 2 : 1);
     return group->backend->synchronous && threads > ty_cores();
 }
 
@@ -21,7 +21,7 @@ static ty_status fetch(ty_group *group, void *to, const void *from, int64_t coun
     return group->backend->copy(group->device, to, from, (uint64_t)count * size);
 }
 
-static ty_record record_of(const ty_ledger_line *line, uint64_t number)
+static ty_record record_of(const ty_call_stats *line, uint64_t number)
 {
     uint64_t span = line->end - line->start;
     return (ty_record){.number = number,
@@ -37,26 +37,26 @@ static ty_record record_of(const ty_ledger_line *line, uint64_t number)
 /* The device may be running. Lines that it could have reused during the copy are left out. */
 static ty_status read_records(ty_group *group, ty_profile *profile)
 {
-    const ty_state *state = group->site.state;
-    ty_ledger_line lines[TY_LEDGER_LINES];
+    const ty_state *state = group->ctx.state;
+    ty_call_stats lines[TY_CALL_RECORDS];
     uint64_t first, end, later;
-    TY_TRY(fetch(group, &first, &state->ledger.first_call, 1, sizeof first));
+    TY_TRY(fetch(group, &first, &state->stats.first_call, 1, sizeof first));
     TY_TRY(fetch(group, &end, &state->calls, 1, sizeof end));
-    TY_TRY(fetch(group, lines, state->ledger.lines, 1, sizeof lines));
+    TY_TRY(fetch(group, lines, state->stats.lines, 1, sizeof lines));
     TY_TRY(fetch(group, &later, &state->calls, 1, sizeof later));
     first = TY_MAX(first, end - TY_MIN(end, TY_MAX_RECORDS));
-    first = TY_MAX(first, later - TY_MIN(later, TY_LEDGER_LINES - 1));
+    first = TY_MAX(first, later - TY_MIN(later, TY_CALL_RECORDS - 1));
     for (uint64_t call = first; call < end; call++)
         profile->records[profile->num_records++] =
-            record_of(&lines[call % TY_LEDGER_LINES], call + 1);
+            record_of(&lines[call % TY_CALL_RECORDS], call + 1);
     return TY_OK;
 }
 
 ty_status ty_group_get_profile(ty_group *group, ty_profile *profile)
 {
     TY_TRY(ty_health_check_open(group));
-    const ty_totals *totals = &group->site.state->ledger.totals;
-    int32_t ranks = group->site.map.ranks;
+    const ty_totals *totals = &group->ctx.state->stats.totals;
+    int32_t ranks = group->ctx.map.ranks;
     ty_profile made;
     uint64_t calls[TY_KINDS];
     TY_TRY(ty_read_struct("profile", profile, &made, sizeof made));
@@ -80,12 +80,12 @@ ty_status ty_group_get_profile(ty_group *group, ty_profile *profile)
 ty_status ty_group_reset_profile(ty_group *group)
 {
     TY_TRY(ty_health_check_open(group));
-    ty_state *state = group->site.state;
+    ty_state *state = group->ctx.state;
     ty_totals *zeros = calloc(1, sizeof *zeros);
     if (!zeros)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory to reset a profile");
-    ty_status status = fetch(group, &state->ledger.totals, zeros, 1, sizeof *zeros);
+    ty_status status = fetch(group, &state->stats.totals, zeros, 1, sizeof *zeros);
     free(zeros);
     TY_TRY(status);
-    return fetch(group, &state->ledger.first_call, &state->calls, 1, sizeof state->calls);
+    return fetch(group, &state->stats.first_call, &state->calls, 1, sizeof state->calls);
 }

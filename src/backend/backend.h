@@ -1,4 +1,4 @@
-/* The line between the core, which knows no device, and the back ends, which know no policy.
+/* The line between the host code, which knows no device, and the back ends, which know no policy.
  * Functions that return a status have called ty_fail if it is not TY_OK. */
 #ifndef TY_BACKEND_BACKEND_H
 #define TY_BACKEND_BACKEND_H
@@ -27,20 +27,20 @@ typedef struct ty_device {
     uint8_t identity[16]; /* equal for ranks that share a GPU; zero for a CPU */
     char bus[16];         /* a GPU's PCI address */
     ty_report *report;    /* zeroed; the same address serves the host and the device */
-    bool may_lend;        /* set by the core: the courier takes net/proxy/zero_copy.h's orders */
-    /* Likewise, if each rank has a core but its courier has none: a CPU may take its turns. */
-    struct ty_courier *courier;
+    bool may_lend; /* set by the host code: the proxy takes net/proxy/zero_copy.h's commands */
+    /* Likewise, if each rank has a core but its proxy has none: a CPU may take its turns. */
+    struct ty_proxy *proxy;
 } ty_device;
 
 /* More kinds of TY_MEMORY_DEVICE. */
 enum {
-    TY_MEMORY_REACHABLE = TY_MEMORY_HOST + 1, /* for the dock: a NIC can reach it */
+    TY_MEMORY_REACHABLE = TY_MEMORY_HOST + 1, /* for the NIC buffer: a NIC can reach it */
     TY_MEMORY_FABRIC,                         /* it is shared by name, and has no descriptor */
 };
 
 typedef enum ty_step {
-    TY_STEP_DISPATCH_SEND,  /* these three take a ty_dispatch_job */
-    TY_STEP_DISPATCH_TALLY, /* answers in report->tallies[lane], even if the group has failed */
+    TY_STEP_DISPATCH_SEND,   /* these three take a ty_dispatch_job */
+    TY_STEP_DISPATCH_COUNTS, /* answers in report->tallies[lane], even if the group has failed */
     TY_STEP_DISPATCH_RECEIVE,
     TY_STEP_COMBINE_SEND, /* these two take a ty_combine_job */
     TY_STEP_COMBINE_RECEIVE,
@@ -52,7 +52,7 @@ typedef enum ty_transfer_step {
     TY_STEP_OPEN,   /* exchanges headers. The next six do nothing if those fail the round */
     TY_STEP_SUM,    /* all ranks' terms of this one's shard */
     TY_STEP_SPREAD, /* shards to their holders on other islands */
-    TY_STEP_MEET,   /* until the neighbours have come as far */
+    TY_STEP_SYNC,   /* until the neighbours have come as far */
     TY_STEP_PULL,   /* shards from the neighbours that hold them */
     TY_STEP_PUSH,   /* originals to their replicas */
     TY_STEP_ADD,    /* replicas to their originals */
@@ -65,21 +65,21 @@ typedef enum ty_transfer_step {
 
 typedef struct ty_backend {
     bool synchronous; /* a step has finished when `run` returns */
-    ty_pace pace;
+    ty_chunking chunking;
     int32_t memories[2]; /* the TY_MEMORY_* to try, best first; zero for none */
 
     ty_status (*query)(int32_t index, ty_device_info *info);
-    ty_status (*take_census)(int32_t index, const ty_census *census, void *stream);
+    ty_status (*count_routing)(int32_t index, const ty_routing_histogram *histogram, void *stream);
     /* Keeps what it needs of the options. */
     ty_status (*open)(const ty_group_options *options, const ty_hooks *hooks, ty_device **device);
     /* Readies the steps, once the map is known and the windows exist. `sharers` counts the ranks on
-     * this device; `crowd`, which is the same on all ranks, may set the pace. Gives the most SMs
-     * that one of this rank's kernels may use. */
-    ty_status (*start)(ty_device *device, const ty_site *site, int32_t sharers, int32_t crowd,
-                       int32_t *sms);
+     * this device; `colocated`, which is the same on all ranks, may set the chunking. Gives the
+     * most SMs that one of this rank's kernels may use. */
+    ty_status (*start)(ty_device *device, const ty_rank_context *ctx, int32_t sharers,
+                       int32_t colocated, int32_t *sms);
     /* After a start, before anything is unmapped: ends this rank's waits, lets its steps finish,
      * and leaves ty_notice_closed with its peers unless the group had failed. */
-    void (*stop)(ty_device *device, const ty_site *site);
+    void (*stop)(ty_device *device, const ty_rank_context *ctx);
     /* After a stop: forgets whatever an abandoned step has left half done. */
     ty_status (*restart)(ty_device *device);
     void (*close)(ty_device *device);

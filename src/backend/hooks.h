@@ -7,14 +7,14 @@
 
 typedef struct ty_hooks {
     uint64_t rounds_before; /* the first round is the one after this */
-    ty_pace pace;           /* nonzero fields replace the back end's */
+    ty_chunking chunking;   /* nonzero fields replace the back end's */
     const char *path;       /* use this ty_device_info path, if the device can, or fail */
     bool take_turns;        /* ranks on this GPU never run at once, so each may use all of it */
     bool fail_allocation;   /* this rank's window cannot be allocated */
     bool fail_peer_access;  /* this rank cannot map its peers' TY_MEMORY_DEVICE */
     int32_t island;         /* ranks that differ in this share no memory */
     bool as_hosts;          /* and are treated as hosts, which NVLink may join after all */
-    bool drives;            /* a CPU takes its courier's turns, however many cores there are */
+    bool drives;            /* a CPU takes its proxy's turns, however many cores there are */
     uint64_t shuffle;       /* seeds the transport that delays and shuffles writes */
     bool shuffle_as_gpu;    /* and lets it reach an emulated GPU's memory */
 } ty_hooks;

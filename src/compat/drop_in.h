@@ -11,6 +11,7 @@
 #define TY_ADD_SIDE (1U << 31)
 
 /* Local, and needs no group. On a GPU it is queued in `stream`. */
-ty_status ty_take_census(int32_t device, int32_t index, const ty_census *census, void *stream);
+ty_status ty_count_routing(int32_t device, int32_t index, const ty_routing_histogram *histogram,
+                           void *stream);
 
 #endif

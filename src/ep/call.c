@@ -47,14 +47,14 @@ ty_status ty_call_begin(ty_plan *plan, int kind, bool resolves, ty_call **call)
 
     /* The input may be refused at any point, so nothing starts as a zero to divide by. */
     ty_round *round = &begun->job.round;
-    round->site = group->site;
+    round->ctx = group->ctx;
     round->lane = lane;
     round->reuses = !resolves;
-    round->terms[TY_TERM_KIND] = (uint32_t)kind;
+    round->params[TY_PARAM_KIND] = (uint32_t)kind;
     round->pitch = TY_LINE;
     round->room = 1;
-    bool inherits = !resolves && plan->outline.shaped;
-    begun->outline = inherits ? plan->outline : (ty_outline){.rows = INT32_MAX};
+    bool inherits = !resolves && plan->shape.shaped;
+    begun->shape = inherits ? plan->shape : (ty_plan_shape){.rows = INT32_MAX};
     round->plan =
         inherits ? plan->view : (ty_plan_view){.top_k = 1, .num_experts = 1, .alignment = 1};
     return TY_OK;
@@ -69,8 +69,8 @@ ty_status ty_call_read_row(ty_call *call, ty_call_input *input, int32_t last_dty
     TY_TRY(ty_check_range("input.dtype", input->dtype, TY_BF16, last_dtype));
     ty_round *round = &call->job.round;
     round->row_bytes = (uint32_t)input->hidden * ty_dtype_bytes(input->dtype);
-    round->terms[TY_TERM_HIDDEN] = (uint32_t)input->hidden;
-    round->terms[TY_TERM_DTYPE] = (uint32_t)input->dtype;
+    round->params[TY_PARAM_HIDDEN] = (uint32_t)input->hidden;
+    round->params[TY_PARAM_DTYPE] = (uint32_t)input->dtype;
     return TY_OK;
 }
 
@@ -78,14 +78,14 @@ ty_status ty_call_read_row(ty_call *call, ty_call_input *input, int32_t last_dty
 static ty_status refuse_openly(ty_call *call, int32_t code, int64_t a, int64_t b)
 {
     ty_round *round = &call->job.round;
-    round->refusal = ty_fault_of(code, round->site.rank, a, b, 0);
-    return ty_fail_fault(&round->site, &round->refusal);
+    round->refusal = ty_fault_of(code, round->ctx.rank, a, b, 0);
+    return ty_fail_fault(&round->ctx, &round->refusal);
 }
 
 /* A small batch is over before it could fill a link, and ends soonest on the whole share. */
 static int32_t default_budget(const ty_group *group, int32_t tokens)
 {
-    bool small = tokens <= group->site.map.pace.batch_tokens;
+    bool small = tokens <= group->ctx.map.chunking.batch_tokens;
     return small && !group->options.sms ? group->most_sms : group->info.sms;
 }
 
@@ -105,9 +105,9 @@ ty_status ty_call_read_manner(ty_call *call, const ty_call_input *input)
                             : default_budget(call->group, round->plan.tokens);
     call->waiting_sms = input->sms ? round->sms : TY_MIN(round->sms, call->group->waiting_sms);
     round->lent |= (input->flags & TY_LEND) != 0;
-    round->terms[TY_TERM_EXPERTS] = (uint32_t)round->plan.seats;
-    round->terms[TY_TERM_TOP_K] = (uint32_t)round->plan.top_k;
-    round->terms[TY_TERM_LAYOUT] = (uint32_t)round->plan.layout;
+    round->params[TY_PARAM_EXPERTS] = (uint32_t)round->plan.seats;
+    round->params[TY_PARAM_TOP_K] = (uint32_t)round->plan.top_k;
+    round->params[TY_PARAM_LAYOUT] = (uint32_t)round->plan.layout;
     return TY_OK;
 }
 
@@ -115,14 +115,14 @@ ty_status ty_call_fit(ty_call *call, uint64_t bytes, bool needs_room)
 {
     ty_round *round = &call->job.round;
     uint64_t pitch = ty_align(bytes, TY_LINE);
-    int32_t room = ty_call_room(&round->site.map, call->kind, pitch, round->plan.top_k);
+    int32_t room = ty_call_room(&round->ctx.map, call->kind, pitch, round->plan.top_k);
     if (room == 0)
         return TY_REFUSE("one token of hidden %u takes %" PRIu64
                          " bytes, which is more than a window holds; "
                          "create the group with a larger hidden or max_tokens",
-                         round->terms[TY_TERM_HIDDEN],
+                         round->params[TY_PARAM_HIDDEN],
                          pitch * (uint64_t)(call->kind == TY_KIND_COMBINE ? round->plan.top_k : 1));
-    round->terms[TY_TERM_PITCH] = (uint32_t)pitch;
+    round->params[TY_PARAM_PITCH] = (uint32_t)pitch;
     round->pitch = (uint32_t)pitch;
     round->room = room;
     if (needs_room && !round->lent && round->plan.tokens > room)
@@ -137,7 +137,7 @@ void ty_call_condemn(ty_call *call, ty_status status)
     call->job.round.quiet = true;
     ty_error_keep(&call->error, status);
     if (call->error.rank < 0)
-        call->error.rank = call->job.round.site.rank;
+        call->error.rank = call->job.round.ctx.rank;
 }
 
 static ty_status run(ty_call *call, ty_step step, void *stream, bool more)
@@ -148,17 +148,17 @@ static ty_status run(ty_call *call, ty_step step, void *stream, bool more)
 /* For `tokenyard status`, which can do with a line that it catches half written. */
 static void list_call(ty_call *call)
 {
-    ty_board *board = call->group->lookout.board;
-    call->listing = board->listed++;
-    board->calls[call->listing % TY_LISTED_CALLS] = (ty_listed_call){
+    ty_status_page *page = call->group->monitoring.page;
+    call->listing = page->listed++;
+    page->calls[call->listing % TY_LISTED_CALLS] = (ty_listed_call){
         .began_ns = ty_clock_now(), .kind = call->kind, .tokens = call->job.round.plan.tokens};
 }
 
 static void list_end(const ty_call *call)
 {
-    ty_board *board = call->group->lookout.board;
-    if (board->listed - call->listing <= TY_LISTED_CALLS)
-        board->calls[call->listing % TY_LISTED_CALLS].has_returned = true;
+    ty_status_page *page = call->group->monitoring.page;
+    if (page->listed - call->listing <= TY_LISTED_CALLS)
+        page->calls[call->listing % TY_LISTED_CALLS].has_returned = true;
 }
 
 ty_status ty_call_send(ty_call *call, ty_status verdict, bool whole, void *stream)
@@ -167,7 +167,7 @@ ty_status ty_call_send(ty_call *call, ty_status verdict, bool whole, void *strea
     if (verdict != TY_OK) {
         ty_call_condemn(call, verdict);
         if (round->refusal.code == TY_FAULT_NONE)
-            round->refusal = ty_fault_of(TY_FAULT_ARGUMENT, round->site.rank, 0, 0, 0);
+            round->refusal = ty_fault_of(TY_FAULT_ARGUMENT, round->ctx.rank, 0, 0, 0);
         /* Bad input must not spoil a plan that the call was only to follow. */
         if (round->reuses)
             round->plan.head = NULL;
@@ -204,7 +204,7 @@ static ty_status finish(ty_call *call, void *stream)
 static bool knows_outcome(const ty_call *call)
 {
     return call->group->backend->synchronous ||
-           (call->kind == TY_KIND_DISPATCH && call->job.dispatch.tallied);
+           (call->kind == TY_KIND_DISPATCH && call->job.dispatch.counted);
 }
 
 ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream)
@@ -218,11 +218,11 @@ ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream)
     list_end(call);
     if (call->resolves && call->plan) {
         call->plan->state = status == TY_OK ? TY_PLAN_RESOLVED : TY_PLAN_FAILED;
-        call->plan->outline = call->outline;
+        call->plan->shape = call->shape;
         call->plan->view = call->job.round.plan;
     } else if (call->plan && status == TY_OK && knows_outcome(call)) {
         /* A replay may have shown that the rows are fewer than was known. */
-        call->plan->outline.rows = TY_MIN(call->plan->outline.rows, call->outline.rows);
+        call->plan->shape.rows = TY_MIN(call->plan->shape.rows, call->shape.rows);
     }
     return status;
 }

@@ -9,7 +9,7 @@ static ty_status read_sum(ty_combine_job *job, const ty_combine_input *input)
     bool by_expert = job->round.plan.layout == TY_LAYOUT_EXPERT;
     job->presums = by_expert && input->sum == TY_SUM_PER_RANK;
     job->one_per_rank = job->presums || !by_expert;
-    job->round.terms[TY_TERM_SUM] = job->one_per_rank ? TY_SUM_PER_RANK : TY_SUM_EXACT;
+    job->round.params[TY_PARAM_SUM] = job->one_per_rank ? TY_SUM_PER_RANK : TY_SUM_EXACT;
     if (input->row_weights && !job->presums)
         return TY_REFUSE("input.row_weights needs layout expert and sum per_rank; with sum exact, "
                          "pass output.weights");
@@ -23,35 +23,35 @@ static ty_status read_buffer(ty_call *call, ty_buffer *buffer)
     ty_combine_job *job = &call->job.combine;
     if (buffer->group != call->group)
         return TY_REFUSE("input.buffer belongs to another group");
-    uintptr_t start = (uintptr_t)buffer->shared.pieces[job->round.site.rank].address;
-    uint64_t bytes = (uint64_t)call->outline.rows * job->round.row_bytes;
+    uintptr_t start = (uintptr_t)buffer->shared.pieces[job->round.ctx.rank].address;
+    uint64_t bytes = (uint64_t)call->shape.rows * job->round.row_bytes;
     uint64_t offset = job->rows ? (uintptr_t)job->rows - start : 0;
     if (bytes > 0 && (offset > buffer->bytes || bytes > buffer->bytes - offset))
         return TY_REFUSE("input.rows must lie inside input.buffer, but the plan's %" PRId64
                          " rows take %" PRIu64 " bytes from offset %" PRId64
                          ", and the buffer has %" PRIu64,
-                         call->outline.rows, bytes, (int64_t)offset, buffer->bytes);
+                         call->shape.rows, bytes, (int64_t)offset, buffer->bytes);
     call->buffer = buffer;
     if (!job->presums) {
         job->buffer = buffer->shared.state;
         job->buffer_offset = offset;
-        job->round.terms[TY_TERM_BUFFER] = buffer->number;
+        job->round.params[TY_PARAM_BUFFER] = buffer->number;
     }
     return TY_OK;
 }
 
-/* Turns the side values into tails. */
-static ty_status read_tails(ty_call *call, const ty_combine_input *input)
+/* Turns the side values into trailers. */
+static ty_status read_trailers(ty_call *call, const ty_combine_input *input)
 {
     ty_combine_job *job = &call->job.combine;
     if (job->round.plan.layout != TY_LAYOUT_RANK || input->buffer)
         return TY_REFUSE("side values can be added up only in layout rank, and not in place");
-    TY_TRY(ty_check_array("input.side", input->side, call->outline.rows, sizeof(float)));
-    job->tail_offset = (uint32_t)ty_align(job->round.row_bytes, TY_LINE);
-    job->tails = input->side;
+    TY_TRY(ty_check_array("input.side", input->side, call->shape.rows, sizeof(float)));
+    job->trailer_offset = (uint32_t)ty_align(job->round.row_bytes, TY_LINE);
+    job->trailers = input->side;
     job->side = NULL;
-    job->round.terms[TY_TERM_SUM] = TY_SUM_WITH_TAILS;
-    return ty_call_fit(call, job->tail_offset + TY_LINE, true);
+    job->round.params[TY_PARAM_SUM] = TY_SUM_WITH_TRAILERS;
+    return ty_call_fit(call, job->trailer_offset + TY_LINE, true);
 }
 
 /* The row comes first, so that the output can be zeroed whatever else is wrong. */
@@ -67,15 +67,14 @@ static ty_status read_input(ty_call *call, const ty_combine_input *given)
     TY_TRY(ty_call_read_manner(call, &common));
     TY_TRY(read_sum(job, &input));
 
-    TY_TRY(
-        ty_check_array("input.rows", input.rows, call->outline.rows, ty_dtype_bytes(job->dtype)));
+    TY_TRY(ty_check_array("input.rows", input.rows, call->shape.rows, ty_dtype_bytes(job->dtype)));
     TY_TRY(ty_check_aligned("input.side", input.side, sizeof(float)));
-    if (input.side && call->outline.masked)
+    if (input.side && call->shape.masked)
         return TY_REFUSE("input.side is given, but a routing by mask takes no side payload");
     job->rows = input.rows;
     job->side = input.side;
     if (input.flags & TY_ADD_SIDE)
-        return read_tails(call, &input);
+        return read_trailers(call, &input);
     if (input.buffer)
         TY_TRY(read_buffer(call, input.buffer));
     return ty_call_fit(call, job->round.row_bytes, ty_pushes(job));
@@ -86,7 +85,7 @@ static ty_status read_output(ty_call *call, const ty_combine_output *given)
     if (call->kind != TY_KIND_COMBINE)
         return TY_REFUSE("ty_combine_receive was given a dispatch's call");
     ty_combine_job *job = &call->job.combine;
-    if (!call->outline.shaped || job->round.row_bytes == 0)
+    if (!call->shape.shaped || job->round.row_bytes == 0)
         return ty_error_raise(&call->error);
 
     ty_combine_output output;

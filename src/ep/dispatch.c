@@ -51,8 +51,8 @@ static ty_status read_cast(ty_dispatch_job *job, const ty_dispatch_input *input,
     job->scale_format = input->scale_format;
     job->num_scales = ty_fp8_scale_words(job->hidden, job->cast, job->scale_format);
     job->round.row_bytes = (uint32_t)job->hidden;
-    job->round.terms[TY_TERM_CAST] = (uint32_t)job->cast;
-    job->round.terms[TY_TERM_SCALE_FORMAT] = (uint32_t)job->scale_format;
+    job->round.params[TY_PARAM_CAST] = (uint32_t)job->cast;
+    job->round.params[TY_PARAM_SCALE_FORMAT] = (uint32_t)job->scale_format;
     return TY_OK;
 }
 
@@ -65,7 +65,7 @@ static ty_status read_given_scales(ty_dispatch_job *job, const ty_dispatch_input
     if (input->num_scales == 0 && (input->scales || job->scale_bytes != 4))
         return TY_REFUSE("input.scales or input.scale_bytes is set, but input.num_scales is 0");
     job->num_scales = input->num_scales;
-    job->round.terms[TY_TERM_SCALE_FORMAT] = (uint32_t)job->scale_bytes;
+    job->round.params[TY_PARAM_SCALE_FORMAT] = (uint32_t)job->scale_bytes;
     if (job->num_scales == 0)
         return TY_OK;
     TY_TRY(ty_check_array("input.scales", input->scales, tokens, (uint32_t)job->scale_bytes));
@@ -92,12 +92,12 @@ static ty_status read_input(ty_call *call, const ty_dispatch_input *given)
     job->hidden = common.hidden;
     job->scale_bytes = input.scale_bytes ? input.scale_bytes : 4;
     TY_TRY(input.cast ? read_cast(job, &input, common.dtype) : read_given_scales(job, &input));
-    job->round.terms[TY_TERM_SCALES] = (uint32_t)job->num_scales;
+    job->round.params[TY_PARAM_SCALES] = (uint32_t)job->num_scales;
 
     TY_TRY(ty_check_array("input.rows", input.rows, job->round.plan.tokens,
                           ty_dtype_bytes(common.dtype)));
     TY_TRY(ty_check_aligned("input.side", input.side, sizeof(float)));
-    if (input.side && call->outline.masked)
+    if (input.side && call->shape.masked)
         return TY_REFUSE("input.side is given, but a routing by mask takes no side payload");
     job->rows = input.rows;
     job->side = input.side;
@@ -168,7 +168,7 @@ static ty_status read_output(ty_call *call, const ty_dispatch_output *given)
     if (call->kind != TY_KIND_DISPATCH)
         return TY_REFUSE("ty_dispatch_receive was given a combine's call");
     /* Without counts, a caller could make no output. */
-    if (!call->outline.shaped || (!given && call->error.status != TY_OK))
+    if (!call->shape.shaped || (!given && call->error.status != TY_OK))
         return ty_error_raise(&call->error);
 
     ty_dispatch_job *job = &call->job.dispatch;
@@ -187,8 +187,8 @@ static ty_status read_output(ty_call *call, const ty_dispatch_output *given)
     TY_TRY(ty_check_array("output.rows", output.rows, output.capacity,
                           job->round.row_bytes / (uint32_t)job->hidden));
     job->out.rows = output.rows;
-    call->outline.rows =
-        TY_MIN(call->outline.rows, plan->expert_stride ? strided_rows : output.capacity);
+    call->shape.rows =
+        TY_MIN(call->shape.rows, plan->expert_stride ? strided_rows : output.capacity);
     if (job->num_scales > 0)
         TY_TRY(read_output_scales(job, &output));
     return call->resolves ? read_arrival_memory(call, &output) : TY_OK;
@@ -228,43 +228,43 @@ ty_status ty_dispatch(ty_plan *plan, const ty_routing *routing, const ty_dispatc
     return ty_dispatch_receive(call, output, stream);
 }
 
-/* Runs the call's one tally. If the round has failed, the call is condemned. */
-static ty_status run_tally(ty_call *call, const ty_tally *tally, void *stream)
+/* Runs the call's one counts step. If the round has failed, the call is condemned. */
+static ty_status run_counts(ty_call *call, const ty_counts_result *result, void *stream)
 {
     ty_group *group = call->group;
     ty_dispatch_job *job = &call->job.dispatch;
     job->ticket = ++group->tickets;
-    TY_TRY(group->backend->run(group->device, TY_STEP_DISPATCH_TALLY, job, stream, false));
-    job->tallied = true;
-    ty_status status = ty_health_wait(group, stream, &tally->ticket, job->ticket);
+    TY_TRY(group->backend->run(group->device, TY_STEP_DISPATCH_COUNTS, job, stream, false));
+    job->counted = true;
+    ty_status status = ty_health_wait(group, stream, &result->ticket, job->ticket);
     if (status != TY_OK)
         return ty_health_fail(group, status);
     TY_TRY(ty_health_check(group));
-    if (tally->fault.code != TY_FAULT_NONE)
-        ty_call_condemn(call, ty_fail_fault(&group->site, &tally->fault));
-    call->outline.rows = tally->rows;
+    if (result->fault.code != TY_FAULT_NONE)
+        ty_call_condemn(call, ty_fail_fault(&group->ctx, &result->fault));
+    call->shape.rows = result->rows;
     return TY_OK;
 }
 
 static ty_status count(ty_call *call, ty_counts *counts, void *stream)
 {
     const ty_round *round = &call->job.round;
-    const ty_tally *tally = &round->site.report->tallies[round->lane];
+    const ty_counts_result *result = &round->ctx.report->counts_results[round->lane];
     TY_TRY(ty_health_check(call->group));
-    if (!round->quiet && !call->job.dispatch.tallied) {
+    if (!round->quiet && !call->job.dispatch.counted) {
         TY_TRY(ty_health_check_eager(call->group, stream, "wait for counts"));
-        TY_TRY(run_tally(call, tally, stream));
+        TY_TRY(run_counts(call, result, stream));
     }
     if (round->quiet)
         return ty_error_raise(&call->error);
-    if (tally->rows > INT32_MAX)
-        return ty_fail(TY_OVERFLOW, round->site.rank,
+    if (result->rows > INT32_MAX)
+        return ty_fail(TY_OVERFLOW, round->ctx.rank,
                        "rank %d needs %" PRId64 " rows, but an output holds at most %d",
-                       round->site.rank, tally->rows, INT32_MAX);
+                       round->ctx.rank, result->rows, INT32_MAX);
     ty_counts answer = {.num_local_experts = round->plan.local_experts,
-                        .rows = tally->rows,
-                        .tokens = tally->tokens,
-                        .expert_counts = tally->counts};
+                        .rows = result->rows,
+                        .tokens = result->tokens,
+                        .expert_counts = result->counts};
     return ty_write_struct("counts", counts, &answer, sizeof answer);
 }
 

@@ -35,7 +35,7 @@ uint64_t ty_routing_memory_size(const ty_group *group, int32_t num_tokens)
     ty_plan_view view;
     if (!group || num_tokens < 0 || num_tokens > TY_MAX_TOKENS)
         return 0;
-    return ty_plan_lay_out_routing(&group->site.map, num_tokens, 0, &view);
+    return ty_plan_lay_out_routing(&group->ctx.map, num_tokens, 0, &view);
 }
 
 uint64_t ty_arrival_memory_size(const ty_group *group, int64_t capacity)
@@ -43,7 +43,7 @@ uint64_t ty_arrival_memory_size(const ty_group *group, int64_t capacity)
     ty_plan_view view;
     if (!group || capacity < 0 || capacity > INT32_MAX)
         return 0;
-    return ty_plan_lay_out_arrivals(&group->site.map, capacity, 0, &view);
+    return ty_plan_lay_out_arrivals(&group->ctx.map, capacity, 0, &view);
 }
 
 /* The fields that give an output's arrays their shape. */
@@ -52,17 +52,17 @@ static ty_status read_shape(const ty_group *group, const ty_routing *routing, ty
     const ty_group_options *options = &group->options;
     int32_t top_k = routing->top_k ? routing->top_k : options->top_k;
     int32_t experts = routing->num_experts ? routing->num_experts : options->num_experts;
-    int32_t fewest = group->seating || routing->placement ? options->num_experts : 1;
+    int32_t fewest = group->seat_table || routing->placement ? options->num_experts : 1;
     TY_TRY(ty_check_range("routing.top_k", top_k, 1, options->top_k));
     TY_TRY(ty_check_range("routing.num_experts", experts, fewest, options->num_experts));
     TY_TRY(ty_check_range("routing.id_type", routing->id_type, TY_IDS_INT32, TY_IDS_INT64));
     TY_TRY(ty_check_range("routing.layout", routing->layout, TY_LAYOUT_EXPERT, TY_LAYOUT_RANK));
-    if (routing->placement && group->seating)
+    if (routing->placement && group->seat_table)
         return TY_REFUSE("routing.placement is given, but this group's experts are fixed");
     view->top_k = top_k;
     view->num_experts = experts;
     view->seats = routing->placement ? ty_seats_of(options) : experts;
-    view->local_experts = group->seating
+    view->local_experts = group->seat_table
                               ? group->info.num_local_experts
                               : ty_contiguous_count(view->seats, options->ranks, options->rank);
     view->id_type = routing->id_type;
@@ -99,12 +99,12 @@ static ty_status read_choices(ty_call *call, const ty_routing *routing)
     if (routing->placement) {
         if (routing->placement->group != call->group)
             return TY_REFUSE("routing.placement belongs to another group");
-        call->job.round.site.seating = routing->placement->seating;
+        call->job.round.ctx.seat_table = routing->placement->seat_table;
         call->job.round.placed = true;
     }
     call->job.dispatch.ids = routing->ids;
     call->job.dispatch.mask = routing->mask;
-    call->outline.masked = routing->mask != NULL;
+    call->shape.masked = routing->mask != NULL;
     return TY_OK;
 }
 
@@ -116,7 +116,7 @@ static ty_status read_routing_memory(const ty_group *group, const ty_routing *ro
     view->tokens = routing->num_tokens;
     TY_TRY(ty_check_memory("routing.memory", routing->memory, routing->memory_bytes,
                            ty_routing_memory_size(group, view->tokens), "ty_routing_memory_size"));
-    ty_plan_lay_out_routing(&group->site.map, view->tokens, (uintptr_t)routing->memory, view);
+    ty_plan_lay_out_routing(&group->ctx.map, view->tokens, (uintptr_t)routing->memory, view);
     return read_spacing(routing, view);
 }
 
@@ -126,7 +126,7 @@ ty_status ty_plan_read_arrival_memory(const ty_group *group, const ty_dispatch_o
     TY_TRY(ty_check_memory("output.memory", output->memory, output->memory_bytes,
                            ty_arrival_memory_size(group, output->capacity),
                            "ty_arrival_memory_size"));
-    ty_plan_lay_out_arrivals(&group->site.map, output->capacity, (uintptr_t)output->memory, view);
+    ty_plan_lay_out_arrivals(&group->ctx.map, output->capacity, (uintptr_t)output->memory, view);
     return TY_OK;
 }
 
@@ -137,7 +137,7 @@ ty_status ty_plan_read_routing(ty_call *call, const ty_routing *given)
     ty_routing routing;
     TY_TRY(ty_read_struct("routing", given, &routing, sizeof routing));
     TY_TRY(read_shape(group, &routing, view));
-    call->outline.shaped = true;
+    call->shape.shaped = true;
     TY_TRY(read_routing_memory(group, &routing, view));
     return read_choices(call, &routing);
 }
@@ -164,9 +164,9 @@ ty_status ty_plan_restore(ty_plan *plan, const ty_routing *routing,
     TY_TRY(ty_check_range("output.capacity", arrivals.capacity, strided_rows, INT32_MAX));
     TY_TRY(ty_plan_read_arrival_memory(group, &arrivals, &view));
     plan->state = TY_PLAN_RESOLVED;
-    plan->outline = (ty_outline){.shaped = true,
-                                 .masked = home.mask != NULL,
-                                 .rows = view.expert_stride ? strided_rows : arrivals.capacity};
+    plan->shape = (ty_plan_shape){.shaped = true,
+                                  .masked = home.mask != NULL,
+                                  .rows = view.expert_stride ? strided_rows : arrivals.capacity};
     plan->view = view;
     return TY_OK;
 }

@@ -21,11 +21,11 @@ static const ty_field limits[] = {
     {"window_memory", {"the default", "device", "host"}},
     {"route", {"the default", "direct", "relayed"}},
     {.name = "island_ranks"},
-    {.name = "pace (tokens in a batch)"},
-    {.name = "pace (tokens in a dispatch's chunk)"},
-    {.name = "pace (tokens in a combine's chunk)"},
-    {.name = "pace (tokens in a dispatch's ring)"},
-    {.name = "pace (tokens in a combine's ring)"},
+    {.name = "chunking (tokens in a batch)"},
+    {.name = "chunking (tokens in a dispatch's chunk)"},
+    {.name = "chunking (tokens in a combine's chunk)"},
+    {.name = "chunking (tokens in a dispatch's ring)"},
+    {.name = "chunking (tokens in a combine's ring)"},
 };
 
 #define LIMITS (sizeof limits / sizeof *limits)
@@ -36,10 +36,10 @@ typedef struct card {
     int32_t island;           /* the hook */
     uint64_t host, placement; /* hashes */
     uint8_t identity[16];
-    ty_past past;
+    ty_epoch_state epoch_state;
 } card;
 
-static_assert(sizeof(card) <= TY_NOTE_WORDS * sizeof(int32_t), "a card travels as a note");
+static_assert(sizeof(card) <= TY_PAYLOAD_WORDS * sizeof(int32_t), "a card travels as a payload");
 
 #define WORD_OF(member) (offsetof(card, member) / sizeof(int32_t))
 
@@ -56,14 +56,15 @@ static uint64_t hash_placement(const ty_group_options *options)
 static card card_of(const ty_group *group)
 {
     const ty_group_options *o = &group->options;
-    const ty_pace *pace = &group->site.map.pace;
+    const ty_chunking *chunking = &group->ctx.map.chunking;
     card mine = {.limits = {o->device, o->hidden, o->dtype, o->num_experts, o->spare_experts,
                             o->top_k, o->max_tokens, o->lanes, o->window_memory, o->route,
-                            o->island_ranks, pace->batch_tokens, pace->chunk_tokens[0],
-                            pace->chunk_tokens[1], pace->ring_tokens[0], pace->ring_tokens[1]},
+                            o->island_ranks, chunking->batch_tokens, chunking->chunk_tokens[0],
+                            chunking->chunk_tokens[1], chunking->ring_tokens[0],
+                            chunking->ring_tokens[1]},
                  .island = group->hooks.island,
                  .placement = group->placement,
-                 .past = group->past};
+                 .epoch_state = group->epoch_state};
     ty_host host;
     if (ty_this_host(&host))
         mine.host = ty_hash(TY_EMPTY_HASH, &host, sizeof host);
@@ -75,18 +76,18 @@ static card card_of(const ty_group *group)
 static ty_status fail_placement(ty_group *group)
 {
     const ty_group_options *options = &group->options;
-    if (group->team.regathered) { /* its first ranks no longer have the table */
-        int32_t rank = ty_team_compare(&group->team, WORD_OF(placement)).rank;
+    if (group->bootstrap.regathered) { /* its first ranks no longer have the table */
+        int32_t rank = ty_bootstrap_compare(&group->bootstrap, WORD_OF(placement)).rank;
         return ty_fail(TY_MISMATCH, rank, "rank %d has another placement than the others", rank);
     }
-    for (int32_t first = 0; first < options->num_experts; first += TY_NOTE_WORDS) {
-        int32_t holders[TY_NOTE_WORDS] = {0};
-        int32_t count = TY_MIN(TY_NOTE_WORDS, options->num_experts - first);
+    for (int32_t first = 0; first < options->num_experts; first += TY_PAYLOAD_WORDS) {
+        int32_t holders[TY_PAYLOAD_WORDS] = {0};
+        int32_t count = TY_MIN(TY_PAYLOAD_WORDS, options->num_experts - first);
         for (int32_t i = 0; i < count; i++)
             holders[i] = ty_limits_holder(options, first + i);
-        TY_TRY(ty_team_meet(&group->team, TY_OK, holders, sizeof holders));
+        TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, holders, sizeof holders));
         for (int32_t i = 0; i < count; i++) {
-            ty_dissent odd = ty_team_compare(&group->team, (size_t)i);
+            ty_dissent odd = ty_bootstrap_compare(&group->bootstrap, (size_t)i);
             if (odd.rank < 0)
                 continue;
             char name[32];
@@ -105,13 +106,13 @@ static uint64_t island_label(const ty_group_options *options, const card *its, i
 
 /* The group goes on from where its most recent members left it: beyond any round that one of them
  * has begun, and from the first call that not all have finished. */
-static ty_status pool_pasts(ty_group *group)
+static ty_status merge_epoch_states(ty_group *group)
 {
-    ty_past pooled = {0};
-    for (int32_t r = 0; r < group->team.ranks; r++) {
+    ty_epoch_state pooled = {0};
+    for (int32_t r = 0; r < group->bootstrap.ranks; r++) {
         card theirs;
-        ty_team_read_note(&group->team, r, &theirs, sizeof theirs);
-        const ty_past *its = &theirs.past;
+        ty_bootstrap_read(&group->bootstrap, r, &theirs, sizeof theirs);
+        const ty_epoch_state *its = &theirs.epoch_state;
         if (!its->memory || (pooled.memory && its->epoch < pooled.epoch))
             continue;
         if (!pooled.memory || its->epoch > pooled.epoch)
@@ -123,24 +124,24 @@ static ty_status pool_pasts(ty_group *group)
         return TY_OK; /* a new group, which the missing ranks may join later */
     if (!pooled.memory)
         return TY_REFUSE("options.joins is set, but no rank in the all-gather has a group to join");
-    group->is_current = group->past.memory && group->past.epoch == pooled.epoch;
-    group->past = pooled;
-    group->past.epoch++;
+    group->is_current = group->epoch_state.memory && group->epoch_state.epoch == pooled.epoch;
+    group->epoch_state = pooled;
+    group->epoch_state.epoch++;
     return TY_OK;
 }
 
 static bool survey_ranks(ty_group *group, const card *mine)
 {
-    const ty_team *team = &group->team;
+    const ty_bootstrap *bootstrap = &group->bootstrap;
     bool same_placement = true;
     uint64_t labels[TY_MAX_RANKS];
     group->ranks_on_host = group->info.ranks_on_device = 0;
-    group->info.num_excluded = team->ranks - team->heard;
-    for (int32_t r = 0; r < team->ranks; r++) {
+    group->info.num_excluded = bootstrap->ranks - bootstrap->heard;
+    for (int32_t r = 0; r < bootstrap->ranks; r++) {
         card theirs;
-        ty_team_read_note(team, r, &theirs, sizeof theirs);
+        ty_bootstrap_read(bootstrap, r, &theirs, sizeof theirs);
         labels[r] = island_label(&group->options, &theirs, r);
-        group->excluded[r] = !ty_team_has(team, r);
+        group->excluded[r] = !ty_bootstrap_has(bootstrap, r);
         if (group->excluded[r])
             continue;
         same_placement &= theirs.placement == mine->placement;
@@ -156,18 +157,18 @@ static bool survey_ranks(ty_group *group, const card *mine)
 
 ty_status ty_agree(ty_group *group, ty_status status)
 {
-    ty_team *team = &group->team;
+    ty_bootstrap *bootstrap = &group->bootstrap;
     if (status == TY_OK && !group->started)
         group->placement = hash_placement(&group->options);
     card mine = status == TY_OK ? card_of(group) : (card){0};
-    TY_TRY(ty_team_meet(team, status, &mine, sizeof mine));
+    TY_TRY(ty_bootstrap_exchange(bootstrap, status, &mine, sizeof mine));
 
     for (size_t i = 0; i < LIMITS; i++) {
-        ty_dissent odd = ty_team_compare(team, WORD_OF(limits) + i);
+        ty_dissent odd = ty_bootstrap_compare(bootstrap, WORD_OF(limits) + i);
         if (odd.rank >= 0)
             return ty_fail_mismatch(odd.rank, &limits[i], odd.its, odd.others);
     }
     if (!survey_ranks(group, &mine))
         return fail_placement(group);
-    return team->regathered ? pool_pasts(group) : TY_OK;
+    return bootstrap->regathered ? merge_epoch_states(group) : TY_OK;
 }

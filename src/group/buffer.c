@@ -5,41 +5,41 @@
 #include "group/arguments.h"
 #include "group/group.h"
 
-/* To far ranks' lookups. Each epoch's courier has to enrol a GPU's memory anew. */
+/* To remote ranks' lookups. Each epoch's proxy has to register a GPU's memory anew. */
 static void offer_rows(ty_group *group, ty_buffer *storage)
 {
-    const ty_mapping *piece = &storage->shared.pieces[group->site.rank];
-    ty_courier *courier = ty_courier_of(group);
-    if (!courier || !(group->options.uses & TY_USE_LOOKUPS))
+    const ty_mapping *piece = &storage->shared.pieces[group->ctx.rank];
+    ty_proxy *proxy = ty_proxy_of(group);
+    if (!proxy || !(group->options.uses & TY_USE_LOOKUPS))
         return;
-    if (!storage->stock.number) {
-        storage->stock = (ty_stock){.number = storage->number,
-                                    .on_gpu = !piece->host,
-                                    .at = piece->host ? piece->host : piece->address,
-                                    .bytes = storage->bytes};
-        ty_shelf_put(&group->shelf, &storage->stock);
+    if (!storage->entry.number) {
+        storage->entry = (ty_registry_entry){.number = storage->number,
+                                             .on_gpu = !piece->host,
+                                             .at = piece->host ? piece->host : piece->address,
+                                             .bytes = storage->bytes};
+        ty_registry_add(&group->registry, &storage->entry);
     }
     if (storage->memory == TY_MEMORY_REACHABLE)
-        ty_courier_enrol(courier, &storage->stock);
+        ty_proxy_register(proxy, &storage->entry);
 }
 
 /* Collective. Makes the buffer if `*buffer` is NULL, and otherwise shares it again. */
 static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number,
-                              const ty_buffer_wish *wish, ty_buffer **buffer)
+                              const ty_buffer_request *request, ty_buffer **buffer)
 {
-    ty_buffer *made = *buffer ? NULL : calloc(1, sizeof *made), *lender = wish->same_as;
+    ty_buffer *made = *buffer ? NULL : calloc(1, sizeof *made), *lender = request->same_as;
     if (!*buffer && !made)
         status = ty_fail(TY_NO_MEMORY, -1, "no host memory for a buffer");
-    ty_share_request request = {.name = wish->is_storage ? "storage" : "buffer",
-                                .memory = wish->memory,
-                                .lasting = true,
-                                .bytes = wish->bytes,
-                                .state_bytes = sizeof(ty_buffer_state),
-                                .same_as = lender ? &lender->shared : NULL,
-                                .same_rank = lender ? lender->group->site.rank : 0,
-                                .with = ty_neighbours(&group->islands, group->site.rank)};
+    ty_share_request share = {.name = request->is_storage ? "storage" : "buffer",
+                              .memory = request->memory,
+                              .lasting = true,
+                              .bytes = request->bytes,
+                              .state_bytes = sizeof(ty_buffer_state),
+                              .same_as = lender ? &lender->shared : NULL,
+                              .same_rank = lender ? lender->group->ctx.rank : 0,
+                              .with = ty_neighbours(&group->islands, group->ctx.rank)};
     ty_shared shared = {0};
-    status = ty_share(group, status, &request, *buffer ? &(*buffer)->shared : &shared);
+    status = ty_share(group, status, &share, *buffer ? &(*buffer)->shared : &shared);
     if (status != TY_OK) {
         free(made);
         return status;
@@ -48,21 +48,21 @@ static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number
         *made = (ty_buffer){.group = group,
                             .next = group->buffers,
                             .number = number,
-                            .bytes = wish->bytes,
-                            .memory = wish->memory,
-                            .is_storage = wish->is_storage,
+                            .bytes = request->bytes,
+                            .memory = request->memory,
+                            .is_storage = request->is_storage,
                             .shared = shared};
         *buffer = group->buffers = made;
     }
-    if (*buffer && wish->is_storage)
+    if (*buffer && request->is_storage)
         offer_rows(group, *buffer);
     return TY_OK;
 }
 
-ty_status ty_buffer_make(ty_group *group, ty_status status, const ty_buffer_wish *wish,
+ty_status ty_buffer_make(ty_group *group, ty_status status, const ty_buffer_request *request,
                          ty_buffer **buffer)
 {
-    TY_TRY(share_buffer(group, status, group->buffers_made + 1, wish, buffer));
+    TY_TRY(share_buffer(group, status, group->buffers_made + 1, request, buffer));
     group->buffers_made++;
     return TY_OK;
 }
@@ -107,7 +107,7 @@ ty_status ty_buffer_create(ty_group *group, uint64_t bytes, ty_buffer **buffer)
     if (old)
         return claim(old, bytes, buffer);
     TY_TRY(ty_buffer_make(group, ty_check_given("buffer", buffer),
-                          &(ty_buffer_wish){.bytes = bytes, .memory = group->memory}, &made));
+                          &(ty_buffer_request){.bytes = bytes, .memory = group->memory}, &made));
     if (buffer)
         *buffer = made;
     return TY_OK;
@@ -128,12 +128,12 @@ static ty_status agree_on_next(ty_group *group, holding *next)
     holding mine = {.number = UINT32_MAX, .made = group->buffers_made};
     if (own)
         mine = (holding){own->bytes, own->number, mine.made, own->memory, own->is_storage};
-    TY_TRY(
-        ty_team_meet(&group->team, TY_OK, group->is_current ? &mine : &(holding){0}, sizeof mine));
+    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK,
+                                 group->is_current ? &mine : &(holding){0}, sizeof mine));
     *next = (holding){0};
-    for (int32_t rank = 0; rank < group->team.ranks; rank++) {
+    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++) {
         holding theirs;
-        ty_team_read_note(&group->team, rank, &theirs, sizeof theirs);
+        ty_bootstrap_read(&group->bootstrap, rank, &theirs, sizeof theirs);
         if (theirs.number > next->number ||
             (theirs.number == next->number && theirs.bytes > next->bytes))
             *next = theirs;
@@ -151,9 +151,9 @@ static ty_status share_again(ty_group *group)
         ty_buffer *buffer = next_buffer(group, next.number - 1);
         bool has_it = buffer && buffer->number == next.number;
         buffer = has_it ? buffer : NULL;
-        ty_buffer_wish wish = {has_it ? buffer->bytes : next.bytes, next.memory, next.is_storage,
-                               NULL};
-        TY_TRY(share_buffer(group, TY_OK, next.number, &wish, &buffer));
+        ty_buffer_request request = {has_it ? buffer->bytes : next.bytes, next.memory,
+                                     next.is_storage, NULL};
+        TY_TRY(share_buffer(group, TY_OK, next.number, &request, &buffer));
         if (!has_it && buffer)
             buffer->unclaimed = !group->is_current;
     }
@@ -175,7 +175,7 @@ ty_status ty_buffers_renew(ty_group *group)
             status =
                 group->backend->copy(group->device, buffer->shared.state, &unread, sizeof unread);
     }
-    TY_TRY(ty_team_meet(&group->team, status, NULL, 0));
+    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, NULL, 0));
     return share_again(group);
 }
 
@@ -197,10 +197,10 @@ ty_status ty_buffer_acquire(ty_buffer *buffer, void *stream, void **memory)
     if (is_in_use(buffer))
         return ty_fail(TY_BUSY, -1,
                        "the buffer is busy: a combine from it awaits its receive half");
-    ty_acquire_job job = {group->site, buffer->shared.state};
+    ty_acquire_job job = {group->ctx, buffer->shared.state};
     TY_TRY(group->backend->run(group->device, TY_STEP_ACQUIRE, &job, stream, false));
     TY_TRY(ty_health_after_step(group));
-    *memory = buffer->shared.pieces[group->site.rank].address;
+    *memory = buffer->shared.pieces[group->ctx.rank].address;
     return TY_OK;
 }
 
@@ -210,7 +210,7 @@ void ty_buffer_free(ty_buffer *buffer)
     while (*link != buffer)
         link = &(*link)->next;
     *link = buffer->next;
-    ty_shelf_take(&buffer->group->shelf, &buffer->stock);
+    ty_registry_remove(&buffer->group->registry, &buffer->entry);
     ty_unshare(buffer->group, &buffer->shared);
     free(buffer);
 }

@@ -1,4 +1,4 @@
-/* Joins a group's islands: gives each rank a dock, a desk and a courier. */
+/* Joins a group's islands: gives each rank a NIC buffer, a control block and a proxy. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,22 +7,23 @@
 #include "os/cores.h"
 
 typedef struct ty_network {
-    ty_shared docks, desks;
+    ty_shared nic_buffers, control_blocks;
     void *peers; /* on the device */
-    ty_courier *courier;
+    ty_proxy *proxy;
     uint64_t rows[TY_KINDS]; /* that earlier ones sent */
-    /* For the courier: the host's addresses. */
+    /* For the proxy: the host's addresses. */
     uint8_t *inboxes[TY_MAX_RANKS];
-    ty_desk *host_desks[TY_MAX_RANKS];
+    ty_control_block *host_control_blocks[TY_MAX_RANKS];
 } ty_network;
 
 /* What a rank's transport can do. */
 typedef struct ability {
-    int32_t stamp_bits, reaches_gpu;
+    int32_t imm_bits, reaches_gpu;
     char provider[32];
 } ability;
 
-static_assert(sizeof(ty_greeting) <= TY_NOTE_WORDS * sizeof(int32_t), "it travels as a note");
+static_assert(sizeof(ty_proxy_address) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
+              "it travels as a payload");
 
 ty_transport_request ty_transport_request_of(const ty_group *group)
 {
@@ -30,7 +31,7 @@ ty_transport_request ty_transport_request_of(const ty_group *group)
     bool gpu = options->device == TY_DEVICE_CUDA;
     return (ty_transport_request){.provider = options->network_provider,
                                   .interface = options->network_interface,
-                                  .loopback = group->ranks_on_host == group->team.heard,
+                                  .loopback = group->ranks_on_host == group->bootstrap.heard,
                                   .rank = options->rank,
                                   .gpu = gpu ? options->device_index : -1,
                                   .bus = gpu ? group->device->bus : NULL,
@@ -40,8 +41,8 @@ ty_transport_request ty_transport_request_of(const ty_group *group)
 static ty_status open_transport(ty_group *group, ty_transport **transport)
 {
     ty_transport_request request = ty_transport_request_of(group);
-    uint64_t landings = (uint64_t)ty_courier_landings(&group->site.map, group->options.lanes);
-    request.landings = (int32_t)TY_MIN(landings + ty_pipes_landings(group), INT32_MAX);
+    uint64_t max_incoming = (uint64_t)ty_proxy_max_incoming(&group->ctx.map, group->options.lanes);
+    request.max_incoming = (int32_t)TY_MIN(max_incoming + ty_pipes_max_incoming(group), INT32_MAX);
     TY_TRY(ty_fabric_open(&request, transport));
     if (!group->hooks.shuffle)
         return TY_OK;
@@ -54,112 +55,113 @@ static ty_status compare_abilities(ty_group *group, ty_status status, const ty_t
 {
     ability mine = {0};
     if (status == TY_OK && transport) {
-        mine =
-            (ability){.stamp_bits = transport->stamp_bits, .reaches_gpu = transport->reaches_gpu};
+        mine = (ability){.imm_bits = transport->imm_bits, .reaches_gpu = transport->reaches_gpu};
         memcpy(mine.provider, transport->provider, sizeof mine.provider);
     }
-    TY_TRY(ty_team_meet(&group->team, status, &mine, sizeof mine));
+    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &mine, sizeof mine));
     int32_t first = group->islands.members[0];
-    ty_team_read_note(&group->team, first, common, sizeof *common);
-    for (int32_t rank = first + 1; rank < group->team.ranks; rank++) {
+    ty_bootstrap_read(&group->bootstrap, first, common, sizeof *common);
+    for (int32_t rank = first + 1; rank < group->bootstrap.ranks; rank++) {
         if (group->excluded[rank])
             continue;
         ability its;
-        ty_team_read_note(&group->team, rank, &its, sizeof its);
+        ty_bootstrap_read(&group->bootstrap, rank, &its, sizeof its);
         if (strcmp(its.provider, common->provider) != 0)
             return ty_fail(TY_MISMATCH, rank,
                            "rank %d would use the network provider %s, and rank %d %s; name one in "
                            "TOKENYARD_PROVIDER",
                            rank, its.provider, first, common->provider);
-        common->stamp_bits = TY_MIN(common->stamp_bits, its.stamp_bits);
+        common->imm_bits = TY_MIN(common->imm_bits, its.imm_bits);
         common->reaches_gpu &= its.reaches_gpu;
     }
     return TY_OK;
 }
 
-/* Collective. Only a relay's dock and desk are of use to its neighbours. */
-static ty_status share_regions(ty_group *group, ty_network *network, int32_t dock_memory)
+/* Collective. Only a relay's NIC buffer and control block are of use to its neighbours. */
+static ty_status share_regions(ty_group *group, ty_network *network, int32_t nic_buffer_memory)
 {
-    ty_site *site = &group->site;
-    const ty_far_map *far = &site->map.far;
-    ty_ranks behind = ty_behind(&group->islands, site->rank);
-    ty_share_request dock = {.name = "dock",
-                             .memory = dock_memory,
-                             .bytes = far->dock_bytes,
-                             .reach = ty_dock_reach(&site->map, group->options.lanes),
-                             .with = behind};
-    ty_share_request desk = {
-        .name = "desk", .memory = TY_MEMORY_HOST, .bytes = far->desk_bytes, .with = behind};
-    TY_TRY(ty_share(group, TY_OK, &dock, &network->docks));
-    TY_TRY(ty_share(group, TY_OK, &desk, &network->desks));
-    TY_TRY(ty_pipes_share_far(group, dock_memory));
+    ty_rank_context *ctx = &group->ctx;
+    const ty_remote_map *remote = &ctx->map.remote;
+    ty_ranks behind = ty_behind(&group->islands, ctx->rank);
+    ty_share_request nic_buffer = {.name = "NIC buffer",
+                                   .memory = nic_buffer_memory,
+                                   .bytes = remote->nic_buffer_bytes,
+                                   .reach = ty_nic_buffer_reach(&ctx->map, group->options.lanes),
+                                   .with = behind};
+    ty_share_request control = {.name = "control block",
+                                .memory = TY_MEMORY_HOST,
+                                .bytes = remote->control_bytes,
+                                .with = behind};
+    TY_TRY(ty_share(group, TY_OK, &nic_buffer, &network->nic_buffers));
+    TY_TRY(ty_share(group, TY_OK, &control, &network->control_blocks));
+    TY_TRY(ty_pipes_share_remote(group, nic_buffer_memory));
 
     bool direct_inbox = group->backend->wake != NULL;
     for (const int32_t *rank = behind.at; rank < behind.at + behind.count; rank++) {
-        uint8_t *host = network->desks.pieces[*rank].host;
-        network->host_desks[*rank] = (ty_desk *)host;
+        uint8_t *host = network->control_blocks.pieces[*rank].host;
+        network->host_control_blocks[*rank] = (ty_control_block *)host;
         network->inboxes[*rank] =
-            direct_inbox ? group->windows.pieces[*rank].host : host + far->inbox;
+            direct_inbox ? group->windows.pieces[*rank].host : host + remote->inbox;
     }
-    site->docks = network->docks.state;
-    site->desks = network->desks.state;
-    site->dock = network->docks.pieces[site->rank].address;
-    site->desk = (ty_desk *)network->desks.pieces[site->rank].address;
-    site->inbox = direct_inbox ? site->window : (uint8_t *)site->desk + far->inbox;
+    ctx->nic_buffers = network->nic_buffers.state;
+    ctx->control_blocks = network->control_blocks.state;
+    ctx->nic_buffer = network->nic_buffers.pieces[ctx->rank].address;
+    ctx->control = (ty_control_block *)network->control_blocks.pieces[ctx->rank].address;
+    ctx->inbox = direct_inbox ? ctx->window : (uint8_t *)ctx->control + remote->inbox;
     return TY_OK;
 }
 
 static ty_status upload_peers(ty_group *group, ty_network *network)
 {
     ty_peer peers[TY_MAX_RANKS];
-    uint64_t bytes = (uint64_t)group->team.ranks * sizeof *peers;
-    for (int32_t rank = 0; rank < group->team.ranks; rank++)
-        peers[rank] = ty_peer_of(&group->islands, group->site.rank, rank);
+    uint64_t bytes = (uint64_t)group->bootstrap.ranks * sizeof *peers;
+    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
+        peers[rank] = ty_peer_of(&group->islands, group->ctx.rank, rank);
     if (!network->peers)
         TY_TRY(group->backend->allocate(group->device, bytes, &network->peers));
-    group->site.peers = network->peers;
+    group->ctx.peers = network->peers;
     return group->backend->copy(group->device, network->peers, peers, bytes);
 }
 
-static ty_courier_setup setup_of(const ty_group *group, const ty_network *network)
+static ty_proxy_setup setup_of(const ty_group *group, const ty_network *network)
 {
-    const ty_site *site = &group->site;
-    const ty_mapping *dock = &network->docks.pieces[site->rank];
-    return (ty_courier_setup){.map = site->map,
-                              .islands = &group->islands,
-                              .rank = site->rank,
-                              .lanes = group->options.lanes,
-                              .rounds_before = group->past.round,
-                              .timeout_ns = site->timeout_ns,
-                              .held = group->site.seating ? group->held : NULL,
-                              .dock = dock->host ? dock->host : dock->address,
-                              .dock_on_gpu = !dock->host,
-                              .inboxes = network->inboxes,
-                              .desks = network->host_desks,
-                              .wake = group->backend->wake,
-                              .has_core = 2 * group->ranks_on_host <= ty_cores()};
+    const ty_rank_context *ctx = &group->ctx;
+    const ty_mapping *nic_buffer = &network->nic_buffers.pieces[ctx->rank];
+    return (ty_proxy_setup){.map = ctx->map,
+                            .islands = &group->islands,
+                            .rank = ctx->rank,
+                            .lanes = group->options.lanes,
+                            .rounds_before = group->epoch_state.round,
+                            .timeout_ns = ctx->timeout_ns,
+                            .held = group->ctx.seat_table ? group->held : NULL,
+                            .nic_buffer = nic_buffer->host ? nic_buffer->host : nic_buffer->address,
+                            .nic_buffer_on_gpu = !nic_buffer->host,
+                            .inboxes = network->inboxes,
+                            .control_blocks = network->host_control_blocks,
+                            .wake = group->backend->wake,
+                            .has_core = 2 * group->ranks_on_host <= ty_cores()};
 }
 
-/* After the meeting to which all brought their greetings. */
-static ty_status start_courier(ty_group *group, ty_network *network, int32_t stamp_bits)
+/* After the exchange to which all brought their greetings. */
+static ty_status start_proxy(ty_group *group, ty_network *network, int32_t imm_bits)
 {
-    ty_greeting *greetings = calloc((size_t)group->team.ranks, sizeof *greetings);
-    if (!greetings)
+    ty_proxy_address *address_infos = calloc((size_t)group->bootstrap.ranks, sizeof *address_infos);
+    if (!address_infos)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for the ranks' addresses");
-    for (int32_t rank = 0; rank < group->team.ranks; rank++)
-        ty_team_read_note(&group->team, rank, &greetings[rank], sizeof *greetings);
-    ty_status status = ty_courier_introduce(network->courier, greetings, stamp_bits);
-    free(greetings);
+    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
+        ty_bootstrap_read(&group->bootstrap, rank, &address_infos[rank], sizeof *address_infos);
+    ty_status status = ty_proxy_connect(network->proxy, address_infos, imm_bits);
+    free(address_infos);
     TY_TRY(status);
-    group->site.bell = ty_courier_bell(network->courier);
+    group->ctx.proxy_doorbell = ty_proxy_doorbell(network->proxy);
     TY_TRY(upload_peers(group, network));
-    TY_TRY(ty_courier_start(network->courier, ty_recovery_gives_up, group));
+    TY_TRY(ty_proxy_start(network->proxy, ty_recovery_gives_up, group));
     if (ty_cores() / group->ranks_on_host == 1 || group->hooks.drives)
-        group->device->courier = network->courier;
+        group->device->proxy = network->proxy;
     return TY_OK;
 }
 
-/* Collective. `on_gpu` says where the dock may lie, and on return whether that was tried. */
+/* Collective. `on_gpu` says where the NIC buffer may lie, and on return whether that was tried. */
 static ty_status try_connecting(ty_group *group, bool *on_gpu)
 {
     if (!group->network)
@@ -170,7 +172,8 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
     ty_status status = network ? open_transport(group, &transport)
                                : ty_fail(TY_NO_MEMORY, -1, "no host memory for the network");
     status = compare_abilities(group, status, transport, &common);
-    if (status == TY_OK && group->past.dock_memory == TY_MEMORY_DEVICE && !common.reaches_gpu)
+    if (status == TY_OK && group->epoch_state.nic_buffer_memory == TY_MEMORY_DEVICE &&
+        !common.reaches_gpu)
         status = ty_fail(TY_UNAVAILABLE, -1,
                          "the group's NICs write to its GPUs' memory, but a new rank's cannot");
     *on_gpu &= status == TY_OK && common.reaches_gpu;
@@ -188,35 +191,36 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
     memcpy(info->network_provider, transport->provider, sizeof info->network_provider);
     memcpy(info->network_interface, transport->nic, sizeof info->network_interface);
     group->device->may_lend = transport->anywhere != NULL;
-    ty_courier_setup setup = setup_of(group, network);
-    ty_pipes_brief_courier(group, &setup);
-    ty_greeting greeting = {0};
-    status = ty_courier_create(&setup, transport, &greeting, &network->courier);
-    TY_TRY(ty_team_meet(&group->team, status, &greeting, sizeof greeting));
-    *on_gpu = false; /* whatever fails from here on would fail with any dock */
-    return ty_team_meet(&group->team, start_courier(group, network, common.stamp_bits), NULL, 0);
+    ty_proxy_setup setup = setup_of(group, network);
+    ty_pipes_fill_proxy_setup(group, &setup);
+    ty_proxy_address address_info = {0};
+    status = ty_proxy_create(&setup, transport, &address_info, &network->proxy);
+    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &address_info, sizeof address_info));
+    *on_gpu = false; /* whatever fails from here on would fail with any NIC buffer */
+    return ty_bootstrap_exchange(&group->bootstrap, start_proxy(group, network, common.imm_bits),
+                                 NULL, 0);
 }
 
 /* All ranks get the same status from an attempt, so all make the same next one. Graphs hold the
- * dock's address, so a recovery has no choice. */
+ * NIC buffer's address, so a recovery has no choice. */
 ty_status ty_connect(ty_group *group)
 {
-    bool on_gpu =
-        group->info.window_memory == TY_MEMORY_DEVICE && group->past.dock_memory != TY_MEMORY_HOST;
+    bool on_gpu = group->info.window_memory == TY_MEMORY_DEVICE &&
+                  group->epoch_state.nic_buffer_memory != TY_MEMORY_HOST;
     ty_status status = try_connecting(group, &on_gpu);
-    if (status != TY_OK && on_gpu && !group->team.broken && !group->past.epoch) {
+    if (status != TY_OK && on_gpu && !group->bootstrap.broken && !group->epoch_state.epoch) {
         ty_network_free(group);
         on_gpu = false;
         status = try_connecting(group, &on_gpu);
     }
     if (status == TY_OK)
-        group->past.dock_memory = group->info.network_memory;
+        group->epoch_state.nic_buffer_memory = group->info.network_memory;
     return status;
 }
 
-ty_courier *ty_courier_of(const ty_group *group)
+ty_proxy *ty_proxy_of(const ty_group *group)
 {
-    return group->network ? group->network->courier : NULL;
+    return group->network ? group->network->proxy : NULL;
 }
 
 uint64_t ty_network_rows(const ty_group *group, int kind)
@@ -224,7 +228,7 @@ uint64_t ty_network_rows(const ty_group *group, int kind)
     const ty_network *network = group->network;
     if (!network)
         return 0;
-    return network->rows[kind] + (network->courier ? ty_courier_rows(network->courier, kind) : 0);
+    return network->rows[kind] + (network->proxy ? ty_proxy_rows(network->proxy, kind) : 0);
 }
 
 void ty_disconnect(ty_group *group)
@@ -234,8 +238,8 @@ void ty_disconnect(ty_group *group)
         return;
     for (int kind = 0; kind < TY_KINDS; kind++)
         network->rows[kind] = ty_network_rows(group, kind);
-    ty_courier_destroy(network->courier);
-    group->device->courier = network->courier = NULL;
+    ty_proxy_destroy(network->proxy);
+    group->device->proxy = network->proxy = NULL;
 }
 
 void ty_network_free(ty_group *group)
@@ -246,8 +250,8 @@ void ty_network_free(ty_group *group)
     ty_disconnect(group);
     if (network->peers)
         group->backend->release(group->device, network->peers);
-    ty_unshare(group, &network->desks);
-    ty_unshare(group, &network->docks);
+    ty_unshare(group, &network->control_blocks);
+    ty_unshare(group, &network->nic_buffers);
     free(network);
     group->network = NULL;
 }

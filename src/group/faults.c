@@ -8,34 +8,34 @@
 
 #define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 
-static const ty_field terms[TY_TERMS] = {
-    [TY_TERM_KIND] = {"the kind of call", {TY_KIND_NAMES}},
-    [TY_TERM_PLAN] = {"the plan", {"a fresh routing"}},
-    [TY_TERM_PLACEMENT] = {"the placement's checksum", {"no placement"}},
-    [TY_TERM_EXPERTS] = {.name = "num_experts"},
-    [TY_TERM_TOP_K] = {.name = "top_k"},
-    [TY_TERM_LAYOUT] = {"layout", {"expert", "rank"}},
-    [TY_TERM_DTYPE] = TY_DTYPE_FIELD,
-    [TY_TERM_HIDDEN] = {.name = "hidden"},
-    [TY_TERM_CAST] = {"cast", {"none", "fp8_per_128", "fp8_per_token"}},
-    [TY_TERM_SCALE_FORMAT] = {"scale_format", {"float", "power_of_two", "ue8m0"}},
-    [TY_TERM_SCALES] = {.name = "num_scales"},
-    [TY_TERM_SUM] = {"sum", {"exact", "per_rank", "with topk_weights"}},
-    [TY_TERM_BUFFER] = {"the buffer", {"none"}},
-    [TY_TERM_PITCH] = {.name = "the bytes of a row"},
+static const ty_field params[TY_PARAMS] = {
+    [TY_PARAM_KIND] = {"the kind of call", {TY_KIND_NAMES}},
+    [TY_PARAM_PLAN] = {"the plan", {"a fresh routing"}},
+    [TY_PARAM_PLACEMENT] = {"the placement's checksum", {"no placement"}},
+    [TY_PARAM_EXPERTS] = {.name = "num_experts"},
+    [TY_PARAM_TOP_K] = {.name = "top_k"},
+    [TY_PARAM_LAYOUT] = {"layout", {"expert", "rank"}},
+    [TY_PARAM_DTYPE] = TY_DTYPE_FIELD,
+    [TY_PARAM_HIDDEN] = {.name = "hidden"},
+    [TY_PARAM_CAST] = {"cast", {"none", "fp8_per_128", "fp8_per_token"}},
+    [TY_PARAM_SCALE_FORMAT] = {"scale_format", {"float", "power_of_two", "ue8m0"}},
+    [TY_PARAM_SCALES] = {.name = "num_scales"},
+    [TY_PARAM_SUM] = {"sum", {"exact", "per_rank", "with topk_weights"}},
+    [TY_PARAM_BUFFER] = {"the buffer", {"none"}},
+    [TY_PARAM_PITCH] = {.name = "the bytes of a row"},
 };
 
-static const ty_field transfer_terms[TY_TERMS] = {
-    [TY_TERM_KIND] = {"the kind of call", {TY_KIND_NAMES}},
-    [TY_TERM_MAP] = {.name = "the map's checksum"},
-    [TY_TERM_EXPERTS] = {.name = "experts"},
-    [TY_TERM_COUNT] = {.name = "the number of buckets or tensors"},
-    [TY_TERM_SPARES] = {.name = "spares"},
-    [TY_TERM_DTYPE] = TY_DTYPE_FIELD,
-    [TY_TERM_BYTES] = {.name = "the bytes of all buckets or tensors"},
-    [TY_TERM_SCALE] = {.name = "the bits of scale"},
-    [TY_TERM_BUFFER] = {.name = "the storage"},
-    [TY_TERM_EXTENTS] = {.name = "the checksum of the offsets and sizes in the storage"},
+static const ty_field transfer_params[TY_PARAMS] = {
+    [TY_PARAM_KIND] = {"the kind of call", {TY_KIND_NAMES}},
+    [TY_PARAM_MAP] = {.name = "the map's checksum"},
+    [TY_PARAM_EXPERTS] = {.name = "experts"},
+    [TY_PARAM_COUNT] = {.name = "the number of buckets or tensors"},
+    [TY_PARAM_SPARES] = {.name = "spares"},
+    [TY_PARAM_DTYPE] = TY_DTYPE_FIELD,
+    [TY_PARAM_BYTES] = {.name = "the bytes of all buckets or tensors"},
+    [TY_PARAM_SCALE] = {.name = "the bits of scale"},
+    [TY_PARAM_BUFFER] = {.name = "the storage"},
+    [TY_PARAM_EXTENTS] = {.name = "the checksum of the offsets and sizes in the storage"},
 };
 
 typedef struct spelling {
@@ -58,12 +58,13 @@ ty_status ty_fail_mismatch(int32_t rank, const ty_field *field, int64_t its, int
                    field->name, spell(field, its).text, spell(field, others).text);
 }
 
-static ty_status fail_term(int32_t rank, int64_t term, int64_t its, int64_t others)
+static ty_status fail_param(int32_t rank, int64_t param, int64_t its, int64_t others)
 {
-    /* Without a cast this term is a scale's size, 1 or 4; and 4 is no scale format. */
+    /* Without a cast this parameter is a scale's size, 1 or 4; and 4 is no scale format. */
     static const ty_field scale_bytes = {.name = "scale_bytes"}, unknown = {.name = "the call"};
-    bool is_size = term == TY_TERM_SCALE_FORMAT && (its == 4 || others == 4);
-    const ty_field *field = &(term < TY_TERMS ? terms : transfer_terms)[(uint64_t)term % TY_TERMS];
+    bool is_size = param == TY_PARAM_SCALE_FORMAT && (its == 4 || others == 4);
+    const ty_field *field =
+        &(param < TY_PARAMS ? params : transfer_params)[(uint64_t)param % TY_PARAMS];
     return ty_fail_mismatch(rank,
                             is_size       ? &scale_bytes
                             : field->name ? field
@@ -77,7 +78,7 @@ static ty_status fail_transfer(const ty_fault *fault)
     int64_t a = fault->values[0], b = fault->values[1], c = fault->values[2];
     switch (fault->code) {
     case TY_FAULT_SPARE:
-    case TY_FAULT_FAR_SPARE:
+    case TY_FAULT_REMOTE_SPARE:
         return ty_fail(
             TY_INVALID, rank, "rank %d: replicas.map[%" PRId64 "][%" PRId64 "] is %" PRId64 ", %s",
             rank, a, b, c,
@@ -109,7 +110,7 @@ static ty_status fail_transfer(const ty_fault *fault)
     }
 }
 
-ty_status ty_fail_fault(const ty_site *site, const ty_fault *fault)
+ty_status ty_fail_fault(const ty_rank_context *ctx, const ty_fault *fault)
 {
     int32_t rank = fault->rank;
     int64_t a = fault->values[0], b = fault->values[1], c = fault->values[2];
@@ -139,7 +140,7 @@ ty_status ty_fail_fault(const ty_site *site, const ty_fault *fault)
                        "rank %d: the plan is too old: the group's ranks have changed since its "
                        "dispatch",
                        rank);
-    case TY_FAULT_MISMATCH: return fail_term(rank, a, b, c);
+    case TY_FAULT_MISMATCH: return fail_param(rank, a, b, c);
     case TY_FAULT_ROWS:
         return ty_fail(TY_OVERFLOW, rank,
                        "rank %d needs %" PRId64 " rows, but its output's capacity is %" PRId64,
@@ -150,8 +151,8 @@ ty_status ty_fail_fault(const ty_site *site, const ty_fault *fault)
                        " rows, but expert_stride is %" PRId64,
                        rank, c, a, b);
     case TY_FAULT_ABORTED:
-        return ty_fail(TY_ABORTED, site->rank, "rank %d was aborted; the group has failed",
-                       site->rank);
+        return ty_fail(TY_ABORTED, ctx->rank, "rank %d was aborted; the group has failed",
+                       ctx->rank);
     default: return fail_transfer(fault);
     }
 }

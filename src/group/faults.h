@@ -21,6 +21,6 @@ typedef struct ty_field {
 
 /* Each records the error and returns its status. */
 ty_status ty_fail_mismatch(int32_t rank, const ty_field *field, int64_t its, int64_t others);
-ty_status ty_fail_fault(const ty_site *site, const ty_fault *fault);
+ty_status ty_fail_fault(const ty_rank_context *ctx, const ty_fault *fault);
 
 #endif

@@ -1,5 +1,5 @@
 /* A group's life. Every stage of its creation ends with all ranks sharing their status: agree on
- * the limits, share the windows, connect the islands, post the watch, start the device. */
+ * the limits, share the windows, connect the islands, post the monitor, start the device. */
 #include "group/group.h"
 
 #include <stdio.h>
@@ -14,14 +14,14 @@ static int32_t either(int32_t preferred, int32_t otherwise)
     return preferred ? preferred : otherwise;
 }
 
-static ty_pace pace_of(const ty_pace *hooked, const ty_pace *usual)
+static ty_chunking chunking_of(const ty_chunking *hooked, const ty_chunking *usual)
 {
-    ty_pace pace = {.batch_tokens = either(hooked->batch_tokens, usual->batch_tokens)};
+    ty_chunking chunking = {.batch_tokens = either(hooked->batch_tokens, usual->batch_tokens)};
     for (int kind = 0; kind < TY_KINDS; kind++) {
-        pace.chunk_tokens[kind] = either(hooked->chunk_tokens[kind], usual->chunk_tokens[kind]);
-        pace.ring_tokens[kind] = either(hooked->ring_tokens[kind], usual->ring_tokens[kind]);
+        chunking.chunk_tokens[kind] = either(hooked->chunk_tokens[kind], usual->chunk_tokens[kind]);
+        chunking.ring_tokens[kind] = either(hooked->ring_tokens[kind], usual->ring_tokens[kind]);
     }
-    return pace;
+    return chunking;
 }
 
 static ty_status seat_experts(ty_group *group)
@@ -30,8 +30,8 @@ static ty_status seat_experts(ty_group *group)
     group->local_experts = calloc((size_t)options->num_experts, sizeof(int32_t));
     if (!group->local_experts)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a list of experts");
-    ty_seating seating = {0};
-    ty_seat *seats = seating.seats;
+    ty_seat_table seat_table = {0};
+    ty_seat *seats = seat_table.seats;
     int16_t *held = group->held;
     for (int32_t e = 0; e < options->num_experts; e++) {
         int32_t holder = ty_limits_holder(options, e);
@@ -44,9 +44,11 @@ static ty_status seat_experts(ty_group *group)
     if (!options->placement)
         return TY_OK;
 
-    TY_TRY(group->backend->allocate(group->device, ty_seating_bytes(options), &group->seating));
-    group->site.seating = group->seating;
-    return group->backend->copy(group->device, group->seating, &seating, ty_seating_bytes(options));
+    TY_TRY(
+        group->backend->allocate(group->device, ty_seat_table_bytes(options), &group->seat_table));
+    group->ctx.seat_table = group->seat_table;
+    return group->backend->copy(group->device, group->seat_table, &seat_table,
+                                ty_seat_table_bytes(options));
 }
 
 /* A recovery connects again, long after the caller's string has gone. */
@@ -66,16 +68,16 @@ static ty_status open_device(ty_group *group)
     ty_group_options *options = &group->options;
     TY_TRY(ty_limits_settle(options));
     const ty_backend *backend = group->backend = ty_backend_of(options->device);
-    group->site.map.pace = pace_of(&group->hooks.pace, &backend->pace);
-    group->site.rank = options->rank;
+    group->ctx.map.chunking = chunking_of(&group->hooks.chunking, &backend->chunking);
+    group->ctx.rank = options->rank;
     group->pipes.partners = ty_partners_of(options);
-    group->site.timeout_ns = (uint64_t)(options->timeout * TY_SECOND);
+    group->ctx.timeout_ns = (uint64_t)(options->timeout * TY_SECOND);
 
     ty_device *device = NULL;
     TY_TRY(backend->open(options, &group->hooks, &device));
     group->device = device;
-    group->site.report = device->report;
-    group->past.round = group->hooks.rounds_before;
+    group->ctx.report = device->report;
+    group->epoch_state.round = group->hooks.rounds_before;
     TY_TRY(ty_health_check_eager(group, options->stream, "create a group"));
     int32_t wanted = options->window_memory;
     if (wanted && wanted != backend->memories[0] && wanted != backend->memories[1])
@@ -88,10 +90,10 @@ static ty_status open_device(ty_group *group)
 
 static void carry_over(const ty_group *group, bool admits, const ty_state *old, ty_state *state)
 {
-    uint64_t round = group->past.round + 1;
+    uint64_t round = group->epoch_state.round + 1;
     for (int32_t lane = 0; lane < TY_MAX_LANES; lane++)
         state->rounds[lane] = round;
-    state->calls = state->ledger.first_call = group->past.calls;
+    state->calls = state->stats.first_call = group->epoch_state.calls;
     state->faults = old->faults;
     memcpy(state->link_rows, old->link_rows, sizeof state->link_rows);
     /* A replay would wait for an excluded rank's rows, and a newcomer has no part in any plan. */
@@ -99,19 +101,19 @@ static void carry_over(const ty_group *group, bool admits, const ty_state *old, 
     state->oldest_plan[TY_KIND_COMBINE] = admits ? round : old->oldest_plan[TY_KIND_COMBINE];
 }
 
-/* The device is idle, and the watch is looking away. */
+/* The device is idle, and the monitor is looking away. */
 static ty_status reset_state(ty_group *group, bool admits)
 {
-    ty_report *report = group->site.report;
+    ty_report *report = group->ctx.report;
     report->failed = report->news = 0;
     report->stall = 0;
     memset(report->exited, 0, sizeof report->exited);
     group->faults_taken = report->faults;
 
-    ty_state *old = calloc(2, sizeof *old), *state = group->site.state;
+    ty_state *old = calloc(2, sizeof *old), *state = group->ctx.state;
     if (!old)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a group's state");
-    ty_status status = group->backend->copy(group->device, old, state, offsetof(ty_state, ledger));
+    ty_status status = group->backend->copy(group->device, old, state, offsetof(ty_state, stats));
     carry_over(group, admits, old, old + 1);
     if (status == TY_OK)
         status = group->backend->copy(group->device, state, old + 1, sizeof *state);
@@ -143,18 +145,18 @@ static ty_status choose_budget(ty_group *group)
 static ty_status start_device(ty_group *group)
 {
     ty_group_info *info = &group->info;
-    if (!group->past.epoch)
-        group->past.crowd =
+    if (!group->epoch_state.epoch)
+        group->epoch_state.colocated =
             info->ranks_on_device == group->options.ranks ? group->options.ranks : 1;
-    TY_TRY(group->backend->start(group->device, &group->site, info->ranks_on_device,
-                                 group->past.crowd, &group->most_sms));
+    TY_TRY(group->backend->start(group->device, &group->ctx, info->ranks_on_device,
+                                 group->epoch_state.colocated, &group->most_sms));
     group->started = true;
     /* If it filled one GPU while another's were full of NCCL or a second group, each would wait for
      * a kernel that cannot start. */
     bool alone = info->ranks_on_device == group->options.ranks;
     group->waiting_sms = alone || group->options.sms ? group->most_sms : (group->most_sms + 1) / 2;
     info->lanes = group->options.lanes;
-    info->split_tokens = group->site.map.max_tokens;
+    info->split_tokens = group->ctx.map.max_tokens;
     info->island_of = group->islands.of;
     info->excluded = group->excluded;
     memcpy(info->path, group->device->info.path, sizeof info->path);
@@ -164,9 +166,9 @@ static ty_status start_device(ty_group *group)
 static ty_status ready_device(ty_group *group, bool admits)
 {
     group->info.islands = group->islands.count;
-    group->info.calls_kept = group->past.calls;
+    group->info.calls_kept = group->epoch_state.calls;
     group->info.calls_ahead =
-        (int32_t)(group->own_calls - TY_MIN(group->own_calls, group->past.calls));
+        (int32_t)(group->own_calls - TY_MIN(group->own_calls, group->epoch_state.calls));
     TY_TRY(ty_windows_fill(group));
     TY_TRY(ty_pipes_upload(group));
     TY_TRY(ty_placements_renew(group));
@@ -174,42 +176,42 @@ static ty_status ready_device(ty_group *group, bool admits)
     return group->started ? group->backend->restart(group->device) : start_device(group);
 }
 
-static ty_status take_stages(ty_group *group, bool admits, ty_lookout *lookout)
+static ty_status take_stages(ty_group *group, bool admits, ty_monitoring *monitoring)
 {
     TY_TRY(ty_windows_share(group));
     TY_TRY(ty_pipes_share(group));
     if (group->islands.route)
         TY_TRY(ty_connect(group));
-    if (group->past.epoch)
+    if (group->epoch_state.epoch)
         TY_TRY(ty_buffers_renew(group));
     if (admits)
-        TY_TRY(ty_lookout_post(group, lookout));
+        TY_TRY(ty_monitoring_start(group, monitoring));
     return TY_OK;
 }
 
-/* Nothing is freed after the last meeting: that would wait for the kernels of a rank on the same
- * GPU, which may by then be waiting for this one. A board is no concern of the GPU's. */
+/* Nothing is freed after the last agreement: that would wait for the kernels of a rank on the same
+ * GPU, which may by then be waiting for this one. A status page is no concern of the GPU's. */
 ty_status ty_group_assemble(ty_group *group, bool admits)
 {
-    ty_lookout lookout = {0};
-    ty_status status = take_stages(group, admits, &lookout);
+    ty_monitoring monitoring = {0};
+    ty_status status = take_stages(group, admits, &monitoring);
     if (status == TY_OK)
-        status = ty_team_meet(&group->team, ready_device(group, admits), NULL, 0);
+        status = ty_bootstrap_exchange(&group->bootstrap, ready_device(group, admits), NULL, 0);
     if (status == TY_OK && admits) {
-        ty_lookout old = group->lookout;
-        if (old.watch)
-            ty_watch_strike_all(old.watch);
-        group->lookout = lookout;
-        lookout = old;
+        ty_monitoring old = group->monitoring;
+        if (old.monitor)
+            ty_monitor_evict_all(old.monitor);
+        group->monitoring = monitoring;
+        monitoring = old;
     }
     ty_error error;
     ty_error_keep(&error, status);
-    ty_lookout_dismiss(group, &lookout);
+    ty_monitoring_stop(group, &monitoring);
     if (status != TY_OK)
         return ty_error_raise(&error);
     group->failure.status = TY_OK;
     group->halted = false;
-    ty_watch_renew(group->lookout.watch, group->past.epoch);
+    ty_monitor_renew(group->monitoring.monitor, group->epoch_state.epoch);
     return TY_OK;
 }
 
@@ -217,7 +219,7 @@ ty_status ty_group_assemble(ty_group *group, bool admits)
 static ty_status create(ty_group *group, ty_status status)
 {
     TY_TRY(ty_agree(group, status == TY_OK ? open_device(group) : status));
-    group->turn = group->hosts.position[group->site.rank];
+    group->turn = group->hosts.position[group->ctx.rank];
     return ty_group_assemble(group, true);
 }
 
@@ -239,8 +241,8 @@ ty_status ty_group_create_hooked(const ty_group_options *options, const ty_hooks
     made->options = given;
     made->hooks = hooks ? *hooks : (ty_hooks){0};
     made->holders = 1;
-    pthread_mutex_init(&made->shelf.lock, NULL);
-    ty_status joined = ty_team_open(&made->team, &given);
+    pthread_mutex_init(&made->registry.lock, NULL);
+    ty_status joined = ty_bootstrap_open(&made->bootstrap, &given);
     status = joined == TY_OK ? create(made, status) : joined;
     made->options.placement = made->options.partners = NULL;
     if (status == TY_OK && group) {
@@ -263,26 +265,26 @@ void ty_group_destroy(ty_group *group)
 {
     if (!group)
         return;
-    if (group->lookout.watch)
-        ty_watch_look_away(group->lookout.watch, false);
+    if (group->monitoring.monitor)
+        ty_monitor_look_away(group->monitoring.monitor, false);
     if (group->started)
-        group->backend->stop(group->device, &group->site);
+        group->backend->stop(group->device, &group->ctx);
     ty_network_free(group);
-    ty_lookout_dismiss(group, &group->lookout);
+    ty_monitoring_stop(group, &group->monitoring);
     while (group->buffers)
         ty_buffer_free(group->buffers);
     while (group->placements)
         ty_placement_destroy(group->placements);
-    if (group->seating)
-        group->backend->release(group->device, group->seating);
+    if (group->seat_table)
+        group->backend->release(group->device, group->seat_table);
     ty_pipes_free(group);
-    pthread_mutex_destroy(&group->shelf.lock);
+    pthread_mutex_destroy(&group->registry.lock);
     ty_unshare(group, &group->windows);
     if (group->device)
         group->backend->close(group->device);
     group->device = NULL;
     free(group->local_experts);
-    ty_team_close(&group->team);
+    ty_bootstrap_close(&group->bootstrap);
     ty_group_let_go(group);
 }
 
@@ -302,7 +304,7 @@ ty_status ty_group_get_stats(ty_group *group, ty_group_stats *stats)
 {
     TY_TRY(ty_health_check_open(group));
     uint64_t rows[TY_KINDS];
-    TY_TRY(group->backend->copy(group->device, rows, group->site.state->link_rows, sizeof rows));
+    TY_TRY(group->backend->copy(group->device, rows, group->ctx.state->link_rows, sizeof rows));
     ty_group_stats totals = {.dispatch_link_rows = rows[TY_KIND_DISPATCH],
                              .combine_link_rows = rows[TY_KIND_COMBINE],
                              .dispatch_network_rows = ty_network_rows(group, TY_KIND_DISPATCH),

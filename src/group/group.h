@@ -1,4 +1,4 @@
-/* The objects behind the public handles, and what the core's files ask of each other. */
+/* The objects behind the public handles, and what the host code's files ask of each other. */
 #ifndef TY_GROUP_GROUP_H
 #define TY_GROUP_GROUP_H
 
@@ -27,38 +27,38 @@ typedef struct ty_pipes {
     ty_partners partners;
     int16_t here[TY_MAX_RANKS],
         there[TY_MAX_RANKS]; /* a partner's place, and this rank's with it */
-    ty_shared near, cargo, errands;
-    ty_haul *hauls; /* [ranks][TY_PIPES], if there are far pipes */
-    void *hub;      /* on the device */
+    ty_shared near, data_rings, lookup_rings;
+    ty_pipe_config *pipe_configs; /* [ranks][TY_PIPES], if there are remote pipes */
+    void *link_table;             /* on the device */
 } ty_pipes;
 
 /* What a group carries through a recovery, and what a newcomer learns from the others. */
-typedef struct ty_past {
+typedef struct ty_epoch_state {
     uint64_t round, calls; /* the last ones before this epoch */
     uint32_t epoch;        /* recoveries so far */
-    ty_shape shape;
-    int32_t crowd;               /* all ranks, if they began on one device; else 1 */
-    int32_t memory, dock_memory; /* TY_MEMORY_*; the first is zero for a rank with no past */
-} ty_past;
+    ty_net_shape shape;
+    int32_t colocated;                 /* all ranks, if they began on one device; else 1 */
+    int32_t memory, nic_buffer_memory; /* TY_MEMORY_*; the first is zero for a rank with no past */
+} ty_epoch_state;
 
-typedef struct ty_lookout {
-    ty_shared boards;
-    ty_board *board;
-    ty_watch *watch;
-} ty_lookout;
+typedef struct ty_monitoring {
+    ty_shared pages;
+    ty_status_page *page;
+    ty_monitor *monitor;
+} ty_monitoring;
 
 /* What the host knows of a routing. */
-typedef struct ty_outline {
+typedef struct ty_plan_shape {
     bool shaped;  /* the view has a valid shape, so outputs can at least be marked as failed */
     bool masked;  /* it came as a mask of ranks */
     int64_t rows; /* no row of this rank lies beyond these */
-} ty_outline;
+} ty_plan_shape;
 
 struct ty_plan {
     ty_group *group;
     /* A GPU may yet fail a plan that the host takes for resolved. Its head then says so. */
     enum { TY_PLAN_EMPTY, TY_PLAN_RESOLVED, TY_PLAN_FAILED } state;
-    ty_outline outline;
+    ty_plan_shape shape;
     ty_plan_view view;
 };
 
@@ -69,16 +69,16 @@ struct ty_buffer {
     uint64_t bytes;  /* as asked for */
     int32_t memory;  /* TY_MEMORY_* */
     bool is_storage;
-    ty_stock stock; /* of a storage */
-    bool lingers;   /* destroyed, but the NIC may still be reading it */
-    bool unclaimed; /* made for a newcomer, which has yet to ask for it */
+    ty_registry_entry entry; /* of a storage */
+    bool lingers;            /* destroyed, but the NIC may still be reading it */
+    bool unclaimed;          /* made for a newcomer, which has yet to ask for it */
     ty_shared shared;
 };
 
 struct ty_placement {
     ty_group *group;
     ty_placement *next;
-    void *seating;     /* on the device */
+    void *seat_table;  /* on the device */
     int32_t experts[]; /* [seats] */
 };
 
@@ -90,8 +90,8 @@ struct ty_call {
     int kind;          /* TY_KIND_* */
     ty_plan *plan;     /* NULL once destroyed */
     ty_buffer *buffer; /* where its rows lie, or NULL */
-    ty_outline outline;
-    uint64_t listing;    /* its number on the board */
+    ty_plan_shape shape;
+    uint64_t listing;    /* its number on the status page */
     int32_t waiting_sms; /* the budget once the send half has run */
     union {
         ty_round round;
@@ -107,20 +107,20 @@ struct ty_group {
     char provider[TY_NAME_BYTES], interface[TY_NAME_BYTES]; /* its strings */
     uint64_t placement;                                     /* a hash */
     ty_hooks hooks;
-    ty_team team;
+    ty_bootstrap bootstrap;
     const ty_backend *backend;
     ty_device *device; /* NULL once the group is destroyed */
     bool started;
-    ty_site site;
+    ty_rank_context ctx;
     ty_islands hosts, islands; /* they differ where NVLink joins hosts */
-    ty_lookout lookout;
+    ty_monitoring monitoring;
 
     uint8_t excluded[TY_MAX_RANKS];
-    ty_past past;
-    bool halted;        /* a recovery has begun, and none has succeeded since */
-    bool is_current;    /* in one: this rank has been in the group all along */
-    uint64_t own_calls; /* that it had finished before */
-    ty_meeting meeting; /* if the team meets through the watch */
+    ty_epoch_state epoch_state;
+    bool halted;            /* a recovery has begun, and none has succeeded since */
+    bool is_current;        /* in one: this rank has been in the group all along */
+    uint64_t own_calls;     /* that it had finished before */
+    ty_agreement agreement; /* if the team meets through the monitor */
 
     int32_t ranks_on_host;
     int32_t turn; /* among them when it came, for its choice of a NIC */
@@ -128,13 +128,13 @@ struct ty_group {
     int32_t memory;             /* their TY_MEMORY_*, which buffers have too */
     struct ty_network *network; /* NULL for one island */
     int16_t held[TY_MAX_RANKS]; /* experts */
-    void *seating;              /* the site's */
+    void *seat_table;           /* the rank context's */
     ty_placement *placements;
     int32_t *local_experts;
     ty_group_info info;
     int32_t most_sms, waiting_sms; /* of any kernel, and by default of one that waits for peers */
     ty_pipes pipes;
-    ty_shelf shelf;
+    ty_storage_registry registry;
     ty_buffer *buffers; /* and storages */
     uint32_t buffers_made;
     uint64_t tickets;
@@ -154,8 +154,8 @@ const ty_backend *ty_backend_of(int32_t device);
 /* Checks the options, and fills in their defaults. */
 ty_status ty_limits_settle(ty_group_options *options);
 
-/* Lays out a rank's memory, all but the pace, and returns its bytes. */
-uint64_t ty_limits_lay_out(const ty_group_options *options, const ty_shape *shape,
+/* Lays out a rank's memory, all but the chunking, and returns its bytes. */
+uint64_t ty_limits_lay_out(const ty_group_options *options, const ty_net_shape *shape,
                            const ty_islands *islands, ty_window_map *map);
 
 /* The rank that holds `expert`. */
@@ -166,10 +166,10 @@ int32_t ty_limits_holder(const ty_group_options *options, int32_t expert);
 /* On all ranks together, spares included. */
 int32_t ty_seats_of(const ty_group_options *options);
 
-/* As much of a ty_seating as this group's can fill. */
-static inline uint64_t ty_seating_bytes(const ty_group_options *options)
+/* As much of a ty_seat_table as this group's can fill. */
+static inline uint64_t ty_seat_table_bytes(const ty_group_options *options)
 {
-    return offsetof(ty_seating, seats) +
+    return offsetof(ty_seat_table, seats) +
            (uint64_t)(options->num_experts + ty_seats_of(options)) * sizeof(ty_seat);
 }
 
@@ -182,8 +182,8 @@ ty_status ty_placements_renew(ty_group *group);
 
 /* ---- agree.c ---- */
 
-/* Collective: the first meeting, to which `status` is brought. Checks that all ranks want the same
- * group, and finds who is there, on which host, and with what past. */
+/* Collective: the first agreement, to which `status` is brought. Checks that all ranks want the
+ * same group, and finds who is there, on which host, and with what past. */
 ty_status ty_agree(ty_group *group, ty_status status);
 
 /* ---- share.c ---- */
@@ -222,22 +222,23 @@ ty_status ty_windows_fill(ty_group *group);
 
 /* ---- lookout.c ---- */
 
-/* Collective. Even if it fails, `lookout` has to be dismissed. */
-ty_status ty_lookout_post(ty_group *group, ty_lookout *lookout);
-void ty_lookout_dismiss(ty_group *group, ty_lookout *lookout);
+/* Collective. Even if it fails, `monitoring` has to be dismissed. */
+ty_status ty_monitoring_start(ty_group *group, ty_monitoring *monitoring);
+void ty_monitoring_stop(ty_group *group, ty_monitoring *monitoring);
 
 /* ---- connect.c ---- */
 
 ty_transport_request ty_transport_request_of(const ty_group *group);
 
-/* Collective, once the windows are shared: makes the dock and the desk, and starts the courier. */
+/* Collective, once the windows are shared: makes the NIC buffer and the control block, and starts
+ * the proxy. */
 ty_status ty_connect(ty_group *group);
-/* After the device has stopped: the first ends the courier, and the second also frees its memory.
+/* After the device has stopped: the first ends the proxy, and the second also frees its memory.
  * Harmless without a network. */
 void ty_disconnect(ty_group *group);
 void ty_network_free(ty_group *group);
 /* NULL unless one is running. */
-ty_courier *ty_courier_of(const ty_group *group);
+ty_proxy *ty_proxy_of(const ty_group *group);
 uint64_t ty_network_rows(const ty_group *group, int kind);
 
 /* ---- group.c ---- */
@@ -255,15 +256,15 @@ int ty_recovery_gives_up(void *context);
 
 /* ---- buffer.c ---- */
 
-typedef struct ty_buffer_wish {
+typedef struct ty_buffer_request {
     uint64_t bytes;
     int32_t memory;
     bool is_storage;
     ty_buffer *same_as; /* or NULL */
-} ty_buffer_wish;
+} ty_buffer_request;
 
 /* Collective. A rank that has already failed brings its `status`. */
-ty_status ty_buffer_make(ty_group *group, ty_status status, const ty_buffer_wish *wish,
+ty_status ty_buffer_make(ty_group *group, ty_status status, const ty_buffer_request *request,
                          ty_buffer **buffer);
 
 /* The oldest that a newcomer has yet to ask for, or NULL. */

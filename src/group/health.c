@@ -17,7 +17,7 @@ ty_status ty_health_check_open(const ty_group *group)
 
 bool ty_health_is_aborted(const ty_group *group)
 {
-    return __atomic_load_n(&group->site.report->abort, __ATOMIC_RELAXED);
+    return __atomic_load_n(&group->ctx.report->abort, __ATOMIC_RELAXED);
 }
 
 ty_status ty_health_check(ty_group *group)
@@ -25,7 +25,7 @@ ty_status ty_health_check(ty_group *group)
     TY_TRY(ty_health_check_open(group));
     if (group->failure.status != TY_OK)
         return ty_error_raise(&group->failure);
-    const ty_report *report = group->site.report;
+    const ty_report *report = group->ctx.report;
     ty_fault fault = {.code = TY_FAULT_ABORTED};
     /* Pairs with the back end's release of `failed`, which follows `failure`. */
     if (__atomic_load_n(&report->failed, __ATOMIC_ACQUIRE))
@@ -33,15 +33,15 @@ ty_status ty_health_check(ty_group *group)
     else if (!ty_health_is_aborted(group))
         return TY_OK;
     ty_error_keep(&group->failure, fault.code == TY_FAULT_ABORTED
-                                       ? ty_fail_fault(&group->site, &fault)
-                                       : ty_watch_explain(group->lookout.watch));
+                                       ? ty_fail_fault(&group->ctx, &fault)
+                                       : ty_monitor_explain(group->monitoring.monitor));
     return group->failure.status;
 }
 
 ty_status ty_health_fail(ty_group *group, ty_status status)
 {
     if (ty_health_check(group) == TY_OK) {
-        ty_fail(status, group->site.rank, "%s; the group has failed", ty_error_message());
+        ty_fail(status, group->ctx.rank, "%s; the group has failed", ty_error_message());
         ty_error_keep(&group->failure, status);
         ty_group_abort(group);
     }
@@ -52,7 +52,7 @@ void ty_group_abort(ty_group *group)
 {
     /* The word orders nothing else: every wait polls it. */
     if (group)
-        __atomic_store_n(&group->site.report->abort, 1, __ATOMIC_RELAXED);
+        __atomic_store_n(&group->ctx.report->abort, 1, __ATOMIC_RELAXED);
 }
 
 bool ty_health_gives_up(ty_group *group)
@@ -72,14 +72,14 @@ int ty_health_interrupted(void *group)
 /* Pairs with the back end's release of `faults`, which follows each entry of the log. */
 static uint32_t faults_waiting(const ty_group *group)
 {
-    return __atomic_load_n(&group->site.report->faults, __ATOMIC_ACQUIRE) - group->faults_taken;
+    return __atomic_load_n(&group->ctx.report->faults, __ATOMIC_ACQUIRE) - group->faults_taken;
 }
 
 /* The oldest that is whole. In a full log the device may be writing over the very oldest. */
 static ty_fault take_fault(ty_group *group, uint32_t *lost)
 {
     for (;; ++*lost) {
-        ty_fault fault = group->site.report->log[group->faults_taken % TY_REPORT_FAULTS];
+        ty_fault fault = group->ctx.report->log[group->faults_taken % TY_REPORT_FAULTS];
         __atomic_thread_fence(__ATOMIC_ACQUIRE); /* the copy comes before the second look */
         bool whole = faults_waiting(group) < TY_REPORT_FAULTS;
         group->faults_taken++;
@@ -95,7 +95,7 @@ ty_status ty_group_check(ty_group *group)
         return TY_OK;
     uint32_t lost = 0;
     ty_fault fault = take_fault(group, &lost);
-    ty_status status = ty_fail_fault(&group->site, &fault);
+    ty_status status = ty_fail_fault(&group->ctx, &fault);
     if (lost == 0)
         return status;
     return ty_fail(status, ty_error_rank(),
@@ -116,7 +116,8 @@ ty_status ty_health_check_eager(ty_group *group, void *stream, const char *what)
     return capturing ? TY_REFUSE("cannot %s during the capture of a graph", what) : TY_OK;
 }
 
-/* Pairs with the back end's release of a tally's ticket, which follows the rest of the tally. */
+/* Pairs with the back end's release of a counts step's ticket, which follows the rest of the counts
+ * step. */
 static bool has_answered(const uint64_t *word, uint64_t ticket)
 {
     return word && __atomic_load_n(word, __ATOMIC_ACQUIRE) == ticket;
@@ -140,7 +141,7 @@ ty_status ty_health_wait(ty_group *group, void *stream, const uint64_t *word, ui
             asked = now;
             if (!ty_health_gives_up(group))
                 wanted = now;
-            else if (now - wanted > group->site.timeout_ns)
+            else if (now - wanted > group->ctx.timeout_ns)
                 return ty_health_check(group);
         }
         if (spins)

@@ -102,17 +102,17 @@ ty_status ty_limits_settle(ty_group_options *options)
     return TY_OK;
 }
 
-uint64_t ty_limits_lay_out(const ty_group_options *options, const ty_shape *shape,
+uint64_t ty_limits_lay_out(const ty_group_options *options, const ty_net_shape *shape,
                            const ty_islands *islands, ty_window_map *map)
 {
     *map = (ty_window_map){.ranks = options->ranks,
                            .max_tokens = options->max_tokens,
                            .top_k = options->top_k,
                            .local_experts = most_local_experts(options)};
-    ty_islands_lay_out(shape, ty_shape_of(islands).links, options,
+    ty_islands_lay_out(shape, ty_net_shape_of(islands).links, options,
                        !ty_backend_of(options->device)->wake, map);
-    uint64_t letters = shape->route ? ty_courier_bytes(map, options->lanes) : 0;
-    return map->total_bytes + map->far.dock_bytes + map->far.desk_bytes + letters;
+    uint64_t messages = shape->route ? ty_proxy_bytes(map, options->lanes) : 0;
+    return map->total_bytes + map->remote.nic_buffer_bytes + map->remote.control_bytes + messages;
 }
 
 ty_status ty_window_size(const ty_group_options *options, uint64_t *bytes)
@@ -127,7 +127,7 @@ ty_status ty_window_size(const ty_group_options *options, uint64_t *bytes)
         labels[rank] = (uint64_t)(settled.island_ranks ? rank / settled.island_ranks : 0);
     ty_islands islands;
     ty_islands_sort(&islands, &settled, labels, NULL);
-    ty_shape shape = ty_shape_of(&islands);
+    ty_net_shape shape = ty_net_shape_of(&islands);
     *bytes =
         ty_limits_lay_out(&settled, &shape, &islands, &map) + ty_pipes_bytes(&settled, &islands);
     return TY_OK;

@@ -1,38 +1,42 @@
-/* Gives a rank its watch: a board that its neighbours map, and an endpoint for other hosts. */
+/* Gives a rank its monitor: a status page that its neighbours map, and an endpoint for other hosts.
+ */
 #include <stdlib.h>
 
 #include "group/group.h"
 
-static_assert(sizeof(ty_watch_greeting) <= TY_NOTE_WORDS * sizeof(int32_t), "it travels as a note");
+static_assert(sizeof(ty_monitor_address) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
+              "it travels as a payload");
 
-#define LANDINGS 4096 /* gazettes that a watch may find waiting: a few from each correspondent */
+#define LANDINGS                                                                                   \
+    4096 /* gossip tables that a monitor may find waiting: a few from each gossip peer */
 
-static ty_status create_watch(ty_group *group, ty_lookout *lookout, ty_transport *transport,
-                              ty_watch_greeting *greeting)
+static ty_status create_monitor(ty_group *group, ty_monitoring *monitoring, ty_transport *transport,
+                                ty_monitor_address *address_info)
 {
-    ty_board *boards[TY_MAX_RANKS];
-    for (int32_t rank = 0; rank < group->team.ranks; rank++)
-        boards[rank] = lookout->boards.pieces[rank].host;
-    lookout->board = boards[group->site.rank];
-    ty_watch_setup setup = {.hosts = &group->hosts,
-                            .rank = group->site.rank,
-                            .epoch = group->past.epoch,
-                            .timeout_ns = group->site.timeout_ns,
-                            .report = group->site.report,
-                            .boards = boards};
-    return ty_watch_create(&setup, transport, greeting, &lookout->watch);
+    ty_status_page *pages[TY_MAX_RANKS];
+    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
+        pages[rank] = monitoring->pages.pieces[rank].host;
+    monitoring->page = pages[group->ctx.rank];
+    ty_monitor_setup setup = {.hosts = &group->hosts,
+                              .rank = group->ctx.rank,
+                              .epoch = group->epoch_state.epoch,
+                              .timeout_ns = group->ctx.timeout_ns,
+                              .report = group->ctx.report,
+                              .pages = pages};
+    return ty_monitor_create(&setup, transport, address_info, &monitoring->monitor);
 }
 
-/* After the meeting to which all brought their greetings. */
-static ty_status start_watch(ty_group *group, ty_watch *watch)
+/* After the agreement to which all brought their greetings. */
+static ty_status start_monitor(ty_group *group, ty_monitor *monitor)
 {
-    ty_watch_greeting *greetings = calloc((size_t)group->team.ranks, sizeof *greetings);
-    if (!greetings)
+    ty_monitor_address *address_infos =
+        calloc((size_t)group->bootstrap.ranks, sizeof *address_infos);
+    if (!address_infos)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for the ranks' addresses");
-    for (int32_t rank = 0; rank < group->team.ranks; rank++)
-        ty_team_read_note(&group->team, rank, &greetings[rank], sizeof *greetings);
-    ty_status status = ty_watch_start(watch, greetings, ty_health_interrupted, group);
-    free(greetings);
+    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
+        ty_bootstrap_read(&group->bootstrap, rank, &address_infos[rank], sizeof *address_infos);
+    ty_status status = ty_monitor_start(monitor, address_infos, ty_health_interrupted, group);
+    free(address_infos);
     return status;
 }
 
@@ -42,35 +46,37 @@ static ty_status find_transport(ty_group *group, ty_transport **transport)
     if (group->hosts.count == 1)
         return TY_OK;
     ty_transport_request request = ty_transport_request_of(group);
-    request.landings = LANDINGS;
-    ty_status status = ty_team_meet(&group->team, ty_fabric_open(&request, transport), NULL, 0);
+    request.max_incoming = LANDINGS;
+    ty_status status =
+        ty_bootstrap_exchange(&group->bootstrap, ty_fabric_open(&request, transport), NULL, 0);
     if (status == TY_OK)
         return TY_OK;
     if (*transport)
         (*transport)->close(*transport);
     *transport = NULL;
-    return group->memory == TY_MEMORY_FABRIC && !group->team.broken ? TY_OK : status;
+    return group->memory == TY_MEMORY_FABRIC && !group->bootstrap.broken ? TY_OK : status;
 }
 
-ty_status ty_lookout_post(ty_group *group, ty_lookout *lookout)
+ty_status ty_monitoring_start(ty_group *group, ty_monitoring *monitoring)
 {
-    ty_share_request request = {.name = "board",
+    ty_share_request request = {.name = "status page",
                                 .plain = true,
                                 .lasting = true,
-                                .bytes = ty_board_bytes(group->team.ranks),
-                                .with = ty_neighbours(&group->hosts, group->site.rank)};
+                                .bytes = ty_status_page_bytes(group->bootstrap.ranks),
+                                .with = ty_neighbours(&group->hosts, group->ctx.rank)};
     ty_transport *transport = NULL;
-    ty_watch_greeting greeting = {0};
-    TY_TRY(ty_share(group, TY_OK, &request, &lookout->boards));
+    ty_monitor_address address_info = {0};
+    TY_TRY(ty_share(group, TY_OK, &request, &monitoring->pages));
     TY_TRY(find_transport(group, &transport));
-    ty_status status = create_watch(group, lookout, transport, &greeting);
-    TY_TRY(ty_team_meet(&group->team, status, &greeting, sizeof greeting));
-    return ty_team_meet(&group->team, start_watch(group, lookout->watch), NULL, 0);
+    ty_status status = create_monitor(group, monitoring, transport, &address_info);
+    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &address_info, sizeof address_info));
+    return ty_bootstrap_exchange(&group->bootstrap, start_monitor(group, monitoring->monitor), NULL,
+                                 0);
 }
 
-void ty_lookout_dismiss(ty_group *group, ty_lookout *lookout)
+void ty_monitoring_stop(ty_group *group, ty_monitoring *monitoring)
 {
-    ty_watch_destroy(lookout->watch);
-    ty_unshare(group, &lookout->boards);
-    *lookout = (ty_lookout){0};
+    ty_monitor_destroy(monitoring->monitor);
+    ty_unshare(group, &monitoring->pages);
+    *monitoring = (ty_monitoring){0};
 }

@@ -1,10 +1,11 @@
 /* Pipes lie in three pieces of memory:
  *
- *   near     where the windows lie, mapped by the neighbours: a bay for each near partner
- *   cargo    where the dock lies: both rings of each far rank's shards and messages
- *   errands  the host's memory: those of asks and answers, and after them all far pipes' signals
+ *   near     where the windows lie, mapped by the neighbours: a segment for each near partner
+ *   data rings    where the NIC buffer lies: both rings of each remote rank's shards and messages
+ *   lookup rings  the host's memory: those of asks and answers, and after them all remote pipes'
+ * signals
  *
- * Far ranks can write to the rings, and never to the signals. */
+ * Remote ranks can write to the rings, and never to the signals. */
 #include "group/pipes.h"
 
 #include <stdlib.h>
@@ -15,9 +16,9 @@
 
 #define DEFAULT_MESSAGES 2
 #define MOST_MESSAGE_SLOTS (1 << 22)
-#define FAR_SLOTS 1024U /* of shards or answers, with all ranks together */
-#define LEAST_FAR_SLOTS 4U
-#define MOST_FAR_SLOTS 128U
+#define REMOTE_SLOTS 1024U /* of shards or answers, with all ranks together */
+#define LEAST_REMOTE_SLOTS 4U
+#define MOST_REMOTE_SLOTS 128U
 
 ty_status ty_pipes_settle(ty_group_options *o)
 {
@@ -57,9 +58,9 @@ ty_partners ty_partners_of(const ty_group_options *options)
 /* With only the size of a pipe of that kind. */
 static ty_pipe shape_of(const ty_group_options *options, int kind)
 {
-    ty_pipe pipe = {.slots = MOST_FAR_SLOTS,
+    ty_pipe pipe = {.slots = MOST_REMOTE_SLOTS,
                     .chunk_bytes = kind == TY_PIPE_ASKS ? sizeof(ty_ask) : TY_CHUNK_BYTES};
-    while (pipe.slots > LEAST_FAR_SLOTS && pipe.slots * (uint32_t)options->ranks > FAR_SLOTS)
+    while (pipe.slots > LEAST_REMOTE_SLOTS && pipe.slots * (uint32_t)options->ranks > REMOTE_SLOTS)
         pipe.slots /= 2;
     if (kind == TY_PIPE_MESSAGES)
         pipe.slots =
@@ -80,14 +81,14 @@ static uint64_t signal_bytes(ty_pipe shape)
     return ty_align(shape.slots * (sizeof(ty_label) + sizeof(uint64_t)), TY_LINE);
 }
 
-/* Each kind has a row of places: one for each rank, or for messages, each far partner. A place has
- * the incoming end's part first, then the outgoing end's. */
+/* Each kind has a row of places: one for each rank, or for messages, each remote partner. A place
+ * has the incoming end's part first, then the outgoing end's. */
 typedef struct layout {
     uint64_t rings[TY_PIPES], signals[TY_PIPES];
-    uint64_t near_bytes, cargo_bytes, errand_rings_bytes, errands_bytes;
+    uint64_t near_bytes, data_rings_bytes, lookup_ring_pair_bytes, lookup_rings_bytes;
 } layout;
 
-static bool has_far_pipes(const ty_group_options *options, const ty_islands *islands)
+static bool has_remote_pipes(const ty_group_options *options, const ty_islands *islands)
 {
     return islands->route && (options->uses || options->message_bytes);
 }
@@ -109,19 +110,21 @@ static layout lay_out(const ty_group_options *options, const ty_partners *partne
     for (int kind = 0; kind < TY_PIPES; kind++) {
         if (kind != TY_PIPE_MESSAGES && islands->route)
             places[kind] = (uint64_t)options->ranks;
-        l.rings[kind] = ty_carve(ty_is_cargo(kind) ? &l.cargo_bytes : &l.errands_bytes,
-                                 2 * places[kind] * ring_bytes(shape_of(options, kind)));
+        l.rings[kind] =
+            ty_carve(ty_uses_data_ring(kind) ? &l.data_rings_bytes : &l.lookup_rings_bytes,
+                     2 * places[kind] * ring_bytes(shape_of(options, kind)));
     }
-    l.errand_rings_bytes = l.errands_bytes;
-    l.errands_bytes = ty_align(l.errands_bytes, 4096); /* a NIC may be given whole pages */
+    l.lookup_ring_pair_bytes = l.lookup_rings_bytes;
+    l.lookup_rings_bytes =
+        ty_align(l.lookup_rings_bytes, 4096); /* a NIC may be given whole pages */
     for (int kind = 0; kind < TY_PIPES; kind++)
-        l.signals[kind] =
-            ty_carve(&l.errands_bytes, 2 * places[kind] * signal_bytes(shape_of(options, kind)));
+        l.signals[kind] = ty_carve(&l.lookup_rings_bytes,
+                                   2 * places[kind] * signal_bytes(shape_of(options, kind)));
     /* A piece that any rank may need, all make. */
     l.near_bytes = TY_MAX(l.near_bytes, options->message_bytes != 0);
-    if (has_far_pipes(options, islands)) {
-        l.cargo_bytes = TY_MAX(l.cargo_bytes, TY_LINE);
-        l.errands_bytes = TY_MAX(l.errands_bytes, TY_LINE);
+    if (has_remote_pipes(options, islands)) {
+        l.data_rings_bytes = TY_MAX(l.data_rings_bytes, TY_LINE);
+        l.lookup_rings_bytes = TY_MAX(l.lookup_rings_bytes, TY_LINE);
     }
     return l;
 }
@@ -129,8 +132,8 @@ static layout lay_out(const ty_group_options *options, const ty_partners *partne
 static uint64_t bytes_in(const layout *l)
 {
     return ty_align(l->near_bytes, TY_WINDOW_GRANULE) +
-           ty_align(l->cargo_bytes, TY_WINDOW_GRANULE) +
-           ty_align(l->errands_bytes, TY_WINDOW_GRANULE);
+           ty_align(l->data_rings_bytes, TY_WINDOW_GRANULE) +
+           ty_align(l->lookup_rings_bytes, TY_WINDOW_GRANULE);
 }
 
 uint64_t ty_pipes_bytes(const ty_group_options *options, const ty_islands *islands)
@@ -145,35 +148,36 @@ static layout layout_of(const ty_group *group)
     return lay_out(&group->options, &group->pipes.partners, &group->islands);
 }
 
-static bool has_far_pipe(const ty_group *group, int32_t rank, int kind)
+static bool has_remote_pipe(const ty_group *group, int32_t rank, int kind)
 {
     return shape_of(&group->options, kind).slots &&
-           ty_is_across(&group->islands, group->site.rank, rank) &&
+           ty_is_across(&group->islands, group->ctx.rank, rank) &&
            (kind != TY_PIPE_MESSAGES || ty_is_partner(&group->pipes.partners, rank));
 }
 
-uint64_t ty_pipes_landings(const ty_group *group)
+uint64_t ty_pipes_max_incoming(const ty_group *group)
 {
     /* From a GPU's table, each row may be a write. */
     bool by_row = group->options.device == TY_DEVICE_CUDA && group->options.uses & TY_USE_LOOKUPS;
-    uint64_t landings =
+    uint64_t max_incoming =
         by_row ? TY_ASK_ROWS * (uint64_t)TY_MAX(TY_GPU_ASKS, group->options.ranks) : 0;
     for (int32_t rank = 0; rank < group->options.ranks; rank++)
         for (int kind = 0; kind < TY_PIPES; kind++)
-            if (has_far_pipe(group, rank, kind))
-                landings += ty_haul_landings(shape_of(&group->options, kind).slots);
-    return landings;
+            if (has_remote_pipe(group, rank, kind))
+                max_incoming += ty_pipe_max_incoming(shape_of(&group->options, kind).slots);
+    return max_incoming;
 }
 
 /* ---- Agreement ---- */
 
-typedef struct wish {
+typedef struct pipe_options {
     uint32_t uses, messages, chunks;
     uint32_t unused;
     ty_partners partners;
-} wish;
+} pipe_options;
 
-static_assert(sizeof(wish) <= TY_NOTE_WORDS * sizeof(int32_t), "a wish travels as a note");
+static_assert(sizeof(pipe_options) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
+              "a wish travels as a payload");
 
 /* The number of `peer` among those of a rank's partners that are as near or as far as it is. */
 static int16_t place_of(const ty_islands *islands, int32_t rank, const ty_partners *partners,
@@ -190,10 +194,10 @@ static int16_t place_of(const ty_islands *islands, int32_t rank, const ty_partne
 static ty_status find_places(ty_group *group)
 {
     ty_pipes *pipes = &group->pipes;
-    int32_t me = group->site.rank;
+    int32_t me = group->ctx.rank;
     for (int32_t rank = 0; rank < group->options.ranks; rank++) {
-        wish theirs;
-        ty_team_read_note(&group->team, rank, &theirs, sizeof theirs);
+        pipe_options theirs;
+        ty_bootstrap_read(&group->bootstrap, rank, &theirs, sizeof theirs);
         if (group->excluded[rank] || !ty_is_partner(&pipes->partners, rank))
             continue;
         if (!ty_is_partner(&theirs.partners, me))
@@ -211,11 +215,11 @@ static ty_status agree(ty_group *group)
     static const ty_field fields[] = {
         {.name = "uses"}, {.name = "messages"}, {.name = "message_bytes (in units of 32 KiB)"}};
     const ty_group_options *o = &group->options;
-    wish mine = {o->uses, (uint32_t)o->messages, (uint32_t)ty_message_chunks(o->message_bytes), 0,
-                 group->pipes.partners};
-    TY_TRY(ty_team_meet(&group->team, TY_OK, &mine, sizeof mine));
+    pipe_options mine = {o->uses, (uint32_t)o->messages,
+                         (uint32_t)ty_message_chunks(o->message_bytes), 0, group->pipes.partners};
+    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, &mine, sizeof mine));
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
-        ty_dissent odd = ty_team_compare(&group->team, i);
+        ty_dissent odd = ty_bootstrap_compare(&group->bootstrap, i);
         if (odd.rank >= 0)
             return ty_fail_mismatch(odd.rank, &fields[i], odd.its, odd.others);
     }
@@ -232,8 +236,8 @@ static ty_status share(ty_group *group, ty_status status, int32_t memory, uint64
                                 .memory = memory,
                                 .bytes = bytes,
                                 .with = shared == &group->pipes.near
-                                            ? ty_neighbours(&group->islands, group->site.rank)
-                                            : (ty_ranks){&group->site.rank, 1}};
+                                            ? ty_neighbours(&group->islands, group->ctx.rank)
+                                            : (ty_ranks){&group->ctx.rank, 1}};
     ty_unshare(group, shared);
     return ty_share(group, status, &request, shared);
 }
@@ -259,78 +263,82 @@ static ty_pipe end_at(ty_pipe shape, uint8_t *ring, uint8_t *labels, uint8_t *fr
 /* The host's address of a piece if it has one and is asked for, else the device's. */
 static uint8_t *start_of(const ty_group *group, const ty_shared *shared, bool for_host)
 {
-    const ty_mapping *piece = &shared->pieces[group->site.rank];
+    const ty_mapping *piece = &shared->pieces[group->ctx.rank];
     return for_host && piece->host ? piece->host : piece->address;
 }
 
-static ty_haul haul_with(const ty_group *group, const layout *l, int32_t rank, int kind,
-                         bool for_host)
+static ty_pipe_config pipe_config_with(const ty_group *group, const layout *l, int32_t rank,
+                                       int kind, bool for_host)
 {
     const ty_pipes *pipes = &group->pipes;
     ty_pipe shape = shape_of(&group->options, kind);
     bool messages = kind == TY_PIPE_MESSAGES;
-    if (!has_far_pipe(group, rank, kind))
-        return (ty_haul){0};
+    if (!has_remote_pipe(group, rank, kind))
+        return (ty_pipe_config){0};
     uint64_t here = (uint64_t)(messages ? pipes->here[rank] : rank);
-    uint64_t there = (uint64_t)(messages ? pipes->there[rank] : group->site.rank);
-    uint8_t *ring = start_of(group, ty_is_cargo(kind) ? &pipes->cargo : &pipes->errands, for_host) +
-                    l->rings[kind] + 2 * here * ring_bytes(shape);
-    uint8_t *in = start_of(group, &pipes->errands, for_host) + l->signals[kind] +
+    uint64_t there = (uint64_t)(messages ? pipes->there[rank] : group->ctx.rank);
+    uint8_t *ring =
+        start_of(group, ty_uses_data_ring(kind) ? &pipes->data_rings : &pipes->lookup_rings,
+                 for_host) +
+        l->rings[kind] + 2 * here * ring_bytes(shape);
+    uint8_t *in = start_of(group, &pipes->lookup_rings, for_host) + l->signals[kind] +
                   2 * here * signal_bytes(shape);
     uint8_t *out = in + signal_bytes(shape);
-    return (ty_haul){.out = end_at(shape, ring + ring_bytes(shape), out, out),
-                     .in = end_at(shape, ring, in, in),
-                     .there = l->rings[kind] + 2 * there * ring_bytes(shape)};
+    return (ty_pipe_config){.out = end_at(shape, ring + ring_bytes(shape), out, out),
+                            .in = end_at(shape, ring, in, in),
+                            .there = l->rings[kind] + 2 * there * ring_bytes(shape)};
 }
 
-static ty_status list_hauls(ty_group *group, const layout *l)
+static ty_status list_pipe_configs(ty_group *group, const layout *l)
 {
     ty_pipes *pipes = &group->pipes;
-    if (!pipes->hauls)
-        pipes->hauls = calloc((size_t)group->options.ranks * TY_PIPES, sizeof *pipes->hauls);
-    if (!pipes->hauls)
+    if (!pipes->pipe_configs)
+        pipes->pipe_configs =
+            calloc((size_t)group->options.ranks * TY_PIPES, sizeof *pipes->pipe_configs);
+    if (!pipes->pipe_configs)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a table of pipes");
     for (int32_t rank = 0; rank < group->options.ranks; rank++)
         for (int kind = 0; kind < TY_PIPES; kind++)
-            pipes->hauls[rank * TY_PIPES + kind] = haul_with(group, l, rank, kind, true);
+            pipes->pipe_configs[rank * TY_PIPES + kind] =
+                pipe_config_with(group, l, rank, kind, true);
     return TY_OK;
 }
 
-ty_status ty_pipes_share_far(ty_group *group, int32_t memory)
+ty_status ty_pipes_share_remote(ty_group *group, int32_t memory)
 {
     ty_pipes *pipes = &group->pipes;
     layout l = layout_of(group);
-    if (!has_far_pipes(&group->options, &group->islands))
+    if (!has_remote_pipes(&group->options, &group->islands))
         return TY_OK;
-    TY_TRY(share(group, TY_OK, memory, l.cargo_bytes, &pipes->cargo));
-    TY_TRY(share(group, TY_OK, TY_MEMORY_HOST, l.errands_bytes, &pipes->errands));
-    return ty_team_meet(&group->team, list_hauls(group, &l), NULL, 0);
+    TY_TRY(share(group, TY_OK, memory, l.data_rings_bytes, &pipes->data_rings));
+    TY_TRY(share(group, TY_OK, TY_MEMORY_HOST, l.lookup_rings_bytes, &pipes->lookup_rings));
+    return ty_bootstrap_exchange(&group->bootstrap, list_pipe_configs(group, &l), NULL, 0);
 }
 
-void ty_pipes_brief_courier(ty_group *group, ty_courier_setup *setup)
+void ty_pipes_fill_proxy_setup(ty_group *group, ty_proxy_setup *setup)
 {
     const ty_pipes *pipes = &group->pipes;
     layout l = layout_of(group);
-    if (!pipes->hauls)
+    if (!pipes->pipe_configs)
         return;
-    setup->hauls = pipes->hauls;
-    setup->cargo = start_of(group, &pipes->cargo, true);
-    setup->cargo_bytes = l.cargo_bytes;
-    setup->errands = start_of(group, &pipes->errands, true);
-    setup->errands_bytes = l.errand_rings_bytes;
-    setup->shelf = &group->shelf;
+    setup->pipe_configs = pipes->pipe_configs;
+    setup->data_rings = start_of(group, &pipes->data_rings, true);
+    setup->data_rings_bytes = l.data_rings_bytes;
+    setup->lookup_rings = start_of(group, &pipes->lookup_rings, true);
+    setup->lookup_rings_bytes = l.lookup_ring_pair_bytes;
+    setup->registry = &group->registry;
 }
 
 /* ---- The device's table ---- */
 
-/* A bay holds the ring that comes in, its labels, and `freed` for the ring that goes out. */
+/* A segment holds the ring that comes in, its labels, and `freed` for the ring that goes out. */
 static void join_neighbour(const ty_group *group, int32_t rank, ty_link *link)
 {
     const ty_pipes *pipes = &group->pipes;
     ty_pipe shape = shape_of(&group->options, TY_PIPE_MESSAGES);
-    uint64_t ring = ring_bytes(shape), bay = ring + signal_bytes(shape);
-    uint8_t *here = start_of(group, &pipes->near, false) + (uint64_t)pipes->here[rank] * bay;
-    uint8_t *there = pipes->near.pieces[rank].address + (uint64_t)pipes->there[rank] * bay;
+    uint64_t ring = ring_bytes(shape), segment = ring + signal_bytes(shape);
+    uint8_t *here = start_of(group, &pipes->near, false) + (uint64_t)pipes->here[rank] * segment;
+    uint8_t *there = pipes->near.pieces[rank].address + (uint64_t)pipes->there[rank] * segment;
     link->in[TY_PIPE_MESSAGES] = end_at(shape, here, here + ring, there + ring);
     link->out[TY_PIPE_MESSAGES] = end_at(shape, there, there + ring, here + ring);
 }
@@ -338,46 +346,47 @@ static void join_neighbour(const ty_group *group, int32_t rank, ty_link *link)
 static void describe_link(const ty_group *group, const layout *l, int32_t rank, ty_link *link)
 {
     const ty_islands *islands = &group->islands;
-    int32_t me = group->site.rank;
-    bool far = ty_is_across(islands, me, rank);
+    int32_t me = group->ctx.rank;
+    bool remote = ty_is_across(islands, me, rank);
     link->island = islands->of[rank];
     link->holder = ty_holder_of(islands, rank, me);
-    link->holds = far && ty_holder_of(islands, me, rank) == rank;
+    link->holds = remote && ty_holder_of(islands, me, rank) == rank;
     for (int kind = 0; kind < TY_PIPES; kind++) {
-        ty_haul haul = haul_with(group, l, rank, kind, false);
-        link->out[kind] = haul.out;
-        link->in[kind] = haul.in;
+        ty_pipe_config pipe_config = pipe_config_with(group, l, rank, kind, false);
+        link->out[kind] = pipe_config.out;
+        link->in[kind] = pipe_config.in;
     }
-    if (!far && link->island >= 0 && ty_is_partner(&group->pipes.partners, rank))
+    if (!remote && link->island >= 0 && ty_is_partner(&group->pipes.partners, rank))
         join_neighbour(group, rank, link);
 }
 
 ty_status ty_pipes_upload(ty_group *group)
 {
-    uint64_t bytes = sizeof(ty_hub) + (uint64_t)group->options.ranks * sizeof(ty_link);
+    uint64_t bytes = sizeof(ty_link_table) + (uint64_t)group->options.ranks * sizeof(ty_link);
     layout l = layout_of(group);
-    if (!group->pipes.hub)
-        TY_TRY(group->backend->allocate(group->device, bytes, &group->pipes.hub));
-    ty_hub *hub = calloc(1, bytes);
-    if (!hub)
+    if (!group->pipes.link_table)
+        TY_TRY(group->backend->allocate(group->device, bytes, &group->pipes.link_table));
+    ty_link_table *link_table = calloc(1, bytes);
+    if (!link_table)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a table of pipes");
     for (int32_t rank = 0; rank < group->options.ranks; rank++) {
-        describe_link(group, &l, rank, &ty_links(hub)[rank]);
-        ty_links(hub)[rank].place = hub->live;
-        hub->live += !group->excluded[rank];
+        describe_link(group, &l, rank, &ty_links(link_table)[rank]);
+        ty_links(link_table)[rank].place = link_table->live;
+        link_table->live += !group->excluded[rank];
     }
-    ty_status status = group->backend->copy(group->device, group->pipes.hub, hub, bytes);
-    free(hub);
+    ty_status status =
+        group->backend->copy(group->device, group->pipes.link_table, link_table, bytes);
+    free(link_table);
     return status;
 }
 
 void ty_pipes_free(ty_group *group)
 {
     ty_pipes *pipes = &group->pipes;
-    if (pipes->hub)
-        group->backend->release(group->device, pipes->hub);
-    ty_unshare(group, &pipes->errands);
-    ty_unshare(group, &pipes->cargo);
+    if (pipes->link_table)
+        group->backend->release(group->device, pipes->link_table);
+    ty_unshare(group, &pipes->lookup_rings);
+    ty_unshare(group, &pipes->data_rings);
     ty_unshare(group, &pipes->near);
-    free(pipes->hauls);
+    free(pipes->pipe_configs);
 }

@@ -1,4 +1,4 @@
-/* A group's pipes: where they lie, and the tables through which device and courier find them. */
+/* A group's pipes: where they lie, and the tables through which device and proxy find them. */
 #ifndef TY_GROUP_PIPES_H
 #define TY_GROUP_PIPES_H
 
@@ -25,15 +25,15 @@ uint64_t ty_pipes_bytes(const ty_group_options *options, const ty_islands *islan
 /* Collective, in this order, with the second only between islands. Each replaces what an earlier
  * epoch had. */
 ty_status ty_pipes_share(ty_group *group);
-ty_status ty_pipes_share_far(ty_group *group, int32_t memory);
+ty_status ty_pipes_share_remote(ty_group *group, int32_t memory);
 /* Once all of them are there. */
 ty_status ty_pipes_upload(ty_group *group);
 
-/* What the far pipes add to a transport's request, and to a courier's setup. */
-uint64_t ty_pipes_landings(const ty_group *group);
-void ty_pipes_brief_courier(ty_group *group, ty_courier_setup *setup);
+/* What the remote pipes add to a transport's request, and to a proxy's setup. */
+uint64_t ty_pipes_max_incoming(const ty_group *group);
+void ty_pipes_fill_proxy_setup(ty_group *group, ty_proxy_setup *setup);
 
-/* After the courier has ended. */
+/* After the proxy has ended. */
 void ty_pipes_free(ty_group *group);
 
 #endif

@@ -36,7 +36,8 @@ static ty_status check_experts(const ty_group_options *options, const int32_t *e
 }
 
 /* An expert with no live replica keeps a dead one, so that its tokens are reported as lost. */
-static void fill_seating(const ty_group *group, const int32_t *experts, ty_seating *seating)
+static void fill_seat_table(const ty_group *group, const int32_t *experts,
+                            ty_seat_table *seat_table)
 {
     const ty_group_options *options = &group->options;
     int32_t seats = ty_seats_of(options), end = options->num_experts;
@@ -44,33 +45,33 @@ static void fill_seating(const ty_group *group, const int32_t *experts, ty_seati
     for (int32_t i = 0; i < seats; i++) {
         ty_seat seat = ty_contiguous_seat(seats, options->ranks, i);
         if (experts[i] >= 0 && !live[experts[i]])
-            seating->seats[experts[i]] = seat;
+            seat_table->seats[experts[i]] = seat;
         if (experts[i] >= 0 && !group->excluded[seat.rank])
             live[experts[i]]++;
     }
     for (int32_t id = 0; id < options->num_experts; id++)
         if (live[id] > 1)
-            seating->seats[id] = (ty_seat){(int16_t)-live[id], (int16_t)(end += live[id])};
+            seat_table->seats[id] = (ty_seat){(int16_t)-live[id], (int16_t)(end += live[id])};
     for (int32_t i = seats - 1; i >= 0; i--) { /* each list is filled from its end */
         ty_seat seat = ty_contiguous_seat(seats, options->ranks, i);
         if (experts[i] >= 0 && live[experts[i]] > 1 && !group->excluded[seat.rank])
-            seating->seats[--seating->seats[experts[i]].local] = seat;
+            seat_table->seats[--seat_table->seats[experts[i]].local] = seat;
     }
     /* Positive, and never the zero of a call without a placement. */
-    seating->name =
+    seat_table->name =
         (uint32_t)(ty_hash(TY_EMPTY_HASH, experts, (size_t)seats * sizeof *experts) >> 33) | 1;
 }
 
 static ty_status upload(const ty_placement *placement, const int32_t *experts)
 {
     const ty_group *group = placement->group;
-    ty_seating *seating = calloc(1, sizeof *seating);
-    if (!seating)
+    ty_seat_table *seat_table = calloc(1, sizeof *seat_table);
+    if (!seat_table)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a placement");
-    fill_seating(group, experts, seating);
-    ty_status status = group->backend->copy(group->device, placement->seating, seating,
-                                            ty_seating_bytes(&group->options));
-    free(seating);
+    fill_seat_table(group, experts, seat_table);
+    ty_status status = group->backend->copy(group->device, placement->seat_table, seat_table,
+                                            ty_seat_table_bytes(&group->options));
+    free(seat_table);
     return status;
 }
 
@@ -87,7 +88,7 @@ ty_status ty_placement_create(ty_group *group, const int32_t *experts, ty_placem
     TY_TRY(ty_check_given("placement", placement));
     *placement = NULL;
     TY_TRY(ty_health_check_open(group));
-    if (group->site.seating)
+    if (group->ctx.seat_table)
         return TY_REFUSE("the group was created with options.placement, so its experts are fixed");
     TY_TRY(check_experts(&group->options, experts));
 
@@ -98,8 +99,8 @@ ty_status ty_placement_create(ty_group *group, const int32_t *experts, ty_placem
     made->group = group;
     made->next = group->placements;
     group->placements = made;
-    ty_status status =
-        group->backend->allocate(group->device, ty_seating_bytes(&group->options), &made->seating);
+    ty_status status = group->backend->allocate(group->device, ty_seat_table_bytes(&group->options),
+                                                &made->seat_table);
     if (status == TY_OK)
         status = adopt(made, experts);
     if (status == TY_OK)
@@ -135,7 +136,7 @@ void ty_placement_destroy(ty_placement *placement)
     while (*link != placement)
         link = &(*link)->next;
     *link = placement->next;
-    if (placement->seating)
-        group->backend->release(group->device, placement->seating);
+    if (placement->seat_table)
+        group->backend->release(group->device, placement->seat_table);
     free(placement);
 }

@@ -13,7 +13,7 @@
 static ty_status disable_device(ty_group *group)
 {
     const uint32_t failed = 1;
-    return group->backend->copy(group->device, &group->site.state->failed, &failed, sizeof failed);
+    return group->backend->copy(group->device, &group->ctx.state->failed, &failed, sizeof failed);
 }
 
 static void drop_calls(ty_group *group)
@@ -25,17 +25,17 @@ static void drop_calls(ty_group *group)
     }
 }
 
-static ty_status note_progress(ty_group *group)
+static ty_status payload_progress(ty_group *group)
 {
-    const ty_state *state = group->site.state;
+    const ty_state *state = group->ctx.state;
     uint64_t rounds[TY_MAX_LANES];
     TY_TRY(group->backend->copy(group->device, rounds, state->rounds, sizeof rounds));
     TY_TRY(
         group->backend->copy(group->device, &group->own_calls, &state->calls, sizeof state->calls));
     for (int32_t lane = 0; lane < group->options.lanes; lane++)
-        if (ty_reached(rounds[lane], group->past.round))
-            group->past.round = rounds[lane];
-    group->past.calls = group->own_calls;
+        if (ty_reached(rounds[lane], group->epoch_state.round))
+            group->epoch_state.round = rounds[lane];
+    group->epoch_state.calls = group->own_calls;
     group->halted = true;
     return TY_OK;
 }
@@ -43,25 +43,25 @@ static ty_status note_progress(ty_group *group)
 /* Ends this rank's part in the group as it was. */
 static ty_status halt(ty_group *group)
 {
-    ty_watch_look_away(group->lookout.watch, true);
-    group->backend->stop(group->device, &group->site);
+    ty_monitor_look_away(group->monitoring.monitor, true);
+    group->backend->stop(group->device, &group->ctx);
     ty_disconnect(group);
     drop_calls(group);
-    __atomic_store_n(&group->site.report->abort, 0, __ATOMIC_RELAXED);
+    __atomic_store_n(&group->ctx.report->abort, 0, __ATOMIC_RELAXED);
     TY_TRY(disable_device(group));
-    return group->halted ? TY_OK : note_progress(group);
+    return group->halted ? TY_OK : payload_progress(group);
 }
 
 /* A rank that is left out or replaced may still be reading this one's buffers, which will now be
  * refilled without a thought for it. It checks for this notice once it has read. */
 static ty_status warn_outcasts(ty_group *group)
 {
-    uint64_t notice = ty_notice_of(TY_FAULT_ABORTED, group->site.rank);
+    uint64_t notice = ty_notice_of(TY_FAULT_ABORTED, group->ctx.rank);
     for (int32_t rank = 0; rank < group->options.ranks; rank++) {
         uint8_t *window = group->windows.pieces[rank].address;
-        if (window && rank != group->site.rank)
+        if (window && rank != group->ctx.rank)
             TY_TRY(group->backend->copy(group->device,
-                                        &ty_notices_at(window, group->site.rank)->failed, &notice,
+                                        &ty_notices_at(window, group->ctx.rank)->failed, &notice,
                                         sizeof notice));
     }
     return TY_OK;
@@ -69,10 +69,10 @@ static ty_status warn_outcasts(ty_group *group)
 
 static ty_status regroup(ty_group *group, ty_status status, bool admits)
 {
-    ty_past before = group->past;
+    ty_epoch_state before = group->epoch_state;
     status = ty_agree(group, status);
     if (status == TY_OK) {
-        /* The next meeting would be too late to fail alone, and the window is about to go. */
+        /* The next agreement would be too late to fail alone, and the window is about to go. */
         (void)warn_outcasts(group);
         status = ty_group_assemble(group, admits);
     }
@@ -80,41 +80,42 @@ static ty_status regroup(ty_group *group, ty_status status, bool admits)
         ty_error_keep(&group->failure, status); /* until a later attempt succeeds */
         (void)disable_device(group);
         ty_disconnect(group);
-        group->past = before;
+        group->epoch_state = before;
         return ty_error_raise(&group->failure);
     }
     return TY_OK;
 }
 
-static ty_status meet_by_watch(void *context, const void *mine, void *all)
+static ty_status gather_by_monitor(void *context, const void *mine, void *all)
 {
     ty_group *group = context;
-    ty_meeting *meeting = &group->meeting;
-    meeting->mine = mine;
-    meeting->all = all;
-    meeting->gives_up = ty_health_interrupted;
-    meeting->context = group;
-    ty_status status = ty_watch_meet(group->lookout.watch, meeting);
-    meeting->is_first = false;
+    ty_agreement *agreement = &group->agreement;
+    agreement->mine = mine;
+    agreement->all = all;
+    agreement->gives_up = ty_health_interrupted;
+    agreement->context = group;
+    ty_status status = ty_monitor_agree(group->monitoring.monitor, agreement);
+    agreement->is_first = false;
     if (status == TY_OK) /* all have come, and from now on may have to wait out a timeout */
-        meeting->patience_ns = TY_MAX(meeting->patience_ns, group->site.timeout_ns + GRACE);
+        agreement->patience_ns = TY_MAX(agreement->patience_ns, group->ctx.timeout_ns + GRACE);
     return status;
 }
 
 int ty_recovery_gives_up(void *context)
 {
     ty_group *group = context;
-    return ty_health_gives_up(group) ||
-           (group->halted && group->team.meet && ty_watch_has_lost_ranks(group->lookout.watch));
+    return ty_health_gives_up(group) || (group->halted && group->bootstrap.exchange &&
+                                         ty_monitor_has_lost_ranks(group->monitoring.monitor));
 }
 
 /* A rank that is aborted leaves, so that the rest can try without it. */
 static bool tries_again(ty_group *group, ty_status status)
 {
-    ty_watch *watch = group->lookout.watch;
+    ty_monitor *monitor = group->monitoring.monitor;
     if (!ty_health_is_aborted(group))
-        return status == TY_ABORTED || group->team.out_of_step || ty_watch_has_lost_ranks(watch);
-    ty_watch_strike(watch, &group->site.rank, 1);
+        return status == TY_ABORTED || group->bootstrap.out_of_step ||
+               ty_monitor_has_lost_ranks(monitor);
+    ty_monitor_evict(monitor, &group->ctx.rank, 1);
     return false;
 }
 
@@ -138,17 +139,17 @@ static ty_status read_recovery(const ty_group *group, const ty_recovery *given,
 
 ty_status ty_group_recover(ty_group *group, const ty_recovery *recovery)
 {
-    ty_recovery wish;
+    ty_recovery request;
     TY_TRY(ty_health_check_open(group));
-    TY_TRY(read_recovery(group, recovery, &wish));
+    TY_TRY(read_recovery(group, recovery, &request));
     (void)ty_health_check(group); /* waits for the verdict, if the group has failed */
-    ty_watch_strike(group->lookout.watch, wish.excluded, wish.num_excluded);
-    group->meeting.patience_ns =
-        wish.timeout > 0 ? (uint64_t)(wish.timeout * TY_SECOND) : group->site.timeout_ns + GRACE;
+    ty_monitor_evict(group->monitoring.monitor, request.excluded, request.num_excluded);
+    group->agreement.patience_ns = request.timeout > 0 ? (uint64_t)(request.timeout * TY_SECOND)
+                                                       : group->ctx.timeout_ns + GRACE;
     ty_status status;
     do {
-        ty_team_regather(&group->team, NULL, meet_by_watch, group);
-        group->meeting.is_first = true;
+        ty_bootstrap_regather(&group->bootstrap, NULL, gather_by_monitor, group);
+        group->agreement.is_first = true;
         status = regroup(group, halt(group), false);
     } while (status != TY_OK && tries_again(group, status));
     return status;
@@ -159,9 +160,9 @@ ty_status ty_group_admit(ty_group *group, ty_all_gather_fn all_gather, void *con
     TY_TRY(ty_health_check_open(group));
     if (!all_gather)
         return TY_REFUSE("all_gather is NULL");
-    ty_team_regather(&group->team, all_gather, NULL, context);
-    ty_watch_heed_rolls(group->lookout.watch, false);
+    ty_bootstrap_regather(&group->bootstrap, all_gather, NULL, context);
+    ty_monitor_heed_member_sets(group->monitoring.monitor, false);
     ty_status status = regroup(group, halt(group), true);
-    ty_watch_heed_rolls(group->lookout.watch, true);
+    ty_monitor_heed_member_sets(group->monitoring.monitor, true);
     return status;
 }

@@ -21,7 +21,7 @@ typedef struct offer {
     ty_memory_name name;
 } offer;
 
-static_assert(sizeof(offer) <= TY_NOTE_WORDS * sizeof(int32_t), "an offer travels as a note");
+static_assert(sizeof(offer) <= TY_PAYLOAD_WORDS * sizeof(int32_t), "an offer travels as a payload");
 
 typedef struct sharing {
     ty_group *group;
@@ -51,7 +51,7 @@ static ty_status borrow_piece(const sharing *s, ty_mapping *piece)
 static ty_status create_piece(sharing *s, uint64_t bytes)
 {
     ty_shared *shared = s->shared;
-    ty_mapping *piece = &shared->pieces[s->group->team.rank];
+    ty_mapping *piece = &shared->pieces[s->group->bootstrap.rank];
     if (s->request->lasting && piece->address)
         return TY_OK;
     if (s->request->same_as)
@@ -81,7 +81,7 @@ static void close_descriptor(ty_shared *shared)
 static ty_status prepare(sharing *s, offer *mine)
 {
     ty_shared *shared = s->shared;
-    int32_t ranks = s->group->team.ranks, me = s->group->team.rank;
+    int32_t ranks = s->group->bootstrap.ranks, me = s->group->bootstrap.rank;
     shared->backend = s->request->plain ? &ty_cpu_backend : s->group->backend;
     if (!shared->pieces)
         shared->pieces = calloc((size_t)ranks, sizeof *shared->pieces);
@@ -109,7 +109,7 @@ static ty_status map_piece(void *context, int32_t index, int fd)
     int32_t peer = s->request->with.at[index];
     ty_group *group = s->group;
     offer theirs;
-    ty_team_read_note(&group->team, peer, &theirs, sizeof theirs);
+    ty_bootstrap_read(&group->bootstrap, peer, &theirs, sizeof theirs);
 
     ty_mapping piece = {0};
     int32_t memory = s->request->memory;
@@ -135,21 +135,21 @@ static int gives_up(void *context)
 static ty_status map_by_name(sharing *s)
 {
     for (int32_t i = 0; i < s->request->with.count; i++)
-        if (s->request->with.at[i] != s->group->team.rank)
+        if (s->request->with.at[i] != s->group->bootstrap.rank)
             TY_TRY(map_piece(s, i, -1));
     return TY_OK;
 }
 
 static ty_status map_by_descriptor(sharing *s)
 {
-    const ty_team *team = &s->group->team;
+    const ty_bootstrap *bootstrap = &s->group->bootstrap;
     ty_ranks with = s->request->with;
     int32_t me = 0;
     for (int32_t i = 0; i < with.count; i++) {
         offer theirs;
-        ty_team_read_note(team, with.at[i], &theirs, sizeof theirs);
+        ty_bootstrap_read(bootstrap, with.at[i], &theirs, sizeof theirs);
         s->contacts[i] = theirs.contact;
-        me = with.at[i] == team->rank ? i : me;
+        me = with.at[i] == bootstrap->rank ? i : me;
     }
     return ty_descriptors_exchange(&(ty_exchange){.rank = me,
                                                   .ranks = with.count,
@@ -157,7 +157,7 @@ static ty_status map_by_descriptor(sharing *s)
                                                   .contacts = s->contacts,
                                                   .listener = s->listener,
                                                   .offer = s->shared->fd,
-                                                  .timeout_ns = s->group->site.timeout_ns,
+                                                  .timeout_ns = s->group->ctx.timeout_ns,
                                                   .take = map_piece,
                                                   .interrupted = gives_up,
                                                   .context = s});
@@ -178,8 +178,8 @@ static ty_status renew_sink(const sharing *s)
 static ty_status write_table(const ty_group *group, ty_shared *shared, size_t before)
 {
     uint8_t *addresses[TY_MAX_RANKS];
-    size_t table = (size_t)group->team.ranks * sizeof *addresses;
-    for (int32_t rank = 0; rank < group->team.ranks; rank++)
+    size_t table = (size_t)group->bootstrap.ranks * sizeof *addresses;
+    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
         addresses[rank] = group->excluded[rank] ? shared->sink : shared->pieces[rank].address;
     if (!shared->state)
         TY_TRY(group->backend->allocate(group->device, before + table, &shared->state));
@@ -202,7 +202,7 @@ ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *re
     bool is_new = !shared->pieces;
     if (status == TY_OK)
         status = prepare(&s, &mine);
-    status = ty_team_meet(&group->team, status, &mine, sizeof mine);
+    status = ty_bootstrap_exchange(&group->bootstrap, status, &mine, sizeof mine);
 
     bool offered = status == TY_OK && s.contacts;
     if (offered)
@@ -212,8 +212,8 @@ ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *re
     if (!request->lasting)
         close_descriptor(shared);
     if (offered)
-        status =
-            ty_team_meet(&group->team, status == TY_OK ? upload_addresses(&s) : status, NULL, 0);
+        status = ty_bootstrap_exchange(&group->bootstrap,
+                                       status == TY_OK ? upload_addresses(&s) : status, NULL, 0);
 
     free(s.contacts);
     if (status != TY_OK && is_new)
@@ -223,7 +223,7 @@ ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *re
 
 ty_status ty_share_drop_excluded(ty_group *group, ty_shared *shared, size_t state_bytes)
 {
-    for (int32_t rank = 0; rank < group->team.ranks; rank++)
+    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
         if (group->excluded[rank])
             unmap_piece(group, shared, rank);
     return write_table(group, shared, state_bytes);
@@ -234,14 +234,14 @@ void ty_unshare(ty_group *group, ty_shared *shared)
     /* With the other holders' subtractions, which may be in other threads. */
     if (shared->pieces && shared->holders &&
         __atomic_sub_fetch(shared->holders, 1, __ATOMIC_ACQ_REL) > 0)
-        shared->pieces[group->team.rank] = (ty_mapping){0};
+        shared->pieces[group->bootstrap.rank] = (ty_mapping){0};
     else
         free(shared->holders);
     if (shared->state)
         group->backend->release(group->device, shared->state);
     if (shared->sink)
         group->backend->release(group->device, shared->sink);
-    for (int32_t rank = 0; shared->pieces && rank < group->team.ranks; rank++)
+    for (int32_t rank = 0; shared->pieces && rank < group->bootstrap.ranks; rank++)
         unmap_piece(group, shared, rank);
     close_descriptor(shared);
     free(shared->pieces);

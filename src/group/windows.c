@@ -5,26 +5,26 @@
 
 static ty_status try_windows(ty_group *group, int32_t memory)
 {
-    ty_site *site = &group->site;
-    ty_pace pace = site->map.pace;
-    if (!group->past.epoch)
-        group->past.shape = ty_shape_of(&group->islands);
+    ty_rank_context *ctx = &group->ctx;
+    ty_chunking chunking = ctx->map.chunking;
+    if (!group->epoch_state.epoch)
+        group->epoch_state.shape = ty_net_shape_of(&group->islands);
     group->info.window_bytes =
-        ty_limits_lay_out(&group->options, &group->past.shape, &group->islands, &site->map);
-    site->map.pace = pace;
+        ty_limits_lay_out(&group->options, &group->epoch_state.shape, &group->islands, &ctx->map);
+    ctx->map.chunking = chunking;
     ty_share_request request = {.name = "window",
                                 .memory = memory,
-                                .bytes = site->map.total_bytes,
-                                .reach = ty_window_reach(&site->map, group->options.lanes),
+                                .bytes = ctx->map.total_bytes,
+                                .reach = ty_window_reach(&ctx->map, group->options.lanes),
                                 .state_bytes = sizeof(ty_state),
-                                .sink_bytes = site->map.first_lane +
-                                              (uint64_t)group->options.lanes * site->map.lane_bytes,
-                                .with = ty_neighbours(&group->islands, site->rank)};
+                                .sink_bytes = ctx->map.first_lane +
+                                              (uint64_t)group->options.lanes * ctx->map.lane_bytes,
+                                .with = ty_neighbours(&group->islands, ctx->rank)};
     TY_TRY(ty_share(group, TY_OK, &request, &group->windows));
-    site->window = group->windows.pieces[site->rank].address;
-    site->state = group->windows.state;
-    site->windows = (uint8_t *const *)(site->state + 1);
-    group->memory = group->past.memory = memory;
+    ctx->window = group->windows.pieces[ctx->rank].address;
+    ctx->state = group->windows.state;
+    ctx->windows = (uint8_t *const *)(ctx->state + 1);
+    group->memory = group->epoch_state.memory = memory;
     group->info.window_memory = memory == TY_MEMORY_FABRIC ? TY_MEMORY_DEVICE : memory;
     return TY_OK;
 }
@@ -58,9 +58,9 @@ static ty_status choose_windows(ty_group *group)
     if (try_one_island(group))
         return TY_OK;
     ty_status status =
-        group->team.broken ? TY_SYSTEM : try_windows(group, wanted ? wanted : memories[0]);
+        group->bootstrap.broken ? TY_SYSTEM : try_windows(group, wanted ? wanted : memories[0]);
     bool unshareable = status != TY_OK && status != TY_NO_MEMORY && status != TY_PEER &&
-                       status != TY_ABORTED && !group->team.broken;
+                       status != TY_ABORTED && !group->bootstrap.broken;
     if (unshareable && !wanted && memories[1])
         status = try_windows(group, memories[1]);
     return status;
@@ -69,37 +69,37 @@ static ty_status choose_windows(ty_group *group)
 /* Graphs hold the window's layout, so it must do for the islands as they are now. */
 static ty_status renew_windows(ty_group *group)
 {
-    const ty_shape *shape = &group->past.shape;
-    if (group->past.memory == TY_MEMORY_FABRIC)
+    const ty_net_shape *shape = &group->epoch_state.shape;
+    if (group->epoch_state.memory == TY_MEMORY_FABRIC)
         merge_hosts(group);
     if (!shape->route && group->islands.count > 1)
         return ty_fail(TY_UNAVAILABLE, group->islands.members[group->islands.firsts[1]],
                        "rank %d is on another host, but the group was created on one",
                        group->islands.members[group->islands.firsts[1]]);
     group->islands.route = shape->route;
-    if (ty_shape_of(&group->islands).fan > shape->fan)
+    if (ty_net_shape_of(&group->islands).fanout > shape->fanout)
         return ty_fail(
             TY_UNAVAILABLE, -1,
             "a host would have %d ranks, but the group was created with at most %d on one",
-            ty_shape_of(&group->islands).fan, shape->fan);
-    return try_windows(group, group->past.memory);
+            ty_net_shape_of(&group->islands).fanout, shape->fanout);
+    return try_windows(group, group->epoch_state.memory);
 }
 
 ty_status ty_windows_share(ty_group *group)
 {
     group->islands = group->hosts;
-    return group->past.epoch ? renew_windows(group) : choose_windows(group);
+    return group->epoch_state.epoch ? renew_windows(group) : choose_windows(group);
 }
 
 /* Every rank has finished the round before the first. An excluded one has finished all rounds, has
  * freed every chunk, and has no tokens in any. */
 static ty_status fill_lane(ty_group *group, uint8_t *lane, uint64_t *words)
 {
-    const ty_window_map *map = &group->site.map;
+    const ty_window_map *map = &group->ctx.map;
     const ty_header gone = {.tag = TY_TAG_GONE, .flags = TY_HEADER_GONE};
     uint64_t row = (uint64_t)map->ranks * sizeof *words;
     for (int32_t rank = 0; rank < map->ranks; rank++)
-        words[rank] = group->past.round + (group->excluded[rank] ? INT64_MAX / 2 : 0);
+        words[rank] = group->epoch_state.round + (group->excluded[rank] ? INT64_MAX / 2 : 0);
     TY_TRY(group->backend->copy(group->device, ty_done_at(map, lane, 0), words, row));
     if (!group->info.num_excluded)
         return TY_OK;
@@ -116,13 +116,13 @@ static ty_status fill_lane(ty_group *group, uint8_t *lane, uint64_t *words)
 
 ty_status ty_windows_fill(ty_group *group)
 {
-    const ty_site *site = &group->site;
-    if (!group->past.round && !group->info.num_excluded)
+    const ty_rank_context *ctx = &group->ctx;
+    if (!group->epoch_state.round && !group->info.num_excluded)
         return TY_OK;
-    uint64_t *words = calloc(TY_RING_SLOTS * (size_t)site->map.ranks, sizeof *words);
+    uint64_t *words = calloc(TY_RING_SLOTS * (size_t)ctx->map.ranks, sizeof *words);
     ty_status status = words ? TY_OK : ty_fail(TY_NO_MEMORY, -1, "no host memory for a window");
     for (int32_t lane = 0; words && status == TY_OK && lane < group->options.lanes; lane++)
-        status = fill_lane(group, ty_lane_at(&site->map, site->window, lane), words);
+        status = fill_lane(group, ty_lane_at(&ctx->map, ctx->window, lane), words);
     free(words);
     return status;
 }

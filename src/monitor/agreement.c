@@ -1,8 +1,9 @@
 /* How survivors agree on who they are, with no leader and no all-gather of the caller's.
  *
- * Each has a roll, from which it strikes whoever it will not wait for, and whoever a rank on it has
- * struck. Rolls only shrink, so they converge. A meeting ends when every rank on the roll has
- * brought a note for that very roll. If the roll shrinks meanwhile, all start again from the first.
+ * Each has a member set, from which it strikes whoever it will not wait for, and whoever a rank on
+ * it has struck. Member sets only shrink, so they converge. An agreement ends when every rank on
+ * the member set has brought a payload for that very member set. If the member set shrinks
+ * meanwhile, all start again from the first.
  */
 #include <string.h>
 
@@ -16,150 +17,157 @@ static bool may_recur(const ty_verdict *verdict)
     return cause == TY_CAUSE_FROZEN || cause == TY_CAUSE_ABSENT || cause == TY_CAUSE_LINK;
 }
 
-void ty_watch_strike(ty_watch *watch, const int32_t *ranks, int32_t count)
+void ty_monitor_evict(ty_monitor *monitor, const int32_t *ranks, int32_t count)
 {
-    pthread_mutex_lock(&watch->lock);
-    const ty_verdict *verdict = &watch->own.verdict;
-    const int32_t *host_of = watch->hosts.of;
+    pthread_mutex_lock(&monitor->lock);
+    const ty_verdict *verdict = &monitor->own.verdict;
+    const int32_t *host_of = monitor->hosts.of;
     bool is_cut_off =
-        verdict->finding == TY_FOUND_CUT_OFF && host_of[verdict->root] == host_of[watch->rank];
-    if (ty_has_verdict(&watch->own, watch->evidence.epoch) && may_recur(verdict))
-        ty_strike_off(watch, is_cut_off ? watch->rank : verdict->root);
-    for (int32_t i = 0; i < count && !watch->outcast; i++)
-        ty_strike_off(watch, ranks[i]);
-    pthread_mutex_unlock(&watch->lock);
+        verdict->finding == TY_FOUND_CUT_OFF && host_of[verdict->root] == host_of[monitor->rank];
+    if (ty_has_verdict(&monitor->own, monitor->evidence.epoch) && may_recur(verdict))
+        ty_evict_off(monitor, is_cut_off ? monitor->rank : verdict->root);
+    for (int32_t i = 0; i < count && !monitor->evicted; i++)
+        ty_evict_off(monitor, ranks[i]);
+    pthread_mutex_unlock(&monitor->lock);
 }
 
-static bool has_shrunk(const ty_watch *watch)
+static bool has_shrunk(const ty_monitor *monitor)
 {
-    return !ty_same_roll(&watch->roll, &watch->sitting);
+    return !ty_same_members(&monitor->members, &monitor->sitting);
 }
 
-bool ty_watch_has_lost_ranks(ty_watch *watch)
+bool ty_monitor_has_lost_ranks(ty_monitor *monitor)
 {
-    pthread_mutex_lock(&watch->lock);
-    for (int32_t rank = 0; rank < watch->ranks; rank++)
-        if (ty_shows(&watch->evidence, rank, TY_PULSE_EXITED))
-            ty_strike_off(watch, rank);
-    bool has_lost = watch->meeting && !watch->outcast && has_shrunk(watch);
-    pthread_mutex_unlock(&watch->lock);
+    pthread_mutex_lock(&monitor->lock);
+    for (int32_t rank = 0; rank < monitor->ranks; rank++)
+        if (ty_shows(&monitor->evidence, rank, TY_HEARTBEAT_EXITED))
+            ty_evict_off(monitor, rank);
+    bool has_lost = monitor->agreement && !monitor->evicted && has_shrunk(monitor);
+    pthread_mutex_unlock(&monitor->lock);
     return has_lost;
 }
 
-void ty_watch_strike_all(ty_watch *watch)
+void ty_monitor_evict_all(ty_monitor *monitor)
 {
-    pthread_mutex_lock(&watch->lock);
-    for (int32_t rank = 0; rank < watch->ranks; rank++)
-        if (rank != watch->rank)
-            ty_strike_off(watch, rank);
-    pthread_mutex_unlock(&watch->lock);
+    pthread_mutex_lock(&monitor->lock);
+    for (int32_t rank = 0; rank < monitor->ranks; rank++)
+        if (rank != monitor->rank)
+            ty_evict_off(monitor, rank);
+    pthread_mutex_unlock(&monitor->lock);
 }
 
-void ty_watch_heed_rolls(ty_watch *watch, bool heeds)
+void ty_monitor_heed_member_sets(ty_monitor *monitor, bool heeds)
 {
-    pthread_mutex_lock(&watch->lock);
-    watch->ignores_rolls = !heeds;
-    pthread_mutex_unlock(&watch->lock);
+    pthread_mutex_lock(&monitor->lock);
+    monitor->ignores_member_sets = !heeds;
+    pthread_mutex_unlock(&monitor->lock);
 }
 
-static void bring_note(ty_watch *watch, const void *bytes)
+static void bring_payload(ty_monitor *monitor, const void *bytes)
 {
-    ty_note note = {.roll = ty_checksum(1, watch->sitting.bits, sizeof watch->sitting.bits),
-                    .meeting = ++watch->meeting};
-    memcpy(note.bytes, bytes, sizeof note.bytes);
-    ty_seal_record(watch->board->job, watch->rank, ++watch->notes, &note, sizeof note);
-    *ty_note_in(watch->gazette, watch->ranks, watch->rank, note.meeting) = note;
-    watch->note_news++;
+    ty_payload payload = {.members =
+                              ty_checksum(1, monitor->sitting.bits, sizeof monitor->sitting.bits),
+                          .agreement = ++monitor->agreement};
+    memcpy(payload.bytes, bytes, sizeof payload.bytes);
+    ty_checksum_record(monitor->page->job, monitor->rank, ++monitor->payloads, &payload,
+                       sizeof payload);
+    *ty_payload_in(monitor->table, monitor->ranks, monitor->rank, payload.agreement) = payload;
+    monitor->payload_news++;
 }
 
-static const ty_note *note_of(const ty_watch *watch, int32_t rank)
+static const ty_payload *payload_of(const ty_monitor *monitor, int32_t rank)
 {
-    const ty_note *own = ty_note_in(watch->gazette, watch->ranks, watch->rank, watch->meeting);
-    const ty_note *its = ty_note_in(watch->gazette, watch->ranks, rank, watch->meeting);
-    return its->roll == own->roll && its->meeting == own->meeting ? its : NULL;
+    const ty_payload *own =
+        ty_payload_in(monitor->table, monitor->ranks, monitor->rank, monitor->agreement);
+    const ty_payload *its = ty_payload_in(monitor->table, monitor->ranks, rank, monitor->agreement);
+    return its->members == own->members && its->agreement == own->agreement ? its : NULL;
 }
 
-/* A rank that brings other notes than these is only behind with its roll. */
-static bool is_still_expected(const ty_watch *watch, int32_t rank, bool patient)
+/* A rank that brings other payloads than these is only behind with its member set. */
+static bool is_still_expected(const ty_monitor *monitor, int32_t rank, bool patient)
 {
-    return ty_is_lively(&watch->evidence, rank) &&
-           (patient || watch->evidence.pulses[rank].flags & TY_PULSE_MEETING);
+    return ty_is_lively(&monitor->evidence, rank) &&
+           (patient || monitor->evidence.heartbeats[rank].flags & TY_HEARTBEAT_AGREEING);
 }
 
 /* The first rank whose note is missing, or -1. */
-static int32_t call_roll(ty_watch *watch, ty_time waited, ty_time patience)
+static int32_t check_members(ty_monitor *monitor, ty_time waited, ty_time patience)
 {
     int32_t missing = -1;
-    for (int32_t rank = watch->ranks - 1; rank >= 0; rank--) {
-        if (!ty_on_roll(&watch->sitting, rank) || note_of(watch, rank))
+    for (int32_t rank = monitor->ranks - 1; rank >= 0; rank--) {
+        if (!ty_is_member(&monitor->sitting, rank) || payload_of(monitor, rank))
             continue;
         missing = rank;
-        if (!is_still_expected(watch, rank, waited < patience) || waited > 2 * patience)
-            ty_strike_off(watch, ty_is_outnumbered(&watch->evidence) ? watch->rank : rank);
+        if (!is_still_expected(monitor, rank, waited < patience) || waited > 2 * patience)
+            ty_evict_off(monitor, ty_is_outnumbered(&monitor->evidence) ? monitor->rank : rank);
     }
     return missing;
 }
 
-static ty_status hold_meeting(ty_watch *watch, ty_meeting *meeting)
+static ty_status hold_agreement(ty_monitor *monitor, ty_agreement *agreement)
 {
-    ty_time began = watch->now;
-    bring_note(watch, meeting->mine);
-    ty_watch_pause(watch, true);
-    for (int32_t missing; (missing = call_roll(watch, watch->now - began,
-                                               meeting->patience_ns / TY_MILLISECOND)) >= 0;) {
-        if (watch->outcast)
-            return ty_watch_fail(watch);
-        if (has_shrunk(watch))
-            return ty_fail_peer(TY_CAUSE_ABSENT, missing, "rank %d did not come to a meeting",
+    ty_time began = monitor->now;
+    bring_payload(monitor, agreement->mine);
+    ty_monitor_pause(monitor, true);
+    for (int32_t missing;
+         (missing = check_members(monitor, monitor->now - began,
+                                  agreement->patience_ns / TY_MILLISECOND)) >= 0;) {
+        if (monitor->evicted)
+            return ty_monitor_fail(monitor);
+        if (has_shrunk(monitor))
+            return ty_fail_peer(TY_CAUSE_ABSENT, missing, "rank %d did not come to an agreement",
                                 missing);
-        if (ty_watch_gives_up(watch, meeting->gives_up, meeting->context)) {
-            ty_strike_off(watch, watch->rank); /* its note stands, and it will not bring the next */
+        if (ty_monitor_gives_up(monitor, agreement->gives_up, agreement->context)) {
+            ty_evict_off(monitor,
+                         monitor->rank); /* its payload stands, and it will not bring the next */
             return ty_fail(TY_ABORTED, -1, "interrupted while waiting for rank %d", missing);
         }
-        ty_watch_pause(watch, false);
+        ty_monitor_pause(monitor, false);
     }
-    uint8_t *to = meeting->all;
-    for (int32_t rank = 0; rank < watch->ranks; rank++)
-        if (ty_on_roll(&watch->sitting, rank))
-            to = mempcpy(to, ty_note_in(watch->gazette, watch->ranks, rank, watch->meeting)->bytes,
-                         TY_NOTE_BYTES);
+    uint8_t *to = agreement->all;
+    for (int32_t rank = 0; rank < monitor->ranks; rank++)
+        if (ty_is_member(&monitor->sitting, rank))
+            to = mempcpy(
+                to, ty_payload_in(monitor->table, monitor->ranks, rank, monitor->agreement)->bytes,
+                TY_PAYLOAD_BYTES);
     return TY_OK;
 }
 
-ty_status ty_watch_meet(ty_watch *watch, ty_meeting *meeting)
+ty_status ty_monitor_agree(ty_monitor *monitor, ty_agreement *agreement)
 {
-    pthread_mutex_lock(&watch->lock);
+    pthread_mutex_lock(&monitor->lock);
     ty_status status = TY_OK;
-    if (watch->evidence.blind) {
+    if (monitor->evidence.blind) {
         status = ty_fail(TY_UNAVAILABLE, -1,
                          "these hosts share only NVLink, and need libfabric to agree without an "
                          "all-gather: install it, or use ty_group_admit");
-    } else if (watch->outcast) {
-        status = ty_watch_fail(watch);
+    } else if (monitor->evicted) {
+        status = ty_monitor_fail(monitor);
     } else {
-        if (meeting->is_first && has_shrunk(watch)) {
-            watch->sitting = watch->roll;
-            watch->meeting = 0;
+        if (agreement->is_first && has_shrunk(monitor)) {
+            monitor->sitting = monitor->members;
+            monitor->agreement = 0;
         }
-        watch->own.flags |= TY_PULSE_MEETING;
-        status = hold_meeting(watch, meeting);
-        watch->own.flags &= ~TY_PULSE_MEETING;
-        watch->notes_until = watch->now + 4 * ty_post_period(watch);
+        monitor->own.flags |= TY_HEARTBEAT_AGREEING;
+        status = hold_agreement(monitor, agreement);
+        monitor->own.flags &= ~TY_HEARTBEAT_AGREEING;
+        monitor->payloads_until = monitor->now + 4 * ty_post_period(monitor);
     }
-    pthread_mutex_unlock(&watch->lock);
+    pthread_mutex_unlock(&monitor->lock);
     return status;
 }
 
-void ty_watch_renew(ty_watch *watch, uint32_t epoch)
+void ty_monitor_renew(ty_monitor *monitor, uint32_t epoch)
 {
-    pthread_mutex_lock(&watch->lock);
-    for (int32_t rank = 0; rank < watch->ranks; rank++)
-        if (watch->meeting && !ty_on_roll(&watch->sitting, rank))
-            ty_acquaintances(watch->board)[rank].island = -1;
-    watch->evidence.epoch = epoch;
-    watch->own = (ty_pulse){.seal = watch->own.seal, .epoch = epoch, .verdict = watch->own.verdict};
-    watch->stall = 0;
-    watch->failed = 0;
-    watch->looks_away = false;
-    pthread_mutex_unlock(&watch->lock);
+    pthread_mutex_lock(&monitor->lock);
+    for (int32_t rank = 0; rank < monitor->ranks; rank++)
+        if (monitor->agreement && !ty_is_member(&monitor->sitting, rank))
+            ty_rank_infos(monitor->page)[rank].island = -1;
+    monitor->evidence.epoch = epoch;
+    monitor->own = (ty_heartbeat){
+        .header = monitor->own.header, .epoch = epoch, .verdict = monitor->own.verdict};
+    monitor->stall = 0;
+    monitor->failed = 0;
+    monitor->looks_away = false;
+    pthread_mutex_unlock(&monitor->lock);
 }

@@ -1,6 +1,6 @@
-/* Gazettes between hosts. Each rank trades them with a few correspondents, on the hosts that lie a
- * power of two away, so news reaches all in a few hops and by many ways. Every rank has at least
- * two where it can, which is what tells its own dead link from a correspondent's. */
+/* Gossip tables between hosts. Each rank trades them with a few gossip peers, on the hosts that lie
+ * a power of two away, so news reaches all in a few hops and by many ways. Every rank has at least
+ * two where it can, which is what tells its own dead link from a gossip peer's. */
 #include <stdlib.h>
 
 #include "monitor/state.h"
@@ -11,11 +11,11 @@
 #define NEWS_BYTES_PER_MS 20000 /* and at most, while it has news */
 #define LEAST_PERIOD_MS 50
 #define HANG_UP_MS 300
-/* A stamp holds its sender's rank, then whether notes came along, then the secret. */
+/* An immediate value holds its sender's rank, then whether payloads came along, then the secret. */
 #define RANK_BITS 10
-#define WITH_NOTES (1U << RANK_BITS)
+#define WITH_PAYLOADS (1U << RANK_BITS)
 #define SECRET_MASK (UINT32_MAX << (RANK_BITS + 1))
-#define LANDINGS_PER_TURN 64
+#define EVENTS_PER_POLL 64
 
 static bool chooses(const ty_islands *hosts, int32_t from, int32_t to)
 {
@@ -33,7 +33,7 @@ static bool correspond(const ty_islands *hosts, int32_t a, int32_t b)
     return hosts->of[a] >= 0 && hosts->of[b] >= 0 && (chooses(hosts, a, b) || chooses(hosts, b, a));
 }
 
-/* How many correspondents `rank` has below `end`. */
+/* How many gossip peers `rank` has below `end`. */
 static int32_t count_below(const ty_islands *hosts, int32_t rank, int32_t end)
 {
     int32_t count = 0;
@@ -42,195 +42,198 @@ static int32_t count_below(const ty_islands *hosts, int32_t rank, int32_t end)
     return count;
 }
 
-ty_status ty_post_open(ty_watch *watch, ty_watch_greeting *greeting)
+ty_status ty_post_open(ty_monitor *monitor, ty_monitor_address *address_info)
 {
-    ty_transport *transport = watch->transport;
-    uint64_t bytes = ty_gazette_bytes(watch->ranks, true);
-    size_t count = (size_t)count_below(&watch->hosts, watch->rank, watch->ranks);
-    // NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): every rank has a correspondent
-    watch->correspondents = calloc(count, sizeof *watch->correspondents);
-    watch->landing = (ty_region){.at = ty_nic_memory_create(count * bytes),
-                                 .bytes = count * bytes,
-                                 .uses = TY_REGION_TARGET};
-    watch->source =
-        (ty_region){.at = (uint8_t *)watch->gazette, .bytes = bytes, .uses = TY_REGION_SOURCE};
-    if (!watch->correspondents || !watch->landing.at)
-        return ty_fail(TY_NO_MEMORY, -1, "no host memory for the pulses of other hosts");
-    for (int32_t rank = 0; rank < watch->ranks; rank++)
-        if (correspond(&watch->hosts, watch->rank, rank))
-            watch->correspondents[watch->num_correspondents++] = (ty_correspondent){
-                .rank = rank, .slot = count_below(&watch->hosts, rank, watch->rank)};
-    TY_TRY(transport->enrol(transport, &watch->landing));
-    TY_TRY(transport->enrol(transport, &watch->source));
-    greeting->address = transport->address;
-    greeting->landing = watch->landing.key;
+    ty_transport *transport = monitor->transport;
+    uint64_t bytes = ty_gossip_table_bytes(monitor->ranks, true);
+    size_t count = (size_t)count_below(&monitor->hosts, monitor->rank, monitor->ranks);
+    // NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): every rank has a gossip peer
+    monitor->peers = calloc(count, sizeof *monitor->peers);
+    monitor->recv_buffer = (ty_region){.at = ty_nic_memory_create(count * bytes),
+                                       .bytes = count * bytes,
+                                       .uses = TY_REGION_TARGET};
+    monitor->source =
+        (ty_region){.at = (uint8_t *)monitor->table, .bytes = bytes, .uses = TY_REGION_SOURCE};
+    if (!monitor->peers || !monitor->recv_buffer.at)
+        return ty_fail(TY_NO_MEMORY, -1, "no host memory for the heartbeats of other hosts");
+    for (int32_t rank = 0; rank < monitor->ranks; rank++)
+        if (correspond(&monitor->hosts, monitor->rank, rank))
+            monitor->peers[monitor->num_peers++] = (ty_gossip_peer){
+                .rank = rank, .slot = count_below(&monitor->hosts, rank, monitor->rank)};
+    TY_TRY(transport->register_region(transport, &monitor->recv_buffer));
+    TY_TRY(transport->register_region(transport, &monitor->source));
+    address_info->address = transport->address;
+    address_info->recv_buffer = monitor->recv_buffer.key;
     return TY_OK;
 }
 
-static ty_correspondent *end_of_list(const ty_watch *watch)
+static ty_gossip_peer *end_of_list(const ty_monitor *monitor)
 {
-    return watch->correspondents + watch->num_correspondents;
+    return monitor->peers + monitor->num_peers;
 }
 
 /* A write names its peer by its place in the list. */
-ty_status ty_post_introduce(ty_watch *watch, const ty_watch_greeting *greetings)
+ty_status ty_post_introduce(ty_monitor *monitor, const ty_monitor_address *address_infos)
 {
     ty_address addresses[TY_MAX_RANKS];
-    for (ty_correspondent *to = watch->correspondents; to < end_of_list(watch); to++) {
-        addresses[to - watch->correspondents] = greetings[to->rank].address;
-        to->landing = greetings[to->rank].landing;
+    for (ty_gossip_peer *to = monitor->peers; to < end_of_list(monitor); to++) {
+        addresses[to - monitor->peers] = address_infos[to->rank].address;
+        to->recv_buffer = address_infos[to->rank].recv_buffer;
     }
-    watch->secret = greetings[watch->hosts.members[0]].secret & SECRET_MASK;
-    return watch->transport->introduce(watch->transport, addresses, watch->num_correspondents);
+    monitor->secret = address_infos[monitor->hosts.members[0]].secret & SECRET_MASK;
+    return monitor->transport->introduce(monitor->transport, addresses, monitor->num_peers);
 }
 
-void ty_post_close(ty_watch *watch)
+void ty_post_close(ty_monitor *monitor)
 {
-    if (watch->transport)
-        watch->transport->close(watch->transport);
-    ty_nic_memory_destroy(watch->landing.at, watch->landing.bytes);
-    free(watch->correspondents);
+    if (monitor->transport)
+        monitor->transport->close(monitor->transport);
+    ty_nic_memory_destroy(monitor->recv_buffer.at, monitor->recv_buffer.bytes);
+    free(monitor->peers);
 }
 
-ty_time ty_post_period(const ty_watch *watch)
+ty_time ty_post_period(const ty_monitor *monitor)
 {
-    uint64_t bytes = (uint64_t)watch->num_correspondents * ty_gazette_bytes(watch->ranks, false);
+    uint64_t bytes = (uint64_t)monitor->num_peers * ty_gossip_table_bytes(monitor->ranks, false);
     return TY_MAX(LEAST_PERIOD_MS, bytes / BYTES_PER_MS);
 }
 
-static void note_refusal(const ty_watch *watch, ty_correspondent *to)
+static void payload_refusal(const ty_monitor *monitor, ty_gossip_peer *to)
 {
-    to->refused = to->refused ? to->refused : watch->now;
+    to->refused = to->refused ? to->refused : monitor->now;
 }
 
-static void take_event(ty_watch *watch, const ty_event *event)
+static void take_event(ty_monitor *monitor, const ty_event *event)
 {
     if (event->kind != TY_EVENT_LANDED) {
-        ty_correspondent *to = &watch->correspondents[event->write->peer];
+        ty_gossip_peer *to = &monitor->peers[event->write->peer];
         to->posted = false;
         to->greeted |= event->kind == TY_EVENT_SENT;
         if (event->kind == TY_EVENT_SENT)
             to->refused = 0;
         else
-            note_refusal(watch, to);
+            payload_refusal(monitor, to);
         return;
     }
-    for (ty_correspondent *from = watch->correspondents; from < end_of_list(watch); from++) {
-        if ((event->stamp & UINT32_MAX & ~WITH_NOTES) != (watch->secret | (uint64_t)from->rank))
+    for (ty_gossip_peer *from = monitor->peers; from < end_of_list(monitor); from++) {
+        if ((event->imm & UINT32_MAX & ~WITH_PAYLOADS) != (monitor->secret | (uint64_t)from->rank))
             continue;
         from->landed = true;
-        from->has_notes |= (event->stamp & WITH_NOTES) != 0;
-        from->heard = watch->now;
+        from->has_payloads |= (event->imm & WITH_PAYLOADS) != 0;
+        from->heard = monitor->now;
         from->refused = 0;
     }
 }
 
-static bool is_host_quiet(const ty_watch *watch, int32_t rank)
+static bool is_host_quiet(const ty_monitor *monitor, int32_t rank)
 {
-    ty_ranks host = ty_neighbours(&watch->hosts, rank);
+    ty_ranks host = ty_neighbours(&monitor->hosts, rank);
     for (const int32_t *other = host.at; other < host.at + host.count; other++)
-        if (watch->now - watch->stirred[*other] < HANG_UP_MS &&
-            !(ty_pulse_in(watch->gazette, *other)->flags & TY_PULSE_EXITED))
+        if (monitor->now - monitor->stirred[*other] < HANG_UP_MS &&
+            !(ty_heartbeat_in(monitor->table, *other)->flags & TY_HEARTBEAT_EXITED))
             return false;
     return true;
 }
 
 /* With nobody left on a host to say that its ranks have exited, TCP still shows it: the kernel
  * there ends their connections, whereas those over a dead link go on taking writes for minutes. */
-static bool has_hung_up(const ty_watch *watch, const ty_correspondent *to)
+static bool has_hung_up(const ty_monitor *monitor, const ty_gossip_peer *to)
 {
     bool was_there = to->heard && to->refused < to->heard + 20 * HANG_UP_MS;
-    return watch->transport->tells_hang_ups && to->greeted && to->refused && was_there &&
-           watch->now - to->refused >= HANG_UP_MS && is_host_quiet(watch, to->rank);
+    return monitor->transport->tells_hang_ups && to->greeted && to->refused && was_there &&
+           monitor->now - to->refused >= HANG_UP_MS && is_host_quiet(monitor, to->rank);
 }
 
-void ty_post_receive(ty_watch *watch)
+void ty_post_receive(ty_monitor *monitor)
 {
-    ty_event events[LANDINGS_PER_TURN];
-    int32_t count = watch->transport->poll(watch->transport, events, LANDINGS_PER_TURN);
+    ty_event events[EVENTS_PER_POLL];
+    int32_t count = monitor->transport->poll(monitor->transport, events, EVENTS_PER_POLL);
     for (int32_t i = 0; i < count; i++)
-        take_event(watch, &events[i]);
-    for (ty_correspondent *from = watch->correspondents; from < end_of_list(watch); from++) {
-        uint64_t offset = (uint64_t)(from - watch->correspondents) * watch->source.bytes;
+        take_event(monitor, &events[i]);
+    for (ty_gossip_peer *from = monitor->peers; from < end_of_list(monitor); from++) {
+        uint64_t offset = (uint64_t)(from - monitor->peers) * monitor->source.bytes;
         if (from->landed)
-            ty_hear(watch, from->rank, (const ty_gazette *)(watch->landing.at + offset), true,
-                    from->has_notes);
-        from->landed = from->has_notes = false;
-        if (has_hung_up(watch, from))
-            ty_pronounce_exited(watch, from->rank);
+            ty_hear(monitor, from->rank,
+                    (const ty_gossip_table *)(monitor->recv_buffer.at + offset), true,
+                    from->has_payloads);
+        from->landed = from->has_payloads = false;
+        if (has_hung_up(monitor, from))
+            ty_pronounce_exited(monitor, from->rank);
     }
 }
 
-static bool lacks_notes(const ty_watch *watch, const ty_correspondent *to)
+static bool lacks_payloads(const ty_monitor *monitor, const ty_gossip_peer *to)
 {
-    return watch->anyone_meets && to->note_news != watch->note_news;
+    return monitor->anyone_meets && to->payload_news != monitor->payload_news;
 }
 
-static bool is_due_news(const ty_watch *watch, const ty_correspondent *to)
+static bool is_due_news(const ty_monitor *monitor, const ty_gossip_peer *to)
 {
-    bool notes = lacks_notes(watch, to);
-    uint64_t bytes = (uint64_t)watch->num_correspondents * ty_gazette_bytes(watch->ranks, notes);
-    return (notes || to->news != watch->news) && watch->now - to->sent >= bytes / NEWS_BYTES_PER_MS;
+    bool payloads = lacks_payloads(monitor, to);
+    uint64_t bytes = (uint64_t)monitor->num_peers * ty_gossip_table_bytes(monitor->ranks, payloads);
+    return (payloads || to->news != monitor->news) &&
+           monitor->now - to->sent >= bytes / NEWS_BYTES_PER_MS;
 }
 
-/* The gazette goes from where it lies, and may change on the way. The seals allow for that. */
-static void send_gazette(ty_watch *watch, ty_correspondent *to)
+/* The gossip table goes from where it lies, and may change on the way. The seals allow for that. */
+static void send_table(ty_monitor *monitor, ty_gossip_peer *to)
 {
-    /* Notes are repeated, since an older write may have landed on top of a newer. */
-    bool notes = lacks_notes(watch, to) ||
-                 (watch->anyone_meets && watch->now - to->notes_sent > 4 * ty_post_period(watch));
-    to->write =
-        (ty_write){.peer = (int32_t)(to - watch->correspondents),
-                   .count = 1,
-                   .stamp = watch->secret | (notes ? WITH_NOTES : 0) | (uint64_t)watch->rank,
-                   .pieces = {{.from = &watch->source,
-                               .to = &to->landing,
-                               .to_offset = (uint64_t)to->slot * watch->source.bytes,
-                               .bytes = ty_gazette_bytes(watch->ranks, notes)}}};
-    to->posted = watch->transport->post(watch->transport, &to->write) == TY_POSTED;
+    /* Payloads are repeated, since an older write may have landed on top of a newer. */
+    bool payloads =
+        lacks_payloads(monitor, to) ||
+        (monitor->anyone_meets && monitor->now - to->payloads_sent > 4 * ty_post_period(monitor));
+    to->write = (ty_write){.peer = (int32_t)(to - monitor->peers),
+                           .count = 1,
+                           .imm = monitor->secret | (payloads ? WITH_PAYLOADS : 0) |
+                                  (uint64_t)monitor->rank,
+                           .pieces = {{.from = &monitor->source,
+                                       .to = &to->recv_buffer,
+                                       .to_offset = (uint64_t)to->slot * monitor->source.bytes,
+                                       .bytes = ty_gossip_table_bytes(monitor->ranks, payloads)}}};
+    to->posted = monitor->transport->post(monitor->transport, &to->write) == TY_POSTED;
     if (!to->posted) {
-        note_refusal(watch, to);
+        payload_refusal(monitor, to);
         return;
     }
-    to->news = watch->news;
-    to->sent = watch->now;
-    if (notes) {
-        to->note_news = watch->note_news;
-        to->notes_sent = watch->now;
+    to->news = monitor->news;
+    to->sent = monitor->now;
+    if (payloads) {
+        to->payload_news = monitor->payload_news;
+        to->payloads_sent = monitor->now;
     }
 }
 
-void ty_post_send(ty_watch *watch, bool to_all)
+void ty_post_send(ty_monitor *monitor, bool to_all)
 {
-    for (ty_correspondent *to = watch->correspondents; to < end_of_list(watch); to++) {
-        uint8_t flags = ty_pulse_in(watch->gazette, to->rank)->flags;
-        bool is_due = to_all || !to->greeted || to->refused || is_due_news(watch, to);
-        if (is_due && !to->posted && !(flags & (TY_PULSE_CLOSED | TY_PULSE_EXITED)))
-            send_gazette(watch, to);
+    for (ty_gossip_peer *to = monitor->peers; to < end_of_list(monitor); to++) {
+        uint8_t flags = ty_heartbeat_in(monitor->table, to->rank)->flags;
+        bool is_due = to_all || !to->greeted || to->refused || is_due_news(monitor, to);
+        if (is_due && !to->posted && !(flags & (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED)))
+            send_table(monitor, to);
     }
-    watch->sent = to_all ? watch->now : watch->sent;
+    monitor->sent = to_all ? monitor->now : monitor->sent;
 }
 
-ty_time ty_post_silence(const ty_watch *watch)
+ty_time ty_post_silence(const ty_monitor *monitor)
 {
     ty_time last = 0;
-    for (ty_correspondent *from = watch->correspondents; from < end_of_list(watch); from++)
-        if (watch->evidence.known[from->rank].island >= 0)
+    for (ty_gossip_peer *from = monitor->peers; from < end_of_list(monitor); from++)
+        if (monitor->evidence.known[from->rank].island >= 0)
             last = TY_MAX(last, TY_MAX(from->heard, 1));
-    return last ? watch->now - last : 0;
+    return last ? monitor->now - last : 0;
 }
 
-int32_t ty_post_stranger(const ty_watch *watch)
+int32_t ty_post_stranger(const ty_monitor *monitor)
 {
-    for (ty_correspondent *with = watch->correspondents; with < end_of_list(watch); with++)
+    for (ty_gossip_peer *with = monitor->peers; with < end_of_list(monitor); with++)
         if (!with->heard || !with->greeted)
             return with->rank;
     return -1;
 }
 
-bool ty_post_is_busy(const ty_watch *watch)
+bool ty_post_is_busy(const ty_monitor *monitor)
 {
-    for (ty_correspondent *to = watch->correspondents; to < end_of_list(watch); to++)
+    for (ty_gossip_peer *to = monitor->peers; to < end_of_list(monitor); to++)
         if (to->posted)
             return true;
     return false;

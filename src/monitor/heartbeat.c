@@ -3,7 +3,7 @@
 
 #include "monitor/heartbeat.h"
 
-static_assert(sizeof(ty_pulse) % 8 == 0 && sizeof(ty_acquaintance) % 8 == 0, "records are words");
+static_assert(sizeof(ty_heartbeat) % 8 == 0 && sizeof(ty_rank_info) % 8 == 0, "records are words");
 
 uint64_t ty_checksum(uint64_t salt, const void *words, size_t bytes)
 {
@@ -17,25 +17,26 @@ uint64_t ty_checksum(uint64_t salt, const void *words, size_t bytes)
     return sum;
 }
 
-static uint64_t sum_of(uint64_t job, int32_t rank, const ty_seal *seal, size_t bytes)
+static uint64_t sum_of(uint64_t job, int32_t rank, const ty_record_header *header, size_t bytes)
 {
-    uint64_t identity[] = {(uint64_t)rank, seal->version};
-    return ty_checksum(ty_checksum(job, identity, sizeof identity), seal + 1, bytes - sizeof *seal);
+    uint64_t identity[] = {(uint64_t)rank, header->version};
+    return ty_checksum(ty_checksum(job, identity, sizeof identity), header + 1,
+                       bytes - sizeof *header);
 }
 
-void ty_seal_record(uint64_t job, int32_t rank, uint64_t version, void *record, size_t bytes)
+void ty_checksum_record(uint64_t job, int32_t rank, uint64_t version, void *record, size_t bytes)
 {
-    ty_seal *seal = record;
-    seal->version = version;
-    seal->sum = sum_of(job, rank, seal, bytes);
+    ty_record_header *header = record;
+    header->version = version;
+    header->sum = sum_of(job, rank, header, bytes);
 }
 
 bool ty_copy_record(uint64_t job, int32_t rank, void *copy, const void *record, size_t bytes)
 {
     memcpy(copy, record, bytes);
     __atomic_signal_fence(__ATOMIC_SEQ_CST); /* the compiler must not read the original again */
-    const ty_seal *seal = copy;
-    return seal->version != 0 && seal->sum == sum_of(job, rank, seal, bytes);
+    const ty_record_header *header = copy;
+    return header->version != 0 && header->sum == sum_of(job, rank, header, bytes);
 }
 
 static bool is_rank(int32_t rank, int32_t ranks)
@@ -53,10 +54,10 @@ static bool is_possible(const ty_verdict *verdict, int32_t ranks)
     return possible;
 }
 
-bool ty_copy_pulse(uint64_t job, int32_t ranks, int32_t rank, ty_pulse *copy,
-                   const ty_gazette *gazette)
+bool ty_copy_heartbeat(uint64_t job, int32_t ranks, int32_t rank, ty_heartbeat *copy,
+                       const ty_gossip_table *table)
 {
-    return ty_copy_record(job, rank, copy, ty_pulse_in(gazette, rank), sizeof *copy) &&
+    return ty_copy_record(job, rank, copy, ty_heartbeat_in(table, rank), sizeof *copy) &&
            is_rank(copy->awaited, ranks) && is_rank(copy->culprit, ranks) &&
            copy->kind < TY_ALL_KINDS && is_possible(&copy->verdict, ranks);
 }

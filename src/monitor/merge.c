@@ -1,124 +1,130 @@
-/* Taking news from other ranks' gazettes, and finding out that a neighbour has died. */
+/* Taking news from other ranks' gossip tables, and finding out that a neighbour has died. */
 #include <errno.h>
 
 #include "monitor/state.h"
 
-#define POSTHUMOUS (1ULL << 63) /* in the version of a pulse that says its rank has exited */
+#define POSTHUMOUS (1ULL << 63) /* in the version of a heartbeat that says its rank has exited */
 #define HURRY_MS 500
 
-void ty_keep_pulse(ty_watch *watch, int32_t rank, const ty_pulse *pulse)
+void ty_keep_heartbeat(ty_monitor *monitor, int32_t rank, const ty_heartbeat *heartbeat)
 {
-    ty_pulse *kept = ty_pulse_in(watch->gazette, rank);
-    watch->news += pulse->flags != kept->flags || pulse->epoch != kept->epoch ||
-                   ty_has_verdict(pulse, pulse->epoch) != ty_has_verdict(kept, kept->epoch);
-    if (pulse->flags & ~kept->flags & (TY_PULSE_EXITED | TY_PULSE_FAILED))
-        watch->hurry = watch->now + HURRY_MS;
-    *kept = *pulse;
-    uint32_t epoch = watch->evidence.epoch;
-    if (watch->evidence.known[rank].island >= 0 && ty_has_verdict(pulse, epoch) &&
-        !ty_has_verdict(&watch->own, epoch))
-        watch->own.verdict =
-            pulse->verdict; /* at once: the same gazette may strike this rank off */
-    watch->stirred[rank] = watch->now;
+    ty_heartbeat *kept = ty_heartbeat_in(monitor->table, rank);
+    monitor->news +=
+        heartbeat->flags != kept->flags || heartbeat->epoch != kept->epoch ||
+        ty_has_verdict(heartbeat, heartbeat->epoch) != ty_has_verdict(kept, kept->epoch);
+    if (heartbeat->flags & ~kept->flags & (TY_HEARTBEAT_EXITED | TY_HEARTBEAT_FAILED))
+        monitor->hurry = monitor->now + HURRY_MS;
+    *kept = *heartbeat;
+    uint32_t epoch = monitor->evidence.epoch;
+    if (monitor->evidence.known[rank].island >= 0 && ty_has_verdict(heartbeat, epoch) &&
+        !ty_has_verdict(&monitor->own, epoch))
+        monitor->own.verdict =
+            heartbeat->verdict; /* at once: the same gossip table may strike this rank off */
+    monitor->stirred[rank] = monitor->now;
 }
 
-void ty_pronounce_exited(ty_watch *watch, int32_t rank)
+void ty_pronounce_exited(ty_monitor *monitor, int32_t rank)
 {
-    ty_pulse last = *ty_pulse_in(watch->gazette, rank);
-    if (last.flags & (TY_PULSE_CLOSED | TY_PULSE_EXITED))
+    ty_heartbeat last = *ty_heartbeat_in(monitor->table, rank);
+    if (last.flags & (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED))
         return;
-    last.flags |= TY_PULSE_EXITED;
-    ty_seal_record(watch->board->job, rank, last.seal.version | POSTHUMOUS, &last, sizeof last);
-    ty_keep_pulse(watch, rank, &last);
+    last.flags |= TY_HEARTBEAT_EXITED;
+    ty_checksum_record(monitor->page->job, rank, last.header.version | POSTHUMOUS, &last,
+                       sizeof last);
+    ty_keep_heartbeat(monitor, rank, &last);
 }
 
-static bool is_newer(const ty_seal *theirs, const ty_seal *ours)
+static bool is_newer(const ty_record_header *theirs, const ty_record_header *ours)
 {
     return __atomic_load_n(&theirs->version, __ATOMIC_RELAXED) > ours->version;
 }
 
 /* A rank that has been struck off may still pass news on. But its own connections are the likeliest
  * to break, so it is not believed when it says that another has exited. */
-static void hear_of(ty_watch *watch, int32_t rank, int32_t teller, const ty_gazette *gazette,
-                    bool notes)
+static void hear_of(ty_monitor *monitor, int32_t rank, int32_t teller, const ty_gossip_table *table,
+                    bool payloads)
 {
-    uint64_t job = watch->board->job;
-    const ty_seal *ours = &ty_pulse_in(watch->gazette, rank)->seal;
-    ty_pulse pulse;
-    if (is_newer(&ty_pulse_in(gazette, rank)->seal, ours) &&
-        ty_copy_pulse(job, watch->ranks, rank, &pulse, gazette) && is_newer(&pulse.seal, ours) &&
-        (!(pulse.flags & TY_PULSE_EXITED) || ty_on_roll(&watch->roll, teller)))
-        ty_keep_pulse(watch, rank, &pulse);
-    for (uint64_t meeting = 0; notes && meeting < 2; meeting++) {
-        const ty_note *theirs = ty_note_in(gazette, watch->ranks, rank, meeting);
-        ty_note *kept = ty_note_in(watch->gazette, watch->ranks, rank, meeting), note;
-        if (is_newer(&theirs->seal, &kept->seal) &&
-            ty_copy_record(job, rank, &note, theirs, sizeof note) &&
-            is_newer(&note.seal, &kept->seal)) {
-            *kept = note;
-            watch->note_news++;
+    uint64_t job = monitor->page->job;
+    const ty_record_header *ours = &ty_heartbeat_in(monitor->table, rank)->header;
+    ty_heartbeat heartbeat;
+    if (is_newer(&ty_heartbeat_in(table, rank)->header, ours) &&
+        ty_copy_heartbeat(job, monitor->ranks, rank, &heartbeat, table) &&
+        is_newer(&heartbeat.header, ours) &&
+        (!(heartbeat.flags & TY_HEARTBEAT_EXITED) || ty_is_member(&monitor->members, teller)))
+        ty_keep_heartbeat(monitor, rank, &heartbeat);
+    for (uint64_t agreement = 0; payloads && agreement < 2; agreement++) {
+        const ty_payload *theirs = ty_payload_in(table, monitor->ranks, rank, agreement);
+        ty_payload *kept = ty_payload_in(monitor->table, monitor->ranks, rank, agreement), payload;
+        if (is_newer(&theirs->header, &kept->header) &&
+            ty_copy_record(job, rank, &payload, theirs, sizeof payload) &&
+            is_newer(&payload.header, &kept->header)) {
+            *kept = payload;
+            monitor->payload_news++;
         }
     }
 }
 
-void ty_strike_off(ty_watch *watch, int32_t rank)
+void ty_evict_off(ty_monitor *monitor, int32_t rank)
 {
-    if (rank == watch->rank)
-        watch->outcast = true;
-    watch->roll.bits[rank / 64] &= ~(1ULL << rank % 64);
+    if (rank == monitor->rank)
+        monitor->evicted = true;
+    monitor->members.bits[rank / 64] &= ~(1ULL << rank % 64);
 }
 
-/* Only a rank on the roll has a say, and none that has left itself off can take others with it. */
-static void hear_roll(ty_watch *watch, int32_t rank, const ty_gazette *gazette)
+/* Only a rank on the member set has a say, and none that has left itself off can take others with
+ * it. */
+static void hear_members(ty_monitor *monitor, int32_t rank, const ty_gossip_table *table)
 {
-    ty_roll theirs;
-    if (watch->outcast || watch->ignores_rolls || !ty_on_roll(&watch->roll, rank) ||
-        !ty_copy_record(watch->board->job, rank, &theirs, &gazette->roll, sizeof theirs))
+    ty_member_set theirs;
+    if (monitor->evicted || monitor->ignores_member_sets ||
+        !ty_is_member(&monitor->members, rank) ||
+        !ty_copy_record(monitor->page->job, rank, &theirs, &table->members, sizeof theirs))
         return;
-    if (!ty_on_roll(&theirs, rank))
-        ty_strike_off(watch, rank);
-    else if (!ty_on_roll(&theirs, watch->rank))
-        ty_strike_off(watch, watch->rank);
+    if (!ty_is_member(&theirs, rank))
+        ty_evict_off(monitor, rank);
+    else if (!ty_is_member(&theirs, monitor->rank))
+        ty_evict_off(monitor, monitor->rank);
     else
         for (int32_t word = 0; word < TY_MAX_RANKS / 64; word++)
-            watch->roll.bits[word] &= theirs.bits[word];
+            monitor->members.bits[word] &= theirs.bits[word];
 }
 
 /* Neighbours speak for themselves. */
-void ty_hear(ty_watch *watch, int32_t teller, const ty_gazette *gazette, bool all, bool notes)
+void ty_hear(ty_monitor *monitor, int32_t teller, const ty_gossip_table *table, bool all,
+             bool payloads)
 {
-    hear_roll(watch, teller, gazette);
-    hear_of(watch, teller, teller, gazette, notes);
-    for (int32_t other = 0; all && other < watch->ranks; other++)
-        if (!watch->boards[other])
-            hear_of(watch, other, teller, gazette, notes);
+    hear_members(monitor, teller, table);
+    hear_of(monitor, teller, teller, table, payloads);
+    for (int32_t other = 0; all && other < monitor->ranks; other++)
+        if (!monitor->pages[other])
+            hear_of(monitor, other, teller, table, payloads);
 }
 
-/* The lock is taken before the first pulse, and let go only after the last. */
-static bool has_ended(ty_board *board)
+/* The lock is taken before the first heartbeat, and let go only after the last. */
+static bool has_ended(ty_status_page *page)
 {
-    if (__atomic_load_n(&board->ended, __ATOMIC_ACQUIRE)) /* with the store below */
+    if (__atomic_load_n(&page->ended, __ATOMIC_ACQUIRE)) /* with the store below */
         return true;
-    int outcome = pthread_mutex_trylock(&board->life);
+    int outcome = pthread_mutex_trylock(&page->life);
     if (outcome == EOWNERDEAD) {
-        __atomic_store_n(&board->ended, 1, __ATOMIC_RELEASE);
-        pthread_mutex_consistent(&board->life);
+        __atomic_store_n(&page->ended, 1, __ATOMIC_RELEASE);
+        pthread_mutex_consistent(&page->life);
     }
     if (outcome == 0 || outcome == EOWNERDEAD)
-        pthread_mutex_unlock(&board->life);
+        pthread_mutex_unlock(&page->life);
     return outcome == EOWNERDEAD;
 }
 
-void ty_hear_neighbours(ty_watch *watch)
+void ty_hear_neighbours(ty_monitor *monitor)
 {
-    ty_ranks near = ty_neighbours(&watch->hosts, watch->rank);
+    ty_ranks near = ty_neighbours(&monitor->hosts, monitor->rank);
     for (const int32_t *rank = near.at; rank < near.at + near.count; rank++) {
-        if (*rank == watch->rank)
+        if (*rank == monitor->rank)
             continue;
-        const ty_gazette *gazette = ty_gazette_on(watch->boards[*rank], watch->ranks);
-        bool ended = watch->stirred[*rank] && has_ended(watch->boards[*rank]);
-        ty_hear(watch, *rank, gazette, watch->transport != NULL, watch->anyone_meets);
+        const ty_gossip_table *table = ty_gossip_table_on(monitor->pages[*rank], monitor->ranks);
+        bool ended = monitor->stirred[*rank] && has_ended(monitor->pages[*rank]);
+        ty_hear(monitor, *rank, table, monitor->transport != NULL, monitor->anyone_meets);
         if (ended)
-            ty_pronounce_exited(watch, *rank);
+            ty_pronounce_exited(monitor, *rank);
     }
 }

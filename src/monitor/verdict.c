@@ -3,36 +3,37 @@
  * may have been lost on a dead link, or at a frozen relay. */
 #include "monitor/verdict.h"
 
-#define GONE (TY_PULSE_CLOSED | TY_PULSE_EXITED)
+#define GONE (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED)
 
-static bool is_member(const ty_testimony *e, int32_t rank)
+static bool is_member(const ty_observations *e, int32_t rank)
 {
     return e->known[rank].island >= 0;
 }
 
-static bool are_neighbours(const ty_testimony *e, int32_t a, int32_t b)
+static bool are_neighbours(const ty_observations *e, int32_t a, int32_t b)
 {
     return e->known[a].island == e->known[b].island;
 }
 
-bool ty_shows(const ty_testimony *e, int32_t rank, uint32_t flags)
+bool ty_shows(const ty_observations *e, int32_t rank, uint32_t flags)
 {
-    const ty_pulse *pulse = &e->pulses[rank];
-    return is_member(e, rank) && pulse->flags & flags & (pulse->epoch == e->epoch ? ~0U : GONE);
+    const ty_heartbeat *heartbeat = &e->heartbeats[rank];
+    return is_member(e, rank) &&
+           heartbeat->flags & flags & (heartbeat->epoch == e->epoch ? ~0U : GONE);
 }
 
-static bool is_silent(const ty_testimony *e, int32_t rank)
+static bool is_silent(const ty_observations *e, int32_t rank)
 {
     return is_member(e, rank) && !ty_shows(e, rank, GONE) && e->known[rank].quiet_ms > e->stale_ms;
 }
 
-bool ty_is_lively(const ty_testimony *e, int32_t rank)
+bool ty_is_lively(const ty_observations *e, int32_t rank)
 {
     return is_member(e, rank) && !ty_shows(e, rank, GONE) && !is_silent(e, rank);
 }
 
-/* A lively rank on the host of `rank` that has none of these TY_PULSE_*. */
-static bool has_witness(const ty_testimony *e, int32_t rank, uint32_t flags)
+/* A lively rank on the host of `rank` that has none of these TY_HEARTBEAT_*. */
+static bool has_witness(const ty_observations *e, int32_t rank, uint32_t flags)
 {
     for (int32_t other = 0; other < e->ranks; other++)
         if (are_neighbours(e, rank, other) && ty_is_lively(e, other) && !ty_shows(e, other, flags))
@@ -40,7 +41,7 @@ static bool has_witness(const ty_testimony *e, int32_t rank, uint32_t flags)
     return false;
 }
 
-bool ty_is_outnumbered(const ty_testimony *e)
+bool ty_is_outnumbered(const ty_observations *e)
 {
     int32_t lead = 0;
     for (int32_t rank = 0; rank < e->ranks; rank++)
@@ -49,55 +50,55 @@ bool ty_is_outnumbered(const ty_testimony *e)
     return lead < 0;
 }
 
-static bool has_given_up(const ty_testimony *e, int32_t rank)
+static bool has_given_up(const ty_observations *e, int32_t rank)
 {
-    return ty_shows(e, rank, TY_PULSE_FAILED) && e->pulses[rank].fault != TY_FAULT_ABORTED;
+    return ty_shows(e, rank, TY_HEARTBEAT_FAILED) && e->heartbeats[rank].fault != TY_FAULT_ABORTED;
 }
 
 /* Whether the blame passes through a rank. A latecomer that finds itself blamed fails at once. */
-static bool is_held_up(const ty_testimony *e, int32_t rank)
+static bool is_held_up(const ty_observations *e, int32_t rank)
 {
-    const ty_pulse *pulse = &e->pulses[rank];
-    bool is_stuck = pulse->waited_ms >= e->stuck_ms;
-    if (pulse->awaited == rank || !is_member(e, pulse->awaited))
+    const ty_heartbeat *heartbeat = &e->heartbeats[rank];
+    bool is_stuck = heartbeat->waited_ms >= e->stuck_ms;
+    if (heartbeat->awaited == rank || !is_member(e, heartbeat->awaited))
         return false;
     if (has_given_up(e, rank))
-        return is_stuck || pulse->culprit != rank;
-    return ty_shows(e, rank, TY_PULSE_WAITING) && is_stuck && ty_is_lively(e, rank) &&
-           !ty_shows(e, rank, TY_PULSE_FAILED | TY_PULSE_RECOVERING);
+        return is_stuck || heartbeat->culprit != rank;
+    return ty_shows(e, rank, TY_HEARTBEAT_WAITING) && is_stuck && ty_is_lively(e, rank) &&
+           !ty_shows(e, rank, TY_HEARTBEAT_FAILED | TY_HEARTBEAT_RECOVERING);
 }
 
 /* What is plainly wrong with a rank, whoever waits for it. */
-static uint8_t ailment_of(const ty_testimony *e, int32_t rank)
+static uint8_t ailment_of(const ty_observations *e, int32_t rank)
 {
-    if (ty_shows(e, rank, TY_PULSE_EXITED) && !has_given_up(e, rank))
+    if (ty_shows(e, rank, TY_HEARTBEAT_EXITED) && !has_given_up(e, rank))
         return TY_FOUND_EXITED;
     if (is_silent(e, rank) && e->blind && !are_neighbours(e, rank, e->rank))
         return TY_FOUND_NOTHING;
     if (is_silent(e, rank))
         return has_witness(e, rank, 0) ? TY_FOUND_FROZEN : TY_FOUND_DARK;
-    if (ty_is_lively(e, rank) && ty_shows(e, rank, TY_PULSE_DEAF) &&
-        has_witness(e, rank, TY_PULSE_DEAF))
+    if (ty_is_lively(e, rank) && ty_shows(e, rank, TY_HEARTBEAT_DEAF) &&
+        has_witness(e, rank, TY_HEARTBEAT_DEAF))
         return TY_FOUND_DEAF;
     return TY_FOUND_NOTHING;
 }
 
 /* What to make of the rank at the end of the waits, for which `waiter` was waiting. */
-static uint8_t finding_at(const ty_testimony *e, int32_t rank, int32_t waiter)
+static uint8_t finding_at(const ty_observations *e, int32_t rank, int32_t waiter)
 {
-    const ty_pulse *its = &e->pulses[rank], *theirs = &e->pulses[waiter];
+    const ty_heartbeat *its = &e->heartbeats[rank], *theirs = &e->heartbeats[waiter];
     uint8_t fault = has_given_up(e, waiter) && theirs->culprit == rank ? theirs->fault : 0;
-    bool aborted = ty_shows(e, rank, TY_PULSE_FAILED) && its->fault == TY_FAULT_ABORTED;
+    bool aborted = ty_shows(e, rank, TY_HEARTBEAT_FAILED) && its->fault == TY_FAULT_ABORTED;
     bool was_there = fault == TY_FAULT_TIMEOUT; /* whatever it has done since */
-    if (ty_shows(e, rank, TY_PULSE_RECOVERING) && !was_there && !has_given_up(e, rank))
+    if (ty_shows(e, rank, TY_HEARTBEAT_RECOVERING) && !was_there && !has_given_up(e, rank))
         return TY_FOUND_RECOVERING;
-    if (aborted || (ty_shows(e, rank, TY_PULSE_CLOSED) && !was_there))
+    if (aborted || (ty_shows(e, rank, TY_HEARTBEAT_CLOSED) && !was_there))
         return TY_FOUND_LEFT;
     if (ailment_of(e, rank))
         return ailment_of(e, rank);
     bool unheard = e->blind && !are_neighbours(e, rank, e->rank);
     switch (fault) {
-    case TY_FAULT_LEFT: /* its pulse has yet to say how */
+    case TY_FAULT_LEFT: /* its heartbeat has yet to say how */
         return e->overdue || unheard ? TY_FOUND_LEFT : TY_FOUND_NOTHING;
     case TY_FAULT_UNREACHABLE: return TY_FOUND_BROKEN;
     case TY_FAULT_GARBLED: return TY_FOUND_GARBLED;
@@ -111,25 +112,25 @@ static void add_to_chain(ty_verdict *verdict, int32_t rank)
     verdict->chain[verdict->length++] = (int16_t)rank;
 }
 
-static ty_verdict follow_waits(const ty_testimony *e, int32_t first)
+static ty_verdict follow_waits(const ty_observations *e, int32_t first)
 {
-    const ty_pulse *pulse = &e->pulses[first];
-    ty_verdict verdict = {.call = pulse->calls + 1, .epoch = e->epoch, .kind = pulse->kind};
+    const ty_heartbeat *heartbeat = &e->heartbeats[first];
+    ty_verdict verdict = {.call = heartbeat->calls + 1, .epoch = e->epoch, .kind = heartbeat->kind};
     bool passed[TY_MAX_RANKS] = {0};
     int32_t rank = first, waiter = first;
     do {
         add_to_chain(&verdict, rank);
-        verdict.what = e->pulses[rank].what;
+        verdict.what = e->heartbeats[rank].what;
         passed[rank] = true;
         waiter = rank;
-        rank = e->pulses[rank].awaited;
+        rank = e->heartbeats[rank].awaited;
     } while (!passed[rank] && is_held_up(e, rank) && ailment_of(e, rank) != TY_FOUND_DEAF);
     bool circles = passed[rank] && rank != waiter;
-    if (circles && pulse->fault != TY_FAULT_TIMEOUT) {
+    if (circles && heartbeat->fault != TY_FAULT_TIMEOUT) {
         /* Nobody was stuck. Relays' notices ended these waits, and still name the culprit. */
         verdict.length = 1;
         waiter = first;
-        rank = pulse->culprit;
+        rank = heartbeat->culprit;
         circles = false;
     }
     verdict.root = (int16_t)rank;
@@ -154,7 +155,7 @@ static int weight_of(uint8_t finding)
     }
 }
 
-static ty_verdict best_chain(const ty_testimony *e, bool *complete)
+static ty_verdict best_chain(const ty_observations *e, bool *complete)
 {
     ty_verdict best = {0};
     for (int32_t rank = 0; rank < e->ranks; rank++) {
@@ -169,7 +170,7 @@ static ty_verdict best_chain(const ty_testimony *e, bool *complete)
     return best;
 }
 
-static void blame_any_ailment(const ty_testimony *e, ty_verdict *verdict)
+static void blame_any_ailment(const ty_observations *e, ty_verdict *verdict)
 {
     for (int32_t rank = 0; rank < e->ranks; rank++) {
         uint8_t ailment = ailment_of(e, rank);
@@ -182,37 +183,39 @@ static void blame_any_ailment(const ty_testimony *e, ty_verdict *verdict)
     }
 }
 
-static bool awaits_chunk(const ty_pulse *pulse)
+static bool awaits_chunk(const ty_heartbeat *heartbeat)
 {
-    return pulse->what == TY_WAIT_READY || pulse->what == TY_WAIT_FREED;
+    return heartbeat->what == TY_WAIT_READY || heartbeat->what == TY_WAIT_FREED;
 }
 
-/* A pulse names only one of the ranks that are waited for, so a rank that stands aside explains a
- * circle. So does one that has gone on to another call while it owes a chunk. Failing those, all
+/* A heartbeat names only one of the ranks that are waited for, so a rank that stands aside explains
+ * a circle. So does one that has gone on to another call while it owes a chunk. Failing those, all
  * who wait for one odd rank are innocent, though it waits for one of them. */
-static void resolve_circle(const ty_testimony *e, ty_verdict *verdict)
+static void resolve_circle(const ty_observations *e, ty_verdict *verdict)
 {
     int32_t votes[TY_MAX_RANKS] = {0}, most = verdict->root;
     for (int32_t rank = 0; rank < e->ranks; rank++) {
-        if (ty_is_lively(e, rank) && !ty_shows(e, rank, TY_PULSE_WAITING | TY_PULSE_FAILED)) {
+        if (ty_is_lively(e, rank) &&
+            !ty_shows(e, rank, TY_HEARTBEAT_WAITING | TY_HEARTBEAT_FAILED)) {
             verdict->root = (int16_t)rank;
             verdict->finding = TY_FOUND_ABSENT;
             return;
         }
         if (!is_member(e, rank) || !is_held_up(e, rank))
             continue;
-        int32_t awaited = e->pulses[rank].awaited;
-        bool has_strayed = awaits_chunk(&e->pulses[rank]) && !awaits_chunk(&e->pulses[awaited]);
+        int32_t awaited = e->heartbeats[rank].awaited;
+        bool has_strayed =
+            awaits_chunk(&e->heartbeats[rank]) && !awaits_chunk(&e->heartbeats[awaited]);
         votes[awaited] += has_strayed ? e->ranks : 1;
         if (votes[awaited] > votes[most])
             most = awaited;
     }
     verdict->root = (int16_t)most;
-    verdict->other = e->pulses[most].awaited;
+    verdict->other = e->heartbeats[most].awaited;
     verdict->length = 0;
 }
 
-static int32_t first_on_host_of(const ty_testimony *e, int32_t rank)
+static int32_t first_on_host_of(const ty_observations *e, int32_t rank)
 {
     int32_t first = 0;
     while (!are_neighbours(e, first, rank))
@@ -221,7 +224,7 @@ static int32_t first_on_host_of(const ty_testimony *e, int32_t rank)
 }
 
 /* Two parts that cannot hear each other should still agree, so both blame the smaller. */
-static void resolve_darkness(const ty_testimony *e, ty_verdict *verdict)
+static void resolve_darkness(const ty_observations *e, ty_verdict *verdict)
 {
     bool hears_others = false;
     for (int32_t rank = 0; rank < e->ranks; rank++)
@@ -233,7 +236,7 @@ static void resolve_darkness(const ty_testimony *e, ty_verdict *verdict)
         (int16_t)first_on_host_of(e, verdict->finding == TY_FOUND_DARK ? verdict->root : e->rank);
 }
 
-ty_verdict ty_find_verdict(const ty_testimony *e)
+ty_verdict ty_find_verdict(const ty_observations *e)
 {
     bool complete = true;
     ty_verdict verdict = best_chain(e, &complete);
@@ -245,7 +248,7 @@ ty_verdict ty_find_verdict(const ty_testimony *e)
     if (!is_ripe && verdict.finding != TY_FOUND_EXITED) /* which no later news could outweigh */
         return (ty_verdict){0};
 
-    const ty_pulse *root = &e->pulses[verdict.root];
+    const ty_heartbeat *root = &e->heartbeats[verdict.root];
     switch (verdict.finding) {
     case TY_FOUND_DEAF:
         verdict.milliseconds = root->silent_ms;
@@ -257,7 +260,7 @@ ty_verdict ty_find_verdict(const ty_testimony *e)
         resolve_darkness(e, &verdict);
         break;
     default:
-        verdict.milliseconds = e->pulses[verdict.chain[verdict.length - 1]].waited_ms;
+        verdict.milliseconds = e->heartbeats[verdict.chain[verdict.length - 1]].waited_ms;
         if (verdict.finding == TY_FOUND_DEADLOCK)
             resolve_circle(e, &verdict);
     }

@@ -41,7 +41,7 @@ const char *ty_wait_name(uint32_t what)
 
 typedef struct sentence {
     char *at, *end;
-    const ty_acquaintance *known;
+    const ty_rank_info *known;
 } sentence;
 
 __attribute__((format(printf, 2, 3))) static void add(sentence *s, const char *format, ...)
@@ -134,8 +134,7 @@ static void add_finding(sentence *s, const ty_verdict *verdict)
     }
 }
 
-void ty_word_verdict(const ty_verdict *verdict, const ty_acquaintance *known, char *text,
-                     size_t bytes)
+void ty_word_verdict(const ty_verdict *verdict, const ty_rank_info *known, char *text, size_t bytes)
 {
     sentence s = {text, text + bytes, known};
     text[0] = '\0';

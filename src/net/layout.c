@@ -1,13 +1,14 @@
 /* How large the regions of protocol/remote.h are. */
 #include "net/topology.h"
 
-/* A relay has rows for each of its far ranks, so its rings shorten as they grow in number. */
+/* A relay has rows for each of its remote ranks, so its rings shorten as they grow in number. */
 #define RELAYED_LANE_BYTES (384U << 20)
 #define LEAST_RELAYED_TOKENS 8
 
-#define LANDING_FLOOR_BYTES (4U << 20) /* of all links: lets small groups take much wider rows */
-#define MOST_TRAY_BYTES (32U << 20)
-#define MOST_ORDERS (1U << 15)
+#define RECV_BUFFER_FLOOR_BYTES                                                                    \
+    (4U << 20) /* of all links: lets small groups take much wider rows */
+#define MOST_SEND_RING_BYTES (32U << 20)
+#define MOST_COMMANDS (1U << 15)
 
 static uint64_t power_above(uint64_t value)
 {
@@ -17,13 +18,13 @@ static uint64_t power_above(uint64_t value)
     return power;
 }
 
-ty_shape ty_shape_of(const ty_islands *islands)
+ty_net_shape ty_net_shape_of(const ty_islands *islands)
 {
-    ty_shape shape = {.route = islands->route};
+    ty_net_shape shape = {.route = islands->route};
     int32_t links[TY_MAX_RANKS] = {0}, members = islands->firsts[islands->count];
     for (int32_t island = 0; shape.route && island < islands->count; island++) {
         int32_t first = islands->members[islands->firsts[island]];
-        shape.fan = TY_MAX(shape.fan, ty_behind(islands, first).count);
+        shape.fanout = TY_MAX(shape.fanout, ty_behind(islands, first).count);
         for (const int32_t *home = islands->members; home < islands->members + members; home++) {
             int32_t *count = &links[ty_relay_of(islands, *home, first)];
             *count += islands->of[*home] != island;
@@ -34,7 +35,7 @@ ty_shape ty_shape_of(const ty_islands *islands)
 }
 
 /* With an eighth more, for its scales. */
-static uint64_t landing_pitch(uint64_t pitch)
+static uint64_t recv_buffer_pitch(uint64_t pitch)
 {
     return ty_align(pitch + pitch / 8, TY_LINE);
 }
@@ -42,30 +43,31 @@ static uint64_t landing_pitch(uint64_t pitch)
 static int32_t relayed_tokens(const ty_window_map *map, uint64_t links, uint64_t pitch)
 {
     uint64_t slots = pitch * (uint64_t)map->top_k;
-    uint64_t token_bytes = 2 * slots + links * (landing_pitch(pitch) + slots);
+    uint64_t token_bytes = 2 * slots + links * (recv_buffer_pitch(pitch) + slots);
     uint64_t tokens = TY_MAX(LEAST_RELAYED_TOKENS, RELAYED_LANE_BYTES / token_bytes);
     return (int32_t)TY_MIN(tokens, (uint64_t)map->max_tokens);
 }
 
-static void lay_out_bays(ty_window_map *map)
+static void lay_out_relay_slots(ty_window_map *map)
 {
-    ty_far_map *far = &map->far;
+    ty_remote_map *remote = &map->remote;
     uint64_t slots = (uint64_t)map->max_tokens * (uint64_t)map->top_k;
-    ty_carve(&far->bay_bytes, TY_RING_SLOTS * (uint64_t)far->fan * sizeof(uint64_t));
-    far->marks = ty_carve(&far->bay_bytes, slots * sizeof(ty_mark));
-    far->relay_rows = ty_carve(&far->bay_bytes, map->rows_bytes);
+    ty_carve(&remote->relay_slots_bytes,
+             TY_RING_SLOTS * (uint64_t)remote->fanout * sizeof(uint64_t));
+    remote->slot_flags = ty_carve(&remote->relay_slots_bytes, slots * sizeof(ty_slot_flag));
+    remote->relay_rows = ty_carve(&remote->relay_slots_bytes, map->rows_bytes);
 }
 
 static uint64_t window_bytes(const ty_window_map *map, int32_t lanes, int32_t links)
 {
-    uint64_t lane = map->lane_bytes + (uint64_t)links * map->far.bay_bytes;
+    uint64_t lane = map->lane_bytes + (uint64_t)links * map->remote.relay_slots_bytes;
     return ty_align(map->first_lane + (uint64_t)lanes * lane, TY_WINDOW_GRANULE);
 }
 
-static uint64_t dock_bytes(const ty_far_map *far, int32_t lanes, int32_t links)
+static uint64_t nic_buffer_bytes(const ty_remote_map *remote, int32_t lanes, int32_t links)
 {
-    uint64_t landings = (uint64_t)lanes * (uint64_t)TY_MAX(links, 1);
-    return ty_align(far->landing + landings * far->link_bytes, TY_WINDOW_GRANULE);
+    uint64_t max_incoming = (uint64_t)lanes * (uint64_t)TY_MAX(links, 1);
+    return ty_align(remote->recv_buffer + max_incoming * remote->link_bytes, TY_WINDOW_GRANULE);
 }
 
 uint64_t ty_window_reach(const ty_window_map *map, int32_t lanes)
@@ -73,66 +75,70 @@ uint64_t ty_window_reach(const ty_window_map *map, int32_t lanes)
     return window_bytes(map, lanes, map->ranks - 1);
 }
 
-uint64_t ty_dock_reach(const ty_window_map *map, int32_t lanes)
+uint64_t ty_nic_buffer_reach(const ty_window_map *map, int32_t lanes)
 {
-    return dock_bytes(&map->far, lanes, map->ranks - 1);
+    return nic_buffer_bytes(&map->remote, lanes, map->ranks - 1);
 }
 
-/* The tray takes an evenly routed batch whole, so that a send half need not wait for the NIC. */
-static void lay_out_dock(ty_window_map *map, int32_t lanes, uint64_t links, uint64_t pitch)
+/* The send ring takes an evenly routed batch whole, so that a send half need not wait for the NIC.
+ */
+static void lay_out_nic_buffer(ty_window_map *map, int32_t lanes, uint64_t links, uint64_t pitch)
 {
-    ty_far_map *far = &map->far;
+    ty_remote_map *remote = &map->remote;
     uint64_t top_k = (uint64_t)map->top_k, end = (uint64_t)lanes * map->rows_bytes;
-    far->link_bytes =
-        TY_MAX((uint64_t)map->max_tokens * landing_pitch(pitch),
-               TY_MIN(map->rows_bytes, ty_align(LANDING_FLOOR_BYTES / links, TY_LINE)));
-    far->dock_lane_bytes = map->rows_bytes;
+    remote->link_bytes =
+        TY_MAX((uint64_t)map->max_tokens * recv_buffer_pitch(pitch),
+               TY_MIN(map->rows_bytes, ty_align(RECV_BUFFER_FLOOR_BYTES / links, TY_LINE)));
+    remote->nic_buffer_lane_bytes = map->rows_bytes;
 
-    uint64_t wanted = TY_MIN(map->rows_bytes + map->rows_bytes / 4, MOST_TRAY_BYTES);
-    uint64_t tray_bytes = power_above(TY_MAX(wanted, 2 * top_k * pitch));
-    far->tray_lines = (uint32_t)(tray_bytes / TY_LINE);
-    far->widest_result = (far->tray_lines - 1) / top_k * TY_LINE;
-    far->tray = ty_carve(&end, tray_bytes + far->widest_result);
-    far->probe = ty_carve(&end, TY_LINE);
-    far->landing = end;
-    far->dock_bytes = dock_bytes(far, lanes, far->links);
+    uint64_t wanted = TY_MIN(map->rows_bytes + map->rows_bytes / 4, MOST_SEND_RING_BYTES);
+    uint64_t send_ring_bytes = power_above(TY_MAX(wanted, 2 * top_k * pitch));
+    remote->send_ring_lines = (uint32_t)(send_ring_bytes / TY_LINE);
+    remote->widest_result = (remote->send_ring_lines - 1) / top_k * TY_LINE;
+    remote->send_ring = ty_carve(&end, send_ring_bytes + remote->widest_result);
+    remote->probe = ty_carve(&end, TY_LINE);
+    remote->recv_buffer = end;
+    remote->nic_buffer_bytes = nic_buffer_bytes(remote, lanes, remote->links);
 }
 
-static void lay_out_desk(ty_window_map *map, int32_t lanes, bool has_inbox)
+static void lay_out_control(ty_window_map *map, int32_t lanes, bool has_inbox)
 {
-    ty_far_map *far = &map->far;
+    ty_remote_map *remote = &map->remote;
     uint64_t slots = (uint64_t)map->max_tokens * (uint64_t)map->top_k, end = 0;
-    uint64_t readers = (uint64_t)map->ranks * (uint64_t)far->fan;
-    far->orders = (uint32_t)TY_MIN(power_above(2 * slots + TY_RING_SLOTS), MOST_ORDERS);
+    uint64_t readers = (uint64_t)map->ranks * (uint64_t)remote->fanout;
+    remote->commands = (uint32_t)TY_MIN(power_above(2 * slots + TY_RING_SLOTS), MOST_COMMANDS);
     ty_carve(&end, sizeof(ty_header) + (uint64_t)ty_bins(map) * sizeof(int32_t));
-    far->stubs = ty_carve(&end, slots * sizeof(ty_stub));
-    far->freed = ty_carve(&end, TY_RING_SLOTS * readers * sizeof(uint64_t));
-    far->desk_lane_bytes = end;
+    remote->route_entries = ty_carve(&end, slots * sizeof(ty_route_entry));
+    remote->freed = ty_carve(&end, TY_RING_SLOTS * readers * sizeof(uint64_t));
+    remote->control_lane_bytes = end;
 
-    end = sizeof(ty_desk) + far->orders * sizeof(ty_order);
-    far->first_desk_lane = ty_carve(&end, (uint64_t)lanes * far->desk_lane_bytes);
-    far->inbox_lane_bytes = has_inbox ? map->rows : map->lane_bytes;
+    end = sizeof(ty_control_block) + remote->commands * sizeof(ty_command);
+    remote->first_control_lane = ty_carve(&end, (uint64_t)lanes * remote->control_lane_bytes);
+    remote->inbox_lane_bytes = has_inbox ? map->rows : map->lane_bytes;
     if (has_inbox)
-        far->inbox = ty_carve(&end, map->first_lane + (uint64_t)lanes * far->inbox_lane_bytes);
-    far->desk_bytes = ty_align(end, TY_WINDOW_GRANULE);
+        remote->inbox =
+            ty_carve(&end, map->first_lane + (uint64_t)lanes * remote->inbox_lane_bytes);
+    remote->control_bytes = ty_align(end, TY_WINDOW_GRANULE);
 }
 
-void ty_islands_lay_out(const ty_shape *shape, int32_t links, const ty_group_options *options,
+void ty_islands_lay_out(const ty_net_shape *shape, int32_t links, const ty_group_options *options,
                         bool has_inbox, ty_window_map *map)
 {
     uint64_t pitch = ty_align((uint64_t)options->hidden * ty_dtype_bytes(options->dtype), TY_LINE);
     bool relayed = shape->route == TY_ROUTE_RELAYED;
     if (shape->route)
-        map->far = (ty_far_map){
-            .route = shape->route, .links = links, .fan = shape->fan, .lanes = options->lanes};
+        map->remote = (ty_remote_map){.route = shape->route,
+                                      .links = links,
+                                      .fanout = shape->fanout,
+                                      .lanes = options->lanes};
     if (relayed)
         map->max_tokens = relayed_tokens(map, (uint64_t)shape->links, pitch);
     ty_window_lay_out(map, pitch);
     if (relayed)
-        lay_out_bays(map);
+        lay_out_relay_slots(map);
     map->total_bytes = window_bytes(map, options->lanes, links);
     if (shape->route) {
-        lay_out_dock(map, options->lanes, (uint64_t)shape->links, pitch);
-        lay_out_desk(map, options->lanes, has_inbox);
+        lay_out_nic_buffer(map, options->lanes, (uint64_t)shape->links, pitch);
+        lay_out_control(map, options->lanes, has_inbox);
     }
 }

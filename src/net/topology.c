@@ -65,8 +65,9 @@ ty_ranks ty_behind(const ty_islands *islands, int32_t relay)
 int32_t ty_link_of(const ty_islands *islands, int32_t home, int32_t relay)
 {
     int32_t link = 0;
-    for (int32_t far = 0; far < home; far++)
-        link += ty_is_across(islands, relay, far) && ty_relay_of(islands, far, relay) == relay;
+    for (int32_t remote = 0; remote < home; remote++)
+        link +=
+            ty_is_across(islands, relay, remote) && ty_relay_of(islands, remote, relay) == relay;
     return link;
 }
 

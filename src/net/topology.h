@@ -32,7 +32,8 @@ static inline bool ty_is_across(const ty_islands *islands, int32_t rank, int32_t
 /* `rank` and those it shares memory with. */
 ty_ranks ty_neighbours(const ty_islands *islands, int32_t rank);
 
-/* The rank at whose dock the tokens of `home` land for `reader`, which is on another island. */
+/* The rank at whose NIC buffer the tokens of `home` land for `reader`, which is on another island.
+ */
 int32_t ty_relay_of(const ty_islands *islands, int32_t home, int32_t reader);
 
 /* The neighbour of `reader` that gets the shard of `rank` in an all-gather, on either route: that
@@ -42,7 +43,7 @@ int32_t ty_holder_of(const ty_islands *islands, int32_t rank, int32_t reader);
 /* The readers that `relay` receives for, by their numbers. */
 ty_ranks ty_behind(const ty_islands *islands, int32_t relay);
 
-/* The number of `home` among the far ranks of `relay`. */
+/* The number of `home` among the remote ranks of `relay`. */
 int32_t ty_link_of(const ty_islands *islands, int32_t home, int32_t relay);
 
 ty_peer ty_peer_of(const ty_islands *islands, int32_t rank, int32_t peer);
@@ -50,20 +51,20 @@ ty_peer ty_peer_of(const ty_islands *islands, int32_t rank, int32_t peer);
 /* ---- layout.c ---- */
 
 /* All that a layout takes from the islands. A group keeps the one that it was created with. */
-typedef struct ty_shape {
-    int32_t route, links, fan; /* as in ty_far_map */
-} ty_shape;
+typedef struct ty_net_shape {
+    int32_t route, links, fanout; /* as in ty_remote_map */
+} ty_net_shape;
 
-ty_shape ty_shape_of(const ty_islands *islands);
+ty_net_shape ty_net_shape_of(const ty_islands *islands);
 
-/* Lays out the window, and with a route the dock and the desk. `links` is how many the relays need
- * now, and changes only the regions' sizes. A device that `has_inbox` cannot take signals from the
- * host in its window. */
-void ty_islands_lay_out(const ty_shape *shape, int32_t links, const ty_group_options *options,
+/* Lays out the window, and with a route the NIC buffer and the control block. `links` is how many
+ * the relays need now, and changes only the regions' sizes. A device that `has_inbox` cannot take
+ * signals from the host in its window. */
+void ty_islands_lay_out(const ty_net_shape *shape, int32_t links, const ty_group_options *options,
                         bool has_inbox, ty_window_map *map);
 
-/* The most that the two can grow to, when one relay is left for all far ranks. */
+/* The most that the two can grow to, when one relay is left for all remote ranks. */
 uint64_t ty_window_reach(const ty_window_map *map, int32_t lanes);
-uint64_t ty_dock_reach(const ty_window_map *map, int32_t lanes);
+uint64_t ty_nic_buffer_reach(const ty_window_map *map, int32_t lanes);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "protocol/seats.h"
 
-typedef struct ty_census {
+typedef struct ty_routing_histogram {
     int32_t tokens, top_k, id_type;
     int32_t num_experts, ranks, islands;
     const void *ids; /* [tokens][top_k]; one that names no expert counts as none */
@@ -12,15 +12,15 @@ typedef struct ty_census {
     int32_t *counts;
     uint8_t *in_rank; /* [tokens][ranks] */
     int16_t island_of[TY_MAX_RANKS];
-} ty_census;
+} ty_routing_histogram;
 
-TY_INLINE int32_t ty_census_counters(const ty_census *c)
+TY_INLINE int32_t ty_histogram_counters(const ty_routing_histogram *c)
 {
     return c->num_experts + c->ranks + c->islands;
 }
 
 /* Or -1. */
-TY_INLINE int32_t ty_census_expert(const ty_census *c, int32_t token, int32_t slot)
+TY_INLINE int32_t ty_histogram_expert(const ty_routing_histogram *c, int32_t token, int32_t slot)
 {
     int64_t at = (int64_t)token * c->top_k + slot;
     int64_t id =
@@ -28,27 +28,28 @@ TY_INLINE int32_t ty_census_expert(const ty_census *c, int32_t token, int32_t sl
     return id >= 0 && id < c->num_experts ? (int32_t)id : -1;
 }
 
-TY_INLINE int32_t ty_census_rank(const ty_census *c, int32_t expert)
+TY_INLINE int32_t ty_histogram_rank(const ty_routing_histogram *c, int32_t expert)
 {
     return expert < 0 ? -1 : ty_contiguous_seat(c->num_experts, c->ranks, expert).rank;
 }
 
 /* The counters that one choice adds to, or -1. A token's first choice on a rank, or on an island,
  * answers for the others there. */
-typedef struct ty_vote {
+typedef struct ty_histogram_bins {
     int32_t counters[3];
-} ty_vote;
+} ty_histogram_bins;
 
 /* Also marks the choice's rank in `in_rank`, whose row must start as zeros. */
-TY_INLINE ty_vote ty_census_vote(const ty_census *c, int32_t token, int32_t slot)
+TY_INLINE ty_histogram_bins ty_histogram_bins_of(const ty_routing_histogram *c, int32_t token,
+                                                 int32_t slot)
 {
-    int32_t expert = ty_census_expert(c, token, slot), rank = ty_census_rank(c, expert);
-    ty_vote vote = {{expert, -1, -1}};
+    int32_t expert = ty_histogram_expert(c, token, slot), rank = ty_histogram_rank(c, expert);
+    ty_histogram_bins vote = {{expert, -1, -1}};
     if (expert < 0)
         return vote;
     bool new_island = true;
     for (int32_t earlier = 0; earlier < slot; earlier++) {
-        int32_t other = ty_census_rank(c, ty_census_expert(c, token, earlier));
+        int32_t other = ty_histogram_rank(c, ty_histogram_expert(c, token, earlier));
         if (other == rank)
             return vote;
         new_island &= other < 0 || c->island_of[other] != c->island_of[rank];

@@ -1,5 +1,5 @@
-/* What the core hands to a back end, checked and with every default filled in, and how the back end
- * answers. A job is also the argument of a kernel, so its pointers are the device's. */
+/* What the host code hands to a back end, checked and with every default filled in, and how the
+ * back end answers. A job is also the argument of a kernel, so its pointers are the device's. */
 #ifndef TY_PROTOCOL_JOB_H
 #define TY_PROTOCOL_JOB_H
 
@@ -14,12 +14,13 @@ typedef struct ty_state {
     uint32_t faults;               /* the device's copy of the report's count */
     uint64_t link_rows[TY_KINDS];
     uint64_t oldest_plan[TY_KINDS]; /* the first round whose plan such a call may follow */
-    uint64_t ordered;               /* the end of its courier's queue */
-    uint64_t drained, asked;        /* a GPU's copy of the desk's `drained`, and when it was made */
+    uint64_t queued;                /* the end of its proxy's queue */
+    uint64_t drained,
+        asked;         /* a GPU's copy of the control block's `drained`, and when it was made */
     uint64_t looked;   /* when a GPU last read the report's `abort`, which is slow to reach */
     uint64_t stalling; /* which of a GPU's waits writes the report's `stall`: see wait.cuh */
     uint32_t news;     /* the report's, when it was last acted on */
-    ty_ledger ledger;
+    ty_wait_stats stats;
 } ty_state;
 
 /* The device's part of a ty_buffer. The address of each rank's memory follows it. */
@@ -34,13 +35,13 @@ TY_INLINE uint8_t **ty_buffer_memories(ty_buffer_state *buffer)
     return (uint8_t **)(buffer + 1);
 }
 
-/* The answer to a tally. */
-typedef struct ty_tally {
+/* The answer to a counts step. */
+typedef struct ty_counts_result {
     uint64_t ticket; /* the job's, released after the rest */
     ty_fault fault;
     int64_t rows, tokens;
     int32_t counts[TY_MAX_EXPERTS];
-} ty_tally;
+} ty_counts_result;
 
 #define TY_REPORT_FAULTS 64
 
@@ -76,27 +77,27 @@ typedef struct ty_report {
     ty_fault failure;               /* the first fatal fault */
     uint32_t faults;                /* how many others so far, released after each */
     ty_fault log[TY_REPORT_FAULTS]; /* fault n lies at n % TY_REPORT_FAULTS */
-    ty_tally tallies[TY_MAX_LANES];
+    ty_counts_result counts_results[TY_MAX_LANES];
 } ty_report;
 
 /* A rank, as its back end sees it. */
-typedef struct ty_site {
+typedef struct ty_rank_context {
     ty_window_map map;
     int32_t rank;
     uint8_t *window;
-    uint8_t *const *windows;   /* [ranks]: a table on the device, so it can change under a graph */
-    const ty_seating *seating; /* the group's or the call's; NULL for the default placement */
+    uint8_t *const *windows; /* [ranks]: a table on the device, so it can change under a graph */
+    const ty_seat_table *seat_table; /* the group's or the call's; NULL for the default placement */
     ty_state *state;
     ty_report *report;
     uint64_t timeout_ns;
-    /* With several islands. In the tables, as in `windows`, far ranks are NULL. */
+    /* With several islands. In the tables, as in `windows`, remote ranks are NULL. */
     const ty_peer *peers; /* [ranks] */
-    uint8_t *dock, *inbox;
-    ty_desk *desk;
-    uint8_t *const *docks;
-    ty_desk *const *desks;
-    int bell; /* wakes the courier */
-} ty_site;
+    uint8_t *nic_buffer, *inbox;
+    ty_control_block *control;
+    uint8_t *const *nic_buffers;
+    ty_control_block *const *control_blocks;
+    int proxy_doorbell; /* wakes the proxy */
+} ty_rank_context;
 
 /* Kernels are compiled twice, so that one island pays nothing for the network. */
 #ifndef TY_ONE_ISLAND
@@ -104,102 +105,104 @@ typedef struct ty_site {
 #endif
 
 /* TY_ROUTE_*, or zero for one island. */
-TY_INLINE int32_t ty_route(const ty_site *site)
+TY_INLINE int32_t ty_route(const ty_rank_context *ctx)
 {
-    return TY_ONE_ISLAND ? 0 : site->map.far.route;
+    return TY_ONE_ISLAND ? 0 : ctx->map.remote.route;
 }
 
-TY_INLINE bool ty_is_far(const ty_site *site, int32_t rank)
+TY_INLINE bool ty_is_remote(const ty_rank_context *ctx, int32_t rank)
 {
-    return ty_route(site) && site->peers[rank].relay >= 0;
+    return ty_route(ctx) && ctx->peers[rank].relay >= 0;
 }
 
 /* Whether a relay stands between this rank and `rank` in a combine. */
-TY_INLINE bool ty_is_relayed(const ty_site *site, int32_t rank)
+TY_INLINE bool ty_is_relayed(const ty_rank_context *ctx, int32_t rank)
 {
-    return ty_route(site) == TY_ROUTE_RELAYED && ty_is_far(site, rank);
+    return ty_route(ctx) == TY_ROUTE_RELAYED && ty_is_remote(ctx, rank);
 }
 
 /* The rank whose leaving or silence stops a signal of `writer` on its way here: its relay, or else
  * itself. A relay passes on all but the signals that answer for this rank's own tokens. */
-TY_INLINE int32_t ty_passes_through(const ty_site *site, int32_t writer, int32_t what,
-                                    bool second_hand)
+TY_INLINE int32_t ty_passes_through(const ty_rank_context *ctx, int32_t writer, int32_t what,
+                                    bool indirect)
 {
-    bool passed = ty_is_far(site, writer) && (what == TY_WAIT_HEADER || second_hand);
-    return passed && site->peers[writer].relay != site->rank ? site->peers[writer].relay : writer;
+    bool passed = ty_is_remote(ctx, writer) && (what == TY_WAIT_HEADER || indirect);
+    return passed && ctx->peers[writer].relay != ctx->rank ? ctx->peers[writer].relay : writer;
 }
 
 /* Where the notices of `writer` come. */
-TY_INLINE const ty_notices *ty_notices_from(const ty_site *site, int32_t writer)
+TY_INLINE const ty_notices *ty_notices_from(const ty_rank_context *ctx, int32_t writer)
 {
-    return ty_notices_at(ty_is_far(site, writer) ? site->inbox : site->window, writer);
+    return ty_notices_at(ty_is_remote(ctx, writer) ? ctx->inbox : ctx->window, writer);
 }
 
 /* The lane that the signals of `writer` come to. */
-TY_INLINE uint8_t *ty_lane_from(const ty_site *site, int32_t lane, int32_t writer)
+TY_INLINE uint8_t *ty_lane_from(const ty_rank_context *ctx, int32_t lane, int32_t writer)
 {
-    return ty_is_far(site, writer) ? ty_inbox_lane_at(&site->map, site->inbox, lane)
-                                   : ty_lane_at(&site->map, site->window, lane);
+    return ty_is_remote(ctx, writer) ? ty_inbox_lane_at(&ctx->map, ctx->inbox, lane)
+                                     : ty_lane_at(&ctx->map, ctx->window, lane);
 }
 
-/* The word in which this rank frees a chunk of the far rank `writer`. */
-TY_INLINE uint64_t *ty_freed_for(const ty_site *site, int32_t lane, int kind, int32_t writer,
+/* The word in which this rank frees a chunk of the remote rank `writer`. */
+TY_INLINE uint64_t *ty_freed_for(const ty_rank_context *ctx, int32_t lane, int kind, int32_t writer,
                                  int32_t slot)
 {
     if (kind == TY_KIND_COMBINE)
-        return ty_far_freed_at(&site->map, site->desk, lane, writer, slot);
-    return ty_far_freed_at(&site->map, site->desks[site->peers[writer].relay], lane, writer, slot) +
-           site->peers[site->rank].number;
+        return ty_remote_freed_at(&ctx->map, ctx->control, lane, writer, slot);
+    return ty_remote_freed_at(&ctx->map, ctx->control_blocks[ctx->peers[writer].relay], lane,
+                              writer, slot) +
+           ctx->peers[ctx->rank].number;
 }
 
-/* Where a token of the far rank `source` has landed. */
-TY_INLINE const uint8_t *ty_landed_row(const ty_site *site, int32_t lane, int32_t source,
+/* Where a token of the remote rank `source` has landed. */
+TY_INLINE const uint8_t *ty_landed_row(const ty_rank_context *ctx, int32_t lane, int32_t source,
                                        uint64_t pitch, int32_t row)
 {
-    ty_peer peer = site->peers[source];
-    return site->docks[peer.relay] + ty_dock_landing(&site->map.far, lane, peer.number, pitch, row);
+    ty_peer peer = ctx->peers[source];
+    return ctx->nic_buffers[peer.relay] +
+           ty_recv_buffer_offset(&ctx->map.remote, lane, peer.number, pitch, row);
 }
 
-#define TY_MOST_REMOVES 3
+#define TY_MAX_HOPS 3
 
 /* How many ranks may stand between a wait and its cause. A relay's results wait for its
  * neighbours', and whoever waits for a home may be waiting for that. */
-TY_INLINE uint32_t ty_removes(const ty_site *site, int32_t writer, int32_t what, bool second_hand)
+TY_INLINE uint32_t ty_hops(const ty_rank_context *ctx, int32_t writer, int32_t what, bool indirect)
 {
-    bool for_a_relay = second_hand ? ty_route(site) == TY_ROUTE_RELAYED
-                                   : what == TY_WAIT_READY && ty_is_relayed(site, writer);
-    bool passed = ty_passes_through(site, writer, what, second_hand) != writer;
-    return (uint32_t)second_hand + for_a_relay + passed;
+    bool for_a_relay = indirect ? ty_route(ctx) == TY_ROUTE_RELAYED
+                                : what == TY_WAIT_READY && ty_is_relayed(ctx, writer);
+    bool passed = ty_passes_through(ctx, writer, what, indirect) != writer;
+    return (uint32_t)indirect + for_a_relay + passed;
 }
 
 /* A wait lasts a little longer for each rank that may stand between it and the culprit, so that the
- * notice of a first-hand wait reaches it in time. */
-TY_INLINE uint64_t ty_patience_ns(const ty_site *site, uint32_t removes)
+ * notice of a direct wait reaches it in time. */
+TY_INLINE uint64_t ty_wait_limit_ns(const ty_rank_context *ctx, uint32_t hops)
 {
-    return site->timeout_ns + removes * TY_MIN(site->timeout_ns / 8, 500000000U);
+    return ctx->timeout_ns + hops * TY_MIN(ctx->timeout_ns / 8, 500000000U);
 }
 
 /* Where a valid expert id of a token goes. */
-TY_INLINE ty_seat ty_seat_for(const ty_site *site, const ty_plan_view *plan, int32_t token,
+TY_INLINE ty_seat ty_seat_for(const ty_rank_context *ctx, const ty_plan_view *plan, int32_t token,
                               int32_t id)
 {
-    if (!site->seating)
-        return ty_contiguous_seat(plan->num_experts, site->map.ranks, id);
-    return ty_seat_in(site->seating, id,
-                      (uint32_t)token * (uint32_t)site->map.ranks + (uint32_t)site->rank);
+    if (!ctx->seat_table)
+        return ty_contiguous_seat(plan->num_experts, ctx->map.ranks, id);
+    return ty_seat_in(ctx->seat_table, id,
+                      (uint32_t)token * (uint32_t)ctx->map.ranks + (uint32_t)ctx->rank);
 }
 
 /* What both kinds of call have in common. */
 typedef struct ty_round {
-    ty_site site;
+    ty_rank_context ctx;
     int32_t lane;
     int32_t sms;   /* the budget asked for; 0 for all of this rank's share */
     bool lent;     /* TY_LEND */
-    bool reuses;   /* the plan is resolved: the back end puts its name in TY_TERM_PLAN */
-    bool placed;   /* the site's seating is the call's: likewise, for TY_TERM_PLACEMENT */
+    bool reuses;   /* the plan is resolved: the back end puts its name in TY_PARAM_PLAN */
+    bool placed;   /* the rank context's seating is the call's: likewise, for TY_PARAM_PLACEMENT */
     bool quiet;    /* receive half: the host reports this round's fault itself, so log none */
     bool discards; /* receive half: there is no usable output; play the part, write nothing */
-    uint32_t terms[TY_TERMS];
+    uint32_t params[TY_PARAMS];
     /* The host refused the input. The send half announces this and touches no array. The receive
      * half marks the outputs as failed, as it does for any fault, and the plan if it has a head. */
     ty_fault refusal;
@@ -229,15 +232,15 @@ typedef struct ty_dispatch_job {
     int32_t hidden, cast, scale_format;
     int32_t num_scales, scale_bytes; /* as they travel */
     uint32_t scales_offset;          /* in a row of the outbox, a multiple of 16 */
-    /* Send half. A stream reads the rows, scales and side in the receive half. */
+    /* Send half. A chunked call reads the rows, scales and side in the receive half. */
     const void *ids; /* these two are NULL in a replay */
     const uint8_t *mask;
     const uint8_t *rows;
     ty_scales scales;
     const float *side;
-    /* Tally. */
+    /* Counts step. */
     uint64_t ticket;
-    bool tallied; /* for the receive half: a tally has run, and may have begun to publish */
+    bool counted; /* for the receive half: a counts step has run, and may have begun to publish */
     /* Receive half. */
     struct {
         int64_t capacity;
@@ -255,9 +258,9 @@ TY_INLINE uint32_t ty_input_row_bytes(const ty_dispatch_job *job)
     return job->cast ? 2 * job->round.row_bytes : job->round.row_bytes;
 }
 
-TY_INLINE bool ty_dispatch_streams(const ty_round *round)
+TY_INLINE bool ty_dispatch_is_chunked(const ty_round *round)
 {
-    return round->lent && ty_streams(&round->site.map, round->room, round->plan.tokens);
+    return round->lent && ty_is_chunked(&round->ctx.map, round->room, round->plan.tokens);
 }
 
 /* The first scale of output row `row`, which belongs to local expert `expert`. */
@@ -278,13 +281,13 @@ typedef struct ty_combine_job {
      * `buffer`, and by their own rank if they are lent. Such rows are not pushed; side values
      * always are. */
     bool presums, one_per_rank;
-    /* If not zero, each row has a tail, and this is where it starts in the window: top_k floats,
+    /* If not zero, each row has a trailer, and this is where it starts in the window: top_k floats,
      * which are summed wherever their rows are. It has a line to itself, which no discard of the
      * row touches. */
-    uint32_t tail_offset;
-    /* Send half. A stream reads these in the receive half. */
+    uint32_t trailer_offset;
+    /* Send half. A chunked call reads these in the receive half. */
     const uint8_t *rows;
-    const float *row_weights, *side, *tails;
+    const float *row_weights, *side, *trailers;
     ty_buffer_state *buffer; /* NULL if `presums`: those rows have to move anyway */
     uint64_t buffer_offset;
     /* Receive half. */
@@ -300,40 +303,40 @@ typedef struct ty_combine_job {
 /* Whether `home` reads the rows of `source` where they lie. One of the two is this rank. */
 TY_INLINE bool ty_reads_in_place(const ty_combine_job *job, int32_t source, int32_t home)
 {
-    const ty_site *site = &job->round.site;
+    const ty_rank_context *ctx = &job->round.ctx;
     if (source == home)
         return job->buffer || (job->round.lent && !job->presums);
-    return job->buffer && !ty_is_far(site, source) && !ty_is_far(site, home);
+    return job->buffer && !ty_is_remote(ctx, source) && !ty_is_remote(ctx, home);
 }
 
-/* The tail of a row in a window, a bay or a dock. */
-TY_INLINE float *ty_tail_of(const ty_combine_job *job, const uint8_t *row)
+/* The trailer of a row in a window, a set of relay slots or a NIC buffer. */
+TY_INLINE float *ty_trailer_of(const ty_combine_job *job, const uint8_t *row)
 {
-    return (float *)(row + job->tail_offset);
+    return (float *)(row + job->trailer_offset);
 }
 
-/* The caller's tail of its row number `row`. */
-TY_INLINE const float *ty_given_tail(const ty_combine_job *job, int64_t row)
+/* The caller's trailer of its row number `row`. */
+TY_INLINE const float *ty_given_trailer(const ty_combine_job *job, int64_t row)
 {
-    return job->tails + row * job->round.plan.top_k;
+    return job->trailers + row * job->round.plan.top_k;
 }
 
 /* Whether this rank has anything to push in a combine, apart from its header. */
 TY_INLINE bool ty_pushes(const ty_combine_job *job)
 {
-    return !job->buffer || job->side || ty_route(&job->round.site);
+    return !job->buffer || job->side || ty_route(&job->round.ctx);
 }
 
 /* Whether chunks of this rank's results come from `source`, whose header has these flags. A relay
  * sends its island's in chunks, however they came to it. */
-TY_INLINE bool ty_returns_chunks(const ty_site *site, int32_t source, uint32_t flags)
+TY_INLINE bool ty_returns_chunks(const ty_rank_context *ctx, int32_t source, uint32_t flags)
 {
-    return ty_is_relayed(site, source) ? site->peers[source].answers != 0
-                                       : (flags & TY_HEADER_STREAMS) != 0;
+    return ty_is_relayed(ctx, source) ? ctx->peers[source].answers != 0
+                                      : (flags & TY_HEADER_CHUNKED) != 0;
 }
 
 typedef struct ty_acquire_job {
-    ty_site site;
+    ty_rank_context ctx;
     ty_buffer_state *buffer;
 } ty_acquire_job;
 

@@ -5,8 +5,8 @@
  *   the reader  acquires the label, reads the slot, and releases `freed`
  *
  * Between neighbours the ring and the labels lie with the reader, and `freed` with the writer. To a
- * far rank each end has a ring and both signals of its own, and the two couriers copy what changes
- * from one end to the other. A device cannot tell the difference. */
+ * remote rank each end has a ring and both signals of its own, and the two proxies copy what
+ * changes from one end to the other. A device cannot tell the difference. */
 #ifndef TY_PROTOCOL_PIPE_H
 #define TY_PROTOCOL_PIPE_H
 
@@ -20,7 +20,7 @@ enum { TY_PIPE_SHARDS, TY_PIPE_ASKS, TY_PIPE_ANSWERS, TY_PIPE_MESSAGES, TY_PIPES
 typedef struct ty_label {
     uint64_t tag;   /* released after the rest */
     uint64_t total; /* a message's bytes; in an answer, zero if it was refused */
-    uint64_t bytes; /* of this chunk, for the writer's courier */
+    uint64_t bytes; /* of this chunk, for the writer's proxy */
 } ty_label;
 
 /* One end. */
@@ -67,7 +67,7 @@ TY_INLINE uint32_t ty_piece_bytes(uint64_t total, uint32_t grain, uint64_t index
     return index * grain < total ? (uint32_t)TY_MIN(total - index * grain, (uint64_t)grain) : 0;
 }
 
-/* ---- Lookups between islands. The owner's courier answers ask n with chunk n ---- */
+/* ---- Lookups between islands. The owner's proxy answers ask n with chunk n ---- */
 
 #define TY_ASK_ROWS 254
 #define TY_GPU_ASKS 256 /* that a GPU has unanswered, or one for each rank if those are more */

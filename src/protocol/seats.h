@@ -26,20 +26,21 @@ TY_INLINE ty_seat ty_contiguous_seat(int32_t experts, int32_t ranks, int32_t exp
 
 /* A table on the device. Entry `id` is that expert's seat, or refers to its replicas, which lie
  * later in the table: the rank is minus their number, and `local` is the index of the first. */
-typedef struct ty_seating {
-    uint32_t name; /* TY_TERM_PLACEMENT */
+typedef struct ty_seat_table {
+    uint32_t name; /* TY_PARAM_PLACEMENT */
     ty_seat seats[2 * TY_MAX_EXPERTS];
-} ty_seating;
+} ty_seat_table;
 
 /* Where a choice goes. `turn` is token * ranks + rank. Multiples of the golden ratio spread any run
  * of turns evenly, and also every n-th, which a remainder would not. */
-TY_INLINE ty_seat ty_seat_in(const ty_seating *seating, int32_t id, uint32_t turn)
+TY_INLINE ty_seat ty_seat_in(const ty_seat_table *seat_table, int32_t id, uint32_t turn)
 {
-    ty_seat seat = seating->seats[id];
+    ty_seat seat = seat_table->seats[id];
     if (seat.rank >= 0)
         return seat;
     uint32_t fraction = turn * 0x9E3779B9U;
-    return seating->seats[seat.local + (int32_t)((uint64_t)fraction * (uint32_t)-seat.rank >> 32)];
+    return seat_table
+        ->seats[seat.local + (int32_t)((uint64_t)fraction * (uint32_t)-seat.rank >> 32)];
 }
 
 #endif

@@ -34,7 +34,7 @@ TY_INLINE uint32_t ty_plan_name(uint64_t round, int32_t lane)
 
 enum { TY_KIND_DISPATCH = 0, TY_KIND_COMBINE = 1, TY_KINDS };
 
-/* Transfers, of which the ledger knows nothing. The first ones are rounds too. */
+/* Transfers, of which the wait statistics know nothing. The first ones are rounds too. */
 enum {
     TY_KIND_BARRIER = TY_KINDS,
     TY_KIND_ALL_GATHER,
@@ -53,27 +53,28 @@ enum {
     "dispatch", "combine", "barrier", "all-gather", "reduce-scatter", "all-reduce",                \
         "weight prefetch", "gradient reduction", "send", "receive", "lookup"
 
-/* What all ranks of a round must agree on, most telling first. Terms that do not apply are zero. */
+/* What all ranks of a round must agree on, most telling first. Parameters that do not apply are
+ * zero. */
 enum {
-    TY_TERM_KIND,
-    TY_TERM_PLAN,      /* the name of the plan reused; zero for a fresh routing */
-    TY_TERM_PLACEMENT, /* the name of a fresh routing's ty_placement */
-    TY_TERM_EXPERTS,   /* the plan's seats */
-    TY_TERM_TOP_K,
-    TY_TERM_LAYOUT,
-    TY_TERM_DTYPE,
-    TY_TERM_HIDDEN,
-    TY_TERM_CAST,
-    TY_TERM_SCALE_FORMAT, /* TY_SCALES_* with a cast, else the bytes of one scale */
-    TY_TERM_SCALES,
-    TY_TERM_SUM,
-    TY_TERM_BUFFER, /* the buffer's number, counting from 1 */
-    TY_TERM_PITCH,  /* follows from the others, and spares a courier working it out */
-    TY_TERMS
+    TY_PARAM_KIND,
+    TY_PARAM_PLAN,      /* the name of the plan reused; zero for a fresh routing */
+    TY_PARAM_PLACEMENT, /* the name of a fresh routing's ty_placement */
+    TY_PARAM_EXPERTS,   /* the plan's seats */
+    TY_PARAM_TOP_K,
+    TY_PARAM_LAYOUT,
+    TY_PARAM_DTYPE,
+    TY_PARAM_HIDDEN,
+    TY_PARAM_CAST,
+    TY_PARAM_SCALE_FORMAT, /* TY_SCALES_* with a cast, else the bytes of one scale */
+    TY_PARAM_SCALES,
+    TY_PARAM_SUM,
+    TY_PARAM_BUFFER, /* the buffer's number, counting from 1 */
+    TY_PARAM_PITCH,  /* follows from the others, and spares a proxy working it out */
+    TY_PARAMS
 };
 
-/* TY_TERM_SUM of a combine whose rows have tails. */
-#define TY_SUM_WITH_TAILS (TY_SUM_PER_RANK + 1)
+/* TY_PARAM_SUM of a combine whose rows have trailers. */
+#define TY_SUM_WITH_TRAILERS (TY_SUM_PER_RANK + 1)
 
 /* What a failed wait was waiting for. */
 enum {
@@ -81,7 +82,7 @@ enum {
     TY_WAIT_HEADER,
     TY_WAIT_READY,
     TY_WAIT_FREED,
-    TY_WAIT_TRAY,
+    TY_WAIT_SEND_RING,
     TY_WAIT_SENT, /* in a transfer: bytes to read, and room to write */
     TY_WAIT_TAKEN,
 };
@@ -89,7 +90,7 @@ enum {
 #define TY_LATE_WAITS 2 /* the first two are for a rank that is late */
 
 /* Whether a healthy rank can be withholding this signal only because it waits for a third. */
-TY_INLINE bool ty_is_second_hand(int kind, int32_t what)
+TY_INLINE bool ty_is_indirect(int kind, int32_t what)
 {
     return what == TY_WAIT_DONE ||
            what == (kind == TY_KIND_DISPATCH ? TY_WAIT_READY : TY_WAIT_FREED);
@@ -98,16 +99,16 @@ TY_INLINE bool ty_is_second_hand(int kind, int32_t what)
 enum {
     TY_FAULT_NONE,
     /* Announced in a header. The round fails on every rank. */
-    TY_FAULT_ARGUMENT,    /* the host refused the call, and has the message */
-    TY_FAULT_ID,          /* token, slot, id */
-    TY_FAULT_MASK,        /* token, ranks marked, top-k */
-    TY_FAULT_TOKENS,      /* tokens, room: too many for a split call */
-    TY_FAULT_SPARE,       /* rank, spare, id */
-    TY_FAULT_FAR_SPARE,   /* likewise: the owner is on another island */
-    TY_FAULT_FAILED_PLAN, /* the plan's dispatch had failed on that rank */
-    TY_FAULT_OLD_PLAN,    /* it came before a recovery */
+    TY_FAULT_ARGUMENT,     /* the host refused the call, and has the message */
+    TY_FAULT_ID,           /* token, slot, id */
+    TY_FAULT_MASK,         /* token, ranks marked, top-k */
+    TY_FAULT_TOKENS,       /* tokens, room: too many for a split call */
+    TY_FAULT_SPARE,        /* rank, spare, id */
+    TY_FAULT_REMOTE_SPARE, /* likewise: the owner is on another island */
+    TY_FAULT_FAILED_PLAN,  /* the plan's dispatch had failed on that rank */
+    TY_FAULT_OLD_PLAN,     /* it came before a recovery */
     /* Found by comparing headers, by every rank alike. */
-    TY_FAULT_MISMATCH, /* term, that rank's value, the others' value */
+    TY_FAULT_MISMATCH, /* parameter, that rank's value, the others' value */
     /* This rank's own, in a receive half. It still plays its part, and the others succeed. */
     TY_FAULT_ROWS,        /* rows needed, capacity */
     TY_FAULT_EXPERT_ROWS, /* rows needed, expert stride, local expert */
@@ -144,7 +145,7 @@ TY_INLINE bool ty_fault_is_fatal(int32_t code)
 }
 
 enum {
-    TY_HEADER_STREAMS = 1 << 0, /* chunks follow; otherwise everything came before the header */
+    TY_HEADER_CHUNKED = 1 << 0, /* chunks follow; otherwise everything came before the header */
     TY_HEADER_SIDE = 1 << 1,    /* combine: this rank returns side values */
     TY_HEADER_GONE = 1 << 2,    /* the reader's own host wrote this, for an excluded rank */
 };
@@ -153,14 +154,14 @@ enum {
 typedef struct ty_header {
     alignas(TY_LINE) uint64_t tag; /* ty_tag(round, 0), released after the rest */
     uint64_t buffer_offset;        /* combine in place: where the sender's rows start */
-    uint32_t terms[TY_TERMS];
+    uint32_t params[TY_PARAMS];
     int32_t tokens;   /* the sender's batch */
     int32_t arrivals; /* dispatch: how many of them go to the reader */
     uint32_t flags;   /* TY_HEADER_* */
     ty_fault fault;
 } ty_header;
 
-/* One chunk of a stream is in place. */
+/* One chunk of a chunked call is in place. */
 typedef struct ty_ready {
     alignas(16) uint64_t tag;
     int32_t entries; /* dispatch: how many of its tokens go to the reader */
@@ -173,7 +174,7 @@ typedef struct ty_entry {
     alignas(16) int32_t token;
     uint32_t slots;   /* bit k: the token's k-th choice is on the reader */
     int32_t position; /* among all that the sender has for the reader */
-    int32_t row;      /* from another island: where in its landing the token lies */
+    int32_t row;      /* from another island: where in its receive buffer the token lies */
 } ty_entry;
 
 typedef struct ty_entry_slot {
@@ -214,39 +215,39 @@ TY_INLINE uint64_t *ty_notice_word(ty_notices *notices, uint64_t notice)
     return notice >> 32 == TY_FAULT_CLOSED ? &notices->closed : &notices->failed;
 }
 
-TY_INLINE bool ty_has_say(const ty_header *header)
+TY_INLINE bool ty_is_from_member(const ty_header *header)
 {
     return !(header->flags & TY_HEADER_GONE);
 }
 
-/* The value of `term` that most ranks hold; among equals, the lowest rank's. */
-TY_INLINE uint32_t ty_common_term(const ty_header *headers, int32_t ranks, int term)
+/* The value of `param` that most ranks hold; among equals, the lowest rank's. */
+TY_INLINE uint32_t ty_common_param(const ty_header *headers, int32_t ranks, int param)
 {
     int32_t best = 0, most = 0;
     for (int32_t r = 0; most < ranks - r; r++) {
         int32_t votes = 0;
         for (int32_t other = r; other < ranks; other++)
-            votes +=
-                ty_has_say(&headers[other]) && headers[other].terms[term] == headers[r].terms[term];
+            votes += ty_is_from_member(&headers[other]) &&
+                     headers[other].params[param] == headers[r].params[param];
         if (votes > most) {
             most = votes;
             best = r;
         }
     }
-    return headers[best].terms[term];
+    return headers[best].params[param];
 }
 
 /* The round's verdict. All ranks read the same headers, so all reach the same one. */
-TY_INLINE ty_fault ty_judge(const ty_header *headers, int32_t ranks)
+TY_INLINE ty_fault ty_compare_headers(const ty_header *headers, int32_t ranks)
 {
     for (int32_t r = 0; r < ranks; r++)
         if (headers[r].fault.code != TY_FAULT_NONE)
             return headers[r].fault;
-    for (int term = 0; term < TY_TERMS; term++) {
-        uint32_t common = ty_common_term(headers, ranks, term);
+    for (int param = 0; param < TY_PARAMS; param++) {
+        uint32_t common = ty_common_param(headers, ranks, param);
         for (int32_t r = 0; r < ranks; r++)
-            if (ty_has_say(&headers[r]) && headers[r].terms[term] != common)
-                return ty_fault_of(TY_FAULT_MISMATCH, r, term, headers[r].terms[term], common);
+            if (ty_is_from_member(&headers[r]) && headers[r].params[param] != common)
+                return ty_fault_of(TY_FAULT_MISMATCH, r, param, headers[r].params[param], common);
     }
     return ty_fault_of(TY_FAULT_NONE, -1, 0, 0, 0);
 }

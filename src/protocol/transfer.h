@@ -1,5 +1,5 @@
-/* What the core hands to a back end for a transfer, and the arithmetic that both back ends share.
- * docs/design.md tells which steps make up which call. */
+/* What the host code hands to a back end for a transfer, and the arithmetic that both back ends
+ * share. docs/design.md tells which steps make up which call. */
 #ifndef TY_PROTOCOL_TRANSFER_H
 #define TY_PROTOCOL_TRANSFER_H
 
@@ -14,34 +14,34 @@ typedef struct ty_link {
     int32_t island; /* -1 if it is excluded */
     int32_t place;  /* among the ranks that are not */
     int32_t holder; /* the neighbour whose storage its shard is gathered from; -1 if excluded */
-    int32_t holds;  /* it is far, and this rank's holder on its island */
+    int32_t holds;  /* it is remote, and this rank's holder on its island */
     uint64_t asks;  /* a GPU's, in the running lookup */
 } ty_link;
 
 /* A rank's own memory on the device. Graphs find everything that a recovery changes through it. A
  * ty_link for each rank follows. */
-typedef struct ty_hub {
+typedef struct ty_link_table {
     int32_t live;     /* ranks */
     ty_fault verdict; /* on the open round */
     /* What the blocks of a kernel tell each other. The last one resets it. */
     uint64_t announced, incoming; /* a tag, released after the size of the message that has come */
     uint64_t first_bad;           /* the complement of the first bad index's position, or zero */
     uint32_t refuser;             /* a rank, plus one, whose storage is gone */
-} ty_hub;
+} ty_link_table;
 
-TY_INLINE ty_link *ty_links(ty_hub *hub)
+TY_INLINE ty_link *ty_links(ty_link_table *link_table)
 {
-    return (ty_link *)(hub + 1);
+    return (ty_link *)(link_table + 1);
 }
 
-TY_INLINE bool ty_is_near(const ty_link *links, int32_t rank, int32_t peer)
+TY_INLINE bool ty_is_neighbour(const ty_link *links, int32_t rank, int32_t peer)
 {
     return links[peer].island == links[rank].island;
 }
 
-TY_INLINE bool ty_is_distant(const ty_link *links, int32_t rank, int32_t peer)
+TY_INLINE bool ty_is_remote_link(const ty_link *links, int32_t rank, int32_t peer)
 {
-    return links[peer].island >= 0 && !ty_is_near(links, rank, peer);
+    return links[peer].island >= 0 && !ty_is_neighbour(links, rank, peer);
 }
 
 /* Bytes of a storage. */
@@ -83,9 +83,9 @@ typedef struct ty_lookup_job {
 } ty_lookup_job;
 
 typedef struct ty_transfer {
-    ty_hub *hub;
+    ty_link_table *link_table;
     uint8_t *const *storages; /* [ranks], on the device: NULL for all but neighbours */
-    bool is_far;              /* a message's partner is, for now */
+    bool is_remote;           /* a message's partner is, for now */
     union {
         ty_collective_job collective;
         ty_replicas_job replicas;
@@ -101,7 +101,7 @@ typedef struct ty_transfer {
     };
 } ty_transfer;
 
-/* Of the round, a call that is none uses only the site, the budget and the kind. */
+/* Of the round, a call that is none uses only the rank context, the budget and the kind. */
 typedef struct ty_transfer_job {
     ty_round round;
     ty_transfer transfer;
@@ -109,21 +109,21 @@ typedef struct ty_transfer_job {
 
 /* ---- Rounds --------------------------------------------------------------------------------- */
 
-/* A transfer's terms take the places of a dispatch's. */
+/* A transfer's parameters take the places of a dispatch's. */
 enum {
-    TY_TERM_MAP = TY_TERM_PLAN, /* a checksum, which the back end puts in */
-    TY_TERM_COUNT = TY_TERM_TOP_K,
-    TY_TERM_SPARES = TY_TERM_LAYOUT,
-    TY_TERM_BYTES = TY_TERM_HIDDEN, /* of all buckets or tensors */
-    TY_TERM_SCALE = TY_TERM_SCALES,
-    TY_TERM_EXTENTS = TY_TERM_PITCH, /* a checksum */
+    TY_PARAM_MAP = TY_PARAM_PLAN, /* a checksum, which the back end puts in */
+    TY_PARAM_COUNT = TY_PARAM_TOP_K,
+    TY_PARAM_SPARES = TY_PARAM_LAYOUT,
+    TY_PARAM_BYTES = TY_PARAM_HIDDEN, /* of all buckets or tensors */
+    TY_PARAM_SCALE = TY_PARAM_SCALES,
+    TY_PARAM_EXTENTS = TY_PARAM_PITCH, /* a checksum */
 };
 
-/* From ty_judge's, so that the host knows which names the terms have. */
+/* From ty_compare_headers's, so that the host knows which names the parameters have. */
 TY_INLINE ty_fault ty_transfer_verdict(ty_fault fault)
 {
     if (fault.code == TY_FAULT_MISMATCH)
-        fault.values[0] += TY_TERMS;
+        fault.values[0] += TY_PARAMS;
     return fault;
 }
 
@@ -141,8 +141,8 @@ typedef struct ty_walk {
 
 TY_INLINE ty_walk ty_walk_of(const ty_transfer *transfer, int32_t ranks, uint32_t grain)
 {
-    ty_walk walk = {grain, transfer->collective.among_live ? transfer->hub->live : ranks, -1, 0, 0,
-                    0};
+    ty_walk walk = {
+        grain, transfer->collective.among_live ? transfer->link_table->live : ranks, -1, 0, 0, 0};
     return walk;
 }
 
@@ -174,7 +174,7 @@ TY_INLINE ty_extent ty_piece_of(const ty_walk *walk, const ty_transfer *transfer
 {
     const ty_collective_job *job = &transfer->collective;
     ty_extent bucket = job->buckets[walk->bucket];
-    int32_t shard = job->among_live ? ty_links(transfer->hub)[rank].place : rank;
+    int32_t shard = job->among_live ? ty_links(transfer->link_table)[rank].place : rank;
     uint64_t begin = TY_MIN((uint64_t)shard * walk->width, bucket.bytes);
     uint64_t index = piece - walk->first, bytes = TY_MIN(walk->width, bucket.bytes - begin);
     ty_extent result = {bucket.offset + begin + TY_MIN(index * walk->grain, bytes),
@@ -190,18 +190,19 @@ TY_INLINE bool ty_has_map(int kind)
 }
 
 /* Entry `spare` of the map, counting through all ranks. */
-TY_INLINE ty_fault ty_check_spare(const ty_transfer *transfer, const ty_site *site, int32_t spare)
+TY_INLINE ty_fault ty_check_spare(const ty_transfer *transfer, const ty_rank_context *ctx,
+                                  int32_t spare)
 {
     const ty_replicas_job *job = &transfer->replicas;
-    const ty_link *links = ty_links(transfer->hub);
+    const ty_link *links = ty_links(transfer->link_table);
     int32_t id = job->map[spare], holder = spare / job->spares;
     int32_t code = TY_FAULT_NONE;
-    if (id < -1 || id >= job->experts * site->map.ranks)
+    if (id < -1 || id >= job->experts * ctx->map.ranks)
         code = TY_FAULT_SPARE;
     else if (id >= 0 && links[holder].island >= 0 &&
-             ty_is_distant(links, holder, id / job->experts))
-        code = TY_FAULT_FAR_SPARE;
-    return ty_fault_of(code, site->rank, holder, spare % job->spares, id);
+             ty_is_remote_link(links, holder, id / job->experts))
+        code = TY_FAULT_REMOTE_SPARE;
+    return ty_fault_of(code, ctx->rank, holder, spare % job->spares, id);
 }
 
 /* The map's checksum is the sum of these. */
@@ -212,12 +213,13 @@ TY_INLINE uint32_t ty_spare_checksum(int32_t spare, int32_t id)
 }
 
 /* Which of this rank's originals a spare holds, or -1. */
-TY_INLINE int32_t ty_original_in(const ty_transfer *transfer, const ty_site *site, int32_t spare)
+TY_INLINE int32_t ty_original_in(const ty_transfer *transfer, const ty_rank_context *ctx,
+                                 int32_t spare)
 {
     const ty_replicas_job *job = &transfer->replicas;
-    if (spare >= job->spares * site->map.ranks)
+    if (spare >= job->spares * ctx->map.ranks)
         return -1;
-    uint32_t index = (uint32_t)job->map[spare] - (uint32_t)(site->rank * job->experts);
+    uint32_t index = (uint32_t)job->map[spare] - (uint32_t)(ctx->rank * job->experts);
     bool is_own = index < (uint32_t)job->experts && transfer->storages[spare / job->spares];
     return is_own ? (int32_t)index : -1;
 }
@@ -282,12 +284,13 @@ TY_INLINE uint32_t *ty_scales_at(const ty_lookup_job *job, uint32_t position)
 }
 
 /* For an index that no live rank owns. */
-TY_INLINE ty_fault ty_index_fault(const ty_lookup_job *job, const ty_site *site, uint32_t position)
+TY_INLINE ty_fault ty_index_fault(const ty_lookup_job *job, const ty_rank_context *ctx,
+                                  uint32_t position)
 {
     int64_t index = ty_index_at(job, position);
-    int32_t owner = ty_owner_of(job, site->map.ranks, index);
-    return owner < 0 ? ty_fault_of(TY_FAULT_INDEX, site->rank, position, index,
-                                   job->table_rows * site->map.ranks)
+    int32_t owner = ty_owner_of(job, ctx->map.ranks, index);
+    return owner < 0 ? ty_fault_of(TY_FAULT_INDEX, ctx->rank, position, index,
+                                   job->table_rows * ctx->map.ranks)
                      : ty_fault_of(TY_FAULT_LOST_INDEX, owner, position, index, 0);
 }
 

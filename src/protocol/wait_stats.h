@@ -1,24 +1,24 @@
-/* Where a rank's time goes. Its device keeps this ledger, so graphs are counted too, and no other
- * rank reads it. Times are nanoseconds on the device's clock. */
+/* Where a rank's time goes. Its device keeps this wait statistics, so graphs are counted too, and
+ * no other rank reads it. Times are nanoseconds on the device's clock. */
 #ifndef TY_PROTOCOL_WAIT_STATS_H
 #define TY_PROTOCOL_WAIT_STATS_H
 
 #include "protocol/plan.h"
 
-/* Call n lies at n % TY_LEDGER_LINES. The spare lines are for calls made while the host reads. */
-#define TY_LEDGER_LINES (2 * TY_MAX_RECORDS)
+/* Call n lies at n % TY_CALL_RECORDS. The spare lines are for calls made while the host reads. */
+#define TY_CALL_RECORDS (2 * TY_MAX_RECORDS)
 
-typedef struct ty_ledger_line {
+typedef struct ty_call_stats {
     uint64_t start, end;
     uint64_t idle; /* of the time between them: outside the call's steps, or waiting for a peer */
     uint64_t late, bytes;
     int32_t kind, latest;
-} ty_ledger_line;
+} ty_call_stats;
 
 /* A call's times between its steps. */
 typedef struct ty_open_call {
     uint64_t start, sent; /* on a GPU: the two ends of its send half */
-    uint64_t tally;       /* and how long its tally took */
+    uint64_t counts_ns;   /* and how long its counts step took */
     uint64_t late[TY_LATE_WAITS][TY_MAX_RANKS];
 } ty_open_call;
 
@@ -29,19 +29,19 @@ typedef struct ty_totals {
     uint64_t expert_rows[TY_MAX_EXPERTS];
 } ty_totals;
 
-typedef struct ty_ledger {
+typedef struct ty_wait_stats {
     ty_totals totals;
     uint64_t first_call; /* since the last reset; the host's alone */
-    ty_ledger_line lines[TY_LEDGER_LINES];
+    ty_call_stats lines[TY_CALL_RECORDS];
     ty_open_call open[TY_MAX_LANES];
-    uint64_t chunk_waits[TY_MAX_RANKS]; /* a GPU's longest in the running stream */
-} ty_ledger;
+    uint64_t chunk_waits[TY_MAX_RANKS]; /* a GPU's longest in the running chunked call */
+} ty_wait_stats;
 
-/* Whether a wait for a chunk is its writer's or its link's doing. On a later lap, a second-hand
+/* Whether a wait for a chunk is its writer's or its link's doing. On a later lap, an indirect
  * signal may be held up by any rank. */
 TY_INLINE bool ty_is_charged(int kind, int32_t what, const ty_chunk *chunk)
 {
-    return !chunk->follows || !ty_is_second_hand(kind, what);
+    return !chunk->follows || !ty_is_indirect(kind, what);
 }
 
 /* The rows that a rank's experts get in a dispatch, or give back in a combine. */

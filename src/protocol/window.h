@@ -12,33 +12,36 @@
 #define TY_WINDOW_GRANULE (2U << 20) /* windows and buffers are multiples of this */
 
 /* How a group cuts large batches up. A back end chooses it; the ranks must agree on it. */
-typedef struct ty_pace {
+typedef struct ty_chunking {
     int32_t batch_tokens;           /* a whole call up to this size travels in one piece */
     int32_t chunk_tokens[TY_KINDS]; /* the tokens in a chunk of a larger one */
     int32_t ring_tokens[TY_KINDS];  /* the most that a wrapping ring uses, to stay in cache */
-} ty_pace;
+} ty_chunking;
 
 /* The regions of protocol/remote.h. All zero for one island. */
-typedef struct ty_far_map {
+typedef struct ty_remote_map {
     int32_t route;
-    int32_t links;               /* the most far ranks of any relay; not for steps */
-    int32_t fan;                 /* the most ranks behind any relay */
-    uint32_t orders, tray_lines; /* powers of two */
+    int32_t links;                      /* the most remote ranks of any relay; not for steps */
+    int32_t fanout;                     /* the most ranks behind any relay */
+    uint32_t commands, send_ring_lines; /* powers of two */
     int32_t lanes;
-    uint64_t bay_bytes, marks, relay_rows; /* a bay's size, and offsets within it */
-    uint64_t landing, link_bytes, dock_lane_bytes, tray, widest_result, probe, dock_bytes;
-    uint64_t stubs, freed, desk_lane_bytes, first_desk_lane, inbox, inbox_lane_bytes, desk_bytes;
-} ty_far_map;
+    uint64_t relay_slots_bytes, slot_flags,
+        relay_rows; /* a set of relay slots's size, and offsets within it */
+    uint64_t recv_buffer, link_bytes, nic_buffer_lane_bytes, send_ring, widest_result, probe,
+        nic_buffer_bytes;
+    uint64_t route_entries, freed, control_lane_bytes, first_control_lane, inbox, inbox_lane_bytes,
+        control_bytes;
+} ty_remote_map;
 
 typedef struct ty_window_map {
     int32_t ranks, max_tokens, top_k;
     int32_t local_experts; /* the most on any rank */
-    ty_pace pace;
+    ty_chunking chunking;
     uint32_t entry_bytes;
     uint64_t first_lane, lane_bytes, total_bytes;
     uint64_t done, ready, freed, counts, entries, sides, rows; /* offsets within a lane */
     uint64_t rows_bytes;
-    ty_far_map far;
+    ty_remote_map remote;
 } ty_window_map;
 
 /* Takes `bytes` at `*end` and leaves it on a line boundary. */
@@ -154,9 +157,9 @@ TY_INLINE int32_t ty_room(const ty_window_map *map, uint64_t token_bytes)
 }
 
 /* Whether a whole call of `tokens` goes in chunks. */
-TY_INLINE bool ty_streams(const ty_window_map *map, int32_t room, int32_t tokens)
+TY_INLINE bool ty_is_chunked(const ty_window_map *map, int32_t room, int32_t tokens)
 {
-    return tokens > TY_MIN(room, map->pace.batch_tokens);
+    return tokens > TY_MIN(room, map->chunking.batch_tokens);
 }
 
 /* A home's batch, cut into chunks. Chunk c lies in slot c % slots, on lap c / slots. */
@@ -164,12 +167,12 @@ typedef struct ty_ring {
     int32_t tokens, chunk_tokens, chunks, slots;
 } ty_ring;
 
-/* A batch that fits never wraps, so a token has the same place whether it streams or not. */
+/* A batch that fits never wraps, so a token has the same place whether it goes in chunks or not. */
 TY_INLINE ty_ring ty_ring_of(const ty_window_map *map, int kind, int32_t room, int32_t tokens)
 {
     bool fits = tokens <= room;
-    int32_t span = TY_MIN(room, map->pace.ring_tokens[kind]);
-    int32_t chunk = TY_MAX(1, TY_MIN(map->pace.chunk_tokens[kind], span / 4));
+    int32_t span = TY_MIN(room, map->chunking.ring_tokens[kind]);
+    int32_t chunk = TY_MAX(1, TY_MIN(map->chunking.chunk_tokens[kind], span / 4));
     if (fits)
         chunk = TY_MAX(chunk, (int32_t)ty_div_up((uint32_t)tokens, TY_RING_SLOTS));
     int32_t chunks = (int32_t)ty_div_up((uint32_t)tokens, (uint32_t)chunk);

@@ -46,7 +46,7 @@ static PyObject *window_size(PyObject *module, PyObject *arguments)
 static PyObject *take_census(PyObject *module, PyObject *arguments)
 {
     (void)module;
-    ty_census c = {0};
+    ty_routing_histogram c = {0};
     int device, index, wide;
     unsigned long long stream, ids, counts, in_rank;
     const char *island_of;
@@ -61,7 +61,7 @@ static PyObject *take_census(PyObject *module, PyObject *arguments)
     c.counts = (int32_t *)counts;
     c.in_rank = (uint8_t *)in_rank;
     ty_status status;
-    EXT_WITHOUT_GIL(status = ty_take_census(device, index, &c, (void *)stream));
+    EXT_WITHOUT_GIL(status = ty_count_routing(device, index, &c, (void *)stream));
     EXT_TRY(ext_check(status));
     Py_RETURN_NONE;
 }

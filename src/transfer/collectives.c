@@ -5,9 +5,9 @@
 #include "group/arguments.h"
 #include "transfer/transfer.h"
 
-static int kind_of(const ty_errand *errand)
+static int kind_of(const ty_transfer_call *call)
 {
-    return (int)errand->job.round.terms[TY_TERM_KIND];
+    return (int)call->job.round.params[TY_PARAM_KIND];
 }
 
 static bool overlap(ty_extent a, ty_extent b)
@@ -15,13 +15,13 @@ static bool overlap(ty_extent a, ty_extent b)
     return TY_MAX(a.offset, b.offset) < TY_MIN(a.offset + a.bytes, b.offset + b.bytes);
 }
 
-static ty_status read_bucket(ty_errand *errand, const ty_storage *storage, const ty_bucket *bucket,
-                             int32_t index)
+static ty_status read_bucket(ty_transfer_call *call, const ty_storage *storage,
+                             const ty_bucket *bucket, int32_t index)
 {
-    ty_collective_job *job = &errand->job.transfer.collective;
-    bool gathers = kind_of(errand) == TY_KIND_ALL_GATHER;
+    ty_collective_job *job = &call->job.transfer.collective;
+    bool gathers = kind_of(call) == TY_KIND_ALL_GATHER;
     uint32_t element = gathers ? 1 : ty_dtype_bytes(job->dtype);
-    uint32_t shards = job->among_live ? 1 : (uint32_t)errand->group->options.ranks;
+    uint32_t shards = job->among_live ? 1 : (uint32_t)call->group->options.ranks;
     ty_extent *extent = &job->buckets[index];
     extent->bytes = bucket->bytes;
     TY_TRY(ty_storage_locate(storage, "data", bucket->data, bucket->bytes, &extent->offset));
@@ -33,7 +33,7 @@ static ty_status read_bucket(ty_errand *errand, const ty_storage *storage, const
         return TY_REFUSE("shard is set, but only an all-gather takes one");
     uintptr_t start = (uintptr_t)bucket->data, shard = (uintptr_t)bucket->shard;
     uint64_t width = bucket->bytes / shards;
-    ty_extent place = {start + width * (uint64_t)errand->group->site.rank, width};
+    ty_extent place = {start + width * (uint64_t)call->group->ctx.rank, width};
     if (shard && shard != place.offset && overlap((ty_extent){shard, width}, place))
         return TY_REFUSE("shard is at %p, which overlaps its place in the bucket", bucket->shard);
     for (int32_t other = 0; other < index; other++)
@@ -42,47 +42,48 @@ static ty_status read_bucket(ty_errand *errand, const ty_storage *storage, const
     return TY_OK;
 }
 
-static ty_status read_sum(ty_errand *errand, const ty_collective *collective)
+static ty_status read_sum(ty_transfer_call *call, const ty_collective *collective)
 {
-    ty_collective_job *job = &errand->job.transfer.collective;
-    uint32_t *terms = errand->job.round.terms;
-    if (kind_of(errand) == TY_KIND_ALL_GATHER)
+    ty_collective_job *job = &call->job.transfer.collective;
+    uint32_t *params = call->job.round.params;
+    if (kind_of(call) == TY_KIND_ALL_GATHER)
         return collective->scale == 0 || collective->scale == 1
                    ? TY_OK
                    : TY_REFUSE("collective.scale is %g, but an all-gather only copies",
                                collective->scale);
-    job->dtype = collective->dtype ? collective->dtype : errand->group->options.dtype;
+    job->dtype = collective->dtype ? collective->dtype : call->group->options.dtype;
     job->scale = collective->scale == 0 ? 1 : collective->scale;
-    job->among_live = kind_of(errand) == TY_KIND_ALL_REDUCE;
+    job->among_live = kind_of(call) == TY_KIND_ALL_REDUCE;
     TY_TRY(ty_check_range("collective.dtype", job->dtype, TY_BF16, TY_FP32));
     if (!isfinite(job->scale))
         return TY_REFUSE("collective.scale is %g, but must be finite", job->scale);
-    terms[TY_TERM_DTYPE] = (uint32_t)job->dtype;
-    memcpy(&terms[TY_TERM_SCALE], &job->scale, sizeof job->scale);
+    params[TY_PARAM_DTYPE] = (uint32_t)job->dtype;
+    memcpy(&params[TY_PARAM_SCALE], &job->scale, sizeof job->scale);
     return TY_OK;
 }
 
-static ty_status read_collective(ty_errand *errand, const ty_storage *storage,
+static ty_status read_collective(ty_transfer_call *call, const ty_storage *storage,
                                  const ty_collective *given, ty_collective *collective)
 {
-    ty_collective_job *job = &errand->job.transfer.collective;
-    TY_TRY(ty_errand_check_use(errand, TY_USE_COLLECTIVES));
+    ty_collective_job *job = &call->job.transfer.collective;
+    TY_TRY(ty_transfer_check_use(call, TY_USE_COLLECTIVES));
     TY_TRY(ty_read_struct("collective", given, collective, sizeof *collective));
-    TY_TRY(ty_errand_check_flags("collective.flags", collective->flags));
-    TY_TRY(ty_errand_set_budget(errand, "collective.sms", collective->sms));
-    TY_TRY(read_sum(errand, collective));
+    TY_TRY(ty_transfer_check_flags("collective.flags", collective->flags));
+    TY_TRY(ty_transfer_set_budget(call, "collective.sms", collective->sms));
+    TY_TRY(read_sum(call, collective));
     TY_TRY(ty_check_range("collective.num_buckets", collective->num_buckets, 0, TY_MAX_BUCKETS));
     if (collective->num_buckets)
         TY_TRY(ty_check_given("collective.buckets", collective->buckets));
     for (int32_t i = 0; i < collective->num_buckets; i++)
-        if (read_bucket(errand, storage, &collective->buckets[i], i) != TY_OK)
+        if (read_bucket(call, storage, &collective->buckets[i], i) != TY_OK)
             return TY_REFUSE("collective.buckets[%d].%s", i, ty_error_message());
     job->count = collective->num_buckets;
-    ty_errand_name_extents(errand, job->buckets, job->count);
+    ty_transfer_name_extents(call, job->buckets, job->count);
     return TY_OK;
 }
 
-static ty_status queue_copy(const ty_errand *errand, void *to, const void *from, uint64_t bytes)
+static ty_status queue_copy(const ty_transfer_call *call, void *to, const void *from,
+                            uint64_t bytes)
 {
     ty_transfer_job job; /* only this much of it is read */
     job.transfer.copy.to = to;
@@ -90,36 +91,35 @@ static ty_status queue_copy(const ty_errand *errand, void *to, const void *from,
     job.transfer.copy.bytes = bytes;
     if (to == from || !bytes)
         return TY_OK;
-    return errand->group->backend->transfer(errand->group->device, TY_STEP_COPY, &job,
-                                            errand->stream, true);
+    return call->group->backend->transfer(call->group->device, TY_STEP_COPY, &job, call->stream,
+                                          true);
 }
 
-static ty_status place_shards(const ty_errand *errand, const ty_collective *collective)
+static ty_status place_shards(const ty_transfer_call *call, const ty_collective *collective)
 {
-    const ty_site *site = &errand->group->site;
+    const ty_rank_context *ctx = &call->group->ctx;
     for (int32_t i = 0; i < collective->num_buckets; i++) {
         const ty_bucket *bucket = &collective->buckets[i];
-        uint64_t width = bucket->bytes / (uint64_t)site->map.ranks;
+        uint64_t width = bucket->bytes / (uint64_t)ctx->map.ranks;
         if (bucket->shard && width)
-            TY_TRY(queue_copy(errand, (uint8_t *)bucket->data + width * (uint64_t)site->rank,
+            TY_TRY(queue_copy(call, (uint8_t *)bucket->data + width * (uint64_t)ctx->rank,
                               bucket->shard, width));
     }
     return TY_OK;
 }
 
 /* Each rank starts with the next one's shard, so that they do not all turn to rank 0 first. */
-static ty_status copy_shards(const ty_errand *errand, const ty_storage *storage)
+static ty_status copy_shards(const ty_transfer_call *call, const ty_storage *storage)
 {
-    const ty_collective_job *job = &errand->job.transfer.collective;
+    const ty_collective_job *job = &call->job.transfer.collective;
     const ty_mapping *pieces = storage->buffer.shared.pieces;
-    int32_t me = errand->group->site.rank, ranks = errand->group->options.ranks;
+    int32_t me = call->group->ctx.rank, ranks = call->group->options.ranks;
     for (int32_t turn = 1; turn < ranks; turn++) {
-        int32_t rank = (me + turn) % ranks,
-                holder = ty_holder_of(&errand->group->islands, rank, me);
+        int32_t rank = (me + turn) % ranks, holder = ty_holder_of(&call->group->islands, rank, me);
         for (int32_t i = 0; holder >= 0 && pieces[holder].address && i < job->count; i++) {
             uint64_t width = job->buckets[i].bytes / (uint64_t)ranks;
             uint64_t at = job->buckets[i].offset + width * (uint64_t)rank;
-            TY_TRY(queue_copy(errand, pieces[me].address + at, pieces[holder].address + at, width));
+            TY_TRY(queue_copy(call, pieces[me].address + at, pieces[holder].address + at, width));
         }
     }
     return TY_OK;
@@ -127,42 +127,42 @@ static ty_status copy_shards(const ty_errand *errand, const ty_storage *storage)
 
 /* A copy that a graph has recorded could not follow a neighbour's storage through a recovery, and
  * one within the host's memory would make the host wait for the round. */
-static ty_status gather(ty_errand *errand, const ty_storage *storage)
+static ty_status gather(ty_transfer_call *call, const ty_storage *storage)
 {
-    const ty_group *group = errand->group;
+    const ty_group *group = call->group;
     bool capturing = false;
-    TY_TRY(group->backend->is_capturing(group->device, errand->stream, &capturing));
-    if (ty_route(&group->site)) {
-        TY_TRY(ty_errand_step(errand, TY_STEP_SPREAD));
-        TY_TRY(ty_errand_step(errand, TY_STEP_MEET));
+    TY_TRY(group->backend->is_capturing(group->device, call->stream, &capturing));
+    if (ty_route(&group->ctx)) {
+        TY_TRY(ty_transfer_run(call, TY_STEP_SPREAD));
+        TY_TRY(ty_transfer_run(call, TY_STEP_SYNC));
     }
     if (capturing || group->backend->synchronous || storage->buffer.memory == TY_MEMORY_HOST)
-        return ty_errand_step(errand, TY_STEP_PULL);
-    return copy_shards(errand, storage);
+        return ty_transfer_run(call, TY_STEP_PULL);
+    return copy_shards(call, storage);
 }
 
-static ty_status sum(ty_errand *errand, const ty_storage *storage)
+static ty_status sum(ty_transfer_call *call, const ty_storage *storage)
 {
     (void)storage;
-    TY_TRY(ty_errand_step(errand, TY_STEP_SUM));
-    if (kind_of(errand) == TY_KIND_REDUCE_SCATTER)
+    TY_TRY(ty_transfer_run(call, TY_STEP_SUM));
+    if (kind_of(call) == TY_KIND_REDUCE_SCATTER)
         return TY_OK;
-    if (ty_route(&errand->group->site))
-        TY_TRY(ty_errand_step(errand, TY_STEP_SPREAD));
-    TY_TRY(ty_errand_step(errand, TY_STEP_MEET));
-    return ty_errand_step(errand, TY_STEP_PULL);
+    if (ty_route(&call->group->ctx))
+        TY_TRY(ty_transfer_run(call, TY_STEP_SPREAD));
+    TY_TRY(ty_transfer_run(call, TY_STEP_SYNC));
+    return ty_transfer_run(call, TY_STEP_PULL);
 }
 
 static ty_status collect(int kind, ty_storage *storage, const ty_collective *given, void *stream)
 {
-    ty_errand errand;
+    ty_transfer_call call;
     ty_collective collective;
     TY_TRY(ty_check_given("storage", storage));
-    TY_TRY(ty_errand_begin(&errand, storage->buffer.group, storage, kind, stream));
-    ty_status verdict = read_collective(&errand, storage, given, &collective);
+    TY_TRY(ty_transfer_begin(&call, storage->buffer.group, storage, kind, stream));
+    ty_status verdict = read_collective(&call, storage, given, &collective);
     if (verdict == TY_OK && kind == TY_KIND_ALL_GATHER)
-        verdict = place_shards(&errand, &collective);
-    return ty_errand_round(&errand, verdict, kind == TY_KIND_ALL_GATHER ? gather : sum, storage);
+        verdict = place_shards(&call, &collective);
+    return ty_transfer_round(&call, verdict, kind == TY_KIND_ALL_GATHER ? gather : sum, storage);
 }
 
 ty_status ty_all_gather(ty_storage *storage, const ty_collective *collective, void *stream)

@@ -61,23 +61,23 @@ static ty_status read_output(const ty_lookup_output *output, ty_lookup_job *job)
 ty_status ty_lookup(ty_storage *storage, const ty_lookup_input *input,
                     const ty_lookup_output *output, void *stream)
 {
-    ty_errand errand;
-    ty_lookup_job *job = &errand.job.transfer.lookup;
+    ty_transfer_call call;
+    ty_lookup_job *job = &call.job.transfer.lookup;
     ty_lookup_input in;
     ty_lookup_output out;
     TY_TRY(ty_check_given("storage", storage));
-    TY_TRY(ty_errand_begin(&errand, storage->buffer.group, storage, TY_KIND_LOOKUP, stream));
-    TY_TRY(ty_errand_check_use(&errand, TY_USE_LOOKUPS));
-    if (ty_route(&errand.group->site) && storage->buffer.memory != TY_MEMORY_HOST &&
-        !ty_storage_is_enrolled(storage))
+    TY_TRY(ty_transfer_begin(&call, storage->buffer.group, storage, TY_KIND_LOOKUP, stream));
+    TY_TRY(ty_transfer_check_use(&call, TY_USE_LOOKUPS));
+    if (ty_route(&call.group->ctx) && storage->buffer.memory != TY_MEMORY_HOST &&
+        !ty_storage_is_registered(storage))
         return ty_fail(TY_UNAVAILABLE, -1,
                        "other islands cannot read this table, because the NIC does not reach it in "
                        "the GPU's memory; create the storage with TY_MEMORY_HOST");
     TY_TRY(ty_read_struct("input", input, &in, sizeof in));
     TY_TRY(ty_read_struct("output", output, &out, sizeof out));
-    TY_TRY(ty_errand_set_budget(&errand, "input.sms", in.sms));
+    TY_TRY(ty_transfer_set_budget(&call, "input.sms", in.sms));
     TY_TRY(read_table(storage, &in, job));
     TY_TRY(read_indices(&in, job));
     TY_TRY(read_output(&out, job));
-    return job->count ? ty_errand_finish(&errand, TY_STEP_LOOKUP) : TY_OK;
+    return job->count ? ty_transfer_finish(&call, TY_STEP_LOOKUP) : TY_OK;
 }

@@ -19,16 +19,16 @@ static ty_status read_tensor(ty_replicas_job *job, const ty_storage *storage,
                              tensor->bytes * (uint64_t)job->spares, &job->replicas[index].offset);
 }
 
-static ty_status read_replicas(ty_errand *errand, const ty_storage *storage,
+static ty_status read_replicas(ty_transfer_call *transfer_call, const ty_storage *storage,
                                const ty_replicas *given)
 {
-    ty_replicas_job *job = &errand->job.transfer.replicas;
-    uint32_t *terms = errand->job.round.terms;
-    int32_t ranks = errand->group->options.ranks;
+    ty_replicas_job *job = &transfer_call->job.transfer.replicas;
+    uint32_t *params = transfer_call->job.round.params;
+    int32_t ranks = transfer_call->group->options.ranks;
     ty_replicas replicas;
     TY_TRY(ty_read_struct("replicas", given, &replicas, sizeof replicas));
-    TY_TRY(ty_errand_check_flags("replicas.flags", replicas.flags));
-    TY_TRY(ty_errand_set_budget(errand, "replicas.sms", replicas.sms));
+    TY_TRY(ty_transfer_check_flags("replicas.flags", replicas.flags));
+    TY_TRY(ty_transfer_set_budget(transfer_call, "replicas.sms", replicas.sms));
     TY_TRY(ty_check_range("replicas.reserved", replicas.reserved, 0, 0));
     TY_TRY(ty_check_range("replicas.experts", replicas.experts, 1, TY_MAX_EXPERTS));
     TY_TRY(ty_check_range("replicas.spares", replicas.spares, 0, TY_MAX_EXPERTS / ranks));
@@ -37,8 +37,8 @@ static ty_status read_replicas(ty_errand *errand, const ty_storage *storage,
                           sizeof *replicas.map));
     if (replicas.num_tensors)
         TY_TRY(ty_check_given("replicas.tensors", replicas.tensors));
-    if (terms[TY_TERM_KIND] == TY_KIND_GRADIENTS) {
-        job->dtype = replicas.dtype ? replicas.dtype : errand->group->options.dtype;
+    if (params[TY_PARAM_KIND] == TY_KIND_GRADIENTS) {
+        job->dtype = replicas.dtype ? replicas.dtype : transfer_call->group->options.dtype;
         TY_TRY(ty_check_range("replicas.dtype", job->dtype, TY_BF16, TY_FP32));
     }
     job->experts = replicas.experts;
@@ -48,27 +48,27 @@ static ty_status read_replicas(ty_errand *errand, const ty_storage *storage,
         if (read_tensor(job, storage, &replicas.tensors[i], i) != TY_OK)
             return TY_REFUSE("replicas.tensors[%d].%s", i, ty_error_message());
     job->count = replicas.num_tensors;
-    terms[TY_TERM_DTYPE] = (uint32_t)job->dtype;
-    terms[TY_TERM_EXPERTS] = (uint32_t)job->experts;
-    terms[TY_TERM_SPARES] = (uint32_t)job->spares;
-    ty_errand_name_extents(errand, job->replicas, job->count);
+    params[TY_PARAM_DTYPE] = (uint32_t)job->dtype;
+    params[TY_PARAM_EXPERTS] = (uint32_t)job->experts;
+    params[TY_PARAM_SPARES] = (uint32_t)job->spares;
+    ty_transfer_name_extents(transfer_call, job->replicas, job->count);
     return TY_OK;
 }
 
-static ty_status serve_replicas(ty_errand *errand, const ty_storage *storage)
+static ty_status serve_replicas(ty_transfer_call *transfer_call, const ty_storage *storage)
 {
     (void)storage;
-    bool adds = errand->job.round.terms[TY_TERM_KIND] == TY_KIND_GRADIENTS;
-    return ty_errand_step(errand, adds ? TY_STEP_ADD : TY_STEP_PUSH);
+    bool adds = transfer_call->job.round.params[TY_PARAM_KIND] == TY_KIND_GRADIENTS;
+    return ty_transfer_run(transfer_call, adds ? TY_STEP_ADD : TY_STEP_PUSH);
 }
 
 static ty_status call(int kind, ty_storage *storage, const ty_replicas *replicas, void *stream)
 {
-    ty_errand errand;
+    ty_transfer_call transfer_call;
     TY_TRY(ty_check_given("storage", storage));
-    TY_TRY(ty_errand_begin(&errand, storage->buffer.group, storage, kind, stream));
-    return ty_errand_round(&errand, read_replicas(&errand, storage, replicas), serve_replicas,
-                           storage);
+    TY_TRY(ty_transfer_begin(&transfer_call, storage->buffer.group, storage, kind, stream));
+    return ty_transfer_round(&transfer_call, read_replicas(&transfer_call, storage, replicas),
+                             serve_replicas, storage);
 }
 
 ty_status ty_prefetch_weights(ty_storage *storage, const ty_replicas *replicas, void *stream)

@@ -6,7 +6,7 @@
 
 static const ty_mapping *own_piece(const ty_buffer *buffer)
 {
-    return &buffer->shared.pieces[buffer->group->site.rank];
+    return &buffer->shared.pieces[buffer->group->ctx.rank];
 }
 
 ty_status ty_storage_locate(const ty_storage *storage, const char *name, const void *data,
@@ -22,14 +22,14 @@ ty_status ty_storage_locate(const ty_storage *storage, const char *name, const v
                      name, bytes, data, size, (const void *)start);
 }
 
-bool ty_storage_is_enrolled(const ty_storage *storage)
+bool ty_storage_is_registered(const ty_storage *storage)
 {
-    const ty_courier *courier = ty_courier_of(storage->buffer.group);
-    return courier && ty_courier_holds(courier, storage->buffer.number);
+    const ty_proxy *proxy = ty_proxy_of(storage->buffer.group);
+    return proxy && ty_proxy_holds(proxy, storage->buffer.number);
 }
 
 static ty_status read_alias(const ty_group *group, const ty_storage_options *options,
-                            ty_buffer_wish *wish)
+                            ty_buffer_request *request)
 {
     ty_buffer *other = &options->same_as->buffer;
     if (options->bytes || options->memory)
@@ -37,7 +37,7 @@ static ty_status read_alias(const ty_group *group, const ty_storage_options *opt
     if (other->group->backend != group->backend ||
         other->group->options.device_index != group->options.device_index)
         return TY_REFUSE("options.same_as lies on another device than this group's");
-    *wish = (ty_buffer_wish){other->bytes, other->memory, true, other};
+    *request = (ty_buffer_request){other->bytes, other->memory, true, other};
     return TY_OK;
 }
 
@@ -56,18 +56,18 @@ static ty_status choose_memory(const ty_group *group, int32_t wanted, int32_t *m
 }
 
 static ty_status read_options(const ty_group *group, const ty_storage_options *given,
-                              ty_buffer_wish *wish)
+                              ty_buffer_request *request)
 {
     ty_storage_options options;
     TY_TRY(ty_read_struct("options", given, &options, sizeof options));
-    wish->bytes = options.bytes;
-    TY_TRY(options.same_as ? read_alias(group, &options, wish)
-                           : choose_memory(group, options.memory, &wish->memory));
-    if (wish->bytes > TY_MOST_BYTES)
+    request->bytes = options.bytes;
+    TY_TRY(options.same_as ? read_alias(group, &options, request)
+                           : choose_memory(group, options.memory, &request->memory));
+    if (request->bytes > TY_MOST_BYTES)
         return ty_fail(TY_NO_MEMORY, -1, "options.bytes is %" PRIu64 ", which is more than 2^48",
-                       wish->bytes);
+                       request->bytes);
     if (group->memory == TY_MEMORY_FABRIC && group->hosts.count > 1 &&
-        wish->memory != TY_MEMORY_FABRIC)
+        request->memory != TY_MEMORY_FABRIC)
         return ty_fail(
             TY_UNAVAILABLE, -1,
             "NVLink joins this group's hosts, and reaches only storage that such a group "
@@ -76,16 +76,16 @@ static ty_status read_options(const ty_group *group, const ty_storage_options *g
 }
 
 /* Collective. */
-static ty_status agree_on(ty_group *group, ty_status status, const ty_buffer_wish *wish)
+static ty_status agree_on(ty_group *group, ty_status status, const ty_buffer_request *request)
 {
     struct {
         uint64_t bytes, memory;
-    } first, its, mine = {wish->bytes, (uint64_t)wish->memory};
-    TY_TRY(ty_team_meet(&group->team, status, &mine, sizeof mine));
+    } first, its, mine = {request->bytes, (uint64_t)request->memory};
+    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &mine, sizeof mine));
     int32_t lowest = group->islands.members[0];
-    ty_team_read_note(&group->team, lowest, &first, sizeof first);
-    for (int32_t rank = lowest + 1; rank < group->team.ranks; rank++) {
-        ty_team_read_note(&group->team, rank, &its, sizeof its);
+    ty_bootstrap_read(&group->bootstrap, lowest, &first, sizeof first);
+    for (int32_t rank = lowest + 1; rank < group->bootstrap.ranks; rank++) {
+        ty_bootstrap_read(&group->bootstrap, rank, &its, sizeof its);
         if (!group->excluded[rank] && memcmp(&its, &first, sizeof its) != 0)
             return ty_fail(TY_MISMATCH, rank,
                            "rank %d wants a storage of %" PRIu64 " bytes in %s memory, and rank %d "
@@ -96,9 +96,10 @@ static ty_status agree_on(ty_group *group, ty_status status, const ty_buffer_wis
     return TY_OK;
 }
 
-static ty_status claim(ty_buffer *unclaimed, const ty_buffer_wish *wish)
+static ty_status claim(ty_buffer *unclaimed, const ty_buffer_request *request)
 {
-    if (wish->same_as || wish->bytes != unclaimed->bytes || wish->memory != unclaimed->memory)
+    if (request->same_as || request->bytes != unclaimed->bytes ||
+        request->memory != unclaimed->memory)
         return TY_REFUSE("a rank that joins gets the group's storages first, and the next has "
                          "%" PRIu64 " bytes of its own in %s memory",
                          unclaimed->bytes, unclaimed->memory == TY_MEMORY_HOST ? "host" : "device");
@@ -109,22 +110,22 @@ static ty_status claim(ty_buffer *unclaimed, const ty_buffer_wish *wish)
 ty_status ty_storage_create(ty_group *group, const ty_storage_options *options,
                             ty_storage **storage, void **memory)
 {
-    ty_buffer_wish wish = {.is_storage = true};
+    ty_buffer_request request = {.is_storage = true};
     if (storage)
         *storage = NULL;
     TY_TRY(ty_health_check(group));
-    ty_status status = read_options(group, options, &wish);
+    ty_status status = read_options(group, options, &request);
     if (status == TY_OK && (!storage || !memory))
         status = TY_REFUSE("%s is NULL", storage ? "memory" : "storage");
     ty_buffer *made = ty_buffer_unclaimed(group, true);
     if (made) {
         TY_TRY(status);
-        TY_TRY(claim(made, &wish));
+        TY_TRY(claim(made, &request));
     } else {
-        TY_TRY(agree_on(group, status, &wish));
-        TY_TRY(ty_buffer_make(group, TY_OK, &wish, &made));
-        /* No rank may look a row up before every courier can serve it. */
-        TY_TRY(ty_team_meet(&group->team, TY_OK, NULL, 0));
+        TY_TRY(agree_on(group, status, &request));
+        TY_TRY(ty_buffer_make(group, TY_OK, &request, &made));
+        /* No rank may look a row up before every proxy can serve it. */
+        TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, NULL, 0));
     }
     if (storage && memory) {
         *storage = (ty_storage *)made;
@@ -133,14 +134,14 @@ ty_status ty_storage_create(ty_group *group, const ty_storage_options *options,
     return TY_OK;
 }
 
-/* A write cannot be called back, so memory that the NIC reads lasts as long as the courier. */
+/* A write cannot be called back, so memory that the NIC reads lasts as long as the proxy. */
 void ty_storage_destroy(ty_storage *storage)
 {
     if (!storage)
         return;
     ty_buffer *buffer = &storage->buffer;
-    ty_shelf_take(&buffer->group->shelf, &buffer->stock);
-    buffer->lingers = ty_storage_is_enrolled(storage);
+    ty_registry_remove(&buffer->group->registry, &buffer->entry);
+    buffer->lingers = ty_storage_is_registered(storage);
     if (!buffer->lingers)
         ty_buffer_free(buffer);
 }

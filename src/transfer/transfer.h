@@ -1,4 +1,4 @@
-/* What the core's files on transfers ask of each other. */
+/* What the host code's files on transfers ask of each other. */
 #ifndef TY_TRANSFER_TRANSFER_H
 #define TY_TRANSFER_TRANSFER_H
 
@@ -19,38 +19,38 @@ ty_status ty_storage_locate(const ty_storage *storage, const char *name, const v
                             uint64_t bytes, uint64_t *offset);
 
 /* Whether it lies in a GPU's memory, and the NIC can read it there. */
-bool ty_storage_is_enrolled(const ty_storage *storage);
+bool ty_storage_is_registered(const ty_storage *storage);
 
 /* ---- transfer.c ---- */
 
 /* A transfer that the host is issuing. */
-typedef struct ty_errand {
+typedef struct ty_transfer_call {
     ty_group *group;
     void *stream;
     ty_transfer_job job;
-} ty_errand;
+} ty_transfer_call;
 
 /* Fails if the group has, and for a round if no lane is free. `storage` may be NULL. */
-ty_status ty_errand_begin(ty_errand *errand, ty_group *group, const ty_storage *storage, int kind,
-                          void *stream);
+ty_status ty_transfer_begin(ty_transfer_call *call, ty_group *group, const ty_storage *storage,
+                            int kind, void *stream);
 
 /* Fails unless the group was created with `use`. */
-ty_status ty_errand_check_use(const ty_errand *errand, uint32_t use);
-ty_status ty_errand_check_flags(const char *name, uint32_t flags);
-ty_status ty_errand_set_budget(ty_errand *errand, const char *name, int32_t sms);
+ty_status ty_transfer_check_use(const ty_transfer_call *call, uint32_t use);
+ty_status ty_transfer_check_flags(const char *name, uint32_t flags);
+ty_status ty_transfer_set_budget(ty_transfer_call *call, const char *name, int32_t sms);
 
 /* Runs a step that another follows. */
-ty_status ty_errand_step(ty_errand *errand, ty_transfer_step step);
+ty_status ty_transfer_run(ty_transfer_call *call, ty_transfer_step step);
 /* Runs the last, and returns the outcome as far as it is known. */
-ty_status ty_errand_finish(ty_errand *errand, ty_transfer_step step);
+ty_status ty_transfer_finish(ty_transfer_call *call, ty_transfer_step step);
 
 /* A whole round. `verdict` is what the host has found of the input; only if that is TY_OK do the
  * `steps` run, between the round's opening and its closing. */
-typedef ty_status (*ty_errand_steps)(ty_errand *errand, const ty_storage *storage);
-ty_status ty_errand_round(ty_errand *errand, ty_status verdict, ty_errand_steps steps,
-                          const ty_storage *storage);
+typedef ty_status (*ty_transfer_body)(ty_transfer_call *call, const ty_storage *storage);
+ty_status ty_transfer_round(ty_transfer_call *call, ty_status verdict, ty_transfer_body steps,
+                            const ty_storage *storage);
 
-/* Puts a storage's extents in the round's terms. */
-void ty_errand_name_extents(ty_errand *errand, const ty_extent *extents, int32_t count);
+/* Puts a storage's extents in the round's parameters. */
+void ty_transfer_name_extents(ty_transfer_call *call, const ty_extent *extents, int32_t count);
 
 #endif

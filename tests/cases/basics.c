@@ -27,7 +27,7 @@ CASE(basics_halves)
 /* Batches that fit the window, and batches that go round its ring many times. */
 CASE(basics_streams, .ranks = {1, 4}, .traits = CONCURRENT)
 {
-    OPEN(t, .hooks.pace = {.batch_tokens = 4, .chunk_tokens = {3, 5}});
+    OPEN(t, .hooks.chunking = {.batch_tokens = 4, .chunk_tokens = {3, 5}});
     for (int32_t tokens = 31; tokens < 200; tokens *= 5) {
         RUN(t, .tokens = tokens, .side = true, .side_back = true);
         RUN(t, .tokens = tokens, .cast = TY_CAST_FP8_PER_128, .sum = TY_SUM_PER_RANK);

@@ -4,7 +4,7 @@
 
 CASE(drop_in_adds_side, .ranks = {1, 4})
 {
-    OPEN(t, .top_k = 5, .hooks.pace = {.batch_tokens = 20, .chunk_tokens = {3, 5}});
+    OPEN(t, .top_k = 5, .hooks.chunking = {.batch_tokens = 20, .chunk_tokens = {3, 5}});
     scenario s = {.layout = TY_LAYOUT_RANK, .choices = ROUGH, .side_back = true, .adds_side = true};
     for (s.combine_mode = WHOLE; s.combine_mode <= LENT; s.combine_mode++)
         trip_run(t, s);
@@ -30,17 +30,17 @@ CASE(drop_in_disagrees_about_side, .ranks = {3})
 enum { EXPERTS = 12, RANKS = 5, ISLANDS = 2, COUNTERS = EXPERTS + RANKS + ISLANDS, TOP_K = 7 };
 static const int32_t rank_of[EXPERTS] = {0, 0, 0, 1, 1, 1, 2, 2, 3, 3, 4, 4};
 
-static void check_census(const ty_census *census, const int64_t *ids, const int32_t *counts,
-                         const uint8_t *in_rank)
+static void check_histogram(const ty_routing_histogram *histogram, const int64_t *ids,
+                            const int32_t *counts, const uint8_t *in_rank)
 {
     int32_t want[COUNTERS] = {0};
-    for (int32_t token = 0; token < census->tokens; token++) {
+    for (int32_t token = 0; token < histogram->tokens; token++) {
         bool reached[RANKS + ISLANDS] = {false};
         for (int32_t slot = 0; slot < TOP_K; slot++, ids++) {
             if (*ids < 0 || *ids >= EXPERTS)
                 continue;
             want[*ids]++;
-            reached[rank_of[*ids]] = reached[RANKS + census->island_of[rank_of[*ids]]] = true;
+            reached[rank_of[*ids]] = reached[RANKS + histogram->island_of[rank_of[*ids]]] = true;
         }
         for (int32_t i = 0; i < RANKS + ISLANDS; i++)
             want[EXPERTS + i] += reached[i];
@@ -65,14 +65,15 @@ static void take_census(test *t, int32_t tokens)
     for (int32_t i = 0; i < COUNT(arrays); i++)
         test_array_upload(t, &arrays[i]);
 
-    ty_census census = {tokens,  TOP_K,        TY_IDS_INT64, EXPERTS,      RANKS,
-                        ISLANDS, arrays[0].at, arrays[1].at, arrays[2].at, {0, 1, 0, 1, 1}};
-    OK(ty_take_census(t->kind, 0, &census, t->streams[0]));
+    ty_routing_histogram histogram = {tokens,       TOP_K,          TY_IDS_INT64, EXPERTS,
+                                      RANKS,        ISLANDS,        arrays[0].at, arrays[1].at,
+                                      arrays[2].at, {0, 1, 0, 1, 1}};
+    OK(ty_count_routing(t->kind, 0, &histogram, t->streams[0]));
     for (int32_t i = 1; i < COUNT(arrays); i++) {
         test_array_download(t, &arrays[i]);
         REQUIRE(test_array_guards_hold(&arrays[i]));
     }
-    check_census(&census, ids, arrays[1].host, arrays[2].host);
+    check_histogram(&histogram, ids, arrays[1].host, arrays[2].host);
     for (int32_t i = COUNT(arrays) - 1; i >= 0; i--)
         test_array_destroy(t, &arrays[i]);
 }

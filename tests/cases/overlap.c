@@ -265,7 +265,7 @@ CASE(races_full_speed, .ranks = {1, 4}, .traits = CONCURRENT)
 
 CASE(races_determinism)
 {
-    OPEN(t, .top_k = 4, .hooks.pace = {.batch_tokens = 8});
+    OPEN(t, .top_k = 4, .hooks.chunking = {.batch_tokens = 8});
     trip *p = TRIP(t, .choices = ROUGH, .alignment = 4, .spare_rows = 8, .side = true,
                    .result_hidden = 128, .result_dtype = TY_FP32);
     for (int32_t run = 0; run < test_rounds(100, 6); run++) {

@@ -34,10 +34,10 @@ static void open_group(test *t, int32_t placement[MOST_EXPERTS])
     group.lanes = ONE_OF(dice, 0, 1, 3);
     group.sms = ONE_OF(&t->own_random, 0, 0, 0, 1, 2, 5);
     group.hooks.rounds_before = one_in(dice, 4) ? 0 - (uint64_t)up_to(dice, 20) : 0;
-    group.hooks.pace.batch_tokens = ONE_OF(dice, 0, 1, 8);
+    group.hooks.chunking.batch_tokens = ONE_OF(dice, 0, 1, 8);
     for (int32_t kind = 0; kind < TY_KINDS; kind++) {
-        group.hooks.pace.chunk_tokens[kind] = ONE_OF(dice, 0, 0, 1, 3, 8, 40);
-        group.hooks.pace.ring_tokens[kind] = ONE_OF(dice, 0, 0, 1, 6, 32);
+        group.hooks.chunking.chunk_tokens[kind] = ONE_OF(dice, 0, 0, 1, 3, 8, 40);
+        group.hooks.chunking.ring_tokens[kind] = ONE_OF(dice, 0, 0, 1, 6, 32);
     }
     for (int32_t e = 0; e < group.num_experts; e++)
         placement[e] = rig_below(dice, t->ranks);

@@ -107,7 +107,7 @@ CASE(slow_ranks_hide_nobody, .ranks = {6}, .traits = CONCURRENT)
 /* The slow rank's header comes in time, and its chunks do not. */
 CASE(slow_ranks_in_a_stream, .traits = CONCURRENT)
 {
-    OPEN(t, .hidden = 16, .max_tokens = 512, .hooks.pace.batch_tokens = 8);
+    OPEN(t, .hidden = 16, .max_tokens = 512, .hooks.chunking.batch_tokens = 8);
     trip *p = TRIP(t, .tokens = 24, .dispatch_mode = LENT);
     test_begin(t);
     trip_dispatch_send(p);

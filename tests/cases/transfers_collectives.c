@@ -198,7 +198,7 @@ CASE(transfers_past_32_bits, .ranks = {2}, .traits = CONCURRENT | SLOW)
     test_array_destroy(t, &indices);
 }
 
-/* A collective takes a lane as a dispatch does, and the ledger does not count it. */
+/* A collective takes a lane as a dispatch does, and the wait statistics do not count it. */
 CASE(transfers_among_dispatches, .traits = CONCURRENT)
 {
     OPEN(t, .uses = TY_USE_COLLECTIVES);

@@ -113,7 +113,7 @@ CASE(transfers_lookup_out_of_range)
     store_forget(&s);
 }
 
-/* A neighbour's table stays mapped. A courier has to say that its own is gone. */
+/* A neighbour's table stays mapped. A proxy has to say that its own is gone. */
 CASE(transfers_lookup_in_a_destroyed_storage, .ranks = {2})
 {
     OPEN(t, .uses = TY_USE_LOOKUPS);

@@ -50,7 +50,7 @@ CASE(transfers_messages_round_a_ring, .ranks = {1, 2, 5}, .traits = CONCURRENT)
     swap(t, (size_t)t->rank * 70000, (size_t)previous_rank(t) * 70000, 0, 0);
 }
 
-/* More of them than a courier has runs under way, and all sent before any is received. */
+/* More of them than a proxy has bursts under way, and all sent before any is received. */
 CASE(transfers_messages_wait_in_order)
 {
     enum { AHEAD = 40, BYTES = 40000 };

@@ -23,5 +23,5 @@ KERNEL cli_hold(uint64_t nanoseconds)
 /* The benchmark's other kernel only flushes a cache, which the emulator does not have. */
 const emu_kernel emu_kernels[] = {{"cli_read_through", nullptr, 0},
                                   EMU_KERNEL(cli_hold, uint64_t)
-                                      EMU_KERNEL(tokenyard_census, ty_census) TY_KERNELS(EMU_KERNEL)
-                                          TY_TRANSFER_KERNELS(EMU_KERNEL){}};
+                                      EMU_KERNEL(tokenyard_histogram, ty_routing_histogram)
+                                          TY_KERNELS(EMU_KERNEL) TY_TRANSFER_KERNELS(EMU_KERNEL){}};

@@ -33,7 +33,7 @@ static void listens_on_loopback_only(void)
 }
 
 /* Each write has a stretch of the regions to itself, and a gap after each of its pieces. */
-static void a_landing_means_all_pieces_are_there(void)
+static void an_arrival_means_all_pieces_are_there(void)
 {
     enum { WRITES = 30, STRETCH = REGION_BYTES / 32, PART = STRETCH / TY_MOST_PIECES };
     host hosts[2];
@@ -43,7 +43,7 @@ static void a_landing_means_all_pieces_are_there(void)
         ty_write *write = &writes[index];
         *write = (ty_write){.peer = 1,
                             .count = 1 + index % hosts->net->most_pieces,
-                            .stamp = 0xfedcba9876543200 + (uint64_t)index};
+                            .imm = 0xfedcba9876543200 + (uint64_t)index};
         for (int32_t piece = 0; piece < write->count; piece++) {
             uint64_t at = (uint64_t)index * STRETCH + (uint64_t)piece * PART;
             uint64_t bytes = 1 + (uint64_t)(index * 7919 + piece * 1021) % (PART - 8);
@@ -55,10 +55,10 @@ static void a_landing_means_all_pieces_are_there(void)
     uint64_t seen = 0;
     for (int32_t next = 0; next < WRITES; next++) {
         TURN_UNTIL(hosts, 2, hosts[1].landed > next);
-        uint64_t stamp = hosts[1].stamps[next], index = stamp & 0xff;
+        uint64_t imm = hosts[1].imms[next], index = imm & 0xff;
         EXPECT(index < WRITES);
         const ty_write *write = &writes[index];
-        EXPECT(stamp == (hosts->net->stamp_bits == 64 ? write->stamp : (uint32_t)write->stamp));
+        EXPECT(imm == (hosts->net->imm_bits == 64 ? write->imm : (uint32_t)write->imm));
         seen |= 1ULL << index;
         for (const ty_piece *piece = write->pieces; piece < write->pieces + write->count; piece++) {
             const uint8_t *landed = hosts[1].target.at + piece->to_offset;
@@ -72,21 +72,21 @@ static void a_landing_means_all_pieces_are_there(void)
 }
 
 /* The target does not poll until as many writes wait as it said that it could take. */
-static void no_landing_is_lost(void)
+static void no_arrival_is_lost(void)
 {
     host hosts[2];
     open_hosts(hosts, 2, how);
     ty_write write = write_of(hosts, 1, &hosts[1].target.key, 0, 1);
     uint64_t sum = 0;
-    for (int32_t index = 0; index < MOST_LANDINGS; index++) {
-        sum += write.stamp = (uint64_t)index * (uint64_t)index;
+    for (int32_t index = 0; index < MAX_INCOMING; index++) {
+        sum += write.imm = (uint64_t)index * (uint64_t)index;
         int32_t polled = index == 0 ? 2 : 1; /* connecting takes both */
         EXPECT(insist(hosts, polled, &write) == TY_POSTED);
         TURN_UNTIL(hosts, polled, hosts->sent > index);
     }
-    TURN_UNTIL(hosts, 2, hosts[1].landed == MOST_LANDINGS);
-    for (int32_t index = 0; index < MOST_LANDINGS; index++)
-        sum -= hosts[1].stamps[index];
+    TURN_UNTIL(hosts, 2, hosts[1].landed == MAX_INCOMING);
+    for (int32_t index = 0; index < MAX_INCOMING; index++)
+        sum -= hosts[1].imms[index];
     EXPECT(sum == 0);
     close_hosts(hosts, 2);
 }
@@ -109,10 +109,11 @@ static void a_failed_enrolment_does_no_harm(void)
     ty_region regions[TY_MOST_REGIONS];
     open_hosts(&self, 1, how);
     ty_region on_gpu = {.at = &byte, .bytes = 1, .uses = TY_REGION_TARGET | TY_REGION_ON_GPU};
-    EXPECT(!self.net->reaches_gpu && self.net->enrol(self.net, &on_gpu) == TY_UNAVAILABLE);
+    EXPECT(!self.net->reaches_gpu &&
+           self.net->register_region(self.net, &on_gpu) == TY_UNAVAILABLE);
     for (int32_t index = 0; index <= TY_MOST_REGIONS - 2; index++) {
         regions[index] = (ty_region){.at = &byte, .bytes = 1, .uses = TY_REGION_TARGET};
-        EXPECT(self.net->enrol(self.net, &regions[index]) ==
+        EXPECT(self.net->register_region(self.net, &regions[index]) ==
                (index < TY_MOST_REGIONS - 2 ? TY_OK : TY_INVALID));
     }
     close_hosts(&self, 1);
@@ -325,8 +326,8 @@ int main(int argc, char **argv)
     (void)signal(SIGPIPE, SIG_DFL);
     listens_on_loopback_only();
     int32_t descriptors = count_descriptors();
-    a_landing_means_all_pieces_are_there();
-    no_landing_is_lost();
+    an_arrival_means_all_pieces_are_there();
+    no_arrival_is_lost();
     a_flush_ends();
     a_failed_enrolment_does_no_harm();
     sleep_blocks_and_wakes();

@@ -6,7 +6,8 @@ void open_host(host *self, int32_t rank, setup how)
                                     .loopback = true,
                                     .rank = rank,
                                     .gpu = -1,
-                                    .landings = how.landings ? how.landings : MOST_LANDINGS};
+                                    .max_incoming =
+                                        how.max_incoming ? how.max_incoming : MAX_INCOMING};
     uint32_t place = how.as_gpu ? TY_REGION_ON_GPU : 0;
     *self = (host){
         .source = {.at = malloc(REGION_BYTES),
@@ -22,8 +23,8 @@ void open_host(host *self, int32_t rank, setup how)
     EXPECT(ty_fabric_open(&request, &self->net) == TY_OK);
     if (how.seed)
         EXPECT(ty_shuffle_wrap(&request, how.seed, how.as_gpu, &self->net) == TY_OK);
-    EXPECT(self->net->enrol(self->net, &self->source) == TY_OK);
-    EXPECT(self->net->enrol(self->net, &self->target) == TY_OK);
+    EXPECT(self->net->register_region(self->net, &self->source) == TY_OK);
+    EXPECT(self->net->register_region(self->net, &self->target) == TY_OK);
 }
 
 void open_hosts(host *hosts, int32_t count, setup how)
@@ -57,11 +58,11 @@ int32_t turn(host *hosts, int32_t count)
         ty_event events[8];
         int32_t got = each->net ? each->net->poll(each->net, events, 8) : 0;
         for (const ty_event *event = events; event < events + got; event++) {
-            EXPECT(event->kind == TY_EVENT_LANDED ? each->landed < MOST_LANDINGS : !!event->write);
+            EXPECT(event->kind == TY_EVENT_LANDED ? each->landed < MAX_INCOMING : !!event->write);
             each->sent += event->kind == TY_EVENT_SENT;
             each->failed += event->kind == TY_EVENT_FAILED;
             if (event->kind == TY_EVENT_LANDED)
-                each->stamps[each->landed++] = event->stamp;
+                each->imms[each->landed++] = event->imm;
         }
         total += got;
     }

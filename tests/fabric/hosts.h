@@ -7,14 +7,14 @@
 #include "os/clock.h"
 
 #define REGION_BYTES (8 << 20)
-#define MOST_LANDINGS 4096
+#define MAX_INCOMING 4096
 #define PATIENCE (60 * TY_SECOND)
 
 typedef struct setup {
     const char *provider;
     uint64_t seed; /* of the shuffler, or 0 for none */
     bool as_gpu;
-    int32_t landings; /* or 0 for MOST_LANDINGS */
+    int32_t max_incoming; /* or 0 for MAX_INCOMING */
 } setup;
 
 typedef struct host {
@@ -22,7 +22,7 @@ typedef struct host {
     ty_region source;  /* holds no zero */
     ty_region target;  /* starts as zeros, and is the probe too */
     int32_t sent, failed, landed;
-    uint64_t stamps[MOST_LANDINGS]; /* in the order of their events */
+    uint64_t imms[MAX_INCOMING]; /* in the order of their events */
 } host;
 
 void open_host(host *self, int32_t rank, setup how);

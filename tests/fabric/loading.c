@@ -7,7 +7,7 @@
 #include "expect.h"
 #include "net/transport/probe.h"
 
-static const ty_transport_request local = {.loopback = true, .gpu = -1, .landings = 1};
+static const ty_transport_request local = {.loopback = true, .gpu = -1, .max_incoming = 1};
 
 static void handle(int number)
 {

@@ -24,14 +24,14 @@ static void writes_and_events_overtake(void)
         uint64_t at = 2 * (uint64_t)round;
         for (uint64_t index = 0; index < 2; index++) {
             writes[index] = write_of(hosts, 1, &hosts[1].target.key, at + index, 1);
-            writes[index].stamp = index;
+            writes[index].imm = index;
             while (hosts->net->post(hosts->net, &writes[index]) == TY_POST_AGAIN)
                 refusals++;
         }
         TURN_UNTIL(hosts, 2, target[at] || target[at + 1]);
         early_flags += !target[at];
         TURN_UNTIL(hosts, 2, hosts->sent == 2 && hosts[1].landed == 2);
-        early_events += hosts[1].stamps[0] == 1;
+        early_events += hosts[1].imms[0] == 1;
         hosts->sent = hosts[1].landed = 0;
     }
     EXPECT(early_flags > 0 && early_events > 0 && early_events < 400 && refusals > 0);
@@ -76,10 +76,10 @@ static void bad_writes_are_refused(void)
     const ty_region *wrong[] = {&unknown, &hosts->target, &hosts[1].source};
     for (int index = 0; index < 3; index++) {
         write.pieces->from = wrong[index];
-        expect_refusal(hosts, write, "not enrolled as a source");
+        expect_refusal(hosts, write, "not registered as a source");
     }
     EXPECT(hosts->net->flush(hosts->net, &hosts->source, &write) == TY_POST_FAILED);
-    EXPECT_MESSAGE("not enrolled as a probe");
+    EXPECT_MESSAGE("not registered as a probe");
     close_hosts(hosts, 2);
 }
 
@@ -87,7 +87,7 @@ static void queues_are_bounded(void)
 {
     host hosts[2];
     setup how = shuffled;
-    how.landings = 4;
+    how.max_incoming = 4;
     connect_hosts(hosts, how);
     ty_write writes[64], one = write_of(hosts, 1, &hosts[1].target.key, 0, 8);
     int32_t most = hosts->net->most_posted;
@@ -103,7 +103,7 @@ static void queues_are_bounded(void)
     TURN_UNTIL(hosts, 1, hosts->sent == most);
     TURN_FOR(hosts, 2, 100 * TY_MILLISECOND);
     EXPECT(hosts[1].landed < most);
-    expect_refusal(&hosts[1], write_of(&hosts[1], 0, &hosts->target.key, 0, 8), "more landings");
+    expect_refusal(&hosts[1], write_of(&hosts[1], 0, &hosts->target.key, 0, 8), "more arrivals");
     close_hosts(hosts, 2);
 }
 
@@ -119,10 +119,10 @@ static void a_gpu_sees_writes_only_after_a_flush(void)
     for (int32_t round = 1; round <= 2; round++) {
         memset(gpu->target.at, 0, REGION_BYTES);
         ty_write write = write_of(hosts, 1, &gpu->target.key, OFFSET, BYTES), flush = {0};
-        write.stamp = UINT64_MAX;
+        write.imm = UINT64_MAX;
         EXPECT(insist(hosts, 2, &write) == TY_POSTED);
         TURN_UNTIL(hosts, 2, hosts->sent == round && gpu->landed == round);
-        EXPECT(gpu->stamps[round - 1] == UINT32_MAX);
+        EXPECT(gpu->imms[round - 1] == UINT32_MAX);
         EXPECT(insist(gpu, 1, &flush) == TY_POSTED);
         EXPECT(is_zero(gpu->target.at, REGION_BYTES));
         TURN_UNTIL(hosts, 2, gpu->sent == round);

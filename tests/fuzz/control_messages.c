@@ -1,4 +1,4 @@
-/* The far ranks. Each byte of the input makes one of their choices. */
+/* The remote ranks. Each byte of the input makes one of their choices. */
 #include <stddef.h>
 #include <string.h>
 
@@ -17,9 +17,9 @@ typedef struct game {
     /* The round being played, and the rank whose turn it is. */
     int32_t lane, writer;
     ty_header own;
-    reader readers[RANKS][FIRST_FAR];
-    ty_wish wishes[MOST_TOKENS][TOP_K];
-    int32_t counts[FIRST_FAR][MOST_LOCAL + 1];
+    reader readers[RANKS][FIRST_REMOTE];
+    ty_wire_route routes[MOST_TOKENS][TOP_K];
+    int32_t counts[FIRST_REMOTE][MOST_LOCAL + 1];
 } game;
 
 static int32_t choose(game *g, int32_t choices)
@@ -27,25 +27,25 @@ static int32_t choose(game *g, int32_t choices)
     return g->input < g->end ? *g->input++ % choices : 0;
 }
 
-static uint8_t *folder_of(const game *g, int32_t rank)
+static uint8_t *mailbox_of(const game *g, int32_t rank)
 {
-    return g->host.folders + (uint64_t)rank * ty_sheet_at(&g->host.map, LANES);
+    return g->host.mailboxes + (uint64_t)rank * ty_lane_mailbox_at(&g->host.map, LANES);
 }
 
-static uint8_t *sheet_of(const game *g, int32_t rank)
+static uint8_t *lane_mailbox_of(const game *g, int32_t rank)
 {
-    return folder_of(g, rank) + ty_sheet_at(&g->host.map, g->lane);
+    return mailbox_of(g, rank) + ty_lane_mailbox_at(&g->host.map, g->lane);
 }
 
-static uint64_t stamp_of(const game *g, ty_stamp stamp)
+static uint64_t imm_of(const game *g, ty_imm_data imm)
 {
-    return g->host.secret | ty_stamp_pack(stamp);
+    return g->host.secret | ty_imm_pack(imm);
 }
 
-static void land(game *g, uint64_t stamp)
+static void land(game *g, uint64_t imm)
 {
-    host_land(&g->host, stamp);
-    for (int32_t writer = FIRST_FAR; writer < RANKS; writer++)
+    host_land(&g->host, imm);
+    for (int32_t writer = FIRST_REMOTE; writer < RANKS; writer++)
         for (int32_t rank = 0; rank < g->host.readers.count; rank++)
             reader_look(&g->readers[writer][rank], &g->host, &g->own);
     host_settle(&g->host);
@@ -75,62 +75,66 @@ static void spoil(game *g, uint8_t *at, uint64_t bytes)
     memcpy(at, &value, width);
 }
 
-static void say_farewell(game *g)
+static void announce_close(game *g)
 {
-    int32_t which = choose(g, TY_FAREWELLS), code = choose(g, TY_FAULT_CLOSED + 2);
-    ty_farewell farewell = {ty_notice_of(code, choose(g, RANKS + 1)), 0};
-    farewell.writes = (uint64_t)choose(g, 32);
-    memcpy(folder_of(g, g->liar) + (size_t)which * sizeof farewell, &farewell, sizeof farewell);
-    land(g, stamp_of(g, (ty_stamp){g->liar, 0, which, TY_STAMP_FAREWELL}));
+    int32_t which = choose(g, TY_CLOSE_KINDS), code = choose(g, TY_FAULT_CLOSED + 2);
+    ty_close_message close_message = {ty_notice_of(code, choose(g, RANKS + 1)), 0};
+    close_message.writes = (uint64_t)choose(g, 32);
+    memcpy(mailbox_of(g, g->liar) + (size_t)which * sizeof close_message, &close_message,
+           sizeof close_message);
+    land(g, imm_of(g, (ty_imm_data){g->liar, 0, which, TY_IMM_CLOSE}));
 }
 
 /* A header that announces a fault, for this round or too early for the next. */
 static void cry_wolf(game *g)
 {
-    ty_sheet *sheet = (ty_sheet *)sheet_of(g, g->liar);
+    ty_lane_mailbox *lane_mailbox = (ty_lane_mailbox *)lane_mailbox_of(g, g->liar);
     ty_header header = {.fault.code = choose(g, TY_FAULT_CLOSED)};
     header.fault.rank = choose(g, RANKS + 2) - 1;
-    memcpy(sheet->header, &header, sizeof header);
-    sheet->heads[TY_BATCH_SLOT] = (ty_head){ty_tag(g->rounds[g->lane] + choose(g, 2), 0), 1, 0};
-    land(g, stamp_of(g, (ty_stamp){g->liar, g->lane, TY_BATCH_SLOT, TY_STAMP_HEAD}));
+    memcpy(lane_mailbox->header, &header, sizeof header);
+    lane_mailbox->heads[TY_BATCH_SLOT] =
+        (ty_head){ty_tag(g->rounds[g->lane] + choose(g, 2), 0), 1, 0};
+    land(g, imm_of(g, (ty_imm_data){g->liar, g->lane, TY_BATCH_SLOT, TY_IMM_HEAD}));
 }
 
 /* A stranger may name any rank, but lacks the secret. */
-static void make_up_stamp(game *g, bool is_stranger)
+static void make_up_imm(game *g, bool is_stranger)
 {
-    ty_stamp stamp = {.rank = is_stranger ? choose(g, 2 * RANKS) : g->liar};
-    stamp.lane = choose(g, 4) ? g->lane : choose(g, TY_MAX_LANES);
-    stamp.slot = any_slot(g);
-    stamp.what = choose(g, 8);
-    land(g, stamp_of(g, stamp) ^ (is_stranger ? 1ULL << (TY_STAMP_BITS + choose(g, 9)) : 0));
+    ty_imm_data imm = {.rank = is_stranger ? choose(g, 2 * RANKS) : g->liar};
+    imm.lane = choose(g, 4) ? g->lane : choose(g, TY_MAX_LANES);
+    imm.slot = any_slot(g);
+    imm.what = choose(g, 8);
+    land(g, imm_of(g, imm) ^ (is_stranger ? 1ULL << (TY_IMM_BITS + choose(g, 9)) : 0));
 }
 
-/* Between any two writes. `items` are those of the letter that is on its way. */
+/* Between any two writes. `items` are those of the control message that is on its way. */
 static void tempt(game *g, int32_t slot, uint64_t items)
 {
     const ty_window_map *map = &g->host.map;
-    uint8_t *sheet = sheet_of(g, g->writer);
+    uint8_t *lane_mailbox = lane_mailbox_of(g, g->writer);
     for (int32_t deed; (deed = choose(g, 64)) > 0 && deed < 12;) {
         if (deed == 1)
-            make_up_stamp(g, true);
+            make_up_imm(g, true);
         else if (g->writer != g->liar)
             return;
         else if (deed == 2)
-            (choose(g, 2) ? say_farewell : cry_wolf)(g);
+            (choose(g, 2) ? announce_close : cry_wolf)(g);
         else if (deed <= 4)
-            make_up_stamp(g, false);
+            make_up_imm(g, false);
         else if (deed == 5)
-            spoil(g, sheet + (size_t)slot * sizeof(ty_head), sizeof(ty_head));
+            spoil(g, lane_mailbox + (size_t)slot * sizeof(ty_head), sizeof(ty_head));
         else if (deed <= 7)
-            spoil(g, sheet + offsetof(ty_sheet, header), sizeof(ty_header));
+            spoil(g, lane_mailbox + offsetof(ty_lane_mailbox, header), sizeof(ty_header));
         else if (deed == 8)
-            spoil(g, sheet + sizeof(ty_sheet), ty_sheet_items(map) - sizeof(ty_sheet));
+            spoil(g, lane_mailbox + sizeof(ty_lane_mailbox),
+                  ty_lane_mailbox_items(map) - sizeof(ty_lane_mailbox));
         else
-            spoil(g, sheet + items, 2 * ty_item_bytes(TY_KIND_DISPATCH, TOP_K));
+            spoil(g, lane_mailbox + items, 2 * ty_item_bytes(TY_KIND_DISPATCH, TOP_K));
     }
 }
 
-/* ---- Sound letters -------------------------------------------------------------------------- */
+/* ---- Sound control messages
+ * -------------------------------------------------------------------------- */
 
 static void route_tokens(game *g, int32_t tokens)
 {
@@ -138,35 +142,35 @@ static void route_tokens(game *g, int32_t tokens)
     memset(g->counts, 0, sizeof g->counts);
     for (int32_t token = 0; token < tokens; token++) {
         uint32_t readers = 0;
-        for (uint32_t slot = 0; slot < g->own.terms[TY_TERM_TOP_K]; slot++) {
+        for (uint32_t slot = 0; slot < g->own.params[TY_PARAM_TOP_K]; slot++) {
             dice = dice * 1664525 + 1013904223;
             int16_t number = (int16_t)((dice >> 16) % 3);
             int16_t expert = (int16_t)((dice >> 24) % ty_contiguous_count(EXPERTS, RANKS, number));
-            g->wishes[token][slot] = (ty_wish){-1, -1, 0};
+            g->routes[token][slot] = (ty_wire_route){-1, -1, 0};
             if (number >= g->host.readers.count)
                 continue;
-            g->wishes[token][slot] = (ty_wish){number, expert, 0};
+            g->routes[token][slot] = (ty_wire_route){number, expert, 0};
             g->counts[number][expert]++;
             g->counts[number][MOST_LOCAL] += !(readers >> number & 1);
             readers |= 1U << number;
         }
     }
-    memcpy(sheet_of(g, g->writer) + sizeof(ty_sheet), g->counts,
+    memcpy(lane_mailbox_of(g, g->writer) + sizeof(ty_lane_mailbox), g->counts,
            (size_t)g->host.readers.count * sizeof *g->counts);
 }
 
 /* Returns how many. */
 static int32_t write_items(const game *g, uint8_t *to, const ty_chunk *chunk)
 {
-    int32_t top_k = (int32_t)g->own.terms[TY_TERM_TOP_K];
-    int kind = (int)g->own.terms[TY_TERM_KIND];
+    int32_t top_k = (int32_t)g->own.params[TY_PARAM_TOP_K];
+    int kind = (int)g->own.params[TY_PARAM_KIND];
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         ty_side_item side = {(token - chunk->shift) * top_k + token % top_k, 1};
         if (kind == TY_KIND_COMBINE) {
             memcpy(to, &side, sizeof side);
         } else {
             memcpy(to, &token, sizeof token);
-            memcpy(to + sizeof token, g->wishes[token], (size_t)top_k * sizeof(ty_wish));
+            memcpy(to + sizeof token, g->routes[token], (size_t)top_k * sizeof(ty_wire_route));
         }
         to += ty_item_bytes(kind, top_k);
     }
@@ -174,17 +178,17 @@ static int32_t write_items(const game *g, uint8_t *to, const ty_chunk *chunk)
 }
 
 /* Its head lands at any place among its writes. */
-static void send_letter(game *g, const ty_chunk *chunk)
+static void send_message(game *g, const ty_chunk *chunk)
 {
-    uint8_t *sheet = sheet_of(g, g->writer);
+    uint8_t *lane_mailbox = lane_mailbox_of(g, g->writer);
     uint64_t items = ty_chunk_items(&g->host.map, chunk->first - chunk->shift);
     int32_t writes = 1 + choose(g, 3), head_at = choose(g, writes);
-    ty_head head = {chunk->tag, (uint32_t)writes, write_items(g, sheet + items, chunk)};
-    memcpy(sheet + (size_t)chunk->slot * sizeof head, &head, sizeof head);
+    ty_head head = {chunk->tag, (uint32_t)writes, write_items(g, lane_mailbox + items, chunk)};
+    memcpy(lane_mailbox + (size_t)chunk->slot * sizeof head, &head, sizeof head);
     for (int32_t write = 0; write < writes; write++) {
-        int32_t what = write == head_at ? TY_STAMP_HEAD : TY_STAMP_CARGO;
+        int32_t what = write == head_at ? TY_IMM_HEAD : TY_IMM_PAYLOAD;
         tempt(g, chunk->slot, items);
-        land(g, stamp_of(g, (ty_stamp){g->writer, g->lane, chunk->slot, what}));
+        land(g, imm_of(g, (ty_imm_data){g->writer, g->lane, chunk->slot, what}));
     }
 }
 
@@ -192,26 +196,27 @@ static void send_letter(game *g, const ty_chunk *chunk)
 static int32_t send_call(game *g)
 {
     const ty_islands *islands = &g->host.islands;
-    int kind = (int)g->own.terms[TY_TERM_KIND];
+    int kind = (int)g->own.params[TY_PARAM_KIND];
     uint64_t round = g->rounds[g->lane];
     ty_header header = g->own;
     header.tokens = choose(g, MOST_TOKENS + 1);
     int32_t tokens = kind == TY_KIND_DISPATCH ? header.tokens : g->own.tokens;
     bool relays = kind == TY_KIND_COMBINE && islands->route == TY_ROUTE_RELAYED;
-    bool streams = relays || tokens > ROOM || choose(g, 2);
-    header.flags = streams ? TY_HEADER_STREAMS : 0;
-    memcpy(sheet_of(g, g->writer) + offsetof(ty_sheet, header), &header, sizeof header);
+    bool chunked = relays || tokens > ROOM || choose(g, 2);
+    header.flags = chunked ? TY_HEADER_CHUNKED : 0;
+    memcpy(lane_mailbox_of(g, g->writer) + offsetof(ty_lane_mailbox, header), &header,
+           sizeof header);
     if (kind == TY_KIND_DISPATCH)
         route_tokens(g, tokens);
 
-    ty_chunk batch = ty_whole_batch(round, streams ? 0 : tokens);
-    send_letter(g, &batch);
-    if (!streams || (relays && ty_relay_of(islands, 0, g->writer) != g->writer))
+    ty_chunk batch = ty_whole_batch(round, chunked ? 0 : tokens);
+    send_message(g, &batch);
+    if (!chunked || (relays && ty_relay_of(islands, 0, g->writer) != g->writer))
         return 0;
     ty_ring ring = ty_ring_of(&g->host.map, kind, ROOM, tokens);
     for (int32_t index = 0; index < ring.chunks; index++) {
         ty_chunk chunk = ty_chunk_of(&ring, round, index);
-        send_letter(g, &chunk);
+        send_message(g, &chunk);
     }
     return ring.chunks;
 }
@@ -220,7 +225,7 @@ static int32_t send_call(game *g)
 
 static void require_delivered(const game *g, int32_t chunks)
 {
-    bool dispatched = g->own.terms[TY_TERM_KIND] == TY_KIND_DISPATCH;
+    bool dispatched = g->own.params[TY_PARAM_KIND] == TY_KIND_DISPATCH;
     for (int32_t rank = 0; rank < g->host.readers.count; rank++) {
         const reader *r = &g->readers[g->writer][rank];
         REQUIRE(r->has_header && r->chunks == (dispatched || rank == 0 ? chunks : 0));
@@ -230,43 +235,44 @@ static void require_delivered(const game *g, int32_t chunks)
     fuzz_so_far.sound_rounds++;
 }
 
-/* This rank streams a dispatch, with no token for any far rank, so that they owe it a release. */
+/* This rank streams a dispatch, with no token for any remote rank, so that they owe it a release.
+ */
 static void start_round(game *g)
 {
     host *h = &g->host;
     g->lane = choose(g, LANES);
     uint64_t round = g->rounds[g->lane];
     for (int32_t rank = 1; rank < h->readers.count; rank++)
-        h->desks[rank]->finished[g->lane] = round - 1;
-    for (int32_t writer = FIRST_FAR; writer < RANKS; writer++)
+        h->control_blocks[rank]->finished[g->lane] = round - 1;
+    for (int32_t writer = FIRST_REMOTE; writer < RANKS; writer++)
         for (int32_t rank = 0; rank < h->readers.count; rank++)
             g->readers[writer][rank] = (reader){.round = round, rank, writer, g->lane};
 
-    g->own = (ty_header){.terms = {[TY_TERM_EXPERTS] = EXPERTS, [TY_TERM_PITCH] = TY_LINE},
-                         .flags = TY_HEADER_STREAMS};
-    g->own.terms[TY_TERM_KIND] = (uint32_t)choose(g, TY_KINDS);
-    g->own.terms[TY_TERM_TOP_K] = (uint32_t)(TOP_K - choose(g, TOP_K));
+    g->own = (ty_header){.params = {[TY_PARAM_EXPERTS] = EXPERTS, [TY_PARAM_PITCH] = TY_LINE},
+                         .flags = TY_HEADER_CHUNKED};
+    g->own.params[TY_PARAM_KIND] = (uint32_t)choose(g, TY_KINDS);
+    g->own.params[TY_PARAM_TOP_K] = (uint32_t)(TOP_K - choose(g, TOP_K));
     g->own.tokens = choose(g, MOST_TOKENS + 1);
-    *ty_far_header_at(&h->map.far, h->desks[0], g->lane) = g->own;
-    host_order(h, ty_order_of(TY_ORDER_HEADER, g->lane));
+    *ty_remote_header_at(&h->map.remote, h->control_blocks[0], g->lane) = g->own;
+    host_command(h, ty_command_of(TY_COMMAND_HEADER, g->lane));
     ty_ring ring = ty_ring_of(&h->map, TY_KIND_DISPATCH, ROOM, g->own.tokens);
     ty_chunk first = ty_chunk_of(&ring, round, 0);
-    if (g->own.terms[TY_TERM_KIND] == TY_KIND_DISPATCH && ring.chunks)
-        host_order(h, ty_chunk_order(TY_ORDER_PUBLISHED, g->lane, -1, &first));
+    if (g->own.params[TY_PARAM_KIND] == TY_KIND_DISPATCH && ring.chunks)
+        host_command(h, ty_chunk_command(TY_COMMAND_PUBLISHED, g->lane, -1, &first));
 }
 
 static void play_round(game *g)
 {
     start_round(g);
-    for (g->writer = FIRST_FAR; g->writer < RANKS; g->writer++) {
+    for (g->writer = FIRST_REMOTE; g->writer < RANKS; g->writer++) {
         if (ty_relay_of(&g->host.islands, g->writer, 0) != 0)
             continue;
         int32_t chunks = send_call(g);
-        land(g, stamp_of(g, (ty_stamp){g->writer, g->lane, 0, TY_STAMP_DONE}));
+        land(g, imm_of(g, (ty_imm_data){g->writer, g->lane, 0, TY_IMM_DONE}));
         if (g->writer != g->liar)
             require_delivered(g, chunks);
     }
-    host_order(&g->host, ty_order_of(TY_ORDER_DONE, g->lane));
+    host_command(&g->host, ty_command_of(TY_COMMAND_DONE, g->lane));
     g->rounds[g->lane]++;
 }
 
@@ -277,7 +283,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     g.end = data + size;
     int32_t route = TY_ROUTE_DIRECT + choose(&g, 2);
     uint64_t before = choose(&g, 2) ? UINT64_MAX - 1 : 0;
-    g.liar = choose(&g, 8) ? FIRST_FAR + choose(&g, RANKS - FIRST_FAR) : -1;
+    g.liar = choose(&g, 8) ? FIRST_REMOTE + choose(&g, RANKS - FIRST_REMOTE) : -1;
     host_open(&g.host, route, choose(&g, 2), before);
     for (int32_t lane = 0; lane < LANES; lane++)
         g.rounds[lane] = before + 1;

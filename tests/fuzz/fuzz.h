@@ -1,9 +1,10 @@
-/* Fuzzes all that a courier reads from the network: stamps, heads, headers, counts and items.
+/* Fuzzes all that a proxy reads from the network: immediate values, heads, headers, counts and
+ * items.
  *
- * The courier is real, and has no thread. Far ranks send it sound letters, and one of them also
- * spoils its letters and makes up stamps, as the input says. Whatever that one does, the inboxes
- * must hold only what a device can safely believe, and the other ranks' letters must all get
- * through. */
+ * The proxy is real, and has no thread. Remote ranks send it sound control messages, and one of
+ * them also spoils its control messages and makes up immediate values, as the input says. Whatever
+ * that one does, the inboxes must hold only what a device can safely believe, and the other ranks'
+ * control messages must all get through. */
 #ifndef FUZZ_FUZZ_H
 #define FUZZ_FUZZ_H
 
@@ -11,10 +12,10 @@
 
 #include "require.h"
 
-/* The islands are {0, 1} and {2, 3, 4}, and the courier is rank 0's. */
-enum { RANKS = 5, FIRST_FAR = 2, LANES = 2, EXPERTS = 6, MOST_LOCAL = 2, TOP_K = 3, ROOM = 8 };
+/* The islands are {0, 1} and {2, 3, 4}, and the proxy is rank 0's. */
+enum { RANKS = 5, FIRST_REMOTE = 2, LANES = 2, EXPERTS = 6, MOST_LOCAL = 2, TOP_K = 3, ROOM = 8 };
 
-/* ---- host.c: the courier, with its memory and a network that the fuzzer drives ---- */
+/* ---- host.c: the proxy, with its memory and a network that the fuzzer drives ---- */
 
 typedef struct host {
     ty_transport transport;
@@ -22,10 +23,10 @@ typedef struct host {
     ty_window_map map;
     ty_ranks readers;
     uint8_t *inboxes[RANKS];
-    ty_desk *desks[RANKS];
-    ty_courier *courier;
-    uint8_t *folders; /* where letters land */
-    uint64_t secret, ordered;
+    ty_control_block *control_blocks[RANKS];
+    ty_proxy *proxy;
+    uint8_t *mailboxes; /* where control messages land */
+    uint64_t secret, queued;
     ty_event events[256];
     int32_t waiting;
 } host;
@@ -33,14 +34,14 @@ typedef struct host {
 void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before);
 /* `setup` has only the fields on pipes. */
 void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
-                    ty_courier_setup setup);
+                    ty_proxy_setup setup);
 void host_close(host *h);
-/* Each lets the courier work until it has nothing left to do. */
+/* Each lets the proxy work until it has nothing left to do. */
 void host_settle(host *h);
-void host_land(host *h, uint64_t stamp);
-void host_order(host *h, ty_order order);
+void host_land(host *h, uint64_t imm);
+void host_command(host *h, ty_command command);
 
-/* ---- reader.c: one rank's view of one far rank in one round ---- */
+/* ---- reader.c: one rank's view of one remote rank in one round ---- */
 
 typedef struct reader {
     ty_header header;

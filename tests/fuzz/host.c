@@ -5,10 +5,10 @@
 
 #define SECRET 0xA5A5A5A5A5A5A5A5
 
-static ty_status enrol(ty_transport *transport, ty_region *region)
+static ty_status register_region(ty_transport *transport, ty_region *region)
 {
     if (region->uses == TY_REGION_TARGET)
-        ((host *)transport)->folders = region->at;
+        ((host *)transport)->mailboxes = region->at;
     return TY_OK;
 }
 
@@ -27,7 +27,7 @@ static ty_posting finish(host *h, ty_write *write)
 static ty_posting post(ty_transport *transport, ty_write *write)
 {
     const ty_piece *piece = write->pieces;
-    REQUIRE(write->peer >= FIRST_FAR && write->peer < RANKS);
+    REQUIRE(write->peer >= FIRST_REMOTE && write->peer < RANKS);
     REQUIRE(piece->from_offset + piece->bytes <= piece->from->bytes);
     return finish((host *)transport, write);
 }
@@ -65,75 +65,75 @@ static void lay_out(host *h, int32_t route)
     static const uint64_t labels[RANKS] = {0, 0, 1, 1, 1};
     ty_group_options options = {.ranks = RANKS, .hidden = 64, .lanes = LANES, .route = route};
     ty_islands_sort(&h->islands, &options, labels, NULL);
-    h->map = (ty_window_map){RANKS, ROOM, TOP_K, MOST_LOCAL, .pace = {4, {2, 2}, {ROOM, ROOM}}};
-    ty_shape shape = ty_shape_of(&h->islands);
+    h->map = (ty_window_map){RANKS, ROOM, TOP_K, MOST_LOCAL, .chunking = {4, {2, 2}, {ROOM, ROOM}}};
+    ty_net_shape shape = ty_net_shape_of(&h->islands);
     ty_islands_lay_out(&shape, shape.links, &options, true, &h->map);
     h->readers = ty_behind(&h->islands, 0);
     for (int32_t rank = 0; rank < h->readers.count; rank++) {
-        h->desks[rank] = zeros(h->map.far.inbox);
-        h->inboxes[rank] = zeros(h->map.first_lane + LANES * h->map.far.inbox_lane_bytes);
+        h->control_blocks[rank] = zeros(h->map.remote.inbox);
+        h->inboxes[rank] = zeros(h->map.first_lane + LANES * h->map.remote.inbox_lane_bytes);
     }
 }
 
 void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
-                    ty_courier_setup setup)
+                    ty_proxy_setup setup)
 {
-    static uint8_t dock[TY_WINDOW_GRANULE]; /* only a NIC would touch it */
+    static uint8_t nic_buffer[TY_WINDOW_GRANULE]; /* only a NIC would touch it */
     *h = (host){.transport = {.most_pieces = 1,
                               .most_posted = 32,
                               .most_bytes = TY_SMALL_WRITE_BYTES,
-                              .enrol = enrol,
+                              .register_region = register_region,
                               .introduce = introduce,
                               .post = post,
                               .flush = flush,
                               .poll = poll_events,
                               .close = close_transport},
-                .secret = (uint32_t)SECRET >> TY_STAMP_BITS << TY_STAMP_BITS};
+                .secret = (uint32_t)SECRET >> TY_IMM_BITS << TY_IMM_BITS};
     lay_out(h, route);
     setup.map = h->map;
     setup.islands = &h->islands;
     setup.lanes = LANES;
     setup.rounds_before = rounds_before;
-    setup.dock = dock;
-    setup.dock_on_gpu = on_gpu;
+    setup.nic_buffer = nic_buffer;
+    setup.nic_buffer_on_gpu = on_gpu;
     setup.inboxes = h->inboxes;
-    setup.desks = h->desks;
-    ty_greeting greetings[RANKS] = {0};
-    REQUIRE(ty_courier_create(&setup, &h->transport, greetings, &h->courier) == TY_OK);
-    greetings->secret = SECRET;
-    REQUIRE(ty_courier_introduce(h->courier, greetings, 32) == TY_OK);
+    setup.control_blocks = h->control_blocks;
+    ty_proxy_address address_infos[RANKS] = {0};
+    REQUIRE(ty_proxy_create(&setup, &h->transport, address_infos, &h->proxy) == TY_OK);
+    address_infos->secret = SECRET;
+    REQUIRE(ty_proxy_connect(h->proxy, address_infos, 32) == TY_OK);
 }
 
 void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before)
 {
-    host_open_with(h, route, on_gpu, rounds_before, (ty_courier_setup){0});
+    host_open_with(h, route, on_gpu, rounds_before, (ty_proxy_setup){0});
 }
 
 void host_close(host *h)
 {
-    ty_courier_destroy(h->courier);
+    ty_proxy_destroy(h->proxy);
     for (int32_t rank = 0; rank < h->readers.count; rank++) {
-        free(h->desks[rank]);
+        free(h->control_blocks[rank]);
         free(h->inboxes[rank]);
     }
 }
 
 void host_settle(host *h)
 {
-    for (int32_t turns = 0; ty_courier_turn(h->courier); turns++)
+    for (int32_t turns = 0; ty_proxy_progress(h->proxy); turns++)
         REQUIRE(turns < 100);
 }
 
-void host_land(host *h, uint64_t stamp)
+void host_land(host *h, uint64_t imm)
 {
-    h->events[h->waiting++] = (ty_event){.kind = TY_EVENT_LANDED, .stamp = stamp};
+    h->events[h->waiting++] = (ty_event){.kind = TY_EVENT_LANDED, .imm = imm};
     host_settle(h);
 }
 
-void host_order(host *h, ty_order order)
+void host_command(host *h, ty_command command)
 {
-    order.end = h->ordered + ty_order_size(0);
-    *ty_order_at(&h->map.far, h->desks[0], h->ordered) = order;
-    h->ordered = order.end;
+    command.end = h->queued + ty_command_size(0);
+    *ty_command_at(&h->map.remote, h->control_blocks[0], h->queued) = command;
+    h->queued = command.end;
     host_settle(h);
 }

@@ -1,6 +1,7 @@
-/* Fuzzes what a courier reads of pipes: stamps, the heads of runs, and asks. Far ranks use their
- * pipes soundly, and one of them also lies. Whatever it does, no signal may let the device overrun
- * a ring, no answer may hold a byte from outside the table, and the others must be served. */
+/* Fuzzes what a proxy reads of pipes: immediate values, the heads of bursts, and asks. Remote ranks
+ * use their pipes soundly, and one of them also lies. Whatever it does, no signal may let the
+ * device overrun a ring, no answer may hold a byte from outside the table, and the others must be
+ * served. */
 #include <string.h>
 
 #include "fuzz.h"
@@ -16,11 +17,11 @@ enum {
 
 fuzz_totals fuzz_so_far;
 
-/* One rank's pipes of one kind, as the far rank and the device count. */
+/* One rank's pipes of one kind, as the remote rank and the device count. */
 typedef struct counts {
-    uint64_t sent, runs, taken;       /* towards the courier; the last by the device */
+    uint64_t sent, bursts, taken;     /* towards the proxy; the last by the device */
     uint64_t written, shipped, heads; /* from it; the first by the device */
-    uint64_t freed, receipts;         /* that the far rank has given */
+    uint64_t freed, acks;             /* that the remote rank has given */
 } counts;
 
 typedef struct signals {
@@ -34,16 +35,16 @@ typedef struct game {
     int32_t liar;
     uint64_t served; /* the last answer was */
     ty_posting (*post)(ty_transport *transport, ty_write *write);
-    ty_haul hauls[RANKS][TY_PIPES];
+    ty_pipe_config pipe_configs[RANKS][TY_PIPES];
     signals signals[RANKS][TY_PIPES][2];
     counts counts[RANKS][TY_PIPES];
 } game;
 
-static uint8_t cargo[RANKS][2][2][SLOTS][TY_CHUNK_BYTES];
+static uint8_t data_rings[RANKS][2][2][SLOTS][TY_CHUNK_BYTES];
 static struct {
     ty_ask asks[RANKS][2][SLOTS];
     uint8_t answers[RANKS][2][SLOTS][TY_CHUNK_BYTES];
-} errands;
+} lookup_rings;
 static uint8_t memory[MARGIN + TABLE_BYTES + MARGIN], *const table = memory + MARGIN;
 
 static int32_t choose(game *g, int32_t choices)
@@ -54,24 +55,24 @@ static int32_t choose(game *g, int32_t choices)
 static ty_posting watch_write(ty_transport *transport, ty_write *write)
 {
     game *g = (game *)transport;
-    ty_stamp stamp = ty_stamp_unpack(write->stamp);
+    ty_imm_data imm = ty_imm_unpack(write->imm);
     const ty_piece *piece = write->pieces;
     const uint8_t *from = piece->from->at + piece->from_offset;
-    int kind = stamp.lane - TY_FIRST_PIPE_LANE;
+    int kind = imm.lane - TY_FIRST_PIPE_LANE;
     if (piece->from->at ==
         table) { /* play the NIC, into the ring where the host would have packed */
-        uint64_t at = piece->to_offset - g->hauls[write->peer][TY_PIPE_ANSWERS].there;
-        REQUIRE(kind == TY_PIPE_ANSWERS && at + piece->bytes <= sizeof **errands.answers);
+        uint64_t at = piece->to_offset - g->pipe_configs[write->peer][TY_PIPE_ANSWERS].there;
+        REQUIRE(kind == TY_PIPE_ANSWERS && at + piece->bytes <= sizeof **lookup_rings.answers);
         REQUIRE(!memchr(from, SECRET_BYTE, piece->bytes));
-        memcpy((uint8_t *)errands.answers[write->peer][1] + at, from, piece->bytes);
-    } else if (kind >= 0 && stamp.what == TY_STAMP_CARGO) {
-        const ty_haul *haul = &g->hauls[write->peer][kind];
-        uint64_t at = (uint64_t)(from - haul->out.ring);
-        REQUIRE(at + piece->bytes <= (uint64_t)SLOTS * haul->out.chunk_bytes);
-        REQUIRE(piece->to_offset == haul->there + at);
+        memcpy((uint8_t *)lookup_rings.answers[write->peer][1] + at, from, piece->bytes);
+    } else if (kind >= 0 && imm.what == TY_IMM_PAYLOAD) {
+        const ty_pipe_config *pipe_config = &g->pipe_configs[write->peer][kind];
+        uint64_t at = (uint64_t)(from - pipe_config->out.ring);
+        REQUIRE(at + piece->bytes <= (uint64_t)SLOTS * pipe_config->out.chunk_bytes);
+        REQUIRE(piece->to_offset == pipe_config->there + at);
         REQUIRE(kind != TY_PIPE_ANSWERS || !memchr(from, SECRET_BYTE, piece->bytes));
     }
-    if (kind >= 0 && stamp.what == TY_STAMP_HEAD) {
+    if (kind >= 0 && imm.what == TY_IMM_HEAD) {
         g->counts[write->peer][kind].shipped += (uint64_t)((const ty_head *)from)->items;
         g->counts[write->peer][kind].heads++;
         if (kind == TY_PIPE_ANSWERS)
@@ -82,32 +83,33 @@ static ty_posting watch_write(ty_transport *transport, ty_write *write)
 
 static void land(game *g, int32_t rank, int kind, uint64_t slot, int32_t what)
 {
-    ty_stamp stamp = {rank, TY_FIRST_PIPE_LANE + kind, (int32_t)slot, what};
-    host_land(&g->host, g->host.secret | ty_stamp_pack(stamp));
+    ty_imm_data imm = {rank, TY_FIRST_PIPE_LANE + kind, (int32_t)slot, what};
+    host_land(&g->host, g->host.secret | ty_imm_pack(imm));
 }
 
-static ty_head *head_of(const game *g, int32_t rank, int kind, uint64_t run)
+static ty_head *head_of(const game *g, int32_t rank, int kind, uint64_t burst)
 {
-    ty_folder *folder =
-        (ty_folder *)(g->host.folders + (uint64_t)rank * ty_sheet_at(&g->host.map, LANES));
-    return &folder->runs[kind][run % TY_RUNS];
+    ty_peer_mailbox *mailbox =
+        (ty_peer_mailbox *)(g->host.mailboxes +
+                            (uint64_t)rank * ty_lane_mailbox_at(&g->host.map, LANES));
+    return &mailbox->bursts[kind][burst % TY_BURSTS];
 }
 
 /* ---- What sound ranks do -------------------------------------------------------------------- */
 
-static void send_run(game *g, int32_t rank, int kind, int32_t chunks, uint64_t total)
+static void send_burst(game *g, int32_t rank, int kind, int32_t chunks, uint64_t total)
 {
     counts *c = &g->counts[rank][kind];
     int32_t writes = 1 + choose(g, 3), head = choose(g, writes);
-    *head_of(g, rank, kind, c->runs) = (ty_head){total, (uint32_t)writes, chunks};
+    *head_of(g, rank, kind, c->bursts) = (ty_head){total, (uint32_t)writes, chunks};
     for (int32_t write = 0; write < writes; write++) {
         REQUIRE(rank == g->liar ||
-                g->hauls[rank][kind].in.labels[c->sent % SLOTS].tag != ty_pipe_tag(c->sent));
-        land(g, rank, kind, c->runs % TY_RUNS, write == head ? TY_STAMP_HEAD : TY_STAMP_CARGO);
+                g->pipe_configs[rank][kind].in.labels[c->sent % SLOTS].tag != ty_pipe_tag(c->sent));
+        land(g, rank, kind, c->bursts % TY_BURSTS, write == head ? TY_IMM_HEAD : TY_IMM_PAYLOAD);
     }
-    c->runs++;
+    c->bursts++;
     for (; chunks--; c->sent++) {
-        const ty_label *label = &g->hauls[rank][kind].in.labels[c->sent % SLOTS];
+        const ty_label *label = &g->pipe_configs[rank][kind].in.labels[c->sent % SLOTS];
         REQUIRE(rank == g->liar || (label->tag == ty_pipe_tag(c->sent) && label->total == total));
         fuzz_so_far.tokens++;
     }
@@ -118,19 +120,19 @@ static void send_chunks(game *g, int32_t rank)
     const counts *c = &g->counts[rank][TY_PIPE_MESSAGES];
     int32_t room = SLOTS - (int32_t)(c->sent - c->taken);
     if (room > 0)
-        send_run(g, rank, TY_PIPE_MESSAGES, 1 + choose(g, room), (uint64_t)choose(g, 256) << 40);
+        send_burst(g, rank, TY_PIPE_MESSAGES, 1 + choose(g, room), (uint64_t)choose(g, 256) << 40);
 }
 
 static void acknowledge(game *g, int32_t rank, int kind)
 {
     counts *c = &g->counts[rank][kind];
-    uint64_t chunks = c->shipped - c->freed, runs = c->heads - c->receipts;
+    uint64_t chunks = c->shipped - c->freed, bursts = c->heads - c->acks;
     c->freed = c->shipped;
-    c->receipts = c->heads;
+    c->acks = c->heads;
     if (chunks)
-        land(g, rank, kind, chunks - 1, TY_STAMP_FREED);
-    if (runs)
-        land(g, rank, kind, runs - 1, TY_STAMP_DONE);
+        land(g, rank, kind, chunks - 1, TY_IMM_FREED);
+    if (bursts)
+        land(g, rank, kind, bursts - 1, TY_IMM_DONE);
 }
 
 static void spoil_ask(game *g, ty_ask *ask)
@@ -151,7 +153,7 @@ static void spoil_ask(game *g, ty_ask *ask)
 static void ask_for_rows(game *g, int32_t rank)
 {
     uint64_t number = g->counts[rank][TY_PIPE_ASKS].sent;
-    ty_ask *ask = &errands.asks[rank][0][number % SLOTS];
+    ty_ask *ask = &lookup_rings.asks[rank][0][number % SLOTS];
     bool exists = choose(g, 8) != 0;
     *ask = (ty_ask){
         STORAGE + !exists, 1 + (uint32_t)choose(g, 200), 1 + (uint32_t)choose(g, 4), 0, {0}};
@@ -161,12 +163,12 @@ static void ask_for_rows(game *g, int32_t rank)
         spoil_ask(g, ask);
     if (rank != g->liar || choose(g, 2))
         acknowledge(g, rank, TY_PIPE_ANSWERS);
-    send_run(g, rank, TY_PIPE_ASKS, 1, 0);
+    send_burst(g, rank, TY_PIPE_ASKS, 1, 0);
     if (rank == g->liar)
         return;
     REQUIRE(g->counts[rank][TY_PIPE_ANSWERS].shipped == number + 1);
     REQUIRE(g->served == exists);
-    const uint8_t *answer = errands.answers[rank][1][number % SLOTS];
+    const uint8_t *answer = lookup_rings.answers[rank][1][number % SLOTS];
     for (uint32_t row = 0; exists && row < ask->rows; row++, answer += ty_answer_pitch(ask->bytes))
         REQUIRE(memcmp(answer, table + ask->offsets[row], ask->bytes) == 0);
     fuzz_so_far.sound_rounds++;
@@ -176,16 +178,16 @@ static void ask_for_rows(game *g, int32_t rank)
 
 static void take_and_write(game *g, int32_t rank)
 {
-    const ty_haul *haul = &g->hauls[rank][TY_PIPE_MESSAGES];
+    const ty_pipe_config *pipe_config = &g->pipe_configs[rank][TY_PIPE_MESSAGES];
     counts *c = &g->counts[rank][TY_PIPE_MESSAGES];
-    if (haul->in.labels[c->taken % SLOTS].tag == ty_pipe_tag(c->taken)) {
-        haul->in.freed[c->taken % SLOTS] = ty_pipe_tag(c->taken);
+    if (pipe_config->in.labels[c->taken % SLOTS].tag == ty_pipe_tag(c->taken)) {
+        pipe_config->in.freed[c->taken % SLOTS] = ty_pipe_tag(c->taken);
         c->taken++;
     }
-    for (int32_t more = choose(g, 4);
-         more && haul->out.freed[c->written % SLOTS] == ty_room_tag(&haul->out, c->written);
+    for (int32_t more = choose(g, 4); more && pipe_config->out.freed[c->written % SLOTS] ==
+                                                  ty_room_tag(&pipe_config->out, c->written);
          more--) {
-        haul->out.labels[c->written % SLOTS] =
+        pipe_config->out.labels[c->written % SLOTS] =
             (ty_label){ty_pipe_tag(c->written), (uint64_t)choose(g, 2),
                        (uint64_t)choose(g, 3) * TY_CHUNK_BYTES / 2};
         c->written++;
@@ -196,11 +198,11 @@ static void take_and_write(game *g, int32_t rank)
 
 static void lie(game *g)
 {
-    static const int32_t odd[] = {-1, 0, 1, 2, SLOTS, SLOTS + 1, TY_RUN_CHUNKS + 1, INT32_MAX};
+    static const int32_t odd[] = {-1, 0, 1, 2, SLOTS, SLOTS + 1, TY_BURST_CHUNKS + 1, INT32_MAX};
     int kind = choose(g, 4) ? choose(g, TY_PIPES) : choose(g, 8);
-    uint64_t run = g->counts[g->liar][kind % TY_PIPES].runs;
+    uint64_t burst = g->counts[g->liar][kind % TY_PIPES].bursts;
     uint64_t slot =
-        choose(g, 2) ? (run + (uint64_t)choose(g, 2)) % TY_RUNS : (uint64_t)choose(g, 32);
+        choose(g, 2) ? (burst + (uint64_t)choose(g, 2)) % TY_BURSTS : (uint64_t)choose(g, 32);
     *head_of(g, g->liar, kind % TY_PIPES, slot) =
         (ty_head){UINT64_MAX, (uint32_t)choose(g, 3), odd[choose(g, 8)]};
     land(g, g->liar, kind, slot, choose(g, 4));
@@ -209,11 +211,11 @@ static void lie(game *g)
 /* A label never replaces one that the device has yet to free, and no slot is freed unsent. */
 static void require_safety(const game *g, int32_t rank)
 {
-    const ty_haul *haul = &g->hauls[rank][TY_PIPE_MESSAGES];
+    const ty_pipe_config *pipe_config = &g->pipe_configs[rank][TY_PIPE_MESSAGES];
     const counts *c = &g->counts[rank][TY_PIPE_MESSAGES];
     for (uint32_t slot = 0; slot < SLOTS; slot++) {
-        REQUIRE(haul->in.labels[slot].tag < ty_pipe_tag(c->taken + SLOTS));
-        REQUIRE(haul->out.freed[slot] < ty_pipe_tag(c->shipped));
+        REQUIRE(pipe_config->in.labels[slot].tag < ty_pipe_tag(c->taken + SLOTS));
+        REQUIRE(pipe_config->out.freed[slot] < ty_pipe_tag(c->shipped));
     }
     REQUIRE(rank == g->liar || !ty_notices_at(g->host.inboxes[0], rank)->failed);
 }
@@ -222,51 +224,51 @@ static void require_safety(const game *g, int32_t rank)
 
 static ty_pipe end_of(game *g, int32_t rank, int kind, int out)
 {
-    uint8_t *ring = kind == TY_PIPE_ASKS      ? (uint8_t *)errands.asks[rank][out]
-                    : kind == TY_PIPE_ANSWERS ? errands.answers[rank][out][0]
-                                              : cargo[rank][kind == TY_PIPE_MESSAGES][out][0];
+    uint8_t *ring = kind == TY_PIPE_ASKS      ? (uint8_t *)lookup_rings.asks[rank][out]
+                    : kind == TY_PIPE_ANSWERS ? lookup_rings.answers[rank][out][0]
+                                              : data_rings[rank][kind == TY_PIPE_MESSAGES][out][0];
     signals *its = &g->signals[rank][kind][out];
     return (ty_pipe){ring, its->labels, its->freed,
                      0,    SLOTS,       kind == TY_PIPE_ASKS ? sizeof(ty_ask) : TY_CHUNK_BYTES};
 }
 
-static void start(game *g, ty_shelf *shelf)
+static void start(game *g, ty_storage_registry *registry)
 {
-    for (int32_t rank = FIRST_FAR; rank < RANKS; rank++)
-        for (int kind = rank == FIRST_FAR; kind < TY_PIPES; kind++) /* one has no shards */
-            g->hauls[rank][kind] = (ty_haul){end_of(g, rank, kind, 1), end_of(g, rank, kind, 0),
-                                             4096U * (uint64_t)kind};
-    ty_courier_setup pipes = {.hauls = g->hauls[0],
-                              .cargo = (uint8_t *)cargo,
-                              .cargo_bytes = sizeof cargo,
-                              .errands = (uint8_t *)&errands,
-                              .errands_bytes = sizeof errands,
-                              .shelf = shelf};
+    for (int32_t rank = FIRST_REMOTE; rank < RANKS; rank++)
+        for (int kind = rank == FIRST_REMOTE; kind < TY_PIPES; kind++) /* one has no shards */
+            g->pipe_configs[rank][kind] = (ty_pipe_config){
+                end_of(g, rank, kind, 1), end_of(g, rank, kind, 0), 4096U * (uint64_t)kind};
+    ty_proxy_setup pipes = {.pipe_configs = g->pipe_configs[0],
+                            .data_rings = (uint8_t *)data_rings,
+                            .data_rings_bytes = sizeof data_rings,
+                            .lookup_rings = (uint8_t *)&lookup_rings,
+                            .lookup_rings_bytes = sizeof lookup_rings,
+                            .registry = registry};
     int32_t route = TY_ROUTE_DIRECT + choose(g, 2);
-    shelf->first->on_gpu = choose(g, 2);
-    host_open_with(&g->host, route, shelf->first->on_gpu, 0, pipes);
-    if (shelf->first->on_gpu)
-        ty_courier_enrol(g->host.courier, shelf->first);
+    registry->first->on_gpu = choose(g, 2);
+    host_open_with(&g->host, route, registry->first->on_gpu, 0, pipes);
+    if (registry->first->on_gpu)
+        ty_proxy_register(g->host.proxy, registry->first);
     g->post = g->host.transport.post;
     g->host.transport.post = watch_write;
     host_settle(&g->host);
-    g->liar = FIRST_FAR + choose(g, RANKS - FIRST_FAR);
+    g->liar = FIRST_REMOTE + choose(g, RANKS - FIRST_REMOTE);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static game g;
-    static ty_stock stock = {NULL, STORAGE, false, memory + MARGIN, TABLE_BYTES};
-    static ty_shelf shelf = {PTHREAD_MUTEX_INITIALIZER, &stock};
+    static ty_registry_entry entry = {NULL, STORAGE, false, memory + MARGIN, TABLE_BYTES};
+    static ty_storage_registry registry = {PTHREAD_MUTEX_INITIALIZER, &entry};
     if (!memory[0]) {
         memset(memory, SECRET_BYTE, sizeof memory);
         for (int32_t i = 0; i < TABLE_BYTES; i++)
             table[i] = (uint8_t)(i % 211);
     }
     g = (game){.input = data, .end = data + size};
-    start(&g, &shelf);
+    start(&g, &registry);
     while (g.input < g.end) {
-        int32_t rank = FIRST_FAR + choose(&g, RANKS - FIRST_FAR);
+        int32_t rank = FIRST_REMOTE + choose(&g, RANKS - FIRST_REMOTE);
         switch (choose(&g, rank == g.liar ? 5 : 4)) {
         case 0: send_chunks(&g, rank); break;
         case 1: take_and_write(&g, rank); break;
@@ -274,7 +276,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         case 3: ask_for_rows(&g, rank); break;
         default: lie(&g);
         }
-        for (rank = FIRST_FAR; rank < RANKS; rank++)
+        for (rank = FIRST_REMOTE; rank < RANKS; rank++)
             require_safety(&g, rank);
     }
     fuzz_so_far.cut_off +=

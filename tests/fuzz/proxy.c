@@ -1,4 +1,5 @@
-/* What random letters do not show: a courier with peers that are stuck, hasty or talkative. */
+/* What random control messages do not show: a proxy with peers that are stuck, hasty or talkative.
+ */
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -13,9 +14,9 @@
 
 static host h;
 
-static uint64_t stamp_from(int32_t rank, int32_t slot, int32_t what)
+static uint64_t imm_from(int32_t rank, int32_t slot, int32_t what)
 {
-    return h.secret | ty_stamp_pack((ty_stamp){rank, 0, slot, what});
+    return h.secret | ty_imm_pack((ty_imm_data){rank, 0, slot, what});
 }
 
 static bool is_cut_off(int32_t rank)
@@ -25,11 +26,11 @@ static bool is_cut_off(int32_t rank)
 
 static ty_header *start_dispatch(int32_t tokens)
 {
-    ty_header *own = ty_far_header_at(&h.map.far, h.desks[0], 0);
-    *own = (ty_header){.terms = {[TY_TERM_TOP_K] = TOP_K, [TY_TERM_PITCH] = TY_LINE},
+    ty_header *own = ty_remote_header_at(&h.map.remote, h.control_blocks[0], 0);
+    *own = (ty_header){.params = {[TY_PARAM_TOP_K] = TOP_K, [TY_PARAM_PITCH] = TY_LINE},
                        .tokens = tokens,
-                       .flags = TY_HEADER_STREAMS};
-    host_order(&h, ty_order_of(TY_ORDER_HEADER, 0));
+                       .flags = TY_HEADER_CHUNKED};
+    host_command(&h, ty_command_of(TY_COMMAND_HEADER, 0));
     return own;
 }
 
@@ -48,12 +49,12 @@ static ty_posting post_for_ever(ty_transport *transport, ty_write *write)
 static void stuck_ranks_leave_room_for_a_healthy_one(void)
 {
     h.transport.post = post_for_ever;
-    for (int32_t rank = FIRST_FAR; rank < HEALTHY; rank++) {
+    for (int32_t rank = FIRST_REMOTE; rank < HEALTHY; rank++) {
         for (int32_t i = 0; i < h.transport.most_posted; i++)
-            ty_send_signal(h.courier, (ty_spot){h.courier->by_rank[rank], 0, 0}, TY_STAMP_DONE);
+            ty_send_signal(h.proxy, (ty_slot_ref){h.proxy->by_rank[rank], 0, 0}, TY_IMM_DONE);
         host_settle(&h);
     }
-    h.desks[0]->notice = ty_notice_of(TY_FAULT_TIMEOUT, FIRST_FAR);
+    h.control_blocks[0]->notice = ty_notice_of(TY_FAULT_TIMEOUT, FIRST_REMOTE);
     host_settle(&h);
     REQUIRE(writes_to_healthy == 1);
 }
@@ -67,11 +68,11 @@ static ty_posting refuse_flush(ty_transport *transport, const ty_region *probe, 
 static void a_refused_flush_is_no_progress(void)
 {
     h.transport.flush = refuse_flush;
-    uint8_t *folder = h.folders + ty_folder_of(h.courier, FIRST_FAR);
-    ((ty_sheet *)(folder + ty_sheet_at(&h.map, 0)))->heads[0].writes = 2;
-    host_land(&h, stamp_from(FIRST_FAR, 0, TY_STAMP_CARGO));
-    host_land(&h, stamp_from(FIRST_FAR, 0, TY_STAMP_HEAD));
-    REQUIRE(h.courier->flushing.count == 1 && !ty_courier_turn(h.courier));
+    uint8_t *mailbox = h.mailboxes + ty_mailbox_of(h.proxy, FIRST_REMOTE);
+    ((ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->heads[0].writes = 2;
+    host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_PAYLOAD));
+    host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_HEAD));
+    REQUIRE(h.proxy->flushing.count == 1 && !ty_proxy_progress(h.proxy));
 }
 
 /* ---- Peers that are hasty ------------------------------------------------------------------- */
@@ -79,35 +80,37 @@ static void a_refused_flush_is_no_progress(void)
 static void nobody_is_done_before_the_header(void)
 {
     start_dispatch(0);
-    host_land(&h, stamp_from(FIRST_FAR, 0, TY_STAMP_DONE));
-    REQUIRE(!is_cut_off(FIRST_FAR));
-    host_land(&h, stamp_from(FIRST_FAR, 0, TY_STAMP_DONE));
-    REQUIRE(is_cut_off(FIRST_FAR));
-    REQUIRE(*ty_done_at(&h.map, ty_inbox_of(h.courier, 0, 0), FIRST_FAR) == 1);
+    host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_DONE));
+    REQUIRE(!is_cut_off(FIRST_REMOTE));
+    host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_DONE));
+    REQUIRE(is_cut_off(FIRST_REMOTE));
+    REQUIRE(*ty_done_at(&h.map, ty_inbox_of(h.proxy, 0, 0), FIRST_REMOTE) == 1);
 }
 
 /* A false `done` lets the device start on its next header, here that of a refused call. */
-static void orders_outlive_their_header(void)
+static void commands_outlive_their_header(void)
 {
     ty_header *own = start_dispatch(ROOM);
     ty_ring ring = ty_ring_of(&h.map, TY_KIND_DISPATCH, ROOM, ROOM);
     ty_chunk chunk = ty_chunk_of(&ring, 1, 1);
     *own = (ty_header){.fault.code = TY_FAULT_ARGUMENT};
-    host_order(&h, ty_chunk_order(TY_ORDER_PUBLISHED, 0, -1, &chunk));
-    const uint8_t *folder = ty_folder_with(h.courier, TY_FOLDERS_OUT, h.courier->by_rank[HEALTHY]);
-    REQUIRE(((const ty_sheet *)(folder + ty_sheet_at(&h.map, 0)))->heads[1].tag == chunk.tag);
+    host_command(&h, ty_chunk_command(TY_COMMAND_PUBLISHED, 0, -1, &chunk));
+    const uint8_t *mailbox = ty_mailbox_with(h.proxy, TY_MAILBOXES_OUT, h.proxy->by_rank[HEALTHY]);
+    REQUIRE(((const ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->heads[1].tag ==
+            chunk.tag);
 }
 
 /* ---- Peers that are talkative --------------------------------------------------------------- */
 
-/* Each would take memory for a receipt. */
-static void a_farewell_is_said_once(void)
+/* Each would take memory for an ack. */
+static void a_close_message_is_said_once(void)
 {
-    ty_folder *folder = (ty_folder *)(h.folders + ty_folder_of(h.courier, FIRST_FAR));
-    folder->farewells[TY_FAREWELL_CLOSING].notice = ty_notice_closed(FIRST_FAR);
+    ty_peer_mailbox *mailbox =
+        (ty_peer_mailbox *)(h.mailboxes + ty_mailbox_of(h.proxy, FIRST_REMOTE));
+    mailbox->close_messages[TY_CLOSE_BEGUN].notice = ty_notice_closed(FIRST_REMOTE);
     for (int32_t times = 1; times <= 2; times++) {
-        host_land(&h, stamp_from(FIRST_FAR, TY_FAREWELL_CLOSING, TY_STAMP_FAREWELL));
-        REQUIRE(is_cut_off(FIRST_FAR) == (times == 2));
+        host_land(&h, imm_from(FIRST_REMOTE, TY_CLOSE_BEGUN, TY_IMM_CLOSE));
+        REQUIRE(is_cut_off(FIRST_REMOTE) == (times == 2));
     }
 }
 
@@ -117,7 +120,7 @@ static int32_t poll_chatter(ty_transport *transport, ty_event *events, int32_t m
 {
     (void)transport, (void)most;
     ty_clock_sleep(TY_MILLISECOND);
-    *events = (ty_event){.kind = TY_EVENT_LANDED, .stamp = chatter};
+    *events = (ty_event){.kind = TY_EVENT_LANDED, .imm = chatter};
     return 1;
 }
 
@@ -132,37 +135,38 @@ static int never(void *context)
     return 0;
 }
 
-/* No receipt ever comes, and that stamp never stops coming. The alarm ends a wait for ever. */
-static void leave_amid(uint64_t stamp, uint64_t timeout_ns)
+/* No ack ever comes, and that immediate value never stops coming. The alarm ends a wait for ever.
+ */
+static void leave_amid(uint64_t imm, uint64_t timeout_ns)
 {
-    for (int32_t rank = FIRST_FAR; rank < RANKS; rank++)
-        host_land(&h, stamp_from(rank, 0, TY_STAMP_HELLO));
-    chatter = stamp;
+    for (int32_t rank = FIRST_REMOTE; rank < RANKS; rank++)
+        host_land(&h, imm_from(rank, 0, TY_IMM_HELLO));
+    chatter = imm;
     h.transport.post = post_for_ever;
     h.transport.poll = poll_chatter;
     h.transport.sleep = stay_awake;
-    h.courier->setup.timeout_ns = timeout_ns;
-    REQUIRE(ty_courier_start(h.courier, never, NULL) == TY_OK);
+    h.proxy->setup.timeout_ns = timeout_ns;
+    REQUIRE(ty_proxy_start(h.proxy, never, NULL) == TY_OK);
 }
 
 static void a_stranger_does_not_delay_leaving(void)
 {
-    leave_amid(stamp_from(FIRST_FAR, 0, TY_STAMP_HELLO) ^ 1U << TY_STAMP_BITS, 1000 * TY_SECOND);
+    leave_amid(imm_from(FIRST_REMOTE, 0, TY_IMM_HELLO) ^ 1U << TY_IMM_BITS, 1000 * TY_SECOND);
 }
 
 static void a_member_does_not_prevent_leaving(void)
 {
-    leave_amid(stamp_from(FIRST_FAR, 0, TY_STAMP_HELLO), TY_SECOND);
+    leave_amid(imm_from(FIRST_REMOTE, 0, TY_IMM_HELLO), TY_SECOND);
 }
 
 /* ---- The program's own children ------------------------------------------------------------- */
 
-static void a_child_has_no_folders(void)
+static void a_child_has_no_mailboxes(void)
 {
     int status = 0;
     pid_t child = fork();
     if (child == 0)
-        _exit(msync(h.folders, 1, MS_ASYNC) == 0);
+        _exit(msync(h.mailboxes, 1, MS_ASYNC) == 0);
     REQUIRE(child > 0 && waitpid(child, &status, 0) == child && status == 0);
 }
 
@@ -176,14 +180,10 @@ int main(int count, char **arguments)
         const char *name;
         void (*run)(void);
     } cases[] = {
-        NAMED(a_child_has_no_folders),
-        NAMED(stuck_ranks_leave_room_for_a_healthy_one),
-        NAMED(a_refused_flush_is_no_progress),
-        NAMED(nobody_is_done_before_the_header),
-        NAMED(orders_outlive_their_header),
-        NAMED(a_farewell_is_said_once),
-        NAMED(a_stranger_does_not_delay_leaving),
-        NAMED(a_member_does_not_prevent_leaving),
+        NAMED(a_child_has_no_mailboxes),          NAMED(stuck_ranks_leave_room_for_a_healthy_one),
+        NAMED(a_refused_flush_is_no_progress),    NAMED(nobody_is_done_before_the_header),
+        NAMED(commands_outlive_their_header),     NAMED(a_close_message_is_said_once),
+        NAMED(a_stranger_does_not_delay_leaving), NAMED(a_member_does_not_prevent_leaving),
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         if (count > 1 && strcmp(arguments[1], cases[i].name) != 0)

@@ -27,7 +27,7 @@ static void take_entry(reader *r, ty_entry *entry, const ty_chunk *chunk)
     REQUIRE(entry->token >= TY_MAX(r->next_token, chunk->first) && entry->token < chunk->end);
     REQUIRE(entry->row >= chunk->first - chunk->shift && entry->row < chunk->end - chunk->shift);
     REQUIRE(entry->position == r->arrivals && r->arrivals < r->header.arrivals);
-    REQUIRE(entry->slots && entry->slots >> r->header.terms[TY_TERM_TOP_K] == 0);
+    REQUIRE(entry->slots && entry->slots >> r->header.params[TY_PARAM_TOP_K] == 0);
     r->next_token = entry->token + 1;
     r->arrivals++;
     for (uint32_t rest = entry->slots; rest; rest &= rest - 1) {
@@ -61,7 +61,8 @@ static void take_chunks(reader *r, const host *h, uint8_t *lane, int kind, int32
             return;
         if (kind == TY_KIND_DISPATCH)
             take_entries(r, h, lane, &chunk, ready->entries);
-        ty_far_freed_at(&h->map, h->desks[0], r->lane, r->writer, chunk.slot)[r->rank] = chunk.tag;
+        ty_remote_freed_at(&h->map, h->control_blocks[0], r->lane, r->writer, chunk.slot)[r->rank] =
+            chunk.tag;
     }
 }
 
@@ -96,18 +97,18 @@ void reader_look(reader *r, const host *h, const ty_header *own)
         REQUIRE(header->fault.rank >= 0 && header->fault.rank < RANKS);
         return;
     }
-    if (memcmp(header->terms, own->terms, sizeof own->terms) != 0)
+    if (memcmp(header->params, own->params, sizeof own->params) != 0)
         return;
 
     REQUIRE(header->tokens >= 0 && header->tokens <= TY_MAX_TOKENS);
-    if (own->terms[TY_TERM_KIND] == TY_KIND_COMBINE) {
+    if (own->params[TY_PARAM_KIND] == TY_KIND_COMBINE) {
         if (r->rank == 0)
             take_chunks(r, h, lane, TY_KIND_COMBINE, own->tokens);
         return;
     }
     check_counts(r);
     ty_chunk batch = ty_whole_batch(r->round, header->tokens);
-    if (header->flags & TY_HEADER_STREAMS)
+    if (header->flags & TY_HEADER_CHUNKED)
         take_chunks(r, h, lane, TY_KIND_DISPATCH, header->tokens);
     else if (is_new)
         take_entries(r, h, lane, &batch, header->arrivals);

@@ -181,7 +181,8 @@ void test_create(test *t, const ty_group_options *options, ty_hooks hooks)
         hooks.path = test_run.path;
     if (t->turns) {
         hooks.take_turns = true;
-        hooks.pace.batch_tokens = TY_MAX_TOKENS; /* a stream needs both of its ends running */
+        hooks.chunking.batch_tokens =
+            TY_MAX_TOKENS; /* a chunked call needs both of its ends running */
     }
     islands_add_hooks(t, &hooks);
     t->older_group = t->group;

@@ -3,9 +3,9 @@
 
 #define NONE 0
 #define NO_OPENING_WAIT 1
-#define NO_MEETING_WAIT 2
+#define NO_SYNC_WAIT 2
 #define NO_CLOSING_WAIT 3
-#define RELAXED_MEETING 4
+#define RELAXED_SYNC 4
 
 #define REGIONS (RANKS * RANKS)
 #include "memory.pml"
@@ -41,8 +41,8 @@ active [RANKS] proctype Rank()
             atomic { read(SHARD(peer, _pid), FILLED) }
         };
         atomic { write(SHARD(_pid, _pid), SUMMED) };
-        atomic { release_unless(FLAW == RELAXED_MEETING); signals[MET + _pid] = round };
-        await_all(MET, FLAW == NO_MEETING_WAIT);
+        atomic { release_unless(FLAW == RELAXED_SYNC); signals[MET + _pid] = round };
+        await_all(MET, FLAW == NO_SYNC_WAIT);
 
         for (peer : 0 .. RANKS - 1) {
             if

@@ -1,7 +1,7 @@
 /* A pipe (src/protocol/pipe.h) delivers every chunk whole, and never sticks.
  *
  * Two warps write alternate chunks, and two read them. With FAR, each end has its own ring and
- * signals, and the couriers of src/net/proxy/pipes.c join them: a run is two writes, which land in
+ * signals, and the proxies of src/net/proxy/pipes.c join them: a burst is two writes, which land in
  * any order, as do the counts that come back. */
 
 #define NONE 0
@@ -10,10 +10,10 @@
 #define RELAXED_LABEL 3
 #define RELAXED_SLOT 4
 #define HEAD_IS_ENOUGH 5
-#define NO_RECEIPT_WAIT 6
+#define NO_ACK_WAIT 6
 #define FREED_WHEN_SHIPPED 7
 
-#define RUNS 2
+#define BURSTS 2
 #define REGIONS (2 * SLOTS)
 #include "memory.pml"
 
@@ -49,17 +49,17 @@ active [2] proctype Reader()
 }
 
 #if FAR
-byte shipped, credited, receipts; /* the writer's courier */
+byte shipped, credited, acks; /* the writer's proxy */
 byte delivered, reported;         /* the reader's */
-byte landed[RUNS];                /* writes of each run */
-bool has_head[RUNS];
+byte landed[BURSTS];                /* writes of each burst */
+bool has_head[BURSTS];
 /* On the wire. */
-bool cargo[CHUNKS], head[CHUNKS];
+bool payload[CHUNKS], head[CHUNKS];
 byte flying_receipts, flying_credits;
 
 inline ship()
 {
-    cargo[shipped] = true;
+    payload[shipped] = true;
     head[shipped] = true;
     if
     :: FLAW == FREED_WHEN_SHIPPED -> freed[shipped % SLOTS] = shipped + 1
@@ -69,27 +69,27 @@ inline ship()
 }
 
 /* The NIC reads a write's source as late as it can. */
-inline land_cargo(chunk)
+inline land_payload(chunk)
 {
     read(chunk % SLOTS, chunk + 1);
     write(THERE + chunk % SLOTS, chunk + 1);
     release_unless(false);
-    cargo[chunk] = false;
-    landed[chunk % RUNS]++
+    payload[chunk] = false;
+    landed[chunk % BURSTS]++
 }
 
 inline land_head(chunk)
 {
     head[chunk] = false;
-    has_head[chunk % RUNS] = true;
-    landed[chunk % RUNS]++
+    has_head[chunk % BURSTS] = true;
+    landed[chunk % BURSTS]++
 }
 
 inline deliver()
 {
     labels[THERE + delivered % SLOTS] = delivered + 1;
-    landed[delivered % RUNS] = 0;
-    has_head[delivered % RUNS] = false;
+    landed[delivered % BURSTS] = 0;
+    has_head[delivered % BURSTS] = false;
     delivered++;
     flying_receipts++
 }
@@ -104,22 +104,22 @@ inline take_credit()
     flying_credits--
 }
 
-#define MAY_SHIP (FLAW == NO_RECEIPT_WAIT || shipped - receipts < RUNS)
-#define IS_COMPLETE(run) (has_head[run] && (FLAW == HEAD_IS_ENOUGH || landed[run] == 2))
+#define MAY_SHIP (FLAW == NO_ACK_WAIT || shipped - acks < BURSTS)
+#define IS_COMPLETE(burst) (has_head[burst] && (FLAW == HEAD_IS_ENOUGH || landed[burst] == 2))
 #define LANDINGS(chunk)                                                                            \
-    :: d_step { cargo[chunk] -> land_cargo(chunk) }                                                \
+    :: d_step { payload[chunk] -> land_payload(chunk) }                                                \
     :: d_step { head[chunk] -> land_head(chunk) }
 
-/* Each step is one of a courier's, or a write landing, and any may come next. CHUNKS is 6. */
+/* Each step is one of a proxy's, or a write landing, and any may come next. CHUNKS is 6. */
 active proctype Network()
 {
 end:
     do
     :: d_step { labels[shipped % SLOTS] == shipped + 1 && MAY_SHIP -> ship() }
     LANDINGS(0) LANDINGS(1) LANDINGS(2) LANDINGS(3) LANDINGS(4) LANDINGS(5)
-    :: d_step { IS_COMPLETE(delivered % RUNS) -> deliver() }
+    :: d_step { IS_COMPLETE(delivered % BURSTS) -> deliver() }
     :: d_step { freed[THERE + reported % SLOTS] == reported + 1 -> reported++; flying_credits++ }
-    :: d_step { flying_receipts > 0 -> flying_receipts--; receipts++ }
+    :: d_step { flying_receipts > 0 -> flying_receipts--; acks++ }
     :: d_step { flying_credits > 0 -> take_credit() }
     od
 }

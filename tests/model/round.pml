@@ -2,7 +2,7 @@
  *
  * Ranks issue the same halves in the same order, and every such order is tried. Each call is a
  * dispatch, a combine or a combine in place. Each home's batch is empty, fills the ring, or wraps
- * it. Each rank sends a batch or a stream, and rank 0 may announce a fault instead. Spin checks the
+ * it. Each rank sends a batch or a chunked call, and rank 0 may announce a fault instead. Spin checks the
  * assertions in memory.pml, and that all ranks reach the end.
  *
  * Set RANKS (2 or 3), LANES (1 or 2), CALLS, SLOTS (of a ring), CHUNKS (of a batch that wraps it),
@@ -24,7 +24,7 @@
 #define FAULT_SKIPS_DONE 13
 #define BUFFER_NOTED_AT_SEND 14
 
-mtype = { DISPATCH, COMBINE, IN_PLACE, BATCH, STREAM, FAULT, REFILL, SEND, RECEIVE };
+mtype = { DISPATCH, COMBINE, IN_PLACE, BATCH, CHUNKED, FAULT, REFILL, SEND, RECEIVE };
 
 /* A header stands for all that comes with it, such as counts. A cell of the rows also stands for
  * its entries and side values. An outbox fills all cells of a slot. In a combine each rank fills
@@ -66,7 +66,7 @@ byte batch[LANES * RANKS], batch_round[LANES];
 #define KIND kind[lane]
 #define SIZE(home) chunks[OF(home)]
 #define FITS(home) (SIZE(home) <= SLOTS)
-#define STREAMS(rank) (announced[OF(rank)] == STREAM)
+#define IS_CHUNKED(rank) (announced[OF(rank)] == CHUNKED)
 #define SOUND(rank) (announced[OF(rank)] != FAULT)
 #define REFILLS (KIND == IN_PLACE && (LANES == 1 || kind[(lane + 1) % LANES] != IN_PLACE))
 
@@ -81,16 +81,16 @@ byte batch[LANES * RANKS], batch_round[LANES];
 /* A dispatch has one chunk counter for itself and one for each source, a combine the same for each
  * home. */
 #define OUTBOX_FREED(reader) (FLAW == NO_DISPATCH_FREED_WAIT || FREED(reader, own))
-#define RETURNED(writer) (FLAW == NO_COMBINE_READY_WAIT || !STREAMS(writer) || READY(writer, own))
-#define MAY_PUBLISH (KIND == DISPATCH && STREAMS(_pid) && own < SIZE(_pid) && ALL(OUTBOX_FREED))
+#define RETURNED(writer) (FLAW == NO_COMBINE_READY_WAIT || !IS_CHUNKED(writer) || READY(writer, own))
+#define MAY_PUBLISH (KIND == DISPATCH && IS_CHUNKED(_pid) && own < SIZE(_pid) && ALL(OUTBOX_FREED))
 #define MAY_GATHER(source) (KIND == DISPATCH && next[source] < SIZE(source) && \
-    (FLAW == NO_DISPATCH_READY_WAIT || !STREAMS(source) || READY(source, next[source])))
-#define MAY_RETURN(home) (KIND == COMBINE && STREAMS(_pid) && next[home] < SIZE(home) && \
+    (FLAW == NO_DISPATCH_READY_WAIT || !IS_CHUNKED(source) || READY(source, next[source])))
+#define MAY_RETURN(home) (KIND == COMBINE && IS_CHUNKED(_pid) && next[home] < SIZE(home) && \
     (FLAW == NO_COMBINE_FREED_WAIT || FREED(home, next[home])))
 #define MAY_REDUCE (KIND == COMBINE && own < SIZE(_pid) && ALL(RETURNED))
 #define CAUGHT_UP(rank) (next[rank] == SIZE(rank))
-#define DISPATCHED (KIND == DISPATCH && ALL(CAUGHT_UP) && (!STREAMS(_pid) || own == SIZE(_pid)))
-#define COMBINED (KIND == COMBINE && own == SIZE(_pid) && (!STREAMS(_pid) || ALL(CAUGHT_UP)))
+#define DISPATCHED (KIND == DISPATCH && ALL(CAUGHT_UP) && (!IS_CHUNKED(_pid) || own == SIZE(_pid)))
+#define COMBINED (KIND == COMBINE && own == SIZE(_pid) && (!IS_CHUNKED(_pid) || ALL(CAUGHT_UP)))
 
 hidden byte r, c;
 
@@ -113,7 +113,7 @@ inline publish()
 inline free_chunk(writer, chunk, home)
 {
     if
-    :: STREAMS(writer) && chunk + SLOTS < SIZE(home) ->
+    :: IS_CHUNKED(writer) && chunk + SLOTS < SIZE(home) ->
         release_unless(FLAW == RELAXED_FREED);
         freed[SLOT(lane, writer, _pid, chunk)] = TAG(chunk)
     :: else
@@ -209,7 +209,7 @@ inline send_half()
         batch_round[lane] = ROUND;
         if
         :: KIND == IN_PLACE || (KIND == DISPATCH -> FITS(_pid) : ALL(FITS)) -> mode = BATCH
-        :: KIND != IN_PLACE -> mode = STREAM
+        :: KIND != IN_PLACE -> mode = CHUNKED
         :: _pid == 0 -> mode = FAULT
         fi;
         d_step {

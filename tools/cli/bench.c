@@ -29,7 +29,7 @@ static int run(const cli_workload *workload, const cli_machine *machine)
     }
     if (options->baseline && !cli_baseline_run(workload, result.baseline))
         return CLI_FAILED;
-    if (options->launch && options->launch->team.rank != 0)
+    if (options->launch && options->launch->world.rank != 0)
         return CLI_OK;
 
     if (options->json)
@@ -86,8 +86,8 @@ int cli_bench(int argc, char **argv)
 static int worst_of(int status, const cli_launch *launch)
 {
     int all[TY_MAX_RANKS];
-    launch->team.all_gather(&status, all, sizeof status);
-    for (int32_t rank = 0; rank < launch->team.ranks; rank++)
+    launch->world.all_gather(&status, all, sizeof status);
+    for (int32_t rank = 0; rank < launch->world.ranks; rank++)
         status = TY_MAX(status, all[rank]);
     return status;
 }
@@ -99,7 +99,7 @@ int cli_bench_launched(int argc, char **argv, const cli_launch *launch)
     cli_workload workload = {0};
     int status = READY;
     for (int turn = 0; turn < 2 && status == READY; turn++) {
-        if ((launch->team.rank > 0) == turn)
+        if ((launch->world.rank > 0) == turn)
             status = prepare(argc, argv, launch, &machine, &workload);
         status = worst_of(status, launch);
     }

@@ -13,7 +13,7 @@ struct cli_workload;
 
 /* What that program gives a benchmark whose ranks are a launcher's processes. */
 typedef struct cli_launch {
-    rig_launch team;
+    rig_launch world;
     int32_t local_rank, local_ranks; /* on this host */
     /* Collective: times the workload over MPI, and returns the elements that it got wrong. */
     uint64_t (*time_baseline)(const struct cli_workload *workload, cli_times times[2]);

@@ -336,7 +336,7 @@ bool cli_measure(const cli_workload *workload, cli_result *result, char message[
     shared->workload = workload;
     shared->progress = cli_progress_start();
     bool ok = options->launch
-                  ? rig_join(&options->launch->team, run_rank, shared, message)
+                  ? rig_join(&options->launch->world, run_rank, shared, message)
                   : rig_run(options->ranks, options->processes, run_rank, shared, message);
     cli_progress_end(&shared->progress);
 

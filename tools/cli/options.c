@@ -68,13 +68,14 @@ void cli_options_help(void)
 }
 
 /* --pace is for tuning the library, so --help leaves it out and it may change. It takes the fields
- * of ty_pace, in tokens: batch, dispatch chunk, combine chunk, dispatch ring, combine ring. A zero
- * keeps the back end's own value. */
-static bool parse_pace(const char *text, ty_pace *pace)
+ * of ty_chunking, in tokens: batch, dispatch chunk, combine chunk, dispatch ring, combine ring. A
+ * zero keeps the back end's own value. */
+static bool parse_chunking(const char *text, ty_chunking *chunking)
 {
-    int32_t *fields[] = {&pace->batch_tokens, &pace->chunk_tokens[TY_KIND_DISPATCH],
-                         &pace->chunk_tokens[TY_KIND_COMBINE], &pace->ring_tokens[TY_KIND_DISPATCH],
-                         &pace->ring_tokens[TY_KIND_COMBINE]};
+    int32_t *fields[] = {&chunking->batch_tokens, &chunking->chunk_tokens[TY_KIND_DISPATCH],
+                         &chunking->chunk_tokens[TY_KIND_COMBINE],
+                         &chunking->ring_tokens[TY_KIND_DISPATCH],
+                         &chunking->ring_tokens[TY_KIND_COMBINE]};
     const char *at = text;
     for (size_t index = 0; index < CLI_COUNT(fields); index++) {
         char *end = NULL;
@@ -136,7 +137,7 @@ bool cli_options_parse(int argc, char **argv, cli_options *options)
 {
     static const char *const baselines[] = {"mpi", NULL};
     int32_t baseline = CLI_UNSET, shuffle = CLI_UNSET;
-    const char *pace = NULL, *late = NULL, *stray = NULL;
+    const char *chunking = NULL, *late = NULL, *stray = NULL;
     const cli_flag flags[] = {
         {"ranks", .number = &options->ranks, 1, TY_MAX_RANKS},
         {"tokens", .number = &options->tokens, 0, TY_MAX_TOKENS},
@@ -164,7 +165,7 @@ bool cli_options_parse(int argc, char **argv, cli_options *options)
         {"baseline", .number = &baseline, .words = baselines},
         {"json", .on = &options->json},
         {"help", .on = &options->help},
-        {"pace", .text = &pace},
+        {"pace", .text = &chunking},
     };
     *options = cli_default_options;
     if (!cli_flags_parse(argc, argv, flags, CLI_COUNT(flags), &stray))
@@ -174,5 +175,5 @@ bool cli_options_parse(int argc, char **argv, cli_options *options)
     options->baseline = baseline != CLI_UNSET;
     options->hooks.shuffle = shuffle == CLI_UNSET ? 0 : (uint64_t)shuffle + 1; /* 0 is none */
     return (!late || parse_late(late, &options->late)) &&
-           (!pace || parse_pace(pace, &options->hooks.pace));
+           (!chunking || parse_chunking(chunking, &options->hooks.chunking));
 }

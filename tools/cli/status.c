@@ -1,5 +1,5 @@
-/* `tokenyard status`: reads the boards of this user's ranks from outside. It needs nothing from the
- * ranks themselves, so it works on one that is frozen. */
+/* `tokenyard status`: reads the status pages of this user's ranks from outside. It needs nothing
+ * from the ranks themselves, so it works on one that is frozen. */
 #include <fcntl.h>
 #include <glob.h>
 #include <inttypes.h>
@@ -15,9 +15,9 @@
 
 #define STUCK_MS 1000 /* a shorter wait is no stall */
 
-/* A copy of a board. */
+/* A copy of a status page. */
 typedef struct sighting {
-    ty_board *board;
+    ty_status_page *page;
     long pid;
     uint64_t when;
 } sighting;
@@ -25,28 +25,28 @@ typedef struct sighting {
 /* One group, as its ranks on this host see it. */
 typedef struct job {
     const sighting *local[TY_MAX_RANKS];
-    ty_pulse pulses[TY_MAX_RANKS];
-    ty_acquaintance known[TY_MAX_RANKS];
-    ty_testimony evidence;
+    ty_heartbeat heartbeats[TY_MAX_RANKS];
+    ty_rank_info known[TY_MAX_RANKS];
+    ty_observations evidence;
 } job;
 
-static ty_board *read_board(int file)
+static ty_status_page *read_page(int file)
 {
-    ty_board head;
-    if (pread(file, &head, sizeof head, 0) != sizeof head || head.magic != TY_BOARD_MAGIC ||
+    ty_status_page head;
+    if (pread(file, &head, sizeof head, 0) != sizeof head || head.magic != TY_STATUS_PAGE_MAGIC ||
         head.ranks > TY_MAX_RANKS || head.rank < 0 || head.rank >= head.ranks)
         return NULL;
-    size_t bytes = ty_board_bytes(head.ranks);
-    ty_board *board = cli_allocate(1, bytes);
-    ty_pulse own;
-    for (int attempt = 0; attempt < 3 && pread(file, board, bytes, 0) == (ssize_t)bytes;
-         attempt++) {
-        board->rank = head.rank;
-        board->ranks = head.ranks;
-        if (ty_copy_pulse(head.job, head.ranks, head.rank, &own, ty_gazette_on(board, head.ranks)))
-            return board;
+    size_t bytes = ty_status_page_bytes(head.ranks);
+    ty_status_page *page = cli_allocate(1, bytes);
+    ty_heartbeat own;
+    for (int attempt = 0; attempt < 3 && pread(file, page, bytes, 0) == (ssize_t)bytes; attempt++) {
+        page->rank = head.rank;
+        page->ranks = head.ranks;
+        if (ty_copy_heartbeat(head.job, head.ranks, head.rank, &own,
+                              ty_gossip_table_on(page, head.ranks)))
+            return page;
     }
-    free(board);
+    free(page);
     return NULL;
 }
 
@@ -59,19 +59,19 @@ static bool sight(const char *descriptor, sighting *seen)
     int file = open(descriptor, O_RDONLY | O_CLOEXEC);
     if (file < 0)
         return false;
-    *seen = (sighting){read_board(file), strtol(descriptor + strlen("/proc/"), NULL, 10), 0};
+    *seen = (sighting){read_page(file), strtol(descriptor + strlen("/proc/"), NULL, 10), 0};
     seen->when = ty_clock_now();
     close(file);
-    return seen->board != NULL;
+    return seen->page != NULL;
 }
 
 /* By job, then the most recent tick first. */
 static int compare_sightings(const void *left, const void *right)
 {
     const sighting *a = left, *b = right;
-    if (a->board->job != b->board->job)
-        return a->board->job < b->board->job ? -1 : 1;
-    return (a->board->tick_ns < b->board->tick_ns) - (a->board->tick_ns > b->board->tick_ns);
+    if (a->page->job != b->page->job)
+        return a->page->job < b->page->job ? -1 : 1;
+    return (a->page->tick_ns < b->page->tick_ns) - (a->page->tick_ns > b->page->tick_ns);
 }
 
 static double seconds_since(const sighting *seen, uint64_t then)
@@ -82,75 +82,74 @@ static double seconds_since(const sighting *seen, uint64_t then)
 /* The liveliest rank tells of all, and each rank here of itself. */
 static void piece_together(job *j, const sighting *first, const sighting *end)
 {
-    const ty_board *best = first->board;
+    const ty_status_page *best = first->page;
     int32_t ranks = best->ranks;
-    memcpy(j->known, ty_acquaintances(best), (size_t)ranks * sizeof *j->known);
+    memcpy(j->known, ty_rank_infos(best), (size_t)ranks * sizeof *j->known);
     for (const sighting *seen = first; seen < end; seen++) {
-        const sighting **local = &j->local[seen->board->rank];
-        if (seen->board->ranks == ranks && (!*local || seen->pid == seen->board->pid))
-            *local = seen; /* a forked child has its parent's board too */
+        const sighting **local = &j->local[seen->page->rank];
+        if (seen->page->ranks == ranks && (!*local || seen->pid == seen->page->pid))
+            *local = seen; /* a forked child has its parent's status page too */
     }
     for (int32_t rank = 0; rank < ranks; rank++) {
         const sighting *own = j->local[rank];
-        ty_pulse *pulse = &j->pulses[rank];
-        if (!ty_copy_pulse(best->job, ranks, rank, pulse, ty_gazette_on(best, ranks)))
-            *pulse = (ty_pulse){0};
-        if (!own || pulse->flags & TY_PULSE_EXITED)
+        ty_heartbeat *heartbeat = &j->heartbeats[rank];
+        if (!ty_copy_heartbeat(best->job, ranks, rank, heartbeat, ty_gossip_table_on(best, ranks)))
+            *heartbeat = (ty_heartbeat){0};
+        if (!own || heartbeat->flags & TY_HEARTBEAT_EXITED)
             continue;
-        *pulse = *ty_pulse_in(ty_gazette_on(own->board, ranks), rank);
-        j->known[rank].quiet_ms = (uint32_t)(1000 * seconds_since(own, own->board->tick_ns));
+        *heartbeat = *ty_heartbeat_in(ty_gossip_table_on(own->page, ranks), rank);
+        j->known[rank].quiet_ms = (uint32_t)(1000 * seconds_since(own, own->page->tick_ns));
     }
-    j->evidence = (ty_testimony){.ranks = ranks,
-                                 .rank = best->rank,
-                                 .epoch = j->pulses[best->rank].epoch,
-                                 .pulses = j->pulses,
-                                 .known = j->known,
-                                 .stale_ms = TY_MIN(best->stale_ms, 2 * STUCK_MS),
-                                 .stuck_ms = STUCK_MS,
-                                 .settled = true,
-                                 .overdue = true};
+    j->evidence = (ty_observations){.ranks = ranks,
+                                    .rank = best->rank,
+                                    .epoch = j->heartbeats[best->rank].epoch,
+                                    .heartbeats = j->heartbeats,
+                                    .known = j->known,
+                                    .stale_ms = TY_MIN(best->stale_ms, 2 * STUCK_MS),
+                                    .stuck_ms = STUCK_MS,
+                                    .settled = true,
+                                    .overdue = true};
 }
 
-static void print_wait(const ty_pulse *pulse)
+static void print_wait(const ty_heartbeat *heartbeat)
 {
-    printf("in %s", ty_kind_name(pulse->kind));
-    if (pulse->kind < TY_KINDS)
-        printf(" %" PRIu64, pulse->calls + 1);
-    printf(", has waited %.1f s for rank %d (%s)", pulse->waited_ms / 1e3, pulse->awaited,
-           ty_wait_name(pulse->what));
+    printf("in %s", ty_kind_name(heartbeat->kind));
+    if (heartbeat->kind < TY_KINDS)
+        printf(" %" PRIu64, heartbeat->calls + 1);
+    printf(", has waited %.1f s for rank %d (%s)", heartbeat->waited_ms / 1e3, heartbeat->awaited,
+           ty_wait_name(heartbeat->what));
 }
 
 static void print_state(const job *j, int32_t rank)
 {
-    const ty_testimony *e = &j->evidence;
-    const ty_pulse *pulse = &j->pulses[rank];
+    const ty_observations *e = &j->evidence;
+    const ty_heartbeat *heartbeat = &j->heartbeats[rank];
     if (j->known[rank].island < 0)
         printf("excluded");
-    else if (ty_shows(e, rank, TY_PULSE_EXITED | TY_PULSE_CLOSED))
-        printf(ty_shows(e, rank, TY_PULSE_CLOSED) ? "closed" : "exited");
+    else if (ty_shows(e, rank, TY_HEARTBEAT_EXITED | TY_HEARTBEAT_CLOSED))
+        printf(ty_shows(e, rank, TY_HEARTBEAT_CLOSED) ? "closed" : "exited");
     else if (!ty_is_lively(e, rank))
         printf("%s for %.1f s", j->local[rank] ? "frozen" : "silent",
                j->known[rank].quiet_ms / 1e3);
-    else if (ty_shows(e, rank, TY_PULSE_RECOVERING))
+    else if (ty_shows(e, rank, TY_HEARTBEAT_RECOVERING))
         printf("recovering");
-    else if (ty_shows(e, rank, TY_PULSE_FAILED))
-        printf(pulse->fault == TY_FAULT_ABORTED ? "aborted" : "failed");
-    else if (ty_shows(e, rank, TY_PULSE_WAITING))
-        print_wait(pulse);
+    else if (ty_shows(e, rank, TY_HEARTBEAT_FAILED))
+        printf(heartbeat->fault == TY_FAULT_ABORTED ? "aborted" : "failed");
+    else if (ty_shows(e, rank, TY_HEARTBEAT_WAITING))
+        print_wait(heartbeat);
     else
         printf("running");
-    printf(ty_is_lively(e, rank) && ty_shows(e, rank, TY_PULSE_DEAF) ? "; hears no other host\n"
-                                                                     : "\n");
+    printf(ty_is_lively(e, rank) && ty_shows(e, rank, TY_HEARTBEAT_DEAF) ? "; hears no other host\n"
+                                                                         : "\n");
 }
 
 static void print_calls(const sighting *seen)
 {
-    const ty_board *board = seen->board;
-    if (!board->listed)
+    const ty_status_page *page = seen->page;
+    if (!page->listed)
         printf("      no calls yet\n");
-    for (uint64_t n = board->listed - TY_MIN(board->listed, TY_LISTED_CALLS); n < board->listed;
-         n++) {
-        const ty_listed_call *call = &board->calls[n % TY_LISTED_CALLS];
+    for (uint64_t n = page->listed - TY_MIN(page->listed, TY_LISTED_CALLS); n < page->listed; n++) {
+        const ty_listed_call *call = &page->calls[n % TY_LISTED_CALLS];
         printf("      %9.3f s ago  %-8s", seconds_since(seen, call->began_ns),
                ty_kind_name((uint32_t)call->kind));
         if (call->kind < TY_KINDS)
@@ -162,16 +161,16 @@ static void print_calls(const sighting *seen)
 /* The group's own verdict, or else the one that it would reach if its long waits ran out now. */
 static ty_verdict verdict_on(job *j)
 {
-    const ty_testimony *e = &j->evidence;
+    const ty_observations *e = &j->evidence;
     for (int32_t rank = 0; rank < e->ranks; rank++) {
-        ty_pulse *pulse = &j->pulses[rank];
-        if (j->known[rank].island >= 0 && ty_has_verdict(pulse, e->epoch))
-            return pulse->verdict;
-        if (ty_is_lively(e, rank) && ty_shows(e, rank, TY_PULSE_WAITING) &&
-            pulse->waited_ms >= STUCK_MS) {
-            pulse->flags |= TY_PULSE_FAILED;
-            pulse->fault = TY_FAULT_TIMEOUT;
-            pulse->culprit = pulse->awaited;
+        ty_heartbeat *heartbeat = &j->heartbeats[rank];
+        if (j->known[rank].island >= 0 && ty_has_verdict(heartbeat, e->epoch))
+            return heartbeat->verdict;
+        if (ty_is_lively(e, rank) && ty_shows(e, rank, TY_HEARTBEAT_WAITING) &&
+            heartbeat->waited_ms >= STUCK_MS) {
+            heartbeat->flags |= TY_HEARTBEAT_FAILED;
+            heartbeat->fault = TY_FAULT_TIMEOUT;
+            heartbeat->culprit = heartbeat->awaited;
         }
     }
     return ty_find_verdict(e);
@@ -183,7 +182,7 @@ static bool print_job(const sighting *first, const sighting *end)
     job *j = cli_allocate(1, sizeof *j);
     piece_together(j, first, end);
     int32_t ranks = j->evidence.ranks;
-    printf("Group %08" PRIx32 ", of %d ranks\n", (uint32_t)first->board->job, ranks);
+    printf("Group %08" PRIx32 ", of %d ranks\n", (uint32_t)first->page->job, ranks);
     for (int32_t rank = 0; rank < ranks; rank++) {
         const sighting *own = j->local[rank];
         printf("  rank %d, on %.*s", rank, TY_HOST_NAME_BYTES, j->known[rank].host);
@@ -238,12 +237,12 @@ int cli_status(int argc, char **argv)
         puts(argc > 1 ? "No group is running there."
                       : "No group of this user's is running on this host.");
     for (const sighting *first = seen, *next = seen; first < end; first = next) {
-        while (next < end && next->board->job == first->board->job)
+        while (next < end && next->page->job == first->page->job)
             next++;
         stalled |= print_job(first, next);
     }
     while (end > seen)
-        free((--end)->board);
+        free((--end)->page);
     free(seen);
     return stalled ? CLI_FAILED : CLI_OK;
 }

@@ -13,7 +13,7 @@
 
 static bool settle_launch(cli_options *options)
 {
-    int32_t ranks = options->launch->team.ranks;
+    int32_t ranks = options->launch->world.ranks;
     if (options->ranks != CLI_UNSET && options->ranks != ranks)
         return cli_error("--ranks is %d, but each of the launcher's %d processes is one rank",
                          options->ranks, ranks);

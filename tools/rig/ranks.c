@@ -20,7 +20,7 @@
 #define PIECE_BYTES 4096 /* what an all-gather moves at a time */
 
 /* In shared memory. It holds no lock, which a dying rank could take with it. */
-typedef struct rig_team {
+typedef struct rig_world {
     void (*body)(rig_rank *self);
     bool processes;
     const rig_launch *launch;        /* if so, the team is this process's alone */
@@ -29,7 +29,7 @@ typedef struct rig_team {
     atomic_bool failed;
     char message[RIG_MESSAGE_BYTES];
     uint8_t pieces[][PIECE_BYTES];
-} rig_team;
+} rig_world;
 
 typedef struct member {
     rig_rank self;
@@ -40,10 +40,10 @@ typedef struct member {
 static _Thread_local rig_rank *current;
 
 /* Only the first failure is a cause. */
-static void record_failure(rig_team *team, int32_t rank, const char *message)
+static void record_failure(rig_world *world, int32_t rank, const char *message)
 {
-    if (!atomic_exchange(&team->failed, true))
-        (void)snprintf(team->message, sizeof team->message, "rank %d: %.1000s", rank, message);
+    if (!atomic_exchange(&world->failed, true))
+        (void)snprintf(world->message, sizeof world->message, "rank %d: %.1000s", rank, message);
 }
 
 _Noreturn void rig_fail(const char *format, ...)
@@ -59,12 +59,12 @@ _Noreturn void rig_fail(const char *format, ...)
         (void)fprintf(stderr, "%s\n", message);
         exit(1);
     }
-    record_failure(self->team, self->rank, message);
+    record_failure(self->world, self->rank, message);
     void (*on_failure)(rig_rank *) = self->on_failure;
     self->on_failure = NULL; /* it may fail too */
     if (on_failure)
         on_failure(self);
-    if (self->team->processes)
+    if (self->world->processes)
         _exit(1);
     pthread_exit(NULL);
 }
@@ -78,30 +78,30 @@ void rig_require(ty_status status, const char *doing)
 /* False if the others will never come. */
 static bool meet(rig_rank *self)
 {
-    rig_team *team = self->team;
-    if (team->launch) {
+    rig_world *world = self->world;
+    if (world->launch) {
         uint8_t all[TY_MAX_RANKS];
-        team->launch->all_gather(&(uint8_t){0}, all, 1);
+        world->launch->all_gather(&(uint8_t){0}, all, 1);
         return true;
     }
-    unsigned generation = atomic_load(&team->generation);
-    if (atomic_load(&team->failed))
+    unsigned generation = atomic_load(&world->generation);
+    if (atomic_load(&world->failed))
         return false;
-    if (atomic_fetch_add(&team->arrived, 1) + 1 == (unsigned)self->ranks) {
-        atomic_store(&team->arrived, 0);
-        atomic_fetch_add(&team->generation, 1);
-        syscall(SYS_futex, &team->generation, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    if (atomic_fetch_add(&world->arrived, 1) + 1 == (unsigned)self->ranks) {
+        atomic_store(&world->arrived, 0);
+        atomic_fetch_add(&world->generation, 1);
+        syscall(SYS_futex, &world->generation, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
         return true;
     }
     for (;;) {
         /* Read first: a rank may pass this very barrier and then return. */
-        bool hopeless = atomic_load(&team->failed) || atomic_load(&team->returned) > 0;
-        if (atomic_load(&team->generation) != generation)
+        bool hopeless = atomic_load(&world->failed) || atomic_load(&world->returned) > 0;
+        if (atomic_load(&world->generation) != generation)
             return true;
         if (hopeless)
             return false;
         const struct timespec nap = {.tv_nsec = 20000000};
-        syscall(SYS_futex, &team->generation, FUTEX_WAIT, generation, &nap, NULL, 0);
+        syscall(SYS_futex, &world->generation, FUTEX_WAIT, generation, &nap, NULL, 0);
     }
 }
 
@@ -114,17 +114,17 @@ void rig_barrier(rig_rank *self)
 int rig_all_gather(void *self, const void *mine, void *all, size_t bytes)
 {
     rig_rank *rank = self;
-    if (rank->team->launch) {
-        rank->team->launch->all_gather(mine, all, bytes);
+    if (rank->world->launch) {
+        rank->world->launch->all_gather(mine, all, bytes);
         return 0;
     }
     for (size_t at = 0; at < bytes; at += PIECE_BYTES) {
         size_t length = bytes - at < PIECE_BYTES ? bytes - at : PIECE_BYTES;
-        memcpy(rank->team->pieces[rank->rank], (const uint8_t *)mine + at, length);
+        memcpy(rank->world->pieces[rank->rank], (const uint8_t *)mine + at, length);
         if (!meet(rank))
             return 1;
         for (size_t r = 0; r < (size_t)rank->ranks; r++)
-            memcpy((uint8_t *)all + r * bytes + at, rank->team->pieces[r], length);
+            memcpy((uint8_t *)all + r * bytes + at, rank->world->pieces[r], length);
         if (!meet(rank))
             return 1;
     }
@@ -133,21 +133,21 @@ int rig_all_gather(void *self, const void *mine, void *all, size_t bytes)
 
 int rig_interrupted(void *self)
 {
-    return atomic_load(&((rig_rank *)self)->team->failed);
+    return atomic_load(&((rig_rank *)self)->world->failed);
 }
 
 static void *live(void *self)
 {
     current = self;
-    current->team->body(current);
-    atomic_fetch_add(&current->team->returned, 1);
+    current->world->body(current);
+    atomic_fetch_add(&current->world->returned, 1);
     return NULL;
 }
 
 /* Returns 0 or an error number. */
 static int start(member *rank)
 {
-    if (!rank->self.team->processes)
+    if (!rank->self.world->processes)
         return pthread_create(&rank->thread, NULL, live, &rank->self);
 
     pid_t parent = getpid();
@@ -170,7 +170,7 @@ static bool try_to_start(member *rank)
     if (error) {
         char reason[128];
         (void)snprintf(reason, sizeof reason, "cannot start: %s", strerror(error));
-        record_failure(rank->self.team, rank->self.rank, reason);
+        record_failure(rank->self.world, rank->self.rank, reason);
     }
     return !error;
 }
@@ -188,7 +188,7 @@ static bool reap(member *rank)
     else
         (void)snprintf(message, sizeof message, "exited with status %d", WEXITSTATUS(status));
     if (status != 0)
-        record_failure(rank->self.team, rank->self.rank, message);
+        record_failure(rank->self.world, rank->self.rank, message);
     return true;
 }
 
@@ -208,16 +208,16 @@ static void reap_all(member *ranks, int32_t count)
 bool rig_run(int32_t ranks, bool processes, void (*body)(rig_rank *self), void *argument,
              char message[RIG_MESSAGE_BYTES])
 {
-    size_t bytes = sizeof(rig_team) + (size_t)ranks * PIECE_BYTES;
-    rig_team *team = rig_share(bytes);
-    team->body = body;
-    team->processes = processes;
+    size_t bytes = sizeof(rig_world) + (size_t)ranks * PIECE_BYTES;
+    rig_world *world = rig_share(bytes);
+    world->body = body;
+    world->processes = processes;
 
     member *members = rig_calloc((size_t)ranks, sizeof(member));
     int32_t started = 0;
     for (; started < ranks; started++) {
         members[started].self =
-            (rig_rank){.rank = started, .ranks = ranks, .argument = argument, .team = team};
+            (rig_rank){.rank = started, .ranks = ranks, .argument = argument, .world = world};
         if (!try_to_start(&members[started]))
             break;
     }
@@ -227,24 +227,24 @@ bool rig_run(int32_t ranks, bool processes, void (*body)(rig_rank *self), void *
         for (int32_t r = 0; r < started; r++)
             pthread_join(members[r].thread, NULL);
 
-    bool succeeded = !atomic_load(&team->failed);
-    memcpy(message, team->message, RIG_MESSAGE_BYTES);
+    bool succeeded = !atomic_load(&world->failed);
+    memcpy(message, world->message, RIG_MESSAGE_BYTES);
     free(members);
-    rig_unshare(team, bytes);
+    rig_unshare(world, bytes);
     return succeeded;
 }
 
 bool rig_join(const rig_launch *launch, void (*body)(rig_rank *self), void *argument,
               char message[RIG_MESSAGE_BYTES])
 {
-    rig_team team = {.body = body, .launch = launch};
+    rig_world world = {.body = body, .launch = launch};
     member me = {
         .self = {
-            .rank = launch->rank, .ranks = launch->ranks, .argument = argument, .team = &team}};
+            .rank = launch->rank, .ranks = launch->ranks, .argument = argument, .world = &world}};
     if (try_to_start(&me))
         pthread_join(me.thread, NULL);
-    memcpy(message, team.message, RIG_MESSAGE_BYTES);
-    return !atomic_load(&team.failed);
+    memcpy(message, world.message, RIG_MESSAGE_BYTES);
+    return !atomic_load(&world.failed);
 }
 
 void *rig_share(size_t bytes)

@@ -17,7 +17,7 @@ typedef struct rig_rank {
      * and wait for their kernels, since a process under MPS must not exit while one runs. */
     void (*on_failure)(struct rig_rank *self);
     void *user; /* for on_failure */
-    struct rig_team *team;
+    struct rig_world *world;
 } rig_rank;
 
 /* Runs `body` on every rank and waits for all. If one fails or dies, returns false with the first

@@ -77,12 +77,12 @@ static ty_status open_device(const ty_group_options *options, const ty_hooks *ho
     return TY_OK;
 }
 
-static ty_status start(ty_device *device, const ty_site *site, int32_t sharers, int32_t crowd,
-                       int32_t *sms)
+static ty_status start(ty_device *device, const ty_rank_context *ctx, int32_t sharers,
+                       int32_t colocated, int32_t *sms)
 {
-    (void)crowd;
+    (void)colocated;
     ty_cpu *cpu = (ty_cpu *)device;
-    uint64_t ranks = (uint64_t)site->map.ranks, experts = (uint64_t)site->map.local_experts;
+    uint64_t ranks = (uint64_t)ctx->map.ranks, experts = (uint64_t)ctx->map.local_experts;
     void *scratch = NULL;
     TY_TRY(allocate(device,
                     ranks * (sizeof *cpu->peers + sizeof *cpu->charges) +
@@ -92,22 +92,22 @@ static ty_status start(ty_device *device, const ty_site *site, int32_t sharers, 
     cpu->charges = (ty_cpu_charge *)(cpu->peers + ranks);
     cpu->totals = (int64_t *)(cpu->charges + ranks);
     cpu->bases = (int32_t *)(cpu->totals + experts);
-    cpu->spin_ns = ty_cpu_spin_ns(ty_route(site) ? 2 * sharers : sharers);
+    cpu->spin_ns = ty_cpu_spin_ns(ty_route(ctx) ? 2 * sharers : sharers);
     *sms = 0;
     return TY_OK;
 }
 
-static void stop(ty_device *device, const ty_site *site)
+static void stop(ty_device *device, const ty_rank_context *ctx)
 {
     (void)device;
-    if (!site->state->failed)
-        ty_cpu_leave_notice(site, ty_notice_closed(site->rank));
+    if (!ctx->state->failed)
+        ty_cpu_leave_notice(ctx, ty_notice_closed(ctx->rank));
 }
 
 static ty_status restart(ty_device *device)
 {
     ty_cpu *cpu = (ty_cpu *)device;
-    cpu->loan_end = 0;
+    cpu->zero_copy_end = 0;
     cpu->has_lent = false;
     return TY_OK;
 }
@@ -131,7 +131,7 @@ static ty_status map(ty_device *device, int32_t memory, uint64_t bytes, int fd, 
 static ty_status create(ty_device *device, int32_t memory, uint64_t bytes, uint64_t reach,
                         ty_mapping *mapping, int *fd)
 {
-    (void)reach; /* nothing but the site holds the address */
+    (void)reach; /* nothing but the rank context holds the address */
     ty_mapping old = *mapping;
     int file = -1;
     TY_TRY(ty_shared_memory_create(bytes, &file));
@@ -155,7 +155,7 @@ static void unmap(ty_device *device, ty_mapping *mapping)
 
 static void acquire(ty_cpu *cpu, const ty_acquire_job *job)
 {
-    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &job->site, job->buffer->lane);
+    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &job->ctx, job->buffer->lane);
     cpu->kind = TY_KIND_COMBINE;
     if (job->buffer->used)
         ty_cpu_await_readers(&lane, job->buffer->round);
@@ -165,13 +165,13 @@ static void acquire(ty_cpu *cpu, const ty_acquire_job *job)
 static void run_half(ty_cpu *cpu, ty_step step, const void *job)
 {
     const ty_round *round = job;
-    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &round->site, round->lane);
-    cpu->kind = (int)round->terms[TY_TERM_KIND];
+    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &round->ctx, round->lane);
+    cpu->kind = (int)round->params[TY_PARAM_KIND];
     ty_cpu_open_step(&lane, step);
     ty_cpu_start_driving(&lane);
     switch (step) {
     case TY_STEP_DISPATCH_SEND: ty_cpu_dispatch_send(&lane, job); break;
-    case TY_STEP_DISPATCH_TALLY: ty_cpu_dispatch_tally(&lane, job); break;
+    case TY_STEP_DISPATCH_COUNTS: ty_cpu_dispatch_counts(&lane, job); break;
     case TY_STEP_DISPATCH_RECEIVE: ty_cpu_dispatch_receive(&lane, job); break;
     case TY_STEP_COMBINE_SEND: ty_cpu_combine_send(&lane, job); break;
     default: ty_cpu_combine_receive(&lane, job); break;
@@ -235,10 +235,10 @@ static ty_status is_idle(ty_device *device, void *stream, bool *idle)
 const ty_backend ty_cpu_backend = {
     .synchronous = true,
     /* These suit narrow rows. ty_cpu_cached_room shortens the rings of wide ones. */
-    .pace = {.batch_tokens = 32, .chunk_tokens = {256, 256}, .ring_tokens = {1024, 1024}},
+    .chunking = {.batch_tokens = 32, .chunk_tokens = {256, 256}, .ring_tokens = {1024, 1024}},
     .memories = {TY_MEMORY_HOST},
     .query = query,
-    .take_census = ty_cpu_take_census,
+    .count_routing = ty_cpu_count_routing,
     .open = open_device,
     .start = start,
     .stop = stop,

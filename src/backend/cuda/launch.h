@@ -21,12 +21,13 @@ typedef struct ty_block {
     uint64_t barriers[TY_MAX_WARPS];
     ty_fault fault;
     uint64_t round;
-    uint64_t call, started; /* for the ledger: the state's `calls`, and block 0's first moment */
+    uint64_t call,
+        started; /* for the wait statistics: the state's `calls`, and block 0's first moment */
     int64_t arrivals, rows; /* in a dispatch: the tokens that come, and the rows that they need */
     uint32_t plan_name;
     int32_t most_tokens;
-    int32_t streamers; /* ranks whose header says that they stream */
-    int32_t clients;   /* far ranks that this one forwards results to */
+    int32_t chunked_ranks; /* ranks whose header says that they go in chunks */
+    int32_t clients;       /* remote ranks that this one forwards results to */
     uint32_t link_rows;
 } ty_block;
 
@@ -42,23 +43,23 @@ typedef struct ty_launch {
             bases, clients, stages;
     } at;
     uint32_t stage_bytes;
-    bool bulk;               /* use the bulk copy engine */
-    bool tiles;              /* see scales.cuh */
-    bool drops;              /* a stream's home drops results from L2 once it has summed them */
-    int32_t planners;        /* the first blocks of a dispatch's send half resolve the routing */
-    int32_t plan_warps;      /* with this many warps each, as their counters fit */
-    int32_t plan_tokens;     /* and this many tokens for each of those */
+    bool bulk;           /* use the bulk copy engine */
+    bool tiles;          /* see scales.cuh */
+    bool drops;          /* a chunked call's home drops results from L2 once it has summed them */
+    int32_t planners;    /* the first blocks of a dispatch's send half resolve the routing */
+    int32_t plan_warps;  /* with this many warps each, as their counters fit */
+    int32_t plan_tokens; /* and this many tokens for each of those */
     int32_t first_publisher; /* the blocks from this one on publish a batch */
-    bool recounts;       /* a planner counts the tokens before its own, and so waits for no other */
-    int32_t bunch_shift; /* log2 of the rows that a warp can gather at once */
-    int32_t senders, forwarders; /* of each block's warps in a stream; the others receive */
+    bool recounts; /* a planner counts the tokens before its own, and so waits for no other */
+    int32_t subwarp_shift;       /* log2 of the rows that a warp can gather at once */
+    int32_t senders, forwarders; /* of each block's warps in a chunked call; the others receive */
     int32_t depth;               /* chunks that each of the three works on at once */
 } ty_launch;
 
 typedef struct ty_task {
     ty_launch launch;
-    union { /* every job starts with a site, and those of calls with a round */
-        ty_site site;
+    union { /* every job starts with a rank context, and those of calls with a round */
+        ty_rank_context ctx;
         ty_round round;
         ty_dispatch_job dispatch;
         ty_combine_job combine;
@@ -66,22 +67,22 @@ typedef struct ty_task {
     };
 } ty_task;
 
-/* Whether a tally starts on a stream's first lap. A chunk of a round that then fails is harmless in
- * a window, but a courier would wait for the rest. */
-TY_INLINE bool ty_publishes_early(const ty_site *site)
+/* Whether a counts step starts on a chunked call's first lap. A chunk of a round that then fails is
+ * harmless in a window, but a proxy would wait for the rest. */
+TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
 {
-    return !ty_route(site);
+    return !ty_route(ctx);
 }
 
 /* In the order of ty_step, and then the back end's own. */
 #define TY_KERNELS(X)                                                                              \
     X(tokenyard_dispatch_send, ty_task)                                                            \
-    X(tokenyard_dispatch_tally, ty_task)                                                           \
+    X(tokenyard_dispatch_counts, ty_task)                                                          \
     X(tokenyard_dispatch_receive, ty_task)                                                         \
     X(tokenyard_combine_send, ty_task)                                                             \
     X(tokenyard_combine_receive, ty_task)                                                          \
     X(tokenyard_acquire, ty_task)                                                                  \
-    X(tokenyard_farewell, ty_task)                                                                 \
+    X(tokenyard_notify_close, ty_task)                                                             \
     X(tokenyard_turn_scales, ty_task)
 
 #endif

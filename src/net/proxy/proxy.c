@@ -1,4 +1,4 @@
-/* Making a courier, and taking it apart. */
+/* Making a proxy, and taking it apart. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,241 +12,242 @@
 
 /* In the worst case every row is a write, or several small ones. Each chunk adds a body, a head and
  * a `freed`, and each round a batch's two and a `done`. */
-int32_t ty_courier_landings(const ty_window_map *map, int32_t lanes)
+int32_t ty_proxy_max_incoming(const ty_window_map *map, int32_t lanes)
 {
-    uint64_t contacts = 2 * (uint64_t)map->far.links, tokens = (uint64_t)map->max_tokens;
-    if (map->far.route == TY_ROUTE_RELAYED)
-        contacts += (uint64_t)map->ranks / (uint64_t)map->far.fan;
-    uint64_t rows = tokens * (uint64_t)TY_MAX(map->far.links, map->top_k);
-    uint64_t bytes = map->far.dock_lane_bytes + (uint64_t)map->far.links * map->far.link_bytes +
-                     ty_folders_bytes(map, 1);
-    uint64_t letters = contacts * 3 * (TY_MIN(tokens, TY_RING_SLOTS) + 1);
-    uint64_t total = (uint64_t)lanes * (rows + bytes / TY_SMALL_WRITE_BYTES + letters);
-    return (int32_t)TY_MIN(total + contacts * (1 + 2 * TY_FAREWELLS), INT32_MAX);
+    uint64_t contacts = 2 * (uint64_t)map->remote.links, tokens = (uint64_t)map->max_tokens;
+    if (map->remote.route == TY_ROUTE_RELAYED)
+        contacts += (uint64_t)map->ranks / (uint64_t)map->remote.fanout;
+    uint64_t rows = tokens * (uint64_t)TY_MAX(map->remote.links, map->top_k);
+    uint64_t bytes = map->remote.nic_buffer_lane_bytes +
+                     (uint64_t)map->remote.links * map->remote.link_bytes +
+                     ty_mailboxes_bytes(map, 1);
+    uint64_t messages = contacts * 3 * (TY_MIN(tokens, TY_RING_SLOTS) + 1);
+    uint64_t total = (uint64_t)lanes * (rows + bytes / TY_SMALL_WRITE_BYTES + messages);
+    return (int32_t)TY_MIN(total + contacts * (1 + 2 * TY_CLOSE_KINDS), INT32_MAX);
 }
 
-uint64_t ty_courier_bytes(const ty_window_map *map, int32_t lanes)
+uint64_t ty_proxy_bytes(const ty_window_map *map, int32_t lanes)
 {
-    return 2 * ty_folders_bytes(map, lanes);
+    return 2 * ty_mailboxes_bytes(map, lanes);
 }
 
-static bool has_pipes_with(const ty_courier *courier, int32_t rank)
+static bool has_pipes_with(const ty_proxy *proxy, int32_t rank)
 {
     bool any = false;
-    for (int kind = 0; courier->setup.hauls && kind < TY_PIPES; kind++)
-        any |= courier->setup.hauls[rank * TY_PIPES + kind].in.slots != 0;
+    for (int kind = 0; proxy->setup.pipe_configs && kind < TY_PIPES; kind++)
+        any |= proxy->setup.pipe_configs[rank * TY_PIPES + kind].in.slots != 0;
     return any;
 }
 
-static void find_contacts(ty_courier *courier)
+static void find_contacts(ty_proxy *proxy)
 {
-    const ty_islands *islands = courier->setup.islands;
-    int32_t me = courier->setup.rank;
+    const ty_islands *islands = proxy->setup.islands;
+    int32_t me = proxy->setup.rank;
     /* Starting after this rank, so that the ranks do not all write to the same one first. */
     for (int32_t turn = 1; turn < islands->ranks; turn++) {
         int32_t rank = (me + turn) % islands->ranks;
         if (!ty_is_across(islands, me, rank))
             continue;
-        ty_far_rank contact = {.rank = rank,
-                               .serves = ty_relay_of(islands, me, rank) == rank,
-                               .served = ty_relay_of(islands, rank, me) == me};
+        ty_remote_rank contact = {.rank = rank,
+                                  .serves = ty_relay_of(islands, me, rank) == rank,
+                                  .served = ty_relay_of(islands, rank, me) == me};
         contact.link = contact.serves ? ty_link_of(islands, me, rank) : 0;
-        if (contact.serves || contact.served || has_pipes_with(courier, rank)) {
-            courier->by_rank[rank] = &courier->contacts[courier->num_contacts++];
-            *courier->by_rank[rank] = contact;
+        if (contact.serves || contact.served || has_pipes_with(proxy, rank)) {
+            proxy->by_rank[rank] = &proxy->contacts[proxy->num_contacts++];
+            *proxy->by_rank[rank] = contact;
         }
     }
     for (int32_t rank = 0; rank < islands->ranks; rank++)
         if (ty_is_across(islands, me, rank))
-            courier->relay_for[rank] = courier->by_rank[ty_relay_of(islands, me, rank)];
+            proxy->relay_for[rank] = proxy->by_rank[ty_relay_of(islands, me, rank)];
 }
 
-static bool make_tracks(ty_courier *courier)
+static bool make_lane_states(ty_proxy *proxy)
 {
-    size_t lanes = (size_t)courier->setup.lanes, tracks = (size_t)courier->num_contacts * lanes;
-    if (!tracks) /* all other islands have been excluded */
+    size_t lanes = (size_t)proxy->setup.lanes, lane_states = (size_t)proxy->num_contacts * lanes;
+    if (!lane_states) /* all other islands have been excluded */
         return true;
-    size_t counters = (size_t)courier->behind.count * (size_t)(courier->map->local_experts + 1);
-    size_t cells = tracks * (TY_BATCH_SLOT + 1);
-    size_t runs = courier->setup.hauls ? (size_t)courier->num_contacts * TY_PIPES * TY_RUNS : 0;
+    size_t counters = (size_t)proxy->behind.count * (size_t)(proxy->map->local_experts + 1);
+    size_t slot_states = lane_states * (TY_BATCH_SLOT + 1);
+    size_t bursts =
+        proxy->setup.pipe_configs ? (size_t)proxy->num_contacts * TY_PIPES * TY_BURSTS : 0;
     // NOLINTBEGIN(clang-analyzer-optin.portability.UnixAPI): a relay is behind itself
-    courier->tracks = calloc(tracks, sizeof *courier->tracks);
-    courier->counters = calloc(2 * tracks * counters, sizeof *courier->counters);
-    courier->flushing.at = calloc(cells + runs, sizeof(ty_spot));
-    courier->watched.at = calloc(cells, sizeof(ty_spot));
+    proxy->lane_states = calloc(lane_states, sizeof *proxy->lane_states);
+    proxy->counters = calloc(2 * lane_states * counters, sizeof *proxy->counters);
+    proxy->flushing.at = calloc(slot_states + bursts, sizeof(ty_slot_ref));
+    proxy->watched.at = calloc(slot_states, sizeof(ty_slot_ref));
     // NOLINTEND(clang-analyzer-optin.portability.UnixAPI)
-    if (!courier->tracks || !courier->counters || !courier->flushing.at || !courier->watched.at)
+    if (!proxy->lane_states || !proxy->counters || !proxy->flushing.at || !proxy->watched.at)
         return false;
-    for (size_t i = 0; i < tracks; i++) {
-        ty_track *track = &courier->tracks[i];
-        track->announced = track->done = courier->setup.rounds_before;
-        track->promised = courier->counters + 2 * i * counters;
-        track->seen = track->promised + counters;
+    for (size_t i = 0; i < lane_states; i++) {
+        ty_lane_state *lane_state = &proxy->lane_states[i];
+        lane_state->announced = lane_state->done = proxy->setup.rounds_before;
+        lane_state->promised = proxy->counters + 2 * i * counters;
+        lane_state->seen = lane_state->promised + counters;
         if (i % lanes == 0)
-            courier->contacts[i / lanes].tracks = track;
+            proxy->contacts[i / lanes].lane_states = lane_state;
     }
     return true;
 }
 
-static bool make_conduits(ty_courier *courier)
+static bool make_pipe_states(ty_proxy *proxy)
 {
-    if (!courier->setup.hauls || !courier->num_contacts)
+    if (!proxy->setup.pipe_configs || !proxy->num_contacts)
         return true;
-    courier->conduits = calloc((size_t)courier->num_contacts * TY_PIPES, sizeof(ty_conduit));
-    for (int32_t i = 0; courier->conduits && i < courier->num_contacts; i++) {
-        ty_far_rank *to = &courier->contacts[i];
-        if (has_pipes_with(courier, to->rank))
-            to->conduits = courier->conduits + (size_t)i * TY_PIPES;
-        for (int kind = 0; to->conduits && kind < TY_PIPES; kind++)
-            to->conduits[kind].haul = courier->setup.hauls[to->rank * TY_PIPES + kind];
+    proxy->pipe_states = calloc((size_t)proxy->num_contacts * TY_PIPES, sizeof(ty_pipe_state));
+    for (int32_t i = 0; proxy->pipe_states && i < proxy->num_contacts; i++) {
+        ty_remote_rank *to = &proxy->contacts[i];
+        if (has_pipes_with(proxy, to->rank))
+            to->pipe_states = proxy->pipe_states + (size_t)i * TY_PIPES;
+        for (int kind = 0; to->pipe_states && kind < TY_PIPES; kind++)
+            to->pipe_states[kind].pipe_config =
+                proxy->setup.pipe_configs[to->rank * TY_PIPES + kind];
     }
-    return courier->conduits != NULL;
+    return proxy->pipe_states != NULL;
 }
 
-static ty_status allocate(ty_courier *courier)
+static ty_status allocate(ty_proxy *proxy)
 {
-    courier->folders = ty_nic_memory_create(ty_courier_bytes(courier->map, courier->setup.lanes));
-    courier->contacts = calloc((size_t)courier->map->ranks, sizeof *courier->contacts);
-    if (courier->contacts)
-        find_contacts(courier);
-    if (!courier->folders || !courier->contacts || !make_tracks(courier) ||
-        !make_conduits(courier) || !ty_parcels_stock(courier))
+    proxy->mailboxes = ty_nic_memory_create(ty_proxy_bytes(proxy->map, proxy->setup.lanes));
+    proxy->contacts = calloc((size_t)proxy->map->ranks, sizeof *proxy->contacts);
+    if (proxy->contacts)
+        find_contacts(proxy);
+    if (!proxy->mailboxes || !proxy->contacts || !make_lane_states(proxy) ||
+        !make_pipe_states(proxy) || !ty_requests_reserve(proxy))
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for the network");
-    courier->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (courier->bell < 0)
+    proxy->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (proxy->doorbell < 0)
         return ty_fail(TY_SYSTEM, -1, "cannot make an eventfd: %s", strerror(errno));
     return TY_OK;
 }
 
-/* Peers can write to the dock's lanes, to its landings, to the rings of pipes and to the folders
- * that come in, and can read nothing. */
-static ty_status enrol(ty_courier *courier)
+/* Peers can write to the NIC buffer's lanes, to its receive buffers, to the rings of pipes and to
+ * the mailboxes that come in, and can read nothing. */
+static ty_status register_region(ty_proxy *proxy)
 {
-    const ty_far_map *far = &courier->map->far;
-    uint32_t gpu = courier->setup.dock_on_gpu ? TY_REGION_ON_GPU : 0;
-    uint64_t folders = ty_folders_bytes(courier->map, courier->setup.lanes);
-    uint8_t *dock = courier->setup.dock;
+    const ty_remote_map *remote = &proxy->map->remote;
+    uint32_t gpu = proxy->setup.nic_buffer_on_gpu ? TY_REGION_ON_GPU : 0;
+    uint64_t mailboxes = ty_mailboxes_bytes(proxy->map, proxy->setup.lanes);
+    uint8_t *nic_buffer = proxy->setup.nic_buffer;
     const ty_region regions[TY_REGIONS] = {
-        [TY_DOCK] = {.at = dock,
-                     .bytes = far->tray,
-                     .uses = TY_REGION_SOURCE | TY_REGION_TARGET | gpu},
-        [TY_LANDING] = {.at = dock + far->landing,
-                        .bytes = far->dock_bytes - far->landing,
-                        .uses = TY_REGION_TARGET | gpu},
-        [TY_TRAY] = {.at = dock + far->tray,
-                     .bytes = far->probe - far->tray,
-                     .uses = TY_REGION_SOURCE | gpu},
-        [TY_FOLDERS_IN] = {.at = courier->folders, .bytes = folders, .uses = TY_REGION_TARGET},
-        [TY_FOLDERS_OUT] = {.at = courier->folders + folders,
-                            .bytes = folders,
-                            .uses = TY_REGION_SOURCE},
-        [TY_PROBE] = {.at = dock + far->probe,
+        [TY_NIC_BUFFER] = {.at = nic_buffer,
+                           .bytes = remote->send_ring,
+                           .uses = TY_REGION_SOURCE | TY_REGION_TARGET | gpu},
+        [TY_RECV_BUFFER] = {.at = nic_buffer + remote->recv_buffer,
+                            .bytes = remote->nic_buffer_bytes - remote->recv_buffer,
+                            .uses = TY_REGION_TARGET | gpu},
+        [TY_SEND_RING] = {.at = nic_buffer + remote->send_ring,
+                          .bytes = remote->probe - remote->send_ring,
+                          .uses = TY_REGION_SOURCE | gpu},
+        [TY_MAILBOXES_IN] = {.at = proxy->mailboxes, .bytes = mailboxes, .uses = TY_REGION_TARGET},
+        [TY_MAILBOXES_OUT] = {.at = proxy->mailboxes + mailboxes,
+                              .bytes = mailboxes,
+                              .uses = TY_REGION_SOURCE},
+        [TY_PROBE] = {.at = nic_buffer + remote->probe,
                       .bytes = gpu ? TY_LINE : 0,
                       .uses = TY_REGION_PROBE | gpu},
-        [TY_CARGO] = {.at = courier->setup.cargo,
-                      .bytes = courier->setup.cargo_bytes,
-                      .uses = TY_REGION_SOURCE | TY_REGION_TARGET | gpu},
-        [TY_ERRANDS] = {.at = courier->setup.errands,
-                        .bytes = courier->setup.errands_bytes,
-                        .uses = TY_REGION_SOURCE | TY_REGION_TARGET},
+        [TY_DATA_RINGS] = {.at = proxy->setup.data_rings,
+                           .bytes = proxy->setup.data_rings_bytes,
+                           .uses = TY_REGION_SOURCE | TY_REGION_TARGET | gpu},
+        [TY_LOOKUP_RINGS] = {.at = proxy->setup.lookup_rings,
+                             .bytes = proxy->setup.lookup_rings_bytes,
+                             .uses = TY_REGION_SOURCE | TY_REGION_TARGET},
     };
-    memcpy(courier->regions, regions, sizeof regions);
+    memcpy(proxy->regions, regions, sizeof regions);
     for (int i = 0; i < TY_REGIONS; i++)
         if (regions[i].bytes)
-            TY_TRY(courier->transport->enrol(courier->transport, &courier->regions[i]));
+            TY_TRY(proxy->transport->register_region(proxy->transport, &proxy->regions[i]));
     return TY_OK;
 }
 
-ty_status ty_courier_create(const ty_courier_setup *setup, ty_transport *transport,
-                            ty_greeting *greeting, ty_courier **made)
+ty_status ty_proxy_create(const ty_proxy_setup *setup, ty_transport *transport,
+                          ty_proxy_address *address_info, ty_proxy **made)
 {
-    ty_courier *courier = *made = calloc(1, sizeof *courier);
-    if (!courier) {
+    ty_proxy *proxy = *made = calloc(1, sizeof *proxy);
+    if (!proxy) {
         transport->close(transport);
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for the network");
     }
-    courier->setup = *setup;
-    courier->map = &courier->setup.map;
-    courier->desk = setup->desks[setup->rank];
-    courier->behind = ty_behind(setup->islands, setup->rank);
-    courier->transport = transport;
-    courier->bell = -1;
-    pthread_mutex_init(&courier->reins, NULL);
-    pthread_cond_init(&courier->handed_back, NULL);
-    courier->desk->blocker = (uint32_t)setup->rank;
-    TY_TRY(allocate(courier));
-    TY_TRY(enrol(courier));
+    proxy->setup = *setup;
+    proxy->map = &proxy->setup.map;
+    proxy->control = setup->control_blocks[setup->rank];
+    proxy->behind = ty_behind(setup->islands, setup->rank);
+    proxy->transport = transport;
+    proxy->doorbell = -1;
+    pthread_mutex_init(&proxy->progress_lock, NULL);
+    pthread_cond_init(&proxy->handed_back, NULL);
+    proxy->control->blocker = (uint32_t)setup->rank;
+    TY_TRY(allocate(proxy));
+    TY_TRY(register_region(proxy));
 
     for (int32_t lane = 0; lane < setup->lanes; lane++) {
-        courier->rounds[lane] = setup->rounds_before + 1;
-        courier->announced[lane] = courier->desk->finished[lane] = setup->rounds_before;
+        proxy->rounds[lane] = setup->rounds_before + 1;
+        proxy->announced[lane] = proxy->control->finished[lane] = setup->rounds_before;
         for (int32_t rank = 0; rank < setup->map.ranks; rank++)
-            *ty_done_at(courier->map, ty_inbox_of(courier, setup->rank, lane), rank) =
+            *ty_done_at(proxy->map, ty_inbox_of(proxy, setup->rank, lane), rank) =
                 setup->rounds_before;
     }
-    *greeting = (ty_greeting){transport->address,
-                              courier->regions[TY_FOLDERS_IN].key,
-                              courier->regions[TY_DOCK].key,
-                              courier->regions[TY_LANDING].key,
-                              courier->regions[TY_CARGO].key,
-                              courier->regions[TY_ERRANDS].key,
-                              0};
-    if (getrandom(&greeting->secret, sizeof greeting->secret, 0) < 0)
+    *address_info = (ty_proxy_address){transport->address,
+                                       proxy->regions[TY_MAILBOXES_IN].key,
+                                       proxy->regions[TY_NIC_BUFFER].key,
+                                       proxy->regions[TY_RECV_BUFFER].key,
+                                       proxy->regions[TY_DATA_RINGS].key,
+                                       proxy->regions[TY_LOOKUP_RINGS].key,
+                                       0};
+    if (getrandom(&address_info->secret, sizeof address_info->secret, 0) < 0)
         return ty_fail(TY_SYSTEM, -1, "cannot make a secret: %s", strerror(errno));
     return TY_OK;
 }
 
-ty_status ty_courier_introduce(ty_courier *courier, const ty_greeting *greetings,
-                               int32_t stamp_bits)
+ty_status ty_proxy_connect(ty_proxy *proxy, const ty_proxy_address *address_infos, int32_t imm_bits)
 {
     ty_address addresses[TY_MAX_RANKS];
-    const ty_islands *islands = courier->setup.islands;
-    for (int32_t rank = 0; rank < courier->map->ranks; rank++) /* an excluded rank's is not used */
-        addresses[rank] = greetings[islands->of[rank] < 0 ? courier->setup.rank : rank].address;
-    TY_TRY(courier->transport->introduce(courier->transport, addresses, courier->map->ranks));
+    const ty_islands *islands = proxy->setup.islands;
+    for (int32_t rank = 0; rank < proxy->map->ranks; rank++) /* an excluded rank's is not used */
+        addresses[rank] = address_infos[islands->of[rank] < 0 ? proxy->setup.rank : rank].address;
+    TY_TRY(proxy->transport->introduce(proxy->transport, addresses, proxy->map->ranks));
 
-    courier->secret_mask = UINT64_MAX >> (64 - stamp_bits) & UINT64_MAX << TY_STAMP_BITS;
-    courier->secret = greetings[islands->members[0]].secret & courier->secret_mask;
-    for (ty_far_rank *to = courier->contacts; to < courier->contacts + courier->num_contacts;
-         to++) {
-        to->folders = greetings[to->rank].folders;
-        to->dock = greetings[to->rank].dock;
-        to->landing = greetings[to->rank].landing;
-        to->cargo = greetings[to->rank].cargo;
-        to->errands = greetings[to->rank].errands;
-        ty_send_signal(courier, (ty_spot){to, 0, 0}, TY_STAMP_HELLO);
+    proxy->secret_mask = UINT64_MAX >> (64 - imm_bits) & UINT64_MAX << TY_IMM_BITS;
+    proxy->secret = address_infos[islands->members[0]].secret & proxy->secret_mask;
+    for (ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts; to++) {
+        to->mailboxes = address_infos[to->rank].mailboxes;
+        to->nic_buffer = address_infos[to->rank].nic_buffer;
+        to->recv_buffer = address_infos[to->rank].recv_buffer;
+        to->data_rings = address_infos[to->rank].data_rings;
+        to->lookup_rings = address_infos[to->rank].lookup_rings;
+        ty_send_signal(proxy, (ty_slot_ref){to, 0, 0}, TY_IMM_HELLO);
     }
-    courier->awaited = courier->contacts->rank;
+    proxy->awaited = proxy->contacts->rank;
     return TY_OK;
 }
 
-int ty_courier_bell(const ty_courier *courier)
+int ty_proxy_doorbell(const ty_proxy *proxy)
 {
-    return courier->bell;
+    return proxy->doorbell;
 }
 
-uint64_t ty_courier_rows(const ty_courier *courier, int kind)
+uint64_t ty_proxy_rows(const ty_proxy *proxy, int kind)
 {
-    return __atomic_load_n(&courier->rows[kind], __ATOMIC_RELAXED);
+    return __atomic_load_n(&proxy->rows[kind], __ATOMIC_RELAXED);
 }
 
-void ty_courier_destroy(ty_courier *courier)
+void ty_proxy_destroy(ty_proxy *proxy)
 {
-    if (!courier)
+    if (!proxy)
         return;
-    ty_courier_stop(courier);
-    courier->transport->close(courier->transport);
-    if (courier->bell >= 0)
-        close(courier->bell);
-    ty_nic_memory_destroy(courier->folders, ty_courier_bytes(courier->map, courier->setup.lanes));
-    ty_parcels_free(courier);
-    free(courier->watched.at);
-    free(courier->flushing.at);
-    free(courier->counters);
-    free(courier->conduits);
-    free(courier->tracks);
-    free(courier->contacts);
-    pthread_cond_destroy(&courier->handed_back);
-    pthread_mutex_destroy(&courier->reins);
-    free(courier);
+    ty_proxy_stop(proxy);
+    proxy->transport->close(proxy->transport);
+    if (proxy->doorbell >= 0)
+        close(proxy->doorbell);
+    ty_nic_memory_destroy(proxy->mailboxes, ty_proxy_bytes(proxy->map, proxy->setup.lanes));
+    ty_requests_free(proxy);
+    free(proxy->watched.at);
+    free(proxy->flushing.at);
+    free(proxy->counters);
+    free(proxy->pipe_states);
+    free(proxy->lane_states);
+    free(proxy->contacts);
+    pthread_cond_destroy(&proxy->handed_back);
+    pthread_mutex_destroy(&proxy->progress_lock);
+    free(proxy);
 }

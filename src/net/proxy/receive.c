@@ -1,293 +1,298 @@
-/* Counts the writes that land, and raises a signal once all that it covers are there. A stamp comes
- * from the network, so a rank whose stamps make no sense is cut off. */
+/* Counts the writes that land, and raises a signal once all that it covers are there. An immediate
+ * value comes from the network, so a rank whose immediate values make no sense is cut off. */
 #include <string.h>
 
 #include "net/proxy/state.h"
 
 /* For the ranks behind this one, if it is their relay for that rank; else that relay will. But a
  * relay may have left, and a rank that waits on a pipe does not need it otherwise. */
-static void pass_notice(const ty_courier *courier, const ty_far_rank *from, uint64_t notice)
+static void pass_notice(const ty_proxy *proxy, const ty_remote_rank *from, uint64_t notice)
 {
     ty_ranks readers =
-        from->served ? courier->behind : (ty_ranks){&courier->setup.rank, from->conduits != NULL};
+        from->served ? proxy->behind : (ty_ranks){&proxy->setup.rank, from->pipe_states != NULL};
     for (int32_t i = 0; i < readers.count; i++) {
         int32_t reader = readers.at[i];
-        ty_notices *notices = ty_notices_at(courier->setup.inboxes[reader], from->rank);
-        ty_deliver(courier, reader, TY_WAKE_FOR_ANY, ty_notice_word(notices, notice), notice);
+        ty_notices *notices = ty_notices_at(proxy->setup.inboxes[reader], from->rank);
+        ty_deliver(proxy, reader, TY_WAKE_FOR_ANY, ty_notice_word(notices, notice), notice);
     }
 }
 
-void ty_lose(ty_courier *courier, ty_far_rank *rank, int32_t code)
+void ty_lose(ty_proxy *proxy, ty_remote_rank *rank, int32_t code)
 {
     if (!rank->lost && !rank->parted)
-        pass_notice(courier, rank, ty_notice_of(code, rank->rank));
+        pass_notice(proxy, rank, ty_notice_of(code, rank->rank));
     rank->lost = true;
 }
 
-/* ---- Letters -------------------------------------------------------------------------------- */
+/* ---- Control messages
+ * -------------------------------------------------------------------------------- */
 
 /* A header first, then chunks in their order. */
-static bool read_ripe(ty_courier *courier, ty_far_rank *rank, int32_t lane)
+static bool read_ripe(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane)
 {
-    ty_track *track = &rank->tracks[lane];
-    ty_stream *stream = &track->stream;
-    if (track->cells[TY_BATCH_SLOT].state == TY_CELL_RIPE) {
-        track->cells[TY_BATCH_SLOT].state = TY_CELL_EMPTY;
-        if (!ty_read_header(courier, (ty_spot){rank, lane, TY_BATCH_SLOT}))
+    ty_lane_state *lane_state = &rank->lane_states[lane];
+    ty_chunk_sequence *sequence = &lane_state->sequence;
+    if (lane_state->slot_states[TY_BATCH_SLOT].phase == TY_SLOT_COMPLETE) {
+        lane_state->slot_states[TY_BATCH_SLOT].phase = TY_SLOT_EMPTY;
+        if (!ty_read_header(proxy, (ty_slot_ref){rank, lane, TY_BATCH_SLOT}))
             return false;
     }
-    for (; stream->next < stream->ring.chunks; stream->next++) {
-        ty_chunk chunk = ty_chunk_of(&stream->ring, stream->round, stream->next);
-        ty_spot spot = {rank, lane, chunk.slot};
-        /* Another tag is that of a later stream, whose header it has overtaken. */
-        if (ty_cell_at(spot)->state != TY_CELL_RIPE || ty_cell_at(spot)->head.tag != chunk.tag)
+    for (; sequence->next < sequence->ring.chunks; sequence->next++) {
+        ty_chunk chunk = ty_chunk_of(&sequence->ring, sequence->round, sequence->next);
+        ty_slot_ref ref = {rank, lane, chunk.slot};
+        /* Another tag is that of a later chunked call, whose header it has overtaken. */
+        if (ty_slot_state_at(ref)->phase != TY_SLOT_COMPLETE ||
+            ty_slot_state_at(ref)->head.tag != chunk.tag)
             break;
-        if (!ty_read_chunk(courier, spot, &chunk))
+        if (!ty_read_chunk(proxy, ref, &chunk))
             return false;
-        ty_cell_at(spot)->state = chunk.followed ? TY_CELL_READ : TY_CELL_EMPTY;
+        ty_slot_state_at(ref)->phase = chunk.followed ? TY_SLOT_READ : TY_SLOT_EMPTY;
         if (chunk.followed)
-            courier->watched.at[courier->watched.count++] = spot;
+            proxy->watched.at[proxy->watched.count++] = ref;
     }
     return true;
 }
 
-static void ripen(ty_courier *courier, ty_spot spot)
+static void ripen(ty_proxy *proxy, ty_slot_ref ref)
 {
-    ty_cell_at(spot)->state = TY_CELL_RIPE;
-    if (!spot.rank->lost && !(ty_is_piped(spot) ? ty_read_runs(courier, spot)
-                                                : read_ripe(courier, spot.rank, spot.lane)))
-        ty_lose(courier, spot.rank, TY_FAULT_GARBLED);
+    ty_slot_state_at(ref)->phase = TY_SLOT_COMPLETE;
+    if (!ref.rank->lost &&
+        !(ty_is_piped(ref) ? ty_read_bursts(proxy, ref) : read_ripe(proxy, ref.rank, ref.lane)))
+        ty_lose(proxy, ref.rank, TY_FAULT_GARBLED);
 }
 
-static bool is_complete(const ty_cell *cell)
+static bool is_complete(const ty_slot_state *state)
 {
 #ifdef TY_TRUSTS_WRITE_ORDER /* a wrong build, to show that the tests would catch one */
-    return cell->state == TY_CELL_COUNTING;
+    return state->phase == TY_SLOT_COUNTING;
 #else
-    return cell->state == TY_CELL_COUNTING && cell->landed == cell->head.writes;
+    return state->phase == TY_SLOT_COUNTING && state->landed == state->head.writes;
 #endif
 }
 
-static bool count_write(ty_courier *courier, ty_spot spot, bool is_head)
+static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_head)
 {
-    ty_cell *cell = ty_cell_at(spot);
+    ty_slot_state *state = ty_slot_state_at(ref);
     if (is_head) {
-        if (cell->state != TY_CELL_EMPTY)
+        if (state->phase != TY_SLOT_EMPTY)
             return false;
-        memcpy(&cell->head,
-               ty_folder_with(courier, TY_FOLDERS_IN, spot.rank) + ty_head_at(courier, spot),
-               sizeof cell->head);
-        cell->state = TY_CELL_COUNTING;
+        memcpy(&state->head,
+               ty_mailbox_with(proxy, TY_MAILBOXES_IN, ref.rank) + ty_head_at(proxy, ref),
+               sizeof state->head);
+        state->phase = TY_SLOT_COUNTING;
     }
-    cell->landed++;
-    if (!is_complete(cell))
-        return cell->state != TY_CELL_COUNTING || cell->landed < cell->head.writes;
+    state->landed++;
+    if (!is_complete(state))
+        return state->phase != TY_SLOT_COUNTING || state->landed < state->head.writes;
 
-    cell->landed = 0;
-    if (courier->setup.dock_on_gpu && cell->head.writes > 1) {
-        cell->state = TY_CELL_FLUSHING;
-        courier->flushing.at[courier->flushing.count++] = spot;
+    state->landed = 0;
+    if (proxy->setup.nic_buffer_on_gpu && state->head.writes > 1) {
+        state->phase = TY_SLOT_FLUSHING;
+        proxy->flushing.at[proxy->flushing.count++] = ref;
     } else {
-        ripen(courier, spot);
+        ripen(proxy, ref);
     }
     return true;
 }
 
 /* ---- Releases ------------------------------------------------------------------------------- */
 
-/* One stamp stands for all the readers behind a relay, or reaches all the writers behind one. */
-static bool pass_freed(const ty_courier *courier, ty_spot spot)
+/* One immediate value stands for all the readers behind a relay, or reaches all the writers behind
+ * one. */
+static bool pass_freed(const ty_proxy *proxy, ty_slot_ref ref)
 {
-    ty_cell *cell = ty_cell_at(spot);
-    bool dispatched = cell->kind == TY_KIND_DISPATCH;
-    ty_ranks writers = ty_readers_of(courier, dispatched ? TY_KIND_COMBINE : TY_KIND_DISPATCH);
-    ty_ranks readers = dispatched ? ty_behind(courier->setup.islands, spot.rank->rank)
-                                  : (ty_ranks){&spot.rank->rank, 1};
-    if (!cell->owed)
+    ty_slot_state *state = ty_slot_state_at(ref);
+    bool dispatched = state->kind == TY_KIND_DISPATCH;
+    ty_ranks writers = ty_readers_of(proxy, dispatched ? TY_KIND_COMBINE : TY_KIND_DISPATCH);
+    ty_ranks readers = dispatched ? ty_behind(proxy->setup.islands, ref.rank->rank)
+                                  : (ty_ranks){&ref.rank->rank, 1};
+    if (!state->owed)
         return false;
     for (int32_t w = 0; w < writers.count; w++) {
-        uint8_t *lane = ty_inbox_of(courier, writers.at[w], spot.lane);
+        uint8_t *lane = ty_inbox_of(proxy, writers.at[w], ref.lane);
         for (int32_t r = 0; r < readers.count; r++)
-            ty_deliver(courier, writers.at[w], readers.at[r],
-                       ty_freed_at(courier->map, lane, readers.at[r], spot.slot), cell->owed);
+            ty_deliver(proxy, writers.at[w], readers.at[r],
+                       ty_freed_at(proxy->map, lane, readers.at[r], ref.slot), state->owed);
     }
-    cell->owed = 0;
+    state->owed = 0;
     return true;
 }
 
 /* No rank can finish a round without this one's header. */
-static bool pass_done(const ty_courier *courier, ty_far_rank *from, int32_t lane)
+static bool pass_done(const ty_proxy *proxy, ty_remote_rank *from, int32_t lane)
 {
-    uint64_t round = ++from->tracks[lane].done;
-    if (!from->served || !ty_reached(courier->announced[lane], round))
+    uint64_t round = ++from->lane_states[lane].done;
+    if (!from->served || !ty_reached(proxy->announced[lane], round))
         return false;
-    for (int32_t i = 0; i < courier->behind.count; i++) {
-        int32_t reader = courier->behind.at[i];
-        ty_note_raised(courier, reader, (ty_spot){from, lane, 0}, TY_WAIT_DONE);
-        ty_deliver(courier, reader, from->rank,
-                   ty_done_at(courier->map, ty_inbox_of(courier, reader, lane), from->rank), round);
+    for (int32_t i = 0; i < proxy->behind.count; i++) {
+        int32_t reader = proxy->behind.at[i];
+        ty_record_raise_time(proxy, reader, (ty_slot_ref){from, lane, 0}, TY_WAIT_DONE);
+        ty_deliver(proxy, reader, from->rank,
+                   ty_done_at(proxy->map, ty_inbox_of(proxy, reader, lane), from->rank), round);
     }
     return true;
 }
 
-static bool is_freed(const ty_courier *courier, ty_spot spot)
+static bool is_freed(const ty_proxy *proxy, ty_slot_ref ref)
 {
     const uint64_t *words =
-        ty_far_freed_at(courier->map, courier->desk, spot.lane, spot.rank->rank, spot.slot);
-    int32_t readers = ty_readers_of(courier, spot.rank->tracks[spot.lane].stream.kind).count;
+        ty_remote_freed_at(proxy->map, proxy->control, ref.lane, ref.rank->rank, ref.slot);
+    int32_t readers = ty_readers_of(proxy, ref.rank->lane_states[ref.lane].sequence.kind).count;
     for (int32_t i = 0; i < readers; i++) /* with each reader's release, after its last read */
-        if (__atomic_load_n(&words[i], __ATOMIC_ACQUIRE) != ty_cell_at(spot)->head.tag)
+        if (__atomic_load_n(&words[i], __ATOMIC_ACQUIRE) != ty_slot_state_at(ref)->head.tag)
             return false;
     return true;
 }
 
-static bool free_chunks(ty_courier *courier)
+static bool free_chunks(ty_proxy *proxy)
 {
-    ty_spots *watched = &courier->watched;
+    ty_slot_refs *watched = &proxy->watched;
     int32_t before = watched->count;
     for (int32_t i = before - 1; i >= 0; i--) {
-        ty_spot spot = watched->at[i];
-        if (!is_freed(courier, spot))
+        ty_slot_ref ref = watched->at[i];
+        if (!is_freed(proxy, ref))
             continue;
-        ty_cell_at(spot)->state = TY_CELL_EMPTY;
-        ty_send_signal(courier, spot, TY_STAMP_FREED);
+        ty_slot_state_at(ref)->phase = TY_SLOT_EMPTY;
+        ty_send_signal(proxy, ref, TY_IMM_FREED);
         watched->at[i] = watched->at[--watched->count];
     }
     return watched->count < before;
 }
 
-/* ---- Farewells ------------------------------------------------------------------------------ */
+/* ---- Close messages
+ * ------------------------------------------------------------------------------ */
 
-static bool is_notice(const ty_courier *courier, int which, uint64_t notice)
+static bool is_notice(const ty_proxy *proxy, int which, uint64_t notice)
 {
     uint64_t code = notice >> 32;
     bool fails = code >= TY_FAULT_TIMEOUT && code < TY_FAULT_CLOSED;
-    return (uint32_t)notice < (uint32_t)courier->map->ranks &&
-           (which == TY_FAREWELL_FAILED ? fails : code == TY_FAULT_CLOSED);
+    return (uint32_t)notice < (uint32_t)proxy->map->ranks &&
+           (which == TY_CLOSE_FAILED ? fails : code == TY_FAULT_CLOSED);
 }
 
-/* Each takes a receipt, and so memory, which a rank that repeated them could exhaust. */
-static bool note_farewell(ty_far_rank *rank, int32_t which)
+/* Each takes an ack, and so memory, which a rank that repeated them could exhaust. */
+static bool note_close_message(ty_remote_rank *rank, int32_t which)
 {
     if (rank->heard >> which & 1)
         return false;
     rank->heard |= 1U << which;
-    rank->farewells |= 1U << which;
+    rank->close_messages |= 1U << which;
     return true;
 }
 
 /* A notice follows every signal that was sent before it. */
-static void read_farewells(ty_courier *courier, ty_far_rank *rank)
+static void read_close_messages(ty_proxy *proxy, ty_remote_rank *rank)
 {
-    for (int which = 0; rank->farewells && !courier->flushing.count && which < TY_FAREWELLS;
+    for (int which = 0; rank->close_messages && !proxy->flushing.count && which < TY_CLOSE_KINDS;
          which++) {
-        if (!(rank->farewells >> which & 1))
+        if (!(rank->close_messages >> which & 1))
             continue;
-        ty_farewell farewell;
-        memcpy(&farewell,
-               ty_folder_with(courier, TY_FOLDERS_IN, rank) + (size_t)which * sizeof farewell,
-               sizeof farewell);
-        if (!is_notice(courier, which, farewell.notice)) {
-            ty_lose(courier, rank, TY_FAULT_GARBLED);
+        ty_close_message close_message;
+        memcpy(&close_message,
+               ty_mailbox_with(proxy, TY_MAILBOXES_IN, rank) + (size_t)which * sizeof close_message,
+               sizeof close_message);
+        if (!is_notice(proxy, which, close_message.notice)) {
+            ty_lose(proxy, rank, TY_FAULT_GARBLED);
             return;
         }
-        if (rank->landed < farewell.writes)
+        if (rank->landed < close_message.writes)
             continue;
-        rank->farewells &= ~(1U << which);
-        if (which != TY_FAREWELL_CLOSING) {
-            pass_notice(courier, rank, farewell.notice);
+        rank->close_messages &= ~(1U << which);
+        if (which != TY_CLOSE_BEGUN) {
+            pass_notice(proxy, rank, close_message.notice);
             rank->parted = true;
         }
-        rank->closed |= which == TY_FAREWELL_CLOSED;
+        rank->closed |= which == TY_CLOSE_DONE;
         if (rank->last_word == TY_UNSAID)
-            ty_send_signal(courier, (ty_spot){rank, 0, which}, TY_STAMP_RECEIPT);
+            ty_send_signal(proxy, (ty_slot_ref){rank, 0, which}, TY_IMM_ACK);
     }
 }
 
 /* ---- Events --------------------------------------------------------------------------------- */
 
-static bool take_pipe_stamp(ty_courier *courier, ty_spot spot, int32_t what)
+static bool take_pipe_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
 {
-    if (spot.lane >= TY_FIRST_PIPE_LANE + TY_PIPES || !spot.rank->conduits ||
-        !ty_conduit_at(spot)->haul.in.slots)
+    if (ref.lane >= TY_FIRST_PIPE_LANE + TY_PIPES || !ref.rank->pipe_states ||
+        !ty_pipe_state_at(ref)->pipe_config.in.slots)
         return false;
-    spot.rank->landed++;
-    if (what == TY_STAMP_FREED)
-        return ty_take_freed(courier, spot);
-    if (what == TY_STAMP_DONE)
-        return ty_take_receipts(spot);
-    return spot.slot < TY_RUNS && count_write(courier, spot, what == TY_STAMP_HEAD);
+    ref.rank->landed++;
+    if (what == TY_IMM_FREED)
+        return ty_take_freed(proxy, ref);
+    if (what == TY_IMM_DONE)
+        return ty_take_acks(ref);
+    return ref.slot < TY_BURSTS && count_write(proxy, ref, what == TY_IMM_HEAD);
 }
 
-static bool take_stamp(ty_courier *courier, ty_spot spot, int32_t what)
+static bool take_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
 {
-    ty_far_rank *rank = spot.rank;
-    if (ty_is_piped(spot))
-        return take_pipe_stamp(courier, spot, what);
-    if (spot.lane >= courier->setup.lanes ||
-        spot.slot > (what >= TY_STAMP_FAREWELL ? TY_FAREWELLS - 1 : TY_BATCH_SLOT))
+    ty_remote_rank *rank = ref.rank;
+    if (ty_is_piped(ref))
+        return take_pipe_imm(proxy, ref, what);
+    if (ref.lane >= proxy->setup.lanes ||
+        ref.slot > (what >= TY_IMM_CLOSE ? TY_CLOSE_KINDS - 1 : TY_BATCH_SLOT))
         return false;
-    rank->landed += what <= TY_STAMP_DONE;
+    rank->landed += what <= TY_IMM_DONE;
     switch (what) {
-    case TY_STAMP_CARGO:
-    case TY_STAMP_HEAD: return count_write(courier, spot, what == TY_STAMP_HEAD);
-    case TY_STAMP_FREED: return pass_freed(courier, spot);
-    case TY_STAMP_DONE: return pass_done(courier, rank, spot.lane);
-    case TY_STAMP_HELLO: rank->greeted = true; return true;
-    case TY_STAMP_FAREWELL: return note_farewell(rank, spot.slot);
-    case TY_STAMP_RECEIPT: rank->receipts |= 1U << spot.slot; return true;
+    case TY_IMM_PAYLOAD:
+    case TY_IMM_HEAD: return count_write(proxy, ref, what == TY_IMM_HEAD);
+    case TY_IMM_FREED: return pass_freed(proxy, ref);
+    case TY_IMM_DONE: return pass_done(proxy, rank, ref.lane);
+    case TY_IMM_HELLO: rank->greeted = true; return true;
+    case TY_IMM_CLOSE: return note_close_message(rank, ref.slot);
+    case TY_IMM_ACK: rank->acks |= 1U << ref.slot; return true;
     default: return false;
     }
 }
 
-/* A stamp without the secret is a stranger's, and must not harm the rank that it names. */
-bool ty_stamp_landed(ty_courier *courier, uint64_t bits)
+/* An immediate value without the secret is a stranger's, and must not harm the rank that it names.
+ */
+bool ty_imm_landed(ty_proxy *proxy, uint64_t bits)
 {
-    ty_stamp stamp = ty_stamp_unpack(bits);
-    ty_far_rank *rank = courier->by_rank[stamp.rank];
-    if ((bits & courier->secret_mask) != courier->secret || !rank || rank->lost)
+    ty_imm_data imm = ty_imm_unpack(bits);
+    ty_remote_rank *rank = proxy->by_rank[imm.rank];
+    if ((bits & proxy->secret_mask) != proxy->secret || !rank || rank->lost)
         return false;
-    if (take_stamp(courier, (ty_spot){rank, stamp.lane, stamp.slot}, stamp.what))
-        read_farewells(courier, rank);
+    if (take_imm(proxy, (ty_slot_ref){rank, imm.lane, imm.slot}, imm.what))
+        read_close_messages(proxy, rank);
     else
-        ty_lose(courier, rank, TY_FAULT_GARBLED);
+        ty_lose(proxy, rank, TY_FAULT_GARBLED);
     return true;
 }
 
-void ty_flush_finished(ty_courier *courier, bool failed)
+void ty_flush_finished(ty_proxy *proxy, bool failed)
 {
-    ty_spots *flushing = &courier->flushing;
-    for (int32_t i = 0; i < courier->in_flush; i++) {
+    ty_slot_refs *flushing = &proxy->flushing;
+    for (int32_t i = 0; i < proxy->in_flush; i++) {
         if (failed)
-            ty_lose(courier, flushing->at[i].rank, TY_FAULT_UNREACHABLE);
-        ripen(courier, flushing->at[i]);
+            ty_lose(proxy, flushing->at[i].rank, TY_FAULT_UNREACHABLE);
+        ripen(proxy, flushing->at[i]);
     }
-    flushing->count -= courier->in_flush;
-    memmove(flushing->at, flushing->at + courier->in_flush,
+    flushing->count -= proxy->in_flush;
+    memmove(flushing->at, flushing->at + proxy->in_flush,
             (size_t)flushing->count * sizeof *flushing->at);
-    courier->in_flush = 0;
-    for (int32_t i = 0; i < courier->num_contacts; i++)
-        read_farewells(courier, &courier->contacts[i]);
+    proxy->in_flush = 0;
+    for (int32_t i = 0; i < proxy->num_contacts; i++)
+        read_close_messages(proxy, &proxy->contacts[i]);
 }
 
 /* A NIC may report a write to a GPU's memory before the bytes have crossed PCIe. */
-static bool start_flush(ty_courier *courier)
+static bool start_flush(ty_proxy *proxy)
 {
-    ty_transport *transport = courier->transport;
-    if (courier->in_flush || !courier->flushing.count)
+    ty_transport *transport = proxy->transport;
+    if (proxy->in_flush || !proxy->flushing.count)
         return false;
-    ty_posting posting = transport->flush(transport, &courier->regions[TY_PROBE], &courier->flush);
+    ty_posting posting = transport->flush(transport, &proxy->regions[TY_PROBE], &proxy->flush);
     if (posting == TY_POST_AGAIN)
         return false;
-    courier->in_flush = courier->flushing.count;
+    proxy->in_flush = proxy->flushing.count;
     if (posting == TY_POST_FAILED)
-        ty_flush_finished(courier, true);
+        ty_flush_finished(proxy, true);
     return true;
 }
 
-bool ty_tend_arrivals(ty_courier *courier)
+bool ty_tend_arrivals(ty_proxy *proxy)
 {
-    bool flushes = start_flush(courier);
-    bool hauls = ty_tend_pipes(courier);
-    return free_chunks(courier) || flushes || hauls;
+    bool flushes = start_flush(proxy);
+    bool pipe_configs = ty_tend_pipes(proxy);
+    return free_chunks(proxy) || flushes || pipe_configs;
 }

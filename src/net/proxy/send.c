@@ -1,26 +1,27 @@
-/* Carries out the device's orders. These, and all that they refer to, are trusted. */
+/* Carries out the device's commands. These, and all that they refer to, are trusted. */
 #include <stddef.h>
 #include <string.h>
 
 #include "net/proxy/state.h"
 #include "net/proxy/zero_copy.h"
 
-#define ORDERS_PER_TURN 256
+#define COMMANDS_PER_TURN 256
 
-static uint8_t *sheet_for(const ty_courier *courier, ty_spot to)
+static uint8_t *lane_mailbox_for(const ty_proxy *proxy, ty_slot_ref to)
 {
-    return ty_folder_with(courier, TY_FOLDERS_OUT, to.rank) + ty_sheet_at(courier->map, to.lane);
+    return ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to.rank) +
+           ty_lane_mailbox_at(proxy->map, to.lane);
 }
 
 /* These two are the previous round's until this one's header has been sent. */
-static int kind_of(const ty_courier *courier, int32_t lane)
+static int kind_of(const ty_proxy *proxy, int32_t lane)
 {
-    return (int)courier->terms[lane][TY_TERM_KIND];
+    return (int)proxy->params[lane][TY_PARAM_KIND];
 }
 
-static int32_t top_k_of(const ty_courier *courier, int32_t lane)
+static int32_t top_k_of(const ty_proxy *proxy, int32_t lane)
 {
-    return (int32_t)courier->terms[lane][TY_TERM_TOP_K];
+    return (int32_t)proxy->params[lane][TY_PARAM_TOP_K];
 }
 
 /* Where rows lie: row n starts at `first + n * stride`. */
@@ -29,136 +30,143 @@ typedef struct source {
     uint64_t first, stride, row_bytes, pitch;
 } source;
 
-/* Of the order being taken. */
-static source loan_of(const ty_courier *courier)
+/* Of the command being taken. */
+static source zero_copy_source_of(const ty_proxy *proxy)
 {
-    ty_loan loan;
-    memcpy(&loan, courier->setup.dock + ty_dock_tray(&courier->map->far, courier->taken),
-           sizeof loan);
-    return (source){courier->transport->anywhere, (uintptr_t)loan.rows, loan.row_bytes,
-                    loan.row_bytes, loan.pitch};
+    ty_zero_copy_source zero_copy;
+    memcpy(&zero_copy,
+           proxy->setup.nic_buffer + ty_send_ring_offset(&proxy->map->remote, proxy->taken),
+           sizeof zero_copy);
+    return (source){proxy->transport->anywhere, (uintptr_t)zero_copy.rows, zero_copy.row_bytes,
+                    zero_copy.row_bytes, zero_copy.pitch};
 }
 
-/* With the token as the row's number, so `first` may lie before the dock. */
-static source outbox_of(const ty_courier *courier, int32_t lane, const ty_chunk *chunk)
+/* With the token as the row's number, so `first` may lie before the NIC buffer. */
+static source outbox_of(const ty_proxy *proxy, int32_t lane, const ty_chunk *chunk)
 {
-    uint64_t pitch = courier->terms[lane][TY_TERM_PITCH];
+    uint64_t pitch = proxy->params[lane][TY_PARAM_PITCH];
     uint64_t first =
-        ty_dock_row(&courier->map->far, lane, pitch, 0) - (uint64_t)chunk->shift * pitch;
-    return (source){&courier->regions[TY_DOCK], first, pitch, pitch, pitch};
+        ty_nic_row_offset(&proxy->map->remote, lane, pitch, 0) - (uint64_t)chunk->shift * pitch;
+    return (source){&proxy->regions[TY_NIC_BUFFER], first, pitch, pitch, pitch};
 }
 
-static source tray_of(const ty_courier *courier, const ty_order *order)
+static source send_ring_of(const ty_proxy *proxy, const ty_command *command)
 {
-    const ty_far_map *far = &courier->map->far;
-    uint64_t pitch = (uint64_t)order->lines * TY_LINE;
-    return (source){&courier->regions[TY_TRAY], ty_dock_tray(far, courier->taken) - far->tray,
-                    pitch, pitch, pitch};
+    const ty_remote_map *remote = &proxy->map->remote;
+    uint64_t pitch = (uint64_t)command->lines * TY_LINE;
+    return (source){&proxy->regions[TY_SEND_RING],
+                    ty_send_ring_offset(remote, proxy->taken) - remote->send_ring, pitch, pitch,
+                    pitch};
 }
 
-/* The chunk that an order names. Results are cut up as their home's tokens are. */
-static ty_chunk chunk_in(const ty_courier *courier, const ty_order *order)
+/* The chunk that a command names. Results are cut up as their home's tokens are. */
+static ty_chunk chunk_in(const ty_proxy *proxy, const ty_command *command)
 {
-    ty_header home = {.tokens = order->tokens};
-    memcpy(home.terms, courier->terms[order->lane], sizeof home.terms);
-    ty_stream stream = ty_stream_after(courier->map, &home, courier->rounds[order->lane]);
-    return ty_chunk_of(&stream.ring, stream.round, order->index);
+    ty_header home = {.tokens = command->tokens};
+    memcpy(home.params, proxy->params[command->lane], sizeof home.params);
+    ty_chunk_sequence sequence =
+        ty_chunk_sequence_of(proxy->map, &home, proxy->rounds[command->lane]);
+    return ty_chunk_of(&sequence.ring, sequence.round, command->index);
 }
 
-static void send_row(ty_courier *courier, ty_spot to, int kind, const source *rows, int32_t row,
+static void send_row(ty_proxy *proxy, ty_slot_ref to, int kind, const source *rows, int32_t row,
                      uint64_t to_offset)
 {
-    bool lands = to_offset >= courier->map->far.landing;
-    ty_send_piece(courier, to, TY_STAMP_CARGO,
+    bool lands = to_offset >= proxy->map->remote.recv_buffer;
+    ty_send_piece(proxy, to, TY_IMM_PAYLOAD,
                   (ty_piece){.from = rows->region,
-                             .to = lands ? &to.rank->landing : &to.rank->dock,
+                             .to = lands ? &to.rank->recv_buffer : &to.rank->nic_buffer,
                              .from_offset = rows->first + (uint64_t)row * rows->stride,
-                             .to_offset = to_offset - (lands ? courier->map->far.landing : 0),
+                             .to_offset = to_offset - (lands ? proxy->map->remote.recv_buffer : 0),
                              .bytes = rows->row_bytes});
-    __atomic_store_n(&courier->rows[kind], courier->rows[kind] + 1, __ATOMIC_RELAXED);
+    __atomic_store_n(&proxy->rows[kind], proxy->rows[kind] + 1, __ATOMIC_RELAXED);
 }
 
-/* Ends a batch or a chunk, whose items start at `items` in the sheet. */
-static void send_letter(ty_courier *courier, ty_spot to, uint64_t items, uint64_t tag)
+/* Ends a batch or a chunk, whose items start at `items` in the lane mailbox. */
+static void send_message(ty_proxy *proxy, ty_slot_ref to, uint64_t items, uint64_t tag)
 {
-    ty_cell *cell = ty_cell_at(to);
-    uint64_t sheet = ty_sheet_at(courier->map, to.lane);
-    uint64_t head = offsetof(ty_sheet, heads) + (uint64_t)to.slot * sizeof(ty_head);
-    uint64_t body = to.slot == TY_BATCH_SLOT ? offsetof(ty_sheet, header) : items;
-    uint64_t end = items + (uint64_t)cell->items *
-                               ty_item_bytes(kind_of(courier, to.lane), top_k_of(courier, to.lane));
+    ty_slot_state *state = ty_slot_state_at(to);
+    uint64_t lane_mailbox = ty_lane_mailbox_at(proxy->map, to.lane);
+    uint64_t head = offsetof(ty_lane_mailbox, heads) + (uint64_t)to.slot * sizeof(ty_head);
+    uint64_t body = to.slot == TY_BATCH_SLOT ? offsetof(ty_lane_mailbox, header) : items;
+    uint64_t end = items + (uint64_t)state->items *
+                               ty_item_bytes(kind_of(proxy, to.lane), top_k_of(proxy, to.lane));
 
     bool one_write = to.slot == TY_BATCH_SLOT && end - head <= TY_SMALL_WRITE_BYTES;
     if (!one_write)
-        ty_send_from_folder(courier, to, TY_STAMP_CARGO, sheet + body, end - body);
-    ty_head written = {tag, cell->written + 1, cell->items};
-    memcpy(sheet_for(courier, to) + head, &written, sizeof written);
-    ty_send_from_folder(courier, to, TY_STAMP_HEAD, sheet + head,
-                        one_write ? end - head : sizeof written);
-    ty_seal(to.rank);
-    cell->written = 0;
-    cell->items = 0;
+        ty_send_from_mailbox(proxy, to, TY_IMM_PAYLOAD, lane_mailbox + body, end - body);
+    ty_head written = {tag, state->written + 1, state->items};
+    memcpy(lane_mailbox_for(proxy, to) + head, &written, sizeof written);
+    ty_send_from_mailbox(proxy, to, TY_IMM_HEAD, lane_mailbox + head,
+                         one_write ? end - head : sizeof written);
+    ty_end_write(to.rank);
+    state->written = 0;
+    state->items = 0;
 }
 
-static void send_chunk_letter(ty_courier *courier, ty_spot to, const ty_chunk *chunk)
+static void send_chunk_message(ty_proxy *proxy, ty_slot_ref to, const ty_chunk *chunk)
 {
-    ty_cell *cell = ty_cell_at(to);
-    cell->kind = kind_of(courier, to.lane);
-    cell->owed = chunk->followed ? chunk->tag : 0;
-    send_letter(courier, to, ty_chunk_items(courier->map, chunk->first - chunk->shift), chunk->tag);
+    ty_slot_state *state = ty_slot_state_at(to);
+    state->kind = kind_of(proxy, to.lane);
+    state->owed = chunk->followed ? chunk->tag : 0;
+    send_message(proxy, to, ty_chunk_items(proxy->map, chunk->first - chunk->shift), chunk->tag);
 }
 
 /* ---- Dispatch ------------------------------------------------------------------------------- */
 
-/* The token's item in the letter to a relay. The first call for it also sends its row. */
-static uint8_t *item_for(ty_courier *courier, ty_spot to, const ty_chunk *chunk, const source *rows,
+/* The token's item in the control message to a relay. The first call for it also sends its row. */
+static uint8_t *item_for(ty_proxy *proxy, ty_slot_ref to, const ty_chunk *chunk, const source *rows,
                          int32_t token)
 {
-    const ty_far_map *far = &courier->map->far;
-    uint64_t bytes = ty_item_bytes(TY_KIND_DISPATCH, top_k_of(courier, to.lane));
-    int32_t first = chunk->first - chunk->shift, *items = &ty_cell_at(to)->items;
+    const ty_remote_map *remote = &proxy->map->remote;
+    uint64_t bytes = ty_item_bytes(TY_KIND_DISPATCH, top_k_of(proxy, to.lane));
+    int32_t first = chunk->first - chunk->shift, *items = &ty_slot_state_at(to)->items;
     bool fresh = *items == 0 || to.rank->token != token;
     *items += fresh;
-    uint8_t *item = sheet_for(courier, to) + ty_chunk_items(courier->map, first) +
+    uint8_t *item = lane_mailbox_for(proxy, to) + ty_chunk_items(proxy->map, first) +
                     (uint64_t)(*items - 1) * bytes;
     if (fresh) {
         to.rank->token = token;
         memset(item, -1, bytes);
         memcpy(item, &token, sizeof token);
-        send_row(courier, to, TY_KIND_DISPATCH, rows, token,
-                 ty_dock_landing(far, to.lane, to.rank->link, rows->pitch, first + *items - 1));
+        send_row(
+            proxy, to, TY_KIND_DISPATCH, rows, token,
+            ty_recv_buffer_offset(remote, to.lane, to.rank->link, rows->pitch, first + *items - 1));
     }
     return item;
 }
 
 /* The NIC gathers the rows, so none is copied for each of its relays. */
-static void send_tokens(ty_courier *courier, int32_t lane, const ty_chunk *chunk, source rows)
+static void send_tokens(ty_proxy *proxy, int32_t lane, const ty_chunk *chunk, source rows)
 {
-    const ty_islands *islands = courier->setup.islands;
-    int32_t top_k = top_k_of(courier, lane);
-    const ty_stub *stub = ty_stubs_at(&courier->map->far, courier->desk, lane) +
-                          (int64_t)(chunk->first - chunk->shift) * top_k;
+    const ty_islands *islands = proxy->setup.islands;
+    int32_t top_k = top_k_of(proxy, lane);
+    const ty_route_entry *route_entry =
+        ty_route_entries_at(&proxy->map->remote, proxy->control, lane) +
+        (int64_t)(chunk->first - chunk->shift) * top_k;
     for (int32_t token = chunk->first; token < chunk->end; token++) {
-        for (int32_t slot = 0; slot < top_k; slot++, stub++) {
-            int32_t reader = stub->seat.rank;
-            ty_far_rank *relay = reader < 0 ? NULL : courier->relay_for[reader];
+        for (int32_t slot = 0; slot < top_k; slot++, route_entry++) {
+            int32_t reader = route_entry->seat.rank;
+            ty_remote_rank *relay = reader < 0 ? NULL : proxy->relay_for[reader];
             if (!relay)
                 continue;
             int32_t number = islands->route == TY_ROUTE_RELAYED ? islands->position[reader] : 0;
-            ty_wish wish = {(int16_t)number, stub->seat.local, stub->side};
+            ty_wire_route wire_route = {(int16_t)number, route_entry->seat.local,
+                                        route_entry->side};
             uint8_t *item =
-                item_for(courier, (ty_spot){relay, lane, chunk->slot}, chunk, &rows, token);
-            memcpy(item + sizeof token + (size_t)slot * sizeof wish, &wish, sizeof wish);
+                item_for(proxy, (ty_slot_ref){relay, lane, chunk->slot}, chunk, &rows, token);
+            memcpy(item + sizeof token + (size_t)slot * sizeof wire_route, &wire_route,
+                   sizeof wire_route);
         }
     }
 }
 
-static void write_counts(const ty_courier *courier, ty_spot to)
+static void write_counts(const ty_proxy *proxy, ty_slot_ref to)
 {
-    const ty_window_map *map = courier->map;
-    const int32_t *sent = ty_far_sent_at(&map->far, courier->desk, to.lane);
-    int32_t *counts = (int32_t *)(sheet_for(courier, to) + sizeof(ty_sheet));
-    ty_ranks readers = ty_behind(courier->setup.islands, to.rank->rank);
+    const ty_window_map *map = proxy->map;
+    const int32_t *sent = ty_remote_sent_at(&map->remote, proxy->control, to.lane);
+    int32_t *counts = (int32_t *)(lane_mailbox_for(proxy, to) + sizeof(ty_lane_mailbox));
+    ty_ranks readers = ty_behind(proxy->setup.islands, to.rank->rank);
     for (int32_t i = 0; i < readers.count; i++, counts += map->local_experts + 1) {
         memcpy(counts, sent + ty_expert_bin(map, (ty_seat){(int16_t)readers.at[i], 0}),
                (size_t)map->local_experts * sizeof *counts);
@@ -166,106 +174,108 @@ static void write_counts(const ty_courier *courier, ty_spot to)
     }
 }
 
-static void send_published(ty_courier *courier, const ty_order *order)
+static void send_published(ty_proxy *proxy, const ty_command *command)
 {
-    ty_chunk chunk = chunk_in(courier, order);
-    send_tokens(courier, order->lane, &chunk,
-                order->has & TY_HAS_LOAN ? loan_of(courier)
-                                         : outbox_of(courier, order->lane, &chunk));
-    for (ty_far_rank *to = courier->contacts; to < courier->contacts + courier->num_contacts; to++)
+    ty_chunk chunk = chunk_in(proxy, command);
+    send_tokens(proxy, command->lane, &chunk,
+                command->has & TY_HAS_ZERO_COPY ? zero_copy_source_of(proxy)
+                                                : outbox_of(proxy, command->lane, &chunk));
+    for (ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts; to++)
         if (to->serves)
-            send_chunk_letter(courier, (ty_spot){to, order->lane, chunk.slot}, &chunk);
+            send_chunk_message(proxy, (ty_slot_ref){to, command->lane, chunk.slot}, &chunk);
 }
 
 /* ---- Combine -------------------------------------------------------------------------------- */
 
-static void send_result(ty_courier *courier, const ty_order *order)
+static void send_result(ty_proxy *proxy, const ty_command *command)
 {
-    const ty_far_map *far = &courier->map->far;
-    ty_spot to = {courier->by_rank[order->peer], order->lane, order->slot};
-    source row = order->has & TY_HAS_LOAN ? loan_of(courier) : tray_of(courier, order);
-    uint64_t offset =
-        order->has & TY_HAS_LANDING
-            ? ty_dock_landing(far, to.lane, to.rank->link, row.pitch, order->index / order->top_k)
-            : ty_dock_row(far, to.lane, row.pitch, order->index);
-    if (order->has & TY_HAS_ROW)
-        send_row(courier, to, TY_KIND_COMBINE, &row, 0, offset);
-    if (order->has & TY_HAS_SIDE) {
-        ty_side_item item = {order->index, order->side};
-        memcpy(sheet_for(courier, to) + ty_chunk_items(courier->map, order->first) +
-                   (size_t)ty_cell_at(to)->items++ * sizeof item,
+    const ty_remote_map *remote = &proxy->map->remote;
+    ty_slot_ref to = {proxy->by_rank[command->peer], command->lane, command->slot};
+    source row =
+        command->has & TY_HAS_ZERO_COPY ? zero_copy_source_of(proxy) : send_ring_of(proxy, command);
+    uint64_t offset = command->has & TY_HAS_RECV_BUFFER
+                          ? ty_recv_buffer_offset(remote, to.lane, to.rank->link, row.pitch,
+                                                  command->index / command->top_k)
+                          : ty_nic_row_offset(remote, to.lane, row.pitch, command->index);
+    if (command->has & TY_HAS_ROW)
+        send_row(proxy, to, TY_KIND_COMBINE, &row, 0, offset);
+    if (command->has & TY_HAS_SIDE) {
+        ty_side_item item = {command->index, command->side};
+        memcpy(lane_mailbox_for(proxy, to) + ty_chunk_items(proxy->map, command->first) +
+                   (size_t)ty_slot_state_at(to)->items++ * sizeof item,
                &item, sizeof item);
     }
 }
 
-static void send_returned(ty_courier *courier, const ty_order *order)
+static void send_returned(ty_proxy *proxy, const ty_command *command)
 {
-    ty_chunk chunk = chunk_in(courier, order);
-    send_chunk_letter(courier, (ty_spot){courier->by_rank[order->peer], order->lane, order->slot},
-                      &chunk);
+    ty_chunk chunk = chunk_in(proxy, command);
+    send_chunk_message(
+        proxy, (ty_slot_ref){proxy->by_rank[command->peer], command->lane, command->slot}, &chunk);
 }
 
 /* ---- Both ----------------------------------------------------------------------------------- */
 
-static void send_header(ty_courier *courier, int32_t lane)
+static void send_header(ty_proxy *proxy, int32_t lane)
 {
-    const ty_header *header = ty_far_header_at(&courier->map->far, courier->desk, lane);
-    uint64_t round = courier->announced[lane] = courier->rounds[lane];
-    memcpy(courier->terms[lane], header->terms, sizeof header->terms);
+    const ty_header *header = ty_remote_header_at(&proxy->map->remote, proxy->control, lane);
+    uint64_t round = proxy->announced[lane] = proxy->rounds[lane];
+    memcpy(proxy->params[lane], header->params, sizeof header->params);
     bool sound = header->fault.code == TY_FAULT_NONE;
-    bool dispatches = sound && kind_of(courier, lane) == TY_KIND_DISPATCH;
+    bool dispatches = sound && kind_of(proxy, lane) == TY_KIND_DISPATCH;
     ty_chunk batch = ty_whole_batch(round, header->tokens);
-    if (dispatches && !(header->flags & TY_HEADER_STREAMS))
-        send_tokens(courier, lane, &batch, outbox_of(courier, lane, &batch));
+    if (dispatches && !(header->flags & TY_HEADER_CHUNKED))
+        send_tokens(proxy, lane, &batch, outbox_of(proxy, lane, &batch));
 
-    for (ty_far_rank *to = courier->contacts; to < courier->contacts + courier->num_contacts;
-         to++) {
+    for (ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts; to++) {
         if (!to->serves)
             continue;
-        ty_spot spot = {to, lane, TY_BATCH_SLOT};
+        ty_slot_ref ref = {to, lane, TY_BATCH_SLOT};
         if (dispatches)
-            write_counts(courier, spot);
-        else if (sound && kind_of(courier, lane) ==
+            write_counts(proxy, ref);
+        else if (sound && kind_of(proxy, lane) ==
                               TY_KIND_COMBINE) /* its results will be cut up as this header says */
-            to->tracks[lane].stream = ty_stream_after(courier->map, header, round);
-        memcpy(sheet_for(courier, spot) + offsetof(ty_sheet, header), header, sizeof *header);
-        send_letter(courier, spot, ty_chunk_items(courier->map, 0), batch.tag);
+            to->lane_states[lane].sequence = ty_chunk_sequence_of(proxy->map, header, round);
+        memcpy(lane_mailbox_for(proxy, ref) + offsetof(ty_lane_mailbox, header), header,
+               sizeof *header);
+        send_message(proxy, ref, ty_chunk_items(proxy->map, 0), batch.tag);
     }
 }
 
-static void send_done(ty_courier *courier, int32_t lane)
+static void send_done(ty_proxy *proxy, int32_t lane)
 {
-    /* With the acquire in has_room, by way of the far rank whose header that checks. */
-    __atomic_store_n(&courier->desk->finished[lane], courier->rounds[lane]++, __ATOMIC_SEQ_CST);
-    for (ty_far_rank *to = courier->contacts; to < courier->contacts + courier->num_contacts; to++)
+    /* With the acquire in has_room, by way of the remote rank whose header that checks. */
+    __atomic_store_n(&proxy->control->finished[lane], proxy->rounds[lane]++, __ATOMIC_SEQ_CST);
+    for (ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts; to++)
         if (to->serves)
-            ty_send_signal(courier, (ty_spot){to, lane, 0}, TY_STAMP_DONE);
+            ty_send_signal(proxy, (ty_slot_ref){to, lane, 0}, TY_IMM_DONE);
 }
 
-static const ty_order *next_order(const ty_courier *courier)
+static const ty_command *next_command(const ty_proxy *proxy)
 {
-    const ty_order *order = ty_order_at(&courier->map->far, courier->desk, courier->taken);
-    uint64_t end = __atomic_load_n(&order->end, __ATOMIC_ACQUIRE); /* with the device's release */
-    return (uint32_t)end == (uint32_t)courier->taken + 1 ? order : NULL;
+    const ty_command *command = ty_command_at(&proxy->map->remote, proxy->control, proxy->taken);
+    uint64_t end = __atomic_load_n(&command->end, __ATOMIC_ACQUIRE); /* with the device's release */
+    return (uint32_t)end == (uint32_t)proxy->taken + 1 ? command : NULL;
 }
 
-bool ty_has_orders(const ty_courier *courier)
+bool ty_has_commands(const ty_proxy *proxy)
 {
-    return next_order(courier) != NULL;
+    return next_command(proxy) != NULL;
 }
 
-bool ty_take_orders(ty_courier *courier)
+bool ty_take_commands(ty_proxy *proxy)
 {
     int32_t taken = 0;
-    for (const ty_order *order; taken < ORDERS_PER_TURN && (order = next_order(courier)); taken++) {
-        switch (order->what) {
-        case TY_ORDER_HEADER: send_header(courier, order->lane); break;
-        case TY_ORDER_PUBLISHED: send_published(courier, order); break;
-        case TY_ORDER_RESULT: send_result(courier, order); break;
-        case TY_ORDER_RETURNED: send_returned(courier, order); break;
-        default: send_done(courier, order->lane); break;
+    for (const ty_command *command; taken < COMMANDS_PER_TURN && (command = next_command(proxy));
+         taken++) {
+        switch (command->what) {
+        case TY_COMMAND_HEADER: send_header(proxy, command->lane); break;
+        case TY_COMMAND_PUBLISHED: send_published(proxy, command); break;
+        case TY_COMMAND_RESULT: send_result(proxy, command); break;
+        case TY_COMMAND_RETURNED: send_returned(proxy, command); break;
+        default: send_done(proxy, command->lane); break;
         }
-        courier->taken = order->end;
+        proxy->taken = command->end;
     }
     return taken > 0;
 }

@@ -4,96 +4,100 @@
 
 #include "net/proxy/state.h"
 
-#define CRATE_PARCELS 128
-#define MOST_WRITE_BYTES (1U << 20) /* no network gains from more, and the tray drains sooner */
+#define POOL_REQUESTS 128
+#define MOST_WRITE_BYTES                                                                           \
+    (1U << 20) /* no network gains from more, and the send ring drains sooner */
 
-struct ty_parcel {
+struct ty_write_request {
     ty_write write;
     uint64_t bytes;
     bool is_last_word;
-    ty_parcel *next; /* in its rank's queue, or among the spare ones */
-    /* If it reads the tray or a loan: its first order's position, and its place among such parcels.
+    ty_write_request *next; /* in its rank's queue, or among the spare ones */
+    /* If it reads the send ring or a zero-copy source: its first order's position, and its place
+     * among such write requests.
      */
     bool holds_queue, borrows;
     uint64_t floor;
-    ty_parcel *older, *newer;
+    ty_write_request *older, *newer;
 };
 
-typedef struct ty_crate {
-    struct ty_crate *next;
-    ty_parcel parcels[CRATE_PARCELS];
-} ty_crate;
+typedef struct ty_request_pool {
+    struct ty_request_pool *next;
+    ty_write_request requests[POOL_REQUESTS];
+} ty_request_pool;
 
-bool ty_parcels_stock(ty_courier *courier)
+bool ty_requests_reserve(ty_proxy *proxy)
 {
-    ty_crate *crate = malloc(sizeof *crate);
-    if (!crate)
+    ty_request_pool *pool = malloc(sizeof *pool);
+    if (!pool)
         return false;
-    crate->next = courier->crates;
-    courier->crates = crate;
-    for (int i = 0; i < CRATE_PARCELS; i++) {
-        crate->parcels[i].next = courier->spare;
-        courier->spare = &crate->parcels[i];
+    pool->next = proxy->pools;
+    proxy->pools = pool;
+    for (int i = 0; i < POOL_REQUESTS; i++) {
+        pool->requests[i].next = proxy->spare;
+        proxy->spare = &pool->requests[i];
     }
     return true;
 }
 
-void ty_parcels_free(ty_courier *courier)
+void ty_requests_free(ty_proxy *proxy)
 {
-    for (ty_crate *crate; (crate = courier->crates); free(crate))
-        courier->crates = crate->next;
+    for (ty_request_pool *pool; (pool = proxy->pools); free(pool))
+        proxy->pools = pool->next;
 }
 
-static void hold_queue(ty_courier *courier, ty_parcel *parcel, bool borrows)
+static void hold_queue(ty_proxy *proxy, ty_write_request *request, bool borrows)
 {
-    parcel->holds_queue = true;
-    parcel->borrows = borrows;
-    courier->borrowing += borrows;
-    parcel->floor = courier->taken;
-    parcel->older = courier->newest;
-    *(courier->newest ? &courier->newest->newer : &courier->oldest) = parcel;
-    courier->newest = parcel;
+    request->holds_queue = true;
+    request->borrows = borrows;
+    proxy->borrowing += borrows;
+    request->floor = proxy->taken;
+    request->older = proxy->newest;
+    *(proxy->newest ? &proxy->newest->newer : &proxy->oldest) = request;
+    proxy->newest = request;
 }
 
-static void recycle(ty_courier *courier, ty_parcel *parcel)
+static void recycle(ty_proxy *proxy, ty_write_request *request)
 {
-    if (parcel->holds_queue) {
-        courier->borrowing -= parcel->borrows;
-        *(parcel->older ? &parcel->older->newer : &courier->oldest) = parcel->newer;
-        *(parcel->newer ? &parcel->newer->older : &courier->newest) = parcel->older;
+    if (request->holds_queue) {
+        proxy->borrowing -= request->borrows;
+        *(request->older ? &request->older->newer : &proxy->oldest) = request->newer;
+        *(request->newer ? &request->newer->older : &proxy->newest) = request->older;
     }
-    parcel->next = courier->spare;
-    courier->spare = parcel;
+    request->next = proxy->spare;
+    proxy->spare = request;
 }
 
-static ty_parcel *open_parcel(ty_courier *courier, ty_spot to, int what, uint64_t stamp)
+static ty_write_request *open_request(ty_proxy *proxy, ty_slot_ref to, int what, uint64_t imm)
 {
-    ty_far_rank *rank = to.rank;
-    if (!courier->spare && !ty_parcels_stock(courier))
+    ty_remote_rank *rank = to.rank;
+    if (!proxy->spare && !ty_requests_reserve(proxy))
         return NULL;
-    ty_parcel *parcel = courier->spare;
-    courier->spare = parcel->next;
-    *parcel = (ty_parcel){.write = {.peer = rank->rank, .stamp = stamp},
-                          .is_last_word = ty_is_last_word(ty_stamp_unpack(stamp))};
-    if (parcel->is_last_word)
+    ty_write_request *request = proxy->spare;
+    proxy->spare = request->next;
+    *request = (ty_write_request){.write = {.peer = rank->rank, .imm = imm},
+                                  .is_last_word = ty_is_last_word(ty_imm_unpack(imm))};
+    if (request->is_last_word)
         rank->last_word = TY_SAYING;
-    *(rank->first ? &rank->last->next : &rank->first) = parcel;
-    rank->last = rank->open = parcel;
+    *(rank->first ? &rank->last->next : &rank->first) = request;
+    rank->last = rank->open = request;
     if (!rank->listed)
-        courier->busy[courier->num_busy++] = rank;
+        proxy->busy[proxy->num_busy++] = rank;
     rank->listed = true;
-    rank->written += what <= TY_STAMP_DONE;
-    if (what <= TY_STAMP_HEAD)
-        ty_cell_at(to)->written++;
-    return parcel;
+    rank->written += what <= TY_IMM_DONE;
+    if (what <= TY_IMM_HEAD)
+        ty_slot_state_at(to)->written++;
+    return request;
 }
 
-/* Gives the parcel as much of the piece as it can take, and returns how many bytes that was. */
-static uint64_t pack(const ty_transport *transport, ty_parcel *parcel, const ty_piece *piece)
+/* Gives the write request as much of the piece as it can take, and returns how many bytes that was.
+ */
+static uint64_t pack(const ty_transport *transport, ty_write_request *request,
+                     const ty_piece *piece)
 {
     uint64_t most = TY_MIN(transport->most_bytes, MOST_WRITE_BYTES);
-    uint64_t bytes = TY_MIN(piece->bytes, most - parcel->bytes);
-    ty_write *write = &parcel->write;
+    uint64_t bytes = TY_MIN(piece->bytes, most - request->bytes);
+    ty_write *write = &request->write;
     ty_piece *last = &write->pieces[TY_MAX(write->count - 1, 0)];
     bool adjoins = last->from == piece->from && last->to == piece->to &&
                    last->from_offset + last->bytes == piece->from_offset &&
@@ -106,129 +110,130 @@ static uint64_t pack(const ty_transport *transport, ty_parcel *parcel, const ty_
         last->bytes = 0;
     }
     last->bytes += bytes;
-    parcel->bytes += bytes;
+    request->bytes += bytes;
     return bytes;
 }
 
-void ty_send_piece(ty_courier *courier, ty_spot to, int what, ty_piece piece)
+void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, ty_piece piece)
 {
-    ty_far_rank *rank = to.rank;
-    uint64_t stamp =
-        courier->secret | ty_stamp_pack((ty_stamp){courier->setup.rank, to.lane, to.slot, what});
+    ty_remote_rank *rank = to.rank;
+    uint64_t imm =
+        proxy->secret | ty_imm_pack((ty_imm_data){proxy->setup.rank, to.lane, to.slot, what});
     /* Not every provider can mix the host's memory with a GPU's in one write. */
     if (rank->open &&
-        (rank->open->write.stamp != stamp || rank->open->write.pieces->from != piece.from))
-        ty_seal(rank);
+        (rank->open->write.imm != imm || rank->open->write.pieces->from != piece.from))
+        ty_end_write(rank);
     while (piece.bytes && !rank->lost) {
-        ty_parcel *parcel = rank->open ? rank->open : open_parcel(courier, to, what, stamp);
-        if (!parcel) {
-            ty_lose(courier, rank, TY_FAULT_UNREACHABLE);
+        ty_write_request *request = rank->open ? rank->open : open_request(proxy, to, what, imm);
+        if (!request) {
+            ty_lose(proxy, rank, TY_FAULT_UNREACHABLE);
             return;
         }
-        bool borrows = piece.from == courier->transport->anywhere;
-        if ((borrows || piece.from == &courier->regions[TY_TRAY]) && !parcel->holds_queue)
-            hold_queue(courier, parcel, borrows);
-        uint64_t packed = pack(courier->transport, parcel, &piece);
+        bool borrows = piece.from == proxy->transport->anywhere;
+        if ((borrows || piece.from == &proxy->regions[TY_SEND_RING]) && !request->holds_queue)
+            hold_queue(proxy, request, borrows);
+        uint64_t packed = pack(proxy->transport, request, &piece);
         piece.from_offset += packed;
         piece.to_offset += packed;
         piece.bytes -= packed;
         if (piece.bytes)
-            ty_seal(rank);
+            ty_end_write(rank);
     }
 }
 
-void ty_send_from_folder(ty_courier *courier, ty_spot to, int what, uint64_t offset, uint64_t bytes)
+void ty_send_from_mailbox(ty_proxy *proxy, ty_slot_ref to, int what, uint64_t offset,
+                          uint64_t bytes)
 {
-    ty_send_piece(courier, to, what,
-                  (ty_piece){.from = &courier->regions[TY_FOLDERS_OUT],
-                             .to = &to.rank->folders,
-                             .from_offset = ty_folder_of(courier, to.rank->rank) + offset,
-                             .to_offset = ty_folder_of(courier, courier->setup.rank) + offset,
+    ty_send_piece(proxy, to, what,
+                  (ty_piece){.from = &proxy->regions[TY_MAILBOXES_OUT],
+                             .to = &to.rank->mailboxes,
+                             .from_offset = ty_mailbox_of(proxy, to.rank->rank) + offset,
+                             .to_offset = ty_mailbox_of(proxy, proxy->setup.rank) + offset,
                              .bytes = bytes});
 }
 
-void ty_send_signal(ty_courier *courier, ty_spot to, int what)
+void ty_send_signal(ty_proxy *proxy, ty_slot_ref to, int what)
 {
-    ty_send_from_folder(courier, to, what, offsetof(ty_folder, blank), sizeof(uint64_t));
-    ty_seal(to.rank);
+    ty_send_from_mailbox(proxy, to, what, offsetof(ty_peer_mailbox, blank), sizeof(uint64_t));
+    ty_end_write(to.rank);
 }
 
-void ty_seal(ty_far_rank *to)
+void ty_end_write(ty_remote_rank *to)
 {
     to->open = NULL;
 }
 
 /* A rank takes no more of the transport's room than it leaves, so that even several dead ones leave
  * some for the others. */
-static bool post_one(ty_courier *courier, ty_far_rank *rank)
+static bool post_one(ty_proxy *proxy, ty_remote_rank *rank)
 {
-    ty_transport *transport = courier->transport;
-    ty_parcel *parcel = rank->first;
-    bool wanted = !rank->lost && (!rank->closed || parcel->is_last_word);
+    ty_transport *transport = proxy->transport;
+    ty_write_request *request = rank->first;
+    bool wanted = !rank->lost && (!rank->closed || request->is_last_word);
     ty_posting posting = TY_POSTED;
     if (wanted) {
-        if (rank->posted >= transport->most_posted - 1 - courier->posted) /* 1 is the flush's */
+        if (rank->posted >= transport->most_posted - 1 - proxy->posted) /* 1 is the flush's */
             return false;
-        posting = transport->post(transport, &parcel->write);
+        posting = transport->post(transport, &request->write);
     }
     if (posting == TY_POST_AGAIN)
         return false;
-    rank->first = parcel->next;
-    if (rank->open == parcel)
-        ty_seal(rank);
+    rank->first = request->next;
+    if (rank->open == request)
+        ty_end_write(rank);
     rank->posted++;
-    courier->posted++;
+    proxy->posted++;
     if (!wanted || posting == TY_POST_FAILED)
-        ty_parcel_finished(courier, &parcel->write, wanted);
+        ty_request_finished(proxy, &request->write, wanted);
     return true;
 }
 
 /* One write for each rank in turn, so that a long queue does not keep the other links idle. */
-bool ty_parcels_post(ty_courier *courier)
+bool ty_requests_post(ty_proxy *proxy)
 {
     bool any = false;
     for (bool moved = true; moved; any |= moved) {
         int32_t kept = 0;
         moved = false;
-        for (int32_t i = 0; i < courier->num_busy; i++) {
-            ty_far_rank *rank = courier->busy[i];
-            moved |= post_one(courier, rank);
+        for (int32_t i = 0; i < proxy->num_busy; i++) {
+            ty_remote_rank *rank = proxy->busy[i];
+            moved |= post_one(proxy, rank);
             rank->listed = rank->first != NULL;
             if (rank->listed)
-                courier->busy[kept++] = rank;
+                proxy->busy[kept++] = rank;
         }
-        courier->num_busy = kept;
+        proxy->num_busy = kept;
     }
     return any;
 }
 
-void ty_parcel_finished(ty_courier *courier, ty_write *write, bool failed)
+void ty_request_finished(ty_proxy *proxy, ty_write *write, bool failed)
 {
-    ty_far_rank *rank = courier->by_rank[write->peer];
+    ty_remote_rank *rank = proxy->by_rank[write->peer];
     rank->posted--;
-    courier->posted--;
-    ty_parcel *parcel = (ty_parcel *)write;
-    if (parcel->is_last_word)
+    proxy->posted--;
+    ty_write_request *request = (ty_write_request *)write;
+    if (request->is_last_word)
         rank->last_word = TY_SAID;
-    recycle(courier, parcel);
+    recycle(proxy, request);
     if (failed)
-        ty_lose(courier, rank, TY_FAULT_UNREACHABLE);
+        ty_lose(proxy, rank, TY_FAULT_UNREACHABLE);
 }
 
-void ty_parcels_report(ty_courier *courier)
+void ty_requests_report(ty_proxy *proxy)
 {
-    const ty_parcel *oldest = courier->oldest;
-    int32_t rank = courier->setup.rank;
+    const ty_write_request *oldest = proxy->oldest;
+    int32_t rank = proxy->setup.rank;
     uint32_t blocker = (uint32_t)(oldest ? oldest->write.peer : rank);
-    uint64_t drained = oldest ? oldest->floor : courier->taken;
-    if (blocker != courier->desk->blocker)
-        __atomic_store_n(&courier->desk->blocker, blocker, __ATOMIC_RELAXED);
-    if (drained != courier->desk->drained)
-        ty_deliver(courier, rank, TY_WAKE_FOR_TRAY, &courier->desk->drained, drained);
+    uint64_t drained = oldest ? oldest->floor : proxy->taken;
+    if (blocker != proxy->control->blocker)
+        __atomic_store_n(&proxy->control->blocker, blocker, __ATOMIC_RELAXED);
+    if (drained != proxy->control->drained)
+        ty_deliver(proxy, rank, TY_WAKE_FOR_SEND_RING, &proxy->control->drained, drained);
 }
 
-void ty_parcels_forsake(ty_courier *courier)
+void ty_requests_abandon(ty_proxy *proxy)
 {
-    courier->oldest = courier->newest = NULL;
-    ty_parcels_report(courier);
+    proxy->oldest = proxy->newest = NULL;
+    ty_requests_report(proxy);
 }

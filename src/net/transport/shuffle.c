@@ -15,14 +15,14 @@
 #define MICROSECOND 1000ULL
 
 /* Peers write to an emulated GPU's shadow, whose number they find at the top of its key's base.
- * Such a write goes out in two steps, which TCP keeps in order: the bytes, stamped with their range
- * for a flush to copy, and then their first byte again, with the user's stamp. */
+ * Such a write goes out in two steps, which TCP keeps in order: the bytes, tagged with their range
+ * for a flush to copy, and then their first byte again, with the user's immediate value. */
 #define SHADOW_SHIFT 60
 #define LENGTH_SHIFT 40
 #define BELOW(shift) ((1ULL << (shift)) - 1)
 
 typedef struct enrolment {
-    ty_region user;   /* as it was enrolled */
+    ty_region user;   /* as it was registered */
     ty_region inner;  /* the same memory */
     ty_region shadow; /* or none */
 } enrolment;
@@ -38,7 +38,7 @@ typedef struct slot {
 
 typedef struct held_event {
     ty_event event;
-    slot *slot; /* unless it is a landing */
+    slot *slot; /* unless it is a receive buffer */
     uint64_t due;
 } held_event;
 
@@ -48,15 +48,15 @@ typedef struct shuffler {
     uint64_t random;
     bool as_gpu, refused;
     const char *broken; /* why every post now fails, or NULL */
-    int32_t ranks, enrolled;
+    int32_t ranks, registered;
     enrolment regions[TY_MOST_REGIONS];
     slot slots[MOST_POSTED];
 
     uint64_t *ranges; /* that have reached a shadow: those from `flushed` to `arrived` */
     uint64_t flushed, arrived, room;
 
-    int32_t landings, most_landings, held;
-    held_event events[]; /* [most_landings + MOST_POSTED] */
+    int32_t max_incoming, declared_incoming, held;
+    held_event events[]; /* [declared_incoming + MOST_POSTED] */
 } shuffler;
 
 /* SplitMix64. */
@@ -75,34 +75,34 @@ static uint64_t some_time_later(shuffler *self)
     return ty_clock_now() + draw(self, most);
 }
 
-static ty_status enrol(ty_transport *transport, ty_region *region)
+static ty_status register_region(ty_transport *transport, ty_region *region)
 {
     shuffler *self = (shuffler *)transport;
-    if (self->enrolled == TY_MOST_REGIONS)
+    if (self->registered == TY_MOST_REGIONS)
         return ty_fail(TY_INVALID, -1, "a transport takes at most %d regions", TY_MOST_REGIONS);
-    enrolment *entry = &self->regions[self->enrolled];
+    enrolment *entry = &self->regions[self->registered];
     *entry = (enrolment){.user = *region, .inner = *region};
     bool emulated = self->as_gpu && region->uses & TY_REGION_ON_GPU;
     if (emulated)
         entry->inner.uses &= TY_REGION_SOURCE;
     if (entry->inner.uses)
-        TY_TRY(self->inner->enrol(self->inner, &entry->inner));
+        TY_TRY(self->inner->register_region(self->inner, &entry->inner));
     region->key = entry->inner.key;
 
     if (emulated && region->uses & TY_REGION_TARGET) {
         uint8_t *shadow = calloc(1, region->bytes);
         entry->shadow = (ty_region){.at = shadow, .bytes = region->bytes, .uses = TY_REGION_TARGET};
-        ty_status status = shadow ? self->inner->enrol(self->inner, &entry->shadow)
+        ty_status status = shadow ? self->inner->register_region(self->inner, &entry->shadow)
                                   : ty_fail(TY_NO_MEMORY, -1, "no memory to shadow a region");
         if (status != TY_OK) {
             free(shadow);
             return status;
         }
         region->key = entry->shadow.key;
-        region->key.base |= (uint64_t)(self->enrolled + 1) << SHADOW_SHIFT;
+        region->key.base |= (uint64_t)(self->registered + 1) << SHADOW_SHIFT;
     }
     region->local = entry;
-    self->enrolled++;
+    self->registered++;
     return TY_OK;
 }
 
@@ -124,9 +124,9 @@ static ty_status introduce(ty_transport *transport, const ty_address *addresses,
             return ty_fail(TY_INVALID, -1, "hardware would refuse " __VA_ARGS__);                  \
     } while (0)
 
-static bool enrolled_as(const shuffler *self, const ty_region *region, uint32_t use)
+static bool registered_as(const shuffler *self, const ty_region *region, uint32_t use)
 {
-    for (int32_t index = 0; region && index < self->enrolled; index++)
+    for (int32_t index = 0; region && index < self->registered; index++)
         if (region->local == &self->regions[index])
             return self->regions[index].user.uses & use &&
                    self->regions[index].user.at == region->at;
@@ -141,8 +141,8 @@ static ty_status check_write(const shuffler *self, const ty_write *write)
     DEMAND(write->count == 1, "a write of %d pieces", write->count);
     DEMAND(piece->bytes > 0 && piece->bytes <= MOST_BYTES, "a write of %" PRIu64 " bytes",
            piece->bytes);
-    DEMAND(enrolled_as(self, piece->from, TY_REGION_SOURCE),
-           "a write from a region that is not enrolled as a source");
+    DEMAND(registered_as(self, piece->from, TY_REGION_SOURCE),
+           "a write from a region that is not registered as a source");
     uint64_t size = ((const enrolment *)piece->from->local)->user.bytes;
     DEMAND(piece->from_offset <= size && piece->bytes <= size - piece->from_offset,
            "a write of %" PRIu64 " bytes from offset %" PRIu64 " of a region of %" PRIu64,
@@ -153,8 +153,8 @@ static ty_status check_write(const shuffler *self, const ty_write *write)
 static ty_status check_flush(const shuffler *self, const ty_region *probe)
 {
     DEMAND(self->ranks, "a flush before the introductions");
-    DEMAND(enrolled_as(self, probe, TY_REGION_PROBE),
-           "a flush of a region that is not enrolled as a probe");
+    DEMAND(registered_as(self, probe, TY_REGION_PROBE),
+           "a flush of a region that is not registered as a probe");
     return TY_OK;
 }
 
@@ -198,16 +198,16 @@ static ty_posting post(ty_transport *transport, ty_write *write)
         return posting;
 
     ty_piece piece = write->pieces[0];
-    uint64_t stamp = (uint32_t)write->stamp;
+    uint64_t imm = (uint32_t)write->imm;
     taken->key = *piece.to;
     if (self->as_gpu && piece.to->base >> SHADOW_SHIFT) {
         taken->key.base &= BELOW(SHADOW_SHIFT);
-        stamp = (piece.to->base & ~BELOW(SHADOW_SHIFT)) | piece.bytes << LENGTH_SHIFT |
-                (piece.to_offset & BELOW(LENGTH_SHIFT));
+        imm = (piece.to->base & ~BELOW(SHADOW_SHIFT)) | piece.bytes << LENGTH_SHIFT |
+              (piece.to_offset & BELOW(LENGTH_SHIFT));
     }
     piece.from = &((const enrolment *)piece.from->local)->inner;
     piece.to = &taken->key;
-    taken->inner = (ty_write){.peer = write->peer, .count = 1, .stamp = stamp, .pieces = {piece}};
+    taken->inner = (ty_write){.peer = write->peer, .count = 1, .imm = imm, .pieces = {piece}};
     return TY_POSTED;
 }
 
@@ -251,7 +251,7 @@ static void show_ranges(shuffler *self, uint64_t until)
     for (const uint64_t *range = self->ranges; range < self->ranges + count; range++) {
         uint64_t index = (*range >> SHADOW_SHIFT) - 1, offset = *range & BELOW(LENGTH_SHIFT);
         uint64_t bytes = (*range & BELOW(SHADOW_SHIFT)) >> LENGTH_SHIFT;
-        const enrolment *entry = index < (uint64_t)self->enrolled ? &self->regions[index] : NULL;
+        const enrolment *entry = index < (uint64_t)self->registered ? &self->regions[index] : NULL;
         if (entry && entry->shadow.at && offset + bytes <= entry->shadow.bytes)
             memcpy(entry->user.at + offset, entry->shadow.at + offset, bytes);
     }
@@ -291,27 +291,27 @@ static void send_due(shuffler *self)
     }
 }
 
-static void take_landing(shuffler *self, uint64_t stamp)
+static void take_arrival(shuffler *self, uint64_t imm)
 {
-    if (self->as_gpu && stamp >> SHADOW_SHIFT) {
-        note_range(self, stamp);
-    } else if (self->landings == self->most_landings) {
-        self->broken = "more landings waited than were declared: hardware would have lost one";
+    if (self->as_gpu && imm >> SHADOW_SHIFT) {
+        note_range(self, imm);
+    } else if (self->max_incoming == self->declared_incoming) {
+        self->broken = "more arrivals waited than were declared: hardware would have lost one";
     } else {
-        self->landings++;
-        hold(self, (ty_event){.kind = TY_EVENT_LANDED, .stamp = (uint32_t)stamp}, NULL);
+        self->max_incoming++;
+        hold(self, (ty_event){.kind = TY_EVENT_LANDED, .imm = (uint32_t)imm}, NULL);
     }
 }
 
 static void take_event(shuffler *self, ty_event event)
 {
     if (event.kind == TY_EVENT_LANDED) {
-        take_landing(self, event.stamp);
+        take_arrival(self, event.imm);
         return;
     }
     slot *finished = (slot *)event.write;
-    if (event.kind == TY_EVENT_SENT && finished->inner.stamp >> SHADOW_SHIFT) {
-        finished->inner.stamp = (uint32_t)finished->user->stamp;
+    if (event.kind == TY_EVENT_SENT && finished->inner.imm >> SHADOW_SHIFT) {
+        finished->inner.imm = (uint32_t)finished->user->imm;
         finished->inner.pieces[0].bytes = 1;
         finished->due = ty_clock_now();
         return;
@@ -347,7 +347,7 @@ static int32_t poll_events(ty_transport *transport, ty_event *events, int32_t mo
             show_ranges(self, one.slot->flushes);
             one.slot->user = NULL;
         } else {
-            self->landings--;
+            self->max_incoming--;
         }
     }
     return count;
@@ -371,7 +371,7 @@ static void close_shuffler(ty_transport *transport)
 {
     shuffler *self = (shuffler *)transport;
     self->inner->close(self->inner);
-    for (int32_t index = 0; index < self->enrolled; index++)
+    for (int32_t index = 0; index < self->registered; index++)
         free(self->regions[index].shadow.at);
     free(self->ranges);
     free(self);
@@ -381,20 +381,20 @@ ty_status ty_shuffle_wrap(const ty_transport_request *request, uint64_t seed, bo
                           ty_transport **transport)
 {
     ty_transport *inner = *transport;
-    if (as_gpu && inner->stamp_bits < 64)
+    if (as_gpu && inner->imm_bits < 64)
         return ty_fail(TY_UNAVAILABLE, -1, "an emulated GPU needs TCP, not '%s'", inner->provider);
-    size_t events = (size_t)request->landings + MOST_POSTED;
+    size_t events = (size_t)request->max_incoming + MOST_POSTED;
     shuffler *self = calloc(1, sizeof *self + events * sizeof *self->events);
     if (!self)
         return ty_fail(TY_NO_MEMORY, -1, "no memory to shuffle %zu events", events);
     self->transport = (ty_transport){
         .address = inner->address,
-        .stamp_bits = 32,
+        .imm_bits = 32,
         .most_pieces = 1,
         .most_posted = MOST_POSTED,
         .most_bytes = MOST_BYTES,
         .reaches_gpu = as_gpu || inner->reaches_gpu,
-        .enrol = enrol,
+        .register_region = register_region,
         .introduce = introduce,
         .post = post,
         .flush = flush,
@@ -407,7 +407,7 @@ ty_status ty_shuffle_wrap(const ty_transport_request *request, uint64_t seed, bo
     self->inner = inner;
     self->random = seed ^ (uint64_t)request->rank << 32;
     self->as_gpu = as_gpu;
-    self->most_landings = request->landings;
+    self->declared_incoming = request->max_incoming;
     *transport = &self->transport;
     return TY_OK;
 }

@@ -31,7 +31,7 @@ typedef struct ty_region {
     uint8_t *at;
     uint64_t bytes;
     uint32_t uses; /* TY_REGION_* */
-    /* Filled in by `enrol`. */
+    /* Filled in by `register_region`. */
     ty_key key;
     void *local;
 } ty_region;
@@ -46,7 +46,7 @@ typedef struct ty_piece {
 typedef struct ty_write {
     void *context[8]; /* the provider's; it must come first */
     int32_t peer, count;
-    uint64_t stamp; /* for the target's event, which keeps only the low `stamp_bits` */
+    uint64_t imm; /* for the target's event, which keeps only the low `imm_bits` */
     ty_piece pieces[TY_MOST_PIECES];
 } ty_write;
 
@@ -56,7 +56,7 @@ typedef struct ty_event {
         TY_EVENT_SENT,   /* a write's source may be reused, or a flush is over */
         TY_EVENT_FAILED,
     } kind;
-    uint64_t stamp;  /* if landed. It comes from the network, and may be anything */
+    uint64_t imm;    /* if landed. It comes from the network, and may be anything */
     ty_write *write; /* otherwise */
 } ty_event;
 
@@ -67,7 +67,7 @@ typedef struct ty_transport ty_transport;
 struct ty_transport {
     ty_address address;
     char provider[32], nic[48];
-    int32_t stamp_bits;  /* 32 or 64 */
+    int32_t imm_bits;    /* 32 or 64 */
     int32_t most_pieces; /* in a write */
     int32_t most_posted; /* writes and flushes that may be unfinished at once */
     uint64_t most_bytes; /* in a write */
@@ -77,7 +77,7 @@ struct ty_transport {
     const ty_region *anywhere;
 
     /* The region must stay where it is until `close`. A failure leaves the transport usable. */
-    ty_status (*enrol)(ty_transport *transport, ty_region *region);
+    ty_status (*register_region)(ty_transport *transport, ty_region *region);
     /* Once. `addresses` is [ranks], with this rank's own, and `peer` indexes it from then on. */
     ty_status (*introduce)(ty_transport *transport, const ty_address *addresses, int32_t ranks);
 
@@ -100,10 +100,10 @@ typedef struct ty_transport_request {
     const char *interface; /* a NIC or a network interface, or NULL for the nearest */
     bool loopback;         /* all ranks are on this host: by default, keep to TCP on 127.0.0.1 */
     int32_t rank;
-    int32_t gpu;      /* the CUDA ordinal, or -1 */
-    const char *bus;  /* the GPU's PCI address, or NULL */
-    int32_t turn;     /* ranks of a host take turns at NICs that are equally near */
-    int32_t landings; /* the most TY_EVENT_LANDED that can be waiting for `poll` */
+    int32_t gpu;          /* the CUDA ordinal, or -1 */
+    const char *bus;      /* the GPU's PCI address, or NULL */
+    int32_t turn;         /* ranks of a host take turns at NICs that are equally near */
+    int32_t max_incoming; /* the most TY_EVENT_LANDED that can be waiting for `poll` */
 } ty_transport_request;
 
 /* libfabric, which is loaded on first use. TY_UNAVAILABLE says what to install. */

@@ -1,4 +1,5 @@
-/* What random gazettes do not show: a watch amid ranks that mean well, on a network that falters.
+/* What random gossip tables do not show: a monitor amid ranks that mean well, on a network that
+ * falters.
  */
 #include <string.h>
 #include <sys/wait.h>
@@ -7,29 +8,29 @@
 #include "os/error.h"
 #include "stage.h"
 
-static ty_pulse pulses[MOST_RANKS];
-static ty_roll rolls[MOST_RANKS];
-static uint8_t mine[TY_NOTE_BYTES], all[MOST_RANKS][TY_NOTE_BYTES];
+static ty_heartbeat heartbeats[MOST_RANKS];
+static ty_member_set member_sets[MOST_RANKS];
+static uint8_t mine[TY_PAYLOAD_BYTES], all[MOST_RANKS][TY_PAYLOAD_BYTES];
 
 static void open_case(const char *hosts, void (*meanwhile)(void))
 {
     stage_open(hosts, 0);
     the.meanwhile = meanwhile;
     for (int32_t rank = 0; rank < the.ranks; rank++)
-        rolls[rank] = the.watch->roll;
+        member_sets[rank] = the.monitor->members;
 }
 
-/* The gazette of `sender` comes with the next pass. */
-static void tell(int32_t sender, int32_t rank, ty_pulse *pulse)
+/* The gossip table of `sender` comes with the next pass. */
+static void tell(int32_t sender, int32_t rank, ty_heartbeat *heartbeat)
 {
-    ty_gazette *gazette = stage_gazette_of(sender);
-    REQUIRE(gazette);
-    ty_seal_record(JOB, rank, pulse->seal.version + 1, pulse, sizeof *pulse);
-    ty_seal_record(JOB, sender, 1, &rolls[sender], sizeof *rolls);
-    *ty_pulse_in(gazette, rank) = *pulse;
-    gazette->roll = rolls[sender];
-    if (!the.boards[sender])
-        stage_land(stage_stamp_of(sender, true));
+    ty_gossip_table *table = stage_table_of(sender);
+    REQUIRE(table);
+    ty_checksum_record(JOB, rank, heartbeat->header.version + 1, heartbeat, sizeof *heartbeat);
+    ty_checksum_record(JOB, sender, 1, &member_sets[sender], sizeof *member_sets);
+    *ty_heartbeat_in(table, rank) = *heartbeat;
+    table->members = member_sets[sender];
+    if (!the.pages[sender])
+        stage_land(stage_imm_of(sender, true));
 }
 
 /* Bit r of `ranks` says that rank r is heard. */
@@ -37,7 +38,7 @@ static void hear(uint32_t ranks)
 {
     for (int32_t rank = 1; rank < the.ranks; rank++)
         if (ranks >> rank & 1)
-            tell(rank, rank, &pulses[rank]);
+            tell(rank, rank, &heartbeats[rank]);
     stage_pass(50);
 }
 
@@ -51,7 +52,7 @@ static void hear_nobody(void)
     hear(0);
 }
 
-/* While all is well, seconds pass between one gazette and the next. */
+/* While all is well, seconds pass between one gossip table and the next. */
 static void one_refusal_is_no_death(void)
 {
     open_case("01", hear_all);
@@ -62,7 +63,7 @@ static void one_refusal_is_no_death(void)
     for (int32_t i = 0; i < 20; i++)
         hear_nobody();
     hear_all();
-    REQUIRE(!the.report->exited[1] && ty_is_lively(&the.watch->evidence, 1));
+    REQUIRE(!the.report->exited[1] && ty_is_lively(&the.monitor->evidence, 1));
 }
 
 static void lasting_refusal_is_a_death(void)
@@ -76,31 +77,31 @@ static void lasting_refusal_is_a_death(void)
 }
 
 /* Its own connections are the likeliest to break, and it takes that for its peers' deaths. */
-static void an_outcast_is_not_believed(void)
+static void an_evicted_is_not_believed(void)
 {
-    const int32_t outcast = 2;
+    const int32_t evicted = 2;
     open_case("012", hear_all);
-    ty_watch_strike(the.watch, &outcast, 1);
+    ty_monitor_evict(the.monitor, &evicted, 1);
     hear_all();
-    ty_pulse obituary = pulses[1];
-    obituary.flags |= TY_PULSE_EXITED;
-    obituary.seal.version |= 1ULL << 63;
-    tell(outcast, 1, &obituary);
+    ty_heartbeat obituary = heartbeats[1];
+    obituary.flags |= TY_HEARTBEAT_EXITED;
+    obituary.header.version |= 1ULL << 63;
+    tell(evicted, 1, &obituary);
     for (int32_t i = 0; i < 10; i++)
         hear(1U << 1);
-    REQUIRE(!the.report->exited[1] && ty_is_lively(&the.watch->evidence, 1));
+    REQUIRE(!the.report->exited[1] && ty_is_lively(&the.monitor->evidence, 1));
 }
 
 /* The link comes back, with the verdict that the small host reached without it. */
 static void another_host_is_the_one_cut_off(void)
 {
     open_case("0001", hear_all);
-    pulses[3].flags = TY_PULSE_FAILED;
-    pulses[3].fault = TY_FAULT_TIMEOUT;
-    pulses[3].verdict = (ty_verdict){.finding = TY_FOUND_CUT_OFF, .root = 3};
+    heartbeats[3].flags = TY_HEARTBEAT_FAILED;
+    heartbeats[3].fault = TY_FAULT_TIMEOUT;
+    heartbeats[3].verdict = (ty_verdict){.finding = TY_FOUND_CUT_OFF, .root = 3};
     REQUIRE(stage_fail(3) == TY_PEER && ty_error_rank() == 3);
-    ty_watch_strike(the.watch, NULL, 0);
-    REQUIRE(!the.watch->outcast);
+    ty_monitor_evict(the.monitor, NULL, 0);
+    REQUIRE(!the.monitor->evicted);
 }
 
 /* Were it to strike them off instead, they would all be outcasts as soon as they heard of it. */
@@ -108,13 +109,13 @@ static void a_rank_that_hears_nobody_leaves(void)
 {
     open_case("0123", hear_nobody);
     hear_all();
-    ty_watch_look_away(the.watch, true);
-    ty_meeting meeting;
+    ty_monitor_look_away(the.monitor, true);
+    ty_agreement agreement;
     ty_status status;
     do {
-        meeting = stage_meeting(mine, all, true);
-        status = stage_meet(&meeting);
-    } while (status != TY_OK && !the.watch->outcast && stage_roll_shrank());
+        agreement = stage_agreement(mine, all, true);
+        status = stage_meet(&agreement);
+    } while (status != TY_OK && !the.monitor->evicted && stage_members_shrank());
     REQUIRE(status == TY_PEER && ty_error_rank() == the.rank);
 }
 
@@ -129,13 +130,13 @@ static int always(void *context)
 static void an_interrupted_rank_does_not_run_ahead(void)
 {
     open_case("01", hear_all);
-    ty_watch_look_away(the.watch, true);
+    ty_monitor_look_away(the.monitor, true);
     for (int32_t attempt = 0; attempt < 2; attempt++) {
-        ty_meeting meeting = stage_meeting(mine, all, true);
-        meeting.gives_up = always;
-        REQUIRE(stage_meet(&meeting) != TY_OK);
+        ty_agreement agreement = stage_agreement(mine, all, true);
+        agreement.gives_up = always;
+        REQUIRE(stage_meet(&agreement) != TY_OK);
     }
-    REQUIRE(the.watch->meeting <= 1);
+    REQUIRE(the.monitor->agreement <= 1);
 }
 
 /* Each in a process of its own, so that one failure does not hide the next. */
@@ -160,7 +161,7 @@ int main(int count, char **arguments)
     } cases[] = {
         {"one_refusal_is_no_death", one_refusal_is_no_death},
         {"lasting_refusal_is_a_death", lasting_refusal_is_a_death},
-        {"an_outcast_is_not_believed", an_outcast_is_not_believed},
+        {"an_evicted_is_not_believed", an_evicted_is_not_believed},
         {"another_host_is_the_one_cut_off", another_host_is_the_one_cut_off},
         {"a_rank_that_hears_nobody_leaves", a_rank_that_hears_nobody_leaves},
         {"an_interrupted_rank_does_not_run_ahead", an_interrupted_rank_does_not_run_ahead},

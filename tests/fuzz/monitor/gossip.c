@@ -1,33 +1,34 @@
-/* Fuzzes all that a watch reads from the network and from its neighbours: stamps, rolls, pulses and
- * notes. Each byte of the input makes one of the other ranks' choices.
+/* Fuzzes all that a monitor reads from the network and from its neighbours: immediate values,
+ * member sets, heartbeats and payloads. Each byte of the input makes one of the other ranks'
+ * choices.
  *
  * Some records are sealed with nonsense in them, and any may be torn, spoilt or misplaced on the
- * way. The watch must keep only what its writer sealed, lose nothing that came whole, and end every
- * wait in time with an answer that names real ranks. */
+ * way. The monitor must keep only what its writer sealed, lose nothing that came whole, and end
+ * every wait in time with an answer that names real ranks. */
 #include <stddef.h>
 #include <string.h>
 
 #include "os/error.h"
 #include "stage.h"
 
-#define VERSIONS 128 /* of a rank's pulses, and of its notes */
-#define FLAGS 7      /* TY_PULSE_* */
+#define VERSIONS 128 /* of a rank's heartbeats, and of its payloads */
+#define FLAGS 7      /* TY_HEARTBEAT_* */
 
 fuzz_totals fuzz_so_far;
 
 /* All that a rank has ever sealed, by version. */
 typedef struct author {
-    ty_pulse pulses[VERSIONS];
-    ty_note notes[VERSIONS];
-    bool is_wild[VERSIONS]; /* of a pulse: the watch is free to drop it */
+    ty_heartbeat heartbeats[VERSIONS];
+    ty_payload payloads[VERSIONS];
+    bool is_wild[VERSIONS]; /* of a heartbeat: the monitor is free to drop it */
 } author;
 
-/* How far a rank has got, and the bounds on the version of its pulse that the watch holds. */
+/* How far a rank has got, and the bounds on the version of its heartbeat that the monitor holds. */
 typedef struct standing {
-    uint64_t pulses, notes;
-    uint64_t slots[2]; /* the versions of its last two notes */
+    uint64_t heartbeats, payloads;
+    uint64_t slots[2]; /* the versions of its last two payloads */
     uint64_t least, most;
-    ty_roll roll;
+    ty_member_set members;
 } standing;
 
 static const uint8_t *input, *input_end;
@@ -75,56 +76,56 @@ static ty_verdict any_verdict(uint32_t epoch)
     return verdict;
 }
 
-static void change_state(ty_pulse *pulse)
+static void change_state(ty_heartbeat *heartbeat)
 {
-    pulse->flags = choose(2) ? TY_PULSE_FAILED : 1U << choose(FLAGS);
-    pulse->flags |= now_and_then(4) ? 1U << choose(FLAGS) : 0;
-    pulse->epoch = the.watch->evidence.epoch + now_and_then(16);
-    pulse->awaited = (int16_t)choose(the.ranks);
-    pulse->culprit = (int16_t)(choose(2) ? pulse->awaited : choose(the.ranks));
-    pulse->fault = (uint8_t)(TY_FAULT_TIMEOUT + choose(TY_FAULT_CLOSED - TY_FAULT_TIMEOUT));
-    pulse->what = (uint8_t)choose(TY_WAIT_TAKEN + 1);
-    pulse->waited_ms = choose(4) * TIMEOUT_MS / 2;
+    heartbeat->flags = choose(2) ? TY_HEARTBEAT_FAILED : 1U << choose(FLAGS);
+    heartbeat->flags |= now_and_then(4) ? 1U << choose(FLAGS) : 0;
+    heartbeat->epoch = the.monitor->evidence.epoch + now_and_then(16);
+    heartbeat->awaited = (int16_t)choose(the.ranks);
+    heartbeat->culprit = (int16_t)(choose(2) ? heartbeat->awaited : choose(the.ranks));
+    heartbeat->fault = (uint8_t)(TY_FAULT_TIMEOUT + choose(TY_FAULT_CLOSED - TY_FAULT_TIMEOUT));
+    heartbeat->what = (uint8_t)choose(TY_WAIT_TAKEN + 1);
+    heartbeat->waited_ms = choose(4) * TIMEOUT_MS / 2;
     if (now_and_then(16))
-        pulse->verdict = any_verdict(pulse->epoch);
+        heartbeat->verdict = any_verdict(heartbeat->epoch);
 }
 
 static void beat(int32_t rank, bool changes)
 {
     author *its = &authors[rank];
-    uint64_t before = standings[rank].pulses, version = before + 1;
+    uint64_t before = standings[rank].heartbeats, version = before + 1;
     if (version == VERSIONS)
         return;
-    ty_pulse *pulse = &its->pulses[version];
-    *pulse = its->is_wild[before] ? (ty_pulse){0} : its->pulses[before];
+    ty_heartbeat *heartbeat = &its->heartbeats[version];
+    *heartbeat = its->is_wild[before] ? (ty_heartbeat){0} : its->heartbeats[before];
     if (changes)
-        change_state(pulse);
+        change_state(heartbeat);
     its->is_wild[version] = changes && now_and_then(3);
     if (its->is_wild[version])
-        spoil(&pulse->seal + 1, sizeof *pulse - sizeof pulse->seal);
-    ty_seal_record(JOB, rank, version, pulse, sizeof *pulse);
-    standings[rank].pulses = version;
+        spoil(&heartbeat->header + 1, sizeof *heartbeat - sizeof heartbeat->header);
+    ty_checksum_record(JOB, rank, version, heartbeat, sizeof *heartbeat);
+    standings[rank].heartbeats = version;
 }
 
-static const ty_note *own_note(void)
+static const ty_payload *own_payload(void)
 {
-    return ty_note_in(the.watch->gazette, the.ranks, the.rank, the.watch->meeting);
+    return ty_payload_in(the.monitor->table, the.ranks, the.rank, the.monitor->agreement);
 }
 
-/* To the meeting that the watch is at, or else to some other. */
-static void bring_note(int32_t rank, bool strays)
+/* To the agreement that the monitor is at, or else to some other. */
+static void bring_payload(int32_t rank, bool strays)
 {
     standing *now = &standings[rank];
-    if (now->notes + 1 == VERSIONS)
+    if (now->payloads + 1 == VERSIONS)
         return;
-    ty_note *note = &authors[rank].notes[++now->notes];
-    *note = *own_note();
-    memset(note->bytes, rank, sizeof note->bytes);
-    memcpy(note->bytes + 1, &now->notes, sizeof now->notes);
+    ty_payload *payload = &authors[rank].payloads[++now->payloads];
+    *payload = *own_payload();
+    memset(payload->bytes, rank, sizeof payload->bytes);
+    memcpy(payload->bytes + 1, &now->payloads, sizeof now->payloads);
     if (strays)
-        *(choose(2) ? &note->roll : &note->meeting) += 1 + choose(2);
-    ty_seal_record(JOB, rank, now->notes, note, sizeof *note);
-    now->slots[note->meeting % 2] = now->notes;
+        *(choose(2) ? &payload->members : &payload->agreement) += 1 + choose(2);
+    ty_checksum_record(JOB, rank, now->payloads, payload, sizeof *payload);
+    now->slots[payload->agreement % 2] = now->payloads;
 }
 
 static void act(void)
@@ -133,79 +134,80 @@ static void act(void)
     if (deed < 7)
         beat(rank, true);
     else if (deed == 7)
-        bring_note(rank, true);
+        bring_payload(rank, true);
     else if (deed == 8 && now_and_then(4))
-        standings[rank].roll.bits[0] &= ~(1ULL << struck);
+        standings[rank].members.bits[0] &= ~(1ULL << struck);
     for (int32_t other = 0; deed > 8 && other < the.ranks; other++) {
         if (other != rank || deed > 11)
             beat(other, false);
-        if (the.watch->own.flags & TY_PULSE_MEETING)
-            bring_note(other, false);
+        if (the.monitor->own.flags & TY_HEARTBEAT_AGREEING)
+            bring_payload(other, false);
     }
 }
 
 /* ---- On the way ----------------------------------------------------------------------------- */
 
-/* With records of every rank, the watch's own too, and some of them old. */
-static void write_gazette(ty_gazette *gazette, int32_t sender)
+/* With records of every rank, the monitor's own too, and some of them old. */
+static void write_table(ty_gossip_table *table, int32_t sender)
 {
     int32_t age = now_and_then(4) ? choose(8) : 0;
-    gazette->roll = standings[sender].roll;
-    ty_seal_record(JOB, sender, 1, &gazette->roll, sizeof gazette->roll);
+    table->members = standings[sender].members;
+    ty_checksum_record(JOB, sender, 1, &table->members, sizeof table->members);
     for (int32_t rank = 0; rank < the.ranks; rank++) {
         const standing *now = &standings[rank];
-        *ty_pulse_in(gazette, rank) =
-            authors[rank].pulses[now->pulses - TY_MIN(now->pulses, (uint64_t)age)];
+        *ty_heartbeat_in(table, rank) =
+            authors[rank].heartbeats[now->heartbeats - TY_MIN(now->heartbeats, (uint64_t)age)];
         for (uint64_t slot = 0; slot < 2; slot++)
-            *ty_note_in(gazette, the.ranks, rank, slot) = authors[rank].notes[now->slots[slot]];
+            *ty_payload_in(table, the.ranks, rank, slot) = authors[rank].payloads[now->slots[slot]];
     }
 }
 
-static void make_mischief(ty_gazette *gazette, int32_t sender)
+static void make_mischief(ty_gossip_table *table, int32_t sender)
 {
     int32_t rank = choose(the.ranks), other = choose(the.ranks);
-    ty_pulse *pulse = ty_pulse_in(gazette, rank);
-    ty_note *note = ty_note_in(gazette, the.ranks, rank, the.watch->meeting);
+    ty_heartbeat *heartbeat = ty_heartbeat_in(table, rank);
+    ty_payload *payload = ty_payload_in(table, the.ranks, rank, the.monitor->agreement);
     switch (choose(9)) {
-    case 0: spoil(pulse, sizeof *pulse); break;
-    case 1: spoil(note, sizeof *note); break;
-    case 2: spoil(&gazette->roll, offsetof(ty_roll, bits[1])); break;
+    case 0: spoil(heartbeat, sizeof *heartbeat); break;
+    case 1: spoil(payload, sizeof *payload); break;
+    case 2: spoil(&table->members, offsetof(ty_member_set, bits[1])); break;
     case 3: /* half written */
-        memcpy(pulse, &authors[rank].pulses[standings[rank].pulses / 2], choose(sizeof *pulse));
+        memcpy(heartbeat, &authors[rank].heartbeats[standings[rank].heartbeats / 2],
+               choose(sizeof *heartbeat));
         break;
-    case 4: *pulse = *ty_pulse_in(gazette, other); break;
-    case 5: *note = *ty_note_in(gazette, the.ranks, other, the.watch->meeting); break;
-    case 6: ty_seal_record(JOB + 1, rank, UINT64_MAX, pulse, sizeof *pulse); break;
-    case 7: pulse->seal.version = note->seal.version = UINT64_MAX; break;
+    case 4: *heartbeat = *ty_heartbeat_in(table, other); break;
+    case 5: *payload = *ty_payload_in(table, the.ranks, other, the.monitor->agreement); break;
+    case 6: ty_checksum_record(JOB + 1, rank, UINT64_MAX, heartbeat, sizeof *heartbeat); break;
+    case 7: heartbeat->header.version = payload->header.version = UINT64_MAX; break;
     default:
-        gazette->roll.bits[0] = 0;
-        ty_seal_record(JOB, sender + 1, 1, &gazette->roll, sizeof gazette->roll);
+        table->members.bits[0] = 0;
+        ty_checksum_record(JOB, sender + 1, 1, &table->members, sizeof table->members);
     }
 }
 
-/* One without the secret, or one that names a rank with which the watch does not correspond. */
-static uint64_t strange_stamp(int32_t sender)
+/* One without the secret, or one that names a rank with which the monitor does not correspond. */
+static uint64_t strange_imm(int32_t sender)
 {
     int32_t rank = choose(2) ? choose(the.ranks) : choose(256) * 4 + 3;
-    if (choose(2) && (!is_rank(rank) || the.boards[rank] || !stage_gazette_of(rank)))
-        return stage_stamp_of(rank, true);
-    return stage_stamp_of(sender, true) ^ 1U << (31 - choose(21));
+    if (choose(2) && (!is_rank(rank) || the.pages[rank] || !stage_table_of(rank)))
+        return stage_imm_of(rank, true);
+    return stage_imm_of(sender, true) ^ 1U << (31 - choose(21));
 }
 
 /* ---- What must hold ------------------------------------------------------------------------- */
 
-static bool is_pulse_of(int32_t rank, const ty_pulse *pulse)
+static bool is_heartbeat_of(int32_t rank, const ty_heartbeat *heartbeat)
 {
-    uint64_t version = pulse->seal.version;
-    return version <= standings[rank].pulses &&
-           memcmp(pulse, &authors[rank].pulses[version], sizeof *pulse) == 0;
+    uint64_t version = heartbeat->header.version;
+    return version <= standings[rank].heartbeats &&
+           memcmp(heartbeat, &authors[rank].heartbeats[version], sizeof *heartbeat) == 0;
 }
 
-static bool is_note_of(int32_t rank, const ty_note *note)
+static bool is_payload_of(int32_t rank, const ty_payload *payload)
 {
-    uint64_t version = note->seal.version;
-    return version <= standings[rank].notes &&
-           memcmp(note, &authors[rank].notes[version], sizeof *note) == 0;
+    uint64_t version = payload->header.version;
+    return version <= standings[rank].payloads &&
+           memcmp(payload, &authors[rank].payloads[version], sizeof *payload) == 0;
 }
 
 static void check_verdict(const ty_verdict *verdict)
@@ -219,8 +221,8 @@ static void check_verdict(const ty_verdict *verdict)
     size_t bytes = 1 + (size_t)choose(256);
     char words[TY_MESSAGE_BYTES], *few = malloc(bytes);
     REQUIRE(few && ty_cause_of(verdict) != TY_CAUSE_NONE);
-    ty_word_verdict(verdict, the.watch->evidence.known, words, sizeof words);
-    ty_word_verdict(verdict, the.watch->evidence.known, few, bytes);
+    ty_word_verdict(verdict, the.monitor->evidence.known, words, sizeof words);
+    ty_word_verdict(verdict, the.monitor->evidence.known, few, bytes);
     REQUIRE(strlen(few) == TY_MIN(strlen(words), bytes - 1) && !strncmp(few, words, bytes - 1));
     free(few);
 }
@@ -228,14 +230,14 @@ static void check_verdict(const ty_verdict *verdict)
 /* As `tokenyard status` does at any moment, or a rank that has lost its patience. */
 static void demand_verdict(void)
 {
-    ty_testimony evidence = the.watch->evidence;
+    ty_observations evidence = the.monitor->evidence;
     evidence.overdue = true;
     evidence.blind = now_and_then(8);
     evidence.stale_ms >>= choose(6);
     bool has_failed = false;
     for (int32_t rank = 0; rank < the.ranks; rank++)
-        has_failed |= ty_shows(&evidence, rank, TY_PULSE_FAILED) &&
-                      evidence.pulses[rank].fault != TY_FAULT_ABORTED;
+        has_failed |= ty_shows(&evidence, rank, TY_HEARTBEAT_FAILED) &&
+                      evidence.heartbeats[rank].fault != TY_FAULT_ABORTED;
     ty_verdict verdict = ty_find_verdict(&evidence);
     REQUIRE((verdict.finding != TY_FOUND_NOTHING) == has_failed);
     check_verdict(&verdict);
@@ -245,55 +247,57 @@ static void demand_verdict(void)
 static void check_records_of(int32_t rank)
 {
     standing *now = &standings[rank];
-    const ty_pulse *kept = ty_pulse_in(the.watch->gazette, rank);
-    REQUIRE(is_pulse_of(rank, kept));
-    REQUIRE(now->least <= kept->seal.version && kept->seal.version <= now->most);
+    const ty_heartbeat *kept = ty_heartbeat_in(the.monitor->table, rank);
+    REQUIRE(is_heartbeat_of(rank, kept));
+    REQUIRE(now->least <= kept->header.version && kept->header.version <= now->most);
     REQUIRE(is_rank(kept->awaited) && is_rank(kept->culprit) && kept->kind < TY_ALL_KINDS);
     if (kept->verdict.finding)
         check_verdict(&kept->verdict);
-    now->least = kept->seal.version;
+    now->least = kept->header.version;
     for (uint64_t slot = 0; slot < 2; slot++)
-        REQUIRE(is_note_of(rank, ty_note_in(the.watch->gazette, the.ranks, rank, slot)));
+        REQUIRE(is_payload_of(rank, ty_payload_in(the.monitor->table, the.ranks, rank, slot)));
 }
 
 /* Whatever it has taken over from the others, they must be able to take from it. */
 static void check_own_records(void)
 {
-    const ty_watch *watch = the.watch;
-    ty_pulse own;
-    REQUIRE(ty_copy_pulse(JOB, the.ranks, the.rank, &own, watch->gazette));
-    REQUIRE(own.seal.version == watch->own.seal.version);
-    REQUIRE(!(own.flags & (TY_PULSE_EXITED | TY_PULSE_CLOSED)) && !the.report->exited[the.rank]);
-    REQUIRE(watch->outcast == !ty_on_roll(&watch->roll, the.rank));
-    REQUIRE(own_note()->seal.version == watch->notes);
+    const ty_monitor *monitor = the.monitor;
+    ty_heartbeat own;
+    REQUIRE(ty_copy_heartbeat(JOB, the.ranks, the.rank, &own, monitor->table));
+    REQUIRE(own.header.version == monitor->own.header.version);
+    REQUIRE(!(own.flags & (TY_HEARTBEAT_EXITED | TY_HEARTBEAT_CLOSED)) &&
+            !the.report->exited[the.rank]);
+    REQUIRE(monitor->evicted == !ty_is_member(&monitor->members, the.rank));
+    REQUIRE(own_payload()->header.version == monitor->payloads);
 }
 
-/* Neighbours speak for themselves. Only a rank on the roll can count on being heard. */
-static void expect_pulses(const ty_gazette *gazette, int32_t sender)
+/* Neighbours speak for themselves. Only a rank on the member set can count on being heard. */
+static void expect_heartbeats(const ty_gossip_table *table, int32_t sender)
 {
     for (int32_t rank = 0; rank < the.ranks; rank++) {
-        const ty_pulse *pulse = ty_pulse_in(gazette, rank);
+        const ty_heartbeat *heartbeat = ty_heartbeat_in(table, rank);
         standing *now = &standings[rank];
-        if ((the.boards[rank] && rank != sender) || !is_pulse_of(rank, pulse))
+        if ((the.pages[rank] && rank != sender) || !is_heartbeat_of(rank, heartbeat))
             continue;
-        now->most = TY_MAX(now->most, pulse->seal.version);
-        if (authors[rank].is_wild[pulse->seal.version] || !ty_on_roll(&the.watch->roll, sender))
+        now->most = TY_MAX(now->most, heartbeat->header.version);
+        if (authors[rank].is_wild[heartbeat->header.version] ||
+            !ty_is_member(&the.monitor->members, sender))
             continue;
-        fuzz_so_far.pulses += pulse->seal.version > now->least;
-        now->least = TY_MAX(now->least, pulse->seal.version);
+        fuzz_so_far.heartbeats += heartbeat->header.version > now->least;
+        now->least = TY_MAX(now->least, heartbeat->header.version);
     }
 }
 
-/* `theirs` is NULL unless a whole roll has come. */
-static void check_roll(uint64_t before, int32_t sender, const ty_roll *theirs)
+/* `theirs` is NULL unless a whole member set has come. */
+static void check_members(uint64_t before, int32_t sender, const ty_member_set *theirs)
 {
-    uint64_t after = the.watch->roll.bits[0], both = 1ULL << sender | 1ULL << the.rank;
+    uint64_t after = the.monitor->members.bits[0], both = 1ULL << sender | 1ULL << the.rank;
     bool has_say = theirs && (before & both) == both;
     uint64_t common = has_say ? before & theirs->bits[0] : before;
     REQUIRE((after & ~before) == 0 && (common & ~after) == 0);
     REQUIRE(after == common || (common & both) != both);
     for (int32_t word = 1; word < TY_MAX_RANKS / 64; word++)
-        REQUIRE(the.watch->roll.bits[word] == 0);
+        REQUIRE(the.monitor->members.bits[word] == 0);
 }
 
 /* ---- The game ------------------------------------------------------------------------------- */
@@ -301,12 +305,12 @@ static void check_roll(uint64_t before, int32_t sender, const ty_roll *theirs)
 static int32_t any_sender(void)
 {
     int32_t rank = choose(the.ranks);
-    while (!stage_gazette_of(rank))
+    while (!stage_table_of(rank))
         rank = (rank + 1) % the.ranks;
     return rank;
 }
 
-/* One gazette comes. With the input used up, all the others fall silent. */
+/* One gossip table comes. With the input used up, all the others fall silent. */
 static void move(void)
 {
     if (input == input_end) {
@@ -315,22 +319,22 @@ static void move(void)
     }
     act();
     int32_t sender = any_sender();
-    ty_gazette *gazette = stage_gazette_of(sender);
-    write_gazette(gazette, sender);
-    ty_roll roll = gazette->roll;
+    ty_gossip_table *table = stage_table_of(sender);
+    write_table(table, sender);
+    ty_member_set members = table->members;
     if (now_and_then(3))
-        make_mischief(gazette, sender);
-    bool is_heard = the.boards[sender] || !now_and_then(8);
-    if (!the.boards[sender]) /* a transport may have only 32 bits for a stamp */
-        stage_land((is_heard ? stage_stamp_of(sender, !now_and_then(4)) : strange_stamp(sender)) |
+        make_mischief(table, sender);
+    bool is_heard = the.pages[sender] || !now_and_then(8);
+    if (!the.pages[sender]) /* a transport may have only 32 bits for an immediate value */
+        stage_land((is_heard ? stage_imm_of(sender, !now_and_then(4)) : strange_imm(sender)) |
                    (uint64_t)choose(256) << 32);
 
-    uint64_t before = the.watch->roll.bits[0];
+    uint64_t before = the.monitor->members.bits[0];
     stage_pass(1U << choose(8));
     if (is_heard)
-        expect_pulses(gazette, sender);
-    bool is_whole = is_heard && memcmp(&roll, &gazette->roll, sizeof roll) == 0;
-    check_roll(before, sender, is_whole ? &roll : NULL);
+        expect_heartbeats(table, sender);
+    bool is_whole = is_heard && memcmp(&members, &table->members, sizeof members) == 0;
+    check_members(before, sender, is_whole ? &members : NULL);
     for (int32_t rank = 0; rank < the.ranks; rank++)
         if (rank != the.rank)
             check_records_of(rank);
@@ -341,44 +345,46 @@ static void move(void)
 static void check_failure(ty_status status)
 {
     REQUIRE(status == TY_PEER && is_rank(ty_error_rank()) && ty_error_cause() != TY_CAUSE_NONE);
-    REQUIRE(!the.watch->outcast || ty_error_rank() == the.rank);
+    REQUIRE(!the.monitor->evicted || ty_error_rank() == the.rank);
 }
 
-/* Each of those who sat has brought those very bytes, to this very meeting. */
+/* Each of those who sat has brought those very bytes, to this very agreement. */
 static void check_minutes(const uint8_t *all, const uint8_t *mine)
 {
     for (int32_t rank = 0; rank < the.ranks; rank++) {
-        if (!ty_on_roll(&the.watch->sitting, rank))
+        if (!ty_is_member(&the.monitor->sitting, rank))
             continue;
         uint64_t version;
         memcpy(&version, all + 1, sizeof version);
-        REQUIRE(rank == the.rank || (version > 0 && version <= standings[rank].notes));
-        const ty_note *note = rank == the.rank ? own_note() : &authors[rank].notes[version];
-        REQUIRE(memcmp(all, rank == the.rank ? mine : note->bytes, TY_NOTE_BYTES) == 0);
-        REQUIRE(note->roll == own_note()->roll && note->meeting == the.watch->meeting);
-        all += TY_NOTE_BYTES;
+        REQUIRE(rank == the.rank || (version > 0 && version <= standings[rank].payloads));
+        const ty_payload *payload =
+            rank == the.rank ? own_payload() : &authors[rank].payloads[version];
+        REQUIRE(memcmp(all, rank == the.rank ? mine : payload->bytes, TY_PAYLOAD_BYTES) == 0);
+        REQUIRE(payload->members == own_payload()->members &&
+                payload->agreement == the.monitor->agreement);
+        all += TY_PAYLOAD_BYTES;
     }
 }
 
 /* As a recovery of two stages. False if this rank is left out. */
 static bool recover(void)
 {
-    uint8_t mine[TY_NOTE_BYTES], *all = calloc((size_t)the.ranks, TY_NOTE_BYTES);
+    uint8_t mine[TY_PAYLOAD_BYTES], *all = calloc((size_t)the.ranks, TY_PAYLOAD_BYTES);
     REQUIRE(all);
     memset(mine, 0xEE, sizeof mine);
-    ty_watch_strike(the.watch, NULL, 0);
-    ty_watch_look_away(the.watch, true);
+    ty_monitor_evict(the.monitor, NULL, 0);
+    ty_monitor_look_away(the.monitor, true);
     int32_t held = 0;
-    for (int32_t restarts = 0; held < 2 && !the.watch->outcast;) {
-        ty_meeting meeting = stage_meeting(mine, all, held == 0);
-        ty_status status = stage_meet(&meeting);
+    for (int32_t restarts = 0; held < 2 && !the.monitor->evicted;) {
+        ty_agreement agreement = stage_agreement(mine, all, held == 0);
+        ty_status status = stage_meet(&agreement);
         if (status == TY_OK) {
             check_minutes(all, mine);
-            fuzz_so_far.meetings += __builtin_popcountll(the.watch->sitting.bits[0]) > 1;
+            fuzz_so_far.agreements += __builtin_popcountll(the.monitor->sitting.bits[0]) > 1;
             held++;
         } else {
             check_failure(status);
-            REQUIRE((stage_roll_shrank() || the.watch->outcast) && ++restarts <= the.ranks);
+            REQUIRE((stage_members_shrank() || the.monitor->evicted) && ++restarts <= the.ranks);
             held = 0;
         }
     }
@@ -400,7 +406,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     the.meanwhile = move;
     for (int32_t other = 0; other < the.ranks; other++) {
         standings[other] = (standing){0};
-        memset(standings[other].roll.bits, 0xFF, sizeof standings[other].roll.bits);
+        memset(standings[other].members.bits, 0xFF, sizeof standings[other].members.bits);
     }
 
     for (bool is_member = true; is_member && input < input_end;) {

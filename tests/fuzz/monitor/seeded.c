@@ -16,11 +16,11 @@ int main(void)
         LLVMFuzzerTestOneInput(input, sizeof input);
     }
     fuzz_totals got = fuzz_so_far;
-    printf("%" PRIu64 " pulses taken, %" PRIu64 " failures explained, %" PRIu64
-           " meetings held, %" PRIu64 " ranks left out\n",
-           got.pulses, got.explained, got.meetings, got.outcasts);
-    REQUIRE(got.pulses > 10 * INPUTS && got.explained > INPUTS / 4);
-    REQUIRE(got.meetings > INPUTS / 4 && got.outcasts > INPUTS / 10);
+    printf("%" PRIu64 " heartbeats taken, %" PRIu64 " failures explained, %" PRIu64
+           " agreements held, %" PRIu64 " ranks left out\n",
+           got.heartbeats, got.explained, got.agreements, got.outcasts);
+    REQUIRE(got.heartbeats > 10 * INPUTS && got.explained > INPUTS / 4);
+    REQUIRE(got.agreements > INPUTS / 4 && got.outcasts > INPUTS / 10);
     for (int finding = 0; finding < TY_FINDINGS; finding++)
         REQUIRE(got.findings[finding] > 0);
     return 0;

@@ -7,8 +7,8 @@
 #include "os/clock.h"
 
 #define SECRET 0xA5A5A5A5A5A5A5A5
-#define WITH_NOTES TY_MAX_RANKS /* the bit of a stamp that follows the rank */
-#define SLACK_MS 1000           /* for the steps in which time passes */
+#define WITH_PAYLOADS TY_MAX_RANKS /* the bit of an immediate value that follows the rank */
+#define SLACK_MS 1000              /* for the steps in which time passes */
 
 stage the;
 
@@ -50,7 +50,7 @@ void stage_pass(uint64_t milliseconds)
     await_rest();
     the.now_ms += milliseconds;
     the.runs = true;
-    eventfd_write(the.watch->bell, 1);
+    eventfd_write(the.monitor->doorbell, 1);
     sem_post(&the.woken);
     await_rest();
 }
@@ -72,7 +72,7 @@ static void rest(ty_transport *transport, int fd, uint64_t most_ns)
         continue;
 }
 
-static ty_status enrol(ty_transport *transport, ty_region *region)
+static ty_status register_region(ty_transport *transport, ty_region *region)
 {
     (void)transport, (void)region;
     return TY_OK;
@@ -94,10 +94,11 @@ static ty_posting post(ty_transport *transport, ty_write *write)
 {
     (void)transport;
     const ty_piece *piece = write->pieces;
-    bool with_notes = write->stamp & WITH_NOTES;
-    REQUIRE(write->peer >= 0 && write->peer < the.watch->num_correspondents);
-    REQUIRE(write->stamp == stage_stamp_of(the.rank, with_notes));
-    REQUIRE(piece->from_offset == 0 && piece->bytes == ty_gazette_bytes(the.ranks, with_notes));
+    bool with_payloads = write->imm & WITH_PAYLOADS;
+    REQUIRE(write->peer >= 0 && write->peer < the.monitor->num_peers);
+    REQUIRE(write->imm == stage_imm_of(the.rank, with_payloads));
+    REQUIRE(piece->from_offset == 0 &&
+            piece->bytes == ty_gossip_table_bytes(the.ranks, with_payloads));
     if (the.refusals > 0) {
         the.refusals--;
         return TY_POST_AGAIN;
@@ -120,23 +121,24 @@ static void close_transport(ty_transport *transport)
     (void)transport;
 }
 
-uint64_t stage_stamp_of(int32_t rank, bool with_notes)
+uint64_t stage_imm_of(int32_t rank, bool with_payloads)
 {
-    return the.watch->secret | (with_notes ? WITH_NOTES : 0) | (uint64_t)rank;
+    return the.monitor->secret | (with_payloads ? WITH_PAYLOADS : 0) | (uint64_t)rank;
 }
 
-void stage_land(uint64_t stamp)
+void stage_land(uint64_t imm)
 {
-    add_event((ty_event){.kind = TY_EVENT_LANDED, .stamp = stamp});
+    add_event((ty_event){.kind = TY_EVENT_LANDED, .imm = imm});
 }
 
-ty_gazette *stage_gazette_of(int32_t rank)
+ty_gossip_table *stage_table_of(int32_t rank)
 {
-    if (the.boards[rank])
-        return rank == the.rank ? NULL : ty_gazette_on(the.boards[rank], the.ranks);
-    for (int32_t i = 0; i < the.watch->num_correspondents; i++)
-        if (the.watch->correspondents[i].rank == rank)
-            return (ty_gazette *)(the.watch->landing.at + i * ty_gazette_bytes(the.ranks, true));
+    if (the.pages[rank])
+        return rank == the.rank ? NULL : ty_gossip_table_on(the.pages[rank], the.ranks);
+    for (int32_t i = 0; i < the.monitor->num_peers; i++)
+        if (the.monitor->peers[i].rank == rank)
+            return (ty_gossip_table *)(the.monitor->recv_buffer.at +
+                                       i * ty_gossip_table_bytes(the.ranks, true));
     return NULL;
 }
 
@@ -152,12 +154,12 @@ static int never(void *context)
 static void greet(void)
 {
     await_rest();
-    for (int32_t i = 0; i < the.watch->num_correspondents; i++)
-        stage_land(stage_stamp_of(the.watch->correspondents[i].rank, false));
+    for (int32_t i = 0; i < the.monitor->num_peers; i++)
+        stage_land(stage_imm_of(the.monitor->peers[i].rank, false));
     stage_pass(0);
 }
 
-/* Boards are no larger than they have to be, so that a sanitizer sees any overrun. */
+/* Status pages are no larger than they have to be, so that a sanitizer sees any overrun. */
 static void lay_out(const char *hosts)
 {
     uint64_t labels[MOST_RANKS];
@@ -166,8 +168,8 @@ static void lay_out(const char *hosts)
         labels[rank] = (uint64_t)hosts[rank];
         excluded[rank] = hosts[rank] == '-';
         if (hosts[rank] == hosts[the.rank]) {
-            the.boards[rank] = calloc(1, ty_board_bytes(the.ranks));
-            REQUIRE(the.boards[rank]);
+            the.pages[rank] = calloc(1, ty_status_page_bytes(the.ranks));
+            REQUIRE(the.pages[rank]);
         }
     }
     ty_islands_sort(&the.hosts, &(ty_group_options){.ranks = the.ranks}, labels, excluded);
@@ -176,7 +178,7 @@ static void lay_out(const char *hosts)
 void stage_open(const char *hosts, int32_t rank)
 {
     the = (stage){.transport = {.tells_hang_ups = true,
-                                .enrol = enrol,
+                                .register_region = register_region,
                                 .introduce = introduce,
                                 .post = post,
                                 .poll = poll_events,
@@ -193,19 +195,19 @@ void stage_open(const char *hosts, int32_t rank)
     lay_out(hosts);
     is_staged = true;
 
-    ty_watch_setup setup = {.hosts = &the.hosts,
-                            .rank = rank,
-                            .timeout_ns = TIMEOUT_MS * TY_MILLISECOND,
-                            .report = the.report,
-                            .boards = the.boards};
-    ty_watch_greeting greetings[MOST_RANKS];
-    REQUIRE(ty_watch_create(&setup, &the.transport, greetings, &the.watch) == TY_OK);
+    ty_monitor_setup setup = {.hosts = &the.hosts,
+                              .rank = rank,
+                              .timeout_ns = TIMEOUT_MS * TY_MILLISECOND,
+                              .report = the.report,
+                              .pages = the.pages};
+    ty_monitor_address address_infos[MOST_RANKS];
+    REQUIRE(ty_monitor_create(&setup, &the.transport, address_infos, &the.monitor) == TY_OK);
     for (int32_t other = 0; other < the.ranks; other++) {
-        greetings[other] = (ty_watch_greeting){.secret = SECRET, .job = JOB};
-        memset(greetings[other].host, hosts[other], TY_HOST_NAME_BYTES); /* with no end */
+        address_infos[other] = (ty_monitor_address){.secret = SECRET, .job = JOB};
+        memset(address_infos[other].host, hosts[other], TY_HOST_NAME_BYTES); /* with no end */
     }
-    REQUIRE(ty_watch_start(the.watch, greetings, never, NULL) == TY_OK);
-    ty_watch_renew(the.watch, 0);
+    REQUIRE(ty_monitor_start(the.monitor, address_infos, never, NULL) == TY_OK);
+    ty_monitor_renew(the.monitor, 0);
     stage_pass(0);
 }
 
@@ -213,12 +215,12 @@ void stage_close(void)
 {
     the.leaves = true;
     sem_post(&the.woken);
-    ty_watch_destroy(the.watch);
+    ty_monitor_destroy(the.monitor);
     is_staged = false;
     sem_destroy(&the.woken);
     sem_destroy(&the.rested);
     for (int32_t rank = 0; rank < the.ranks; rank++)
-        free(the.boards[rank]);
+        free(the.pages[rank]);
     free(the.report);
 }
 
@@ -228,27 +230,27 @@ ty_status stage_fail(int32_t culprit)
     the.report->stall = ty_stall_of(waited, culprit, TY_WAIT_HEADER, TY_KIND_DISPATCH).word;
     the.report->failure = ty_fault_of(TY_FAULT_TIMEOUT, culprit, TY_WAIT_HEADER, 1, the.rank);
     the.report->failed = 1;
-    the.deadline_ms = the.now_ms + 4 * (uint64_t)the.watch->evidence.stale_ms + SLACK_MS;
-    return ty_watch_explain(the.watch);
+    the.deadline_ms = the.now_ms + 4 * (uint64_t)the.monitor->evidence.stale_ms + SLACK_MS;
+    return ty_monitor_explain(the.monitor);
 }
 
-ty_meeting stage_meeting(const void *mine, void *all, bool is_first)
+ty_agreement stage_agreement(const void *mine, void *all, bool is_first)
 {
-    return (ty_meeting){.mine = mine,
-                        .all = all,
-                        .patience_ns = TIMEOUT_MS * TY_MILLISECOND,
-                        .gives_up = never,
-                        .is_first = is_first};
+    return (ty_agreement){.mine = mine,
+                          .all = all,
+                          .patience_ns = TIMEOUT_MS * TY_MILLISECOND,
+                          .gives_up = never,
+                          .is_first = is_first};
 }
 
-ty_status stage_meet(ty_meeting *meeting)
+ty_status stage_meet(ty_agreement *agreement)
 {
-    the.deadline_ms = the.now_ms + 2 * meeting->patience_ns / TY_MILLISECOND + SLACK_MS;
-    return ty_watch_meet(the.watch, meeting);
+    the.deadline_ms = the.now_ms + 2 * agreement->patience_ns / TY_MILLISECOND + SLACK_MS;
+    return ty_monitor_agree(the.monitor, agreement);
 }
 
 void stage_renew(void)
 {
     memset(the.report, 0, sizeof *the.report);
-    ty_watch_renew(the.watch, the.watch->evidence.epoch + 1);
+    ty_monitor_renew(the.monitor, the.monitor->evidence.epoch + 1);
 }

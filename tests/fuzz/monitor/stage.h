@@ -2,8 +2,8 @@
  *
  * Its thread runs only within stage_pass, and time moves only there, so a run repeats exactly.
  * Where the library would sleep in the caller's thread, the test's `meanwhile` runs instead. */
-#ifndef FUZZ_WATCH_STAGE_H
-#define FUZZ_WATCH_STAGE_H
+#ifndef FUZZ_MONITOR_STAGE_H
+#define FUZZ_MONITOR_STAGE_H
 
 #include <semaphore.h>
 
@@ -19,9 +19,9 @@ typedef struct stage {
     ty_transport transport;
     int32_t rank, ranks;
     ty_islands hosts;
-    ty_board *boards[MOST_RANKS];
+    ty_status_page *pages[MOST_RANKS];
     ty_report *report;
-    ty_watch *watch;
+    ty_monitor *monitor;
 
     void (*meanwhile)(void); /* has to call stage_pass */
     uint64_t now_ms;
@@ -40,26 +40,27 @@ extern stage the;
 void stage_open(const char *hosts, int32_t rank);
 void stage_close(void);
 
-/* The watch then takes a turn. */
+/* The monitor then takes a turn. */
 void stage_pass(uint64_t milliseconds);
 
-/* Where the watch reads the gazette of a neighbour or a correspondent. NULL for any other rank. */
-ty_gazette *stage_gazette_of(int32_t rank);
+/* Where the monitor reads the gossip table of a neighbour or a gossip peer. NULL for any other
+ * rank. */
+ty_gossip_table *stage_table_of(int32_t rank);
 
-uint64_t stage_stamp_of(int32_t rank, bool with_notes);
-void stage_land(uint64_t stamp);
+uint64_t stage_imm_of(int32_t rank, bool with_payloads);
+void stage_land(uint64_t imm);
 
 /* The device's wait for `culprit` runs out. Returns what the caller is told. */
 ty_status stage_fail(int32_t culprit);
 
-/* `all` takes a note from each rank. */
-ty_meeting stage_meeting(const void *mine, void *all, bool is_first);
-ty_status stage_meet(ty_meeting *meeting);
+/* `all` takes a payload from each rank. */
+ty_agreement stage_agreement(const void *mine, void *all, bool is_first);
+ty_status stage_meet(ty_agreement *agreement);
 
-/* Since the last meeting began. */
-static inline bool stage_roll_shrank(void)
+/* Since the last agreement began. */
+static inline bool stage_members_shrank(void)
 {
-    return !ty_same_roll(&the.watch->roll, &the.watch->sitting);
+    return !ty_same_members(&the.monitor->members, &the.monitor->sitting);
 }
 
 /* As the last step of a recovery. */
@@ -69,7 +70,7 @@ void stage_renew(void);
 
 /* So that a run can tell that it got somewhere. */
 typedef struct fuzz_totals {
-    uint64_t pulses, explained, meetings, outcasts;
+    uint64_t heartbeats, explained, agreements, outcasts;
     uint64_t findings[TY_FINDINGS];
 } fuzz_totals;
 

@@ -39,7 +39,7 @@ static cli_baseline_job *map_job(const char *path)
 static int run_baseline(const char *path, const cli_launch *launch)
 {
     cli_baseline_job *job = map_job(path);
-    require_ranks(launch->team.ranks, job->options.ranks);
+    require_ranks(launch->world.ranks, job->options.ranks);
     cli_workload workload = {.options = job->options,
                              .ids = job->routing,
                              .weights =
@@ -47,7 +47,7 @@ static int run_baseline(const char *path, const cli_launch *launch)
     cli_workload_describe(&workload);
     cli_times times[2];
     uint64_t wrong = cli_time_baseline(&workload, times);
-    if (launch->team.rank == 0) {
+    if (launch->world.rank == 0) {
         memcpy(job->times, times, sizeof times);
         job->wrong = wrong;
     }
@@ -72,13 +72,13 @@ static void end_all(int status)
 static cli_launch join(void)
 {
     cli_launch launch = {
-        .team.all_gather = all_gather, .time_baseline = cli_time_baseline, .end_all = end_all};
+        .world.all_gather = all_gather, .time_baseline = cli_time_baseline, .end_all = end_all};
     int threads = 0;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threads); /* a rank is a thread */
     if (threads < MPI_THREAD_SERIALIZED)
         rig_fail("this MPI was built without MPI_THREAD_SERIALIZED");
-    MPI_Comm_rank(MPI_COMM_WORLD, &launch.team.rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &launch.team.ranks);
+    MPI_Comm_rank(MPI_COMM_WORLD, &launch.world.rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &launch.world.ranks);
 
     MPI_Comm host = MPI_COMM_NULL;
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
@@ -90,9 +90,9 @@ static cli_launch join(void)
 
 static int run_bench(int argc, char **argv, const cli_launch *launch)
 {
-    require_ranks(launch->team.ranks, cli_launched_processes());
-    if (launch->team.ranks > TY_MAX_RANKS)
-        rig_fail("MPI started %d ranks, and a group has at most %d", launch->team.ranks,
+    require_ranks(launch->world.ranks, cli_launched_processes());
+    if (launch->world.ranks > TY_MAX_RANKS)
+        rig_fail("MPI started %d ranks, and a group has at most %d", launch->world.ranks,
                  TY_MAX_RANKS);
     return cli_flushed(cli_bench_launched(argc, argv, launch));
 }

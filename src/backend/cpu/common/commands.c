@@ -5,83 +5,85 @@
 #include "backend/cpu/common/progress.h"
 #include "os/clock.h"
 
-/* Results wake the courier only this often, so that it can send them in large writes. */
+/* Results wake the proxy only this often, so that it can send them in large writes. */
 #define LINES_PER_RING ((256U << 10) / TY_LINE)
 
-/* With the courier's release, after the NIC has read what is to be overwritten. */
-static uint64_t drained(const ty_site *site)
+/* With the proxy's release, after the NIC has read what is to be overwritten. */
+static uint64_t drained(const ty_rank_context *ctx)
 {
-    return __atomic_load_n(&site->desk->drained, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(&ctx->control->drained, __ATOMIC_ACQUIRE);
 }
 
-static bool miss_the_courier(ty_cpu_poll *poll)
+static bool miss_the_proxy(ty_cpu_poll *poll)
 {
-    const ty_site *site = poll->lane->site;
-    ty_cpu_ring_courier(site);
-    ty_cpu_miss(poll, TY_WAIT_TRAY,
-                (int32_t)__atomic_load_n(&site->desk->blocker, __ATOMIC_RELAXED));
-    poll->last = TY_WAKE_FOR_TRAY;
+    const ty_rank_context *ctx = poll->lane->ctx;
+    ty_cpu_ring_proxy(ctx);
+    ty_cpu_miss(poll, TY_WAIT_SEND_RING,
+                (int32_t)__atomic_load_n(&ctx->control->blocker, __ATOMIC_RELAXED));
+    poll->last = TY_WAKE_FOR_SEND_RING;
     return false;
 }
 
 static bool has_room(ty_cpu_poll *poll, void *end)
 {
-    const ty_site *site = poll->lane->site;
-    return ty_queue_holds(&site->map.far, drained(site), *(const uint64_t *)end) ||
-           miss_the_courier(poll);
+    const ty_rank_context *ctx = poll->lane->ctx;
+    return ty_queue_holds(&ctx->map.remote, drained(ctx), *(const uint64_t *)end) ||
+           miss_the_proxy(poll);
 }
 
-uint8_t *ty_cpu_reserve(const ty_cpu_lane *lane, const ty_order *order)
+uint8_t *ty_cpu_reserve(const ty_cpu_lane *lane, const ty_command *command)
 {
-    const ty_site *site = lane->site;
-    uint64_t start = site->state->ordered, end = start + ty_order_size(order->lines);
-    return ty_cpu_wait(lane, has_room, &end) ? site->dock + ty_dock_tray(&lane->map->far, start)
-                                             : NULL;
+    const ty_rank_context *ctx = lane->ctx;
+    uint64_t start = ctx->state->queued, end = start + ty_command_size(command->lines);
+    return ty_cpu_wait(lane, has_room, &end)
+               ? ctx->nic_buffer + ty_send_ring_offset(&lane->map->remote, start)
+               : NULL;
 }
 
-void ty_cpu_hand_over(const ty_cpu_lane *lane, ty_order order)
+void ty_cpu_hand_over(const ty_cpu_lane *lane, ty_command command)
 {
-    const ty_site *site = lane->site;
-    uint64_t start = site->state->ordered, end = start + ty_order_size(order.lines);
-    ty_order *to = ty_order_at(&lane->map->far, site->desk, start);
-    size_t body = offsetof(ty_order, what);
-    memcpy((uint8_t *)to + body, (const uint8_t *)&order + body, sizeof order - body);
-    __atomic_store_n(&to->end, end, __ATOMIC_RELEASE); /* with the acquire in next_order */
-    site->state->ordered = end;
-    if (order.what != TY_ORDER_RESULT ||
+    const ty_rank_context *ctx = lane->ctx;
+    uint64_t start = ctx->state->queued, end = start + ty_command_size(command.lines);
+    ty_command *to = ty_command_at(&lane->map->remote, ctx->control, start);
+    size_t body = offsetof(ty_command, what);
+    memcpy((uint8_t *)to + body, (const uint8_t *)&command + body, sizeof command - body);
+    __atomic_store_n(&to->end, end, __ATOMIC_RELEASE); /* with the acquire in next_command */
+    ctx->state->queued = end;
+    if (command.what != TY_COMMAND_RESULT ||
         (start >> 32) / LINES_PER_RING != (end >> 32) / LINES_PER_RING)
-        ty_cpu_ring_courier(site);
+        ty_cpu_ring_proxy(ctx);
 }
 
-void ty_cpu_order(const ty_cpu_lane *lane, ty_order order)
+void ty_cpu_command(const ty_cpu_lane *lane, ty_command command)
 {
-    if (ty_cpu_reserve(lane, &order))
-        ty_cpu_hand_over(lane, order);
+    if (ty_cpu_reserve(lane, &command))
+        ty_cpu_hand_over(lane, command);
 }
 
-void ty_cpu_lend(const ty_cpu_lane *lane, ty_order order, const ty_round *round,
+void ty_cpu_lend(const ty_cpu_lane *lane, ty_command command, const ty_round *round,
                  const uint8_t *rows)
 {
-    order.has |= TY_HAS_LOAN;
-    order.lines = 1;
-    uint8_t *line = ty_cpu_reserve(lane, &order);
+    command.has |= TY_HAS_ZERO_COPY;
+    command.lines = 1;
+    uint8_t *line = ty_cpu_reserve(lane, &command);
     if (!line)
         return;
-    memcpy(line, &(ty_loan){rows, round->row_bytes, round->pitch}, sizeof(ty_loan));
-    ty_cpu_hand_over(lane, order);
-    lane->cpu->loan_end = lane->site->state->ordered;
+    memcpy(line, &(ty_zero_copy_source){rows, round->row_bytes, round->pitch},
+           sizeof(ty_zero_copy_source));
+    ty_cpu_hand_over(lane, command);
+    lane->cpu->zero_copy_end = lane->ctx->state->queued;
     lane->cpu->has_lent = true;
 }
 
 static bool is_repaid(const ty_cpu_lane *lane)
 {
-    return ty_reached(drained(lane->site), lane->cpu->loan_end);
+    return ty_reached(drained(lane->ctx), lane->cpu->zero_copy_end);
 }
 
 static bool await_repayment(ty_cpu_poll *poll, void *unused)
 {
     (void)unused;
-    return is_repaid(poll->lane) || miss_the_courier(poll);
+    return is_repaid(poll->lane) || miss_the_proxy(poll);
 }
 
 void ty_cpu_reclaim(const ty_cpu_lane *lane)

@@ -28,16 +28,16 @@ typedef struct ty_cpu {
     const ty_cpu_path *path;
     ty_interrupted_fn interrupted;
     void *context;
-    uint64_t spin_ns;                    /* how long a wait polls before it sleeps */
-    uint64_t asked_ns;                   /* when `interrupted` was last called */
-    uint64_t loan_end;                   /* where the last order with a loan ends */
-    bool has_lent;                       /* in this step */
-    bool drives;                         /* it has taken over the courier */
-    uint64_t driven_ns;                  /* when one of its turns last got anywhere */
-    int kind;                            /* of this step */
-    uint64_t passes;                     /* of all waits so far */
-    ty_cpu_charge *charges;              /* [ranks] */
-    ty_ledger_line drafts[TY_MAX_LANES]; /* of the unfinished calls */
+    uint64_t spin_ns;                   /* how long a wait polls before it sleeps */
+    uint64_t asked_ns;                  /* when `interrupted` was last called */
+    uint64_t zero_copy_end;             /* where the last command with a zero-copy source ends */
+    bool has_lent;                      /* in this step */
+    bool drives;                        /* it has taken over the proxy */
+    uint64_t driven_ns;                 /* when one of its turns last got anywhere */
+    int kind;                           /* of this step */
+    uint64_t passes;                    /* of all waits so far */
+    ty_cpu_charge *charges;             /* [ranks] */
+    ty_call_stats drafts[TY_MAX_LANES]; /* of the unfinished calls */
     /* Scratch, which no step expects to find as it left it. L is the map's local_experts. */
     ty_cpu_peer *peers; /* [ranks] */
     int64_t *totals;    /* [L] the rows arriving for each local expert */
@@ -47,36 +47,37 @@ typedef struct ty_cpu {
 /* A lane in one round, as a step sees it. */
 typedef struct ty_cpu_lane {
     ty_cpu *cpu;
-    const ty_site *site;
+    const ty_rank_context *ctx;
     const ty_window_map *map;
     int32_t rank, ranks, index;
     uint64_t round;
     uint8_t *own; /* in this rank's window */
 } ty_cpu_lane;
 
-static inline ty_cpu_lane ty_cpu_lane_of(ty_cpu *cpu, const ty_site *site, int32_t index)
+static inline ty_cpu_lane ty_cpu_lane_of(ty_cpu *cpu, const ty_rank_context *ctx, int32_t index)
 {
     return (ty_cpu_lane){.cpu = cpu,
-                         .site = site,
-                         .map = &site->map,
-                         .rank = site->rank,
-                         .ranks = site->map.ranks,
+                         .ctx = ctx,
+                         .map = &ctx->map,
+                         .rank = ctx->rank,
+                         .ranks = ctx->map.ranks,
                          .index = index,
-                         .round = site->state->rounds[index],
-                         .own = ty_lane_at(&site->map, site->window, index)};
+                         .round = ctx->state->rounds[index],
+                         .own = ty_lane_at(&ctx->map, ctx->window, index)};
 }
 
 /* The same lane in the window of `rank`. */
 static inline uint8_t *ty_cpu_lane_on(const ty_cpu_lane *lane, int32_t rank)
 {
-    return ty_lane_at(lane->map, lane->site->windows[rank], lane->index);
+    return ty_lane_at(lane->map, lane->ctx->windows[rank], lane->index);
 }
 
-/* The bay of the far rank `home`, at its relay. */
-static inline uint8_t *ty_cpu_bay_of(const ty_cpu_lane *lane, int32_t home)
+/* The relay slots of the remote rank `home`, at its relay. */
+static inline uint8_t *ty_cpu_relay_slots_of(const ty_cpu_lane *lane, int32_t home)
 {
-    ty_peer far = lane->site->peers[home];
-    return ty_bay_at(lane->map, ty_cpu_lane_on(lane, far.relay), lane->index, far.number);
+    ty_peer remote = lane->ctx->peers[home];
+    return ty_relay_slots_at(lane->map, ty_cpu_lane_on(lane, remote.relay), lane->index,
+                             remote.number);
 }
 
 /* Visits all ranks for turn = 0, 1, ..., so that no two ranks start at the same one (rule 1). */
@@ -92,11 +93,11 @@ static inline int32_t ty_cpu_last_slot(uint32_t slots)
 }
 
 void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job);
-void ty_cpu_dispatch_tally(const ty_cpu_lane *lane, const ty_dispatch_job *job);
+void ty_cpu_dispatch_counts(const ty_cpu_lane *lane, const ty_dispatch_job *job);
 void ty_cpu_dispatch_receive(const ty_cpu_lane *lane, const ty_dispatch_job *job);
 void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job);
 void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job);
 
-ty_status ty_cpu_take_census(int32_t index, const ty_census *census, void *stream);
+ty_status ty_cpu_count_routing(int32_t index, const ty_routing_histogram *histogram, void *stream);
 
 #endif

@@ -8,10 +8,10 @@
 void ty_cpu_start_driving(const ty_cpu_lane *lane)
 {
     ty_cpu *cpu = lane->cpu;
-    if (!cpu->device.courier || lane->site->state->failed)
+    if (!cpu->device.proxy || lane->ctx->state->failed)
         return;
     if (!cpu->drives)
-        ty_courier_take_over(cpu->device.courier);
+        ty_proxy_take_over(cpu->device.proxy);
     cpu->drives = true;
     cpu->driven_ns = ty_clock_now();
 }
@@ -23,7 +23,7 @@ void ty_cpu_drive(const ty_cpu_lane *lane, bool moved)
         ty_cpu_start_driving(lane);
     if (!cpu->drives)
         return;
-    if (ty_courier_turn(cpu->device.courier))
+    if (ty_proxy_progress(cpu->device.proxy))
         cpu->driven_ns = ty_clock_now();
     else if (ty_clock_now() - cpu->driven_ns > QUIET)
         ty_cpu_stop_driving(cpu);
@@ -32,7 +32,7 @@ void ty_cpu_drive(const ty_cpu_lane *lane, bool moved)
 void ty_cpu_stop_driving(ty_cpu *cpu)
 {
     if (cpu->drives)
-        ty_courier_hand_back(cpu->device.courier, true);
+        ty_proxy_hand_back(cpu->device.proxy, true);
     cpu->drives = false;
 }
 
@@ -40,7 +40,7 @@ void ty_cpu_park(ty_cpu *cpu, bool more)
 {
     if (!cpu->drives)
         return;
-    ty_courier_turn(cpu->device.courier);
-    ty_courier_hand_back(cpu->device.courier, !more && ty_courier_is_needed(cpu->device.courier));
+    ty_proxy_progress(cpu->device.proxy);
+    ty_proxy_hand_back(cpu->device.proxy, !more && ty_proxy_is_needed(cpu->device.proxy));
     cpu->drives = false;
 }

@@ -1,4 +1,4 @@
-/* A rank that has one core for itself and its courier takes the courier's turns during its steps.
+/* A rank that has one core for itself and its proxy takes the proxy's turns during its steps.
  * For any other, these do nothing. */
 #ifndef TY_BACKEND_CPU_COMMON_PROGRESS_H
 #define TY_BACKEND_CPU_COMMON_PROGRESS_H

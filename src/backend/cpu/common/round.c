@@ -19,16 +19,16 @@ static bool all_are_done(ty_cpu_poll *poll, void *context)
     const release *awaited = context;
     bool all = true;
     for (int32_t rank = 0; rank < lane->ranks; rank++)
-        if (!awaited->near_only || !ty_is_far(lane->site, rank))
+        if (!awaited->near_only || !ty_is_remote(lane->ctx, rank))
             all &= ty_cpu_has(poll, TY_WAIT_DONE, rank, ty_done_at(lane->map, lane->own, rank),
                               awaited->round);
     return all;
 }
 
-/* A wait for every rank's `done` or header, which goes into the ledger. */
+/* A wait for every rank's `done` or header, which goes into the wait statistics. */
 static bool await_all(const ty_cpu_lane *lane, int32_t what, ty_cpu_pass pass, void *context)
 {
-    if (!ty_cpu_has_failed(lane->site) &&
+    if (!ty_cpu_has_failed(lane->ctx) &&
         pass(&(ty_cpu_poll){.lane = lane, .excused = TY_WAIT_DONE}, context))
         return true;
     uint64_t since = ty_clock_now();
@@ -58,12 +58,12 @@ void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round)
 ty_header ty_cpu_draft_header(const ty_cpu_lane *lane, const ty_round *round)
 {
     ty_header header = {.tokens = round->plan.tokens, .fault = round->refusal};
-    memcpy(header.terms, round->terms, sizeof header.terms);
+    memcpy(header.params, round->params, sizeof header.params);
     if (round->placed)
-        header.terms[TY_TERM_PLACEMENT] = round->site.seating->name;
+        header.params[TY_PARAM_PLACEMENT] = round->ctx.seat_table->name;
     if (header.fault.code == TY_FAULT_NONE && round->reuses) {
-        header.terms[TY_TERM_PLAN] = round->plan.head->name;
-        uint64_t oldest = lane->site->state->oldest_plan[round->terms[TY_TERM_KIND]];
+        header.params[TY_PARAM_PLAN] = round->plan.head->name;
+        uint64_t oldest = lane->ctx->state->oldest_plan[round->params[TY_PARAM_KIND]];
         header.fault = ty_fault_of(ty_plan_fault(*round->plan.head, oldest), lane->rank, 0, 0, 0);
     }
     return header;
@@ -79,10 +79,10 @@ void ty_cpu_send_header(const ty_cpu_lane *lane, int32_t reader, const ty_header
 
 void ty_cpu_mail_header(const ty_cpu_lane *lane, const ty_header *header)
 {
-    if (!ty_route(lane->site))
+    if (!ty_route(lane->ctx))
         return;
-    *ty_far_header_at(&lane->map->far, lane->site->desk, lane->index) = *header;
-    ty_cpu_order(lane, ty_order_of(TY_ORDER_HEADER, lane->index));
+    *ty_remote_header_at(&lane->map->remote, lane->ctx->control, lane->index) = *header;
+    ty_cpu_command(lane, ty_command_of(TY_COMMAND_HEADER, lane->index));
 }
 
 static bool all_headers_came(ty_cpu_poll *poll, void *unused)
@@ -99,8 +99,8 @@ static bool all_headers_came(ty_cpu_poll *poll, void *unused)
 ty_fault ty_cpu_judge_round(const ty_cpu_lane *lane)
 {
     if (!await_all(lane, TY_WAIT_HEADER, all_headers_came, NULL))
-        return lane->site->report->failure;
-    return ty_judge(ty_header_at(lane->own, 0), lane->ranks);
+        return lane->ctx->report->failure;
+    return ty_compare_headers(ty_header_at(lane->own, 0), lane->ranks);
 }
 
 void ty_cpu_check_buffers(const ty_cpu_lane *lane)
@@ -108,48 +108,48 @@ void ty_cpu_check_buffers(const ty_cpu_lane *lane)
     /* Pairs with the fence behind each notice: having read a refilled row, this finds the notice.
      */
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
-    const ty_site *site = lane->site;
-    for (int32_t rank = 0; rank < lane->ranks && !site->state->failed; rank++) {
+    const ty_rank_context *ctx = lane->ctx;
+    for (int32_t rank = 0; rank < lane->ranks && !ctx->state->failed; rank++) {
         uint64_t notice =
-            __atomic_load_n(&ty_notices_at(site->window, rank)->failed, __ATOMIC_RELAXED);
-        if (notice && !ty_is_far(site, rank)) {
-            ty_cpu_report_stall(site, ty_stall_of(0, rank, TY_WAIT_READY, lane->cpu->kind));
-            ty_cpu_fail(site, ty_fault_from_notice(notice, rank, TY_WAIT_READY, lane->round));
+            __atomic_load_n(&ty_notices_at(ctx->window, rank)->failed, __ATOMIC_RELAXED);
+        if (notice && !ty_is_remote(ctx, rank)) {
+            ty_cpu_report_stall(ctx, ty_stall_of(0, rank, TY_WAIT_READY, lane->cpu->kind));
+            ty_cpu_fail(ctx, ty_fault_from_notice(notice, rank, TY_WAIT_READY, lane->round));
         }
     }
 }
 
-void ty_cpu_log_fault(const ty_site *site, ty_fault fault)
+void ty_cpu_log_fault(const ty_rank_context *ctx, ty_fault fault)
 {
-    site->report->log[site->state->faults++ % TY_REPORT_FAULTS] = fault;
-    /* The core acquires the count before it reads the log. */
-    __atomic_store_n(&site->report->faults, site->state->faults, __ATOMIC_RELEASE);
+    ctx->report->log[ctx->state->faults++ % TY_REPORT_FAULTS] = fault;
+    /* The host code acquires the count before it reads the log. */
+    __atomic_store_n(&ctx->report->faults, ctx->state->faults, __ATOMIC_RELEASE);
 }
 
 bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_fault fault)
 {
     lane->cpu->path->drain();
     ty_cpu_reclaim(lane);
-    if (ty_route(lane->site) && !lane->site->state->failed)
-        ty_cpu_order(lane, ty_order_of(TY_ORDER_DONE, lane->index));
-    if (lane->site->state->failed)
+    if (ty_route(lane->ctx) && !lane->ctx->state->failed)
+        ty_cpu_command(lane, ty_command_of(TY_COMMAND_DONE, lane->index));
+    if (lane->ctx->state->failed)
         return false;
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t rank = ty_cpu_in_turn(lane, turn);
-        if (!ty_is_far(lane->site, rank))
+        if (!ty_is_remote(lane->ctx, rank))
             signal_timed(lane, TY_WAIT_DONE, rank,
                          ty_done_at(lane->map, ty_cpu_lane_on(lane, rank), lane->rank),
                          lane->round);
     }
-    lane->site->state->rounds[lane->index] = lane->round + 1;
+    lane->ctx->state->rounds[lane->index] = lane->round + 1;
     if (fault.code != TY_FAULT_NONE && !round->quiet)
-        ty_cpu_log_fault(lane->site, fault);
+        ty_cpu_log_fault(lane->ctx, fault);
     return fault.code == TY_FAULT_NONE;
 }
 
 int32_t ty_cpu_cached_room(const ty_cpu_lane *lane, int32_t room, uint64_t token_bytes)
 {
-    if (ty_route(lane->site)) /* couriers work the ring out from the header alone */
+    if (ty_route(lane->ctx)) /* proxies work the ring out from the header alone */
         return room;
     uint64_t tokens = (uint64_t)lane->ranks * RING_BYTES_PER_RANK / token_bytes;
     return (int32_t)TY_MIN((uint64_t)room, TY_MAX(tokens, 4));
@@ -184,18 +184,18 @@ bool ty_cpu_is_ready(ty_cpu_poll *poll, int32_t writer, const ty_chunk *chunk)
 
 void ty_cpu_free_chunk(const ty_cpu_lane *lane, int kind, int32_t writer, const ty_chunk *chunk)
 {
-    const ty_site *site = lane->site;
+    const ty_rank_context *ctx = lane->ctx;
     if (!chunk->followed)
         return;
-    if (!ty_is_far(site, writer)) {
+    if (!ty_is_remote(ctx, writer)) {
         uint8_t *there = ty_cpu_lane_on(lane, writer);
         ty_cpu_signal(lane, writer, ty_freed_at(lane->map, there, lane->rank, chunk->slot),
                       chunk->tag);
         return;
     }
-    uint64_t *freed = ty_freed_for(site, lane->index, kind, writer, chunk->slot);
-    __atomic_store_n(freed, chunk->tag, __ATOMIC_RELEASE); /* with the courier's is_freed */
-    ty_cpu_ring_courier(site);
+    uint64_t *freed = ty_freed_for(ctx, lane->index, kind, writer, chunk->slot);
+    __atomic_store_n(freed, chunk->tag, __ATOMIC_RELEASE); /* with the proxy's is_freed */
+    ty_cpu_ring_proxy(ctx);
 }
 
 bool ty_cpu_may_write(ty_cpu_poll *poll, int32_t reader, const ty_chunk *chunk)

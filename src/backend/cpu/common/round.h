@@ -12,10 +12,11 @@ bool ty_cpu_await_lane(const ty_cpu_lane *lane);
 /* Until the neighbours have finished the round that read a buffer. */
 void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round);
 
-/* A header with the call's terms, and the fault if the host refused it or its plan had failed. */
+/* A header with the call's parameters, and the fault if the host refused it or its plan had failed.
+ */
 ty_header ty_cpu_draft_header(const ty_cpu_lane *lane, const ty_round *round);
 
-/* Step 3, for one neighbour, and for all far ranks. */
+/* Step 3, for one neighbour, and for all remote ranks. */
 void ty_cpu_send_header(const ty_cpu_lane *lane, int32_t reader, const ty_header *header);
 void ty_cpu_mail_header(const ty_cpu_lane *lane, const ty_header *header);
 
@@ -26,21 +27,21 @@ ty_fault ty_cpu_judge_round(const ty_cpu_lane *lane);
 void ty_cpu_check_buffers(const ty_cpu_lane *lane);
 
 /* For a fault that is not fatal. */
-void ty_cpu_log_fault(const ty_site *site, ty_fault fault);
+void ty_cpu_log_fault(const ty_rank_context *ctx, ty_fault fault);
 
 /* Step 6, and the report of `fault`. Returns whether the call succeeded. */
 bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_fault fault);
 
-static inline bool ty_cpu_streams(const ty_cpu_lane *lane, int32_t rank)
+static inline bool ty_cpu_is_chunked(const ty_cpu_lane *lane, int32_t rank)
 {
-    return ty_header_at(lane->own, rank)->flags & TY_HEADER_STREAMS;
+    return ty_header_at(lane->own, rank)->flags & TY_HEADER_CHUNKED;
 }
 
-/* The part of `room` that a stream should cycle through to stay in cache, if it writes
+/* The part of `room` that a chunked call should cycle through to stay in cache, if it writes
  * `token_bytes` for each token. The same on every rank. */
 int32_t ty_cpu_cached_room(const ty_cpu_lane *lane, int32_t room, uint64_t token_bytes);
 
-/* The signals of a stream. Those that come in are never waited for here. */
+/* The signals of a chunked call. Those that come in are never waited for here. */
 void ty_cpu_send_ready(const ty_cpu_lane *lane, int32_t reader, const ty_chunk *chunk,
                        int32_t entries);
 bool ty_cpu_is_ready(ty_cpu_poll *poll, int32_t writer, const ty_chunk *chunk);

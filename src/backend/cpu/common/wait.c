@@ -59,11 +59,11 @@ void ty_cpu_wake(uint8_t *window, int32_t writer)
     ring(window, writer == TY_WAKE_FOR_ANY ? ANYONE : (uint32_t)writer + 1);
 }
 
-void ty_cpu_ring_courier(const ty_site *site)
+void ty_cpu_ring_proxy(const ty_rank_context *ctx)
 {
-    __atomic_thread_fence(__ATOMIC_SEQ_CST); /* with the fence in the courier's `rest` */
-    if (__atomic_exchange_n(&site->desk->asleep, 0, __ATOMIC_RELAXED))
-        eventfd_write(site->bell, 1);
+    __atomic_thread_fence(__ATOMIC_SEQ_CST); /* with the fence in the proxy's `rest` */
+    if (__atomic_exchange_n(&ctx->control->asleep, 0, __ATOMIC_RELAXED))
+        eventfd_write(ctx->proxy_doorbell, 1);
 }
 
 static void arm(uint32_t *doorbell, uint32_t awaited)
@@ -76,52 +76,52 @@ static void arm(uint32_t *doorbell, uint32_t awaited)
 void ty_cpu_signal(const ty_cpu_lane *lane, int32_t reader, uint64_t *word, uint64_t value)
 {
     __atomic_store_n(word, value, __ATOMIC_RELEASE); /* pairs with the load in `holds` */
-    ring(lane->site->windows[reader], (uint32_t)lane->rank + 1);
+    ring(lane->ctx->windows[reader], (uint32_t)lane->rank + 1);
 }
 
-void ty_cpu_leave_notice(const ty_site *site, uint64_t notice)
+void ty_cpu_leave_notice(const ty_rank_context *ctx, uint64_t notice)
 {
-    for (int32_t rank = 0; rank < site->map.ranks; rank++) {
-        if (ty_is_far(site, rank))
+    for (int32_t rank = 0; rank < ctx->map.ranks; rank++) {
+        if (ty_is_remote(ctx, rank))
             continue;
         /* Pairs with the load in ty_cpu_has: whoever finds the notice finds all earlier signals.
          * The fence in `ring` also keeps later writes to a buffer behind it. */
-        ty_notices *notices = ty_notices_at(site->windows[rank], site->rank);
+        ty_notices *notices = ty_notices_at(ctx->windows[rank], ctx->rank);
         __atomic_store_n(ty_notice_word(notices, notice), notice, __ATOMIC_RELEASE);
-        ring(site->windows[rank], ANYONE);
+        ring(ctx->windows[rank], ANYONE);
     }
 }
 
-void ty_cpu_report_stall(const ty_site *site, ty_stall stall)
+void ty_cpu_report_stall(const ty_rank_context *ctx, ty_stall stall)
 {
-    __atomic_store_n(&site->report->calls, site->state->calls, __ATOMIC_RELAXED);
-    __atomic_store_n(&site->report->stall, stall.word, __ATOMIC_RELAXED);
+    __atomic_store_n(&ctx->report->calls, ctx->state->calls, __ATOMIC_RELAXED);
+    __atomic_store_n(&ctx->report->stall, stall.word, __ATOMIC_RELAXED);
 }
 
-void ty_cpu_fail(const ty_site *site, ty_fault fault)
+void ty_cpu_fail(const ty_rank_context *ctx, ty_fault fault)
 {
-    __atomic_store_n(&site->report->calls, site->state->calls, __ATOMIC_RELAXED);
-    site->state->failed = 1;
-    site->report->failure = fault;
-    __atomic_store_n(&site->report->failed, 1, __ATOMIC_RELEASE); /* the core acquires it */
+    __atomic_store_n(&ctx->report->calls, ctx->state->calls, __ATOMIC_RELAXED);
+    ctx->state->failed = 1;
+    ctx->report->failure = fault;
+    __atomic_store_n(&ctx->report->failed, 1, __ATOMIC_RELEASE); /* the host code acquires it */
     uint64_t notice = ty_notice_of(fault.code, fault.rank);
-    ty_cpu_leave_notice(site, notice);
-    if (ty_route(site)) {
-        __atomic_store_n(&site->desk->notice, notice, __ATOMIC_RELEASE); /* with fresh_failure */
-        ty_cpu_ring_courier(site);
+    ty_cpu_leave_notice(ctx, notice);
+    if (ty_route(ctx)) {
+        __atomic_store_n(&ctx->control->notice, notice, __ATOMIC_RELEASE); /* with fresh_failure */
+        ty_cpu_ring_proxy(ctx);
     }
 }
 
-static ty_fault aborted(const ty_site *site)
+static ty_fault aborted(const ty_rank_context *ctx)
 {
-    return ty_fault_of(TY_FAULT_ABORTED, site->rank, 0, 0, 0);
+    return ty_fault_of(TY_FAULT_ABORTED, ctx->rank, 0, 0, 0);
 }
 
-bool ty_cpu_has_failed(const ty_site *site)
+bool ty_cpu_has_failed(const ty_rank_context *ctx)
 {
-    if (!site->state->failed && __atomic_load_n(&site->report->abort, __ATOMIC_RELAXED))
-        ty_cpu_fail(site, aborted(site));
-    return site->state->failed;
+    if (!ctx->state->failed && __atomic_load_n(&ctx->report->abort, __ATOMIC_RELAXED))
+        ty_cpu_fail(ctx, aborted(ctx));
+    return ctx->state->failed;
 }
 
 static bool holds(int32_t what, const uint64_t *word, uint64_t value)
@@ -136,15 +136,14 @@ static bool is_excused(const ty_cpu_poll *poll, int32_t what)
 }
 
 /* Lower is more to blame. This rank is never the cause of its own wait. */
-static uint32_t innocence(const ty_cpu_poll *poll, int32_t writer, uint32_t removes)
+static uint32_t blame_order(const ty_cpu_poll *poll, int32_t writer, uint32_t hops)
 {
-    return (writer == poll->lane->rank ? TY_MOST_REMOVES + 1 : removes) * TY_MAX_RANKS +
-           (uint32_t)writer;
+    return (writer == poll->lane->rank ? TY_MAX_HOPS + 1 : hops) * TY_MAX_RANKS + (uint32_t)writer;
 }
 
-static uint64_t notice_of(const ty_site *site, int32_t writer)
+static uint64_t notice_of(const ty_rank_context *ctx, int32_t writer)
 {
-    const ty_notices *notices = ty_notices_from(site, writer);
+    const ty_notices *notices = ty_notices_from(ctx, writer);
     uint64_t failed = __atomic_load_n(&notices->failed, __ATOMIC_ACQUIRE);
     return failed ? failed : __atomic_load_n(&notices->closed, __ATOMIC_ACQUIRE);
 }
@@ -152,23 +151,22 @@ static uint64_t notice_of(const ty_site *site, int32_t writer)
 /* The notice that makes a signal hopeless, if it has still not come. */
 static uint64_t notice_for(const ty_cpu_poll *poll, int32_t what, int32_t writer)
 {
-    const ty_site *site = poll->lane->site;
-    uint64_t own = notice_of(site, writer);
-    return own ? own
-               : notice_of(site, ty_passes_through(site, writer, what, is_excused(poll, what)));
+    const ty_rank_context *ctx = poll->lane->ctx;
+    uint64_t own = notice_of(ctx, writer);
+    return own ? own : notice_of(ctx, ty_passes_through(ctx, writer, what, is_excused(poll, what)));
 }
 
 static void note_miss(ty_cpu_poll *poll, int32_t what, int32_t writer, uint64_t notice)
 {
     const ty_cpu_lane *lane = poll->lane;
-    uint32_t removes = ty_removes(lane->site, writer, what, is_excused(poll, what));
+    uint32_t hops = ty_hops(lane->ctx, writer, what, is_excused(poll, what));
     if (notice && poll->hopeless.code == TY_FAULT_NONE)
         poll->hopeless = ty_fault_from_notice(notice, writer, what, lane->round);
     if (poll->overdue.code == TY_FAULT_NONE ||
-        innocence(poll, writer, removes) < innocence(poll, poll->overdue.rank, poll->removes)) {
+        blame_order(poll, writer, hops) < blame_order(poll, poll->overdue.rank, poll->hops)) {
         poll->overdue =
             ty_fault_of(TY_FAULT_TIMEOUT, writer, what, (int64_t)lane->round, lane->rank);
-        poll->removes = removes;
+        poll->hops = hops;
     }
     poll->last = writer;
 }
@@ -201,15 +199,15 @@ static bool is_interrupted(ty_cpu *cpu, uint64_t now)
 
 /* Leaves this rank the notices that the ranks which have exited could not. False if there is no
  * news. */
-static bool hear_news(const ty_site *site)
+static bool hear_news(const ty_rank_context *ctx)
 {
-    uint32_t news = __atomic_load_n(&site->report->news, __ATOMIC_ACQUIRE); /* with the host's */
-    if (news == site->state->news)
+    uint32_t news = __atomic_load_n(&ctx->report->news, __ATOMIC_ACQUIRE); /* with the host's */
+    if (news == ctx->state->news)
         return false;
-    site->state->news = news;
-    for (int32_t rank = 0; rank < site->map.ranks; rank++)
-        if (__atomic_load_n(&site->report->exited[rank], __ATOMIC_RELAXED))
-            __atomic_store_n((uint64_t *)&ty_notices_from(site, rank)->closed,
+    ctx->state->news = news;
+    for (int32_t rank = 0; rank < ctx->map.ranks; rank++)
+        if (__atomic_load_n(&ctx->report->exited[rank], __ATOMIC_RELAXED))
+            __atomic_store_n((uint64_t *)&ty_notices_from(ctx, rank)->closed,
                              ty_notice_closed(rank), __ATOMIC_RELAXED);
     return true;
 }
@@ -233,7 +231,7 @@ typedef struct stall {
 /* Sleeps only if the doorbell was already armed during the pass that missed the signal. */
 static void doze(const ty_cpu_poll *poll, stall *stalled, uint64_t most_ns)
 {
-    uint32_t *doorbell = doorbell_of(poll->lane->site->window);
+    uint32_t *doorbell = doorbell_of(poll->lane->ctx->window);
     uint32_t awaited = poll->wakes_for_any ? ANYONE : (uint32_t)poll->last + 1;
     if (stalled->armed == awaited) {
         if (poll->charged > 1 && !poll->wakes_for_any)
@@ -249,37 +247,37 @@ static void doze(const ty_cpu_poll *poll, stall *stalled, uint64_t most_ns)
 /* Passes some time after a pass that got nowhere, unless the wait must end. */
 static void idle(const ty_cpu_poll *poll, stall *stalled)
 {
-    const ty_site *site = poll->lane->site;
+    const ty_rank_context *ctx = poll->lane->ctx;
     ty_cpu *cpu = poll->lane->cpu;
     uint64_t now = ty_clock_now();
     if (!stalled->since_ns)
         stalled->since_ns = now;
-    uint64_t waited = now - stalled->since_ns, patience = ty_patience_ns(site, poll->removes);
+    uint64_t waited = now - stalled->since_ns, patience = ty_wait_limit_ns(ctx, poll->hops);
 
     bool is_hopeless = poll->hopeless.code != TY_FAULT_NONE;
     charge(poll, -1, waited);
     if (is_hopeless || waited >= TY_MIN(patience, TY_MILLISECOND)) {
         const ty_fault *fault = is_hopeless ? &poll->hopeless : &poll->overdue;
         int32_t peer = is_hopeless ? (int32_t)fault->values[2] : fault->rank;
-        ty_cpu_report_stall(site, ty_stall_of(waited, peer, (int32_t)fault->values[0], cpu->kind));
+        ty_cpu_report_stall(ctx, ty_stall_of(waited, peer, (int32_t)fault->values[0], cpu->kind));
     }
 
     if (is_hopeless)
-        ty_cpu_fail(site, poll->hopeless);
+        ty_cpu_fail(ctx, poll->hopeless);
     else if (waited >= patience)
-        ty_cpu_fail(site, poll->overdue);
+        ty_cpu_fail(ctx, poll->overdue);
     else if (waited < cpu->spin_ns)
         relax();
     else if (is_interrupted(cpu, now))
-        ty_cpu_fail(site, aborted(site));
-    else if (!hear_news(site) && !cpu->drives)
+        ty_cpu_fail(ctx, aborted(ctx));
+    else if (!hear_news(ctx) && !cpu->drives)
         doze(poll, stalled, patience - waited);
 }
 
-static void end_stall(const ty_site *site, stall *stalled)
+static void end_stall(const ty_rank_context *ctx, stall *stalled)
 {
     if (stalled->armed != AWAKE)
-        __atomic_store_n(doorbell_of(site->window), AWAKE, __ATOMIC_RELAXED);
+        __atomic_store_n(doorbell_of(ctx->window), AWAKE, __ATOMIC_RELAXED);
     *stalled = (stall){0};
 }
 
@@ -287,17 +285,17 @@ bool ty_cpu_wait(const ty_cpu_lane *lane, ty_cpu_pass pass, void *context)
 {
     stall stalled = {0};
     bool finished = false;
-    while (!finished && !ty_cpu_has_failed(lane->site)) {
+    while (!finished && !ty_cpu_has_failed(lane->ctx)) {
         ty_cpu_poll poll = {.lane = lane, .excused = TY_WAIT_DONE};
         lane->cpu->passes++;
         finished = pass(&poll, context);
         if (!finished)
             ty_cpu_drive(lane, poll.moved || !stalled.since_ns);
         if (poll.moved)
-            end_stall(lane->site, &stalled);
+            end_stall(lane->ctx, &stalled);
         else if (!finished)
             idle(&poll, &stalled);
     }
-    end_stall(lane->site, &stalled);
+    end_stall(lane->ctx, &stalled);
     return finished;
 }

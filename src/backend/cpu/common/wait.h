@@ -10,8 +10,8 @@ void ty_cpu_signal(const ty_cpu_lane *lane, int32_t reader, uint64_t *word, uint
 /* The back end's `wake`. */
 void ty_cpu_wake(uint8_t *window, int32_t writer);
 
-/* After an order, a release or a notice in this rank's desk. */
-void ty_cpu_ring_courier(const ty_site *site);
+/* After a command, a release or a notice in this rank's control block. */
+void ty_cpu_ring_proxy(const ty_rank_context *ctx);
 
 /* What one pass over the awaited signals found. */
 typedef struct ty_cpu_poll {
@@ -23,9 +23,9 @@ typedef struct ty_cpu_poll {
     /* The TY_WAIT_* that a healthy rank may withhold, because it is waiting for a third. */
     int32_t excused;
     int32_t last;      /* the writer of the last signal missed */
-    int32_t charged;   /* how many of those misses go into the ledger */
+    int32_t charged;   /* how many of those misses go into the wait statistics */
     ty_fault overdue;  /* the fault to report if the deadline has passed */
-    uint32_t removes;  /* and its ty_patience_ns */
+    uint32_t hops;     /* and its ty_wait_limit_ns */
     ty_fault hopeless; /* a signal that will never come */
 } ty_cpu_poll;
 
@@ -44,14 +44,14 @@ typedef bool (*ty_cpu_pass)(ty_cpu_poll *poll, void *context);
 bool ty_cpu_wait(const ty_cpu_lane *lane, ty_cpu_pass pass, void *context);
 
 /* Whether the group has failed. It has if the host has asked to abort. */
-bool ty_cpu_has_failed(const ty_site *site);
+bool ty_cpu_has_failed(const ty_rank_context *ctx);
 
-void ty_cpu_report_stall(const ty_site *site, ty_stall stall);
+void ty_cpu_report_stall(const ty_rank_context *ctx, ty_stall stall);
 
 /* Fails the group with a fatal fault, and tells the host and all ranks. */
-void ty_cpu_fail(const ty_site *site, ty_fault fault);
+void ty_cpu_fail(const ty_rank_context *ctx, ty_fault fault);
 
-void ty_cpu_leave_notice(const ty_site *site, uint64_t notice);
+void ty_cpu_leave_notice(const ty_rank_context *ctx, uint64_t notice);
 
 /* How long waits should poll before they sleep, if the group has so many threads on this host. */
 uint64_t ty_cpu_spin_ns(int32_t threads);

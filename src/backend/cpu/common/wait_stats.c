@@ -6,10 +6,10 @@
 
 static ty_open_call *open_call(const ty_cpu_lane *lane)
 {
-    return &lane->site->state->ledger.open[lane->index];
+    return &lane->ctx->state->stats.open[lane->index];
 }
 
-static ty_ledger_line *draft(const ty_cpu_lane *lane)
+static ty_call_stats *draft(const ty_cpu_lane *lane)
 {
     return &lane->cpu->drafts[lane->index];
 }
@@ -21,13 +21,13 @@ static bool sends(ty_step step)
 
 void ty_cpu_open_step(const ty_cpu_lane *lane, ty_step step)
 {
-    ty_ledger_line *line = draft(lane);
+    ty_call_stats *line = draft(lane);
     uint64_t now = ty_clock_now();
     if (!sends(step)) {
         line->idle += now - line->end;
         return;
     }
-    *line = (ty_ledger_line){.start = now, .kind = lane->cpu->kind, .latest = -1};
+    *line = (ty_call_stats){.start = now, .kind = lane->cpu->kind, .latest = -1};
     for (int what = 0; what < TY_LATE_WAITS; what++)
         memset(open_call(lane)->late[what], 0, (size_t)lane->ranks * sizeof(uint64_t));
 }
@@ -49,7 +49,7 @@ void ty_cpu_book_dispatch(const ty_cpu_lane *lane, const ty_round *round, int64_
     const ty_plan_view *plan = &round->plan;
     int64_t slots = 0;
     for (int32_t expert = 0; expert < plan->local_experts; expert++) {
-        lane->site->state->ledger.totals.expert_rows[expert] += (uint64_t)lane->cpu->totals[expert];
+        lane->ctx->state->stats.totals.expert_rows[expert] += (uint64_t)lane->cpu->totals[expert];
         slots += lane->cpu->totals[expert];
     }
     if (!round->reuses) {
@@ -67,11 +67,11 @@ void ty_cpu_book_combine(const ty_cpu_lane *lane, const ty_combine_job *job)
 
 static void book_waits(const ty_cpu_lane *lane, const ty_round *round)
 {
-    ty_ledger_line *line = draft(lane);
+    ty_call_stats *line = draft(lane);
     const ty_open_call *call = open_call(lane);
     uint64_t most = 0;
     for (int32_t peer = 0; peer < lane->ranks; peer++) {
-        ty_wait *total = &lane->site->state->ledger.totals.waits[line->kind][peer];
+        ty_wait *total = &lane->ctx->state->stats.totals.waits[line->kind][peer];
         uint64_t late = call->late[TY_WAIT_DONE][peer] + call->late[TY_WAIT_HEADER][peer];
         uint64_t chunk = lane->cpu->charges[peer].longest;
         total->late_ns += late;
@@ -88,14 +88,14 @@ static void book_waits(const ty_cpu_lane *lane, const ty_round *round)
 
 void ty_cpu_close_step(const ty_cpu_lane *lane, ty_step step, const ty_round *round)
 {
-    ty_state *state = lane->site->state;
+    ty_state *state = lane->ctx->state;
     draft(lane)->end = ty_clock_now();
-    if (sends(step) || step == TY_STEP_DISPATCH_TALLY)
+    if (sends(step) || step == TY_STEP_DISPATCH_COUNTS)
         return;
     if (!state->failed) {
         book_waits(lane, round);
-        state->ledger.totals.calls[draft(lane)->kind]++;
-        state->ledger.lines[state->calls++ % TY_LEDGER_LINES] = *draft(lane);
+        state->stats.totals.calls[draft(lane)->kind]++;
+        state->stats.lines[state->calls++ % TY_CALL_RECORDS] = *draft(lane);
     }
     memset(lane->cpu->charges, 0, (size_t)lane->ranks * sizeof *lane->cpu->charges);
 }

@@ -1,4 +1,4 @@
-/* Keeping the ledger of protocol/wait_stats.h. */
+/* Keeping the wait statistics of protocol/wait_stats.h. */
 #ifndef TY_BACKEND_CPU_COMMON_WAIT_STATS_H
 #define TY_BACKEND_CPU_COMMON_WAIT_STATS_H
 

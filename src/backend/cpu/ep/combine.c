@@ -43,23 +43,23 @@ void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
     if (header.fault.code == TY_FAULT_NONE && ty_pushes(job))
         header.fault = check_fit(lane, round);
     bool sound = header.fault.code == TY_FAULT_NONE, pushes = sound && ty_pushes(job);
-    bool streams =
-        pushes && round->lent && ty_streams(lane->map, round->room, round->plan.head->most_tokens);
-    header.flags = (streams ? TY_HEADER_STREAMS : 0) | (job->side ? TY_HEADER_SIDE : 0);
+    bool chunked = pushes && round->lent &&
+                   ty_is_chunked(lane->map, round->room, round->plan.head->most_tokens);
+    header.flags = (chunked ? TY_HEADER_CHUNKED : 0) | (job->side ? TY_HEADER_SIDE : 0);
     header.buffer_offset = job->buffer_offset;
 
-    /* Far homes come first: theirs is the longer way, and a relay's header covers their rows. */
-    for (int32_t turn = 0; turn < lane->ranks && pushes && !streams; turn++)
-        if (ty_is_far(lane->site, ty_cpu_in_turn(lane, turn)))
+    /* Remote homes come first: theirs is the longer way, and a relay's header covers their rows. */
+    for (int32_t turn = 0; turn < lane->ranks && pushes && !chunked; turn++)
+        if (ty_is_remote(lane->ctx, ty_cpu_in_turn(lane, turn)))
             return_batch(lane, job, ty_cpu_in_turn(lane, turn));
     ty_cpu_mail_header(lane, &header);
-    for (int32_t turn = 0; turn < lane->ranks && !lane->site->state->failed; turn++) {
+    for (int32_t turn = 0; turn < lane->ranks && !lane->ctx->state->failed; turn++) {
         int32_t home = ty_cpu_in_turn(lane, turn);
-        if (ty_is_far(lane->site, home))
+        if (ty_is_remote(lane->ctx, home))
             continue;
         if (sound && ty_reads_in_place(job, lane->rank, home))
             send_first_rows(lane, &round->plan, home);
-        if (pushes && !streams)
+        if (pushes && !chunked)
             return_batch(lane, job, home);
         ty_cpu_send_header(lane, home, &header);
     }
@@ -73,14 +73,14 @@ typedef struct exchange {
 
 static void send_returned(const ty_cpu_lane *lane, int32_t home, const ty_chunk *chunk)
 {
-    const ty_site *site = lane->site;
-    if (ty_is_relayed(site, home)) {
-        int32_t relay = site->peers[home].relay;
-        uint64_t *ready = ty_relay_ready_at(lane->map, ty_cpu_bay_of(lane, home), chunk->slot,
-                                            site->peers[lane->rank].number);
+    const ty_rank_context *ctx = lane->ctx;
+    if (ty_is_relayed(ctx, home)) {
+        int32_t relay = ctx->peers[home].relay;
+        uint64_t *ready = ty_relay_ready_at(lane->map, ty_cpu_relay_slots_of(lane, home),
+                                            chunk->slot, ctx->peers[lane->rank].number);
         ty_cpu_signal(lane, relay, ready, chunk->tag);
-    } else if (ty_is_far(site, home)) {
-        ty_cpu_order(lane, ty_chunk_order(TY_ORDER_RETURNED, lane->index, home, chunk));
+    } else if (ty_is_remote(ctx, home)) {
+        ty_cpu_command(lane, ty_chunk_command(TY_COMMAND_RETURNED, lane->index, home, chunk));
     } else {
         ty_cpu_send_ready(lane, home, chunk, 0);
     }
@@ -88,7 +88,7 @@ static void send_returned(const ty_cpu_lane *lane, int32_t home, const ty_chunk 
 
 static bool returns_chunks(const ty_cpu_lane *lane, int32_t source)
 {
-    return ty_returns_chunks(lane->site, source, ty_header_at(lane->own, source)->flags);
+    return ty_returns_chunks(lane->ctx, source, ty_header_at(lane->own, source)->flags);
 }
 
 /* Each of these moves one chunk if it can, and returns whether none is left. */
@@ -112,7 +112,7 @@ static bool try_return(ty_cpu_poll *poll, const exchange *work, int32_t home)
 static bool try_forward(ty_cpu_poll *poll, const exchange *work, int32_t home)
 {
     const ty_cpu_lane *lane = poll->lane;
-    const ty_peer *peers = lane->site->peers;
+    const ty_peer *peers = lane->ctx->peers;
     ty_cpu_peer *peer = &lane->cpu->peers[home];
     if (peers[home].relay != lane->rank || peer->forwarded == peer->ring.chunks)
         return true;
@@ -121,10 +121,10 @@ static bool try_forward(ty_cpu_poll *poll, const exchange *work, int32_t home)
         return false;
     bool ready = true;
     for (int32_t source = 0; source < lane->ranks; source++)
-        if (!ty_is_far(lane->site, source) && ty_cpu_streams(lane, source))
+        if (!ty_is_remote(lane->ctx, source) && ty_cpu_is_chunked(lane, source))
             ready &= ty_cpu_has(poll, TY_WAIT_READY, source,
-                                ty_relay_ready_at(lane->map, ty_cpu_bay_of(lane, home), chunk.slot,
-                                                  peers[source].number),
+                                ty_relay_ready_at(lane->map, ty_cpu_relay_slots_of(lane, home),
+                                                  chunk.slot, peers[source].number),
                                 chunk.tag);
     if (!ready)
         return false;
@@ -161,9 +161,9 @@ static bool move_chunks(ty_cpu_poll *poll, void *work)
     const ty_cpu_lane *lane = poll->lane;
     bool finished = true;
     poll->excused = TY_WAIT_FREED;
-    for (int32_t turn = 0; turn < lane->ranks && ty_cpu_streams(lane, lane->rank); turn++)
+    for (int32_t turn = 0; turn < lane->ranks && ty_cpu_is_chunked(lane, lane->rank); turn++)
         finished &= try_return(poll, work, ty_cpu_in_turn(lane, turn));
-    for (int32_t turn = 0; turn < lane->ranks && ty_route(lane->site) == TY_ROUTE_RELAYED; turn++)
+    for (int32_t turn = 0; turn < lane->ranks && ty_route(lane->ctx) == TY_ROUTE_RELAYED; turn++)
         finished &= try_forward(poll, work, ty_cpu_in_turn(lane, turn));
     poll->wakes_for_any = !finished;
     return try_reduce(poll, work) && finished;
@@ -176,7 +176,7 @@ static int32_t ring_room(const ty_cpu_lane *lane, const ty_combine_job *job)
     if (job->buffer)
         return round->room;
     for (int32_t source = 0; source < lane->ranks; source++)
-        if (!ty_cpu_streams(lane, source))
+        if (!ty_cpu_is_chunked(lane, source))
             return round->room;
     int32_t rows = job->one_per_rank ? TY_MIN(round->plan.top_k, lane->ranks) : round->plan.top_k;
     return ty_cpu_cached_room(lane, round->room, (uint64_t)rows * round->pitch);

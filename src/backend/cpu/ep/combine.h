@@ -4,28 +4,28 @@
 
 #include "backend/cpu/common/round.h"
 
-/* Results to add up, and their tails if the call has any. */
+/* Results to add up, and their trailers if the call has any. */
 typedef struct ty_cpu_addends {
-    ty_cpu_terms rows, tails;
+    ty_cpu_terms rows, trailers;
 } ty_cpu_addends;
 
 static inline void ty_cpu_clear_addends(ty_cpu_addends *addends, const ty_combine_job *job)
 {
     addends->rows.dtype = job->dtype;
-    addends->tails.dtype = TY_FP32;
-    addends->rows.count = addends->tails.count = 0;
+    addends->trailers.dtype = TY_FP32;
+    addends->rows.count = addends->trailers.count = 0;
 }
 
-static inline void ty_cpu_add_tail(ty_cpu_addends *addends, const float *tail)
+static inline void ty_cpu_add_trailer(ty_cpu_addends *addends, const float *trailer)
 {
-    ty_cpu_add_term(&addends->tails, (const uint8_t *)tail, 1.0F);
+    ty_cpu_add_term(&addends->trailers, (const uint8_t *)trailer, 1.0F);
 }
 
-static inline void ty_cpu_sum_tails(const ty_cpu_lane *lane, const ty_combine_job *job, float *to,
-                                    const ty_cpu_addends *addends)
+static inline void ty_cpu_sum_trailers(const ty_cpu_lane *lane, const ty_combine_job *job,
+                                       float *to, const ty_cpu_addends *addends)
 {
     size_t bytes = (size_t)job->round.plan.top_k * sizeof *to;
-    lane->cpu->path->sum((uint8_t *)to, &addends->tails, bytes, false);
+    lane->cpu->path->sum((uint8_t *)to, &addends->trailers, bytes, false);
 }
 
 /* Pushes this rank's rows and side values for a chunk of `home`'s tokens. Chunks come in order: the
@@ -33,28 +33,29 @@ static inline void ty_cpu_sum_tails(const ty_cpu_lane *lane, const ty_combine_jo
 void ty_cpu_return(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
                    const ty_chunk *chunk, bool bypass);
 
-/* Gives the courier a result for the slot `index` of a far home. Its row is as ty_cpu_make_row's.
+/* Gives the proxy a result for the slot `index` of a remote home. Its row is as ty_cpu_make_row's.
  */
-void ty_cpu_mail_result(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
-                        const ty_chunk *chunk, int32_t index, ty_mark mark,
+void ty_cpu_send_result(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
+                        const ty_chunk *chunk, int32_t index, ty_slot_flag flag,
                         const ty_cpu_addends *addends, bool adds);
 
 /* Sums a chunk of this rank's tokens into the output. The peers' `in_place` must be set. */
 void ty_cpu_reduce(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_chunk *chunk);
 
-/* Sends on the results that this relay's island has for a chunk of the far rank `home`. */
+/* Sends on the results that this relay's island has for a chunk of the remote rank `home`. */
 void ty_cpu_forward(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
                     const ty_chunk *chunk);
 
-/* Whether far results go to their sender's landing instead of the return slots. There the rows of
- * consecutive tokens adjoin, and travel in one write. */
+/* Whether remote results go to their sender's receive buffer instead of the return slots. There the
+ * rows of consecutive tokens adjoin, and travel in one write. */
 static inline bool ty_cpu_results_land(const ty_cpu_lane *lane, const ty_combine_job *job)
 {
-    return job->one_per_rank && ty_route(lane->site) == TY_ROUTE_DIRECT &&
-           (uint64_t)job->round.room * job->round.pitch <= lane->map->far.link_bytes;
+    return job->one_per_rank && ty_route(lane->ctx) == TY_ROUTE_DIRECT &&
+           (uint64_t)job->round.room * job->round.pitch <= lane->map->remote.link_bytes;
 }
 
-/* Writes the sum of the rows if it `adds`, and otherwise the only one, as it is. Then the tail. */
+/* Writes the sum of the rows if it `adds`, and otherwise the only one, as it is. Then the trailer.
+ */
 static inline void ty_cpu_make_row(const ty_cpu_lane *lane, const ty_combine_job *job, uint8_t *to,
                                    const ty_cpu_addends *addends, bool adds, bool bypass)
 {
@@ -62,8 +63,8 @@ static inline void ty_cpu_make_row(const ty_cpu_lane *lane, const ty_combine_job
         lane->cpu->path->sum(to, &addends->rows, job->round.row_bytes, bypass);
     else
         lane->cpu->path->copy(to, addends->rows.rows[0], job->round.row_bytes, bypass);
-    if (job->tail_offset)
-        ty_cpu_sum_tails(lane, job, ty_tail_of(job, to), addends);
+    if (job->trailer_offset)
+        ty_cpu_sum_trailers(lane, job, ty_trailer_of(job, to), addends);
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* The halves of a dispatch, and the tally between them. */
+/* The halves of a dispatch, and the counts step between them. */
 #include "backend/cpu/ep/dispatch.h"
 
 #include "backend/cpu/common/wait_stats.h"
@@ -16,18 +16,18 @@ void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job)
         header.fault = ty_cpu_route(lane, job);
     bool sound = header.fault.code == TY_FAULT_NONE;
     ty_chunk batch = ty_whole_batch(lane->round, plan->tokens);
-    if (sound && ty_dispatch_streams(round))
-        header.flags = TY_HEADER_STREAMS;
+    if (sound && ty_dispatch_is_chunked(round))
+        header.flags = TY_HEADER_CHUNKED;
     else if (sound)
         ty_cpu_publish(lane, job, &batch, 0);
 
-    if (sound && ty_route(lane->site))
-        memcpy(ty_far_sent_at(&map->far, lane->site->desk, lane->index), plan->sent,
+    if (sound && ty_route(lane->ctx))
+        memcpy(ty_remote_sent_at(&map->remote, lane->ctx->control, lane->index), plan->sent,
                (size_t)ty_bins(map) * sizeof *plan->sent);
     ty_cpu_mail_header(lane, &header);
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t reader = ty_cpu_in_turn(lane, turn);
-        if (ty_is_far(lane->site, reader))
+        if (ty_is_remote(lane->ctx, reader))
             continue;
         if (sound) {
             memcpy(ty_counts_at(map, ty_cpu_lane_on(lane, reader), lane->rank),
@@ -39,28 +39,30 @@ void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job)
     }
 }
 
-void ty_cpu_dispatch_tally(const ty_cpu_lane *lane, const ty_dispatch_job *job)
+void ty_cpu_dispatch_counts(const ty_cpu_lane *lane, const ty_dispatch_job *job)
 {
     const ty_plan_view *plan = &job->round.plan;
-    ty_tally *tally = &lane->site->report->tallies[lane->index];
+    ty_counts_result *result = &lane->ctx->report->counts_results[lane->index];
     ty_cpu_demand demand = {.fault = ty_cpu_judge_round(lane)};
     bool counted = demand.fault.code == TY_FAULT_NONE;
     if (counted)
         demand = ty_cpu_add_up(lane, plan);
 
-    tally->fault = demand.fault;
-    tally->rows = demand.rows;
-    tally->tokens = demand.tokens;
+    result->fault = demand.fault;
+    result->rows = demand.rows;
+    result->tokens = demand.tokens;
     for (int32_t expert = 0; expert < plan->local_experts; expert++)
-        tally->counts[expert] = counted ? (int32_t)TY_MIN(lane->cpu->totals[expert], INT32_MAX) : 0;
-    __atomic_store_n(&tally->ticket, job->ticket, __ATOMIC_RELEASE); /* the core acquires it */
+        result->counts[expert] =
+            counted ? (int32_t)TY_MIN(lane->cpu->totals[expert], INT32_MAX) : 0;
+    __atomic_store_n(&result->ticket, job->ticket,
+                     __ATOMIC_RELEASE); /* the host code acquires it */
 }
 
 /* Step 5 of a dispatch. */
 typedef struct exchange {
     const ty_dispatch_job *job;
     bool writes, bypass; /* to the output */
-    int32_t published;   /* chunks of this rank's stream */
+    int32_t published;   /* chunks of this rank's chunked call */
 } exchange;
 
 /* Each of these moves one chunk if it can, and returns whether none is left. */
@@ -78,14 +80,14 @@ static bool try_publish(ty_cpu_poll *poll, exchange *work)
         return false;
 
     ty_cpu_publish(lane, work->job, &chunk, chunk.slot * ring->chunk_tokens);
-    ty_order order = ty_chunk_order(TY_ORDER_PUBLISHED, lane->index, -1, &chunk);
-    if (ty_cpu_skips_dock(lane, work->job, &chunk))
-        ty_cpu_lend(lane, order, &work->job->round, work->job->rows);
-    else if (ty_route(lane->site))
-        ty_cpu_order(lane, order);
+    ty_command command = ty_chunk_command(TY_COMMAND_PUBLISHED, lane->index, -1, &chunk);
+    if (ty_cpu_skips_nic_buffer(lane, work->job, &chunk))
+        ty_cpu_lend(lane, command, &work->job->round, work->job->rows);
+    else if (ty_route(lane->ctx))
+        ty_cpu_command(lane, command);
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t reader = ty_cpu_in_turn(lane, turn);
-        if (!ty_is_far(lane->site, reader))
+        if (!ty_is_remote(lane->ctx, reader))
             ty_cpu_send_ready(lane, reader, &chunk, lane->cpu->peers[reader].entries);
     }
     poll->moved = true;
@@ -133,7 +135,7 @@ static void exchange_rows(const ty_cpu_lane *lane, exchange *work)
         ty_cpu_peer *peer = &lane->cpu->peers[source];
         ty_chunk batch = ty_whole_batch(lane->round, header->tokens);
         peer->chunk = peer->ring.chunks = 0;
-        if (ty_cpu_streams(lane, source))
+        if (ty_cpu_is_chunked(lane, source))
             peer->ring = ty_ring_of(lane->map, TY_KIND_DISPATCH, room, header->tokens);
         else if (work->writes)
             ty_cpu_gather(lane, work->job, source, &batch, 0, header->arrivals, work->bypass);

@@ -20,9 +20,9 @@ static inline bool ty_cpu_skips_outbox(const ty_dispatch_job *job)
     return job->round.lent && job->cast == TY_CAST_NONE;
 }
 
-/* Whether the courier does so too. A row and its scales would be two pieces of a write. */
-static inline bool ty_cpu_skips_dock(const ty_cpu_lane *lane, const ty_dispatch_job *job,
-                                     const ty_chunk *chunk)
+/* Whether the proxy does so too. A row and its scales would be two pieces of a write. */
+static inline bool ty_cpu_skips_nic_buffer(const ty_cpu_lane *lane, const ty_dispatch_job *job,
+                                           const ty_chunk *chunk)
 {
     return ty_cpu_skips_outbox(job) && !job->num_scales && ty_cpu_may_lend(lane, chunk);
 }

@@ -1,4 +1,5 @@
-/* Forward: a relay sends its island's results on to a far home, added up if there is one per rank.
+/* Forward: a relay sends its island's results on to a remote home, added up if there is one per
+ * rank.
  */
 #include "backend/cpu/ep/combine.h"
 
@@ -6,28 +7,28 @@ static void forward_token(const ty_cpu_lane *lane, const ty_combine_job *job, in
                           const ty_chunk *chunk, int32_t place)
 {
     const ty_round *round = &job->round;
-    uint8_t *bay = ty_cpu_bay_of(lane, home);
+    uint8_t *relay_slots = ty_cpu_relay_slots_of(lane, home);
     int32_t top_k = round->plan.top_k, first = place * top_k;
-    const ty_mark *marks = ty_mark_at(lane->map, bay, first);
+    const ty_slot_flag *slot_flags = ty_slot_flag_at(lane->map, relay_slots, first);
     int32_t last = top_k - 1;
-    while (last >= 0 && marks[last].tag != chunk->tag)
+    while (last >= 0 && slot_flags[last].tag != chunk->tag)
         last--;
 
     ty_cpu_addends addends;
     ty_cpu_clear_addends(&addends, job);
     for (int32_t slot = 0; slot <= last; slot++) {
-        ty_mark result = marks[slot];
+        ty_slot_flag result = slot_flags[slot];
         if (result.tag != chunk->tag)
             continue;
-        const uint8_t *row = ty_relay_row_at(lane->map, bay, round->pitch, first + slot);
+        const uint8_t *row = ty_relay_row_at(lane->map, relay_slots, round->pitch, first + slot);
         if (result.has & TY_HAS_ROW)
             ty_cpu_add_term(&addends.rows, row, 1.0F);
-        if (result.has & TY_HAS_ROW && job->tail_offset)
-            ty_cpu_add_tail(&addends, ty_tail_of(job, row));
+        if (result.has & TY_HAS_ROW && job->trailer_offset)
+            ty_cpu_add_trailer(&addends, ty_trailer_of(job, row));
         if (job->one_per_rank && slot < last)
             result.has &= ~(uint32_t)TY_HAS_ROW;
         if (result.has)
-            ty_cpu_mail_result(lane, job, home, chunk, first + slot, result, &addends,
+            ty_cpu_send_result(lane, job, home, chunk, first + slot, result, &addends,
                                addends.rows.count > 1);
         if (!job->one_per_rank)
             ty_cpu_clear_addends(&addends, job);
@@ -39,5 +40,5 @@ void ty_cpu_forward(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t 
 {
     for (int32_t token = chunk->first; token < chunk->end; token++)
         forward_token(lane, job, home, chunk, token - chunk->shift);
-    ty_cpu_order(lane, ty_chunk_order(TY_ORDER_RETURNED, lane->index, home, chunk));
+    ty_cpu_command(lane, ty_chunk_command(TY_COMMAND_RETURNED, lane->index, home, chunk));
 }

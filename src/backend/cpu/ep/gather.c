@@ -69,8 +69,8 @@ void ty_cpu_gather(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t 
     for (int32_t index = first_entry; index < first_entry + entries; index++) {
         ty_entry *entry = ty_entry_at(lane->map, lane->own, source, index);
         const uint8_t *posted =
-            ty_is_far(lane->site, source)
-                ? ty_landed_row(lane->site, lane->index, source, pitch, entry->row)
+            ty_is_remote(lane->ctx, source)
+                ? ty_landed_row(lane->ctx, lane->index, source, pitch, entry->row)
                 : ty_row_at(lane->map, ty_cpu_lane_on(lane, source), pitch,
                             entry->token - chunk->shift);
         arrival token = {
@@ -82,6 +82,6 @@ void ty_cpu_gather(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t 
             .bypass = bypass,
         };
         deliver(lane, job, &token);
-        lane->site->state->link_rows[TY_KIND_DISPATCH] += source != lane->rank;
+        lane->ctx->state->link_rows[TY_KIND_DISPATCH] += source != lane->rank;
     }
 }

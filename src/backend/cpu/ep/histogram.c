@@ -2,17 +2,18 @@
 
 #include "backend/cpu/common/cpu.h"
 
-ty_status ty_cpu_take_census(int32_t index, const ty_census *census, void *stream)
+ty_status ty_cpu_count_routing(int32_t index, const ty_routing_histogram *histogram, void *stream)
 {
     (void)index, (void)stream;
-    memset(census->counts, 0, (size_t)ty_census_counters(census) * sizeof(int32_t));
-    for (int32_t token = 0; token < census->tokens; token++) {
-        memset(census->in_rank + (size_t)token * (size_t)census->ranks, 0, (size_t)census->ranks);
-        for (int32_t slot = 0; slot < census->top_k; slot++) {
-            ty_vote vote = ty_census_vote(census, token, slot);
+    memset(histogram->counts, 0, (size_t)ty_histogram_counters(histogram) * sizeof(int32_t));
+    for (int32_t token = 0; token < histogram->tokens; token++) {
+        memset(histogram->in_rank + (size_t)token * (size_t)histogram->ranks, 0,
+               (size_t)histogram->ranks);
+        for (int32_t slot = 0; slot < histogram->top_k; slot++) {
+            ty_histogram_bins vote = ty_histogram_bins_of(histogram, token, slot);
             for (int i = 0; i < 3; i++)
                 if (vote.counters[i] >= 0)
-                    census->counts[vote.counters[i]]++;
+                    histogram->counts[vote.counters[i]]++;
         }
     }
     return TY_OK;

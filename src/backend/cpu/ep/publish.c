@@ -19,7 +19,7 @@ static void write_entry(const ty_dispatch_job *job, ty_entry *entry, int32_t tok
 
 /* Who will look for a token's row in an outbox. This rank may want only its scales. */
 typedef struct audience {
-    bool near, far, own;
+    bool near, remote, own;
 } audience;
 
 static audience list_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t token,
@@ -32,8 +32,8 @@ static audience list_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, 
         int32_t reader = choice->seat.rank;
         if (reader < 0 || slot != ty_cpu_last_slot(choice->slots))
             continue;
-        if (ty_is_far(lane->site, reader)) {
-            readers.far = true;
+        if (ty_is_remote(lane->ctx, reader)) {
+            readers.remote = true;
             continue;
         }
         int32_t index = first_entry + lane->cpu->peers[reader].entries++;
@@ -44,13 +44,16 @@ static audience list_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, 
     return readers;
 }
 
-static void write_stubs(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_chunk *chunk)
+static void write_route_entries(const ty_cpu_lane *lane, const ty_dispatch_job *job,
+                                const ty_chunk *chunk)
 {
     int64_t top_k = job->round.plan.top_k;
-    ty_stub *stub = ty_stubs_at(&lane->map->far, lane->site->desk, lane->index) +
-                    (chunk->first - chunk->shift) * top_k;
+    ty_route_entry *route_entry =
+        ty_route_entries_at(&lane->map->remote, lane->ctx->control, lane->index) +
+        (chunk->first - chunk->shift) * top_k;
     for (int64_t i = chunk->first * top_k; i < chunk->end * top_k; i++)
-        *stub++ = (ty_stub){job->round.plan.choices[i].seat, job->side ? job->side[i] : 0.0F};
+        *route_entry++ =
+            (ty_route_entry){job->round.plan.choices[i].seat, job->side ? job->side[i] : 0.0F};
 }
 
 static void write_scales(const ty_dispatch_job *job, int32_t token, uint8_t *to)
@@ -92,15 +95,16 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
             write_row(path, job, token, outbox, bypass);
         else if (readers.own)
             write_scales(job, token, outbox);
-        if (!readers.far || ty_cpu_skips_dock(lane, job, chunk))
+        if (!readers.remote || ty_cpu_skips_nic_buffer(lane, job, chunk))
             continue;
-        uint8_t *dock = lane->site->dock + ty_dock_row(&lane->map->far, lane->index, pitch, place);
+        uint8_t *nic_buffer = lane->ctx->nic_buffer +
+                              ty_nic_row_offset(&lane->map->remote, lane->index, pitch, place);
         if (readers.near && job->cast)
-            path->copy(dock, outbox, pitch, bypass);
+            path->copy(nic_buffer, outbox, pitch, bypass);
         else
-            write_row(path, job, token, dock, bypass);
+            write_row(path, job, token, nic_buffer, bypass);
     }
-    if (ty_route(lane->site))
-        write_stubs(lane, job, chunk);
+    if (ty_route(lane->ctx))
+        write_route_entries(lane, job, chunk);
     path->drain();
 }

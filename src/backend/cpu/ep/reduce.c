@@ -6,11 +6,12 @@ static const uint8_t *find_row(const ty_cpu_lane *lane, const ty_combine_job *jo
                                const ty_choice *choice, int32_t slot)
 {
     int32_t source = choice->seat.rank;
-    if (ty_is_far(lane->site, source) && ty_cpu_results_land(lane, job))
-        return ty_landed_row(lane->site, lane->index, source, job->round.pitch,
+    if (ty_is_remote(lane->ctx, source) && ty_cpu_results_land(lane, job))
+        return ty_landed_row(lane->ctx, lane->index, source, job->round.pitch,
                              slot / job->round.plan.top_k);
-    if (ty_is_far(lane->site, source))
-        return lane->site->dock + ty_dock_row(&lane->map->far, lane->index, job->round.pitch, slot);
+    if (ty_is_remote(lane->ctx, source))
+        return lane->ctx->nic_buffer +
+               ty_nic_row_offset(&lane->map->remote, lane->index, job->round.pitch, slot);
     if (!ty_reads_in_place(job, source, lane->rank))
         return ty_row_at(lane->map, lane->own, job->round.pitch, slot);
 
@@ -18,28 +19,29 @@ static const uint8_t *find_row(const ty_cpu_lane *lane, const ty_combine_job *jo
     int32_t row = job->round.plan.layout == TY_LAYOUT_RANK
                       ? firsts[0] + choice->position
                       : firsts[choice->seat.local] + choice->ordinal;
-    lane->site->state->link_rows[TY_KIND_COMBINE] += source != lane->rank;
+    lane->ctx->state->link_rows[TY_KIND_COMBINE] += source != lane->rank;
     return lane->cpu->peers[source].in_place + (size_t)row * job->round.row_bytes;
 }
 
-/* The tail of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
-static const float *find_tail(const ty_cpu_lane *lane, const ty_combine_job *job,
-                              const ty_choice *choice, const uint8_t *row)
+/* The trailer of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
+static const float *find_trailer(const ty_cpu_lane *lane, const ty_combine_job *job,
+                                 const ty_choice *choice, const uint8_t *row)
 {
     if (!ty_reads_in_place(job, choice->seat.rank, lane->rank))
-        return ty_tail_of(job, row);
-    return ty_given_tail(job, job->round.plan.firsts[lane->rank] + choice->position);
+        return ty_trailer_of(job, row);
+    return ty_given_trailer(job, job->round.plan.firsts[lane->rank] + choice->position);
 }
 
 /* With one row for each rank, or for each island that has a relay: whether it is in this slot. */
-static bool is_last(const ty_site *site, const ty_choice *choices, int32_t slot, int32_t top_k)
+static bool is_last(const ty_rank_context *ctx, const ty_choice *choices, int32_t slot,
+                    int32_t top_k)
 {
     int32_t source = choices[slot].seat.rank;
-    if (!ty_is_relayed(site, source))
+    if (!ty_is_relayed(ctx, source))
         return slot == ty_cpu_last_slot(choices[slot].slots);
     for (int32_t later = slot + 1; later < top_k; later++) {
         int32_t other = choices[later].seat.rank;
-        if (other >= 0 && site->peers[other].island == site->peers[source].island)
+        if (other >= 0 && ctx->peers[other].island == ctx->peers[source].island)
             return false;
     }
     return true;
@@ -47,7 +49,7 @@ static bool is_last(const ty_site *site, const ty_choice *choices, int32_t slot,
 
 static bool is_lost(const ty_cpu_lane *lane, const ty_choice *choice)
 {
-    return choice->seat.rank >= 0 && !ty_has_say(ty_header_at(lane->own, choice->seat.rank));
+    return choice->seat.rank >= 0 && !ty_is_from_member(ty_header_at(lane->own, choice->seat.rank));
 }
 
 static uint32_t lost_slots(const ty_cpu_lane *lane, const ty_plan_view *plan, int32_t token)
@@ -73,17 +75,17 @@ static void sum_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_
     for (int32_t slot = 0; slot < plan->top_k; slot++) {
         const ty_choice *choice = &plan->choices[first + slot];
         if (choice->seat.rank < 0 || is_lost(lane, choice) ||
-            (job->one_per_rank && !is_last(lane->site, plan->choices + first, slot, plan->top_k)))
+            (job->one_per_rank && !is_last(lane->ctx, plan->choices + first, slot, plan->top_k)))
             continue;
         const uint8_t *row = find_row(lane, job, choice, place * plan->top_k + slot);
         ty_cpu_add_term(&addends.rows, row,
                         job->out.weights ? job->out.weights[first + slot] : 1.0F);
-        if (job->tail_offset)
-            ty_cpu_add_tail(&addends, find_tail(lane, job, choice, row));
+        if (job->trailer_offset)
+            ty_cpu_add_trailer(&addends, find_trailer(lane, job, choice, row));
     }
     lane->cpu->path->sum(job->out.rows + offset, &addends.rows, job->round.row_bytes, bypass);
-    if (job->tail_offset && job->out.side)
-        ty_cpu_sum_tails(lane, job, job->out.side + first, &addends);
+    if (job->trailer_offset && job->out.side)
+        ty_cpu_sum_trailers(lane, job, job->out.side + first, &addends);
 }
 
 static void collect_sides(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t token,
@@ -104,7 +106,7 @@ void ty_cpu_reduce(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_
     bool bypass = ty_cpu_should_bypass(job->round.plan.tokens, job->round.row_bytes);
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         sum_token(lane, job, token, token - chunk->shift, bypass);
-        if (job->out.side && !job->tail_offset)
+        if (job->out.side && !job->trailer_offset)
             collect_sides(lane, job, token, token - chunk->shift);
         if (job->out.lost)
             job->out.lost[token] = lost_slots(lane, &job->round.plan, token);

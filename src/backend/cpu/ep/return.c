@@ -4,27 +4,27 @@
 /* One slot of one token, on its way home. */
 typedef struct result {
     int32_t home, place, slot;
-    ty_mark mark;
+    ty_slot_flag flag;
     ty_cpu_addends addends; /* of its row */
 } result;
 
-void ty_cpu_mail_result(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
-                        const ty_chunk *chunk, int32_t index, ty_mark mark,
+void ty_cpu_send_result(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
+                        const ty_chunk *chunk, int32_t index, ty_slot_flag flag,
                         const ty_cpu_addends *addends, bool adds)
 {
-    ty_order order = ty_result_order(lane->index, home, chunk, index, mark, job->round.pitch);
-    bool has_row = mark.has & TY_HAS_ROW;
-    order.has |= ty_cpu_results_land(lane, job) ? TY_HAS_LANDING : 0;
-    order.top_k = (uint16_t)job->round.terms[TY_TERM_TOP_K];
-    if (has_row && !adds && !job->tail_offset && ty_cpu_may_lend(lane, chunk)) {
-        ty_cpu_lend(lane, order, &job->round, addends->rows.rows[0]);
+    ty_command command = ty_result_command(lane->index, home, chunk, index, flag, job->round.pitch);
+    bool has_row = flag.has & TY_HAS_ROW;
+    command.has |= ty_cpu_results_land(lane, job) ? TY_HAS_RECV_BUFFER : 0;
+    command.top_k = (uint16_t)job->round.params[TY_PARAM_TOP_K];
+    if (has_row && !adds && !job->trailer_offset && ty_cpu_may_lend(lane, chunk)) {
+        ty_cpu_lend(lane, command, &job->round, addends->rows.rows[0]);
         return;
     }
-    uint8_t *to = ty_cpu_reserve(lane, &order);
+    uint8_t *to = ty_cpu_reserve(lane, &command);
     if (to && has_row)
         ty_cpu_make_row(lane, job, to, addends, adds, false);
     if (to)
-        ty_cpu_hand_over(lane, order);
+        ty_cpu_hand_over(lane, command);
 }
 
 /* A relay need not hand its own results to itself, unless they are to be added to a neighbour's.
@@ -32,36 +32,36 @@ void ty_cpu_mail_result(const ty_cpu_lane *lane, const ty_combine_job *job, int3
 static bool needs_relay(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
                         const ty_chunk *chunk)
 {
-    return ty_is_relayed(lane->site, home) &&
-           (lane->site->peers[home].relay != lane->rank || chunk->slot == TY_BATCH_SLOT ||
-            (job->one_per_rank && lane->map->far.fan > 1));
+    return ty_is_relayed(lane->ctx, home) &&
+           (lane->ctx->peers[home].relay != lane->rank || chunk->slot == TY_BATCH_SLOT ||
+            (job->one_per_rank && lane->map->remote.fanout > 1));
 }
 
-/* Straight there, to the home's relay, or by way of the courier. */
+/* Straight there, to the home's relay, or by way of the proxy. */
 static void push(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_chunk *chunk,
                  const result *r, bool bypass)
 {
     const ty_window_map *map = lane->map;
     uint32_t pitch = job->round.pitch;
     int32_t index = r->place * job->round.plan.top_k + r->slot;
-    bool has_row = r->mark.has & TY_HAS_ROW;
-    lane->site->state->link_rows[TY_KIND_COMBINE] += has_row && r->home != lane->rank;
+    bool has_row = r->flag.has & TY_HAS_ROW;
+    lane->ctx->state->link_rows[TY_KIND_COMBINE] += has_row && r->home != lane->rank;
 
-    if (!ty_is_far(lane->site, r->home)) {
+    if (!ty_is_remote(lane->ctx, r->home)) {
         uint8_t *there = ty_cpu_lane_on(lane, r->home);
-        if (r->mark.has & TY_HAS_SIDE)
-            ty_sides_at(map, there, r->place)[r->slot] = r->mark.side;
+        if (r->flag.has & TY_HAS_SIDE)
+            ty_sides_at(map, there, r->place)[r->slot] = r->flag.side;
         if (has_row)
             ty_cpu_make_row(lane, job, ty_row_at(map, there, pitch, index), &r->addends,
                             job->presums, bypass);
     } else if (needs_relay(lane, job, r->home, chunk)) {
-        uint8_t *bay = ty_cpu_bay_of(lane, r->home);
-        *ty_mark_at(map, bay, index) = r->mark;
+        uint8_t *relay_slots = ty_cpu_relay_slots_of(lane, r->home);
+        *ty_slot_flag_at(map, relay_slots, index) = r->flag;
         if (has_row)
-            ty_cpu_make_row(lane, job, ty_relay_row_at(map, bay, pitch, index), &r->addends,
+            ty_cpu_make_row(lane, job, ty_relay_row_at(map, relay_slots, pitch, index), &r->addends,
                             job->presums, bypass);
     } else {
-        ty_cpu_mail_result(lane, job, r->home, chunk, index, r->mark, &r->addends, job->presums);
+        ty_cpu_send_result(lane, job, r->home, chunk, index, r->flag, &r->addends, job->presums);
     }
 }
 
@@ -85,19 +85,19 @@ static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, i
             continue;
         if (!job->presums)
             ty_cpu_clear_addends(&r.addends, job);
-        if (job->tail_offset)
-            ty_cpu_add_tail(&r.addends, ty_given_tail(job, row));
+        if (job->trailer_offset)
+            ty_cpu_add_trailer(&r.addends, ty_given_trailer(job, row));
         ty_cpu_add_term(&r.addends.rows, job->rows + (size_t)row * job->round.row_bytes,
                         job->row_weights ? job->row_weights[row] : 1.0F);
-        r.mark = (ty_mark){.tag = chunk->tag};
+        r.flag = (ty_slot_flag){.tag = chunk->tag};
         if (moves_rows && (r.slot == last || !job->one_per_rank))
-            r.mark.has = TY_HAS_ROW;
+            r.flag.has = TY_HAS_ROW;
         if (job->side) {
-            r.mark.has |= TY_HAS_SIDE;
-            r.mark.side =
+            r.flag.has |= TY_HAS_SIDE;
+            r.flag.side =
                 job->side[plan->layout == TY_LAYOUT_RANK ? row * plan->top_k + r.slot : row];
         }
-        if (r.mark.has)
+        if (r.flag.has)
             push(lane, job, chunk, &r, bypass);
     }
 }

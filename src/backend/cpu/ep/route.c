@@ -13,7 +13,7 @@ static ty_fault seat_by_ids(const ty_cpu_lane *lane, const ty_dispatch_job *job,
                                                    : ((const int32_t *)job->ids)[at];
         if (id < -1 || id >= plan->num_experts)
             return ty_fault_of(TY_FAULT_ID, lane->rank, token, slot, id);
-        choices[slot].seat = id < 0 ? nowhere : ty_seat_for(lane->site, plan, token, (int32_t)id);
+        choices[slot].seat = id < 0 ? nowhere : ty_seat_for(lane->ctx, plan, token, (int32_t)id);
     }
     return TY_CPU_NO_FAULT;
 }

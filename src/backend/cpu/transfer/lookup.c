@@ -1,4 +1,4 @@
-/* Neighbours' rows are read where they lie. Each far owner is asked for its rows in the order of
+/* Neighbours' rows are read where they lie. Each remote owner is asked for its rows in the order of
  * their positions, so walking the indices again tells where the answers go. */
 #include "backend/cpu/transfer/transfer.h"
 
@@ -48,11 +48,11 @@ static ty_fault read_near_rows(const ty_cpu_lane *lane, const ty_transfer *trans
         if (position + AHEAD < job->count)
             __builtin_prefetch(find_row(transfer, lane->ranks, position + AHEAD, &owner));
         const uint8_t *row = find_row(transfer, lane->ranks, position, &owner);
-        if (owner >= 0 && ty_is_distant(ty_links(transfer->hub), lane->rank, owner))
+        if (owner >= 0 && ty_is_remote_link(ty_links(transfer->link_table), lane->rank, owner))
             continue;
         deliver(job, position, row);
         if (!row && fault.code == TY_FAULT_NONE)
-            fault = ty_index_fault(job, lane->site, position);
+            fault = ty_index_fault(job, lane->ctx, position);
     }
     return fault;
 }
@@ -110,7 +110,7 @@ static bool fetch_some(ty_cpu_poll *poll, void *context)
     poll->wakes_for_any = true;
     for (int32_t turn = 1; turn < lane->ranks; turn++) {
         int32_t owner = ty_cpu_in_turn(lane, turn);
-        if (!ty_is_distant(l->links, lane->rank, owner))
+        if (!ty_is_remote_link(l->links, lane->rank, owner))
             continue;
         all &= ask_some(poll, l, owner);
         all &= take_answers(poll, l, owner);
@@ -120,7 +120,7 @@ static bool fetch_some(ty_cpu_poll *poll, void *context)
 
 void ty_cpu_look_up(const ty_cpu_lane *lane, const ty_transfer *transfer)
 {
-    looking l = {&transfer->lookup, ty_links(transfer->hub), -1};
+    looking l = {&transfer->lookup, ty_links(transfer->link_table), -1};
     for (int32_t rank = 0; rank < lane->ranks; rank++)
         lane->cpu->peers[rank].sent = lane->cpu->peers[rank].taken = 0;
     ty_fault fault = read_near_rows(lane, transfer);
@@ -129,5 +129,5 @@ void ty_cpu_look_up(const ty_cpu_lane *lane, const ty_transfer *transfer)
     if (fault.code == TY_FAULT_NONE && l.refuser >= 0)
         fault = ty_fault_of(TY_FAULT_NO_STORAGE, l.refuser, 0, 0, 0);
     if (fault.code != TY_FAULT_NONE)
-        ty_cpu_log_fault(lane->site, fault);
+        ty_cpu_log_fault(lane->ctx, fault);
 }

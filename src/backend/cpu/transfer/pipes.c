@@ -5,12 +5,12 @@
 static void signal_peer(ty_cpu_poll *poll, int32_t peer, uint64_t *word, uint64_t tag)
 {
     poll->moved = true;
-    if (!ty_is_far(poll->lane->site, peer)) {
+    if (!ty_is_remote(poll->lane->ctx, peer)) {
         ty_cpu_signal(poll->lane, peer, word, tag);
         return;
     }
     __atomic_store_n(word, tag, __ATOMIC_RELEASE); /* with the acquires in net/proxy/pipes.c */
-    ty_cpu_ring_courier(poll->lane->site);
+    ty_cpu_ring_proxy(poll->lane->ctx);
 }
 
 uint8_t *ty_cpu_room_in(ty_cpu_poll *poll, int32_t reader, const ty_pipe *pipe)
@@ -79,7 +79,7 @@ static bool send_some(ty_cpu_poll *poll, passing *p)
     const ty_message_job *out = &p->transfer->messages.out;
     if (out->partner < 0)
         return true;
-    ty_pipe *pipe = &ty_links(p->transfer->hub)[out->partner].out[TY_PIPE_MESSAGES];
+    ty_pipe *pipe = &ty_links(p->transfer->link_table)[out->partner].out[TY_PIPE_MESSAGES];
     for (int i = 0; p->sent < ty_message_chunks(out->bytes); i++, p->sent++) {
         uint32_t bytes = ty_piece_bytes(out->bytes, TY_CHUNK_BYTES, p->sent);
         const uint8_t *from = bytes ? out->data + p->sent * TY_CHUNK_BYTES : NULL;
@@ -95,7 +95,7 @@ static bool take_some(ty_cpu_poll *poll, passing *p)
     const ty_message_job *in = &p->transfer->messages.in;
     if (in->partner < 0)
         return true;
-    ty_pipe *pipe = &ty_links(p->transfer->hub)[in->partner].in[TY_PIPE_MESSAGES];
+    ty_pipe *pipe = &ty_links(p->transfer->link_table)[in->partner].in[TY_PIPE_MESSAGES];
     bool bypass = ty_cpu_should_bypass((int64_t)ty_message_chunks(in->bytes), TY_CHUNK_BYTES);
     for (int i = 0; p->taken < ty_message_chunks(p->incoming); i++, p->taken++) {
         const uint8_t *slot = i < TURN_CHUNKS ? ty_cpu_chunk_in(poll, in->partner, pipe,
@@ -124,6 +124,6 @@ void ty_cpu_pass_messages(const ty_cpu_lane *lane, const ty_transfer *transfer)
     const ty_message_job *in = &transfer->messages.in;
     passing p = {.transfer = transfer};
     if (ty_cpu_wait(lane, pass_some, &p) && p.incoming != in->bytes)
-        ty_cpu_log_fault(lane->site, ty_fault_of(TY_FAULT_SIZE, in->partner, (int64_t)p.incoming,
-                                                 (int64_t)in->bytes, 0));
+        ty_cpu_log_fault(lane->ctx, ty_fault_of(TY_FAULT_SIZE, in->partner, (int64_t)p.incoming,
+                                                (int64_t)in->bytes, 0));
 }

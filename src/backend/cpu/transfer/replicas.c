@@ -10,7 +10,7 @@ static void push(const ty_cpu_lane *lane, uint8_t *to, const uint8_t *from, uint
     bool bypass = ty_cpu_should_bypass((int64_t)(bytes / TY_LINE), TY_LINE);
     for (uint64_t piece = 0; piece * GRAIN < bytes; piece++) {
         ty_cpu_check_buffers(lane);
-        if (lane->site->state->failed)
+        if (lane->ctx->state->failed)
             return;
         lane->cpu->path->copy(to + piece * GRAIN, from + piece * GRAIN,
                               ty_piece_bytes(bytes, GRAIN, piece), bypass);
@@ -23,7 +23,7 @@ void ty_cpu_push_weights(const ty_cpu_lane *lane, const ty_transfer *transfer)
     int32_t spares = job->spares * lane->ranks;
     for (int32_t turn = 0; turn < spares; turn++) {
         int32_t spare = (turn + (lane->rank + 1) * job->spares) % spares;
-        int32_t index = ty_original_in(transfer, lane->site, spare);
+        int32_t index = ty_original_in(transfer, lane->ctx, spare);
         for (int32_t tensor = 0; index >= 0 && tensor < job->count; tensor++)
             if (job->replicas[tensor].bytes)
                 push(lane, ty_replica_at(transfer, tensor, spare),
@@ -35,9 +35,9 @@ void ty_cpu_push_weights(const ty_cpu_lane *lane, const ty_transfer *transfer)
 static bool list_terms(const ty_cpu_lane *lane, const ty_transfer *transfer, int32_t tensor,
                        int32_t first, const uint8_t **terms, int32_t *count)
 {
-    int32_t index = ty_original_in(transfer, lane->site, first);
+    int32_t index = ty_original_in(transfer, lane->ctx, first);
     for (int32_t spare = 0; spare < transfer->replicas.spares * lane->ranks; spare++) {
-        if (ty_original_in(transfer, lane->site, spare) != index)
+        if (ty_original_in(transfer, lane->ctx, spare) != index)
             continue;
         if (spare < first)
             return false;
@@ -51,7 +51,7 @@ void ty_cpu_add_gradients(const ty_cpu_lane *lane, const ty_transfer *transfer)
     const ty_replicas_job *job = &transfer->replicas;
     const uint8_t *terms[1 + TY_MAX_EXPERTS];
     for (int32_t spare = 0; spare < job->spares * lane->ranks; spare++) {
-        int32_t index = ty_original_in(transfer, lane->site, spare);
+        int32_t index = ty_original_in(transfer, lane->ctx, spare);
         for (int32_t tensor = 0; index >= 0 && tensor < job->count; tensor++) {
             ty_cpu_many sum = {job->dtype, 1, terms, 1.0F};
             if (!job->replicas[tensor].bytes ||

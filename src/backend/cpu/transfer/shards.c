@@ -1,4 +1,4 @@
-/* The steps of collectives. Neighbours' shards are read where they lie, and far ones go through
+/* The steps of collectives. Neighbours' shards are read where they lie, and remote ones go through
  * pipes, a piece to a chunk. */
 #include "backend/cpu/transfer/transfer.h"
 
@@ -16,7 +16,7 @@ static collecting start_collecting(const ty_cpu_lane *lane, const ty_transfer *t
     for (int32_t rank = 0; rank < lane->ranks; rank++)
         lane->cpu->peers[rank].sent = lane->cpu->peers[rank].taken = 0;
     return (collecting){.transfer = transfer,
-                        .links = ty_links(transfer->hub),
+                        .links = ty_links(transfer->link_table),
                         .own = transfer->storages[lane->rank],
                         .pieces = ty_pieces_of(transfer, lane->ranks, TY_CHUNK_BYTES),
                         .sums = ty_walk_of(transfer, lane->ranks, TY_CHUNK_BYTES)};
@@ -42,7 +42,7 @@ static bool send_shard(ty_cpu_poll *poll, const collecting *c, int32_t reader, i
     return *sent == c->pieces;
 }
 
-/* False if a far rank's term has not come. */
+/* False if a remote rank's term has not come. */
 static bool sum_piece(ty_cpu_poll *poll, collecting *c)
 {
     const ty_cpu_lane *lane = poll->lane;
@@ -53,7 +53,7 @@ static bool sum_piece(ty_cpu_poll *poll, collecting *c)
     ty_walk_to(&c->sums, job, c->summed);
     ty_extent piece = ty_piece_of(&c->sums, c->transfer, c->summed, lane->rank);
     for (int32_t rank = 0; rank < lane->ranks; rank++) {
-        if (ty_is_near(c->links, lane->rank, rank)) {
+        if (ty_is_neighbour(c->links, lane->rank, rank)) {
             terms[count++] = c->transfer->storages[rank] + piece.offset;
         } else if (c->links[rank].island >= 0) {
             terms[count] = ty_cpu_chunk_in(poll, rank, &c->links[rank].in[TY_PIPE_SHARDS], NULL);
@@ -65,7 +65,7 @@ static bool sum_piece(ty_cpu_poll *poll, collecting *c)
     ty_cpu_sum_many(lane->cpu->path, c->own + piece.offset,
                     &(ty_cpu_many){job->dtype, count, terms, job->scale}, piece.bytes);
     for (int32_t rank = 0; rank < lane->ranks; rank++)
-        if (ty_is_distant(c->links, lane->rank, rank))
+        if (ty_is_remote_link(c->links, lane->rank, rank))
             ty_cpu_free_slot(poll, rank, &c->links[rank].in[TY_PIPE_SHARDS]);
     return true;
 }
@@ -78,7 +78,7 @@ static bool sum_some(ty_cpu_poll *poll, void *context)
     poll->wakes_for_any = true;
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t rank = ty_cpu_in_turn(lane, turn);
-        if (ty_is_distant(c->links, lane->rank, rank))
+        if (ty_is_remote_link(c->links, lane->rank, rank))
             all &= send_shard(poll, c, rank, rank);
     }
     while (c->summed < c->pieces && sum_piece(poll, c))
@@ -130,7 +130,7 @@ void ty_cpu_spread_shard(const ty_cpu_lane *lane, const ty_transfer *transfer)
 void ty_cpu_pull_shards(const ty_cpu_lane *lane, const ty_transfer *transfer)
 {
     enum { GRAIN = 1 << 20 };
-    const ty_link *links = ty_links(transfer->hub);
+    const ty_link *links = ty_links(transfer->link_table);
     ty_walk walk = ty_walk_of(transfer, lane->ranks, GRAIN);
     for (uint64_t index = 0; ty_walk_to(&walk, &transfer->collective, index); index++) {
         bool bypass = ty_cpu_should_bypass((int64_t)(walk.width / TY_LINE) * lane->ranks, TY_LINE);

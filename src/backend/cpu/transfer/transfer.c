@@ -7,8 +7,8 @@ static void check_map(const ty_cpu_lane *lane, const ty_transfer *transfer, ty_h
 {
     const ty_replicas_job *job = &transfer->replicas;
     for (int32_t spare = 0; spare < job->spares * lane->ranks && !header->fault.code; spare++) {
-        header->terms[TY_TERM_MAP] += ty_spare_checksum(spare, job->map[spare]);
-        header->fault = ty_check_spare(transfer, lane->site, spare);
+        header->params[TY_PARAM_MAP] += ty_spare_checksum(spare, job->map[spare]);
+        header->fault = ty_check_spare(transfer, lane->ctx, spare);
     }
 }
 
@@ -20,10 +20,10 @@ static void open_round(const ty_cpu_lane *lane, const ty_transfer_job *job)
     if (ty_has_map(lane->cpu->kind))
         check_map(lane, &job->transfer, &header);
     ty_cpu_mail_header(lane, &header);
-    for (int32_t turn = 0; turn < lane->ranks && !lane->site->state->failed; turn++)
-        if (!ty_is_far(lane->site, ty_cpu_in_turn(lane, turn)))
+    for (int32_t turn = 0; turn < lane->ranks && !lane->ctx->state->failed; turn++)
+        if (!ty_is_remote(lane->ctx, ty_cpu_in_turn(lane, turn)))
             ty_cpu_send_header(lane, ty_cpu_in_turn(lane, turn), &header);
-    job->transfer.hub->verdict = ty_transfer_verdict(ty_cpu_judge_round(lane));
+    job->transfer.link_table->verdict = ty_transfer_verdict(ty_cpu_judge_round(lane));
 }
 
 static bool all_have_met(ty_cpu_poll *poll, void *links)
@@ -32,26 +32,26 @@ static bool all_have_met(ty_cpu_poll *poll, void *links)
     bool all = true;
     poll->excused = TY_WAIT_SENT;
     for (int32_t rank = 0; rank < lane->ranks; rank++)
-        if (ty_is_near(links, lane->rank, rank))
+        if (ty_is_neighbour(links, lane->rank, rank))
             all &= ty_cpu_has(poll, TY_WAIT_SENT, rank,
                               &ty_ready_at(lane->map, lane->own, rank, 0)->tag,
                               ty_tag(lane->round, 0));
     return all;
 }
 
-static void meet_neighbours(const ty_cpu_lane *lane, const ty_transfer *transfer)
+static void sync_neighbours(const ty_cpu_lane *lane, const ty_transfer *transfer)
 {
-    ty_link *links = ty_links(transfer->hub);
+    ty_link *links = ty_links(transfer->link_table);
     const ty_chunk whole = {.tag = ty_tag(lane->round, 0)};
     for (int32_t turn = 0; turn < lane->ranks; turn++)
-        if (ty_is_near(links, lane->rank, ty_cpu_in_turn(lane, turn)))
+        if (ty_is_neighbour(links, lane->rank, ty_cpu_in_turn(lane, turn)))
             ty_cpu_send_ready(lane, ty_cpu_in_turn(lane, turn), &whole, 0);
     ty_cpu_wait(lane, all_have_met, links);
 }
 
 static void close_round(const ty_cpu_lane *lane, const ty_transfer_job *job)
 {
-    ty_fault verdict = job->transfer.hub->verdict;
+    ty_fault verdict = job->transfer.link_table->verdict;
     bool has_shared = job->transfer.storages && verdict.code == TY_FAULT_NONE;
     if (has_shared)
         ty_cpu_check_buffers(lane);
@@ -64,7 +64,7 @@ static void work(const ty_cpu_lane *lane, ty_transfer_step step, const ty_transf
     switch (step) {
     case TY_STEP_SUM: ty_cpu_sum_shard(lane, transfer); break;
     case TY_STEP_SPREAD: ty_cpu_spread_shard(lane, transfer); break;
-    case TY_STEP_MEET: meet_neighbours(lane, transfer); break;
+    case TY_STEP_SYNC: sync_neighbours(lane, transfer); break;
     case TY_STEP_PULL: ty_cpu_pull_shards(lane, transfer); break;
     case TY_STEP_PUSH: ty_cpu_push_weights(lane, transfer); break;
     default: ty_cpu_add_gradients(lane, transfer); break;
@@ -74,9 +74,9 @@ static void work(const ty_cpu_lane *lane, ty_transfer_step step, const ty_transf
 void ty_cpu_transfer(ty_cpu *cpu, ty_transfer_step step, const ty_transfer_job *job)
 {
     const ty_transfer *transfer = &job->transfer;
-    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &job->round.site, job->round.lane);
-    cpu->kind = (int)job->round.terms[TY_TERM_KIND];
-    if (ty_cpu_has_failed(lane.site))
+    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &job->round.ctx, job->round.lane);
+    cpu->kind = (int)job->round.params[TY_PARAM_KIND];
+    if (ty_cpu_has_failed(lane.ctx))
         return;
     if (step == TY_STEP_OPEN || step == TY_STEP_CLOSE)
         ty_cpu_start_driving(&lane);
@@ -88,7 +88,7 @@ void ty_cpu_transfer(ty_cpu *cpu, ty_transfer_step step, const ty_transfer_job *
         ty_cpu_pass_messages(&lane, transfer);
     else if (step == TY_STEP_LOOKUP)
         ty_cpu_look_up(&lane, transfer);
-    else if (transfer->hub->verdict.code == TY_FAULT_NONE)
+    else if (transfer->link_table->verdict.code == TY_FAULT_NONE)
         work(&lane, step, transfer);
     cpu->path->drain();
 }

@@ -26,33 +26,33 @@ TABLE(uint32_t, flags)          /* [ranks] TY_HEADER_* */
 TABLE(int32_t, counts)          /* [L] the rows of each local expert */
 TABLE(int32_t, offsets)         /* [L + 1] and its first row */
 TABLE(int32_t, bases)           /* [ranks][L] what ty_counts_at held; in a dispatch, its prefixes */
-TABLE(int32_t, clients)         /* [links] the far ranks that this one relays for */
+TABLE(int32_t, clients)         /* [links] the remote ranks that this one relays for */
 TABLE(uint8_t, stages)          /* [warps][stage_bytes] */
 
 DEVICE const ty_window_map *map(const ty_task *task)
 {
-    return &task->site.map;
+    return &task->ctx.map;
 }
 
 DEVICE int kind_of(const ty_task *task)
 {
-    return (int)task->round.terms[TY_TERM_KIND];
+    return (int)task->round.params[TY_PARAM_KIND];
 }
 
 DEVICE uint8_t *own_lane(const ty_task *task)
 {
-    return ty_lane_at(map(task), task->site.window, task->round.lane);
+    return ty_lane_at(map(task), task->ctx.window, task->round.lane);
 }
 
-/* The bay of a far rank, at its relay. */
-DEVICE uint8_t *bay_of(const ty_task *task, ty_peer home)
+/* The relay slots of a remote rank, at its relay. */
+DEVICE uint8_t *relay_slots_of(const ty_task *task, ty_peer home)
 {
-    return ty_bay_at(map(task), lanes(task)[home.relay], task->round.lane, home.number);
+    return ty_relay_slots_at(map(task), lanes(task)[home.relay], task->round.lane, home.number);
 }
 
-DEVICE uint8_t *own_bay(const ty_task *task, int32_t link)
+DEVICE uint8_t *own_relay_slots(const ty_task *task, int32_t link)
 {
-    return ty_bay_at(map(task), own_lane(task), task->round.lane, link);
+    return ty_relay_slots_at(map(task), own_lane(task), task->round.lane, link);
 }
 
 /* The rank that an arrival came from, once `firsts` is filled in. */
@@ -60,7 +60,7 @@ DEVICE int32_t source_of(const ty_task *task, int32_t arrival)
 {
     int32_t source = 0;
     for (int32_t first = 1; first < map(task)->ranks; first += WARP) {
-        int32_t rank = first + thread();
+        int32_t rank = first + lane_id();
         source +=
             __popc(__ballot_sync(ALL, rank < map(task)->ranks && firsts(task)[rank] <= arrival));
     }
@@ -72,11 +72,12 @@ DEVICE int32_t source_of(const ty_task *task, int32_t arrival)
 DEVICE int32_t rotated_arrival(const ty_task *task, int32_t index)
 {
     int32_t total = firsts(task)[map(task)->ranks];
-    int32_t after = total - firsts(task)[task->site.rank + 1];
+    int32_t after = total - firsts(task)[task->ctx.rank + 1];
     return index < after ? index + (total - after) : index - after;
 }
 
-/* Where a rank works on its peers' streams, crews take turns at items: one chunk of one peer each.
+/* Where a rank works on its peers' chunked calls, subsets take turns at items: one chunk of one
+ * peer each.
  */
 typedef struct item {
     uint32_t chunk, position;
@@ -90,30 +91,30 @@ DEVICE item advance_item(const ty_task *task, item i, int32_t by)
     return result;
 }
 
-DEVICE item first_item(const ty_task *task, crew c)
+DEVICE item first_item(const ty_task *task, warp_subset c)
 {
     item start = {0, 0};
     return advance_item(task, start, c.index);
 }
 
-DEVICE item next_item(const ty_task *task, crew c, item i)
+DEVICE item next_item(const ty_task *task, warp_subset c, item i)
 {
-    return advance_item(task, i, c.crews);
+    return advance_item(task, i, c.subsets);
 }
 
 /* The order of peers differs from rank to rank and from chunk to chunk, which also spreads a lone
- * busy peer's chunks over all crews. */
+ * busy peer's chunks over all subsets. */
 DEVICE int32_t peer_of(const ty_task *task, item i)
 {
-    uint32_t turn = (i.chunk * 0x9E3779B1U >> 16) + (uint32_t)task->site.rank;
+    uint32_t turn = (i.chunk * 0x9E3779B1U >> 16) + (uint32_t)task->ctx.rank;
     return (int32_t)((i.position + turn) % (uint32_t)map(task)->ranks);
 }
 
-/* The chunks of the longest stream, once `batches` is filled in. */
+/* The chunks of the longest chunked call, once `batches` is filled in. */
 DEVICE uint32_t most_chunks(const ty_task *task, int kind)
 {
     int32_t most = 0;
-    for (int32_t home = thread(); home < map(task)->ranks; home += WARP)
+    for (int32_t home = lane_id(); home < map(task)->ranks; home += WARP)
         most = max(most, ty_ring_of(map(task), kind, task->round.room, batches(task)[home]).chunks);
     return (uint32_t)__reduce_max_sync(ALL, most);
 }

@@ -1,4 +1,4 @@
-/* The signals of a stream: `ready` from a chunk's writers, and `freed` from its readers. */
+/* The signals of a chunked call: `ready` from a chunk's writers, and `freed` from its readers. */
 #ifndef TY_BACKEND_CUDA_DEVICE_CHUNKS_CUH
 #define TY_BACKEND_CUDA_DEVICE_CHUNKS_CUH
 
@@ -11,18 +11,18 @@ DEVICE uint64_t *chunk_signal(const ty_task *task, uint8_t *lane, int32_t what, 
                                  : ty_freed_at(map(task), lane, writer, chunk->slot);
 }
 
-/* The word that carries this rank's signal towards `peer`, or NULL if that takes an order. */
+/* The word that carries this rank's signal towards `peer`, or NULL if that takes a command. */
 DEVICE uint64_t *signal_for(const ty_task *task, int32_t what, int32_t peer, const ty_chunk *chunk)
 {
-    const ty_site *site = &task->site;
-    if (!ty_is_far(site, peer))
-        return chunk_signal(task, lanes(task)[peer], what, site->rank, chunk);
+    const ty_rank_context *ctx = &task->ctx;
+    if (!ty_is_remote(ctx, peer))
+        return chunk_signal(task, lanes(task)[peer], what, ctx->rank, chunk);
     if (what == TY_WAIT_FREED)
-        return ty_freed_for(site, task->round.lane, kind_of(task), peer, chunk->slot);
-    if (kind_of(task) == TY_KIND_DISPATCH || !ty_is_relayed(site, peer))
+        return ty_freed_for(ctx, task->round.lane, kind_of(task), peer, chunk->slot);
+    if (kind_of(task) == TY_KIND_DISPATCH || !ty_is_relayed(ctx, peer))
         return NULL;
-    return ty_relay_ready_at(map(task), bay_of(task, site->peers[peer]), chunk->slot,
-                             site->peers[site->rank].number);
+    return ty_relay_ready_at(map(task), relay_slots_of(task, ctx->peers[peer]), chunk->slot,
+                             ctx->peers[ctx->rank].number);
 }
 
 /* Chunk signals concern a range of peers: those in it whose header has all the bits of `flagged`.
@@ -65,7 +65,7 @@ DEVICE awaited chunk_from(const ty_task *task, int32_t what, int32_t peer, const
                       what,
                       peer,
                       (uint8_t)kind_of(task),
-                      ty_is_second_hand(kind_of(task), what),
+                      ty_is_indirect(kind_of(task), what),
                       ty_is_charged(kind_of(task), what, chunk)};
     return signal;
 }
@@ -77,21 +77,22 @@ DEVICE bool await_chunk(const ty_task *task, int32_t what, peers from, const ty_
     if (what == TY_WAIT_FREED && !chunk->follows)
         return true;
     for (int32_t sweep = 0; sweep < sweeps(task); sweep++)
-        for (int32_t peer = from.first + thread(); arrived && peer < from.end; peer += WARP)
+        for (int32_t peer = from.first + lane_id(); arrived && peer < from.end; peer += WARP)
             if (includes(task, from, peer) && in_sweep(task, sweep, peer))
                 arrived = await_peer(task, chunk_from(task, what, peer, chunk));
     return all_arrived(task, arrived);
 }
 
-/* The warp has done its share of a chunk. The last of its team signals that, and returns true. */
+/* The warp has done its share of a chunk. The last of its warp set signals that, and returns true.
+ */
 DEVICE bool signal_chunk(const ty_task *task, int32_t what, peers to, const ty_chunk *chunk,
-                         team hands, uint32_t *counter)
+                         warp_set workers, uint32_t *counter)
 {
     fence_engine(task);
-    if (!last_to_finish(hands, counter))
+    if (!last_to_finish(workers, counter))
         return false;
-    fence_system(); /* with await_chunk and await_neighbours, and a courier's is_freed */
-    for (int32_t peer = to.first + thread(); peer < to.end; peer += WARP) {
+    fence_system(); /* with await_chunk and await_neighbours, and a proxy's is_freed */
+    for (int32_t peer = to.first + lane_id(); peer < to.end; peer += WARP) {
         uint64_t *word = includes(task, to, peer) ? signal_for(task, what, peer, chunk) : NULL;
         if (word)
             store_relaxed_system(word, chunk->tag);

@@ -1,4 +1,4 @@
-/* Signals from other islands. The courier leaves them in the inbox, which is the host's memory and
+/* Signals from other islands. The proxy leaves them in the inbox, which is the host's memory and
  * slow to poll. So the first thread to miss one in the window claims it, fetches it from the inbox,
  * and repeats it in the window, where all the others wait as they would for a neighbour's. */
 #ifndef TY_BACKEND_CUDA_DEVICE_INBOX_CUH
@@ -9,7 +9,7 @@
 /* The inbox's counterpart of something in this round's lane of the window. */
 template <typename T> DEVICE T *in_inbox(const ty_task *task, T *in_window)
 {
-    uint8_t *lane = ty_inbox_lane_at(map(task), task->site.inbox, task->round.lane);
+    uint8_t *lane = ty_inbox_lane_at(map(task), task->ctx.inbox, task->round.lane);
     return (T *)(lane + ((const uint8_t *)in_window - own_lane(task)));
 }
 
@@ -23,10 +23,10 @@ DEVICE bool claim(const ty_task *task, awaited signal)
     return !satisfies(load_relaxed_system(signal.word), signal) && first_to_write(word, name);
 }
 
-DEVICE bool await_courier(const ty_task *task, awaited signal)
+DEVICE bool await_proxy(const ty_task *task, awaited signal)
 {
     signal.word = in_inbox(task, signal.word);
-    return await(&task->site, signal); /* with the release in ty_deliver */
+    return await(&task->ctx, signal); /* with the release in ty_deliver */
 }
 
 DEVICE void repeat(awaited signal)
@@ -35,31 +35,31 @@ DEVICE void repeat(awaited signal)
     store_relaxed_system((uint64_t *)signal.word, signal.value);
 }
 
-/* Only the thread that fetches can tell whether the far rank is to blame. */
+/* Only the thread that fetches can tell whether the remote rank is to blame. */
 DEVICE bool await_repeat(const ty_task *task, awaited signal)
 {
-    signal.peer = task->site.rank;
-    return await(&task->site, signal);
+    signal.peer = task->ctx.rank;
+    return await(&task->ctx, signal);
 }
 
-/* A wait for many ranks goes through them twice, for neighbours and then for far ranks. Were it
+/* A wait for many ranks goes through them twice, for neighbours and then for remote ranks. Were it
  * stuck on one of those, it would not find that the relay between them is the one missing. */
 DEVICE int32_t sweeps(const ty_task *task)
 {
-    return ty_route(&task->site) ? 2 : 1;
+    return ty_route(&task->ctx) ? 2 : 1;
 }
 
 DEVICE bool in_sweep(const ty_task *task, int32_t sweep, int32_t peer)
 {
-    return ty_is_far(&task->site, peer) == (sweep == 1);
+    return ty_is_remote(&task->ctx, peer) == (sweep == 1);
 }
 
-/* Acquires `done`, `ready` or `freed` in this round's lane, from a rank near or far. */
+/* Acquires `done`, `ready` or `freed` in this round's lane, from a rank near or remote. */
 DEVICE bool await_peer(const ty_task *task, awaited signal)
 {
-    if (!ty_is_far(&task->site, signal.peer))
-        return await(&task->site, signal);
-    if (claim(task, signal) && await_courier(task, signal)) {
+    if (!ty_is_remote(&task->ctx, signal.peer))
+        return await(&task->ctx, signal);
+    if (claim(task, signal) && await_proxy(task, signal)) {
         ty_ready *ready = (ty_ready *)signal.word;
         if (signal.what == TY_WAIT_READY)
             ready->entries = in_inbox(task, ready)->entries;
@@ -71,19 +71,19 @@ DEVICE bool await_peer(const ty_task *task, awaited signal)
 /* The same by a whole warp, for a header and the counts that come with it. */
 DEVICE bool await_header(const ty_task *task, awaited signal)
 {
-    if (!ty_is_far(&task->site, signal.peer))
-        return await(&task->site, signal);
-    if (__any_sync(ALL, thread() == 0 && claim(task, signal)) &&
-        __all_sync(ALL, await_courier(task, signal))) {
-        uint32_t *word = (uint32_t *)signal.word + thread();
+    if (!ty_is_remote(&task->ctx, signal.peer))
+        return await(&task->ctx, signal);
+    if (__any_sync(ALL, lane_id() == 0 && claim(task, signal)) &&
+        __all_sync(ALL, await_proxy(task, signal))) {
+        uint32_t *word = (uint32_t *)signal.word + lane_id();
         int32_t *sent = ty_counts_at(map(task), own_lane(task), signal.peer);
         uint32_t fetched = *in_inbox(task, word);
-        for (int32_t e = thread(); e < map(task)->local_experts; e += WARP)
+        for (int32_t e = lane_id(); e < map(task)->local_experts; e += WARP)
             sent[e] = in_inbox(task, sent)[e];
         if (word >= (const uint32_t *)(signal.word + 1))
             *word = fetched;
         __syncwarp();
-        if (thread() == 0)
+        if (lane_id() == 0)
             repeat(signal);
     }
     return await_repeat(task, signal);

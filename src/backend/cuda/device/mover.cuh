@@ -30,7 +30,7 @@ DEVICE mover start_mover(const ty_task *task)
 #if HAS_BULK
     if (task->launch.bulk) {
         m.stage_bytes = task->launch.stage_bytes;
-        if (thread() == 0)
+        if (lane_id() == 0)
             barrier_init(m.barrier);
         fence_proxy_shared(); /* with the first bulk_load, which completes on the barrier */
     }
@@ -79,7 +79,7 @@ DEVICE void land_stores(mover *m)
 /* Before the block counts itself out. */
 DEVICE void report_link_rows(const mover *m)
 {
-    if (thread() == 0 && m->link_rows)
+    if (lane_id() == 0 && m->link_rows)
         atomicAdd(&block()->link_rows, m->link_rows);
 }
 
@@ -107,11 +107,12 @@ DEVICE void request_piece(mover *m, reading *r, uint32_t begin)
     if (r->piece_bytes) {
         uint32_t bytes = r->piece.end - begin;
         vacate_stage(m);
-        if (thread() == 0)
+        if (lane_id() == 0)
             barrier_expect(m->barrier, bytes * (uint32_t)__popc(r->rows));
         __syncwarp();
         if (r->from)
-            bulk_load(staged(m, r, thread()), r->from + begin, bytes, m->barrier, m->passing_loads);
+            bulk_load(staged(m, r, lane_id()), r->from + begin, bytes, m->barrier,
+                      m->passing_loads);
     }
 #else
     (void)m;
@@ -158,7 +159,7 @@ DEVICE void spread_words(const uint8_t *from, uint8_t *to, uint32_t targets, spa
 {
     enum { DEPTH = 4, STEP = WARP * sizeof(word) };
     for (uint32_t base = part.begin; base < part.end; base += DEPTH * STEP) {
-        uint32_t at = base + (uint32_t)(thread() * sizeof(word));
+        uint32_t at = base + (uint32_t)(lane_id() * sizeof(word));
         word held[DEPTH] = {};
 #pragma unroll
         for (uint32_t i = 0; i < DEPTH; i++)
@@ -213,27 +214,27 @@ DEVICE void finish_copy(mover *m, reading *r, uint8_t *to, int32_t holder)
 }
 
 /* Short rows are copied several at a time, each by its own few threads, to keep the stage full. */
-typedef struct bunch {
+typedef struct subwarp {
     int32_t rows, threads; /* powers of two, whose product is a warp */
     int32_t row, slot;     /* this thread's */
-} bunch;
+} subwarp;
 
-DEVICE bunch bunch_of(const ty_task *task, bool several)
+DEVICE subwarp subwarp_of(const ty_task *task, bool several)
 {
-    int32_t shift = several ? task->launch.bunch_shift : 0;
-    bunch result = {1 << shift, WARP >> shift, thread() >> (5 - shift),
-                    thread() & (WARP - 1) >> shift};
+    int32_t shift = several ? task->launch.subwarp_shift : 0;
+    subwarp result = {1 << shift, WARP >> shift, lane_id() >> (5 - shift),
+                      lane_id() & (WARP - 1) >> shift};
     return result;
 }
 
 /* The first of the threads that share this one's row. */
-DEVICE int32_t holder_in(bunch b)
+DEVICE int32_t holder_in(subwarp b)
 {
-    return thread() - b.slot;
+    return lane_id() - b.slot;
 }
 
 /* Of the threads that share this one's row, those for which `holds` is true, from bit 0 on. */
-DEVICE uint32_t ballot_in(bunch b, bool holds)
+DEVICE uint32_t ballot_in(subwarp b, bool holds)
 {
     return __ballot_sync(ALL, holds) >> holder_in(b) & ALL >> (WARP - b.threads);
 }

@@ -87,7 +87,7 @@ DEVICE void sum_staged(int32_t dtype, const mover *m, const sum *s, const readin
 {
     uint32_t begin = r->piece.begin, last = r->piece.end - begin - 16;
     for (uint32_t base = 0; base <= last; base += 2 * VECTOR_BYTES) {
-        uint32_t low = base + (uint32_t)thread() * 16, high = low + VECTOR_BYTES;
+        uint32_t low = base + (uint32_t)lane_id() * 16, high = low + VECTOR_BYTES;
         totals lows = start_totals(dtype, s, begin + min(low, last));
         totals highs = start_totals(dtype, s, begin + min(high, last));
         const uint8_t *piece = m->stage;
@@ -109,7 +109,7 @@ DEVICE void sum_directly(int32_t dtype, const sum *s, const reading *r)
 {
     enum { DEPTH = 8 };
     for (uint32_t base = r->piece.begin; base < r->end; base += VECTOR_BYTES) {
-        uint32_t wanted = base + (uint32_t)thread() * 16, at = min(wanted, r->end - 16);
+        uint32_t wanted = base + (uint32_t)lane_id() * 16, at = min(wanted, r->end - 16);
         totals t = start_totals(dtype, s, at);
         for (uint32_t first = 0, rows = r->rows; rows; first += DEPTH, rows >>= DEPTH) {
             uint4 held[DEPTH];
@@ -151,7 +151,7 @@ DEVICE void sum_elements(int32_t dtype, const sum *s, const reading *r)
 {
     uint32_t size = ty_dtype_bytes(dtype);
     for (uint32_t base = r->piece.begin; base < r->end; base += WARP * size) {
-        uint32_t wanted = base + (uint32_t)thread() * size, at = min(wanted, r->end - size);
+        uint32_t wanted = base + (uint32_t)lane_id() * size, at = min(wanted, r->end - size);
         float2 total = {};
 #pragma unroll
         for (int b = 0; b < 2; b++)

@@ -9,13 +9,13 @@
 #define STALL_LEASE 24        /* of those periods */
 #define LEAST_CHARGE_NS 4000  /* shorter waits for chunks are too many to count */
 
-COLD void leave_notices(const ty_site *site, uint64_t notice)
+COLD void leave_notices(const ty_rank_context *ctx, uint64_t notice)
 {
     fence_system(); /* with the acquire in should_give_up: our signals come before our notice */
-    for (int32_t peer = 0; peer < site->map.ranks; peer++)
-        if (!ty_is_far(site, peer))
+    for (int32_t peer = 0; peer < ctx->map.ranks; peer++)
+        if (!ty_is_remote(ctx, peer))
             store_relaxed_system(
-                ty_notice_word(ty_notices_at(site->windows[peer], site->rank), notice), notice);
+                ty_notice_word(ty_notices_at(ctx->windows[peer], ctx->rank), notice), notice);
     fence_system(); /* with the fence in release_lane: the notice comes before any refill */
 }
 
@@ -25,36 +25,37 @@ typedef struct awaited {
     uint64_t round;
     int32_t what; /* TY_WAIT_* */
     int32_t peer;
-    uint8_t kind;     /* TY_KIND_* */
-    bool second_hand; /* a healthy peer withholds this signal while it waits for a third rank */
-    bool charged;     /* it is for a chunk, and goes into the ledger */
+    uint8_t kind;  /* TY_KIND_* */
+    bool indirect; /* a healthy peer withholds this signal while it waits for a third rank */
+    bool charged;  /* it is for a chunk, and goes into the wait statistics */
 } awaited;
 
-DEVICE void report_stall(const ty_site *site, awaited signal, uint64_t waited)
+DEVICE void report_stall(const ty_rank_context *ctx, awaited signal, uint64_t waited)
 {
-    int32_t peer = signal.what == TY_WAIT_TRAY ? (int32_t)load_relaxed_system(&site->desk->blocker)
-                                               : signal.peer;
-    store_relaxed_system(&site->report->calls, load_relaxed_system(&site->state->calls));
-    store_relaxed_system(&site->report->stall,
+    int32_t peer = signal.what == TY_WAIT_SEND_RING
+                       ? (int32_t)load_relaxed_system(&ctx->control->blocker)
+                       : signal.peer;
+    store_relaxed_system(&ctx->report->calls, load_relaxed_system(&ctx->state->calls));
+    store_relaxed_system(&ctx->report->stall,
                          ty_stall_of(waited, peer, signal.what, signal.kind).word);
 }
 
 /* Fails the group. The first thread to do so tells the host and the peers why. */
-COLD void give_up(const ty_site *site, ty_fault fault, awaited signal, uint64_t waited)
+COLD void give_up(const ty_rank_context *ctx, ty_fault fault, awaited signal, uint64_t waited)
 {
-    if (atomicExch(&site->state->failed, 1U) != 0)
+    if (atomicExch(&ctx->state->failed, 1U) != 0)
         return;
-    if (signal.peer != site->rank || signal.what == TY_WAIT_TRAY)
-        report_stall(site, signal, waited);
+    if (signal.peer != ctx->rank || signal.what == TY_WAIT_SEND_RING)
+        report_stall(ctx, signal, waited);
     else
-        site->report->calls = site->state->calls;
-    site->report->failure = fault;
+        ctx->report->calls = ctx->state->calls;
+    ctx->report->failure = fault;
     fence_system(); /* with the host's acquire of `failed` */
-    store_relaxed_system(&site->report->failed, 1U);
+    store_relaxed_system(&ctx->report->failed, 1U);
     uint64_t notice = ty_notice_of(fault.code, fault.rank);
-    leave_notices(site, notice);
-    if (ty_route(site)) /* leave_notices' fence pairs with the courier's fresh_failure */
-        store_relaxed_system(&site->desk->notice, notice);
+    leave_notices(ctx, notice);
+    if (ty_route(ctx)) /* leave_notices' fence pairs with the proxy's fresh_failure */
+        store_relaxed_system(&ctx->control->notice, notice);
 }
 
 DEVICE bool satisfies(uint64_t seen, awaited signal)
@@ -70,82 +71,82 @@ DEVICE bool first_to_write(uint64_t *word, uint64_t value)
     return atomicExch((unsigned long long *)word, (unsigned long long)value) != value;
 }
 
-DEVICE uint64_t notice_of(const ty_site *site, int32_t peer)
+DEVICE uint64_t notice_of(const ty_rank_context *ctx, int32_t peer)
 {
-    const ty_notices *notices = ty_notices_from(site, peer);
+    const ty_notices *notices = ty_notices_from(ctx, peer);
     uint64_t failed = load_acquire_system(&notices->failed);
     return failed ? failed : load_acquire_system(&notices->closed);
 }
 
 /* Of all the waits that have lasted, the one most to blame reports, once a period. The state's
  * `stalling` holds its period and its innocence, and lapses if it is not renewed. */
-COLD void offer_stall(const ty_site *site, awaited signal, uint64_t since, uint32_t removes)
+COLD void offer_stall(const ty_rank_context *ctx, awaited signal, uint64_t since, uint32_t hops)
 {
     uint64_t now = clock_ns(), period = now >> CHECK_PERIOD_SHIFT;
-    uint64_t innocence = removes * TY_MAX_RANKS + (uint32_t)signal.peer;
-    uint64_t held = load_relaxed_system(&site->state->stalling);
+    uint64_t blame_order = hops * TY_MAX_RANKS + (uint32_t)signal.peer;
+    uint64_t held = load_relaxed_system(&ctx->state->stalling);
     int64_t age = (int64_t)(period - (held >> 16));
-    bool takes = age > STALL_LEASE || innocence < (held & 0xFFFF) ||
-                 (innocence == (held & 0xFFFF) && age > 0);
-    bool too_soon = removes > TY_MOST_REMOVES && (now - since) >> CHECK_PERIOD_SHIFT < STALL_LEASE;
+    bool takes = age > STALL_LEASE || blame_order < (held & 0xFFFF) ||
+                 (blame_order == (held & 0xFFFF) && age > 0);
+    bool too_soon = hops > TY_MAX_HOPS && (now - since) >> CHECK_PERIOD_SHIFT < STALL_LEASE;
     if (takes && !too_soon &&
-        atomicCAS((unsigned long long *)&site->state->stalling, (unsigned long long)held,
-                  (unsigned long long)(period << 16 | innocence)) == held)
-        report_stall(site, signal, now - since);
+        atomicCAS((unsigned long long *)&ctx->state->stalling, (unsigned long long)held,
+                  (unsigned long long)(period << 16 | blame_order)) == held)
+        report_stall(ctx, signal, now - since);
 }
 
 /* Leaves this rank the notices that the ranks which have exited could not. */
-DEVICE void hear_news(const ty_site *site)
+DEVICE void hear_news(const ty_rank_context *ctx)
 {
-    uint32_t news = load_relaxed_system(&site->report->news);
-    if (news == load_relaxed_system(&site->state->news))
+    uint32_t news = load_relaxed_system(&ctx->report->news);
+    if (news == load_relaxed_system(&ctx->state->news))
         return;
     fence_system(); /* with the host's release of `news` */
-    for (int32_t first = 0; first < site->map.ranks; first += 8) {
-        uint64_t exited = load_relaxed_system((const uint64_t *)(site->report->exited + first));
+    for (int32_t first = 0; first < ctx->map.ranks; first += 8) {
+        uint64_t exited = load_relaxed_system((const uint64_t *)(ctx->report->exited + first));
         for (int32_t rank = first; exited; rank++, exited >>= 8)
             if (exited & 0xFF)
-                store_relaxed_system((uint64_t *)&ty_notices_from(site, rank)->closed,
+                store_relaxed_system((uint64_t *)&ty_notices_from(ctx, rank)->closed,
                                      ty_notice_closed(rank));
     }
-    store_relaxed_system(&site->state->news, news);
+    store_relaxed_system(&ctx->state->news, news);
 }
 
 /* Ends a wait that the host has aborted, or that has outlasted its patience. */
-COLD bool runs_out(const ty_site *site, awaited signal, uint64_t since, uint32_t removes)
+COLD bool runs_out(const ty_rank_context *ctx, awaited signal, uint64_t since, uint32_t hops)
 {
     uint64_t now = clock_ns();
-    bool looks = first_to_write(&site->state->looked, now >> CHECK_PERIOD_SHIFT);
+    bool looks = first_to_write(&ctx->state->looked, now >> CHECK_PERIOD_SHIFT);
     if (looks)
-        hear_news(site);
-    if (looks && load_relaxed_system(&site->report->abort))
-        give_up(site, ty_fault_of(TY_FAULT_ABORTED, site->rank, 0, 0, 0), signal, now - since);
-    else if ((int64_t)(now - since) > (int64_t)ty_patience_ns(site, removes))
-        give_up(site,
+        hear_news(ctx);
+    if (looks && load_relaxed_system(&ctx->report->abort))
+        give_up(ctx, ty_fault_of(TY_FAULT_ABORTED, ctx->rank, 0, 0, 0), signal, now - since);
+    else if ((int64_t)(now - since) > (int64_t)ty_wait_limit_ns(ctx, hops))
+        give_up(ctx,
                 ty_fault_of(TY_FAULT_TIMEOUT, signal.peer, signal.what, (int64_t)signal.round,
-                            site->rank),
+                            ctx->rank),
                 signal, now - since);
-    return load_relaxed_system(&site->state->failed);
+    return load_relaxed_system(&ctx->state->failed);
 }
 
-COLD bool should_give_up(const ty_site *site, awaited signal, uint64_t since)
+COLD bool should_give_up(const ty_rank_context *ctx, awaited signal, uint64_t since)
 {
-    if (load_relaxed_system(&site->state->failed))
+    if (load_relaxed_system(&ctx->state->failed))
         return true;
-    int32_t via = ty_passes_through(site, signal.peer, signal.what, signal.second_hand);
-    uint64_t notice = notice_of(site, signal.peer);
+    int32_t via = ty_passes_through(ctx, signal.peer, signal.what, signal.indirect);
+    uint64_t notice = notice_of(ctx, signal.peer);
     if (!notice && via != signal.peer)
-        notice = notice_of(site, via);
+        notice = notice_of(ctx, via);
     if (satisfies(load_acquire_system(signal.word), signal))
         return false;
-    uint32_t removes = signal.peer == site->rank /* which is never to blame */
-                           ? TY_MOST_REMOVES + 1
-                           : ty_removes(site, signal.peer, signal.what, signal.second_hand);
+    uint32_t hops = signal.peer == ctx->rank /* which is never to blame */
+                        ? TY_MAX_HOPS + 1
+                        : ty_hops(ctx, signal.peer, signal.what, signal.indirect);
     if (!notice) {
-        offer_stall(site, signal, since, removes);
-        return runs_out(site, signal, since, removes);
+        offer_stall(ctx, signal, since, hops);
+        return runs_out(ctx, signal, since, hops);
     }
-    give_up(site, ty_fault_from_notice(notice, signal.peer, signal.what, signal.round), signal,
+    give_up(ctx, ty_fault_from_notice(notice, signal.peer, signal.what, signal.round), signal,
             clock_ns() - since);
     return true;
 }
@@ -157,29 +158,29 @@ DEVICE void raise_to(uint64_t *most, uint64_t value)
 }
 
 /* An acquire empties the SM's L1 cache, which other warps are using, so this polls without. */
-COLD bool keep_polling(const ty_site *site, awaited signal)
+COLD bool keep_polling(const ty_rank_context *ctx, awaited signal)
 {
     uint64_t since = clock_ns(), checked = since, now = since;
     while (!satisfies(load_relaxed_system(signal.word), signal)) {
         pause_ns(POLL_PAUSE_NS);
         now = clock_ns();
         if ((now - checked) >> CHECK_PERIOD_SHIFT) {
-            if (should_give_up(site, signal, since))
+            if (should_give_up(ctx, signal, since))
                 return false;
             checked = now;
         }
     }
     load_acquire_system(signal.word);
-    if (signal.charged && now - since >= LEAST_CHARGE_NS && signal.peer != site->rank)
-        raise_to(&site->state->ledger.chunk_waits[signal.peer], now - since);
+    if (signal.charged && now - since >= LEAST_CHARGE_NS && signal.peer != ctx->rank)
+        raise_to(&ctx->state->stats.chunk_waits[signal.peer], now - since);
     return true;
 }
 
 /* Acquires a signal, with the fence_system that its writer put before it. False if the group has
  * failed instead. */
-DEVICE bool await(const ty_site *site, awaited signal)
+DEVICE bool await(const ty_rank_context *ctx, awaited signal)
 {
-    return satisfies(load_acquire_system(signal.word), signal) || keep_polling(site, signal);
+    return satisfies(load_acquire_system(signal.word), signal) || keep_polling(ctx, signal);
 }
 
 /* Lets the copy engine see what this thread has acquired, and the other way round what the copy

@@ -1,19 +1,19 @@
-/* Keeping the ledger without holding a call up. Block 0 times the waits for late ranks, since every
- * block waits for the same signals and it starts first. One of its warps does the books while the
- * first is busy counting the block out. */
+/* Keeping the wait statistics without holding a call up. Block 0 times the waits for late ranks,
+ * since every block waits for the same signals and it starts first. One of its warps does the books
+ * while the first is busy counting the block out. */
 #ifndef TY_BACKEND_CUDA_DEVICE_WAIT_STATS_CUH
 #define TY_BACKEND_CUDA_DEVICE_WAIT_STATS_CUH
 
 #include "backend/cuda/device/inbox.cuh"
 
-DEVICE ty_ledger *ledger(const ty_task *task)
+DEVICE ty_wait_stats *stats(const ty_task *task)
 {
-    return &task->site.state->ledger;
+    return &task->ctx.state->stats;
 }
 
 DEVICE ty_open_call *open_call(const ty_task *task)
 {
-    return &ledger(task)->open[task->round.lane];
+    return &stats(task)->open[task->round.lane];
 }
 
 DEVICE bool keeps_books(void)
@@ -52,18 +52,18 @@ DEVICE awaited late_signal(const ty_task *task, int32_t what, int32_t peer, uint
     return signal;
 }
 
-/* A far signal counts from when it is in the inbox, so `signal` may be left pointing there. */
+/* A remote signal counts from when it is in the inbox, so `signal` may be left pointing there. */
 DEVICE bool has_come(const ty_task *task, awaited *signal)
 {
     if (satisfies(load_relaxed_system(signal->word), *signal))
         return true;
-    if (!ty_is_far(&task->site, signal->peer))
+    if (!ty_is_remote(&task->ctx, signal->peer))
         return false;
     signal->word = in_inbox(task, signal->word);
     return satisfies(load_relaxed_system(signal->word), *signal);
 }
 
-/* Watches the peers `first`, `first + stride` and so on all at once, so that none is hidden behind
+/* Monitors the peers `first`, `first + stride` and so on all at once, so that none is hidden behind
  * another, until they have signalled or the group has failed. It acquires nothing. */
 COLD void time_late_peers(const ty_task *task, int32_t what, uint64_t round, int32_t first,
                           int32_t stride)
@@ -78,7 +78,7 @@ COLD void time_late_peers(const ty_task *task, int32_t what, uint64_t round, int
             awaited signal = late_signal(task, what, peer, round);
             if (has_come(task, &signal))
                 continue;
-            if (checks && should_give_up(&task->site, signal, since))
+            if (checks && should_give_up(&task->ctx, signal, since))
                 return;
             open_call(task)->late[what][peer] = now - since;
             missing = true;
@@ -107,7 +107,7 @@ DEVICE uint64_t longest_in_warp(uint64_t wait)
 
 DEVICE void charge(const ty_task *task, int kind, int32_t peer, uint64_t late)
 {
-    ty_wait *total = &ledger(task)->totals.waits[kind][peer];
+    ty_wait *total = &stats(task)->totals.waits[kind][peer];
     add_to(&total->late_ns, late);
     raise_to(&total->longest_ns, late);
     if (task->round.waits)
@@ -115,11 +115,11 @@ DEVICE void charge(const ty_task *task, int kind, int32_t peer, uint64_t late)
 }
 
 /* Moves the call's waits into the totals, and sums them up in `line`. */
-DEVICE void book_waits(const ty_task *task, int kind, bool counts, ty_ledger_line *line)
+DEVICE void book_waits(const ty_task *task, int kind, bool counts, ty_call_stats *line)
 {
     ty_open_call *call = open_call(task);
     uint64_t most_done = 0, most_header = 0, latest = 0;
-    for (int32_t peer = thread(); peer < map(task)->ranks; peer += WARP) {
+    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
         uint64_t done = call->late[TY_WAIT_DONE][peer], header = call->late[TY_WAIT_HEADER][peer];
         if (done + header == 0)
             continue;
@@ -141,21 +141,21 @@ DEVICE ty_plan_head book_experts(const ty_task *task)
 {
     const ty_plan_view *plan = &task->round.plan;
     ty_plan_head got = {0, 0, (int32_t)block()->arrivals, 0, 0};
-    for (int32_t e = thread(); e < plan->local_experts; e += WARP) {
-        add_to(&ledger(task)->totals.expert_rows[e], (uint64_t)counts(task)[e]);
+    for (int32_t e = lane_id(); e < plan->local_experts; e += WARP) {
+        add_to(&stats(task)->totals.expert_rows[e], (uint64_t)counts(task)[e]);
         got.slots += counts(task)[e];
     }
     got.slots = __reduce_add_sync(ALL, got.slots);
-    if (thread() == 0 && !task->round.reuses) {
+    if (lane_id() == 0 && !task->round.reuses) {
         plan->head->arrivals = got.arrivals;
         plan->head->slots = got.slots;
     }
     return got;
 }
 
-DEVICE ty_ledger_line *line_of_call(const ty_task *task)
+DEVICE ty_call_stats *line_of_call(const ty_task *task)
 {
-    return &ledger(task)->lines[block()->call % TY_LEDGER_LINES];
+    return &stats(task)->lines[block()->call % TY_CALL_RECORDS];
 }
 
 /* By the warp that keeps the books, at the end of a receive half: all but the line's `end`. */
@@ -163,37 +163,37 @@ DEVICE void book_call(const ty_task *task, int kind, bool failed)
 {
     ty_open_call *call = open_call(task);
     bool moved = !failed && block()->fault.code == TY_FAULT_NONE && !task->round.discards;
-    uint64_t start = call->start, sent = call->sent, tally = call->tally;
+    uint64_t start = call->start, sent = call->sent, counts_ns = call->counts_ns;
     ty_plan_head rows = {};
     if (moved)
         rows = kind == TY_KIND_DISPATCH ? book_experts(task) : *task->round.plan.head;
-    ty_ledger_line line = {0, 0, 0, 0, 0, kind, -1};
+    ty_call_stats line = {0, 0, 0, 0, 0, kind, -1};
     book_waits(task, kind, !failed, &line);
-    if (thread() != 0)
+    if (lane_id() != 0)
         return;
-    call->tally = 0;
+    call->counts_ns = 0;
     if (failed)
         return;
     bool each_slot = kind == TY_KIND_COMBINE && !task->combine.one_per_rank;
-    ty_ledger_line *to = line_of_call(task);
+    ty_call_stats *to = line_of_call(task);
     to->start = start;
-    to->idle = block()->started - sent - tally + line.late;
+    to->idle = block()->started - sent - counts_ns + line.late;
     to->late = line.late;
     to->bytes = ty_rows_moved(&rows, each_slot) * task->round.row_bytes;
     to->kind = kind;
     to->latest = line.latest;
-    add_to(&ledger(task)->totals.calls[kind], 1);
+    add_to(&stats(task)->totals.calls[kind], 1);
 }
 
-/* By one warp of a stream's last block, which has acquired what all the others have timed. */
+/* By one warp of a chunked call's last block, which has acquired what all the others have timed. */
 COLD void book_chunk_waits(const ty_task *task, bool failed)
 {
-    for (int32_t peer = thread(); peer < map(task)->ranks; peer += WARP) {
-        uint64_t wait = load_relaxed_system(&ledger(task)->chunk_waits[peer]);
-        ledger(task)->chunk_waits[peer] = 0;
+    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
+        uint64_t wait = load_relaxed_system(&stats(task)->chunk_waits[peer]);
+        stats(task)->chunk_waits[peer] = 0;
         if (!wait || failed)
             continue;
-        add_to(&ledger(task)->totals.waits[kind_of(task)][peer].chunk_ns, wait);
+        add_to(&stats(task)->totals.waits[kind_of(task)][peer].chunk_ns, wait);
         if (task->round.waits)
             add_to((uint64_t *)task->round.waits + peer, wait);
     }
@@ -203,7 +203,7 @@ COLD void book_chunk_waits(const ty_task *task, bool failed)
 DEVICE void end_call(const ty_task *task)
 {
     line_of_call(task)->end = clock_ns();
-    task->site.state->calls = block()->call + 1;
+    task->ctx.state->calls = block()->call + 1;
 }
 
 #endif

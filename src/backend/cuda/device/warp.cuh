@@ -9,7 +9,7 @@
 #define ALL 0xFFFFFFFFU
 
 /* "Lane" belongs to the protocol, so a thread's place in its warp is its "thread" here. */
-DEVICE int32_t thread(void)
+DEVICE int32_t lane_id(void)
 {
     return (int32_t)(threadIdx.x % WARP);
 }
@@ -68,7 +68,7 @@ DEVICE int64_t running_sum(int64_t value)
 {
     for (int32_t step = 1; step < WARP; step *= 2) {
         int64_t below = __shfl_up_sync(ALL, (long long)value, step);
-        if (thread() >= step)
+        if (lane_id() >= step)
             value += below;
     }
     return value;
@@ -80,7 +80,7 @@ DEVICE int32_t lower_bound(const int32_t *array, int32_t low, int32_t high, int3
 {
     while (low < high) {
         int32_t stride = (int32_t)ty_div_up((uint32_t)(high - low), WARP);
-        int64_t probe = (int64_t)low + (int64_t)(thread() + 1) * stride - 1;
+        int64_t probe = (int64_t)low + (int64_t)(lane_id() + 1) * stride - 1;
         low += stride * __popc(__ballot_sync(ALL, probe < high && array[probe] < value));
         high = low + min(high - low, stride - 1);
     }
@@ -88,47 +88,48 @@ DEVICE int32_t lower_bound(const int32_t *array, int32_t low, int32_t high, int3
 }
 
 /* Warps that stripe some work among themselves. */
-typedef struct team {
+typedef struct warp_set {
     int32_t member, size;
-} team;
+} warp_set;
 
 /* Warps [first, first + count) of every block from `block` on. Neighbouring members lie on
  * different SMs, so that even a little work has all of them. */
-DEVICE team team_of(int32_t first, int32_t count, int32_t block)
+DEVICE warp_set warp_set_of(int32_t first, int32_t count, int32_t block)
 {
     int32_t blocks = (int32_t)gridDim.x - block;
-    team result = {(shared_by_warp(warp()) - first) * blocks + (int32_t)blockIdx.x - block,
-                   count * blocks};
+    warp_set result = {(shared_by_warp(warp()) - first) * blocks + (int32_t)blockIdx.x - block,
+                       count * blocks};
     return result;
 }
 
-DEVICE team whole_grid(void)
+DEVICE warp_set whole_grid(void)
 {
-    return team_of(0, warps(), 0);
+    return warp_set_of(0, warps(), 0);
 }
 
-/* One of the crews into which a team splits to work on several things at once. */
-typedef struct crew {
-    int32_t index, crews;
-    team hands;
-} crew;
+/* One of the subsets into which a warp set splits to work on several things at once. */
+typedef struct warp_subset {
+    int32_t index, subsets;
+    warp_set workers;
+} warp_subset;
 
-DEVICE crew crew_of(team whole, int32_t wanted)
+DEVICE warp_subset warp_subset_of(warp_set whole, int32_t wanted)
 {
-    int32_t crews = max(1, min(wanted, whole.size)), member = ty_div_small(whole.member, crews);
-    int32_t index = whole.member - member * crews;
-    crew result = {index, crews, {member, ty_div_small(whole.size - index + crews - 1, crews)}};
+    int32_t subsets = max(1, min(wanted, whole.size)), member = ty_div_small(whole.member, subsets);
+    int32_t index = whole.member - member * subsets;
+    warp_subset result = {
+        index, subsets, {member, ty_div_small(whole.size - index + subsets - 1, subsets)}};
     return result;
 }
 
-/* Counts this warp out, and tells whether it is its team's last. That one has acquired the work of
- * all the others, so its next release covers theirs too. */
-DEVICE bool last_to_finish(team hands, uint32_t *counter)
+/* Counts this warp out, and tells whether it is its warp set's last. That one has acquired the work
+ * of all the others, so its next release covers theirs too. */
+DEVICE bool last_to_finish(warp_set workers, uint32_t *counter)
 {
-    bool last = hands.size == 1;
+    bool last = workers.size == 1;
     __syncwarp();
-    if (!last && thread() == 0) {
-        last = add_acq_rel_device(counter, 1) == (uint32_t)hands.size - 1;
+    if (!last && lane_id() == 0) {
+        last = add_acq_rel_device(counter, 1) == (uint32_t)workers.size - 1;
         if (last)
             *counter = 0;
     }
@@ -141,7 +142,8 @@ typedef struct span {
     uint32_t begin, end;
 } span;
 
-/* A team's share of some rows. If there are fewer rows than warps, each warp gets a slice of one.
+/* A warp set's share of some rows. If there are fewer rows than warps, each warp gets a slice of
+ * one.
  */
 typedef struct share {
     int32_t first, stride; /* this warp's rows */
@@ -149,16 +151,16 @@ typedef struct share {
 } share;
 
 /* Slices are multiples of `grain`, a power of two. */
-DEVICE share share_of(team hands, int32_t rows, uint32_t row_bytes, uint32_t grain)
+DEVICE share share_of(warp_set workers, int32_t rows, uint32_t row_bytes, uint32_t grain)
 {
     int32_t grains = (int32_t)ty_div_up(row_bytes, grain);
-    int32_t wanted = max(1, ty_div_small(hands.size, max(1, rows)));
+    int32_t wanted = max(1, ty_div_small(workers.size, max(1, rows)));
     int32_t each = ty_div_small(grains + wanted - 1, wanted);
     /* Slice by slice, so that the first slices, which carry a row's small things, go to all SMs. */
-    int32_t slice = wanted > 1 ? ty_div_small(hands.member, max(1, rows)) : 0;
+    int32_t slice = wanted > 1 ? ty_div_small(workers.member, max(1, rows)) : 0;
     uint32_t begin = (uint32_t)(slice * each) * grain;
-    share result = {begin < row_bytes ? hands.member - slice * rows : rows,
-                    hands.size,
+    share result = {begin < row_bytes ? workers.member - slice * rows : rows,
+                    workers.size,
                     {begin, min(begin + (uint32_t)each * grain, row_bytes)}};
     return result;
 }

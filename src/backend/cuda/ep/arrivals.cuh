@@ -13,7 +13,7 @@ DEVICE int64_t lay_out_experts(const ty_task *task)
     const ty_plan_view *plan = &task->round.plan;
     int64_t end = 0;
     for (int32_t first = 0; first < plan->local_experts; first += WARP) {
-        int32_t e = first + thread();
+        int32_t e = first + lane_id();
         int64_t count = 0;
 #pragma unroll 4
         for (int32_t source = 0; e < plan->local_experts && source < map(task)->ranks; source++) {
@@ -30,13 +30,13 @@ DEVICE int64_t lay_out_experts(const ty_task *task)
             offsets(task)[e] = (int32_t)(through - rows);
         }
         uint32_t over = __ballot_sync(ALL, plan->expert_stride && count > plan->expert_stride);
-        if (thread() == lowest_bit(over) && round_is_sound())
+        if (lane_id() == lowest_bit(over) && round_is_sound())
             block()->fault =
-                ty_fault_of(TY_FAULT_EXPERT_ROWS, task->site.rank, count, plan->expert_stride, e);
+                ty_fault_of(TY_FAULT_EXPERT_ROWS, task->ctx.rank, count, plan->expert_stride, e);
         __syncwarp();
         end = __shfl_sync(ALL, (long long)through, WARP - 1);
     }
-    if (thread() == 0)
+    if (lane_id() == 0)
         offsets(task)[plan->local_experts] = (int32_t)end;
     return end;
 }
@@ -47,7 +47,7 @@ DEVICE int64_t lay_out_sources(const ty_task *task)
     int32_t ranks = map(task)->ranks, most = 0;
     int64_t end = 0;
     for (int32_t first = 0; first < ranks; first += WARP) {
-        int32_t source = first + thread(), count = source < ranks ? arrivals(task)[source] : 0;
+        int32_t source = first + lane_id(), count = source < ranks ? arrivals(task)[source] : 0;
         int64_t through = end + running_sum(count);
         if (source < ranks) {
             firsts(task)[source] = (int32_t)(through - count);
@@ -56,7 +56,7 @@ DEVICE int64_t lay_out_sources(const ty_task *task)
         end = __shfl_sync(ALL, (long long)through, WARP - 1);
     }
     most = __reduce_max_sync(ALL, most);
-    if (thread() == 0) {
+    if (lane_id() == 0) {
         firsts(task)[ranks] = (int32_t)end;
         block()->most_tokens = most;
         block()->arrivals = end;
@@ -64,36 +64,38 @@ DEVICE int64_t lay_out_sources(const ty_task *task)
     return end;
 }
 
-/* A block's last two warps are its clerks: they lay the output out, and gather no batch. */
-#define CLERKS 2
+/* A block's last two warps are its layout warps: they lay the output out, and gather no batch. */
+#define LAYOUT_WARPS 2
 
-DEVICE int32_t clerk(void)
+DEVICE int32_t layout_warp(void)
 {
-    return shared_by_warp(warp()) - (warps() - CLERKS);
+    return shared_by_warp(warp()) - (warps() - LAYOUT_WARPS);
 }
 
 /* By the whole block, in a sound round. Leaves a fault if `capacity` rows are too few. */
 DEVICE void lay_out_arrivals(const ty_task *task, int64_t capacity)
 {
     bool by_expert = task->round.plan.layout == TY_LAYOUT_EXPERT;
-    int32_t me = clerk();
+    int32_t me = layout_warp();
     if (me >= 0) {
         int64_t rows = me == 0 ? lay_out_experts(task) : lay_out_sources(task);
-        if (thread() == 0 && by_expert == (me == 0)) {
+        if (lane_id() == 0 && by_expert == (me == 0)) {
             block()->rows = rows;
             if (rows > capacity && round_is_sound())
-                block()->fault = ty_fault_of(TY_FAULT_ROWS, task->site.rank, rows, capacity, 0);
+                block()->fault = ty_fault_of(TY_FAULT_ROWS, task->ctx.rank, rows, capacity, 0);
         }
     }
     __syncthreads();
 }
 
-/* By one block's clerks: the counts for the caller, and the tables that a combine will need. */
+/* By one block's layout warps: the counts for the caller, and the tables that a combine will need.
+ */
 DEVICE void save_counts(const ty_task *task)
 {
     const ty_dispatch_job *job = &task->dispatch;
     const ty_plan_view *plan = &job->round.plan;
-    int32_t me = clerk() * WARP + thread(), all = CLERKS * WARP, ranks = map(task)->ranks;
+    int32_t me = layout_warp() * WARP + lane_id(), all = LAYOUT_WARPS * WARP,
+            ranks = map(task)->ranks;
     int32_t stride = map(task)->local_experts;
     bool by_expert = plan->layout == TY_LAYOUT_EXPERT;
 
@@ -143,19 +145,19 @@ DEVICE void label_unused(const ty_dispatch_job *job, int64_t first, int64_t end,
         job->out.origins[row] = nowhere;
 }
 
-DEVICE void pad_expert(const ty_task *task, team hands, int32_t e)
+DEVICE void pad_expert(const ty_task *task, warp_set workers, int32_t e)
 {
     const ty_dispatch_job *job = &task->dispatch;
-    int64_t me = hands.member * WARP + thread(), all = (int64_t)hands.size * WARP;
+    int64_t me = workers.member * WARP + lane_id(), all = (int64_t)workers.size * WARP;
     int64_t first = (int64_t)offsets(task)[e] + counts(task)[e];
     int64_t rows = ty_padded_rows(&job->round.plan, counts(task)[e]) - counts(task)[e];
 
     label_unused(job, first, offsets(task)[e + 1], me, all);
     zero_bytes(job->out.rows + first * job->round.row_bytes, (uint64_t)rows * job->round.row_bytes,
                (uint64_t)me, (uint64_t)all);
-    for (int64_t row = first + hands.member; row < first + rows; row += hands.size) {
-        shelf s = shelf_of(task, e, (int32_t)row);
-        for (int32_t i = thread(); i < job->num_scales; i += WARP)
+    for (int64_t row = first + workers.member; row < first + rows; row += workers.size) {
+        scale_dest s = scale_dest_of(task, e, (int32_t)row);
+        for (int32_t i = lane_id(); i < job->num_scales; i += WARP)
             store_scale(job, s.at, place_on(job, s, i), 0);
     }
 }
@@ -166,14 +168,14 @@ DEVICE void fill_gaps(const ty_task *task)
     const ty_dispatch_job *job = &task->dispatch;
     const ty_plan_view *plan = &job->round.plan;
     bool labels = job->out.ids || job->out.side || job->out.origins;
-    team grid = whole_grid();
+    warp_set grid = whole_grid();
     if (labels)
-        label_unused(job, block()->rows, job->out.capacity, grid.member * WARP + thread(),
+        label_unused(job, block()->rows, job->out.capacity, grid.member * WARP + lane_id(),
                      (int64_t)grid.size * WARP);
     if (plan->alignment > 1 || (plan->expert_stride && labels)) {
-        crew c = crew_of(grid, plan->local_experts);
-        for (int32_t e = c.index; e < plan->local_experts; e += c.crews)
-            pad_expert(task, c.hands, e);
+        warp_subset c = warp_subset_of(grid, plan->local_experts);
+        for (int32_t e = c.index; e < plan->local_experts; e += c.subsets)
+            pad_expert(task, c.workers, e);
     }
 }
 
@@ -182,33 +184,33 @@ COLD void mark_dispatch_failed(const ty_task *task)
 {
     const ty_dispatch_job *job = &task->dispatch;
     uint64_t experts = (uint64_t)job->round.plan.local_experts, word = sizeof(int32_t);
-    label_unused(job, 0, job->out.capacity, (uint32_t)thread(), WARP);
+    label_unused(job, 0, job->out.capacity, (uint32_t)lane_id(), WARP);
     if (job->out.counts)
-        zero_bytes((uint8_t *)job->out.counts, experts * word, (uint32_t)thread(), WARP);
+        zero_bytes((uint8_t *)job->out.counts, experts * word, (uint32_t)lane_id(), WARP);
     if (job->out.offsets && job->round.plan.layout == TY_LAYOUT_EXPERT)
-        zero_bytes((uint8_t *)job->out.offsets, (experts + 1) * word, (uint32_t)thread(), WARP);
+        zero_bytes((uint8_t *)job->out.offsets, (experts + 1) * word, (uint32_t)lane_id(), WARP);
     if (job->out.source_counts)
         zero_bytes((uint8_t *)job->out.source_counts, (uint64_t)map(task)->ranks * word,
-                   (uint32_t)thread(), WARP);
+                   (uint32_t)lane_id(), WARP);
 }
 
 /* By one block: tells the host what is coming. */
-DEVICE void answer_tally(const ty_task *task)
+DEVICE void answer_counts(const ty_task *task)
 {
-    ty_tally *tally = &task->site.report->tallies[task->round.lane];
+    ty_counts_result *result = &task->ctx.report->counts_results[task->round.lane];
     bool sound = round_is_sound();
     for (int32_t e = (int32_t)threadIdx.x; sound && e < task->round.plan.local_experts;
          e += (int32_t)blockDim.x)
-        tally->counts[e] = counts(task)[e];
+        result->counts[e] = counts(task)[e];
     __syncthreads();
     if (threadIdx.x == 0) {
-        tally->fault = block()->fault;
+        result->fault = block()->fault;
         if (ty_fault_is_fatal(block()->fault.code))
-            tally->fault = task->site.report->failure;
-        tally->rows = sound ? block()->rows : 0;
-        tally->tokens = sound ? block()->arrivals : 0;
+            result->fault = task->ctx.report->failure;
+        result->rows = sound ? block()->rows : 0;
+        result->tokens = sound ? block()->arrivals : 0;
         fence_system(); /* with the host's acquire of the ticket */
-        store_relaxed_system(&tally->ticket, task->dispatch.ticket);
+        store_relaxed_system(&result->ticket, task->dispatch.ticket);
     }
 }
 

@@ -63,7 +63,7 @@ DEVICE uint32_t largest_in_row(const uint8_t *row, uint32_t bytes)
 {
     uint32_t largest = 0;
 #pragma unroll 2
-    for (uint32_t at = (uint32_t)thread() * CAST_THREAD_BYTES; at < bytes; at += CAST_STEP) {
+    for (uint32_t at = (uint32_t)lane_id() * CAST_THREAD_BYTES; at < bytes; at += CAST_STEP) {
         channels c = load_channels(row, at, bytes, (uintptr_t)row % 16 == 0);
         largest = max(largest, largest_of(&c));
     }
@@ -92,9 +92,9 @@ DEVICE void store_group_scale(const ty_dispatch_job *job, uint8_t *scales, uint3
     }
 }
 
-/* Where a token is published: in the outbox, and for far ranks in the dock, or NULL. */
+/* Where a token is published: in the outbox, and for remote ranks in the NIC buffer, or NULL. */
 typedef struct outlets {
-    uint8_t *near, *far;
+    uint8_t *near, *remote;
 } outlets;
 
 /* The largest magnitude in this thread's group, in the step that is its `duty`. */
@@ -118,9 +118,9 @@ DEVICE void cast_steps(const ty_dispatch_job *job, const reading *r, const uint8
                        uint32_t base, uint32_t row_largest, outlets to)
 {
     uint32_t bytes = r->piece.end - r->piece.begin,
-             at = base + (uint32_t)thread() * CAST_THREAD_BYTES;
+             at = base + (uint32_t)lane_id() * CAST_THREAD_BYTES;
     uint32_t channel = (r->piece.begin + at) / 2;
-    int32_t duty = thread() % STEPS;
+    int32_t duty = lane_id() % STEPS;
     channels c[STEPS];
 #pragma unroll
     for (int i = 0; i < STEPS; i++)
@@ -130,27 +130,27 @@ DEVICE void cast_steps(const ty_dispatch_job *job, const reading *r, const uint8
         ty_fp8_scale_of(max(row_largest, largest_in_step<STEPS>(c, duty)), job->scale_format);
 #pragma unroll
     for (int i = 0; i < STEPS; i++) {
-        uint4 cast =
-            cast_channels(&c[i], STEPS > 1 ? __shfl_sync(ALL, scale.multiplier, thread() - duty + i)
-                                           : scale.multiplier);
+        uint4 cast = cast_channels(
+            &c[i], STEPS > 1 ? __shfl_sync(ALL, scale.multiplier, lane_id() - duty + i)
+                             : scale.multiplier);
         if (STEPS > 1 || at < bytes)
             *(uint4 *)(to.near + channel + i * CAST_STEP / 2) = cast;
-        if (to.far && (STEPS > 1 || at < bytes))
-            *(uint4 *)(to.far + channel + i * CAST_STEP / 2) = cast;
+        if (to.remote && (STEPS > 1 || at < bytes))
+            *(uint4 *)(to.remote + channel + i * CAST_STEP / 2) = cast;
     }
-    if (thread() % CAST_GROUP_THREADS >= STEPS)
+    if (lane_id() % CAST_GROUP_THREADS >= STEPS)
         return;
     uint32_t group = (channel + (uint32_t)duty * CAST_STEP / 2) / TY_FP8_GROUP;
     store_group_scale(job, to.near + job->scales_offset, group, scale.scale);
-    if (to.far)
-        store_group_scale(job, to.far + job->scales_offset, group, scale.scale);
+    if (to.remote)
+        store_group_scale(job, to.remote + job->scales_offset, group, scale.scale);
 }
 
 /* `part` counts bytes of the BF16 row `from`. Published rows are padded to 16. */
 DEVICE void cast_row(const ty_task *task, mover *m, const uint8_t *from, outlets to, span part)
 {
     const ty_dispatch_job *job = &task->dispatch;
-    reading r = start_reading(m, thread() == 0 ? from : NULL, 0, part, CAST_STEP);
+    reading r = start_reading(m, lane_id() == 0 ? from : NULL, 0, part, CAST_STEP);
     uint32_t row_largest =
         job->cast == TY_CAST_FP8_PER_TOKEN ? largest_in_row(from, 2 * (uint32_t)job->hidden) : 0;
     do {

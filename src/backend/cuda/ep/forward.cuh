@@ -1,4 +1,5 @@
-/* Forward: a relay sends its island's results on to far homes, added up if there is one per rank.
+/* Forward: a relay sends its island's results on to remote homes, added up if there is one per
+ * rank.
  */
 #ifndef TY_BACKEND_CUDA_EP_FORWARD_CUH
 #define TY_BACKEND_CUDA_EP_FORWARD_CUH
@@ -9,8 +10,8 @@
 DEVICE void find_clients(const ty_task *task)
 {
     for (int32_t home = (int32_t)threadIdx.x; home < map(task)->ranks; home += (int32_t)blockDim.x)
-        if (task->site.peers[home].relay == task->site.rank) {
-            clients(task)[task->site.peers[home].number] = home;
+        if (task->ctx.peers[home].relay == task->ctx.rank) {
+            clients(task)[task->ctx.peers[home].number] = home;
             atomicAdd(&block()->clients, 1);
         }
 }
@@ -19,16 +20,16 @@ DEVICE void find_clients(const ty_task *task)
  * the relay need not; but on a later lap they are not the first to blame. */
 DEVICE bool await_neighbours(const ty_task *task, int32_t link, const ty_chunk *chunk)
 {
-    const ty_site *site = &task->site;
+    const ty_rank_context *ctx = &task->ctx;
     bool arrived = true;
-    for (int32_t peer = thread(); arrived && peer < map(task)->ranks; peer += WARP) {
-        if (ty_is_far(site, peer) || !(flags(task)[peer] & TY_HEADER_STREAMS))
+    for (int32_t peer = lane_id(); arrived && peer < map(task)->ranks; peer += WARP) {
+        if (ty_is_remote(ctx, peer) || !(flags(task)[peer] & TY_HEADER_CHUNKED))
             continue;
-        const uint64_t *ready = ty_relay_ready_at(map(task), own_bay(task, link), chunk->slot,
-                                                  site->peers[peer].number);
+        const uint64_t *ready = ty_relay_ready_at(map(task), own_relay_slots(task, link),
+                                                  chunk->slot, ctx->peers[peer].number);
         awaited signal = {ready, chunk->tag,      block()->round, TY_WAIT_READY,
                           peer,  TY_KIND_COMBINE, chunk->follows, false};
-        arrived = await(site, signal);
+        arrived = await(ctx, signal);
     }
     return all_arrived(task, arrived);
 }
@@ -37,23 +38,24 @@ DEVICE bool forward_token(const ty_task *task, mover *m, int32_t link, const ty_
                           int32_t place)
 {
     const ty_combine_job *job = &task->combine;
-    int32_t top_k = job->round.plan.top_k, index = place * top_k + thread();
+    int32_t top_k = job->round.plan.top_k, index = place * top_k + lane_id();
     result r = {NULL, 1.0F, 0.0F, {0, 0.0F, 0}};
-    if (thread() < top_k)
-        r.mark = *ty_mark_at(map(task), own_bay(task, link), index);
-    if (r.mark.tag != chunk->tag)
-        r.mark.has = 0;
-    if (r.mark.has & TY_HAS_ROW)
-        r.row = ty_relay_row_at(map(task), own_bay(task, link), job->round.pitch, index);
-    if (job->tail_offset)
-        r.tail = sum_tails(task, r.row ? ty_tail_of(job, r.row) : NULL);
+    if (lane_id() < top_k)
+        r.flag = *ty_slot_flag_at(map(task), own_relay_slots(task, link), index);
+    if (r.flag.tag != chunk->tag)
+        r.flag.has = 0;
+    if (r.flag.has & TY_HAS_ROW)
+        r.row = ty_relay_row_at(map(task), own_relay_slots(task, link), job->round.pitch, index);
+    if (job->trailer_offset)
+        r.trailer = sum_trailers(task, r.row ? ty_trailer_of(job, r.row) : NULL);
     uint32_t rows = __ballot_sync(ALL, r.row != NULL);
-    if (job->one_per_rank && thread() != highest_bit(rows))
-        r.mark.has &= ~(uint32_t)TY_HAS_ROW;
+    if (job->one_per_rank && lane_id() != highest_bit(rows))
+        r.flag.has &= ~(uint32_t)TY_HAS_ROW;
     return !rows || mail_results(task, m, &r, clients(task)[link], chunk, place, job->one_per_rank);
 }
 
-DEVICE bool forward_chunk(const ty_task *task, mover *m, team hands, int32_t link, int32_t index)
+DEVICE bool forward_chunk(const ty_task *task, mover *m, warp_set workers, int32_t link,
+                          int32_t index)
 {
     int32_t home = clients(task)[link];
     ty_ring ring = combine_ring(task, batches(task)[home]);
@@ -62,20 +64,21 @@ DEVICE bool forward_chunk(const ty_task *task, mover *m, team hands, int32_t lin
     ty_chunk chunk = ty_chunk_of(&ring, block()->round, index);
     if (!await_neighbours(task, link, &chunk))
         return false;
-    for (int32_t token = chunk.first + hands.member; token < chunk.end; token += hands.size)
+    for (int32_t token = chunk.first + workers.member; token < chunk.end; token += workers.size)
         if (!forward_token(task, m, link, &chunk, token - chunk.shift))
             return false;
     uint32_t *counter = task->launch.link_done + chunk.slot * map(task)->ranks + link;
-    return !last_to_finish(hands, counter) ||
-           give_order(task, ty_chunk_order(TY_ORDER_RETURNED, task->round.lane, home, &chunk));
+    return !last_to_finish(workers, counter) ||
+           give_command(task,
+                        ty_chunk_command(TY_COMMAND_RETURNED, task->round.lane, home, &chunk));
 }
 
-DEVICE bool forward_streams(const ty_task *task, mover *m, team forwarders)
+DEVICE bool forward_chunked(const ty_task *task, mover *m, warp_set forwarders)
 {
     int64_t links = block()->clients, items = links * most_chunks(task, TY_KIND_COMBINE);
-    crew c = crew_of(forwarders, task->launch.depth * (int32_t)links);
-    for (int64_t i = c.index; i < items; i += c.crews)
-        if (!forward_chunk(task, m, c.hands, (int32_t)(i % links), (int32_t)(i / links)))
+    warp_subset c = warp_subset_of(forwarders, task->launch.depth * (int32_t)links);
+    for (int64_t i = c.index; i < items; i += c.subsets)
+        if (!forward_chunk(task, m, c.workers, (int32_t)(i % links), (int32_t)(i / links)))
             return false;
     return true;
 }

@@ -19,12 +19,12 @@ typedef struct listing {
     ty_entry_slot slot;
 } listing;
 
-DEVICE listing load_listing(const ty_task *task, bunch b, int32_t source, int32_t index,
+DEVICE listing load_listing(const ty_task *task, subwarp b, int32_t source, int32_t index,
                             bool exists)
 {
     listing l = {};
     if (exists) {
-        uint8_t *lane = ty_lane_from(&task->site, task->round.lane, source);
+        uint8_t *lane = ty_lane_from(&task->ctx, task->round.lane, source);
         ty_entry *listed = ty_entry_at(map(task), lane, source, index);
         l.entry = *listed;
         l.slot = ty_entry_slots(listed)[min(b.slot, task->round.plan.top_k - 1)];
@@ -32,7 +32,7 @@ DEVICE listing load_listing(const ty_task *task, bunch b, int32_t source, int32_
     return l;
 }
 
-DEVICE arrival place_arrival(const ty_task *task, bunch b, int32_t source, listing l)
+DEVICE arrival place_arrival(const ty_task *task, subwarp b, int32_t source, listing l)
 {
     arrival a = {l.entry.slots != 0,
                  source,
@@ -54,7 +54,7 @@ DEVICE arrival place_arrival(const ty_task *task, bunch b, int32_t source, listi
     return a;
 }
 
-DEVICE void record_arrival(const ty_task *task, bunch b, const arrival *a)
+DEVICE void record_arrival(const ty_task *task, subwarp b, const arrival *a)
 {
     const ty_dispatch_job *job = &task->dispatch;
     const ty_plan_view *plan = &job->round.plan;
@@ -76,12 +76,12 @@ DEVICE void record_arrival(const ty_task *task, bunch b, const arrival *a)
 
 /* A row's threads hold several of its scales each, which for FP8 is all of them in one trip. */
 template <typename scale>
-DEVICE void gather_scales(const ty_task *task, bunch b, const arrival *a, const scale *from)
+DEVICE void gather_scales(const ty_task *task, subwarp b, const arrival *a, const scale *from)
 {
     enum { DEPTH = 4 };
     const ty_dispatch_job *job = &task->dispatch;
     uint32_t targets = ballot_in(b, a->stores) << holder_in(b);
-    shelf mine = shelf_of(task, a->expert, a->row);
+    scale_dest mine = scale_dest_of(task, a->expert, a->row);
     int32_t count = a->exists ? job->num_scales : 0;
     for (int32_t base = 0; base < job->num_scales; base += DEPTH * b.threads) {
         int32_t first = base + b.slot;
@@ -91,7 +91,7 @@ DEVICE void gather_scales(const ty_task *task, bunch b, const arrival *a, const 
             if (first + i * b.threads < count)
                 held[i] = from[first + i * b.threads];
         for (uint32_t left = targets; __any_sync(ALL, left); left &= left - 1) {
-            shelf to = shelf_from(left ? lowest_bit(left) : 0, mine);
+            scale_dest to = scale_dest_from(left ? lowest_bit(left) : 0, mine);
 #pragma unroll
             for (int i = 0; i < DEPTH; i++)
                 if (left && first + i * b.threads < count)
@@ -101,21 +101,21 @@ DEVICE void gather_scales(const ty_task *task, bunch b, const arrival *a, const 
 }
 
 /* The small things go with a row's first slice, while that is on its way. */
-DEVICE void gather_rows(const ty_task *task, mover *m, bunch b, int32_t source, listing l,
+DEVICE void gather_rows(const ty_task *task, mover *m, subwarp b, int32_t source, listing l,
                         int32_t shift, span part)
 {
     const ty_dispatch_job *job = &task->dispatch;
     arrival a = place_arrival(task, b, source, l);
     const uint8_t *from =
-        ty_is_far(&task->site, source)
-            ? ty_landed_row(&task->site, job->round.lane, source, job->round.pitch, l.entry.row)
+        ty_is_remote(&task->ctx, source)
+            ? ty_landed_row(&task->ctx, job->round.lane, source, job->round.pitch, l.entry.row)
             : ty_row_at(map(task), lanes(task)[source], job->round.pitch, a.token - shift);
     uint8_t *to = a.stores ? job->out.rows + (uint64_t)a.row * job->round.row_bytes : NULL;
     bool pulls = a.exists && b.slot == 0;
     reading r = start_copy(m, pulls ? from : NULL, to, part);
     if (part.begin == 0) {
         record_arrival(task, b, &a);
-        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, pulls && source != task->site.rank));
+        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, pulls && source != task->ctx.rank));
         if (job->scale_bytes == 4)
             gather_scales(task, b, &a, (const uint32_t *)(from + job->scales_offset));
         else
@@ -127,7 +127,7 @@ DEVICE void gather_rows(const ty_task *task, mover *m, bunch b, int32_t source, 
 /* A warp's share of one source's entries, of which the first is already being loaded. */
 typedef struct gathering {
     share mine;
-    bunch b;
+    subwarp b;
     int32_t source, first, entries;
     listing next;
 } gathering;
@@ -138,11 +138,11 @@ DEVICE listing load_own_listing(const ty_task *task, const gathering *g, int32_t
     return load_listing(task, g->b, g->source, g->first + own, own < g->entries);
 }
 
-DEVICE gathering start_gathering(const ty_task *task, team hands, int32_t source, int32_t first,
-                                 int32_t entries)
+DEVICE gathering start_gathering(const ty_task *task, warp_set workers, int32_t source,
+                                 int32_t first, int32_t entries)
 {
-    gathering g = {share_of(hands, entries, task->round.row_bytes, VECTOR_BYTES),
-                   bunch_of(task, entries > hands.size),
+    gathering g = {share_of(workers, entries, task->round.row_bytes, VECTOR_BYTES),
+                   subwarp_of(task, entries > workers.size),
                    source,
                    first,
                    entries,
@@ -161,19 +161,20 @@ DEVICE void finish_gathering(const ty_task *task, mover *m, gathering g, int32_t
     }
 }
 
-/* Each source's batch has a crew. This needs only the headers, so it runs beside the clerks. */
-DEVICE gathering start_batch(const ty_task *task, crew c, int32_t turn)
+/* Each source's batch has a subset. This needs only the headers, so it runs beside the layout
+ * warps. */
+DEVICE gathering start_batch(const ty_task *task, warp_subset c, int32_t turn)
 {
-    int32_t source = task->site.rank + 1 + turn;
+    int32_t source = task->ctx.rank + 1 + turn;
     source -= source >= map(task)->ranks ? map(task)->ranks : 0;
-    bool streams = flags(task)[source] & TY_HEADER_STREAMS;
-    return start_gathering(task, c.hands, source, 0, streams ? 0 : arrivals(task)[source]);
+    bool chunked = flags(task)[source] & TY_HEADER_CHUNKED;
+    return start_gathering(task, c.workers, source, 0, chunked ? 0 : arrivals(task)[source]);
 }
 
-/* `g` is the crew's first. */
-DEVICE void gather_batches(const ty_task *task, mover *m, crew c, gathering g)
+/* `g` is the subset's first. */
+DEVICE void gather_batches(const ty_task *task, mover *m, warp_subset c, gathering g)
 {
-    for (int32_t turn = c.index + c.crews;; turn += c.crews) {
+    for (int32_t turn = c.index + c.subsets;; turn += c.subsets) {
         finish_gathering(task, m, g, 0);
         if (turn >= map(task)->ranks)
             return;
@@ -182,33 +183,33 @@ DEVICE void gather_batches(const ty_task *task, mover *m, crew c, gathering g)
 }
 
 /* A rank that `keeps` no rows still frees the chunk. */
-DEVICE bool gather_chunk(const ty_task *task, mover *m, team hands, int32_t source, int32_t index,
-                         bool keeps)
+DEVICE bool gather_chunk(const ty_task *task, mover *m, warp_set workers, int32_t source,
+                         int32_t index, bool keeps)
 {
     ty_ring ring = dispatch_ring(task, batches(task)[source]);
-    if (!(flags(task)[source] & TY_HEADER_STREAMS) || index >= ring.chunks)
+    if (!(flags(task)[source] & TY_HEADER_CHUNKED) || index >= ring.chunks)
         return true;
     ty_chunk chunk = ty_chunk_of(&ring, block()->round, index);
     if (!await_chunk(task, TY_WAIT_READY, only(source), &chunk))
         return false;
     int32_t entries =
         keeps ? ty_ready_at(map(task), own_lane(task), source, chunk.slot)->entries : 0;
-    finish_gathering(task, m,
-                     start_gathering(task, hands, source, chunk.slot * ring.chunk_tokens, entries),
-                     chunk.shift);
+    finish_gathering(
+        task, m, start_gathering(task, workers, source, chunk.slot * ring.chunk_tokens, entries),
+        chunk.shift);
     if (chunk.followed)
-        signal_chunk(task, TY_WAIT_FREED, only(source), &chunk, hands,
+        signal_chunk(task, TY_WAIT_FREED, only(source), &chunk, workers,
                      peer_counter(task, source, &chunk));
     return true;
 }
 
-DEVICE bool gather_streams(const ty_task *task, mover *m, team receivers, bool keeps)
+DEVICE bool gather_chunked(const ty_task *task, mover *m, warp_set receivers, bool keeps)
 {
     uint32_t ranks = (uint32_t)map(task)->ranks, chunks = most_chunks(task, TY_KIND_DISPATCH);
-    crew c = crew_of(receivers, task->launch.depth * (int32_t)ranks);
-    m->passing_stores = true; /* the output is far larger than the cache */
+    warp_subset c = warp_subset_of(receivers, task->launch.depth * (int32_t)ranks);
+    m->passing_stores = true; /* the output is remote larger than the cache */
     for (item i = first_item(task, c); i.chunk < chunks; i = next_item(task, c, i))
-        if (!gather_chunk(task, m, c.hands, peer_of(task, i), (int32_t)i.chunk, keeps))
+        if (!gather_chunk(task, m, c.workers, peer_of(task, i), (int32_t)i.chunk, keeps))
             return false;
     return true;
 }

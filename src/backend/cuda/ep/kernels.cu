@@ -1,27 +1,27 @@
 /* One kernel for each half of a call. docs/design.md gives the order of a round.
  *
- * A batch is spread over every warp of the grid. In a stream, the receive half's blocks split their
- * warps into senders, receivers and a relay's forwarders, and those into crews that each work on
- * one chunk at a time. */
+ * A batch is spread over every warp of the grid. In a chunked call, the receive half's blocks split
+ * their warps into senders, receivers and a relay's forwarders, and those into subsets that each
+ * work on one chunk at a time. */
 #include "backend/cuda/ep/forward.cuh"
 #include "backend/cuda/ep/gather.cuh"
 #include "backend/cuda/ep/reduce.cuh"
 
-/* A warp's part in a stream. Warps with nothing to send or forward receive instead. */
+/* A warp's part in a chunked call. Warps with nothing to send or forward receive instead. */
 typedef struct role {
     bool sends, forwards;
-    team hands;
+    warp_set workers;
 } role;
 
-DEVICE role role_in_stream(const ty_task *task)
+DEVICE role role_in_chunked_call(const ty_task *task)
 {
-    int32_t senders = flags(task)[task->site.rank] & TY_HEADER_STREAMS ? task->launch.senders : 0;
-    int32_t forwarders = ty_route(&task->site) && block()->clients ? task->launch.forwarders : 0;
+    int32_t senders = flags(task)[task->ctx.rank] & TY_HEADER_CHUNKED ? task->launch.senders : 0;
+    int32_t forwarders = ty_route(&task->ctx) && block()->clients ? task->launch.forwarders : 0;
     int32_t me = shared_by_warp(warp()), others = senders + forwarders;
     role part = {me < senders, forwarders && me >= senders && me < others, {}};
-    part.hands = part.sends      ? team_of(0, senders, 0)
-                 : part.forwards ? team_of(senders, forwarders, 0)
-                                 : team_of(others, warps() - others, 0);
+    part.workers = part.sends      ? warp_set_of(0, senders, 0)
+                   : part.forwards ? warp_set_of(senders, forwarders, 0)
+                                   : warp_set_of(others, warps() - others, 0);
     return part;
 }
 
@@ -30,16 +30,16 @@ DEVICE void close_send(const ty_task *task, int kind, bool troubled)
 {
     fence_engine(task);
     troubled = __syncthreads_or(troubled);
-    if (keeps_books() && thread() == 0)
+    if (keeps_books() && lane_id() == 0)
         open_call(task)->start = block()->started;
     if (warp() != 0 || !last_block(task, kind, &troubled))
         return;
-    if (troubled && task->site.state->failed)
+    if (troubled && task->ctx.state->failed)
         return;
     if (troubled && kind == TY_KIND_DISPATCH)
         announce_bad_input(task);
     release_headers(task);
-    if (thread() == 0)
+    if (lane_id() == 0)
         open_call(task)->sent = clock_ns();
 }
 
@@ -47,11 +47,11 @@ KERNEL tokenyard_dispatch_send(ARGUMENT ty_task argument)
 {
     const ty_task *task = &argument;
     bool accepted = task->round.refusal.code == TY_FAULT_NONE,
-         streams = ty_dispatch_streams(&task->round);
+         chunked = ty_dispatch_is_chunked(&task->round);
     bool plans = accepted && (int32_t)blockIdx.x < task->launch.planners;
     bool resolves = plans && !task->round.reuses;
-    bool publishes = accepted && !streams && (int32_t)blockIdx.x >= task->launch.first_publisher;
-    share mine = share_of(team_of(0, warps(), task->launch.first_publisher),
+    bool publishes = accepted && !chunked && (int32_t)blockIdx.x >= task->launch.first_publisher;
+    share mine = share_of(warp_set_of(0, warps(), task->launch.first_publisher),
                           task->round.plan.tokens, ty_input_row_bytes(&task->dispatch), CAST_STEP);
     mover m = start_mover(task);
     if (publishes)
@@ -69,12 +69,12 @@ KERNEL tokenyard_dispatch_send(ARGUMENT ty_task argument)
     bool going = open_send(task);
     admit_next_kernel();
     if (going)
-        draft_headers(task, streams ? TY_HEADER_STREAMS : 0, 0);
+        draft_headers(task, chunked ? TY_HEADER_CHUNKED : 0, 0);
     if (going && round_is_sound()) {
         if (resolves)
-            going = resolve_routing(task, first, !streams);
+            going = resolve_routing(task, first, !chunked);
         else if (plans)
-            replay_routing(task, !streams);
+            replay_routing(task, !chunked);
         if (resolves && publishes) { /* the counters give the stages back */
             fence_stages(task);
             __syncthreads();
@@ -85,30 +85,30 @@ KERNEL tokenyard_dispatch_send(ARGUMENT ty_task argument)
     close_send(task, TY_KIND_DISPATCH, !going || bad);
 }
 
-/* Block 0 answers the host, while a stream's first lap is already being published. */
-KERNEL tokenyard_dispatch_tally(ARGUMENT ty_task argument)
+/* Block 0 answers the host, while a chunked call's first lap is already being published. */
+KERNEL tokenyard_dispatch_counts(ARGUMENT ty_task argument)
 {
     const ty_task *task = &argument;
-    const ty_site *site = &task->site;
+    const ty_rank_context *ctx = &task->ctx;
     mover m = start_mover(task);
     prepare_block(task);
 
     if (blockIdx.x == 0) {
         if (open_receive(task, true))
             lay_out_arrivals(task, INT64_MAX);
-        answer_tally(task);
+        answer_counts(task);
         if (threadIdx.x == 0)
-            open_call(task)->tally = clock_ns() - block()->started;
+            open_call(task)->counts_ns = clock_ns() - block()->started;
     }
-    if (!ty_publishes_early(site))
+    if (!ty_publishes_early(ctx))
         return;
     for (int32_t peer = (int32_t)threadIdx.x; peer < map(task)->ranks; peer += (int32_t)blockDim.x)
-        find_lane(task, peer, site->windows[peer]);
+        find_lane(task, peer, ctx->windows[peer]);
     if (threadIdx.x == 0)
-        block()->round = site->state->rounds[task->round.lane];
-    const ty_header *own = ty_header_at(own_lane(task), site->rank);
-    if (__syncthreads_or(site->state->failed || own->fault.code ||
-                         !(own->flags & TY_HEADER_STREAMS)))
+        block()->round = ctx->state->rounds[task->round.lane];
+    const ty_header *own = ty_header_at(own_lane(task), ctx->rank);
+    if (__syncthreads_or(ctx->state->failed || own->fault.code ||
+                         !(own->flags & TY_HEADER_CHUNKED)))
         return;
     fence_engine(task);
     ty_ring ring = dispatch_ring(task, task->round.plan.tokens);
@@ -116,10 +116,10 @@ KERNEL tokenyard_dispatch_tally(ARGUMENT ty_task argument)
 }
 
 /* False if the group failed on the way. */
-DEVICE bool receive_rows(const ty_task *task, mover *m, crew gatherers)
+DEVICE bool receive_rows(const ty_task *task, mover *m, warp_subset gatherers)
 {
     const ty_dispatch_job *job = &task->dispatch;
-    bool gathers = clerk() < 0;
+    bool gathers = layout_warp() < 0;
     gathering batch = {};
     if (gathers)
         batch = start_batch(task, gatherers, gatherers.index);
@@ -132,21 +132,22 @@ DEVICE bool receive_rows(const ty_task *task, mover *m, crew gatherers)
             save_counts(task);
         fill_gaps(task);
     }
-    if (block()->streamers == 0)
+    if (block()->chunked_ranks == 0)
         return true;
-    role part = role_in_stream(task);
+    role part = role_in_chunked_call(task);
     if (!part.sends)
-        return gather_streams(task, m, part.hands, keeps);
+        return gather_chunked(task, m, part.workers, keeps);
     ty_ring ring = dispatch_ring(task, job->round.plan.tokens);
-    int32_t first = job->tallied && ty_publishes_early(&task->site) ? ring.slots : 0;
-    return publish_chunks(task, m, part.hands, &ring, first, ring.chunks);
+    int32_t first = job->counted && ty_publishes_early(&task->ctx) ? ring.slots : 0;
+    return publish_chunks(task, m, part.workers, &ring, first, ring.chunks);
 }
 
 KERNEL tokenyard_dispatch_receive(ARGUMENT ty_task argument)
 {
     const ty_task *task = &argument;
     mover m = start_mover(task);
-    crew gatherers = crew_of(team_of(0, warps() - CLERKS, 0), map(task)->ranks);
+    warp_subset gatherers =
+        warp_subset_of(warp_set_of(0, warps() - LAYOUT_WARPS, 0), map(task)->ranks);
     prepare_block(task);
 
     bool failed = open_receive(task, true) && !receive_rows(task, &m, gatherers);
@@ -162,7 +163,7 @@ KERNEL tokenyard_dispatch_receive(ARGUMENT ty_task argument)
 KERNEL tokenyard_turn_scales(ARGUMENT ty_task argument)
 {
     const ty_task *task = &argument;
-    team grid = whole_grid();
+    warp_set grid = whole_grid();
     uint32_t *stage = (uint32_t *)(stages(task) + (uint32_t)warp() * task->launch.stage_bytes);
     await_previous_kernel();
     for (int32_t tile = grid.member; tile < task->launch.scratch->tiles; tile += grid.size)
@@ -184,15 +185,15 @@ KERNEL tokenyard_combine_send(ARGUMENT ty_task argument)
         load_firsts(task);
     bool going = open_send(task);
     admit_next_kernel();
-    bool streams = job->round.lent && ty_pushes(job) &&
-                   ty_streams(map(task), job->round.room, block()->most_tokens);
+    bool chunked = job->round.lent && ty_pushes(job) &&
+                   ty_is_chunked(map(task), job->round.room, block()->most_tokens);
     if (going)
-        draft_headers(task, (streams ? TY_HEADER_STREAMS : 0) | (job->side ? TY_HEADER_SIDE : 0),
+        draft_headers(task, (chunked ? TY_HEADER_CHUNKED : 0) | (job->side ? TY_HEADER_SIDE : 0),
                       job->buffer ? job->buffer_offset : 0);
     if (going && round_is_sound()) {
-        if (!streams && ty_pushes(job))
+        if (!chunked && ty_pushes(job))
             going = return_batch(task, &m);
-        if (blockIdx.x == gridDim.x - 1 && ty_reads_in_place(job, task->site.rank, task->site.rank))
+        if (blockIdx.x == gridDim.x - 1 && ty_reads_in_place(job, task->ctx.rank, task->ctx.rank))
             send_first_rows(task);
     }
     report_link_rows(&m);
@@ -202,18 +203,19 @@ KERNEL tokenyard_combine_send(ARGUMENT ty_task argument)
 /* False if the group failed on the way. */
 DEVICE bool receive_results(const ty_task *task, mover *m, reduction batch)
 {
-    if (block()->streamers == 0) {
+    if (block()->chunked_ranks == 0) {
         finish_reduction(task, m, batch, 0);
         return true;
     }
     load_firsts(task);
-    if (ty_route(&task->site) == TY_ROUTE_RELAYED)
+    if (ty_route(&task->ctx) == TY_ROUTE_RELAYED)
         find_clients(task);
     __syncthreads();
-    role part = role_in_stream(task);
+    role part = role_in_chunked_call(task);
     if (part.forwards)
-        return forward_streams(task, m, part.hands);
-    return part.sends ? return_streams(task, m, part.hands) : reduce_stream(task, m, part.hands);
+        return forward_chunked(task, m, part.workers);
+    return part.sends ? return_chunked(task, m, part.workers)
+                      : reduce_chunked(task, m, part.workers);
 }
 
 KERNEL tokenyard_combine_receive(ARGUMENT ty_task argument)
@@ -221,7 +223,7 @@ KERNEL tokenyard_combine_receive(ARGUMENT ty_task argument)
     const ty_task *task = &argument;
     const ty_combine_job *job = &task->combine;
     bool accepted = job->round.refusal.code == TY_FAULT_NONE;
-    bool in_place = accepted && ty_reads_in_place(job, task->site.rank, task->site.rank);
+    bool in_place = accepted && ty_reads_in_place(job, task->ctx.rank, task->ctx.rank);
     mover m = start_mover(task);
     reduction batch = plan_reduction(task, whole_grid(), 0, job->round.plan.tokens);
     prepare_block(task);
@@ -243,14 +245,14 @@ KERNEL tokenyard_combine_receive(ARGUMENT ty_task argument)
 /* Waits for the readers of a buffer. */
 KERNEL tokenyard_acquire(ARGUMENT ty_task argument)
 {
-    const ty_site *site = &argument.site;
+    const ty_rank_context *ctx = &argument.ctx;
     await_previous_kernel();
     ty_buffer_state offered = *argument.acquire.buffer;
-    if (!offered.used || site->state->failed)
+    if (!offered.used || ctx->state->failed)
         return;
-    uint8_t *lane = ty_lane_at(&site->map, site->window, offered.lane);
-    for (int32_t peer = (int32_t)threadIdx.x; peer < site->map.ranks; peer += (int32_t)blockDim.x) {
-        awaited signal = {ty_done_at(&site->map, lane, peer),
+    uint8_t *lane = ty_lane_at(&ctx->map, ctx->window, offered.lane);
+    for (int32_t peer = (int32_t)threadIdx.x; peer < ctx->map.ranks; peer += (int32_t)blockDim.x) {
+        awaited signal = {ty_done_at(&ctx->map, lane, peer),
                           offered.round,
                           offered.round,
                           TY_WAIT_DONE,
@@ -258,15 +260,15 @@ KERNEL tokenyard_acquire(ARGUMENT ty_task argument)
                           TY_KIND_COMBINE,
                           true,
                           false};
-        if (!ty_is_far(site, peer))
-            await(site, signal);
+        if (!ty_is_remote(ctx, peer))
+            await(ctx, signal);
     }
 }
 
 /* Tells the peers that no more signals will come from here. */
-KERNEL tokenyard_farewell(ARGUMENT ty_task argument)
+KERNEL tokenyard_notify_close(ARGUMENT ty_task argument)
 {
     await_previous_kernel();
-    if (threadIdx.x == 0 && !argument.site.state->failed)
-        leave_notices(&argument.site, ty_notice_closed(argument.site.rank));
+    if (threadIdx.x == 0 && !argument.ctx.state->failed)
+        leave_notices(&argument.ctx, ty_notice_closed(argument.ctx.rank));
 }

@@ -23,21 +23,21 @@ DEVICE void publish_row(const ty_task *task, mover *m, int32_t token, int32_t pl
     const ty_dispatch_job *job = &task->dispatch;
     const uint8_t *from = job->rows + (uint64_t)token * ty_input_row_bytes(job);
     outlets rows = {ty_row_at(map(task), own_lane(task), job->round.pitch, place), NULL};
-    if (ty_route(&task->site))
-        rows.far = task->site.dock +
-                   ty_dock_row(&map(task)->far, job->round.lane, job->round.pitch, place);
+    if (ty_route(&task->ctx))
+        rows.remote = task->ctx.nic_buffer + ty_nic_row_offset(&map(task)->remote, job->round.lane,
+                                                               job->round.pitch, place);
     if (job->cast) {
         cast_row(task, m, from, rows, part);
         return;
     }
-    uint8_t *to = thread() == 0 ? rows.near : thread() == 1 ? rows.far : NULL;
-    reading r = start_copy(m, thread() == 0 ? from : NULL, to, part);
-    for (int32_t i = thread(); part.begin == 0 && i < job->num_scales; i += WARP) {
+    uint8_t *to = lane_id() == 0 ? rows.near : lane_id() == 1 ? rows.remote : NULL;
+    reading r = start_copy(m, lane_id() == 0 ? from : NULL, to, part);
+    for (int32_t i = lane_id(); part.begin == 0 && i < job->num_scales; i += WARP) {
         int64_t index = token * job->scales.row_stride + i * job->scales.column_stride;
         uint32_t scale = load_scale(job, job->scales.at, index);
         store_scale(job, rows.near + job->scales_offset, i, scale);
-        if (rows.far)
-            store_scale(job, rows.far + job->scales_offset, i, scale);
+        if (rows.remote)
+            store_scale(job, rows.remote + job->scales_offset, i, scale);
     }
     finish_copy(m, &r, to, 0);
 }
@@ -54,7 +54,7 @@ DEVICE void publish_tokens(const ty_task *task, mover *m, share mine, int32_t fi
 DEVICE void prefetch_tokens(const ty_task *task, share mine)
 {
     const ty_dispatch_job *job = &task->dispatch;
-    uint32_t at = mine.part.begin + (uint32_t)thread() * TY_LINE;
+    uint32_t at = mine.part.begin + (uint32_t)lane_id() * TY_LINE;
     if (mine.first < job->round.plan.tokens && at < mine.part.end)
         prefetch_l2(job->rows + (uint64_t)mine.first * ty_input_row_bytes(job) + at);
 }
@@ -64,28 +64,29 @@ DEVICE ty_ring dispatch_ring(const ty_task *task, int32_t tokens)
     return ty_ring_of(map(task), TY_KIND_DISPATCH, task->round.room, tokens);
 }
 
-/* Chunks [first, end) of this home's stream. False if the group failed. */
-DEVICE bool publish_chunks(const ty_task *task, mover *m, team senders, const ty_ring *ring,
+/* Chunks [first, end) of this home's chunked call. False if the group failed. */
+DEVICE bool publish_chunks(const ty_task *task, mover *m, warp_set senders, const ty_ring *ring,
                            int32_t first, int32_t end)
 {
-    crew c = crew_of(senders, task->launch.depth);
+    warp_subset c = warp_subset_of(senders, task->launch.depth);
     m->passing_loads = true;
-    for (int32_t index = first + c.index; index < end; index += c.crews) {
+    for (int32_t index = first + c.index; index < end; index += c.subsets) {
         ty_chunk chunk = ty_chunk_of(ring, block()->round, index);
         if (!await_chunk(task, TY_WAIT_FREED, everyone(task, 0), &chunk))
             return false;
-        if (c.hands.member == c.hands.size - 1) {
+        if (c.workers.member == c.workers.size - 1) {
             vacate_stage(m);
             m->touched = true;
             list_chunk(task, ring, &chunk, (int32_t *)m->stage);
         }
-        share mine = share_of(c.hands, chunk.end - chunk.first, ty_input_row_bytes(&task->dispatch),
-                              CAST_STEP);
+        share mine = share_of(c.workers, chunk.end - chunk.first,
+                              ty_input_row_bytes(&task->dispatch), CAST_STEP);
         publish_tokens(task, m, mine, chunk.first, chunk.end, chunk.shift);
-        bool last = signal_chunk(task, TY_WAIT_READY, everyone(task, 0), &chunk, c.hands,
+        bool last = signal_chunk(task, TY_WAIT_READY, everyone(task, 0), &chunk, c.workers,
                                  own_counter(task, &chunk));
-        if (last && ty_route(&task->site) &&
-            !give_order(task, ty_chunk_order(TY_ORDER_PUBLISHED, task->round.lane, -1, &chunk)))
+        if (last && ty_route(&task->ctx) &&
+            !give_command(task,
+                          ty_chunk_command(TY_COMMAND_PUBLISHED, task->round.lane, -1, &chunk)))
             return false;
     }
     return true;

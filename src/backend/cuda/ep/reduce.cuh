@@ -8,20 +8,21 @@
 DEVICE void load_places(const ty_task *task)
 {
     const ty_combine_job *job = &task->combine;
-    for (int32_t rank = thread(); warp() == warps() - 1 && rank < map(task)->ranks; rank += WARP)
+    for (int32_t rank = lane_id(); warp() == warps() - 1 && rank < map(task)->ranks; rank += WARP)
         places(task)[rank] = job->buffer ? ty_buffer_memories(job->buffer)[rank] : job->rows;
 }
 
 /* The token's slots that share one row: those of one rank, or of an island that has a relay. */
 DEVICE uint32_t slots_summed(const ty_task *task, ty_choice choice)
 {
-    const ty_site *site = &task->site;
-    if (ty_route(site) != TY_ROUTE_RELAYED)
+    const ty_rank_context *ctx = &task->ctx;
+    if (ty_route(ctx) != TY_ROUTE_RELAYED)
         return choice.slots;
-    bool far = choice.seat.rank >= 0 && ty_is_far(site, choice.seat.rank);
-    uint32_t island = far ? (uint32_t)site->peers[choice.seat.rank].island : 0;
-    uint32_t same = __ballot_sync(ALL, far) & threads_matching(island, (uint32_t)map(task)->ranks);
-    return far ? same : choice.slots;
+    bool remote = choice.seat.rank >= 0 && ty_is_remote(ctx, choice.seat.rank);
+    uint32_t island = remote ? (uint32_t)ctx->peers[choice.seat.rank].island : 0;
+    uint32_t same =
+        __ballot_sync(ALL, remote) & threads_matching(island, (uint32_t)map(task)->ranks);
+    return remote ? same : choice.slots;
 }
 
 DEVICE bool is_lost(const ty_task *task, ty_choice choice)
@@ -33,14 +34,14 @@ DEVICE bool is_lost(const ty_task *task, ty_choice choice)
 DEVICE const uint8_t *find_row(const ty_task *task, ty_choice choice, int32_t place)
 {
     const ty_combine_job *job = &task->combine;
-    int32_t source = choice.seat.rank, slot = place * job->round.plan.top_k + thread();
-    bool carries = !job->one_per_rank || thread() == highest_bit(slots_summed(task, choice));
+    int32_t source = choice.seat.rank, slot = place * job->round.plan.top_k + lane_id();
+    bool carries = !job->one_per_rank || lane_id() == highest_bit(slots_summed(task, choice));
     if (source < 0 || !carries || is_lost(task, choice))
         return NULL;
-    if (ty_is_far(&task->site, source))
-        return task->site.dock +
-               ty_dock_row(&map(task)->far, job->round.lane, job->round.pitch, slot);
-    if (!ty_reads_in_place(job, source, task->site.rank))
+    if (ty_is_remote(&task->ctx, source))
+        return task->ctx.nic_buffer +
+               ty_nic_row_offset(&map(task)->remote, job->round.lane, job->round.pitch, slot);
+    if (!ty_reads_in_place(job, source, task->ctx.rank))
         return ty_row_at(map(task), own_lane(task), job->round.pitch, slot);
     const int32_t *first_rows = bases(task) + source * map(task)->local_experts;
     int32_t row = job->one_per_rank ? first_rows[0] + choice.position
@@ -59,34 +60,34 @@ DEVICE term load_term(const ty_task *task, int32_t token, int32_t end)
 {
     const ty_plan_view *plan = &task->round.plan;
     term t = {{{-1, 0}, 0, 0, 0}, 1.0F};
-    if (token < end && thread() < plan->top_k) {
-        t.choice = plan->choices[token * plan->top_k + thread()];
+    if (token < end && lane_id() < plan->top_k) {
+        t.choice = plan->choices[token * plan->top_k + lane_id()];
         if (task->combine.out.weights)
-            t.weight = task->combine.out.weights[token * plan->top_k + thread()];
+            t.weight = task->combine.out.weights[token * plan->top_k + lane_id()];
     }
     return t;
 }
 
-/* The tail of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
-DEVICE const float *find_tail(const ty_task *task, ty_choice choice, const uint8_t *row)
+/* The trailer of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
+DEVICE const float *find_trailer(const ty_task *task, ty_choice choice, const uint8_t *row)
 {
     const ty_combine_job *job = &task->combine;
-    int32_t rank = task->site.rank;
+    int32_t rank = task->ctx.rank;
     if (!ty_reads_in_place(job, choice.seat.rank, rank))
-        return ty_tail_of(job, row);
-    return ty_given_tail(job, bases(task)[rank * map(task)->local_experts] + choice.position);
+        return ty_trailer_of(job, row);
+    return ty_given_trailer(job, bases(task)[rank * map(task)->local_experts] + choice.position);
 }
 
 /* By the whole warp. */
 DEVICE float returned_side(const ty_task *task, ty_choice choice, const uint8_t *row, int32_t place)
 {
     int32_t source = choice.seat.rank;
-    if (task->combine.tail_offset)
-        return sum_tails(task, row ? find_tail(task, choice, row) : NULL);
+    if (task->combine.trailer_offset)
+        return sum_trailers(task, row ? find_trailer(task, choice, row) : NULL);
     if (source < 0 || !(flags(task)[source] & TY_HEADER_SIDE))
         return 0.0F;
-    uint8_t *lane = ty_lane_from(&task->site, task->round.lane, source);
-    return ty_sides_at(map(task), lane, place)[thread()];
+    uint8_t *lane = ty_lane_from(&task->ctx, task->round.lane, source);
+    return ty_sides_at(map(task), lane, place)[lane_id()];
 }
 
 /* Return slots are read once. `slot` is this thread's, or NULL. The next `freed` or `done` releases
@@ -95,7 +96,7 @@ DEVICE void discard_slots(const uint8_t *slot, span part)
 {
     for (uint32_t left = __ballot_sync(ALL, slot != NULL); left; left &= left - 1) {
         const uint8_t *row = pointer_of(lowest_bit(left), slot);
-        for (uint32_t at = part.begin + (uint32_t)thread() * TY_LINE; at < part.end;
+        for (uint32_t at = part.begin + (uint32_t)lane_id() * TY_LINE; at < part.end;
              at += WARP * TY_LINE)
             discard_line(row + at);
     }
@@ -107,7 +108,7 @@ DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, i
     const ty_combine_job *job = &task->combine;
     const ty_plan_view *plan = &job->round.plan;
     uint64_t offset = (uint64_t)token * job->round.row_bytes;
-    int32_t slot = token * plan->top_k + thread();
+    int32_t slot = token * plan->top_k + lane_id();
     sum s = {NULL, t.weight, {NULL, NULL}, job->out.rows + offset, m->passing_stores};
     s.row = find_row(task, t.choice, place);
     for (int b = 0; b < 2; b++)
@@ -116,22 +117,22 @@ DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, i
 
     int32_t source = t.choice.seat.rank;
     if (part.begin == 0 && job->buffer)
-        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, s.row && source != task->site.rank &&
-                                                                !ty_is_far(&task->site, source)));
+        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, s.row && source != task->ctx.rank &&
+                                                                !ty_is_remote(&task->ctx, source)));
     if (part.begin == 0 && job->out.side) {
         float side = returned_side(task, t.choice, s.row, place);
-        if (thread() < plan->top_k)
+        if (lane_id() < plan->top_k)
             job->out.side[slot] = side;
     }
     if (part.begin == 0 && job->out.lost) {
         uint32_t lost = __ballot_sync(ALL, is_lost(task, t.choice));
-        if (thread() == 0)
+        if (lane_id() == 0)
             job->out.lost[token] = lost;
     }
     finish_sum(m, job->dtype, &s, rows);
     if (m->passing_stores && task->launch.drops) {
-        bool in_slot = s.row && !ty_is_far(&task->site, source) &&
-                       !ty_reads_in_place(job, source, task->site.rank);
+        bool in_slot = s.row && !ty_is_remote(&task->ctx, source) &&
+                       !ty_reads_in_place(job, source, task->ctx.rank);
         __syncwarp(); /* other threads have read these lines */
         discard_slots(in_slot ? s.row : NULL, part);
     }
@@ -144,9 +145,9 @@ typedef struct reduction {
     term next;
 } reduction;
 
-DEVICE reduction plan_reduction(const ty_task *task, team hands, int32_t first, int32_t end)
+DEVICE reduction plan_reduction(const ty_task *task, warp_set workers, int32_t first, int32_t end)
 {
-    reduction r = {share_of(hands, end - first, task->round.row_bytes, VECTOR_BYTES), end, {}};
+    reduction r = {share_of(workers, end - first, task->round.row_bytes, VECTOR_BYTES), end, {}};
     r.mine.first += first;
     if (task->round.discards || task->round.refusal.code != TY_FAULT_NONE)
         r.end = 0;
@@ -167,21 +168,21 @@ DEVICE void finish_reduction(const ty_task *task, mover *m, reduction r, int32_t
     }
 }
 
-DEVICE bool reduce_stream(const ty_task *task, mover *m, team receivers)
+DEVICE bool reduce_chunked(const ty_task *task, mover *m, warp_set receivers)
 {
     ty_ring ring = combine_ring(task, task->round.plan.tokens);
-    peers streamers = everyone(task, TY_HEADER_STREAMS);
-    crew c = crew_of(receivers, task->launch.depth);
-    m->passing_stores = true; /* the output is far larger than the cache */
-    for (int32_t index = c.index; index < ring.chunks; index += c.crews) {
+    peers chunked_ranks = everyone(task, TY_HEADER_CHUNKED);
+    warp_subset c = warp_subset_of(receivers, task->launch.depth);
+    m->passing_stores = true; /* the output is remote larger than the cache */
+    for (int32_t index = c.index; index < ring.chunks; index += c.subsets) {
         ty_chunk chunk = ty_chunk_of(&ring, block()->round, index);
-        reduction r = plan_reduction(task, c.hands, chunk.first, chunk.end);
+        reduction r = plan_reduction(task, c.workers, chunk.first, chunk.end);
         start_reduction(task, &r);
-        if (!await_chunk(task, TY_WAIT_READY, streamers, &chunk))
+        if (!await_chunk(task, TY_WAIT_READY, chunked_ranks, &chunk))
             return false;
         finish_reduction(task, m, r, chunk.shift);
         if (chunk.followed)
-            signal_chunk(task, TY_WAIT_FREED, streamers, &chunk, c.hands,
+            signal_chunk(task, TY_WAIT_FREED, chunked_ranks, &chunk, c.workers,
                          own_counter(task, &chunk));
     }
     return true;
@@ -192,12 +193,12 @@ COLD void mark_combine_failed(const ty_task *task)
 {
     const ty_combine_job *job = &task->combine;
     uint64_t tokens = (uint64_t)job->round.plan.tokens;
-    zero_bytes(job->out.rows, tokens * job->round.row_bytes, (uint32_t)thread(), WARP);
+    zero_bytes(job->out.rows, tokens * job->round.row_bytes, (uint32_t)lane_id(), WARP);
     if (job->out.lost)
-        zero_bytes((uint8_t *)job->out.lost, tokens * sizeof(uint32_t), (uint32_t)thread(), WARP);
+        zero_bytes((uint8_t *)job->out.lost, tokens * sizeof(uint32_t), (uint32_t)lane_id(), WARP);
     if (job->out.side)
         zero_bytes((uint8_t *)job->out.side,
-                   tokens * (uint64_t)job->round.plan.top_k * sizeof(float), (uint32_t)thread(),
+                   tokens * (uint64_t)job->round.plan.top_k * sizeof(float), (uint32_t)lane_id(),
                    WARP);
 }
 

@@ -4,7 +4,7 @@
 
 #include "backend/cuda/device/round.cuh"
 #include "backend/cuda/device/sum.cuh"
-#include "backend/cuda/ep/tails.cuh"
+#include "backend/cuda/ep/trailers.cuh"
 
 DEVICE ty_ring combine_ring(const ty_task *task, int32_t tokens)
 {
@@ -24,7 +24,7 @@ DEVICE void load_firsts(const ty_task *task)
 DEVICE void send_first_rows(const ty_task *task)
 {
     const ty_plan_view *plan = &task->round.plan;
-    int32_t rank = task->site.rank, stride = map(task)->local_experts;
+    int32_t rank = task->ctx.rank, stride = map(task)->local_experts;
     for (int32_t i = (int32_t)threadIdx.x; i < map(task)->ranks * stride;
          i += (int32_t)blockDim.x) {
         int32_t home = ty_div_small(i, stride);
@@ -37,8 +37,8 @@ DEVICE void send_first_rows(const ty_task *task)
 /* What a thread holds of one token's results: those of its top-k slot. */
 typedef struct result {
     const uint8_t *row; /* or NULL */
-    float weight, tail;
-    ty_mark mark; /* what travels in this slot */
+    float weight, trailer;
+    ty_slot_flag flag; /* what travels in this slot */
 } result;
 
 /* Each row goes to its thread's `to`; or their sum, to that of the one thread that has a row to
@@ -46,41 +46,41 @@ typedef struct result {
 DEVICE void write_results(const ty_task *task, mover *m, const result *r, uint8_t *to, bool sums,
                           span part)
 {
-    bool sends = r->mark.has & TY_HAS_ROW;
+    bool sends = r->flag.has & TY_HAS_ROW;
     if (sums) {
         uint8_t *sole = pointer_of(highest_bit(__ballot_sync(ALL, sends)), to);
         sum s = {r->row, r->weight, {NULL, NULL}, sole, false};
         finish_sum(m, task->combine.dtype, &s, start_sum(m, &s, part));
     } else {
         reading rows = start_copy(m, sends ? r->row : NULL, sends ? to : NULL, part);
-        finish_copy(m, &rows, sends ? to : NULL, thread());
+        finish_copy(m, &rows, sends ? to : NULL, lane_id());
     }
 }
 
-/* Whole rows, by way of the tray and the courier. False if the group has failed. */
+/* Whole rows, by way of the send ring and the proxy. False if the group has failed. */
 DEVICE bool mail_results(const ty_task *task, mover *m, const result *r, int32_t home,
                          const ty_chunk *chunk, int32_t place, bool sums)
 {
     const ty_round *round = &task->round;
-    ty_order order = ty_result_order(round->lane, home, chunk, place * round->plan.top_k + thread(),
-                                     r->mark, round->pitch);
-    reservation queued = reserve(task, &order, r->mark.has);
+    ty_command command = ty_result_command(
+        round->lane, home, chunk, place * round->plan.top_k + lane_id(), r->flag, round->pitch);
+    reservation queued = reserve(task, &command, r->flag.has);
     if (!queued.granted)
         return false;
     span whole = {0, round->row_bytes};
-    write_results(task, m, r, tray_row(task, queued), sums, whole);
-    if (task->combine.tail_offset)
-        write_tail(task, bunch_of(task, false), r->tail, r->mark.has & TY_HAS_ROW,
-                   tray_row(task, queued));
+    write_results(task, m, r, send_ring_row(task, queued), sums, whole);
+    if (task->combine.trailer_offset)
+        write_trailer(task, subwarp_of(task, false), r->trailer, r->flag.has & TY_HAS_ROW,
+                      send_ring_row(task, queued));
     land_stores(m);
-    hand_over(task, &order, queued);
+    hand_over(task, &command, queued);
     return true;
 }
 
-/* Whether results for `home` go straight to this rank's courier. */
+/* Whether results for `home` go straight to this rank's proxy. */
 DEVICE bool mails_to(const ty_task *task, int32_t home)
 {
-    return ty_route(&task->site) == TY_ROUTE_DIRECT && ty_is_far(&task->site, home);
+    return ty_route(&task->ctx) == TY_ROUTE_DIRECT && ty_is_remote(&task->ctx, home);
 }
 
 /* Leaves a slot's small things in the window of its home, or of that home's relay. Returns where
@@ -89,15 +89,15 @@ DEVICE uint8_t *label_result(const ty_task *task, const result *r, int32_t home,
                              int32_t slot, bool labels)
 {
     int32_t index = place * task->round.plan.top_k + slot;
-    if (!ty_is_far(&task->site, home)) {
-        if (labels && r->mark.has & TY_HAS_SIDE)
-            ty_sides_at(map(task), lanes(task)[home], place)[slot] = r->mark.side;
+    if (!ty_is_remote(&task->ctx, home)) {
+        if (labels && r->flag.has & TY_HAS_SIDE)
+            ty_sides_at(map(task), lanes(task)[home], place)[slot] = r->flag.side;
         return ty_row_at(map(task), lanes(task)[home], task->round.pitch, index);
     }
-    uint8_t *bay = bay_of(task, task->site.peers[home]);
-    if (labels && r->mark.has)
-        *ty_mark_at(map(task), bay, index) = r->mark;
-    return ty_relay_row_at(map(task), bay, task->round.pitch, index);
+    uint8_t *relay_slots = relay_slots_of(task, task->ctx.peers[home]);
+    if (labels && r->flag.has)
+        *ty_slot_flag_at(map(task), relay_slots, index) = r->flag;
+    return ty_relay_row_at(map(task), relay_slots, task->round.pitch, index);
 }
 
 /* What the plan says of one slot of an arrival. */
@@ -105,7 +105,7 @@ typedef struct record {
     int32_t arrival, token, row; /* the row is -1 for another rank's slot */
 } record;
 
-DEVICE record load_record(const ty_task *task, bunch b, int32_t arrival, bool exists)
+DEVICE record load_record(const ty_task *task, subwarp b, int32_t arrival, bool exists)
 {
     const ty_plan_view *plan = &task->round.plan;
     record made = {arrival, 0, -1};
@@ -116,62 +116,62 @@ DEVICE record load_record(const ty_task *task, bunch b, int32_t arrival, bool ex
     return made;
 }
 
-DEVICE result load_result(const ty_task *task, bunch b, record of, uint64_t tag, bool with_side)
+DEVICE result load_result(const ty_task *task, subwarp b, record of, uint64_t tag, bool with_side)
 {
     const ty_combine_job *job = &task->combine;
     const ty_plan_view *plan = &job->round.plan;
     int32_t last = highest_bit(ballot_in(b, of.row >= 0));
     result r = {NULL, 1.0F, 0.0F, {tag, 0.0F, 0}};
-    if (job->tail_offset && with_side && last >= 0 && b.slot < plan->top_k)
-        r.tail = ty_given_tail(job, of.arrival)[b.slot];
+    if (job->trailer_offset && with_side && last >= 0 && b.slot < plan->top_k)
+        r.trailer = ty_given_trailer(job, of.arrival)[b.slot];
     if (of.row < 0)
         return r;
     r.row = job->rows + (uint64_t)of.row * job->round.row_bytes;
     if (job->row_weights)
         r.weight = job->row_weights[of.row];
     if (!job->one_per_rank || b.slot == last)
-        r.mark.has = TY_HAS_ROW;
+        r.flag.has = TY_HAS_ROW;
     if (job->side && with_side) {
         int64_t slot = (int64_t)of.arrival * plan->top_k + b.slot;
-        r.mark.has |= TY_HAS_SIDE;
-        r.mark.side = job->side[plan->layout == TY_LAYOUT_RANK ? slot : of.row];
+        r.flag.has |= TY_HAS_SIDE;
+        r.flag.side = job->side[plan->layout == TY_LAYOUT_RANK ? slot : of.row];
     }
     return r;
 }
 
 /* The small things go with a row's first slice. False if the group has failed. */
-DEVICE bool return_arrivals(const ty_task *task, mover *m, bunch b, int32_t home, record of,
+DEVICE bool return_arrivals(const ty_task *task, mover *m, subwarp b, int32_t home, record of,
                             const ty_chunk *chunk, span part)
 {
     const ty_combine_job *job = &task->combine;
     int32_t place = of.token - chunk->shift;
-    bool leads = part.begin == 0, moves = !ty_reads_in_place(job, task->site.rank, home);
+    bool leads = part.begin == 0, moves = !ty_reads_in_place(job, task->ctx.rank, home);
     result r = load_result(task, b, of, chunk->tag, leads);
-    if (leads && moves && home != task->site.rank)
-        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, r.mark.has & TY_HAS_ROW));
+    if (leads && moves && home != task->ctx.rank)
+        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, r.flag.has & TY_HAS_ROW));
     if (mails_to(task, home))
         return mail_results(task, m, &r, home, chunk, place, job->presums);
     uint8_t *to = label_result(task, &r, home, place, b.slot, leads);
     if (moves)
         write_results(task, m, &r, to, job->presums, part);
-    if (moves && leads && job->tail_offset)
-        write_tail(task, b, r.tail, r.mark.has & TY_HAS_ROW, to);
+    if (moves && leads && job->trailer_offset)
+        write_trailer(task, b, r.trailer, r.flag.has & TY_HAS_ROW, to);
     return true;
 }
 
-/* An order covers a whole row, so rows that may be mailed are not sliced. */
-DEVICE share share_of_results(const ty_task *task, team hands, int32_t rows)
+/* A command covers a whole row, so rows that may be mailed are not sliced. */
+DEVICE share share_of_results(const ty_task *task, warp_set workers, int32_t rows)
 {
-    share whole = {hands.member, hands.size, {0, task->round.row_bytes}};
-    return ty_route(&task->site) == TY_ROUTE_DIRECT
+    share whole = {workers.member, workers.size, {0, task->round.row_bytes}};
+    return ty_route(&task->ctx) == TY_ROUTE_DIRECT
                ? whole
-               : share_of(hands, rows, task->round.row_bytes, VECTOR_BYTES);
+               : share_of(workers, rows, task->round.row_bytes, VECTOR_BYTES);
 }
 
 /* Whether a home needs nothing from this rank but its signals. */
 DEVICE bool skips_home(const ty_task *task, int32_t home)
 {
-    return ty_reads_in_place(&task->combine, task->site.rank, home) && !task->combine.side;
+    return ty_reads_in_place(&task->combine, task->ctx.rank, home) && !task->combine.side;
 }
 
 /* Asks L2 for the records that return_batch starts with, whose number it does not know yet. */
@@ -197,13 +197,13 @@ DEVICE void prefetch_arrivals(const ty_task *task)
 /* By the whole grid. False if the group has failed. */
 DEVICE bool return_batch(const ty_task *task, mover *m)
 {
-    team grid = whole_grid();
-    int32_t rank = task->site.rank, total = firsts(task)[map(task)->ranks];
+    warp_set grid = whole_grid();
+    int32_t rank = task->ctx.rank, total = firsts(task)[map(task)->ranks];
     if (skips_home(task, rank)) /* this rank's own come last in the rotation */
         total -= firsts(task)[rank + 1] - firsts(task)[rank];
     share mine = share_of_results(task, grid, total);
     ty_chunk batch = ty_whole_batch(block()->round, 0);
-    bunch alone = bunch_of(task, false);
+    subwarp alone = subwarp_of(task, false);
     bool going = true;
     for (int32_t i = mine.first; going && i < total; i += mine.stride) {
         int32_t index = rotated_arrival(task, i);
@@ -216,12 +216,12 @@ DEVICE bool return_batch(const ty_task *task, mover *m)
 
 /* Each record is loaded while the rows of the one before it are on their way. Rows that are summed
  * or mailed take a whole warp. */
-DEVICE bool return_range(const ty_task *task, mover *m, team hands, int32_t home,
+DEVICE bool return_range(const ty_task *task, mover *m, warp_set workers, int32_t home,
                          const ty_chunk *chunk, int32_t first, int32_t end)
 {
-    share mine = share_of_results(task, hands, end - first);
+    share mine = share_of_results(task, workers, end - first);
     bool copies = task->combine.one_per_rank && !task->combine.presums && !mails_to(task, home);
-    bunch b = bunch_of(task, copies && end - first > hands.size);
+    subwarp b = subwarp_of(task, copies && end - first > workers.size);
     int32_t own = b.row * mine.stride, stride = b.rows * mine.stride;
     first += mine.first;
     record next = load_record(task, b, first + own, first + own < end);
@@ -235,7 +235,8 @@ DEVICE bool return_range(const ty_task *task, mover *m, team hands, int32_t home
     return true;
 }
 
-DEVICE bool return_chunk(const ty_task *task, mover *m, team hands, int32_t home, int32_t index)
+DEVICE bool return_chunk(const ty_task *task, mover *m, warp_set workers, int32_t home,
+                         int32_t index)
 {
     ty_ring ring = combine_ring(task, batches(task)[home]);
     if (index >= ring.chunks)
@@ -249,20 +250,21 @@ DEVICE bool return_chunk(const ty_task *task, mover *m, team hands, int32_t home
         end = lower_bound(tokens, first, first + min(end - first, ring.chunk_tokens), chunk.end);
     }
     if (!await_chunk(task, TY_WAIT_FREED, only(home), &chunk) ||
-        !return_range(task, m, hands, home, &chunk, first, end))
+        !return_range(task, m, workers, home, &chunk, first, end))
         return false;
-    bool last = signal_chunk(task, TY_WAIT_READY, only(home), &chunk, hands,
+    bool last = signal_chunk(task, TY_WAIT_READY, only(home), &chunk, workers,
                              peer_counter(task, home, &chunk));
     return !last || !mails_to(task, home) ||
-           give_order(task, ty_chunk_order(TY_ORDER_RETURNED, task->round.lane, home, &chunk));
+           give_command(task,
+                        ty_chunk_command(TY_COMMAND_RETURNED, task->round.lane, home, &chunk));
 }
 
-DEVICE bool return_streams(const ty_task *task, mover *m, team senders)
+DEVICE bool return_chunked(const ty_task *task, mover *m, warp_set senders)
 {
     uint32_t chunks = most_chunks(task, TY_KIND_COMBINE);
-    crew c = crew_of(senders, task->launch.depth * map(task)->ranks);
+    warp_subset c = warp_subset_of(senders, task->launch.depth * map(task)->ranks);
     for (item i = first_item(task, c); i.chunk < chunks; i = next_item(task, c, i))
-        if (!return_chunk(task, m, c.hands, peer_of(task, i), (int32_t)i.chunk))
+        if (!return_chunk(task, m, c.workers, peer_of(task, i), (int32_t)i.chunk))
             return false;
     return true;
 }

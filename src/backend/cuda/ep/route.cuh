@@ -17,8 +17,8 @@ typedef struct step {
 
 DEVICE step step_of(const ty_plan_view *plan)
 {
-    int32_t token = ty_div_small(thread(), plan->top_k);
-    step result = {ty_div_small(WARP, plan->top_k), token, thread() - token * plan->top_k};
+    int32_t token = ty_div_small(lane_id(), plan->top_k);
+    step result = {ty_div_small(WARP, plan->top_k), token, lane_id() - token * plan->top_k};
     return result;
 }
 
@@ -53,7 +53,7 @@ DEVICE ty_seat seat_of(const ty_task *task, int32_t token, int32_t slot, bool *b
         if (id == -1)
             return seat;
         if (id >= 0 && id < plan->num_experts)
-            return ty_seat_for(&task->site, plan, token, (int32_t)id);
+            return ty_seat_for(&task->ctx, plan, token, (int32_t)id);
     }
     atomicMax(&task->launch.scratch->first_bad, ~index);
     *bad = true;
@@ -65,17 +65,17 @@ DEVICE ty_seat seat_of(const ty_task *task, int32_t token, int32_t slot, bool *b
 COLD void announce_bad_input(const ty_task *task)
 {
     uint32_t index = ~task->launch.scratch->first_bad, top_k = (uint32_t)task->round.plan.top_k;
-    int32_t token = (int32_t)(index / top_k), rank = task->site.rank;
+    int32_t token = (int32_t)(index / top_k), rank = task->ctx.rank;
     ty_seat unused;
     ty_fault fault =
         task->dispatch.mask
             ? ty_fault_of(TY_FAULT_MASK, rank, token, scan_mask(task, token, -1, &unused), top_k)
             : ty_fault_of(TY_FAULT_ID, rank, token, index % top_k, id_at(&task->dispatch, index));
-    for (int32_t peer = thread(); peer < headers(task); peer += WARP)
+    for (int32_t peer = lane_id(); peer < headers(task); peer += WARP)
         if (header_for(task, peer))
             header_for(task, peer)->fault = fault;
     __syncwarp();
-    if (thread() == 0)
+    if (lane_id() == 0)
         task->launch.scratch->first_bad = 0;
 }
 
@@ -95,7 +95,7 @@ DEVICE draft draft_choice(const ty_task *task, step s, int32_t first, int32_t en
                   threads_matching((uint32_t)d.choice.seat.rank, (uint32_t)map(task)->ranks);
     if (d.choice.seat.rank >= 0) {
         d.choice.slots =
-            d.same_rank >> (thread() - s.slot) & ALL >> (WARP - task->round.plan.top_k);
+            d.same_rank >> (lane_id() - s.slot) & ALL >> (WARP - task->round.plan.top_k);
         d.leads = s.slot == lowest_bit(d.choice.slots);
     }
     return d;
@@ -107,23 +107,24 @@ DEVICE float side_at(const ty_task *task, int32_t token, int32_t slot)
     return side ? side[token * task->round.plan.top_k + slot] : 0.0F;
 }
 
-/* For the courier, which lists tokens with far ranks. `index` is place * top_k + slot. */
-DEVICE void leave_stub(const ty_task *task, ty_choice choice, float side, int32_t index)
+/* For the proxy, which lists tokens with remote ranks. `index` is place * top_k + slot. */
+DEVICE void leave_route_entry(const ty_task *task, ty_choice choice, float side, int32_t index)
 {
-    ty_stub stub = {choice.seat, side};
-    if (ty_route(&task->site))
-        ty_stubs_at(&map(task)->far, task->site.desk, task->round.lane)[index] = stub;
+    ty_route_entry route_entry = {choice.seat, side};
+    if (ty_route(&task->ctx))
+        ty_route_entries_at(&map(task)->remote, task->ctx.control, task->round.lane)[index] =
+            route_entry;
 }
 
 /* Lists one slot of one token with its rank, if that is a neighbour, as entry number `index`. */
 DEVICE void list_choice(const ty_task *task, ty_choice choice, int32_t token, int32_t slot,
                         float side, int32_t index)
 {
-    if (choice.seat.rank < 0 || ty_is_far(&task->site, choice.seat.rank))
+    if (choice.seat.rank < 0 || ty_is_remote(&task->ctx, choice.seat.rank))
         return;
-    ty_entry *entry = ty_entry_at(map(task), lanes(task)[choice.seat.rank], task->site.rank, index);
-    ty_entry_slot cell = {choice.seat.local, choice.ordinal, side, 0};
-    ty_entry_slots(entry)[slot] = cell;
+    ty_entry *entry = ty_entry_at(map(task), lanes(task)[choice.seat.rank], task->ctx.rank, index);
+    ty_entry_slot entry_slot = {choice.seat.local, choice.ordinal, side, 0};
+    ty_entry_slots(entry)[slot] = entry_slot;
     if (slot == lowest_bit(choice.slots)) {
         ty_entry head = {token, choice.slots, choice.position, 0};
         *entry = head;
@@ -134,13 +135,13 @@ DEVICE void send_count(const ty_task *task, int32_t bin, int32_t count)
 {
     int32_t local_experts = map(task)->local_experts, rank_bins = ty_rank_bin(map(task), 0);
     int32_t rank = ty_div_small(bin, local_experts);
-    if (ty_is_far(&task->site, bin < rank_bins ? rank : bin - rank_bins))
-        ty_far_sent_at(&map(task)->far, task->site.desk, task->round.lane)[bin] = count;
+    if (ty_is_remote(&task->ctx, bin < rank_bins ? rank : bin - rank_bins))
+        ty_remote_sent_at(&map(task)->remote, task->ctx.control, task->round.lane)[bin] = count;
     else if (bin < rank_bins)
-        ty_counts_at(map(task), lanes(task)[rank], task->site.rank)[bin - rank * local_experts] =
+        ty_counts_at(map(task), lanes(task)[rank], task->ctx.rank)[bin - rank * local_experts] =
             count;
     else
-        ty_header_at(lanes(task)[bin - rank_bins], task->site.rank)->arrivals = count;
+        ty_header_at(lanes(task)[bin - rank_bins], task->ctx.rank)->arrivals = count;
 }
 
 DEVICE void count_draft(const ty_task *task, uint32_t *bins, draft d)
@@ -191,14 +192,14 @@ DEVICE void number_choices(const ty_task *task, uint32_t *bins, opening o, int32
                                                               (uint32_t)map(task)->local_experts);
         uint32_t leaders = __ballot_sync(ALL, d.leads) & d.same_rank;
         if (goes) {
-            d.choice.ordinal = (int32_t)bins[bin] + __popc(same_expert & bits_below(thread()));
+            d.choice.ordinal = (int32_t)bins[bin] + __popc(same_expert & bits_below(lane_id()));
             d.choice.position =
-                (int32_t)bins[rank_bin] + __popc(leaders & bits_below(thread() - s.slot));
+                (int32_t)bins[rank_bin] + __popc(leaders & bits_below(lane_id() - s.slot));
         }
         __syncwarp();
-        if (goes && thread() == lowest_bit(same_expert))
+        if (goes && lane_id() == lowest_bit(same_expert))
             bins[bin] += (uint32_t)__popc(same_expert);
-        if (goes && thread() == lowest_bit(leaders))
+        if (goes && lane_id() == lowest_bit(leaders))
             bins[rank_bin] += (uint32_t)__popc(leaders);
         __syncwarp();
         if (s.token >= s.tokens || token >= end)
@@ -206,7 +207,7 @@ DEVICE void number_choices(const ty_task *task, uint32_t *bins, opening o, int32
         plan->choices[token * plan->top_k + s.slot] = d.choice;
         if (lists) {
             list_choice(task, d.choice, token, s.slot, o.side, d.choice.position);
-            leave_stub(task, d.choice, o.side, token * plan->top_k + s.slot);
+            leave_route_entry(task, d.choice, o.side, token * plan->top_k + s.slot);
         }
     }
 }
@@ -235,9 +236,9 @@ DEVICE bool exchange_totals(const ty_task *task)
         fence_device(); /* with the await below, in the later planners */
         store_relaxed_system(&planned[blockIdx.x], tag);
     }
-    awaited signal = {&planned[thread()], tag,  block()->round, TY_WAIT_READY, task->site.rank,
-                      TY_KIND_DISPATCH,   true, false};
-    if (__syncthreads_or(threadIdx.x < blockIdx.x && !await(&task->site, signal)))
+    awaited signal = {&planned[lane_id()], tag,  block()->round, TY_WAIT_READY, task->ctx.rank,
+                      TY_KIND_DISPATCH,    true, false};
+    if (__syncthreads_or(threadIdx.x < blockIdx.x && !await(&task->ctx, signal)))
         return false;
     for (int32_t bin = (int32_t)threadIdx.x; bin < bins; bin += (int32_t)blockDim.x)
         for (int32_t planner = 0; planner < (int32_t)blockIdx.x; planner++)
@@ -268,8 +269,8 @@ DEVICE void accumulate_counts(const ty_task *task)
  * touches no global memory, and the second no window, so neither has to wait for the lane. */
 DEVICE void clear_counts(const ty_task *task)
 {
-    int32_t cells = (task->launch.plan_warps + 1) * ty_bins(map(task));
-    for (int32_t i = (int32_t)threadIdx.x; i < cells; i += (int32_t)blockDim.x)
+    int32_t counters = (task->launch.plan_warps + 1) * ty_bins(map(task));
+    for (int32_t i = (int32_t)threadIdx.x; i < counters; i += (int32_t)blockDim.x)
         histogram(task, -1)[i] = 0;
 }
 
@@ -342,7 +343,7 @@ DEVICE void replay_routing(const ty_task *task, bool lists)
         ty_choice choice = plan->choices[i];
         float side = side_at(task, 0, i);
         list_choice(task, choice, i / plan->top_k, i % plan->top_k, side, choice.position);
-        leave_stub(task, choice, side, i);
+        leave_route_entry(task, choice, side, i);
     }
 }
 
@@ -352,7 +353,7 @@ DEVICE void list_chunk(const ty_task *task, const ty_ring *ring, const ty_chunk 
 {
     const ty_plan_view *plan = &task->round.plan;
     step s = step_of(plan);
-    for (int32_t peer = thread(); peer < map(task)->ranks; peer += WARP)
+    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
         listed[peer] = 0;
     __syncwarp();
     for (int32_t first = chunk->first; first < chunk->end; first += s.tokens) {
@@ -361,18 +362,18 @@ DEVICE void list_chunk(const ty_task *task, const ty_ring *ring, const ty_chunk 
         ty_choice choice = {{-1, 0}, 0, 0, 0};
         if (s.token < s.tokens && token < chunk->end) {
             choice = plan->choices[token * plan->top_k + s.slot];
-            leave_stub(task, choice, side, (token - chunk->shift) * plan->top_k + s.slot);
+            leave_route_entry(task, choice, side, (token - chunk->shift) * plan->top_k + s.slot);
         }
-        int32_t leader = choice.slots ? thread() - s.slot + lowest_bit(choice.slots) : 0;
-        if (choice.slots && thread() == leader)
+        int32_t leader = choice.slots ? lane_id() - s.slot + lowest_bit(choice.slots) : 0;
+        if (choice.slots && lane_id() == leader)
             index = atomicAdd(&listed[choice.seat.rank], 1);
         index = __shfl_sync(ALL, index, leader);
         list_choice(task, choice, token, s.slot, side, chunk->slot * ring->chunk_tokens + index);
     }
     __syncwarp();
-    for (int32_t peer = thread(); peer < map(task)->ranks; peer += WARP)
-        if (!ty_is_far(&task->site, peer))
-            ty_ready_at(map(task), lanes(task)[peer], task->site.rank, chunk->slot)->entries =
+    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
+        if (!ty_is_remote(&task->ctx, peer))
+            ty_ready_at(map(task), lanes(task)[peer], task->ctx.rank, chunk->slot)->entries =
                 listed[peer];
 }
 

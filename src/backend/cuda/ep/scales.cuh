@@ -1,18 +1,18 @@
 /* How scales reach a dispatch's output.
  *
- * In column-major order each scale of a row lies in a line of its own, and a stream's half-written
- * lines would push its rings out of L2. So a stream fills each tile of 32 rows in row-major order,
- * and a kernel of its own turns the tiles over where they lie. */
+ * In column-major order each scale of a row lies in a line of its own, and a chunked call's
+ * half-written lines would push its rings out of L2. So a chunked call fills each tile of 32 rows
+ * in row-major order, and a kernel of its own turns the tiles over where they lie. */
 #ifndef TY_BACKEND_CUDA_EP_SCALES_CUH
 #define TY_BACKEND_CUDA_EP_SCALES_CUH
 
 #include "backend/cuda/device/block.cuh"
 
 /* A row's scales in the output. */
-typedef struct shelf {
+typedef struct scale_dest {
     uint8_t *at;
     int32_t lead; /* the scales before them in their tile, or -1 if they go to their final places */
-} shelf;
+} scale_dest;
 
 /* The rows after the last whole tile are not tiled. */
 DEVICE int32_t tiles_filled(const ty_task *task)
@@ -20,23 +20,24 @@ DEVICE int32_t tiles_filled(const ty_task *task)
     return task->launch.tiles ? (int32_t)(block()->rows / WARP) : 0;
 }
 
-DEVICE shelf shelf_of(const ty_task *task, int32_t expert, int32_t row)
+DEVICE scale_dest scale_dest_of(const ty_task *task, int32_t expert, int32_t row)
 {
     const ty_dispatch_job *job = &task->dispatch;
     bool tiled = (uint32_t)row / WARP < (uint32_t)tiles_filled(task);
     int32_t within = tiled ? row & (WARP - 1) : 0;
-    shelf s = {ty_output_scales(job, expert, row - within), tiled ? within * job->num_scales : -1};
+    scale_dest s = {ty_output_scales(job, expert, row - within),
+                    tiled ? within * job->num_scales : -1};
     return s;
 }
 
-DEVICE shelf shelf_from(int32_t holder, shelf s)
+DEVICE scale_dest scale_dest_from(int32_t holder, scale_dest s)
 {
-    shelf its = {pointer_of(holder, s.at), __shfl_sync(ALL, s.lead, holder)};
+    scale_dest its = {pointer_of(holder, s.at), __shfl_sync(ALL, s.lead, holder)};
     return its;
 }
 
-/* Where a row's i-th scale goes, counting scales from the shelf's `at`. */
-DEVICE int64_t place_on(const ty_dispatch_job *job, shelf s, int32_t i)
+/* Where a row's i-th scale goes, counting scales from the destination's `at`. */
+DEVICE int64_t place_on(const ty_dispatch_job *job, scale_dest s, int32_t i)
 {
     uint32_t place = (uint32_t)(s.lead + i);
     return s.lead < 0 ? i * job->out.scales.column_stride
@@ -55,16 +56,16 @@ DEVICE void turn_tile(const ty_dispatch_job *job, uint32_t *tile, uint32_t *stag
         uint32_t held[DEPTH];
 #pragma unroll
         for (int i = 0; i < DEPTH; i++)
-            held[i] = tile[min(first + i, scales - 1) * stride + thread()];
+            held[i] = tile[min(first + i, scales - 1) * stride + lane_id()];
 #pragma unroll
         for (int i = 0; i < DEPTH; i++) {
-            int32_t place = min(first + i, scales - 1) * WARP + thread();
+            int32_t place = min(first + i, scales - 1) * WARP + lane_id();
             stage[place + ty_div_small(place, scales) * (pitch - scales)] = held[i];
         }
     }
     __syncwarp();
     for (int32_t column = 0; column < scales; column++)
-        tile[column * stride + thread()] = stage[thread() * pitch + column];
+        tile[column * stride + lane_id()] = stage[lane_id() * pitch + column];
     __syncwarp();
 }
 

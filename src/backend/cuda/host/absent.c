@@ -15,9 +15,9 @@ static ty_status query(int32_t index, ty_device_info *info)
     return absent();
 }
 
-static ty_status take_census(int32_t index, const ty_census *census, void *stream)
+static ty_status count_routing(int32_t index, const ty_routing_histogram *histogram, void *stream)
 {
-    (void)index, (void)census, (void)stream;
+    (void)index, (void)histogram, (void)stream;
     return absent();
 }
 
@@ -29,4 +29,4 @@ static ty_status open_device(const ty_group_options *options, const ty_hooks *ho
 }
 
 const ty_backend ty_cuda_backend = {
-    .query = query, .take_census = take_census, .open = open_device};
+    .query = query, .count_routing = count_routing, .open = open_device};

@@ -181,8 +181,8 @@ static ty_status open_gpu(const ty_group_options *options, const ty_hooks *hooks
     return status;
 }
 
-static ty_status start(ty_device *device, const ty_site *site, int32_t sharers, int32_t crowd,
-                       int32_t *sms)
+static ty_status start(ty_device *device, const ty_rank_context *ctx, int32_t sharers,
+                       int32_t colocated, int32_t *sms)
 {
     ty_gpu *gpu = (ty_gpu *)device;
     gpu->share = gpu->take_turns ? device->info.sms : device->info.sms / sharers;
@@ -191,51 +191,52 @@ static ty_status start(ty_device *device, const ty_site *site, int32_t sharers, 
                        "%d ranks share a GPU with %d SMs, and each needs one: use more GPUs",
                        sharers, device->info.sms);
     *sms = gpu->share;
-    gpu->crowd = crowd;
-    gpu->one_island = !ty_route(site);
+    gpu->colocated = colocated;
+    gpu->one_island = !ty_route(ctx);
     CUcontext theirs = ty_gpu_enter(gpu);
     TY_TRY(ty_gpu_leave(gpu, theirs, load_kernels(gpu)));
-    return ty_gpu_prepare_launches(gpu, &site->map);
+    return ty_gpu_prepare_launches(gpu, &ctx->map);
 }
 
 /* A step on another stream than the last waits for it. Events cannot cross the edge of a capture,
  * so eager and captured steps form separate chains. */
-static ty_status join_tail(ty_gpu *gpu, CUstream stream, ty_tail **found, cuuint64_t *capture)
+static ty_status follow_last_launch(ty_gpu *gpu, CUstream stream, ty_last_launch **found,
+                                    cuuint64_t *capture)
 {
     bool capturing = false;
     TY_TRY(capture_of(gpu, stream, &capturing, capture));
-    ty_tail *tail = *found = capturing ? &gpu->captured : &gpu->eager;
+    ty_last_launch *last = *found = capturing ? &gpu->captured : &gpu->eager;
     /* The per-thread stream's handle means another stream in each thread. */
-    bool elsewhere = tail->stream != stream || stream == CU_STREAM_PER_THREAD;
-    if (tail->recorded && elsewhere && (!capturing || tail->capture == *capture))
-        TY_TRY(TY_CU(gpu, cuStreamWaitEvent(stream, tail->event, 0), "ordering calls"));
+    bool elsewhere = last->stream != stream || stream == CU_STREAM_PER_THREAD;
+    if (last->recorded && elsewhere && (!capturing || last->capture == *capture))
+        TY_TRY(TY_CU(gpu, cuStreamWaitEvent(stream, last->event, 0), "ordering calls"));
     return TY_OK;
 }
 
-static ty_status become_tail(ty_gpu *gpu, CUstream stream, ty_tail *tail, cuuint64_t capture,
-                             bool more)
+static ty_status record_last_launch(ty_gpu *gpu, CUstream stream, ty_last_launch *last,
+                                    cuuint64_t capture, bool more)
 {
-    *tail = (ty_tail){tail->event, stream, capture, !more};
-    return more ? TY_OK : TY_CU(gpu, cuEventRecord(tail->event, stream), "ordering calls");
+    *last = (ty_last_launch){last->event, stream, capture, !more};
+    return more ? TY_OK : TY_CU(gpu, cuEventRecord(last->event, stream), "ordering calls");
 }
 
 static ty_status run_in_order(ty_gpu *gpu, int step, const void *job, CUstream stream, bool more)
 {
-    ty_tail *tail = NULL;
+    ty_last_launch *last = NULL;
     cuuint64_t capture = 0;
-    TY_TRY(join_tail(gpu, stream, &tail, &capture));
+    TY_TRY(follow_last_launch(gpu, stream, &last, &capture));
     TY_TRY(ty_gpu_launch(gpu, step, job, stream));
-    return become_tail(gpu, stream, tail, capture, more);
+    return record_last_launch(gpu, stream, last, capture, more);
 }
 
 static ty_status transfer_in_order(ty_gpu *gpu, ty_transfer_step step, const ty_transfer_job *job,
                                    CUstream stream, bool more)
 {
-    ty_tail *tail = NULL;
+    ty_last_launch *last = NULL;
     cuuint64_t capture = 0;
-    TY_TRY(join_tail(gpu, stream, &tail, &capture));
+    TY_TRY(follow_last_launch(gpu, stream, &last, &capture));
     TY_TRY(ty_gpu_launch_transfer(gpu, step, job, stream));
-    return become_tail(gpu, stream, tail, capture, more);
+    return record_last_launch(gpu, stream, last, capture, more);
 }
 
 static ty_status run(ty_device *device, ty_step step, const void *job, void *stream, bool more)
@@ -253,14 +254,14 @@ static ty_status transfer(ty_device *device, ty_transfer_step step, const ty_tra
     return ty_gpu_leave(gpu, theirs, transfer_in_order(gpu, step, job, stream, more));
 }
 
-/* The farewell frees any peer on this GPU that waits for this rank, so synchronising, which also
- * covers graphs that the caller launched, waits for nobody. */
-static void stop(ty_device *device, const ty_site *site)
+/* The close message frees any peer on this GPU that waits for this rank, so synchronising, which
+ * also covers graphs that the caller launched, waits for nobody. */
+static void stop(ty_device *device, const ty_rank_context *ctx)
 {
     ty_gpu *gpu = (ty_gpu *)device;
     CUcontext theirs = ty_gpu_enter(gpu);
     __atomic_store_n(&device->report->abort, 1, __ATOMIC_RELAXED);
-    run_in_order(gpu, TY_STEP_FAREWELL, site, gpu->stream, true);
+    run_in_order(gpu, TY_STEP_NOTIFY_CLOSE, ctx, gpu->stream, true);
     gpu->cu->cuCtxSynchronize();
     ty_gpu_leave(gpu, theirs, TY_OK);
 }
@@ -285,10 +286,10 @@ static ty_status is_idle(ty_device *device, void *stream, bool *idle)
 }
 
 const ty_backend ty_cuda_backend = {
-    .pace = {.batch_tokens = 256, .chunk_tokens = {128, 128}, .ring_tokens = {2048, 2048}},
+    .chunking = {.batch_tokens = 256, .chunk_tokens = {128, 128}, .ring_tokens = {2048, 2048}},
     .memories = {TY_MEMORY_DEVICE, TY_MEMORY_HOST},
     .query = query,
-    .take_census = ty_gpu_take_census,
+    .count_routing = ty_gpu_count_routing,
     .open = open_gpu,
     .start = start,
     .stop = stop,

@@ -7,15 +7,15 @@
 #include "backend/cuda/launch.h"
 #include "os/error.h"
 
-enum { TY_STEP_FAREWELL = TY_STEPS, TY_STEP_TURN_SCALES, TY_KERNEL_COUNT };
+enum { TY_STEP_NOTIFY_CLOSE = TY_STEPS, TY_STEP_TURN_SCALES, TY_KERNEL_COUNT };
 
 /* The end of this rank's latest step, among eager calls or within one capture. */
-typedef struct ty_tail {
+typedef struct ty_last_launch {
     CUevent event;
     CUstream stream;
     cuuint64_t capture;
     bool recorded;
-} ty_tail;
+} ty_last_launch;
 
 typedef struct ty_gpu {
     ty_device device;
@@ -25,11 +25,11 @@ typedef struct ty_gpu {
     CUstream stream;   /* for setting up and tearing down */
     CUmodule module, transfer_module;
     CUfunction kernels[TY_KERNEL_COUNT], transfer_kernels[TY_STEP_COPY];
-    ty_tail eager, captured;
+    ty_last_launch eager, captured;
     ty_launch launch; /* the fields that are the same for every kernel */
     uint64_t scratch_bytes;
     int32_t share;               /* of the SMs */
-    int32_t crowd;               /* the group's ranks if all of them share this GPU, else 1 */
+    int32_t colocated;           /* the group's ranks if all of them share this GPU, else 1 */
     int32_t warps, shared_bytes; /* of a block */
     bool starts_early;           /* the kernels support programmatic dependent launch */
     bool one_island;             /* they leave out the network */
@@ -67,7 +67,7 @@ static inline ty_status ty_gpu_leave(const ty_gpu *gpu, CUcontext theirs, ty_sta
 ty_status ty_gpu_describe(ty_gpu *gpu, int32_t index);
 
 /* census.c */
-ty_status ty_gpu_take_census(int32_t index, const ty_census *census, void *stream);
+ty_status ty_gpu_count_routing(int32_t index, const ty_routing_histogram *histogram, void *stream);
 
 /* memory.c: these are the back end's functions of the same names. */
 ty_status ty_gpu_create(ty_device *device, int32_t memory, uint64_t bytes, uint64_t reach,
@@ -84,7 +84,7 @@ ty_status ty_gpu_copy(ty_device *device, void *to, const void *from, uint64_t by
 
 /* image.c: in the GPU's context. */
 ty_status ty_gpu_hold_modules(ty_gpu *gpu);
-ty_status ty_gpu_hold_census_module(ty_gpu *gpu); /* instead */
+ty_status ty_gpu_hold_histogram_module(ty_gpu *gpu); /* instead */
 void ty_gpu_drop_modules(ty_gpu *gpu);
 
 /* launch.c and transfer.c: in the GPU's context. */

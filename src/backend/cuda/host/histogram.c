@@ -1,4 +1,5 @@
-/* Launches the census. With no group to own it, its kernel stays loaded once a GPU has used it. */
+/* Launches the routing histogram. With no group to own it, its kernel stays loaded once a GPU has
+ * used it. */
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -21,8 +22,8 @@ static taker *takers;
 static ty_status load(taker *t)
 {
     ty_gpu *gpu = &t->gpu;
-    TY_TRY(ty_gpu_hold_census_module(gpu));
-    TY_TRY(TY_CU(gpu, cuModuleGetFunction(&t->kernel, gpu->module, "tokenyard_census"), DOING));
+    TY_TRY(ty_gpu_hold_histogram_module(gpu));
+    TY_TRY(TY_CU(gpu, cuModuleGetFunction(&t->kernel, gpu->module, "tokenyard_histogram"), DOING));
     return TY_CU(
         gpu, cuFuncGetAttribute(&t->threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, t->kernel),
         DOING);
@@ -62,11 +63,11 @@ static ty_status find_taker(int32_t index, const taker **found)
     return status;
 }
 
-static ty_status launch(const taker *t, const ty_census *census, CUstream stream)
+static ty_status launch(const taker *t, const ty_routing_histogram *histogram, CUstream stream)
 {
-    size_t bytes = (size_t)ty_census_counters(census) * sizeof(int32_t);
+    size_t bytes = (size_t)ty_histogram_counters(histogram) * sizeof(int32_t);
     uint32_t threads = (uint32_t)t->threads;
-    uint32_t blocks = ty_div_up((uint32_t)(census->tokens * census->top_k), threads);
+    uint32_t blocks = ty_div_up((uint32_t)(histogram->tokens * histogram->top_k), threads);
     CUlaunchConfig config = {.gridDimX = TY_MAX(1, TY_MIN(blocks, MOST_BLOCKS)),
                              .gridDimY = 1,
                              .gridDimZ = 1,
@@ -75,12 +76,13 @@ static ty_status launch(const taker *t, const ty_census *census, CUstream stream
                              .blockDimZ = 1,
                              .sharedMemBytes = (unsigned)bytes,
                              .hStream = stream};
-    void *arguments[] = {(void *)census};
-    TY_TRY(TY_CU(&t->gpu, cuMemsetD8Async((CUdeviceptr)census->counts, 0, bytes, stream), DOING));
+    void *arguments[] = {(void *)histogram};
+    TY_TRY(
+        TY_CU(&t->gpu, cuMemsetD8Async((CUdeviceptr)histogram->counts, 0, bytes, stream), DOING));
     return TY_CU(&t->gpu, cuLaunchKernelEx(&config, t->kernel, arguments, NULL), DOING);
 }
 
-ty_status ty_gpu_take_census(int32_t index, const ty_census *census, void *stream)
+ty_status ty_gpu_count_routing(int32_t index, const ty_routing_histogram *histogram, void *stream)
 {
     const taker *t = NULL;
     pthread_mutex_lock(&lock);
@@ -89,5 +91,5 @@ ty_status ty_gpu_take_census(int32_t index, const ty_census *census, void *strea
     if (!t)
         return status;
     CUcontext theirs = ty_gpu_enter(&t->gpu);
-    return ty_gpu_leave(&t->gpu, theirs, launch(t, census, stream));
+    return ty_gpu_leave(&t->gpu, theirs, launch(t, histogram, stream));
 }

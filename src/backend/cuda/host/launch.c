@@ -3,14 +3,14 @@
 
 #include "backend/cuda/host/gpu.h"
 
-#define LEAST_WARPS 3 /* one for each role in a stream */
+#define LEAST_WARPS 3 /* one for each role in a chunked call */
 
 /* Found by search on an H100; docs/performance.md has the workload. */
 static const struct {
     int32_t block_bytes;   /* work that is worth one more block */
     int32_t recount_steps; /* a planner counts this many for itself sooner than wait for others */
     int32_t planner_steps; /* of those, what is worth one more planner */
-    int32_t senders[TY_KINDS];  /* of TY_MAX_WARPS, in a stream */
+    int32_t senders[TY_KINDS];  /* of TY_MAX_WARPS, in a chunked call */
     int32_t forwarders;         /* at a relay, in a combine; by estimate, not search */
     int32_t summing_senders;    /* if they also add rows up */
     int32_t chunk_kb[TY_KINDS]; /* enough for a chunk's signals to cost little beside its rows */
@@ -38,7 +38,7 @@ static uint32_t take(uint32_t *end, int32_t count, size_t size)
 /* A relay may have to take over all of them, and graphs cannot follow a change in these tables. */
 static int32_t most_links(const ty_window_map *map)
 {
-    return map->far.route == TY_ROUTE_RELAYED ? map->ranks : 0;
+    return map->remote.route == TY_ROUTE_RELAYED ? map->ranks : 0;
 }
 
 static void lay_out_tables(ty_launch *launch, const ty_window_map *map)
@@ -87,7 +87,7 @@ ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map)
     uint64_t own = ty_carve(&end, TY_RING_SLOTS * word);
     uint64_t peers = ty_carve(&end, TY_RING_SLOTS * (uint64_t)map->ranks * word);
     uint64_t links = ty_carve(&end, TY_RING_SLOTS * (uint64_t)most_links(map) * word);
-    uint64_t claims = ty_carve(&end, map->far.route ? map->counts : 0);
+    uint64_t claims = ty_carve(&end, map->remote.route ? map->counts : 0);
     void *memory = NULL;
     TY_TRY(ty_gpu_allocate(&gpu->device, end, &memory));
     gpu->scratch_bytes = end;
@@ -105,29 +105,29 @@ static int32_t clamp(int64_t value, int32_t low, int32_t high)
     return (int32_t)TY_MAX(low, TY_MIN(value, high));
 }
 
-/* Narrows the pace from tokens to bytes. Ranks must come to the same pace, so it may depend only on
- * the round's terms, and on whether the whole group shares one GPU. */
-static void set_pace(const ty_gpu *gpu, ty_round *round, int kind)
+/* Narrows the chunking from tokens to bytes. Ranks must come to the same chunking, so it may depend
+ * only on the round's parameters, and on whether the whole group shares one GPU. */
+static void set_chunking(const ty_gpu *gpu, ty_round *round, int kind)
 {
-    ty_pace *pace = &round->site.map.pace;
+    ty_chunking *chunking = &round->ctx.map.chunking;
     int64_t token_bytes = round->pitch;
     if (kind == TY_KIND_COMBINE) /* without tails, which would cost a chunk its round size */
         token_bytes = (int64_t)ty_align(round->row_bytes, TY_LINE) * round->plan.top_k;
-    int64_t ring_bytes = tuning.rings_kb[kind] * 1024LL / TY_MAX(2, gpu->crowd);
-    int32_t *ring = &pace->ring_tokens[kind], *chunk = &pace->chunk_tokens[kind];
+    int64_t ring_bytes = tuning.rings_kb[kind] * 1024LL / TY_MAX(2, gpu->colocated);
+    int32_t *ring = &chunking->ring_tokens[kind], *chunk = &chunking->chunk_tokens[kind];
     *ring = TY_MIN(*ring, clamp(ring_bytes / token_bytes, 32, TY_MAX_TOKENS));
     int32_t eighth = TY_MAX(16, TY_MIN(*ring, round->room) / 8);
     *chunk = TY_MIN(*chunk, clamp(tuning.chunk_kb[kind] * 1024LL / token_bytes, 1, eighth));
 }
 
 /* Half of a ring's slots are being written while the other half are being read. */
-static void shape_stream(const ty_gpu *gpu, ty_task *task, int kind, int32_t blocks)
+static void shape_chunked(const ty_gpu *gpu, ty_task *task, int kind, int32_t blocks)
 {
     const ty_round *round = &task->round;
     bool sums = kind == TY_KIND_COMBINE && task->combine.presums;
-    int32_t slots = ty_ring_of(&round->site.map, kind, round->room, round->room + 1).slots;
+    int32_t slots = ty_ring_of(&round->ctx.map, kind, round->room, round->room + 1).slots;
     int32_t senders = sums ? tuning.summing_senders : tuning.senders[kind];
-    if (kind == TY_KIND_COMBINE && ty_route(&round->site) == TY_ROUTE_RELAYED)
+    if (kind == TY_KIND_COMBINE && ty_route(&round->ctx) == TY_ROUTE_RELAYED)
         task->launch.forwarders = TY_MAX(1, gpu->warps * tuning.forwarders / TY_MAX_WARPS);
     int32_t others = gpu->warps - task->launch.forwarders;
     task->launch.senders = TY_MAX(1, others * senders / TY_MAX_WARPS);
@@ -136,7 +136,7 @@ static void shape_stream(const ty_gpu *gpu, ty_task *task, int kind, int32_t blo
 }
 
 /* A row's threads must be one for each top-k slot, and at least four. */
-static int32_t bunch_shift(const ty_task *task)
+static int32_t subwarp_shift(const ty_task *task)
 {
     int32_t shift = 0;
     while (TY_MAX(4, task->round.plan.top_k) <= 16 >> shift &&
@@ -158,7 +158,7 @@ static void shape_planners(const ty_gpu *gpu, ty_task *task, int32_t budget)
     uint32_t step_tokens = 32 / (uint32_t)task->round.plan.top_k;
     uint32_t steps = ty_div_up((uint32_t)task->round.plan.tokens, step_tokens);
     int32_t histograms = (int32_t)launch->stage_bytes * gpu->warps /
-                         (ty_bins(&task->site.map) * (int32_t)sizeof(uint32_t));
+                         (ty_bins(&task->ctx.map) * (int32_t)sizeof(uint32_t));
 
     launch->recounts = (int32_t)steps <= tuning.recount_steps || budget == 1;
     int32_t wanted = launch->recounts ? TY_MIN(budget / 12, (int32_t)steps / tuning.planner_steps)
@@ -175,7 +175,7 @@ static int32_t shape_dispatch_send(const ty_gpu *gpu, ty_task *task, int32_t bud
     const ty_round *round = &task->round;
     ty_launch *launch = &task->launch;
     shape_planners(gpu, task, budget);
-    if (ty_dispatch_streams(round))
+    if (ty_dispatch_is_chunked(round))
         return launch->planners;
     /* Planners leave publishing to the others, unless that would idle much of the budget. */
     launch->first_publisher = budget >= 8 * launch->planners ? launch->planners : 0;
@@ -188,7 +188,7 @@ static int32_t shape_dispatch_send(const ty_gpu *gpu, ty_task *task, int32_t bud
 static bool tiles_scales(const ty_task *task)
 {
     const ty_dispatch_job *job = &task->dispatch;
-    return ty_dispatch_streams(&job->round) && !job->round.discards &&
+    return ty_dispatch_is_chunked(&job->round) && !job->round.discards &&
            !job->round.plan.expert_stride && job->out.scales.row_stride == 1 &&
            job->scale_bytes == 4 && job->num_scales > 1 &&
            (uint32_t)(job->num_scales | 1) <= task->launch.stage_bytes / (32 * sizeof(float));
@@ -199,19 +199,19 @@ static bool tiles_scales(const ty_task *task)
 static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task)
 {
     ty_round *round = &task->round;
-    int kind = (int)round->terms[TY_TERM_KIND];
+    int kind = (int)round->params[TY_PARAM_KIND];
     int32_t budget = round->sms ? round->sms : gpu->share;
     if (round->refusal.code != TY_FAULT_NONE)
         return 1;
-    if (!ty_route(&round->site)) /* couriers work a ring out from the header alone */
-        set_pace(gpu, round, kind);
-    shape_stream(gpu, task, kind, budget);
-    task->launch.bunch_shift = bunch_shift(task);
+    if (!ty_route(&round->ctx)) /* proxies work a ring out from the header alone */
+        set_chunking(gpu, round, kind);
+    shape_chunked(gpu, task, kind, budget);
+    task->launch.subwarp_shift = subwarp_shift(task);
 
     switch (step) {
     case TY_STEP_DISPATCH_SEND: return shape_dispatch_send(gpu, task, budget);
-    case TY_STEP_DISPATCH_TALLY:
-        return ty_dispatch_streams(round) && ty_publishes_early(&round->site) ? budget : 1;
+    case TY_STEP_DISPATCH_COUNTS:
+        return ty_dispatch_is_chunked(round) && ty_publishes_early(&round->ctx) ? budget : 1;
     case TY_STEP_DISPATCH_RECEIVE: task->launch.tiles = tiles_scales(task); return budget;
     case TY_STEP_COMBINE_SEND: return ty_pushes(&task->combine) ? budget : 1;
     case TY_STEP_COMBINE_RECEIVE:
@@ -229,7 +229,7 @@ static size_t job_bytes(int step)
     case TY_STEP_COMBINE_SEND:
     case TY_STEP_COMBINE_RECEIVE: return sizeof(ty_combine_job);
     case TY_STEP_ACQUIRE: return sizeof(ty_acquire_job);
-    case TY_STEP_FAREWELL: return sizeof(ty_site);
+    case TY_STEP_NOTIFY_CLOSE: return sizeof(ty_rank_context);
     default: return sizeof(ty_dispatch_job);
     }
 }
@@ -237,8 +237,8 @@ static size_t job_bytes(int step)
 ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
 {
     ty_task task = {.launch = gpu->launch};
-    memcpy(&task.site, job, job_bytes(step));
-    bool is_call = step != TY_STEP_ACQUIRE && step != TY_STEP_FAREWELL;
+    memcpy(&task.ctx, job, job_bytes(step));
+    bool is_call = step != TY_STEP_ACQUIRE && step != TY_STEP_NOTIFY_CLOSE;
     int32_t blocks = is_call ? shape_call(gpu, step, &task) : 1;
 
     CUlaunchAttribute early = TY_EARLY_START;

@@ -3,9 +3,9 @@
 
 #include "backend/cuda/host/gpu.h"
 
-/* Far pipes' signals lie in the host's memory, where few warps can poll without queueing. This many
- * blocks keep a NIC busy. */
-#define FAR_BLOCKS 8
+/* Remote pipes' signals lie in the host's memory, where few warps can poll without queueing. This
+ * many blocks keep a NIC busy. */
+#define REMOTE_BLOCKS 8
 
 #define COPY_GRAIN 8192U   /* without the bulk engine; with it, a stage */
 #define LOOKUP_GRAIN 8192U /* the bytes of the rows that a warp takes on at once */
@@ -34,63 +34,62 @@ static uint32_t copy_grain(const ty_launch *launch)
     return launch->bulk && stage >= 1024 ? stage / 1024 * 1024 : COPY_GRAIN;
 }
 
-static int32_t shape_lookup(const ty_gpu *gpu, ty_chore *chore, int32_t budget)
+static int32_t shape_lookup(const ty_gpu *gpu, ty_transfer_args *args, int32_t budget)
 {
-    const ty_lookup_job *job = &chore->transfer.lookup;
+    const ty_lookup_job *job = &args->transfer.lookup;
     uint32_t fair = ty_div_up(job->count, (uint32_t)(budget * gpu->warps));
-    chore->grain = TY_MAX(1, TY_MIN(TY_MIN(32, fair), LOOKUP_GRAIN / job->row_bytes));
-    int32_t blocks = ty_route(&chore->task.site)
-                         ? budget
-                         : blocks_for(ty_div_up(job->count, chore->grain), budget);
-    int32_t most = TY_MIN(TY_GPU_ASKS / chore->task.site.map.ranks, blocks * gpu->warps);
-    for (chore->helpers = 1; 2 * chore->helpers <= most;)
-        chore->helpers *= 2;
+    args->grain = TY_MAX(1, TY_MIN(TY_MIN(32, fair), LOOKUP_GRAIN / job->row_bytes));
+    int32_t blocks =
+        ty_route(&args->task.ctx) ? budget : blocks_for(ty_div_up(job->count, args->grain), budget);
+    int32_t most = TY_MIN(TY_GPU_ASKS / args->task.ctx.map.ranks, blocks * gpu->warps);
+    for (args->helpers = 1; 2 * args->helpers <= most;)
+        args->helpers *= 2;
     return blocks;
 }
 
-static int32_t shape_messages(const ty_chore *chore, int32_t budget)
+static int32_t shape_messages(const ty_transfer_args *args, int32_t budget)
 {
-    uint64_t bytes = TY_MAX(chore->transfer.messages.out.bytes, chore->transfer.messages.in.bytes);
+    uint64_t bytes = TY_MAX(args->transfer.messages.out.bytes, args->transfer.messages.in.bytes);
     return blocks_for(ty_message_chunks(bytes),
-                      chore->transfer.is_far ? TY_MIN(budget, FAR_BLOCKS) : budget);
+                      args->transfer.is_remote ? TY_MIN(budget, REMOTE_BLOCKS) : budget);
 }
 
 /* For the steps that move a round's bytes. */
-static int32_t shape_round(ty_transfer_step step, ty_chore *chore, int32_t budget)
+static int32_t shape_round(ty_transfer_step step, ty_transfer_args *args, int32_t budget)
 {
-    const ty_transfer *transfer = &chore->transfer;
+    const ty_transfer *transfer = &args->transfer;
     bool sums = step == TY_STEP_SUM || step == TY_STEP_ADD;
-    chore->grain = sums ? TY_TILE_BYTES : copy_grain(&chore->task.launch);
+    args->grain = sums ? TY_TILE_BYTES : copy_grain(&args->task.launch);
     if (step == TY_STEP_PUSH || step == TY_STEP_ADD)
         return budget;
-    if (step != TY_STEP_PULL && ty_route(&chore->task.site)) {
-        chore->grain = TY_CHUNK_BYTES;
-        budget = TY_MIN(budget, FAR_BLOCKS);
+    if (step != TY_STEP_PULL && ty_route(&args->task.ctx)) {
+        args->grain = TY_CHUNK_BYTES;
+        budget = TY_MIN(budget, REMOTE_BLOCKS);
     }
     uint64_t bytes = bytes_of(transfer->collective.buckets, transfer->collective.count);
-    return blocks_for(bytes / chore->grain, budget);
+    return blocks_for(bytes / args->grain, budget);
 }
 
 /* Sums and lookups load into registers, and leave the shared memory to the L1 cache. */
-static shape shape_of(const ty_gpu *gpu, ty_transfer_step step, ty_chore *chore)
+static shape shape_of(const ty_gpu *gpu, ty_transfer_step step, ty_transfer_args *args)
 {
-    const ty_round *round = &chore->task.round;
-    ty_launch *launch = &chore->task.launch;
+    const ty_round *round = &args->task.round;
+    ty_launch *launch = &args->task.launch;
     int32_t budget = round->sms ? round->sms : gpu->share;
     launch->bulk &= step == TY_STEP_SPREAD || step == TY_STEP_PULL || step == TY_STEP_PUSH ||
                     step == TY_STEP_PASS;
     uint32_t stage = launch->bulk ? launch->stage_bytes : 0;
     switch (step) {
-    case TY_STEP_OPEN: return (shape){1, TY_MIN(round->site.map.ranks, gpu->warps), 0};
-    case TY_STEP_MEET:
+    case TY_STEP_OPEN: return (shape){1, TY_MIN(round->ctx.map.ranks, gpu->warps), 0};
+    case TY_STEP_SYNC:
     case TY_STEP_EXPECT:
     case TY_STEP_CLOSE: return (shape){1, 1, 0};
-    case TY_STEP_PASS: return (shape){shape_messages(chore, budget), gpu->warps, stage};
+    case TY_STEP_PASS: return (shape){shape_messages(args, budget), gpu->warps, stage};
     case TY_STEP_LOOKUP:
         launch->stage_bytes = TY_ASK_ROWS * sizeof(uint32_t);
-        return (shape){shape_lookup(gpu, chore, budget), gpu->warps,
-                       ty_route(&round->site) ? launch->stage_bytes : 0};
-    default: return (shape){shape_round(step, chore, budget), gpu->warps, stage};
+        return (shape){shape_lookup(gpu, args, budget), gpu->warps,
+                       ty_route(&round->ctx) ? launch->stage_bytes : 0};
+    default: return (shape){shape_round(step, args, budget), gpu->warps, stage};
     }
 }
 
@@ -103,9 +102,9 @@ ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_tr
                                    (CUdeviceptr)job->transfer.copy.from, job->transfer.copy.bytes,
                                    stream),
                      "copying a shard");
-    ty_chore chore = {.task = {.launch = gpu->launch, .round = job->round},
-                      .transfer = job->transfer};
-    shape s = shape_of(gpu, step, &chore);
+    ty_transfer_args args = {.task = {.launch = gpu->launch, .round = job->round},
+                             .transfer = job->transfer};
+    shape s = shape_of(gpu, step, &args);
     /* These grids can follow a kernel of the caller's, and must hold no SM while that one waits. */
     bool may_lead = step == TY_STEP_PASS || step == TY_STEP_LOOKUP;
     CUlaunchAttribute early = TY_EARLY_START;
@@ -120,7 +119,7 @@ ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_tr
                              .hStream = stream,
                              .attrs = &early,
                              .numAttrs = gpu->starts_early && !may_lead};
-    void *arguments[] = {&chore};
+    void *arguments[] = {&args};
     return TY_CU(gpu, cuLaunchKernelEx(&config, gpu->transfer_kernels[step], arguments, NULL),
                  "launching a kernel");
 }

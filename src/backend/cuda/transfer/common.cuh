@@ -6,48 +6,49 @@
 #include "backend/cuda/device/round.cuh"
 #include "backend/cuda/transfer_launch.h"
 
-DEVICE ty_link *links(const ty_chore *c)
+DEVICE ty_link *links(const ty_transfer_args *c)
 {
-    return ty_links(c->transfer.hub);
+    return ty_links(c->transfer.link_table);
 }
 
-DEVICE int32_t own_rank(const ty_chore *c)
+DEVICE int32_t own_rank(const ty_transfer_args *c)
 {
-    return c->task.site.rank;
+    return c->task.ctx.rank;
 }
 
-DEVICE int32_t all_ranks(const ty_chore *c)
+DEVICE int32_t all_ranks(const ty_transfer_args *c)
 {
-    return c->task.site.map.ranks;
+    return c->task.ctx.map.ranks;
 }
 
 /* By the whole block. False if the group has failed, or the round that this step is part of. */
-DEVICE bool begin_chore(const ty_chore *c, bool needs_sound_round)
+DEVICE bool begin_transfer(const ty_transfer_args *c, bool needs_sound_round)
 {
     prepare_block(&c->task);
-    return !__syncthreads_or(c->task.site.state->failed ||
-                             (needs_sound_round && c->transfer.hub->verdict.code != TY_FAULT_NONE));
+    return !__syncthreads_or(
+        c->task.ctx.state->failed ||
+        (needs_sound_round && c->transfer.link_table->verdict.code != TY_FAULT_NONE));
 }
 
 /* The same for a step that moves a round's bytes. If it waits for nobody, the next may start. */
-DEVICE bool begin_moving(const ty_chore *c)
+DEVICE bool begin_moving(const ty_transfer_args *c)
 {
-    bool going = begin_chore(c, true);
-    if (!ty_route(&c->task.site))
+    bool going = begin_transfer(c, true);
+    if (!ty_route(&c->task.ctx))
         admit_next_kernel();
     return going;
 }
 
 /* By the whole block. True in one warp of the last, if no thread's wait has failed. That warp has
  * acquired the work of all. */
-DEVICE bool end_chore(const ty_chore *c, bool going)
+DEVICE bool end_transfer(const ty_transfer_args *c, bool going)
 {
     bool failed = __syncthreads_or(!going);
     return warp() == 0 && last_block(&c->task, TY_KIND_DISPATCH, &failed) && !failed;
 }
 
-DEVICE awaited transfer_signal(const ty_chore *c, int32_t what, int32_t peer, const uint64_t *word,
-                               uint64_t value)
+DEVICE awaited transfer_signal(const ty_transfer_args *c, int32_t what, int32_t peer,
+                               const uint64_t *word, uint64_t value)
 {
     awaited signal = {word, value, 0, what, peer, (uint8_t)kind_of(&c->task), false, false};
     return signal;
@@ -59,28 +60,29 @@ DEVICE void copy_bytes(mover *m, uint8_t *to, const uint8_t *from, uint32_t byte
     if (!bytes)
         return;
     span all = {0, bytes};
-    to = thread() == 0 ? to : NULL;
-    reading r = start_copy(m, thread() == 0 ? from : NULL, to, all);
+    to = lane_id() == 0 ? to : NULL;
+    reading r = start_copy(m, lane_id() == 0 ? from : NULL, to, all);
     finish_copy(m, &r, to, 0);
 }
 
-/* A warp's share of several things whose pieces a team takes in turn, as if they were one. */
-typedef struct rota {
+/* A warp's share of several things whose pieces a warp set takes in turn, as if they were one. */
+typedef struct round_robin {
     uint64_t next; /* piece of the thing at hand */
-    uint32_t hands;
-} rota;
+    uint32_t workers;
+} round_robin;
 
-DEVICE rota rota_of(team hands)
+DEVICE round_robin round_robin_of(warp_set workers)
 {
-    rota result = {(uint64_t)hands.member, (uint32_t)hands.size};
+    round_robin result = {(uint64_t)workers.member, (uint32_t)workers.size};
     return result;
 }
 
-/* False once the thing's `pieces` are used up, and the rota then goes on with the next thing. */
-DEVICE bool take_piece(rota *r, uint64_t pieces, uint64_t *piece)
+/* False once the thing's `pieces` are used up, and the round robin then goes on with the next
+ * thing. */
+DEVICE bool take_piece(round_robin *r, uint64_t pieces, uint64_t *piece)
 {
     *piece = r->next;
-    r->next = *piece < pieces ? *piece + r->hands : *piece - pieces;
+    r->next = *piece < pieces ? *piece + r->workers : *piece - pieces;
     return *piece < pieces;
 }
 

@@ -1,5 +1,5 @@
-/* Neighbours' rows are read where they lie. For each far owner a few warps go through all indices,
- * and take turns at asking for as many of its rows as an answer holds. */
+/* Neighbours' rows are read where they lie. For each remote owner a few warps go through all
+ * indices, and take turns at asking for as many of its rows as an answer holds. */
 #ifndef TY_BACKEND_CUDA_TRANSFER_LOOKUP_CUH
 #define TY_BACKEND_CUDA_TRANSFER_LOOKUP_CUH
 
@@ -18,14 +18,14 @@ DEVICE void gather_words(const uint8_t *from, uint8_t *to, int32_t rows, int32_t
         word held[DEPTH] = {};
 #pragma unroll
         for (int32_t i = 0; i < DEPTH; i++) {
-            int32_t at = base + i * WARP + thread(), row = ty_div_small(min(at, total - 1), words);
+            int32_t at = base + i * WARP + lane_id(), row = ty_div_small(min(at, total - 1), words);
             const word *source = (const word *)pointer_of(row, from);
             if (source && at < total)
                 held[i] = __ldcg(source + (at - row * words));
         }
 #pragma unroll
         for (int32_t i = 0; i < DEPTH; i++) {
-            int32_t at = base + i * WARP + thread(), row = ty_div_small(min(at, total - 1), words);
+            int32_t at = base + i * WARP + lane_id(), row = ty_div_small(min(at, total - 1), words);
             word *target = (word *)pointer_of(row, to);
             if (target && at < total)
                 target[(at - row * words) * stride] = held[i];
@@ -52,46 +52,47 @@ DEVICE void deliver_rows(const ty_lookup_job *job, const uint8_t *from, uint32_t
                                (int32_t)job->num_scales, job->scales.column_stride);
 }
 
-DEVICE void read_near_rows(const ty_chore *c)
+DEVICE void read_near_rows(const ty_transfer_args *c)
 {
     const ty_lookup_job *job = &c->transfer.lookup;
-    rota r = rota_of(whole_grid());
-    for (uint64_t bunch; take_piece(&r, ty_div_up(job->count, c->grain), &bunch);) {
-        int32_t rows = (int32_t)ty_piece_bytes(job->count, c->grain, bunch);
-        uint32_t position = (uint32_t)bunch * c->grain + (uint32_t)min(thread(), rows - 1);
+    round_robin r = round_robin_of(whole_grid());
+    for (uint64_t piece; take_piece(&r, ty_div_up(job->count, c->grain), &piece);) {
+        int32_t rows = (int32_t)ty_piece_bytes(job->count, c->grain, piece);
+        uint32_t position = (uint32_t)piece * c->grain + (uint32_t)min(lane_id(), rows - 1);
         int64_t index = ty_index_at(job, position);
         int32_t owner = ty_owner_of(job, all_ranks(c), index);
         const uint8_t *storage = owner < 0 ? NULL : c->transfer.storages[owner];
-        bool is_far = !storage && owner >= 0 && ty_is_distant(links(c), own_rank(c), owner);
-        if (!storage && !is_far)
-            raise_to(&c->transfer.hub->first_bad, ~(uint64_t)position);
+        bool is_remote = !storage && owner >= 0 && ty_is_remote_link(links(c), own_rank(c), owner);
+        if (!storage && !is_remote)
+            raise_to(&c->transfer.link_table->first_bad, ~(uint64_t)position);
         deliver_rows(job, storage ? storage + ty_row_offset(job, owner, index) : NULL, position,
-                     !is_far, rows);
+                     !is_remote, rows);
     }
 }
 
-/* ---- Far rows ------------------------------------------------------------------------------- */
+/* ---- Remote rows -------------------------------------------------------------------------------
+ */
 
 /* Those of the ask that this warp is filling. */
-DEVICE uint32_t *asked_positions(const ty_chore *c)
+DEVICE uint32_t *asked_positions(const ty_transfer_args *c)
 {
     return (uint32_t *)(stages(&c->task) + (uint32_t)warp() * c->task.launch.stage_bytes);
 }
 
-DEVICE bool ask_for_rows(const ty_chore *c, int32_t owner, uint64_t number, uint32_t rows)
+DEVICE bool ask_for_rows(const ty_transfer_args *c, int32_t owner, uint64_t number, uint32_t rows)
 {
     const ty_lookup_job *job = &c->transfer.lookup;
     const ty_pipe *pipe = &links(c)[owner].out[TY_PIPE_ASKS];
     ty_ask *ask = (ty_ask *)await_slot(c, owner, pipe, number);
     if (!ask)
         return false;
-    for (uint32_t row = (uint32_t)thread(); row < rows; row += WARP)
+    for (uint32_t row = (uint32_t)lane_id(); row < rows; row += WARP)
         ask->offsets[row] = ty_row_offset(job, owner, ty_index_at(job, asked_positions(c)[row]));
-    label_chunk(c, pipe, number, thread() == 0 ? ty_fill_ask(ask, job, rows) : 0, 0);
+    label_chunk(c, pipe, number, lane_id() == 0 ? ty_fill_ask(ask, job, rows) : 0, 0);
     return true;
 }
 
-DEVICE bool fetch_rows(const ty_chore *c, int32_t owner, uint64_t number, uint32_t rows)
+DEVICE bool fetch_rows(const ty_transfer_args *c, int32_t owner, uint64_t number, uint32_t rows)
 {
     const ty_lookup_job *job = &c->transfer.lookup;
     const ty_pipe *pipe = &links(c)[owner].in[TY_PIPE_ANSWERS];
@@ -99,11 +100,11 @@ DEVICE bool fetch_rows(const ty_chore *c, int32_t owner, uint64_t number, uint32
     if (!ask_for_rows(c, owner, number, rows) ||
         !await_for_warp(c, label_signal(c, owner, pipe, number)))
         return false;
-    bool served = __any_sync(ALL, thread() == 0 && label_of(pipe, number)->total);
-    if (!served && thread() == 0)
-        atomicMax(&c->transfer.hub->refuser, (uint32_t)owner + 1);
+    bool served = __any_sync(ALL, lane_id() == 0 && label_of(pipe, number)->total);
+    if (!served && lane_id() == 0)
+        atomicMax(&c->transfer.link_table->refuser, (uint32_t)owner + 1);
     for (uint32_t first = 0; first < rows; first += WARP) {
-        uint32_t row = min(first + (uint32_t)thread(), rows - 1);
+        uint32_t row = min(first + (uint32_t)lane_id(), rows - 1);
         const uint8_t *from = chunk_in(pipe, number) + row * ty_answer_pitch(ty_stored_bytes(job));
         deliver_rows(job, served ? from : NULL, asked_positions(c)[row], true,
                      (int32_t)min(rows - first, (uint32_t)WARP));
@@ -113,18 +114,18 @@ DEVICE bool fetch_rows(const ty_chore *c, int32_t owner, uint64_t number, uint32
 }
 
 /* This warp makes the asks whose numbers leave `helper` over. */
-DEVICE bool fetch_from(const ty_chore *c, int32_t owner, uint32_t helper)
+DEVICE bool fetch_from(const ty_transfer_args *c, int32_t owner, uint32_t helper)
 {
     const ty_lookup_job *job = &c->transfer.lookup;
     uint32_t most = ty_answer_rows(ty_stored_bytes(job)), number = 0, rows = 0;
     uint32_t turns = (uint32_t)c->helpers - 1;
     for (uint32_t first = 0; first < job->count; first += WARP) {
-        uint32_t position = first + (uint32_t)thread();
+        uint32_t position = first + (uint32_t)lane_id();
         uint32_t left = __ballot_sync(ALL, position < job->count &&
                                                ty_owns(job, owner, ty_index_at(job, position)));
         while (left) {
-            uint32_t row = rows + (uint32_t)__popc(left & bits_below(thread()));
-            bool fits = left >> thread() & 1 && row < most, is_mine = (number & turns) == helper;
+            uint32_t row = rows + (uint32_t)__popc(left & bits_below(lane_id()));
+            bool fits = left >> lane_id() & 1 && row < most, is_mine = (number & turns) == helper;
             if (fits && is_mine)
                 asked_positions(c)[row] = position;
             rows = min(rows + (uint32_t)__popc(left), most);
@@ -137,19 +138,20 @@ DEVICE bool fetch_from(const ty_chore *c, int32_t owner, uint32_t helper)
             rows = 0;
         }
     }
-    if (helper == 0 && thread() == 0)
+    if (helper == 0 && lane_id() == 0)
         links(c)[owner].asks = number + (rows != 0);
     return !rows || (number & turns) != helper || fetch_rows(c, owner, number, rows);
 }
 
-/* A courier sends asks in their order, so an owner's helpers have to be at work together. */
-DEVICE bool fetch_far_rows(const ty_chore *c)
+/* A proxy sends asks in their order, so an owner's helpers have to be at work together. */
+DEVICE bool fetch_remote_rows(const ty_transfer_args *c)
 {
-    team grid = whole_grid();
-    int32_t crews = grid.size / c->helpers, crew_index = grid.member / c->helpers;
-    for (int32_t turn = crew_index; crew_index < crews && turn < all_ranks(c); turn += crews) {
+    warp_set grid = whole_grid();
+    int32_t subsets = grid.size / c->helpers, subset_index = grid.member / c->helpers;
+    for (int32_t turn = subset_index; subset_index < subsets && turn < all_ranks(c);
+         turn += subsets) {
         int32_t owner = (own_rank(c) + turn) % all_ranks(c);
-        if (ty_is_distant(links(c), own_rank(c), owner) &&
+        if (ty_is_remote_link(links(c), own_rank(c), owner) &&
             !fetch_from(c, owner, (uint32_t)(grid.member % c->helpers)))
             return false;
     }
@@ -157,24 +159,24 @@ DEVICE bool fetch_far_rows(const ty_chore *c)
 }
 
 /* By one warp of the last block. */
-DEVICE void end_lookup(const ty_chore *c)
+DEVICE void end_lookup(const ty_transfer_args *c)
 {
-    ty_hub *hub = c->transfer.hub;
-    for (int32_t peer = thread(); ty_route(&c->task.site) && peer < all_ranks(c); peer += WARP) {
+    ty_link_table *link_table = c->transfer.link_table;
+    for (int32_t peer = lane_id(); ty_route(&c->task.ctx) && peer < all_ranks(c); peer += WARP) {
         uint64_t asks = load_relaxed_system(&links(c)[peer].asks);
         links(c)[peer].out[TY_PIPE_ASKS].next += asks;
         links(c)[peer].in[TY_PIPE_ANSWERS].next += asks;
     }
-    if (thread() != 0)
+    if (lane_id() != 0)
         return;
-    uint64_t first_bad = load_relaxed_system(&hub->first_bad);
-    uint32_t refuser = load_relaxed_system(&hub->refuser);
-    hub->first_bad = hub->refuser = 0;
+    uint64_t first_bad = load_relaxed_system(&link_table->first_bad);
+    uint32_t refuser = load_relaxed_system(&link_table->refuser);
+    link_table->first_bad = link_table->refuser = 0;
     if (first_bad)
-        log_fault(&c->task.site,
-                  ty_index_fault(&c->transfer.lookup, &c->task.site, (uint32_t)~first_bad));
+        log_fault(&c->task.ctx,
+                  ty_index_fault(&c->transfer.lookup, &c->task.ctx, (uint32_t)~first_bad));
     else if (refuser)
-        log_fault(&c->task.site, ty_fault_of(TY_FAULT_NO_STORAGE, (int32_t)refuser - 1, 0, 0, 0));
+        log_fault(&c->task.ctx, ty_fault_of(TY_FAULT_NO_STORAGE, (int32_t)refuser - 1, 0, 0, 0));
 }
 
 #endif

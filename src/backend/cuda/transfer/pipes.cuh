@@ -7,27 +7,28 @@
 #include "backend/cuda/transfer/common.cuh"
 
 /* One thread's wait, on behalf of its warp. */
-DEVICE bool await_for_warp(const ty_chore *c, awaited signal)
+DEVICE bool await_for_warp(const ty_transfer_args *c, awaited signal)
 {
-    bool came = thread() != 0 || await(&c->task.site, signal);
+    bool came = lane_id() != 0 || await(&c->task.ctx, signal);
     __syncwarp();
     fence_engine(&c->task);
     return __all_sync(ALL, came);
 }
 
 /* All that the warp has read and written goes before the signal. */
-DEVICE void release_for_warp(const ty_chore *c, uint64_t *word, uint64_t value)
+DEVICE void release_for_warp(const ty_transfer_args *c, uint64_t *word, uint64_t value)
 {
     fence_engine(&c->task);
     __syncwarp();
-    if (thread() != 0)
+    if (lane_id() != 0)
         return;
     fence_system(); /* with the acquire in await_for_warp, or those in net/proxy/pipes.c */
     store_relaxed_system(word, value);
 }
 
 /* The slot to write, or NULL if the group has failed. */
-DEVICE uint8_t *await_slot(const ty_chore *c, int32_t reader, const ty_pipe *pipe, uint64_t index)
+DEVICE uint8_t *await_slot(const ty_transfer_args *c, int32_t reader, const ty_pipe *pipe,
+                           uint64_t index)
 {
     uint64_t chunk = pipe->next + index;
     uint32_t slot = ty_slot_of(pipe, chunk);
@@ -36,18 +37,18 @@ DEVICE uint8_t *await_slot(const ty_chore *c, int32_t reader, const ty_pipe *pip
     return chunk < pipe->slots || await_for_warp(c, room) ? ty_slot_at(pipe, slot) : NULL;
 }
 
-DEVICE void label_chunk(const ty_chore *c, const ty_pipe *pipe, uint64_t index, uint32_t bytes,
-                        uint64_t total)
+DEVICE void label_chunk(const ty_transfer_args *c, const ty_pipe *pipe, uint64_t index,
+                        uint32_t bytes, uint64_t total)
 {
     ty_label *label = &pipe->labels[ty_slot_of(pipe, pipe->next + index)];
-    if (thread() == 0) {
+    if (lane_id() == 0) {
         label->bytes = bytes;
         label->total = total;
     }
     release_for_warp(c, &label->tag, ty_pipe_tag(pipe->next + index));
 }
 
-DEVICE bool put_chunk(const ty_chore *c, mover *m, int32_t reader, const ty_pipe *pipe,
+DEVICE bool put_chunk(const ty_transfer_args *c, mover *m, int32_t reader, const ty_pipe *pipe,
                       uint64_t index, const uint8_t *from, uint32_t bytes, uint64_t total)
 {
     uint8_t *slot = await_slot(c, reader, pipe, index);
@@ -69,7 +70,8 @@ DEVICE const uint8_t *chunk_in(const ty_pipe *pipe, uint64_t index)
     return ty_slot_at(pipe, ty_slot_of(pipe, pipe->next + index));
 }
 
-DEVICE awaited label_signal(const ty_chore *c, int32_t writer, const ty_pipe *pipe, uint64_t index)
+DEVICE awaited label_signal(const ty_transfer_args *c, int32_t writer, const ty_pipe *pipe,
+                            uint64_t index)
 {
     return transfer_signal(c, TY_WAIT_SENT, writer, &label_of(pipe, index)->tag,
                            ty_pipe_tag(pipe->next + index));
@@ -80,12 +82,12 @@ DEVICE uint64_t *freed_word(const ty_pipe *pipe, uint64_t index)
     return &pipe->freed[ty_slot_of(pipe, pipe->next + index)];
 }
 
-DEVICE void free_slot(const ty_chore *c, const ty_pipe *pipe, uint64_t index)
+DEVICE void free_slot(const ty_transfer_args *c, const ty_pipe *pipe, uint64_t index)
 {
     release_for_warp(c, freed_word(pipe, index), ty_pipe_tag(pipe->next + index));
 }
 
-DEVICE bool take_chunk(const ty_chore *c, mover *m, int32_t writer, const ty_pipe *pipe,
+DEVICE bool take_chunk(const ty_transfer_args *c, mover *m, int32_t writer, const ty_pipe *pipe,
                        uint64_t index, uint8_t *to, uint32_t bytes)
 {
     if (!await_for_warp(c, label_signal(c, writer, pipe, index)))

@@ -5,42 +5,42 @@
 #include "backend/cuda/transfer/common.cuh"
 #include "backend/cuda/transfer/tiles.cuh"
 
-DEVICE int32_t all_spares(const ty_chore *c)
+DEVICE int32_t all_spares(const ty_transfer_args *c)
 {
     return c->transfer.replicas.spares * all_ranks(c);
 }
 
-DEVICE int32_t original_in(const ty_chore *c, int32_t spare)
+DEVICE int32_t original_in(const ty_transfer_args *c, int32_t spare)
 {
-    return ty_original_in(&c->transfer, &c->task.site, spare);
+    return ty_original_in(&c->transfer, &c->task.ctx, spare);
 }
 
 /* By one warp, before the headers are drafted. */
-DEVICE void check_map(const ty_chore *c)
+DEVICE void check_map(const ty_transfer_args *c)
 {
     uint32_t checksum = 0;
     int32_t first_bad = INT32_MAX;
-    for (int32_t spare = thread(); spare < all_spares(c); spare += WARP) {
+    for (int32_t spare = lane_id(); spare < all_spares(c); spare += WARP) {
         checksum += ty_spare_checksum(spare, c->transfer.replicas.map[spare]);
-        if (ty_check_spare(&c->transfer, &c->task.site, spare).code != TY_FAULT_NONE)
+        if (ty_check_spare(&c->transfer, &c->task.ctx, spare).code != TY_FAULT_NONE)
             first_bad = min(first_bad, spare);
     }
     checksum = __reduce_add_sync(ALL, checksum);
     first_bad = __reduce_min_sync(ALL, first_bad);
-    if (thread() == 0) {
-        block()->plan_name = checksum; /* which goes into TY_TERM_MAP */
+    if (lane_id() == 0) {
+        block()->plan_name = checksum; /* which goes into TY_PARAM_MAP */
         if (first_bad != INT32_MAX)
-            block()->fault = ty_check_spare(&c->transfer, &c->task.site, first_bad);
+            block()->fault = ty_check_spare(&c->transfer, &c->task.ctx, first_bad);
     }
     __syncwarp();
 }
 
 /* The first spare from `from` on that holds the original `index`, or with -1, any of this rank's.
  * All of them together if there is none. */
-DEVICE int32_t find_spare(const ty_chore *c, int32_t from, int32_t index)
+DEVICE int32_t find_spare(const ty_transfer_args *c, int32_t from, int32_t index)
 {
     for (; from < all_spares(c); from += WARP) {
-        int32_t held = original_in(c, from + thread());
+        int32_t held = original_in(c, from + lane_id());
         uint32_t found = __ballot_sync(ALL, held >= 0 && (index < 0 || held == index));
         if (found)
             return from + lowest_bit(found);
@@ -48,13 +48,14 @@ DEVICE int32_t find_spare(const ty_chore *c, int32_t from, int32_t index)
     return all_spares(c);
 }
 
-DEVICE uint64_t pieces_in(const ty_chore *c, int32_t tensor)
+DEVICE uint64_t pieces_in(const ty_transfer_args *c, int32_t tensor)
 {
     return (c->transfer.replicas.replicas[tensor].bytes + c->grain - 1) / c->grain;
 }
 
 /* Takes the spares in [from, to). */
-DEVICE void push_weights(const ty_chore *c, mover *m, rota *r, int32_t from, int32_t to)
+DEVICE void push_weights(const ty_transfer_args *c, mover *m, round_robin *r, int32_t from,
+                         int32_t to)
 {
     const ty_replicas_job *job = &c->transfer.replicas;
     for (int32_t spare = from; (spare = find_spare(c, spare, -1)) < to; spare++) {
@@ -70,7 +71,7 @@ DEVICE void push_weights(const ty_chore *c, mover *m, rota *r, int32_t from, int
 
 /* A piece of an original, then of the spares from its first replica on. */
 typedef struct replica_terms {
-    const ty_chore *c;
+    const ty_transfer_args *c;
     const uint8_t *early; /* this thread's among the first 32, from the tensor's start */
     uint64_t at;
     int32_t tensor, index, first;
@@ -80,7 +81,7 @@ typedef struct replica_terms {
 
 DEVICE const uint8_t *find_term(const replica_terms *terms, int32_t term)
 {
-    const ty_chore *c = terms->c;
+    const ty_transfer_args *c = terms->c;
     int32_t spare = terms->first + term - 1;
     if (term == 0)
         return ty_original_at(&c->transfer.replicas, terms->tensor, terms->index);
@@ -94,13 +95,13 @@ DEVICE const uint8_t *term_at(const replica_terms *terms, int32_t term)
     return start ? start + terms->at : NULL;
 }
 
-DEVICE void add_replicas(const ty_chore *c, rota *r, replica_terms terms)
+DEVICE void add_replicas(const ty_transfer_args *c, round_robin *r, replica_terms terms)
 {
     const ty_replicas_job *job = &c->transfer.replicas;
     for (terms.tensor = 0; terms.tensor < job->count; terms.tensor++) {
         ty_extent replicas = job->replicas[terms.tensor];
         uint8_t *original = ty_original_at(job, terms.tensor, terms.index);
-        terms.early = find_term(&terms, thread());
+        terms.early = find_term(&terms, lane_id());
         terms.misaligned = (uint32_t)(replicas.offset | replicas.bytes);
         for (uint64_t piece, pieces = pieces_in(c, terms.tensor); take_piece(r, pieces, &piece);) {
             terms.at = piece * c->grain;
@@ -110,9 +111,9 @@ DEVICE void add_replicas(const ty_chore *c, rota *r, replica_terms terms)
     }
 }
 
-DEVICE void add_gradients(const ty_chore *c)
+DEVICE void add_gradients(const ty_transfer_args *c)
 {
-    rota r = rota_of(whole_grid());
+    round_robin r = round_robin_of(whole_grid());
     for (int32_t first = 0; (first = find_spare(c, first, -1)) < all_spares(c); first++) {
         int32_t index = original_in(c, first), last = first;
         if (find_spare(c, 0, index) != first)

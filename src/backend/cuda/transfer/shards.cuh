@@ -1,4 +1,4 @@
-/* The steps of collectives. Neighbours' shards are read where they lie, and far ones go through
+/* The steps of collectives. Neighbours' shards are read where they lie, and remote ones go through
  * pipes, a piece to a chunk. */
 #ifndef TY_BACKEND_CUDA_TRANSFER_SHARDS_CUH
 #define TY_BACKEND_CUDA_TRANSFER_SHARDS_CUH
@@ -6,7 +6,7 @@
 #include "backend/cuda/transfer/pipes.cuh"
 #include "backend/cuda/transfer/tiles.cuh"
 
-DEVICE uint8_t *own_storage(const ty_chore *c)
+DEVICE uint8_t *own_storage(const ty_transfer_args *c)
 {
     return c->transfer.storages[own_rank(c)];
 }
@@ -15,25 +15,25 @@ DEVICE uint8_t *own_storage(const ty_chore *c)
 typedef struct tour {
     ty_walk walk;
     uint64_t piece;
-    uint32_t position, hands;
+    uint32_t position, workers;
     int32_t peer;
 } tour;
 
-DEVICE tour tour_of(const ty_chore *c, team hands)
+DEVICE tour tour_of(const ty_transfer_args *c, warp_set workers)
 {
-    tour result = {ty_walk_of(&c->transfer, all_ranks(c), c->grain), 0, (uint32_t)hands.member,
-                   (uint32_t)hands.size, -1};
+    tour result = {ty_walk_of(&c->transfer, all_ranks(c), c->grain), 0, (uint32_t)workers.member,
+                   (uint32_t)workers.size, -1};
     return result;
 }
 
 /* The order of peers differs from rank to rank and from piece to piece, so that all links are busy
  * at once, and the pieces of a few wanted peers go to all warps. */
-DEVICE bool next_stop(const ty_chore *c, tour *t)
+DEVICE bool next_stop(const ty_transfer_args *c, tour *t)
 {
     uint32_t others = (uint32_t)all_ranks(c) - 1;
     if (!others)
         return false;
-    t->position += t->peer < 0 ? 0 : t->hands;
+    t->position += t->peer < 0 ? 0 : t->workers;
     t->piece += t->position / others;
     t->position %= others;
     uint32_t turn = (t->position + ((uint32_t)t->piece * 0x9E3779B1U >> 16)) % others;
@@ -41,22 +41,22 @@ DEVICE bool next_stop(const ty_chore *c, tour *t)
     return ty_walk_to(&t->walk, &c->transfer.collective, t->piece);
 }
 
-/* Whether a step uses the pipes with `peer`. For a sum, each far rank gets its own shard from every
- * other. To `spread` a shard, only its holders get it. */
-DEVICE bool sends_shard_to(const ty_chore *c, bool spreads, int32_t peer)
+/* Whether a step uses the pipes with `peer`. For a sum, each remote rank gets its own shard from
+ * every other. To `spread` a shard, only its holders get it. */
+DEVICE bool sends_shard_to(const ty_transfer_args *c, bool spreads, int32_t peer)
 {
-    return spreads ? links(c)[peer].holds : ty_is_distant(links(c), own_rank(c), peer);
+    return spreads ? links(c)[peer].holds : ty_is_remote_link(links(c), own_rank(c), peer);
 }
 
-DEVICE bool takes_shard_from(const ty_chore *c, bool spreads, int32_t peer)
+DEVICE bool takes_shard_from(const ty_transfer_args *c, bool spreads, int32_t peer)
 {
-    return ty_is_distant(links(c), own_rank(c), peer) &&
+    return ty_is_remote_link(links(c), own_rank(c), peer) &&
            (!spreads || links(c)[peer].holder == own_rank(c));
 }
 
-DEVICE bool send_shards(const ty_chore *c, mover *m, team hands, bool spreads)
+DEVICE bool send_shards(const ty_transfer_args *c, mover *m, warp_set workers, bool spreads)
 {
-    for (tour t = tour_of(c, hands); next_stop(c, &t);) {
+    for (tour t = tour_of(c, workers); next_stop(c, &t);) {
         if (!sends_shard_to(c, spreads, t.peer))
             continue;
         ty_extent piece =
@@ -68,9 +68,9 @@ DEVICE bool send_shards(const ty_chore *c, mover *m, team hands, bool spreads)
     return true;
 }
 
-DEVICE bool take_shards(const ty_chore *c, mover *m, team hands)
+DEVICE bool take_shards(const ty_transfer_args *c, mover *m, warp_set workers)
 {
-    for (tour t = tour_of(c, hands); next_stop(c, &t);) {
+    for (tour t = tour_of(c, workers); next_stop(c, &t);) {
         if (!takes_shard_from(c, true, t.peer))
             continue;
         ty_extent piece = ty_piece_of(&t.walk, &c->transfer, t.piece, t.peer);
@@ -82,10 +82,10 @@ DEVICE bool take_shards(const ty_chore *c, mover *m, team hands)
 }
 
 /* By one warp of the last block. */
-DEVICE void advance_shard_pipes(const ty_chore *c, bool spreads)
+DEVICE void advance_shard_pipes(const ty_transfer_args *c, bool spreads)
 {
     uint64_t pieces = ty_pieces_of(&c->transfer, all_ranks(c), c->grain);
-    for (int32_t peer = thread(); peer < all_ranks(c); peer += WARP) {
+    for (int32_t peer = lane_id(); peer < all_ranks(c); peer += WARP) {
         if (sends_shard_to(c, spreads, peer))
             links(c)[peer].out[TY_PIPE_SHARDS].next += pieces;
         if (takes_shard_from(c, spreads, peer))
@@ -93,7 +93,7 @@ DEVICE void advance_shard_pipes(const ty_chore *c, bool spreads)
     }
 }
 
-DEVICE void pull_shards(const ty_chore *c, mover *m)
+DEVICE void pull_shards(const ty_transfer_args *c, mover *m)
 {
     for (tour t = tour_of(c, whole_grid()); next_stop(c, &t);) {
         int32_t holder = links(c)[t.peer].holder;
@@ -109,18 +109,18 @@ DEVICE void pull_shards(const ty_chore *c, mover *m)
 
 /* Every rank's copy of one piece. They are aligned as this rank's is, or better. */
 typedef struct shard_terms {
-    const ty_chore *c;
+    const ty_transfer_args *c;
     uint64_t piece, offset;
     int32_t count;
     uint32_t misaligned;
 } shard_terms;
 
-/* NULL unless `rank` is far. */
-DEVICE const ty_pipe *term_pipe(const ty_chore *c, int32_t rank)
+/* NULL unless `rank` is remote. */
+DEVICE const ty_pipe *term_pipe(const ty_transfer_args *c, int32_t rank)
 {
-    bool is_far =
-        ty_route(&c->task.site) && rank < all_ranks(c) && takes_shard_from(c, false, rank);
-    return is_far ? &links(c)[rank].in[TY_PIPE_SHARDS] : NULL;
+    bool is_remote =
+        ty_route(&c->task.ctx) && rank < all_ranks(c) && takes_shard_from(c, false, rank);
+    return is_remote ? &links(c)[rank].in[TY_PIPE_SHARDS] : NULL;
 }
 
 DEVICE const uint8_t *term_at(const shard_terms *terms, int32_t rank)
@@ -133,10 +133,10 @@ DEVICE const uint8_t *term_at(const shard_terms *terms, int32_t rank)
 }
 
 /* All threads look once. The host's memory is slow to poll, so only one waits at a time. */
-DEVICE bool await_terms(const ty_chore *c, uint64_t piece)
+DEVICE bool await_terms(const ty_transfer_args *c, uint64_t piece)
 {
     for (int32_t first = 0; first < all_ranks(c); first += WARP) {
-        const ty_pipe *pipe = term_pipe(c, first + thread());
+        const ty_pipe *pipe = term_pipe(c, first + lane_id());
         bool misses =
             pipe && load_acquire_system(&label_of(pipe, piece)->tag) != /* with ty_deliver */
                         ty_pipe_tag(pipe->next + piece);
@@ -150,31 +150,31 @@ DEVICE bool await_terms(const ty_chore *c, uint64_t piece)
     return true;
 }
 
-DEVICE void free_terms(const ty_chore *c, uint64_t piece)
+DEVICE void free_terms(const ty_transfer_args *c, uint64_t piece)
 {
     __syncwarp();
-    fence_system(); /* with the acquire in the courier's `acknowledge` */
-    for (int32_t rank = thread(); rank < all_ranks(c); rank += WARP) {
+    fence_system(); /* with the acquire in the proxy's `acknowledge` */
+    for (int32_t rank = lane_id(); rank < all_ranks(c); rank += WARP) {
         const ty_pipe *pipe = term_pipe(c, rank);
         if (pipe)
             store_relaxed_system(freed_word(pipe, piece), ty_pipe_tag(pipe->next + piece));
     }
 }
 
-DEVICE bool sum_shard(const ty_chore *c, team hands)
+DEVICE bool sum_shard(const ty_transfer_args *c, warp_set workers)
 {
     const ty_collective_job *job = &c->transfer.collective;
-    bool far = ty_route(&c->task.site);
+    bool remote = ty_route(&c->task.ctx);
     uint8_t *own = own_storage(c);
     ty_walk walk = ty_walk_of(&c->transfer, all_ranks(c), c->grain);
-    for (uint64_t index = (uint64_t)hands.member; ty_walk_to(&walk, job, index);
-         index += (uint64_t)hands.size) {
+    for (uint64_t index = (uint64_t)workers.member; ty_walk_to(&walk, job, index);
+         index += (uint64_t)workers.size) {
         ty_extent piece = ty_piece_of(&walk, &c->transfer, index, own_rank(c));
         shard_terms terms = {c, index, piece.offset, all_ranks(c), 0};
-        if (far && !await_terms(c, index))
+        if (remote && !await_terms(c, index))
             return false;
         sum_terms(job->dtype, &terms, job->scale, own + piece.offset, (uint32_t)piece.bytes);
-        if (far)
+        if (remote)
             free_terms(c, index);
     }
     return true;

@@ -49,7 +49,7 @@ typedef struct endpoint {
 
     int32_t rank, ranks, gpu;
     fi_addr_t *peers;
-    int32_t enrolled;
+    int32_t registered;
     enrolment regions[TY_MOST_REGIONS];
     uint64_t sink; /* where a flush puts its byte */
     registration sink_registration;
@@ -116,17 +116,17 @@ static ty_status register_memory(endpoint *self, struct iovec span, uint64_t acc
     return TY_OK;
 }
 
-static ty_status enrol(ty_transport *transport, ty_region *region)
+static ty_status register_region(ty_transport *transport, ty_region *region)
 {
     endpoint *self = (endpoint *)transport;
     bool on_gpu = region->uses & TY_REGION_ON_GPU;
-    if (self->enrolled == TY_MOST_REGIONS)
+    if (self->registered == TY_MOST_REGIONS)
         return ty_fail(TY_INVALID, -1, "a transport takes at most %d regions", TY_MOST_REGIONS);
     if (on_gpu && !transport->reaches_gpu)
         return ty_fail(TY_UNAVAILABLE, -1, "libfabric's '%s' on %s cannot reach GPU memory",
                        transport->provider, transport->nic);
 
-    enrolment *entry = &self->regions[self->enrolled];
+    enrolment *entry = &self->regions[self->registered];
     uint64_t access = (region->uses & TY_REGION_SOURCE ? FI_WRITE : 0) |
                       (region->uses & TY_REGION_TARGET ? FI_REMOTE_WRITE : 0);
     ty_status status = TY_OK;
@@ -146,7 +146,7 @@ static ty_status enrol(ty_transport *transport, ty_region *region)
     }
     region->key = entry->whole.key;
     region->local = entry;
-    self->enrolled++;
+    self->registered++;
     return TY_OK;
 }
 
@@ -204,7 +204,7 @@ static ty_posting post(ty_transport *transport, ty_write *write)
         .rma_iov = to,
         .rma_iov_count = (size_t)write->count,
         .context = write,
-        .data = write->stamp & UINT64_MAX >> (64 - transport->stamp_bits),
+        .data = write->imm & UINT64_MAX >> (64 - transport->imm_bits),
     };
     /* The weakest completion, because any other costs TCP an acknowledgement. */
     uint64_t flags = FI_REMOTE_CQ_DATA | FI_COMPLETION | FI_INJECT_COMPLETE;
@@ -254,7 +254,7 @@ static int32_t poll_events(ty_transport *transport, ty_event *events, int32_t mo
         if (is_own(entry->op_context, entry->flags))
             events[count++] = (ty_event){.kind = TY_EVENT_SENT, .write = entry->op_context};
         else if (entry->flags & FI_REMOTE_CQ_DATA)
-            events[count++] = (ty_event){.kind = TY_EVENT_LANDED, .stamp = entry->data};
+            events[count++] = (ty_event){.kind = TY_EVENT_LANDED, .imm = entry->data};
     }
     return count;
 }
@@ -285,7 +285,7 @@ static void sleep_until_work(ty_transport *transport, int fd, uint64_t most_ns)
 
 static void release_regions(endpoint *self)
 {
-    for (int32_t index = 0; index < self->enrolled; index++) {
+    for (int32_t index = 0; index < self->registered; index++) {
         release(&self->regions[index].whole);
         release(&self->regions[index].probe);
     }
@@ -312,10 +312,11 @@ static void close_endpoint(ty_transport *transport)
 
 /* In the first releases of libfabric's own TCP, fi_trywait does nothing, and the descriptor stays
  * readable for ever after the first event. A wait set does clear it, but later ones drop those. */
-static ty_status open_queue(endpoint *self, const ty_fabric_survey *survey, int32_t landings)
+static ty_status open_queue(endpoint *self, const ty_fabric_survey *survey, int32_t max_incoming)
 {
     /* TCP's queue grows when it must. A NIC's overruns. */
-    int32_t room = self->transport.most_posted + (survey->tcp ? TY_MIN(landings, 768) : landings);
+    int32_t room =
+        self->transport.most_posted + (survey->tcp ? TY_MIN(max_incoming, 768) : max_incoming);
     struct fi_cq_attr attributes = {
         .size = (size_t)room, .format = FI_CQ_FORMAT_DATA, .wait_obj = FI_WAIT_FD};
     if (survey->tcp && !strchr(survey->provider, ';') && self->ofi->version() < FI_VERSION(1, 20)) {
@@ -346,14 +347,14 @@ static bool forbid_cuda_calls(endpoint *self)
     return result == 0 || result == -FI_ENOPROTOOPT;
 }
 
-static ty_status start(endpoint *self, const ty_fabric_survey *survey, int32_t landings)
+static ty_status start(endpoint *self, const ty_fabric_survey *survey, int32_t max_incoming)
 {
     struct fi_av_attr table = {.type = FI_AV_TABLE};
     TY_TRY(check(self, self->ofi->fabric(self->info->fabric_attr, &self->fabric, NULL),
                  "opening the fabric"));
     TY_TRY(
         check(self, fi_domain(self->fabric, self->info, &self->domain, NULL), "opening the NIC"));
-    TY_TRY(open_queue(self, survey, landings));
+    TY_TRY(open_queue(self, survey, max_incoming));
     TY_TRY(check(self, fi_av_open(self->domain, &table, &self->table, NULL),
                  "opening an address table"));
     TY_TRY(
@@ -382,7 +383,7 @@ ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **tra
     }
     size_t pieces = TY_MIN(info->tx_attr->iov_limit, info->tx_attr->rma_iov_limit);
     *self = (endpoint){
-        .transport = {.stamp_bits = info->domain_attr->cq_data_size >= 8 ? 64 : 32,
+        .transport = {.imm_bits = info->domain_attr->cq_data_size >= 8 ? 64 : 32,
                       .most_pieces = (int32_t)TY_MIN(pieces, TY_MOST_PIECES),
                       .most_posted = (int32_t)TY_MIN(info->tx_attr->size, MOST_POSTED),
                       .most_bytes = TY_MIN(info->ep_attr->max_msg_size, 1U << 30),
@@ -390,7 +391,7 @@ ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **tra
                       .anywhere = survey.tcp && !(info->domain_attr->mr_mode & FI_MR_LOCAL)
                                       ? &anywhere
                                       : NULL,
-                      .enrol = enrol,
+                      .register_region = register_region,
                       .introduce = introduce,
                       .post = post,
                       .flush = flush,
@@ -405,7 +406,7 @@ ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **tra
     };
     memcpy(self->transport.provider, survey.provider, sizeof survey.provider);
     memcpy(self->transport.nic, survey.nic, sizeof survey.nic);
-    ty_status status = start(self, &survey, request->landings);
+    ty_status status = start(self, &survey, request->max_incoming);
     if (status == TY_OK)
         *transport = &self->transport;
     else
