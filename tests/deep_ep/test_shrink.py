@@ -146,8 +146,8 @@ def killed_at_any_time(world, delay, zero_copy):
 
 @pytest.mark.parametrize("zero_copy", [False, True])
 @pytest.mark.parametrize("delay", [0.02, 0.07])
-def test_a_rank_killed_at_any_time(pool, delay, zero_copy):
-    pool.run(4, "cpu", impatiently, killed_at_any_time, delay, zero_copy, dying=[2])
+def test_a_rank_killed_at_any_time(ranks, delay, zero_copy):
+    ranks.run(4, "cpu", impatiently, killed_at_any_time, delay, zero_copy, dying=[2])
 
 
 def killed_before_a_hook(world):
@@ -168,8 +168,8 @@ def killed_before_a_hook(world):
 
 
 @pytest.mark.parametrize("island", [None, 2])
-def test_a_rank_killed_before_a_hook(pool, island):
-    pool.run(4, "cpu", impatiently, killed_before_a_hook, dying=[0], island=island)
+def test_a_rank_killed_before_a_hook(ranks, island):
+    ranks.run(4, "cpu", impatiently, killed_before_a_hook, dying=[0], island=island)
 
 
 def capture_layer(world, buffer, traffic):

@@ -19,6 +19,7 @@ import multiprocessing.connection
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -30,6 +31,15 @@ import tokenyard
 
 # Ranks wait for each other no longer than this, so that one failure ends the rest by itself.
 PATIENCE = 60
+
+# Each takes seconds to import, so the fork server does that once for all ranks.
+TORCH_MODULES = ["torch", "torch._dynamo", "torch.distributed.fsdp", "tokenyard"]
+MODEL_MODULES = [
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.trainer",
+    "peft",
+]
 
 
 @dataclasses.dataclass
@@ -90,6 +100,7 @@ def serve(rank, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection would walk through, and so copy, all that the server imported
     with contextlib.suppress(EOFError):
         while True:
             job = pipe.recv_bytes()
@@ -104,9 +115,10 @@ def serve(rank, pipe):
 
 class Pool:
     def __init__(self):
-        # The server imports torch once. It never touches CUDA, so its children can.
+        # The server must not start CUDA, or its children cannot. The model libraries may do so.
+        with_models = "transformers" in sys.modules and not torch.cuda.is_available()
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["torch", "torch._dynamo", "tokenyard"])
+        self.context.set_forkserver_preload(TORCH_MODULES + (MODEL_MODULES if with_models else []))
         self.workers = []
 
     def start(self, rank):
