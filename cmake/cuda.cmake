@@ -52,6 +52,7 @@ embed_kernels(0 ep/kernels.cu 0)
 embed_kernels(1 ep/kernels.cu 1)
 embed_kernels(TRANSFERS transfer/kernels.cu 0)
 embed_kernels(HISTOGRAM ep/histogram.cu 0)
+embed_kernels(NN nn/kernels.cu 0)
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/backend/cuda/host/*.c)
 list(FILTER host_sources EXCLUDE REGEX "/absent.c$")

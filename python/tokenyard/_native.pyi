@@ -21,11 +21,19 @@ def balance(
     tolerance: float,
     /,
 ) -> tuple[bytes, int, float, float]: ...
+def clear(
+    where: tuple[int, int],
+    slices: tuple[int, int, int],
+    experts: tuple[int, int],
+    per_expert: bool,
+    /,
+) -> None: ...
 def device_info(cuda: bool, index: int, /) -> tuple[str, int, int, str, float]: ...
 def diagnose(profiles: tuple[Packed, ...], island_of: tuple[int, ...], /) -> bytes: ...
 def sm_budget(
     sms: int, ranks: int, hosts: int, experts: int, top_k: int, link: float, network: float, /
 ) -> tuple[int, str]: ...
+def swiglu(where: tuple[int, int], shape: Packed, inputs: Packed, others: Packed, /) -> None: ...
 def take_census(
     where: tuple[bool, int, int],
     ids: Packed,

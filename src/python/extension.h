@@ -156,6 +156,8 @@ PyObject *ext_members(ext_group *self, PyObject *unused); /* the ranks that are 
 /* Functions of the module. */
 PyObject *ext_balance(PyObject *module, PyObject *arguments);
 PyObject *ext_diagnose(PyObject *module, PyObject *arguments);
+PyObject *ext_swiglu(PyObject *module, PyObject *arguments);
+PyObject *ext_clear(PyObject *module, PyObject *arguments);
 
 /* These read the `_handle` of the Python object. */
 bool ext_read_placement(ext_group *self, PyObject *handle, ty_placement **placement);

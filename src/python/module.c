@@ -103,9 +103,11 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     static PyMethodDef functions[] = {
         {"balance", ext_balance, METH_VARARGS, NULL},
+        {"clear", ext_clear, METH_VARARGS, NULL},
         {"device_info", device_info, METH_VARARGS, NULL},
         {"diagnose", ext_diagnose, METH_VARARGS, NULL},
         {"sm_budget", sm_budget, METH_VARARGS, NULL},
+        {"swiglu", ext_swiglu, METH_VARARGS, NULL},
         {"take_census", take_census, METH_VARARGS, NULL},
         {"window_size", window_size, METH_VARARGS, NULL},
         {0},

@@ -3,6 +3,7 @@
 
 #include "backend/cuda/ep/histogram.cu"     /* NOLINT(bugprone-suspicious-include) */
 #include "backend/cuda/ep/kernels.cu"       /* NOLINT(bugprone-suspicious-include) */
+#include "backend/cuda/nn/kernels.cu"       /* NOLINT(bugprone-suspicious-include) */
 #include "backend/cuda/transfer/kernels.cu" /* NOLINT(bugprone-suspicious-include) */
 
 #define EMU_KERNEL(name, type) {#name, call<type, name>, sizeof(type)},
@@ -22,6 +23,6 @@ KERNEL cli_hold(uint64_t nanoseconds)
 
 /* The benchmark's other kernel only flushes a cache, which the emulator does not have. */
 const emu_kernel emu_kernels[] = {{"cli_read_through", nullptr, 0},
-                                  EMU_KERNEL(cli_hold, uint64_t)
+                                  EMU_KERNEL(cli_hold, uint64_t) TY_NN_KERNELS(EMU_KERNEL)
                                       EMU_KERNEL(tokenyard_histogram, ty_routing_histogram)
                                           TY_KERNELS(EMU_KERNEL) TY_TRANSFER_KERNELS(EMU_KERNEL){}};

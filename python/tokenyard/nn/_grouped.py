@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenyard import _native
 from tokenyard._calls.routed import Routed
 
 
@@ -51,6 +52,30 @@ def _positions(rows: Tensor) -> Tensor:
     return torch.arange(len(rows), dtype=torch.int32, device=rows.device)[:, None]
 
 
+def is_spare(rows: Tensor, offsets: Tensor) -> Tensor:
+    """bool [rows, 1]: those past the last expert's, which hold no token."""
+    return _positions(rows) >= offsets[-1]
+
+
+def gpu_and_stream(tensor: Tensor) -> tuple[int, int]:
+    index = tensor.get_device()
+    return index, torch._C._cuda_getCurrentRawStream(index)
+
+
+def _clear(out: Tensor, offsets: Tensor, per_expert: bool) -> Tensor:
+    """The slices of idle experts, or else the spare rows. A mask would pass over all of `out`."""
+    if out.is_cuda:
+        offsets, count = offsets.contiguous(), out.size(0)
+        slices = out.data_ptr(), count, out.nbytes // count
+        experts = offsets.data_ptr(), offsets.size(0) - 1
+        _native.clear(gpu_and_stream(out), slices, experts, per_expert)
+    elif per_expert:
+        out[(offsets.diff() == 0).nonzero()[:, 0]] = 0
+    else:
+        out[int(offsets[-1]) :] = 0
+    return out
+
+
 def _membership(rows: Tensor, offsets: Tensor) -> Tensor:
     """bool [experts, rows, 1]"""
     position = _positions(rows)
@@ -58,12 +83,12 @@ def _membership(rows: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _linear(rows: Tensor, weight: Tensor, offsets: Tensor, spare: bool, idle: bool) -> Tensor:
-    """Clearing takes a pass over memory, so it is done only if there may be `spare` rows, and in
-    the backward pass only if an expert may be `idle`."""
+    """Clearing takes a launch, so it is done only if there may be `spare` rows, and in the
+    backward pass only if an expert may be `idle`."""
     experts, width, _ = weight.shape
     if _grouped_mm_serves(rows, experts, width):
         out = functional.grouped_mm(_row_major(rows), weight.mT, offs=offsets[1:])
-        return out.masked_fill_(_positions(rows) >= offsets[-1], 0) if spare else out
+        return _clear(out, offsets, per_expert=False) if spare else out
     # Without the counts on the host, every expert has to take every row.
     out = rows.new_zeros(len(rows), width)
     for matrix, mine in zip(weight, _membership(rows, offsets), strict=True):
@@ -77,7 +102,7 @@ def _weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, idle: bool) ->
         # Only in this layout does the GPU kernel take groups of any size. For an empty group it
         # leaves garbage on some GPUs.
         out = functional.grouped_mm(_row_major(grad).T, _row_major(rows), offs=offsets[1:])
-        return out.masked_fill_((offsets.diff() == 0)[:, None, None], 0) if idle else out
+        return _clear(out, offsets, per_expert=True) if idle else out
     out = rows.new_empty(experts, grad.size(1), rows.size(1))
     for matrix, mine in zip(out, _membership(rows, offsets), strict=True):
         torch.mm(grad.where(mine, 0).T, rows.where(mine, 0), out=matrix)

@@ -1,4 +1,4 @@
-/* The one kernel that runs without a group. It waits for no other rank. */
+/* A kernel that runs without a group. It waits for no other rank. */
 #include "backend/cuda/device/ptx.cuh"
 #include "protocol/histogram.h"
 

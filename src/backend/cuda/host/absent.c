@@ -1,5 +1,6 @@
 /* The CUDA back end of a build without CUDA. */
 #include "backend/backend.h"
+#include "backend/cuda/nn.h"
 #include "os/error.h"
 
 static ty_status absent(void)
@@ -25,6 +26,18 @@ static ty_status open_device(const ty_group_options *options, const ty_hooks *ho
                              ty_device **device)
 {
     (void)options, (void)hooks, (void)device;
+    return absent();
+}
+
+ty_status ty_gpu_swiglu(int32_t index, const ty_swiglu *swiglu, void *stream)
+{
+    (void)index, (void)swiglu, (void)stream;
+    return absent();
+}
+
+ty_status ty_gpu_clear(int32_t index, const ty_clear *clear, void *stream)
+{
+    (void)index, (void)clear, (void)stream;
     return absent();
 }
 

@@ -37,6 +37,18 @@ typedef struct ty_gpu {
     const char *path; /* hooks */
 } ty_gpu;
 
+typedef enum ty_standalone_image { TY_IMAGE_HISTOGRAM, TY_IMAGE_NN } ty_standalone_image;
+
+/* A kernel that runs without a group, on one GPU. */
+typedef struct ty_standalone {
+    struct ty_standalone *next;
+    int32_t index;
+    const char *name;
+    ty_gpu gpu; /* only as far as its context and module */
+    CUfunction function;
+    int most_threads; /* of a block */
+} ty_standalone;
+
 /* Lets a kernel start once the one before has admitted it. */
 #define TY_EARLY_START                                                                             \
     {                                                                                              \
@@ -66,7 +78,7 @@ static inline ty_status ty_gpu_leave(const ty_gpu *gpu, CUcontext theirs, ty_sta
 /* backend.c: finds the driver and the GPU, and fills in its `info`. Needs no context. */
 ty_status ty_gpu_describe(ty_gpu *gpu, int32_t index);
 
-/* census.c */
+/* histogram.c */
 ty_status ty_gpu_count_routing(int32_t index, const ty_routing_histogram *histogram, void *stream);
 
 /* memory.c: these are the back end's functions of the same names. */
@@ -84,8 +96,14 @@ ty_status ty_gpu_copy(ty_device *device, void *to, const void *from, uint64_t by
 
 /* image.c: in the GPU's context. */
 ty_status ty_gpu_hold_modules(ty_gpu *gpu);
-ty_status ty_gpu_hold_histogram_module(ty_gpu *gpu); /* instead */
+ty_status ty_gpu_hold_standalone_module(ty_gpu *gpu, ty_standalone_image image); /* instead */
 void ty_gpu_drop_modules(ty_gpu *gpu);
+
+/* standalone.c: `name` is a constant. Only the launch is in the GPU's context. */
+ty_status ty_gpu_find_standalone(int32_t index, ty_standalone_image image, const char *name,
+                                 const ty_standalone **kernel);
+ty_status ty_gpu_launch_standalone(const ty_standalone *kernel, uint32_t blocks, uint32_t threads,
+                                   uint32_t shared_bytes, const void *argument, CUstream stream);
 
 /* launch.c and transfer.c: in the GPU's context. */
 ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map);

@@ -14,6 +14,7 @@ EMBED(ty_cuda_image_for_many, TY_FATBIN_0);
 EMBED(ty_cuda_image_for_one, TY_FATBIN_1);
 EMBED(ty_cuda_image_for_transfers, TY_FATBIN_TRANSFERS);
 EMBED(ty_cuda_image_for_histogram, TY_FATBIN_HISTOGRAM);
+EMBED(ty_cuda_image_for_nn, TY_FATBIN_NN);
 
 typedef struct loaded {
     struct loaded *next;
@@ -80,9 +81,10 @@ ty_status ty_gpu_hold_modules(ty_gpu *gpu)
     return hold(gpu, ty_cuda_image_for_transfers, &gpu->transfer_module);
 }
 
-ty_status ty_gpu_hold_histogram_module(ty_gpu *gpu)
+ty_status ty_gpu_hold_standalone_module(ty_gpu *gpu, ty_standalone_image image)
 {
-    return hold(gpu, ty_cuda_image_for_histogram, &gpu->module);
+    return hold(gpu, image == TY_IMAGE_NN ? ty_cuda_image_for_nn : ty_cuda_image_for_histogram,
+                &gpu->module);
 }
 
 void ty_gpu_drop_modules(ty_gpu *gpu)
