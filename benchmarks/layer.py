@@ -3,6 +3,9 @@
 torchrun --standalone --nproc-per-node 8 benchmarks/layer.py
 
 Both have the same router, weights and grouped GEMMs, and their results must agree.
+
+With --gemms, one rank times a training step beside its six grouped GEMMs alone, and reports the
+memory that the forward pass keeps.
 """
 
 import argparse
@@ -130,13 +133,17 @@ def microseconds(step: Step, seconds: float, host: dist.ProcessGroup) -> float:
     return 1e6 * sorted(run(steps) for _ in range(5))[2]
 
 
-def compare(ours: Step, theirs: Step, seconds: float, host: dist.ProcessGroup) -> dict[str, float]:
+def difference(ours: list[Tensor], theirs: list[Tensor], host: dist.ProcessGroup) -> float:
     differences = [
         torch.dist(a.float(), b.float()) / b.float().norm().clamp(min=1e-30)
-        for a, b in zip(ours(), theirs(), strict=True)
+        for a, b in zip(ours, theirs, strict=True)
     ]
+    return largest(torch.stack(differences).max().item(), host)
+
+
+def compare(ours: Step, theirs: Step, seconds: float, host: dist.ProcessGroup) -> dict[str, float]:
     return {
-        "difference": largest(torch.stack(differences).max().item(), host),
+        "difference": difference(ours(), theirs(), host),
         "tokenyard_us": microseconds(ours, seconds, host),
         "pytorch_us": microseconds(theirs, seconds, host),
     }
@@ -182,6 +189,46 @@ def measure(
                 yield case("decode, ours captured", few, captured(ours), theirs)
 
 
+def six_gemms(layer: tokenyard.nn.MoE, x: Tensor, counts: Tensor) -> Step:
+    """Those of a training step, on rows that are already grouped."""
+    ends, rows = counts.cumsum(0, dtype=torch.int32), len(x) * layer.top_k
+    operands = []
+    for weight in (layer.experts.gate_up_proj.detach(), layer.experts.down_proj.detach()):
+        grad, inputs = (x.new_empty(rows, width).normal_() for width in weight.shape[1:])
+        operands += [(inputs, weight.mT), (grad, weight), (grad.T, inputs)]
+    return lambda: [functional.grouped_mm(a, b, offs=ends) for a, b in operands]
+
+
+def kept_mib(forward: Callable[[Tensor], Tensor], x: Tensor) -> float:
+    """The result, and all that its backward pass needs."""
+    before = torch.cuda.memory_allocated()
+    y = forward(x.detach().requires_grad_())
+    return (torch.cuda.memory_allocated(y.device) - before) / 2**20
+
+
+def measure_gemms(wide: tokenyard.Group, args: argparse.Namespace, host: dist.ProcessGroup) -> Any:
+    layer = seeded_layer(wide, args.intermediate)
+    forwards = {"eager": layer, "compiled": torch.compile(layer, fullgraph=True)}
+    x = torch.randn(args.batch_tokens, wide.hidden, dtype=wide.dtype, device=wide.device)
+    for silenced in (slice(0), slice(0, None, 2)):
+        with torch.no_grad():
+            layer.router.weight[silenced] = 0  # enough of the other logits are positive
+            ids = layer.router(x).topk(layer.top_k).indices
+        counts = ids.flatten().bincount(minlength=args.experts)
+        # PyTorch may leave garbage in an idle expert's gradients, so those are left out.
+        expected = training(functools.partial(pytorch_layer, layer, False), x, layer.router)
+        for name, forward in forwards.items():
+            step = training(forward, x, layer)
+            yield {
+                "case": name,
+                "idle_experts": int((counts == 0).sum()),
+                "difference": difference(step()[:3], expected(), host),
+                "tokenyard_us": microseconds(step, args.seconds, host),
+                "gemms_us": microseconds(six_gemms(layer, x, counts), args.seconds, host),
+                "kept_mib": kept_mib(forward, x) if x.is_cuda else None,
+            }
+
+
 def verdict(group: tokenyard.Group, backend: str) -> tuple[bool, str]:
     if group.ranks == 1:
         return True, (
@@ -210,6 +257,7 @@ def parse_arguments() -> argparse.Namespace:
     for name in sizes:
         parser.add_argument(f"--{name.replace('_', '-')}", type=int)
     parser.add_argument("--seconds", type=float, default=0.5, help="to spend on each figure")
+    parser.add_argument("--gemms", action="store_true", help="compare with the GEMMs alone")
     parser.add_argument("--json", action="store_true")
     parser.set_defaults(**dict(zip(sizes, DEFAULTS[parser.parse_args().device], strict=True)))
     args = parser.parse_args()
@@ -217,6 +265,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("sizes must be positive, and --hidden and --intermediate multiples of 8")
     if args.experts % int(os.environ.get("WORLD_SIZE", 1)):
         parser.error(f"PyTorch's layer needs --experts, {args.experts}, to divide among the ranks")
+    if args.gemms and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        parser.error(f"--gemms takes one rank, but there are {os.environ['WORLD_SIZE']}")
     return args
 
 
@@ -225,7 +275,20 @@ def print_heading(group: tokenyard.Group, args: argparse.Namespace, machine: str
         f"{machine}, ranks: {group.ranks}. {args.dtype}, hidden {args.hidden}, intermediate "
         f"{args.intermediate}, top-{args.top_k} of {args.experts}. Tokens are per rank.\n"
     )
-    print(f"{'':22} tokens  Tokenyard µs    PyTorch µs  PyTorch/Tokenyard  difference", flush=True)
+    if args.gemms:
+        print(f"{args.batch_tokens} tokens, forward and backward")
+        print(f"{'':8}  idle experts  Tokenyard µs  six GEMMs µs  ratio  MiB kept  difference")
+    else:
+        print(f"{'':22} tokens  Tokenyard µs    PyTorch µs  PyTorch/Tokenyard  difference")
+
+
+def print_gemms_case(case: dict[str, Any]) -> None:
+    ours, gemms, kept = case["tokenyard_us"], case["gemms_us"], case["kept_mib"]
+    print(
+        f"{case['case']:8}{case['idle_experts']:14}{ours:14,.0f}{gemms:14,.0f}{ours / gemms:7.2f}"
+        f"{'' if kept is None else round(kept):>10}{case['difference']:12.1e}",
+        flush=True,
+    )
 
 
 def print_case(case: dict[str, Any]) -> None:
@@ -256,14 +319,20 @@ def main() -> None:
         table = group.rank == 0 and not args.json
         if table:
             print_heading(group, args, machine)
-        for case in measure(group, wide, args, host):
+        show = print_gemms_case if args.gemms else print_case
+        for case in (
+            measure_gemms(wide, args, host) if args.gemms else measure(group, wide, args, host)
+        ):
             cases.append(case)
             if table:
-                print_case(case)
+                show(case)
     fair, note = verdict(group, backend)
     if group.rank == 0:
         report = {"machine": machine, "ranks": group.ranks, "fair": fair, "note": note}
-        print(f"\n{note}" if table else json.dumps(vars(args) | report | {"cases": cases}))
+        if args.json:
+            print(json.dumps(vars(args) | report | {"cases": cases}))
+        elif not args.gemms:
+            print(f"\n{note}")
     dist.destroy_process_group()
     if any(case["difference"] > TOLERANCE[args.dtype] for case in cases):
         raise SystemExit(f"the layers differ by more than {TOLERANCE[args.dtype]}")
