@@ -51,7 +51,7 @@ ty_status ty_call_begin(ty_plan *plan, int kind, bool resolves, ty_call **call)
     round->lane = lane;
     round->reuses = !resolves;
     round->params[TY_PARAM_KIND] = (uint32_t)kind;
-    round->pitch = TY_LINE;
+    round->row.pitch = TY_LINE;
     round->room = 1;
     bool inherits = !resolves && plan->shape.shaped;
     begun->shape = inherits ? plan->shape : (ty_plan_shape){.rows = INT32_MAX};
@@ -68,7 +68,7 @@ ty_status ty_call_read_row(ty_call *call, ty_call_input *input, int32_t last_dty
     TY_TRY(ty_check_range("input.hidden", input->hidden, 1, TY_MAX_HIDDEN));
     TY_TRY(ty_check_range("input.dtype", input->dtype, TY_BF16, last_dtype));
     ty_round *round = &call->job.round;
-    round->row_bytes = (uint32_t)input->hidden * ty_dtype_bytes(input->dtype);
+    round->row = ty_plain_format(input->hidden, input->dtype);
     round->params[TY_PARAM_HIDDEN] = (uint32_t)input->hidden;
     round->params[TY_PARAM_DTYPE] = (uint32_t)input->dtype;
     return TY_OK;
@@ -111,10 +111,10 @@ ty_status ty_call_read_manner(ty_call *call, const ty_call_input *input)
     return TY_OK;
 }
 
-ty_status ty_call_fit(ty_call *call, uint64_t bytes, bool needs_room)
+ty_status ty_call_fit(ty_call *call, bool needs_room)
 {
     ty_round *round = &call->job.round;
-    uint64_t pitch = ty_align(bytes, TY_LINE);
+    uint64_t pitch = round->row.pitch;
     int32_t room = ty_call_room(&round->ctx.map, call->kind, pitch, round->plan.top_k);
     if (room == 0)
         return TY_REFUSE("one token of hidden %u takes %" PRIu64
@@ -123,7 +123,6 @@ ty_status ty_call_fit(ty_call *call, uint64_t bytes, bool needs_room)
                          round->params[TY_PARAM_HIDDEN],
                          pitch * (uint64_t)(call->kind == TY_KIND_COMBINE ? round->plan.top_k : 1));
     round->params[TY_PARAM_PITCH] = (uint32_t)pitch;
-    round->pitch = (uint32_t)pitch;
     round->room = room;
     if (needs_room && !round->lent && round->plan.tokens > room)
         return refuse_openly(call, TY_FAULT_TOKENS, round->plan.tokens, room);

@@ -28,9 +28,9 @@ ty_status ty_call_read_row(ty_call *call, ty_call_input *input, int32_t last_dty
 /* Reads the flags and the budget, and checks that there is a plan to follow. */
 ty_status ty_call_read_manner(ty_call *call, const ty_call_input *input);
 
-/* Fits rows of `bytes` into the window. If the call `needs_room`, all its tokens must fit at once
- * unless they are lent. */
-ty_status ty_call_fit(ty_call *call, uint64_t bytes, bool needs_room);
+/* Checks that rows of the call's format fit the window. If the call `needs_room`, all its tokens
+ * must fit at once, unless they are lent. */
+ty_status ty_call_fit(ty_call *call, bool needs_room);
 
 /* `verdict` is how reading the input went. The receive half of a `whole` call follows at once. */
 ty_status ty_call_send(ty_call *call, ty_status verdict, bool whole, void *stream);

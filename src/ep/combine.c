@@ -24,7 +24,7 @@ static ty_status read_buffer(ty_call *call, ty_buffer *buffer)
     if (buffer->group != call->group)
         return TY_REFUSE("input.buffer belongs to another group");
     uintptr_t start = (uintptr_t)buffer->shared.pieces[job->round.ctx.rank].address;
-    uint64_t bytes = (uint64_t)call->shape.rows * job->round.row_bytes;
+    uint64_t bytes = (uint64_t)call->shape.rows * job->round.row.bytes;
     uint64_t offset = job->rows ? (uintptr_t)job->rows - start : 0;
     if (bytes > 0 && (offset > buffer->bytes || bytes > buffer->bytes - offset))
         return TY_REFUSE("input.rows must lie inside input.buffer, but the plan's %" PRId64
@@ -47,11 +47,11 @@ static ty_status read_trailers(ty_call *call, const ty_combine_input *input)
     if (job->round.plan.layout != TY_LAYOUT_RANK || input->buffer)
         return TY_REFUSE("side values can be added up only in layout rank, and not in place");
     TY_TRY(ty_check_array("input.side", input->side, call->shape.rows, sizeof(float)));
-    job->trailer_offset = (uint32_t)ty_align(job->round.row_bytes, TY_LINE);
+    job->round.row = ty_with_trailer(job->round.row, job->round.plan.top_k);
     job->trailers = input->side;
     job->side = NULL;
     job->round.params[TY_PARAM_SUM] = TY_SUM_WITH_TRAILERS;
-    return ty_call_fit(call, job->trailer_offset + TY_LINE, true);
+    return ty_call_fit(call, true);
 }
 
 /* The row comes first, so that the output can be zeroed whatever else is wrong. */
@@ -62,7 +62,6 @@ static ty_status read_input(ty_call *call, const ty_combine_input *given)
     TY_TRY(ty_read_struct("input", given, &input, sizeof input));
     ty_call_input common = {input.flags & ~TY_ADD_SIDE, input.hidden, input.dtype, input.sms};
     TY_TRY(ty_call_read_row(call, &common, TY_FP32));
-    job->hidden = common.hidden;
     job->dtype = common.dtype;
     TY_TRY(ty_call_read_manner(call, &common));
     TY_TRY(read_sum(job, &input));
@@ -77,7 +76,7 @@ static ty_status read_input(ty_call *call, const ty_combine_input *given)
         return read_trailers(call, &input);
     if (input.buffer)
         TY_TRY(read_buffer(call, input.buffer));
-    return ty_call_fit(call, job->round.row_bytes, ty_pushes(job));
+    return ty_call_fit(call, ty_pushes(job));
 }
 
 static ty_status read_output(ty_call *call, const ty_combine_output *given)
@@ -85,7 +84,7 @@ static ty_status read_output(ty_call *call, const ty_combine_output *given)
     if (call->kind != TY_KIND_COMBINE)
         return TY_REFUSE("ty_combine_receive was given a dispatch's call");
     ty_combine_job *job = &call->job.combine;
-    if (!call->shape.shaped || job->round.row_bytes == 0)
+    if (!call->shape.shaped || job->round.row.bytes == 0)
         return ty_error_raise(&call->error);
 
     ty_combine_output output;

@@ -2,7 +2,7 @@
 #include "ep/call.h"
 #include "group/arguments.h"
 #include "group/faults.h"
-#include "protocol/fp8.h"
+#include "protocol/format.h"
 
 /* One direction through an array of scales. Doubles cannot overflow, and are exact for any array
  * that exists. */
@@ -34,7 +34,7 @@ static ty_status check_axes(const char *name, const axis axes[AXES], bool writte
 static ty_scales scales_at(const ty_dispatch_job *job, const void *at, int64_t row_stride,
                            int64_t column_stride)
 {
-    return (ty_scales){(uint8_t *)at, row_stride ? row_stride : job->num_scales,
+    return (ty_scales){(uint8_t *)at, row_stride ? row_stride : job->round.row.num_scales,
                        column_stride ? column_stride : 1, 0};
 }
 
@@ -44,15 +44,12 @@ static ty_status read_cast(ty_dispatch_job *job, const ty_dispatch_input *input,
                           TY_SCALES_UE8M0));
     if (dtype != TY_BF16)
         return TY_REFUSE("input.cast needs bf16 rows, but their dtype is %d", dtype);
-    if (input->scales || input->num_scales || job->scale_bytes != 4)
+    if (input->scales || input->num_scales || input->scale_bytes == 1)
         return TY_REFUSE("input.cast makes its own scales, so input.scales, input.num_scales and "
                          "input.scale_bytes must be unset");
-    job->cast = input->cast;
-    job->scale_format = input->scale_format;
-    job->num_scales = ty_fp8_scale_words(job->hidden, job->cast, job->scale_format);
-    job->round.row_bytes = (uint32_t)job->hidden;
-    job->round.params[TY_PARAM_CAST] = (uint32_t)job->cast;
-    job->round.params[TY_PARAM_SCALE_FORMAT] = (uint32_t)job->scale_format;
+    job->round.row = ty_cast_format(job->round.row.elements, input->cast, input->scale_format);
+    job->round.params[TY_PARAM_CAST] = (uint32_t)input->cast;
+    job->round.params[TY_PARAM_SCALE_FORMAT] = (uint32_t)input->scale_format;
     return TY_OK;
 }
 
@@ -62,17 +59,18 @@ static ty_status read_given_scales(ty_dispatch_job *job, const ty_dispatch_input
     TY_TRY(ty_check_range("input.num_scales", input->num_scales, 0, TY_MAX_HIDDEN));
     if (input->scale_format)
         return TY_REFUSE("input.scale_format is %d, but there is no cast", input->scale_format);
-    if (input->num_scales == 0 && (input->scales || job->scale_bytes != 4))
+    if (input->num_scales == 0 && (input->scales || input->scale_bytes == 1))
         return TY_REFUSE("input.scales or input.scale_bytes is set, but input.num_scales is 0");
-    job->num_scales = input->num_scales;
-    job->round.params[TY_PARAM_SCALE_FORMAT] = (uint32_t)job->scale_bytes;
-    if (job->num_scales == 0)
+    job->round.row = ty_with_scales(job->round.row, input->num_scales, input->scale_bytes);
+    job->round.params[TY_PARAM_SCALE_FORMAT] = (uint32_t)job->round.row.scale_bytes;
+    if (job->round.row.num_scales == 0)
         return TY_OK;
-    TY_TRY(ty_check_array("input.scales", input->scales, tokens, (uint32_t)job->scale_bytes));
+    TY_TRY(ty_check_array("input.scales", input->scales, tokens,
+                          (uint32_t)job->round.row.scale_bytes));
     job->scales =
         scales_at(job, input->scales, input->scale_row_stride, input->scale_column_stride);
     axis axes[AXES] = {{tokens, (double)job->scales.row_stride},
-                       {job->num_scales, (double)job->scales.column_stride},
+                       {job->round.row.num_scales, (double)job->scales.column_stride},
                        {1, 0}};
     return check_axes("input.scales", axes, false);
 }
@@ -89,10 +87,9 @@ static ty_status read_input(ty_call *call, const ty_dispatch_input *given)
     TY_TRY(ty_check_range("input.cast", input.cast, TY_CAST_NONE, TY_CAST_FP8_PER_TOKEN));
     if (input.scale_bytes != 0 && input.scale_bytes != 1 && input.scale_bytes != 4)
         return TY_REFUSE("input.scale_bytes is %d, but must be 1 or 4", input.scale_bytes);
-    job->hidden = common.hidden;
-    job->scale_bytes = input.scale_bytes ? input.scale_bytes : 4;
+    job->input_row_bytes = job->round.row.bytes;
     TY_TRY(input.cast ? read_cast(job, &input, common.dtype) : read_given_scales(job, &input));
-    job->round.params[TY_PARAM_SCALES] = (uint32_t)job->num_scales;
+    job->round.params[TY_PARAM_SCALES] = (uint32_t)job->round.row.num_scales;
 
     TY_TRY(ty_check_array("input.rows", input.rows, job->round.plan.tokens,
                           ty_dtype_bytes(common.dtype)));
@@ -101,9 +98,7 @@ static ty_status read_input(ty_call *call, const ty_dispatch_input *given)
         return TY_REFUSE("input.side is given, but a routing by mask takes no side payload");
     job->rows = input.rows;
     job->side = input.side;
-    job->scales_offset = (uint32_t)ty_align(job->round.row_bytes, 16);
-    uint64_t scale_bytes = (uint64_t)job->num_scales * (uint64_t)job->scale_bytes;
-    return ty_call_fit(call, job->scales_offset + scale_bytes, true);
+    return ty_call_fit(call, true);
 }
 
 /* The arrays that describe the rows, which is all that a failed call writes. */
@@ -140,14 +135,14 @@ static ty_status read_output_scales(ty_dispatch_job *job, const ty_dispatch_outp
                          ", but the routing has no expert_stride",
                          output->scale_expert_stride);
     TY_TRY(ty_check_array("output.scales", output->scales, output->capacity,
-                          (uint32_t)job->scale_bytes));
+                          (uint32_t)job->round.row.scale_bytes));
     ty_scales scales =
         scales_at(job, output->scales, output->scale_row_stride, output->scale_column_stride);
     axis rows = {(double)(stride ? stride : output->capacity), (double)scales.row_stride};
     double expert_stride = output->scale_expert_stride ? (double)output->scale_expert_stride
                                                        : (double)stride * rows.stride;
     axis axes[AXES] = {rows,
-                       {job->num_scales, (double)scales.column_stride},
+                       {job->round.row.num_scales, (double)scales.column_stride},
                        {stride ? (double)TY_MAX(experts, 1) : 1, expert_stride}};
     TY_TRY(check_axes("output.scales", axes, output->capacity > 0));
     scales.expert_stride = (int64_t)expert_stride;
@@ -185,11 +180,11 @@ static ty_status read_output(ty_call *call, const ty_dispatch_output *given)
                          "take %" PRId64 " rows",
                          output.capacity, plan->local_experts, plan->expert_stride, strided_rows);
     TY_TRY(ty_check_array("output.rows", output.rows, output.capacity,
-                          job->round.row_bytes / (uint32_t)job->hidden));
+                          ty_div_up((uint32_t)job->round.row.element_bits, 8)));
     job->out.rows = output.rows;
     call->shape.rows =
         TY_MIN(call->shape.rows, plan->expert_stride ? strided_rows : output.capacity);
-    if (job->num_scales > 0)
+    if (job->round.row.num_scales > 0)
         TY_TRY(read_output_scales(job, &output));
     return call->resolves ? read_arrival_memory(call, &output) : TY_OK;
 }

@@ -1,5 +1,6 @@
 /* How large the regions of protocol/remote.h are. */
 #include "net/topology.h"
+#include "protocol/format.h"
 
 /* A relay has rows for each of its remote ranks, so its rings shorten as they grow in number. */
 #define RELAYED_LANE_BYTES (384U << 20)
@@ -124,7 +125,7 @@ static void lay_out_control(ty_window_map *map, int32_t lanes, bool has_inbox)
 void ty_islands_lay_out(const ty_net_shape *shape, int32_t links, const ty_group_options *options,
                         bool has_inbox, ty_window_map *map)
 {
-    uint64_t pitch = ty_align((uint64_t)options->hidden * ty_dtype_bytes(options->dtype), TY_LINE);
+    uint64_t pitch = ty_plain_format(options->hidden, options->dtype).pitch;
     bool relayed = shape->route == TY_ROUTE_RELAYED;
     if (shape->route)
         map->remote = (ty_remote_map){.route = shape->route,

@@ -4,9 +4,8 @@
 
 #include <string.h>
 
-#include "protocol/base.h"
+#include "protocol/format.h"
 
-#define TY_FP8_GROUP 128
 #define TY_FP8_LARGEST 448.0F
 #define TY_FP8_NAN 0x7F
 
@@ -51,13 +50,6 @@ TY_INLINE ty_fp8_scale ty_fp8_scale_of(uint32_t largest, int32_t format)
 TY_INLINE uint8_t ty_ue8m0(float power_of_two)
 {
     return (uint8_t)(ty_float_bits(power_of_two) >> 23);
-}
-
-/* The 32-bit scales of a cast row. Spare bytes in the last UE8M0 word are zero. */
-TY_INLINE int32_t ty_fp8_scale_words(int32_t hidden, int32_t cast, int32_t format)
-{
-    uint32_t groups = cast == TY_CAST_FP8_PER_128 ? ty_div_up((uint32_t)hidden, TY_FP8_GROUP) : 1;
-    return (int32_t)(format == TY_SCALES_UE8M0 ? ty_div_up(groups, 4) : groups);
 }
 
 #endif

@@ -3,6 +3,7 @@
 #ifndef TY_PROTOCOL_JOB_H
 #define TY_PROTOCOL_JOB_H
 
+#include "protocol/format.h"
 #include "protocol/remote.h"
 #include "protocol/wait_stats.h"
 
@@ -206,9 +207,8 @@ typedef struct ty_round {
     /* The host refused the input. The send half announces this and touches no array. The receive
      * half marks the outputs as failed, as it does for any fault, and the plan if it has a head. */
     ty_fault refusal;
-    uint32_t row_bytes; /* in the window, and in the output */
-    uint32_t pitch;     /* between rows in the window */
-    int32_t room;       /* ty_room, for this call's rows */
+    ty_row_format row; /* on the wire, and in the output */
+    int32_t room;      /* ty_room, for this call's rows */
     ty_plan_view plan;
     int64_t *waits; /* receive half: the caller's, or NULL */
 } ty_round;
@@ -229,9 +229,7 @@ typedef struct ty_scales {
 
 typedef struct ty_dispatch_job {
     ty_round round;
-    int32_t hidden, cast, scale_format;
-    int32_t num_scales, scale_bytes; /* as they travel */
-    uint32_t scales_offset;          /* in a row of the outbox, a multiple of 16 */
+    uint32_t input_row_bytes; /* differs from the wire's if the rows are cast */
     /* Send half. A chunked call reads the rows, scales and side in the receive half. */
     const void *ids; /* these two are NULL in a replay */
     const uint8_t *mask;
@@ -253,11 +251,6 @@ typedef struct ty_dispatch_job {
     } out;
 } ty_dispatch_job;
 
-TY_INLINE uint32_t ty_input_row_bytes(const ty_dispatch_job *job)
-{
-    return job->cast ? 2 * job->round.row_bytes : job->round.row_bytes;
-}
-
 TY_INLINE bool ty_dispatch_is_chunked(const ty_round *round)
 {
     return round->lent && ty_is_chunked(&round->ctx.map, round->room, round->plan.tokens);
@@ -269,25 +262,23 @@ TY_INLINE uint8_t *ty_output_scales(const ty_dispatch_job *job, int32_t expert, 
     const ty_scales *scales = &job->out.scales;
     int64_t stride = job->round.plan.expert_stride;
     int64_t index = (row - expert * stride) * scales->row_stride;
-    return scales->at + (index + (stride ? expert * scales->expert_stride : 0)) * job->scale_bytes;
+    return scales->at +
+           (index + (stride ? expert * scales->expert_stride : 0)) * job->round.row.scale_bytes;
 }
 
 typedef struct ty_combine_job {
     ty_round round;
-    int32_t hidden, dtype;
+    int32_t dtype;
     /* How rows come home. If `presums`, a rank adds its rows of a token up on the way. With that,
      * or in layout rank, a token gets `one_per_rank`, in its last slot there; else one in every
      * slot. Rows that are not presummed may be read where they lie: by all homes if there is a
      * `buffer`, and by their own rank if they are lent. Such rows are not pushed; side values
      * always are. */
     bool presums, one_per_rank;
-    /* If not zero, each row has a trailer, and this is where it starts in the window: top_k floats,
-     * which are summed wherever their rows are. It has a line to itself, which no discard of the
-     * row touches. */
-    uint32_t trailer_offset;
     /* Send half. A chunked call reads these in the receive half. */
     const uint8_t *rows;
-    const float *row_weights, *side, *trailers;
+    const float *row_weights, *side;
+    const float *trailers;   /* [rows][top_k], if the format has a trailer */
     ty_buffer_state *buffer; /* NULL if `presums`: those rows have to move anyway */
     uint64_t buffer_offset;
     /* Receive half. */
@@ -309,14 +300,8 @@ TY_INLINE bool ty_reads_in_place(const ty_combine_job *job, int32_t source, int3
     return job->buffer && !ty_is_remote(ctx, source) && !ty_is_remote(ctx, home);
 }
 
-/* The trailer of a row in a window, a set of relay slots or a NIC buffer. */
-TY_INLINE float *ty_trailer_of(const ty_combine_job *job, const uint8_t *row)
-{
-    return (float *)(row + job->trailer_offset);
-}
-
-/* The caller's trailer of its row number `row`. */
-TY_INLINE const float *ty_given_trailer(const ty_combine_job *job, int64_t row)
+/* The trailer of the caller's row number `row`. */
+TY_INLINE const float *ty_input_trailer(const ty_combine_job *job, int64_t row)
 {
     return job->trailers + row * job->round.plan.top_k;
 }

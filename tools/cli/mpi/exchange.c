@@ -26,6 +26,7 @@ struct cli_exchange {
     bool by_expert, every_slot; /* the second: a row comes home for each choice, not each rank */
     const int32_t *expert_rank, *expert_local;
     const ty_cpu_path *path; /* the library's own cast, so that it is no part of the comparison */
+    ty_row_format fp8;
 
     /* A token travels as a row and a label: its choices, then its scales. */
     size_t row_bytes, label_bytes;
@@ -65,8 +66,8 @@ cli_exchange *cli_exchange_create(const cli_options *options, const int32_t *exp
     x->expert_rank = expert_rank;
     x->expert_local = expert_local;
     x->path = ty_cpu_find_path(NULL);
-    if (options->dtype == CLI_FP8)
-        x->scales = ty_fp8_scale_words(x->hidden, TY_CAST_FP8_PER_128, TY_SCALES_FLOAT);
+    x->fp8 = ty_cast_format(x->hidden, TY_CAST_FP8_PER_128, TY_SCALES_FLOAT);
+    x->scales = options->dtype == CLI_FP8 ? x->fp8.num_scales : 0;
 
     size_t result_bytes = (size_t)x->hidden * sizeof(uint16_t);
     x->row_bytes = x->scales ? (size_t)x->hidden : result_bytes;
@@ -181,8 +182,7 @@ static void pack_token(cli_exchange *x, int32_t token, const uint16_t *values, i
                                : (choice){x->expert_local[x->ids[first_slot + (size_t)other]],
                                           x->weights[first_slot + (size_t)other]};
         if (x->scales && !scales) {
-            ty_cpu_cast_row(x->path, row, (uint8_t *)(label + x->top_k), values, x->hidden,
-                            TY_CAST_FP8_PER_128, TY_SCALES_FLOAT);
+            ty_cpu_cast_row(x->path, row, (uint8_t *)(label + x->top_k), values, &x->fp8);
             payload = row;
             scales = label + x->top_k;
             continue;

@@ -68,7 +68,7 @@ void ty_cpu_lend(const ty_cpu_lane *lane, ty_command command, const ty_round *ro
     uint8_t *line = ty_cpu_reserve(lane, &command);
     if (!line)
         return;
-    memcpy(line, &(ty_zero_copy_source){rows, round->row_bytes, round->pitch},
+    memcpy(line, &(ty_zero_copy_source){rows, round->row.bytes, round->row.pitch},
            sizeof(ty_zero_copy_source));
     ty_cpu_hand_over(lane, command);
     lane->cpu->zero_copy_end = lane->ctx->state->queued;

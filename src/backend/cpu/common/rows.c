@@ -29,20 +29,21 @@ bool ty_cpu_should_bypass(int64_t rows, uint32_t row_bytes)
 }
 
 void ty_cpu_cast_row(const ty_cpu_path *path, uint8_t *to, uint8_t *scales, const uint16_t *values,
-                     int32_t hidden, int32_t cast, int32_t format)
+                     const ty_row_format *format)
 {
-    size_t total = (size_t)hidden, group = cast == TY_CAST_FP8_PER_128 ? TY_FP8_GROUP : total;
-    if (format == TY_SCALES_UE8M0)
-        memset(scales, 0, (size_t)ty_fp8_scale_words(hidden, cast, format) * sizeof(uint32_t));
+    size_t total = (size_t)format->elements, group = (size_t)format->scale_group;
+    if (format->scale_type == TY_SCALES_UE8M0)
+        memset(scales, 0, (size_t)format->num_scales * sizeof(uint32_t));
 
     for (size_t first = 0, index = 0; first < total; first += group, index++) {
         size_t count = TY_MIN(group, total - first);
-        ty_fp8_scale scale = ty_fp8_scale_of(path->largest(values + first, count), format);
+        ty_fp8_scale scale =
+            ty_fp8_scale_of(path->largest(values + first, count), format->scale_type);
         if (ty_float_bits(scale.multiplier) == TY_CPU_NAN_32)
             memset(to + first, TY_FP8_NAN, count);
         else
             path->cast(to + first, values + first, count, scale.multiplier);
-        if (format == TY_SCALES_UE8M0)
+        if (format->scale_type == TY_SCALES_UE8M0)
             scales[index] = ty_ue8m0(scale.scale);
         else
             memcpy(scales + index * sizeof(float), &scale.scale, sizeof(float));

@@ -53,8 +53,8 @@ typedef struct ty_cpu_many {
 /* `to` may be one of the rows. */
 void ty_cpu_sum_many(const ty_cpu_path *path, uint8_t *to, const ty_cpu_many *many, size_t bytes);
 
-/* Casts a BF16 row, and writes its ty_fp8_scale_words to `scales`. */
+/* Casts a BF16 row to `format`, a ty_cast_format, and writes its scales to `scales`. */
 void ty_cpu_cast_row(const ty_cpu_path *path, uint8_t *to, uint8_t *scales, const uint16_t *values,
-                     int32_t hidden, int32_t cast, int32_t format);
+                     const ty_row_format *format);
 
 #endif

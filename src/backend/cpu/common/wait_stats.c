@@ -56,13 +56,13 @@ void ty_cpu_book_dispatch(const ty_cpu_lane *lane, const ty_round *round, int64_
         plan->head->arrivals = (int32_t)arrivals;
         plan->head->slots = (int32_t)slots;
     }
-    draft(lane)->bytes = (uint64_t)arrivals * round->row_bytes;
+    draft(lane)->bytes = (uint64_t)arrivals * round->row.bytes;
 }
 
 void ty_cpu_book_combine(const ty_cpu_lane *lane, const ty_combine_job *job)
 {
     draft(lane)->bytes =
-        ty_rows_moved(job->round.plan.head, !job->one_per_rank) * job->round.row_bytes;
+        ty_rows_moved(job->round.plan.head, !job->one_per_rank) * job->round.row.bytes;
 }
 
 static void book_waits(const ty_cpu_lane *lane, const ty_round *round)

@@ -30,7 +30,7 @@ static void return_batch(const ty_cpu_lane *lane, const ty_combine_job *job, int
     ty_chunk batch = ty_whole_batch(lane->round, plan->batches[home]);
     lane->cpu->peers[home].arrival = plan->firsts[home];
     ty_cpu_return(lane, job, home, &batch,
-                  ty_cpu_should_bypass(plan->firsts[lane->ranks], job->round.row_bytes));
+                  ty_cpu_should_bypass(plan->firsts[lane->ranks], job->round.row.bytes));
 }
 
 void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
@@ -179,7 +179,7 @@ static int32_t ring_room(const ty_cpu_lane *lane, const ty_combine_job *job)
         if (!ty_cpu_is_chunked(lane, source))
             return round->room;
     int32_t rows = job->one_per_rank ? TY_MIN(round->plan.top_k, lane->ranks) : round->plan.top_k;
-    return ty_cpu_cached_room(lane, round->room, (uint64_t)rows * round->pitch);
+    return ty_cpu_cached_room(lane, round->room, (uint64_t)rows * round->row.pitch);
 }
 
 static void exchange_rows(const ty_cpu_lane *lane, const ty_combine_job *job)
@@ -219,7 +219,7 @@ void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job)
 
     size_t tokens = (size_t)round->plan.tokens;
     if (job->out.rows)
-        memset(job->out.rows, 0, tokens * round->row_bytes);
+        memset(job->out.rows, 0, tokens * round->row.bytes);
     if (job->out.lost)
         memset(job->out.lost, 0, tokens * sizeof *job->out.lost);
     if (job->out.side)

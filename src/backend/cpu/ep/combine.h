@@ -24,8 +24,7 @@ static inline void ty_cpu_add_trailer(ty_cpu_addends *addends, const float *trai
 static inline void ty_cpu_sum_trailers(const ty_cpu_lane *lane, const ty_combine_job *job,
                                        float *to, const ty_cpu_addends *addends)
 {
-    size_t bytes = (size_t)job->round.plan.top_k * sizeof *to;
-    lane->cpu->path->sum((uint8_t *)to, &addends->trailers, bytes, false);
+    lane->cpu->path->sum((uint8_t *)to, &addends->trailers, job->round.row.trailer_bytes, false);
 }
 
 /* Pushes this rank's rows and side values for a chunk of `home`'s tokens. Chunks come in order: the
@@ -51,7 +50,7 @@ void ty_cpu_forward(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t 
 static inline bool ty_cpu_results_land(const ty_cpu_lane *lane, const ty_combine_job *job)
 {
     return job->one_per_rank && ty_route(lane->ctx) == TY_ROUTE_DIRECT &&
-           (uint64_t)job->round.room * job->round.pitch <= lane->map->remote.link_bytes;
+           (uint64_t)job->round.room * job->round.row.pitch <= lane->map->remote.link_bytes;
 }
 
 /* Writes the sum of the rows if it `adds`, and otherwise the only one, as it is. Then the trailer.
@@ -60,11 +59,11 @@ static inline void ty_cpu_make_row(const ty_cpu_lane *lane, const ty_combine_job
                                    const ty_cpu_addends *addends, bool adds, bool bypass)
 {
     if (adds)
-        lane->cpu->path->sum(to, &addends->rows, job->round.row_bytes, bypass);
+        lane->cpu->path->sum(to, &addends->rows, job->round.row.bytes, bypass);
     else
-        lane->cpu->path->copy(to, addends->rows.rows[0], job->round.row_bytes, bypass);
-    if (job->trailer_offset)
-        ty_cpu_sum_trailers(lane, job, ty_trailer_of(job, to), addends);
+        lane->cpu->path->copy(to, addends->rows.rows[0], job->round.row.bytes, bypass);
+    if (job->round.row.trailer_bytes)
+        ty_cpu_sum_trailers(lane, job, ty_trailer_of(&job->round.row, to), addends);
 }
 
 #endif

@@ -128,7 +128,7 @@ static void exchange_rows(const ty_cpu_lane *lane, exchange *work)
 {
     const ty_round *round = &work->job->round;
     /* An outbox has one writer, so its ring may wrap even where the batch would fit. */
-    int32_t room = ty_cpu_cached_room(lane, round->room, round->pitch);
+    int32_t room = ty_cpu_cached_room(lane, round->room, round->row.pitch);
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t source = ty_cpu_in_turn(lane, turn);
         const ty_header *header = ty_header_at(lane->own, source);
@@ -158,7 +158,7 @@ static ty_fault receive_rows(const ty_cpu_lane *lane, const ty_dispatch_job *job
     if (work.writes) {
         ty_cpu_place(lane, job, &demand);
         ty_cpu_book_dispatch(lane, &job->round, demand.tokens);
-        work.bypass = ty_cpu_should_bypass(demand.rows, job->round.row_bytes);
+        work.bypass = ty_cpu_should_bypass(demand.rows, job->round.row.bytes);
     }
     exchange_rows(lane, &work);
     return demand.fault;

@@ -17,14 +17,14 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
 /* Whether this rank takes its own tokens' rows from the input, and not from its outbox. */
 static inline bool ty_cpu_skips_outbox(const ty_dispatch_job *job)
 {
-    return job->round.lent && job->cast == TY_CAST_NONE;
+    return job->round.lent && !job->round.row.scale_group;
 }
 
 /* Whether the proxy does so too. A row and its scales would be two pieces of a write. */
 static inline bool ty_cpu_skips_nic_buffer(const ty_cpu_lane *lane, const ty_dispatch_job *job,
                                            const ty_chunk *chunk)
 {
-    return ty_cpu_skips_outbox(job) && !job->num_scales && ty_cpu_may_lend(lane, chunk);
+    return ty_cpu_skips_outbox(job) && !job->round.row.num_scales && ty_cpu_may_lend(lane, chunk);
 }
 
 /* ---- The expert's rank: place.c and gather.c ---- */
@@ -57,12 +57,12 @@ static inline void ty_cpu_copy_scales(const ty_dispatch_job *job, uint8_t *to, i
                                       const uint8_t *from, int64_t from_stride)
 {
     if (to_stride == 1 && from_stride == 1)
-        memcpy(to, from, (size_t)job->num_scales * (size_t)job->scale_bytes);
-    else if (job->scale_bytes == 1)
-        for (int64_t i = 0; i < job->num_scales; i++)
+        memcpy(to, from, (size_t)job->round.row.num_scales * (size_t)job->round.row.scale_bytes);
+    else if (job->round.row.scale_bytes == 1)
+        for (int64_t i = 0; i < job->round.row.num_scales; i++)
             to[i * to_stride] = from[i * from_stride];
     else
-        for (int64_t i = 0; i < job->num_scales; i++)
+        for (int64_t i = 0; i < job->round.row.num_scales; i++)
             memcpy(to + 4 * i * to_stride, from + 4 * i * from_stride, 4);
 }
 

@@ -20,11 +20,12 @@ static void forward_token(const ty_cpu_lane *lane, const ty_combine_job *job, in
         ty_slot_flag result = slot_flags[slot];
         if (result.tag != chunk->tag)
             continue;
-        const uint8_t *row = ty_relay_row_at(lane->map, relay_slots, round->pitch, first + slot);
+        const uint8_t *row =
+            ty_relay_row_at(lane->map, relay_slots, round->row.pitch, first + slot);
         if (result.has & TY_HAS_ROW)
             ty_cpu_add_term(&addends.rows, row, 1.0F);
-        if (result.has & TY_HAS_ROW && job->trailer_offset)
-            ty_cpu_add_trailer(&addends, ty_trailer_of(job, row));
+        if (result.has & TY_HAS_ROW && job->round.row.trailer_bytes)
+            ty_cpu_add_trailer(&addends, ty_trailer_of(&job->round.row, row));
         if (job->one_per_rank && slot < last)
             result.has &= ~(uint32_t)TY_HAS_ROW;
         if (result.has)

@@ -12,9 +12,9 @@ typedef struct arrival {
 static void write_row(const ty_cpu_lane *lane, const ty_dispatch_job *job, const arrival *token,
                       int32_t slot, int32_t expert, int64_t row)
 {
-    size_t bytes = job->round.row_bytes;
+    size_t bytes = job->round.row.bytes;
     lane->cpu->path->copy(job->out.rows + (size_t)row * bytes, token->row, bytes, token->bypass);
-    if (job->num_scales)
+    if (job->round.row.num_scales)
         ty_cpu_copy_scales(job, ty_output_scales(job, expert, row), job->out.scales.column_stride,
                            token->scales, 1);
     if (job->out.origins)
@@ -64,7 +64,7 @@ static void deliver(const ty_cpu_lane *lane, const ty_dispatch_job *job, const a
 void ty_cpu_gather(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t source,
                    const ty_chunk *chunk, int32_t first_entry, int32_t entries, bool bypass)
 {
-    uint32_t pitch = job->round.pitch;
+    uint32_t pitch = job->round.row.pitch;
     bool from_input = source == lane->rank && ty_cpu_skips_outbox(job);
     for (int32_t index = first_entry; index < first_entry + entries; index++) {
         ty_entry *entry = ty_entry_at(lane->map, lane->own, source, index);
@@ -77,8 +77,8 @@ void ty_cpu_gather(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t 
             .source = source,
             .index = lane->cpu->peers[source].first_arrival + entry->position,
             .entry = entry,
-            .row = from_input ? job->rows + (size_t)entry->token * job->round.row_bytes : posted,
-            .scales = posted + job->scales_offset,
+            .row = from_input ? job->rows + (size_t)entry->token * job->round.row.bytes : posted,
+            .scales = posted + job->round.row.scales_offset,
             .bypass = bypass,
         };
         deliver(lane, job, &token);

@@ -46,8 +46,8 @@ static void mark_vacant(const ty_dispatch_job *job, int64_t first, int64_t end)
 static void zero_padding(const ty_dispatch_job *job, int32_t expert, int64_t first, int64_t end)
 {
     static const uint8_t zero[sizeof(float)];
-    fill(job->out.rows, job->round.row_bytes, first, end, 0);
-    for (int64_t row = first; row < end && job->num_scales; row++)
+    fill(job->out.rows, job->round.row.bytes, first, end, 0);
+    for (int64_t row = first; row < end && job->round.row.num_scales; row++)
         ty_cpu_copy_scales(job, ty_output_scales(job, expert, row), job->out.scales.column_stride,
                            zero, 0);
 }

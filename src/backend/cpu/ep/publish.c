@@ -59,22 +59,22 @@ static void write_route_entries(const ty_cpu_lane *lane, const ty_dispatch_job *
 static void write_scales(const ty_dispatch_job *job, int32_t token, uint8_t *to)
 {
     const ty_scales *scales = &job->scales;
-    if (job->num_scales)
-        ty_cpu_copy_scales(job, to + job->scales_offset, 1,
-                           scales->at + token * scales->row_stride * job->scale_bytes,
+    if (job->round.row.num_scales)
+        ty_cpu_copy_scales(job, to + job->round.row.scales_offset, 1,
+                           scales->at + token * scales->row_stride * job->round.row.scale_bytes,
                            scales->column_stride);
 }
 
 static void write_row(const ty_cpu_path *path, const ty_dispatch_job *job, int32_t token,
                       uint8_t *to, bool bypass)
 {
-    const uint8_t *from = job->rows + (size_t)token * ty_input_row_bytes(job);
-    if (job->cast) {
-        ty_cpu_cast_row(path, to, to + job->scales_offset, (const uint16_t *)from, job->hidden,
-                        job->cast, job->scale_format);
+    const uint8_t *from = job->rows + (size_t)token * job->input_row_bytes;
+    if (job->round.row.scale_group) {
+        ty_cpu_cast_row(path, to, to + job->round.row.scales_offset, (const uint16_t *)from,
+                        &job->round.row);
         return;
     }
-    path->copy(to, from, job->round.row_bytes, bypass);
+    path->copy(to, from, job->round.row.bytes, bypass);
     write_scales(job, token, to);
 }
 
@@ -82,8 +82,8 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
                     int32_t first_entry)
 {
     const ty_cpu_path *path = lane->cpu->path;
-    uint32_t pitch = job->round.pitch;
-    bool bypass = ty_cpu_should_bypass(chunk->end - chunk->first, job->round.row_bytes);
+    uint32_t pitch = job->round.row.pitch;
+    bool bypass = ty_cpu_should_bypass(chunk->end - chunk->first, job->round.row.bytes);
 
     for (int32_t rank = 0; rank < lane->ranks; rank++)
         lane->cpu->peers[rank].entries = 0;
@@ -99,7 +99,7 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
             continue;
         uint8_t *nic_buffer = lane->ctx->nic_buffer +
                               ty_nic_row_offset(&lane->map->remote, lane->index, pitch, place);
-        if (readers.near && job->cast)
+        if (readers.near && job->round.row.scale_group)
             path->copy(nic_buffer, outbox, pitch, bypass);
         else
             write_row(path, job, token, nic_buffer, bypass);

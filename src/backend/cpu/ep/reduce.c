@@ -7,20 +7,20 @@ static const uint8_t *find_row(const ty_cpu_lane *lane, const ty_combine_job *jo
 {
     int32_t source = choice->seat.rank;
     if (ty_is_remote(lane->ctx, source) && ty_cpu_results_land(lane, job))
-        return ty_landed_row(lane->ctx, lane->index, source, job->round.pitch,
+        return ty_landed_row(lane->ctx, lane->index, source, job->round.row.pitch,
                              slot / job->round.plan.top_k);
     if (ty_is_remote(lane->ctx, source))
         return lane->ctx->nic_buffer +
-               ty_nic_row_offset(&lane->map->remote, lane->index, job->round.pitch, slot);
+               ty_nic_row_offset(&lane->map->remote, lane->index, job->round.row.pitch, slot);
     if (!ty_reads_in_place(job, source, lane->rank))
-        return ty_row_at(lane->map, lane->own, job->round.pitch, slot);
+        return ty_row_at(lane->map, lane->own, job->round.row.pitch, slot);
 
     const int32_t *firsts = ty_counts_at(lane->map, lane->own, source);
     int32_t row = job->round.plan.layout == TY_LAYOUT_RANK
                       ? firsts[0] + choice->position
                       : firsts[choice->seat.local] + choice->ordinal;
     lane->ctx->state->link_rows[TY_KIND_COMBINE] += source != lane->rank;
-    return lane->cpu->peers[source].in_place + (size_t)row * job->round.row_bytes;
+    return lane->cpu->peers[source].in_place + (size_t)row * job->round.row.bytes;
 }
 
 /* The trailer of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
@@ -28,8 +28,8 @@ static const float *find_trailer(const ty_cpu_lane *lane, const ty_combine_job *
                                  const ty_choice *choice, const uint8_t *row)
 {
     if (!ty_reads_in_place(job, choice->seat.rank, lane->rank))
-        return ty_trailer_of(job, row);
-    return ty_given_trailer(job, job->round.plan.firsts[lane->rank] + choice->position);
+        return ty_trailer_of(&job->round.row, row);
+    return ty_input_trailer(job, job->round.plan.firsts[lane->rank] + choice->position);
 }
 
 /* With one row for each rank, or for each island that has a relay: whether it is in this slot. */
@@ -65,7 +65,7 @@ static void sum_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_
                       int32_t place, bool bypass)
 {
     const ty_plan_view *plan = &job->round.plan;
-    size_t offset = (size_t)token * job->round.row_bytes;
+    size_t offset = (size_t)token * job->round.row.bytes;
     int64_t first = (int64_t)token * plan->top_k;
     ty_cpu_addends addends;
     ty_cpu_clear_addends(&addends, job);
@@ -80,11 +80,11 @@ static void sum_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_
         const uint8_t *row = find_row(lane, job, choice, place * plan->top_k + slot);
         ty_cpu_add_term(&addends.rows, row,
                         job->out.weights ? job->out.weights[first + slot] : 1.0F);
-        if (job->trailer_offset)
+        if (job->round.row.trailer_bytes)
             ty_cpu_add_trailer(&addends, find_trailer(lane, job, choice, row));
     }
-    lane->cpu->path->sum(job->out.rows + offset, &addends.rows, job->round.row_bytes, bypass);
-    if (job->trailer_offset && job->out.side)
+    lane->cpu->path->sum(job->out.rows + offset, &addends.rows, job->round.row.bytes, bypass);
+    if (job->round.row.trailer_bytes && job->out.side)
         ty_cpu_sum_trailers(lane, job, job->out.side + first, &addends);
 }
 
@@ -103,10 +103,10 @@ static void collect_sides(const ty_cpu_lane *lane, const ty_combine_job *job, in
 
 void ty_cpu_reduce(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_chunk *chunk)
 {
-    bool bypass = ty_cpu_should_bypass(job->round.plan.tokens, job->round.row_bytes);
+    bool bypass = ty_cpu_should_bypass(job->round.plan.tokens, job->round.row.bytes);
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         sum_token(lane, job, token, token - chunk->shift, bypass);
-        if (job->out.side && !job->trailer_offset)
+        if (job->out.side && !job->round.row.trailer_bytes)
             collect_sides(lane, job, token, token - chunk->shift);
         if (job->out.lost)
             job->out.lost[token] = lost_slots(lane, &job->round.plan, token);

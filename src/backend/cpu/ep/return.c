@@ -12,11 +12,12 @@ void ty_cpu_send_result(const ty_cpu_lane *lane, const ty_combine_job *job, int3
                         const ty_chunk *chunk, int32_t index, ty_slot_flag flag,
                         const ty_cpu_addends *addends, bool adds)
 {
-    ty_command command = ty_result_command(lane->index, home, chunk, index, flag, job->round.pitch);
+    ty_command command =
+        ty_result_command(lane->index, home, chunk, index, flag, job->round.row.pitch);
     bool has_row = flag.has & TY_HAS_ROW;
     command.has |= ty_cpu_results_land(lane, job) ? TY_HAS_RECV_BUFFER : 0;
     command.top_k = (uint16_t)job->round.params[TY_PARAM_TOP_K];
-    if (has_row && !adds && !job->trailer_offset && ty_cpu_may_lend(lane, chunk)) {
+    if (has_row && !adds && !job->round.row.trailer_bytes && ty_cpu_may_lend(lane, chunk)) {
         ty_cpu_lend(lane, command, &job->round, addends->rows.rows[0]);
         return;
     }
@@ -42,7 +43,7 @@ static void push(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_ch
                  const result *r, bool bypass)
 {
     const ty_window_map *map = lane->map;
-    uint32_t pitch = job->round.pitch;
+    uint32_t pitch = job->round.row.pitch;
     int32_t index = r->place * job->round.plan.top_k + r->slot;
     bool has_row = r->flag.has & TY_HAS_ROW;
     lane->ctx->state->link_rows[TY_KIND_COMBINE] += has_row && r->home != lane->rank;
@@ -85,9 +86,9 @@ static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, i
             continue;
         if (!job->presums)
             ty_cpu_clear_addends(&r.addends, job);
-        if (job->trailer_offset)
-            ty_cpu_add_trailer(&r.addends, ty_given_trailer(job, row));
-        ty_cpu_add_term(&r.addends.rows, job->rows + (size_t)row * job->round.row_bytes,
+        if (job->round.row.trailer_bytes)
+            ty_cpu_add_trailer(&r.addends, ty_input_trailer(job, row));
+        ty_cpu_add_term(&r.addends.rows, job->rows + (size_t)row * job->round.row.bytes,
                         job->row_weights ? job->row_weights[row] : 1.0F);
         r.flag = (ty_slot_flag){.tag = chunk->tag};
         if (moves_rows && (r.slot == last || !job->one_per_rank))

@@ -179,7 +179,7 @@ DEVICE void book_call(const ty_task *task, int kind, bool failed)
     to->start = start;
     to->idle = block()->started - sent - counts_ns + line.late;
     to->late = line.late;
-    to->bytes = ty_rows_moved(&rows, each_slot) * task->round.row_bytes;
+    to->bytes = ty_rows_moved(&rows, each_slot) * task->round.row.bytes;
     to->kind = kind;
     to->latest = line.latest;
     add_to(&stats(task)->totals.calls[kind], 1);

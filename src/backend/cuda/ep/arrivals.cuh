@@ -153,11 +153,11 @@ DEVICE void pad_expert(const ty_task *task, warp_set workers, int32_t e)
     int64_t rows = ty_padded_rows(&job->round.plan, counts(task)[e]) - counts(task)[e];
 
     label_unused(job, first, offsets(task)[e + 1], me, all);
-    zero_bytes(job->out.rows + first * job->round.row_bytes, (uint64_t)rows * job->round.row_bytes,
+    zero_bytes(job->out.rows + first * job->round.row.bytes, (uint64_t)rows * job->round.row.bytes,
                (uint64_t)me, (uint64_t)all);
     for (int64_t row = first + workers.member; row < first + rows; row += workers.size) {
         scale_dest s = scale_dest_of(task, e, (int32_t)row);
-        for (int32_t i = lane_id(); i < job->num_scales; i += WARP)
+        for (int32_t i = lane_id(); i < job->round.row.num_scales; i += WARP)
             store_scale(job, s.at, place_on(job, s, i), 0);
     }
 }

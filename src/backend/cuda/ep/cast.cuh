@@ -79,16 +79,15 @@ DEVICE uint32_t largest_in_group(uint32_t halves)
 }
 
 /* By one thread of each group. A group past the row's last zeroes its spare byte. */
-DEVICE void store_group_scale(const ty_dispatch_job *job, uint8_t *scales, uint32_t group,
+DEVICE void store_group_scale(const ty_row_format *format, uint8_t *row, uint32_t group,
                               float scale)
 {
-    uint32_t groups =
-        job->cast == TY_CAST_FP8_PER_TOKEN ? 1 : ty_div_up((uint32_t)job->hidden, TY_FP8_GROUP);
-    if (job->scale_format != TY_SCALES_UE8M0) {
-        if (group < groups)
+    uint8_t *scales = row + format->scales_offset;
+    if (format->scale_type != TY_SCALES_UE8M0) {
+        if (group < (uint32_t)format->groups)
             ((float *)scales)[group] = scale;
-    } else if (group < 4 * (uint32_t)job->num_scales) {
-        scales[group] = group < groups ? ty_ue8m0(scale) : 0;
+    } else if (group < 4 * (uint32_t)format->num_scales) {
+        scales[group] = group < (uint32_t)format->groups ? ty_ue8m0(scale) : 0;
     }
 }
 
@@ -114,7 +113,7 @@ template <int STEPS> DEVICE uint32_t largest_in_step(const channels *c, int32_t 
 /* A scale costs as much as the cast of its channels, so a group's threads take one step's each.
  * Several steps must be whole and aligned. */
 template <int STEPS>
-DEVICE void cast_steps(const ty_dispatch_job *job, const reading *r, const uint8_t *piece,
+DEVICE void cast_steps(const ty_row_format *format, const reading *r, const uint8_t *piece,
                        uint32_t base, uint32_t row_largest, outlets to)
 {
     uint32_t bytes = r->piece.end - r->piece.begin,
@@ -127,7 +126,7 @@ DEVICE void cast_steps(const ty_dispatch_job *job, const reading *r, const uint8
         c[i] = load_channels(piece, at + i * CAST_STEP, STEPS > 1 ? UINT32_MAX : bytes,
                              STEPS > 1 || !r->misaligned);
     ty_fp8_scale scale =
-        ty_fp8_scale_of(max(row_largest, largest_in_step<STEPS>(c, duty)), job->scale_format);
+        ty_fp8_scale_of(max(row_largest, largest_in_step<STEPS>(c, duty)), format->scale_type);
 #pragma unroll
     for (int i = 0; i < STEPS; i++) {
         uint4 cast = cast_channels(
@@ -141,18 +140,19 @@ DEVICE void cast_steps(const ty_dispatch_job *job, const reading *r, const uint8
     if (lane_id() % CAST_GROUP_THREADS >= STEPS)
         return;
     uint32_t group = (channel + (uint32_t)duty * CAST_STEP / 2) / TY_FP8_GROUP;
-    store_group_scale(job, to.near + job->scales_offset, group, scale.scale);
+    store_group_scale(format, to.near, group, scale.scale);
     if (to.remote)
-        store_group_scale(job, to.remote + job->scales_offset, group, scale.scale);
+        store_group_scale(format, to.remote, group, scale.scale);
 }
 
 /* `part` counts bytes of the BF16 row `from`. Published rows are padded to 16. */
 DEVICE void cast_row(const ty_task *task, mover *m, const uint8_t *from, outlets to, span part)
 {
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_row_format *format = &task->round.row;
     reading r = start_reading(m, lane_id() == 0 ? from : NULL, 0, part, CAST_STEP);
-    uint32_t row_largest =
-        job->cast == TY_CAST_FP8_PER_TOKEN ? largest_in_row(from, 2 * (uint32_t)job->hidden) : 0;
+    uint32_t row_largest = format->scale_group != TY_FP8_GROUP
+                               ? largest_in_row(from, task->dispatch.input_row_bytes)
+                               : 0;
     do {
         uint32_t base = 0, bytes = r.piece.end - r.piece.begin;
         const uint8_t *piece = r.piece_bytes ? m->stage : from + r.piece.begin;
@@ -161,9 +161,9 @@ DEVICE void cast_row(const ty_task *task, mover *m, const uint8_t *from, outlets
             m->touched = true;
         }
         for (; !r.misaligned && base + 4 * CAST_STEP <= bytes; base += 4 * CAST_STEP)
-            cast_steps<4>(job, &r, piece, base, row_largest, to);
+            cast_steps<4>(format, &r, piece, base, row_largest, to);
         for (; base < bytes; base += CAST_STEP)
-            cast_steps<1>(job, &r, piece, base, row_largest, to);
+            cast_steps<1>(format, &r, piece, base, row_largest, to);
     } while (next_piece(m, &r));
 }
 

@@ -45,9 +45,10 @@ DEVICE bool forward_token(const ty_task *task, mover *m, int32_t link, const ty_
     if (r.flag.tag != chunk->tag)
         r.flag.has = 0;
     if (r.flag.has & TY_HAS_ROW)
-        r.row = ty_relay_row_at(map(task), own_relay_slots(task, link), job->round.pitch, index);
-    if (job->trailer_offset)
-        r.trailer = sum_trailers(task, r.row ? ty_trailer_of(job, r.row) : NULL);
+        r.row =
+            ty_relay_row_at(map(task), own_relay_slots(task, link), job->round.row.pitch, index);
+    if (job->round.row.trailer_bytes)
+        r.trailer = sum_trailers(task, r.row ? ty_trailer_of(&job->round.row, r.row) : NULL);
     uint32_t rows = __ballot_sync(ALL, r.row != NULL);
     if (job->one_per_rank && lane_id() != highest_bit(rows))
         r.flag.has &= ~(uint32_t)TY_HAS_ROW;

@@ -82,8 +82,8 @@ DEVICE void gather_scales(const ty_task *task, subwarp b, const arrival *a, cons
     const ty_dispatch_job *job = &task->dispatch;
     uint32_t targets = ballot_in(b, a->stores) << holder_in(b);
     scale_dest mine = scale_dest_of(task, a->expert, a->row);
-    int32_t count = a->exists ? job->num_scales : 0;
-    for (int32_t base = 0; base < job->num_scales; base += DEPTH * b.threads) {
+    int32_t count = a->exists ? job->round.row.num_scales : 0;
+    for (int32_t base = 0; base < job->round.row.num_scales; base += DEPTH * b.threads) {
         int32_t first = base + b.slot;
         scale held[DEPTH] = {};
 #pragma unroll
@@ -108,18 +108,18 @@ DEVICE void gather_rows(const ty_task *task, mover *m, subwarp b, int32_t source
     arrival a = place_arrival(task, b, source, l);
     const uint8_t *from =
         ty_is_remote(&task->ctx, source)
-            ? ty_landed_row(&task->ctx, job->round.lane, source, job->round.pitch, l.entry.row)
-            : ty_row_at(map(task), lanes(task)[source], job->round.pitch, a.token - shift);
-    uint8_t *to = a.stores ? job->out.rows + (uint64_t)a.row * job->round.row_bytes : NULL;
+            ? ty_landed_row(&task->ctx, job->round.lane, source, job->round.row.pitch, l.entry.row)
+            : ty_row_at(map(task), lanes(task)[source], job->round.row.pitch, a.token - shift);
+    uint8_t *to = a.stores ? job->out.rows + (uint64_t)a.row * job->round.row.bytes : NULL;
     bool pulls = a.exists && b.slot == 0;
     reading r = start_copy(m, pulls ? from : NULL, to, part);
     if (part.begin == 0) {
         record_arrival(task, b, &a);
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, pulls && source != task->ctx.rank));
-        if (job->scale_bytes == 4)
-            gather_scales(task, b, &a, (const uint32_t *)(from + job->scales_offset));
+        if (job->round.row.scale_bytes == 4)
+            gather_scales(task, b, &a, (const uint32_t *)(from + job->round.row.scales_offset));
         else
-            gather_scales(task, b, &a, from + job->scales_offset);
+            gather_scales(task, b, &a, from + job->round.row.scales_offset);
     }
     finish_copy(m, &r, to, holder_in(b));
 }
@@ -141,7 +141,7 @@ DEVICE listing load_own_listing(const ty_task *task, const gathering *g, int32_t
 DEVICE gathering start_gathering(const ty_task *task, warp_set workers, int32_t source,
                                  int32_t first, int32_t entries)
 {
-    gathering g = {share_of(workers, entries, task->round.row_bytes, VECTOR_BYTES),
+    gathering g = {share_of(workers, entries, task->round.row.bytes, VECTOR_BYTES),
                    subwarp_of(task, entries > workers.size),
                    source,
                    first,

@@ -52,7 +52,7 @@ KERNEL tokenyard_dispatch_send(ARGUMENT ty_task argument)
     bool resolves = plans && !task->round.reuses;
     bool publishes = accepted && !chunked && (int32_t)blockIdx.x >= task->launch.first_publisher;
     share mine = share_of(warp_set_of(0, warps(), task->launch.first_publisher),
-                          task->round.plan.tokens, ty_input_row_bytes(&task->dispatch), CAST_STEP);
+                          task->round.plan.tokens, task->dispatch.input_row_bytes, CAST_STEP);
     mover m = start_mover(task);
     if (publishes)
         prefetch_tokens(task, mine);

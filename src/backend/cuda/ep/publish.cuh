@@ -7,12 +7,12 @@
 
 DEVICE uint32_t load_scale(const ty_dispatch_job *job, const uint8_t *scales, int64_t index)
 {
-    return job->scale_bytes == 4 ? ((const uint32_t *)scales)[index] : scales[index];
+    return job->round.row.scale_bytes == 4 ? ((const uint32_t *)scales)[index] : scales[index];
 }
 
 DEVICE void store_scale(const ty_dispatch_job *job, uint8_t *scales, int64_t index, uint32_t scale)
 {
-    if (job->scale_bytes == 4)
+    if (job->round.row.scale_bytes == 4)
         ((uint32_t *)scales)[index] = scale;
     else
         scales[index] = (uint8_t)scale;
@@ -21,23 +21,23 @@ DEVICE void store_scale(const ty_dispatch_job *job, uint8_t *scales, int64_t ind
 DEVICE void publish_row(const ty_task *task, mover *m, int32_t token, int32_t place, span part)
 {
     const ty_dispatch_job *job = &task->dispatch;
-    const uint8_t *from = job->rows + (uint64_t)token * ty_input_row_bytes(job);
-    outlets rows = {ty_row_at(map(task), own_lane(task), job->round.pitch, place), NULL};
+    const uint8_t *from = job->rows + (uint64_t)token * job->input_row_bytes;
+    outlets rows = {ty_row_at(map(task), own_lane(task), job->round.row.pitch, place), NULL};
     if (ty_route(&task->ctx))
         rows.remote = task->ctx.nic_buffer + ty_nic_row_offset(&map(task)->remote, job->round.lane,
-                                                               job->round.pitch, place);
-    if (job->cast) {
+                                                               job->round.row.pitch, place);
+    if (job->round.row.scale_group) {
         cast_row(task, m, from, rows, part);
         return;
     }
     uint8_t *to = lane_id() == 0 ? rows.near : lane_id() == 1 ? rows.remote : NULL;
     reading r = start_copy(m, lane_id() == 0 ? from : NULL, to, part);
-    for (int32_t i = lane_id(); part.begin == 0 && i < job->num_scales; i += WARP) {
+    for (int32_t i = lane_id(); part.begin == 0 && i < job->round.row.num_scales; i += WARP) {
         int64_t index = token * job->scales.row_stride + i * job->scales.column_stride;
         uint32_t scale = load_scale(job, job->scales.at, index);
-        store_scale(job, rows.near + job->scales_offset, i, scale);
+        store_scale(job, rows.near + job->round.row.scales_offset, i, scale);
         if (rows.remote)
-            store_scale(job, rows.remote + job->scales_offset, i, scale);
+            store_scale(job, rows.remote + job->round.row.scales_offset, i, scale);
     }
     finish_copy(m, &r, to, 0);
 }
@@ -56,7 +56,7 @@ DEVICE void prefetch_tokens(const ty_task *task, share mine)
     const ty_dispatch_job *job = &task->dispatch;
     uint32_t at = mine.part.begin + (uint32_t)lane_id() * TY_LINE;
     if (mine.first < job->round.plan.tokens && at < mine.part.end)
-        prefetch_l2(job->rows + (uint64_t)mine.first * ty_input_row_bytes(job) + at);
+        prefetch_l2(job->rows + (uint64_t)mine.first * job->input_row_bytes + at);
 }
 
 DEVICE ty_ring dispatch_ring(const ty_task *task, int32_t tokens)
@@ -79,8 +79,8 @@ DEVICE bool publish_chunks(const ty_task *task, mover *m, warp_set senders, cons
             m->touched = true;
             list_chunk(task, ring, &chunk, (int32_t *)m->stage);
         }
-        share mine = share_of(c.workers, chunk.end - chunk.first,
-                              ty_input_row_bytes(&task->dispatch), CAST_STEP);
+        share mine =
+            share_of(c.workers, chunk.end - chunk.first, task->dispatch.input_row_bytes, CAST_STEP);
         publish_tokens(task, m, mine, chunk.first, chunk.end, chunk.shift);
         bool last = signal_chunk(task, TY_WAIT_READY, everyone(task, 0), &chunk, c.workers,
                                  own_counter(task, &chunk));

@@ -40,14 +40,14 @@ DEVICE const uint8_t *find_row(const ty_task *task, ty_choice choice, int32_t pl
         return NULL;
     if (ty_is_remote(&task->ctx, source))
         return task->ctx.nic_buffer +
-               ty_nic_row_offset(&map(task)->remote, job->round.lane, job->round.pitch, slot);
+               ty_nic_row_offset(&map(task)->remote, job->round.lane, job->round.row.pitch, slot);
     if (!ty_reads_in_place(job, source, task->ctx.rank))
-        return ty_row_at(map(task), own_lane(task), job->round.pitch, slot);
+        return ty_row_at(map(task), own_lane(task), job->round.row.pitch, slot);
     const int32_t *first_rows = bases(task) + source * map(task)->local_experts;
     int32_t row = job->one_per_rank ? first_rows[0] + choice.position
                                     : first_rows[choice.seat.local] + choice.ordinal;
     return places(task)[source] + buffer_offsets(task)[source] +
-           (uint64_t)row * job->round.row_bytes;
+           (uint64_t)row * job->round.row.bytes;
 }
 
 /* One slot of a token. These depend on no peer, so they are loaded ahead of their use. */
@@ -74,15 +74,15 @@ DEVICE const float *find_trailer(const ty_task *task, ty_choice choice, const ui
     const ty_combine_job *job = &task->combine;
     int32_t rank = task->ctx.rank;
     if (!ty_reads_in_place(job, choice.seat.rank, rank))
-        return ty_trailer_of(job, row);
-    return ty_given_trailer(job, bases(task)[rank * map(task)->local_experts] + choice.position);
+        return ty_trailer_of(&job->round.row, row);
+    return ty_input_trailer(job, bases(task)[rank * map(task)->local_experts] + choice.position);
 }
 
 /* By the whole warp. */
 DEVICE float returned_side(const ty_task *task, ty_choice choice, const uint8_t *row, int32_t place)
 {
     int32_t source = choice.seat.rank;
-    if (task->combine.trailer_offset)
+    if (task->combine.round.row.trailer_bytes)
         return sum_trailers(task, row ? find_trailer(task, choice, row) : NULL);
     if (source < 0 || !(flags(task)[source] & TY_HEADER_SIDE))
         return 0.0F;
@@ -107,7 +107,7 @@ DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, i
 {
     const ty_combine_job *job = &task->combine;
     const ty_plan_view *plan = &job->round.plan;
-    uint64_t offset = (uint64_t)token * job->round.row_bytes;
+    uint64_t offset = (uint64_t)token * job->round.row.bytes;
     int32_t slot = token * plan->top_k + lane_id();
     sum s = {NULL, t.weight, {NULL, NULL}, job->out.rows + offset, m->passing_stores};
     s.row = find_row(task, t.choice, place);
@@ -147,7 +147,7 @@ typedef struct reduction {
 
 DEVICE reduction plan_reduction(const ty_task *task, warp_set workers, int32_t first, int32_t end)
 {
-    reduction r = {share_of(workers, end - first, task->round.row_bytes, VECTOR_BYTES), end, {}};
+    reduction r = {share_of(workers, end - first, task->round.row.bytes, VECTOR_BYTES), end, {}};
     r.mine.first += first;
     if (task->round.discards || task->round.refusal.code != TY_FAULT_NONE)
         r.end = 0;
@@ -193,7 +193,7 @@ COLD void mark_combine_failed(const ty_task *task)
 {
     const ty_combine_job *job = &task->combine;
     uint64_t tokens = (uint64_t)job->round.plan.tokens;
-    zero_bytes(job->out.rows, tokens * job->round.row_bytes, (uint32_t)lane_id(), WARP);
+    zero_bytes(job->out.rows, tokens * job->round.row.bytes, (uint32_t)lane_id(), WARP);
     if (job->out.lost)
         zero_bytes((uint8_t *)job->out.lost, tokens * sizeof(uint32_t), (uint32_t)lane_id(), WARP);
     if (job->out.side)

@@ -63,13 +63,13 @@ DEVICE bool mail_results(const ty_task *task, mover *m, const result *r, int32_t
 {
     const ty_round *round = &task->round;
     ty_command command = ty_result_command(
-        round->lane, home, chunk, place * round->plan.top_k + lane_id(), r->flag, round->pitch);
+        round->lane, home, chunk, place * round->plan.top_k + lane_id(), r->flag, round->row.pitch);
     reservation queued = reserve(task, &command, r->flag.has);
     if (!queued.granted)
         return false;
-    span whole = {0, round->row_bytes};
+    span whole = {0, round->row.bytes};
     write_results(task, m, r, send_ring_row(task, queued), sums, whole);
-    if (task->combine.trailer_offset)
+    if (task->combine.round.row.trailer_bytes)
         write_trailer(task, subwarp_of(task, false), r->trailer, r->flag.has & TY_HAS_ROW,
                       send_ring_row(task, queued));
     land_stores(m);
@@ -92,12 +92,12 @@ DEVICE uint8_t *label_result(const ty_task *task, const result *r, int32_t home,
     if (!ty_is_remote(&task->ctx, home)) {
         if (labels && r->flag.has & TY_HAS_SIDE)
             ty_sides_at(map(task), lanes(task)[home], place)[slot] = r->flag.side;
-        return ty_row_at(map(task), lanes(task)[home], task->round.pitch, index);
+        return ty_row_at(map(task), lanes(task)[home], task->round.row.pitch, index);
     }
     uint8_t *relay_slots = relay_slots_of(task, task->ctx.peers[home]);
     if (labels && r->flag.has)
         *ty_slot_flag_at(map(task), relay_slots, index) = r->flag;
-    return ty_relay_row_at(map(task), relay_slots, task->round.pitch, index);
+    return ty_relay_row_at(map(task), relay_slots, task->round.row.pitch, index);
 }
 
 /* What the plan says of one slot of an arrival. */
@@ -122,11 +122,11 @@ DEVICE result load_result(const ty_task *task, subwarp b, record of, uint64_t ta
     const ty_plan_view *plan = &job->round.plan;
     int32_t last = highest_bit(ballot_in(b, of.row >= 0));
     result r = {NULL, 1.0F, 0.0F, {tag, 0.0F, 0}};
-    if (job->trailer_offset && with_side && last >= 0 && b.slot < plan->top_k)
-        r.trailer = ty_given_trailer(job, of.arrival)[b.slot];
+    if (job->round.row.trailer_bytes && with_side && last >= 0 && b.slot < plan->top_k)
+        r.trailer = ty_input_trailer(job, of.arrival)[b.slot];
     if (of.row < 0)
         return r;
-    r.row = job->rows + (uint64_t)of.row * job->round.row_bytes;
+    r.row = job->rows + (uint64_t)of.row * job->round.row.bytes;
     if (job->row_weights)
         r.weight = job->row_weights[of.row];
     if (!job->one_per_rank || b.slot == last)
@@ -154,7 +154,7 @@ DEVICE bool return_arrivals(const ty_task *task, mover *m, subwarp b, int32_t ho
     uint8_t *to = label_result(task, &r, home, place, b.slot, leads);
     if (moves)
         write_results(task, m, &r, to, job->presums, part);
-    if (moves && leads && job->trailer_offset)
+    if (moves && leads && job->round.row.trailer_bytes)
         write_trailer(task, b, r.trailer, r.flag.has & TY_HAS_ROW, to);
     return true;
 }
@@ -162,10 +162,10 @@ DEVICE bool return_arrivals(const ty_task *task, mover *m, subwarp b, int32_t ho
 /* A command covers a whole row, so rows that may be mailed are not sliced. */
 DEVICE share share_of_results(const ty_task *task, warp_set workers, int32_t rows)
 {
-    share whole = {workers.member, workers.size, {0, task->round.row_bytes}};
+    share whole = {workers.member, workers.size, {0, task->round.row.bytes}};
     return ty_route(&task->ctx) == TY_ROUTE_DIRECT
                ? whole
-               : share_of(workers, rows, task->round.row_bytes, VECTOR_BYTES);
+               : share_of(workers, rows, task->round.row.bytes, VECTOR_BYTES);
 }
 
 /* Whether a home needs nothing from this rank but its signals. */

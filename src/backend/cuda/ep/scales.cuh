@@ -26,7 +26,7 @@ DEVICE scale_dest scale_dest_of(const ty_task *task, int32_t expert, int32_t row
     bool tiled = (uint32_t)row / WARP < (uint32_t)tiles_filled(task);
     int32_t within = tiled ? row & (WARP - 1) : 0;
     scale_dest s = {ty_output_scales(job, expert, row - within),
-                    tiled ? within * job->num_scales : -1};
+                    tiled ? within * job->round.row.num_scales : -1};
     return s;
 }
 
@@ -50,7 +50,7 @@ DEVICE int64_t place_on(const ty_dispatch_job *job, scale_dest s, int32_t i)
 DEVICE void turn_tile(const ty_dispatch_job *job, uint32_t *tile, uint32_t *stage)
 {
     enum { DEPTH = 32 };
-    int32_t scales = job->num_scales, pitch = scales | 1;
+    int32_t scales = job->round.row.num_scales, pitch = scales | 1;
     int64_t stride = job->out.scales.column_stride;
     for (int32_t first = 0; first < scales; first += DEPTH) {
         uint32_t held[DEPTH];

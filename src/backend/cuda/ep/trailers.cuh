@@ -32,7 +32,7 @@ DEVICE void write_trailer(const ty_task *task, subwarp b, float value, bool send
     uint32_t sender = ballot_in(b, sends);
     uint8_t *row = pointer_of(holder_in(b) + max(0, highest_bit(sender)), to);
     if (sender && b.slot < task->round.plan.top_k)
-        ty_trailer_of(&task->combine, row)[b.slot] = value;
+        ty_trailer_of(&task->round.row, row)[b.slot] = value;
 }
 
 #endif

@@ -110,9 +110,9 @@ static int32_t clamp(int64_t value, int32_t low, int32_t high)
 static void set_chunking(const ty_gpu *gpu, ty_round *round, int kind)
 {
     ty_chunking *chunking = &round->ctx.map.chunking;
-    int64_t token_bytes = round->pitch;
+    int64_t token_bytes = round->row.pitch;
     if (kind == TY_KIND_COMBINE) /* without tails, which would cost a chunk its round size */
-        token_bytes = (int64_t)ty_align(round->row_bytes, TY_LINE) * round->plan.top_k;
+        token_bytes = (int64_t)round->row.trailer_offset * round->plan.top_k;
     int64_t ring_bytes = tuning.rings_kb[kind] * 1024LL / TY_MAX(2, gpu->colocated);
     int32_t *ring = &chunking->ring_tokens[kind], *chunk = &chunking->chunk_tokens[kind];
     *ring = TY_MIN(*ring, clamp(ring_bytes / token_bytes, 32, TY_MAX_TOKENS));
@@ -140,7 +140,7 @@ static int32_t subwarp_shift(const ty_task *task)
 {
     int32_t shift = 0;
     while (TY_MAX(4, task->round.plan.top_k) <= 16 >> shift &&
-           task->round.row_bytes <= task->launch.stage_bytes / 2 >> shift)
+           task->round.row.bytes <= task->launch.stage_bytes / 2 >> shift)
         shift++;
     return shift;
 }
@@ -179,8 +179,7 @@ static int32_t shape_dispatch_send(const ty_gpu *gpu, ty_task *task, int32_t bud
         return launch->planners;
     /* Planners leave publishing to the others, unless that would idle much of the budget. */
     launch->first_publisher = budget >= 8 * launch->planners ? launch->planners : 0;
-    int32_t publishers =
-        blocks_worth(round->plan.tokens, ty_input_row_bytes(&task->dispatch), budget);
+    int32_t publishers = blocks_worth(round->plan.tokens, task->dispatch.input_row_bytes, budget);
     return clamp(launch->first_publisher + publishers, launch->planners, budget);
 }
 
@@ -190,8 +189,9 @@ static bool tiles_scales(const ty_task *task)
     const ty_dispatch_job *job = &task->dispatch;
     return ty_dispatch_is_chunked(&job->round) && !job->round.discards &&
            !job->round.plan.expert_stride && job->out.scales.row_stride == 1 &&
-           job->scale_bytes == 4 && job->num_scales > 1 &&
-           (uint32_t)(job->num_scales | 1) <= task->launch.stage_bytes / (32 * sizeof(float));
+           job->round.row.scale_bytes == 4 && job->round.row.num_scales > 1 &&
+           (uint32_t)(job->round.row.num_scales | 1) <=
+               task->launch.stage_bytes / (32 * sizeof(float));
 }
 
 /* Returns the blocks. A rank knows only its own batch, so halves that may have to serve larger ones
@@ -217,7 +217,7 @@ static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task)
     case TY_STEP_COMBINE_RECEIVE:
         if ((round->lent && ty_pushes(&task->combine)) || task->launch.forwarders)
             return budget;
-        return blocks_worth((int64_t)round->plan.tokens * round->plan.top_k, round->row_bytes,
+        return blocks_worth((int64_t)round->plan.tokens * round->plan.top_k, round->row.bytes,
                             budget);
     default: return budget;
     }
