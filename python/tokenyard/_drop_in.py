@@ -28,16 +28,17 @@ class Census(NamedTuple):
 def _dense_ids(topk_idx: Tensor) -> Tensor:
     """The extension gets only its address."""
     device = topk_idx.device
-    if topk_idx.dtype not in (torch.int32, torch.int64) or device.type not in ("cpu", "cuda"):
+    inexact = topk_idx.is_floating_point() or topk_idx.is_complex()
+    if inexact or topk_idx.dtype is torch.bool or device.type not in ("cpu", "cuda"):
         raise ArgumentTypeError(
-            f"topk_idx is {topk_idx.dtype} on {device}, but must be int32 or int64 on a CPU or GPU"
+            f"topk_idx is {topk_idx.dtype} on {device}, but must be integers on a CPU or GPU"
         )
     if topk_idx.layout is not torch.strided or (topk_idx.numel() and not topk_idx.data_ptr()):
         raise ArgumentTypeError(
             "topk_idx must be a dense tensor with memory of its own, but is a "
             f"{type(topk_idx)} with layout {topk_idx.layout}"
         )
-    return topk_idx.contiguous()
+    return (topk_idx if topk_idx.dtype is torch.int32 else topk_idx.long()).contiguous()
 
 
 def take_census(topk_idx: Tensor, num_experts: int, island_of: tuple[int, ...]) -> Census:

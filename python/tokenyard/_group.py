@@ -171,6 +171,7 @@ class Group(Messenger):
             self._native, self.device, self.rank, seating, self.local_experts
         )
         self._handle = self._owner.handle
+        self._guards_weights = True
         self._read_state()
 
     def _read_state(self) -> None:
@@ -237,9 +238,9 @@ class Group(Messenger):
 
         Args:
             x: [tokens, hidden] of bfloat16, float16, float32 or any one-byte dtype.
-            topk_idx: int32 or int64 [tokens, top_k]. -1 is no expert.
-            topk_weights: [tokens, top_k] of any float dtype. `combine` applies them, so leave
-                them unchanged until then.
+            topk_idx: [tokens, top_k] of any integer dtype. -1 is no expert.
+            topk_weights: [tokens, top_k] of any float dtype. `combine` applies them as they
+                are now, or raises if they have been modified in place.
             capacity: the rows of the output. "exact" makes the host wait for the counts.
                 "worst_case" (see `worst_case_rows`) and a number do not. The default is "exact",
                 and "worst_case" while a CUDA graph is being captured.
@@ -252,7 +253,7 @@ class Group(Messenger):
             mask: bool [tokens, ranks] instead of `topk_idx`, in layout "rank".
             replay: an earlier result instead of `topk_idx`. Rows land where they did then.
             cast: turns bfloat16 into FP8 E4M3 on the way, with a scale for each 128 channels or
-                for each token.
+                for each token. Gradients pass through `Routed.dequantize`.
             scale_format: of a cast's scales. "ue8m0" packs four exponent bytes into an int32.
             scales: [tokens, scales] of a one- or four-byte dtype, for an `x` already quantised.
             column_major_scales: lays received scales out as DeepGEMM reads them.
@@ -262,7 +263,8 @@ class Group(Messenger):
         """
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
-            cast, scale_format, scales, sms, placement, is_grad_enabled(),
+            cast, scale_format, scales, sms, placement, self._guards_weights, False,
+            is_grad_enabled(),
         )  # fmt: skip
         if is_compiling():
             return tracing.dispatch(
@@ -274,6 +276,16 @@ class Group(Messenger):
         if tracked:
             autograd.track_dispatch(routed, Tokens(*source))
         return routed
+
+    def _dispatch_in_layer(self, tokens: Tokens, capacity: Capacity) -> Routed:
+        """A dispatch that every rank follows with its combine, and with the weights unchanged.
+
+        If it fails on this rank, it abandons that combine, so the ranks stay in step.
+        """
+        tokens = tokens._replace(in_layer=True, grad=is_grad_enabled())
+        if is_compiling():
+            return tracing.dispatch(self, tokens, capacity, False, None, None)
+        return tracing._dispatch_eagerly(self, tokens, (capacity, False, None, False, None))
 
     @overload
     def combine(
@@ -377,7 +389,8 @@ class Group(Messenger):
         """
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
-            cast, scale_format, scales, sms, placement, is_grad_enabled(),
+            cast, scale_format, scales, sms, placement, self._guards_weights, False,
+            is_grad_enabled(),
         )  # fmt: skip
         return PendingDispatch(self._native, self._native.dispatch_send(source, lend), source)
 

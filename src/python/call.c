@@ -49,8 +49,9 @@ bool ext_finished(ext_call *call, ty_status status)
 {
     call->pending = NULL;
     call->ended = true;
-    return ext_check_group(call->group,
-                           status == TY_OK ? ty_group_check(call->group->group) : status);
+    if (status == TY_OK && !call->in_layer)
+        status = ty_group_check(call->group->group);
+    return ext_check_group(call->group, status);
 }
 
 bool ext_note_grad(ext_call *call, PyObject *tensor)
@@ -127,16 +128,32 @@ static void receive_nothing(const ext_verbs *verbs, ext_call *call)
     call->ended = true;
 }
 
-/* Plays what is left of the round of a call that has raised. */
-static void give_up(const ext_verbs *verbs, ext_call *call)
+static bool raised(const char *kind, const ext_exception *exception)
 {
-    if (call->ended)
-        return;
-    ext_exception cause = ext_set_aside();
+    PyObject *type = PyObject_GetAttrString(ext.errors, kind);
+    bool matches = type && PyErr_GivenExceptionMatches(exception->type, type);
+    Py_XDECREF(type);
+    return matches;
+}
+
+static void abandon_round(const ext_verbs *verbs, ext_call *call)
+{
     if (call->pending || send_nothing(verbs, call))
         receive_nothing(verbs, call);
     else if (PyErr_ExceptionMatches(PyExc_Exception))
         PyErr_Clear();
+}
+
+/* Completes the round of a call that has raised. A layer's dispatch may have failed on this rank
+ * alone, so it also abandons the combine that the peers go on to. */
+static void give_up(const ext_verbs *verbs, ext_call *call)
+{
+    ext_exception cause = ext_set_aside();
+    if (!call->ended)
+        abandon_round(verbs, call);
+    if (call->in_layer && !PyErr_Occurred() && !raised("BusyError", &cause) &&
+        !raised("PeerError", &cause))
+        abandon_round(verbs, call);
     ext_raise_again(&cause);
 }
 

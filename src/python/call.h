@@ -39,6 +39,7 @@ typedef struct ext_call {
     ext_exception refusal; /* what the send half found wrong, for the receive half to raise */
     bool grad;             /* autograd is on */
     bool wants_grad;       /* and an input requires it */
+    bool in_layer;         /* a dispatch that every rank follows with a combine */
     bool ended;            /* the library has finished the round, or refused to start it */
     ext_shape shape;
     ty_routing routing;
@@ -50,7 +51,8 @@ typedef struct ext_call {
         ty_dispatch_input dispatch;
         ty_combine_input combine;
     } input;
-    ty_counts counts; /* of size 0 unless the host has waited for them */
+    PyObject *weights_version; /* the caller's topk_weights and their version counter, if any */
+    ty_counts counts;          /* of size 0 unless the host has waited for them */
     PyObject *host_counts;
     /* References that last to the call's end. Two masks say which are tensors, and which of those
      * may have been allocated for another stream. */
@@ -101,7 +103,9 @@ static inline bool ext_sent(ext_call *call, ty_status status)
     return ext_check_group(call->group, status);
 }
 
-/* Comes after a call's end. Raises its error, or else an earlier one that the GPU has found. */
+/* Comes after a call's end. Raises its error, or else an earlier one that the GPU has found. A
+ * layer's dispatch leaves those to its combine, which it would otherwise skip on this rank alone.
+ */
 bool ext_finished(ext_call *call, ty_status status);
 
 /* Notes whether a tensor argument, or None, requires grad while autograd is on. */
@@ -129,6 +133,7 @@ enum { EXT_ANY = -1 };
 typedef enum ext_use {
     EXT_INPUT,       /* copied if it is not contiguous */
     EXT_FLOAT_INPUT, /* also converted to float32 */
+    EXT_ID_INPUT,    /* of any integer type, also converted to int64 unless it is int32 */
     EXT_OUTPUT,      /* must be contiguous */
     EXT_STRIDED,     /* taken as it is */
 } ext_use;
@@ -148,6 +153,9 @@ bool ext_read_optional(ext_call *call, PyObject *object, const ext_expected *exp
 /* A new tensor with the dtype and device of `like`, in one or two dimensions. */
 bool ext_allocate(ext_call *call, PyObject *like, int32_t dimensions, const int64_t *sizes,
                   ext_tensor *tensor);
+
+/* Replaces a tensor with the result of one of its methods. */
+bool ext_convert(ext_call *call, PyObject *method, ext_tensor *tensor);
 
 /* Takes over a reference to a tensor that has just been allocated, or NULL after an error. */
 bool ext_adopt(ext_call *call, PyObject *object, ext_tensor *tensor);

@@ -17,6 +17,8 @@ enum {
     SCALES,
     SMS,
     PLACEMENT,
+    GUARDS_WEIGHTS,
+    IN_LAYER,
     GRAD,
     ITEMS
 };
@@ -99,7 +101,7 @@ static bool read_choices(ext_call *call, PyObject *const *items)
         call->routing.mask = choices.data ? choices.data : (const void *)"";
     } else {
         ext_expected ids = {
-            "topk_idx",     EXT_INPUT, EXT_INT32 | EXT_INT64, 2, {shape->tokens, EXT_ANY},
+            "topk_idx",     EXT_ID_INPUT, EXT_INT32 | EXT_INT64, 2, {shape->tokens, EXT_ANY},
             "tokens, top_k"};
         EXT_TRY(ext_read(call, items[TOPK_IDX], &ids, &choices));
         if (choices.sizes[1] < 1 || choices.sizes[1] > options->top_k)
@@ -153,10 +155,26 @@ static bool read_encoding(ext_call *call, PyObject *const *items)
         return EXT_REFUSE(call, "a cast makes its own scales, so leave scales out");
     if (input->cast && call->rows.type != EXT_BF16)
         return EXT_REFUSE_TYPE(call, "a cast needs x of dtype bfloat16");
-    if (call->wants_grad && (input->cast || call->rows.type == EXT_BYTE))
+    if (call->wants_grad && call->rows.type == EXT_BYTE)
         return EXT_REFUSE(call, "x requires grad, but rows of one-byte elements have no gradient; "
                                 "detach x, or use torch.no_grad()");
     return items[SCALES] == Py_None || read_scales(call, items[SCALES]);
+}
+
+/* The combine reads the caller's weights again, and must not find other values. Like autograd, it
+ * compares version counters, which is cheaper than a copy. An inference tensor has none. */
+static bool guard_weights(ext_call *call, PyObject *given)
+{
+    PyObject *inference =
+        ext_keep(call, PyObject_CallMethodObjArgs(given, ext.is_inference_name, NULL));
+    EXT_TRY(inference);
+    if (inference == Py_True)
+        return call->weights.object != given || ext_convert(call, ext.clone_name, &call->weights);
+    PyObject *version = PyObject_GetAttr(given, ext._version_name);
+    EXT_TRY(version);
+    call->weights_version = ext_keep(call, PyTuple_Pack(2, given, version));
+    Py_DECREF(version);
+    return call->weights_version != NULL;
 }
 
 static bool read_source(ext_call *call, PyObject *source)
@@ -164,6 +182,7 @@ static bool read_source(ext_call *call, PyObject *source)
     PyObject *items[ITEMS];
     EXT_TRY(ext_unpack(source, ITEMS, items));
     call->grad = items[GRAD] == Py_True;
+    call->in_layer = items[IN_LAYER] == Py_True;
     bool replays = items[REPLAY] != Py_None;
     if ((items[TOPK_IDX] != Py_None) + (items[MASK] != Py_None) + replays != 1)
         return EXT_REFUSE_TYPE(call, "a dispatch needs exactly one of topk_idx, mask and replay");
@@ -190,6 +209,8 @@ static bool read_source(ext_call *call, PyObject *source)
         "tokens, top_k"};
     EXT_TRY(ext_read_optional(call, items[TOPK_WEIGHTS], &weights, &call->weights));
     EXT_TRY(ext_note_grad(call, items[TOPK_WEIGHTS]));
+    if (call->weights.object && !shape->by_rank && items[GUARDS_WEIGHTS] == Py_True)
+        EXT_TRY(guard_weights(call, items[TOPK_WEIGHTS]));
     input->size = sizeof *input;
     input->dtype = ext_row_dtype(call->rows.type);
     input->rows = call->rows.data;
@@ -245,8 +266,9 @@ static PyObject *write_result(ext_call *call, const ext_arrivals *arrivals)
     EXT_TRY(labels);
     PyObject *home_weights = call->shape.by_rank ? NULL : call->weights.object;
     PyObject *fields = Py_BuildValue(
-        "OOOOOOL", arrivals->rows.object, ext_or_none(arrivals->scales.object), state, labels,
-        ext_or_none(home_weights), ext_or_none(call->host_counts), (long long)call->counts.tokens);
+        "OOOOOOOLi", arrivals->rows.object, ext_or_none(arrivals->scales.object), state, labels,
+        ext_or_none(home_weights), ext_or_none(call->weights_version),
+        ext_or_none(call->host_counts), (long long)call->counts.tokens, call->input.dispatch.cast);
     return ext_keep(call, fields) ? ext_pair_with_grad(call, fields) : NULL;
 }
 

@@ -145,8 +145,8 @@ static bool refuse_type(ext_call *call, PyObject *object, const ext_expected *ex
             at += snprintf(list + at, sizeof list - (size_t)at, "%s%s", joint, names[i]);
     }
     PyObject *dtype = attribute(call, object, "dtype");
-    return dtype &&
-           EXT_REFUSE_TYPE(call, "%s has dtype %S, but must be %s", expected->name, dtype, list);
+    return dtype && EXT_REFUSE_TYPE(call, "%s has dtype %S, but must be %s", expected->name, dtype,
+                                    expected->use == EXT_ID_INPUT ? "an integer dtype" : list);
 }
 
 static bool refuse_shape(ext_call *call, PyObject *object, const ext_expected *expected)
@@ -174,9 +174,20 @@ static bool has_shape(const dl_tensor *view, const ext_expected *expected)
     return true;
 }
 
-static bool convert(ext_call *call, PyObject *method, ext_tensor *tensor)
+bool ext_convert(ext_call *call, PyObject *method, ext_tensor *tensor)
 {
     return ext_adopt(call, PyObject_CallMethodObjArgs(tensor->object, method, NULL), tensor);
+}
+
+/* A uint64 of 2^63 or more turns negative, where it could pass for -1, so it saturates instead. */
+static bool widen_ids(ext_call *call, bool is_uint64, ext_tensor *ids)
+{
+    EXT_TRY(ext_convert(call, ext.long_name, ids));
+    if (!is_uint64)
+        return true;
+    PyObject *wrapped = ext_keep(call, PyObject_CallMethod(ids->object, "lt", "i", 0));
+    return wrapped && ext_keep(call, PyObject_CallMethod(ids->object, "masked_fill_", "OL", wrapped,
+                                                         (long long)INT64_MAX));
 }
 
 bool ext_read(ext_call *call, PyObject *object, const ext_expected *expected, ext_tensor *tensor)
@@ -194,7 +205,8 @@ bool ext_read(ext_call *call, PyObject *object, const ext_expected *expected, ex
                      (device->type == DL_CUDA && view.device.index != device->index);
     if (elsewhere || (!view.data && !is_empty(&view)))
         return refuse_device(call, object, expected);
-    if (!(type_of(&view) & expected->types))
+    bool is_id = expected->use == EXT_ID_INPUT && (view.code == DL_INT || view.code == DL_UINT);
+    if (!is_id && !(type_of(&view) & expected->types))
         return refuse_type(call, object, expected);
     if (!has_shape(&view, expected))
         return refuse_shape(call, object, expected);
@@ -204,9 +216,11 @@ bool ext_read(ext_call *call, PyObject *object, const ext_expected *expected, ex
 
     EXT_TRY(hold(call, Py_NewRef(object), &view, tensor));
     call->foreign |= 1U << (call->kept_count - 1);
-    EXT_TRY(!strided || convert(call, ext.contiguous_name, tensor));
+    EXT_TRY(!strided || ext_convert(call, ext.contiguous_name, tensor));
+    if (is_id && !(tensor->type & expected->types))
+        return widen_ids(call, view.bits == 64, tensor);
     bool widens = expected->use == EXT_FLOAT_INPUT && tensor->type != EXT_FP32;
-    return !widens || convert(call, ext.float_name, tensor);
+    return !widens || ext_convert(call, ext.float_name, tensor);
 }
 
 bool ext_read_optional(ext_call *call, PyObject *object, const ext_expected *expected,

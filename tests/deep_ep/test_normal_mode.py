@@ -75,7 +75,7 @@ def layout(world):
     hollow.untyped_storage().resize_(0)
     for message, arguments in {
         "memory of its own": (hollow, 32),
-        "int32 or int64": (traffic.weights, 32),
+        "must be integers": (traffic.weights, 32),
         "top_k is 33": (hollow.new_zeros(1, 33), 32),
         "from 1 to 8192": (traffic.ids, 1 << 40),
     }.items():

@@ -96,6 +96,31 @@ def arrivals(batches, experts, layout="expert", alignment=1, expert_stride=None,
     return result
 
 
+def quantise(x, cast, scale_format):
+    width = 128 if cast == "fp8_per_128" else x.shape[1]
+    values, scales = [], []
+    for part in x.float().split(width, 1):
+        largest = part.abs().amax(1, keepdim=True).clamp(min=1e-4)
+        scale, factor = largest * (1 / 448), torch.tensor(448.0).div(largest)
+        if scale_format != "float":
+            scale = scale.double().log2().ceil().exp2().float()
+            factor = 1 / scale
+        values.append((part * factor).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8))
+        scales.append(scale)
+    scales = torch.cat(scales, 1)
+    if scale_format == "ue8m0":
+        exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
+        scales = torch.nn.functional.pad(exponents, (0, -scales.shape[1] % 4)).view(torch.int32)
+    return torch.cat(values, 1), scales
+
+
+def dequantise(x, cast, scale_format="float"):
+    """`x` after a trip through FP8."""
+    values, scales = quantise(x, cast, "power_of_two" if scale_format == "ue8m0" else scale_format)
+    parts = values.view(torch.float8_e4m3fn).split(128 if cast == "fp8_per_128" else x.shape[1], 1)
+    return torch.cat([p.float() * scales[:, [i]] for i, p in enumerate(parts)], 1).to(x.dtype)
+
+
 def same(actual, expected):
     torch.testing.assert_close(actual.detach().cpu(), expected.detach().cpu(), rtol=0, atol=0)
 

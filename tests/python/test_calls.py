@@ -6,7 +6,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import tokenyard
-from reference import SMALL, Case, arrivals, check_routed, layer, run_experts, same
+from reference import (
+    SMALL,
+    Case,
+    arrivals,
+    check_routed,
+    dequantise,
+    layer,
+    quantise,
+    run_experts,
+    same,
+)
 
 TOKENS = [7, 0, 16, 3]
 
@@ -229,22 +239,42 @@ def test_masks(ranks, device):
     ranks.run(3, device, masks)
 
 
-def quantise(x, cast, scale_format):
-    width = 128 if cast == "fp8_per_128" else x.shape[1]
-    values, scales = [], []
-    for part in x.float().split(width, 1):
-        largest = part.abs().amax(1, keepdim=True).clamp(min=1e-4)
-        scale, factor = largest * (1 / 448), torch.tensor(448.0).div(largest)
-        if scale_format != "float":
-            scale = scale.double().log2().ceil().exp2().float()
-            factor = 1 / scale
-        values.append((part * factor).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8))
-        scales.append(scale)
-    scales = torch.cat(scales, 1)
-    if scale_format == "ue8m0":
-        exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
-        scales = torch.nn.functional.pad(exponents, (0, -scales.shape[1] % 4)).view(torch.int32)
-    return torch.cat(values, 1), scales
+def id_types(world, backend):
+    def call(x, ids, weights, capacity):
+        return group.dispatch(x, ids, weights, capacity=capacity)
+
+    with world.group(**SMALL) as group:
+        for name in ("int8", "uint8", "int16", "uint16", "uint32", "uint64"):
+            torch.compiler.reset()
+            dispatch = torch.compile(call, backend=backend, fullgraph=True) if backend else call
+            dtype, case = getattr(torch, name), Case(world, group, TOKENS)
+            for batch in () if dtype.is_signed else (*case.batches, case.batch):
+                batch.ids.clamp_(min=0)
+            x, ids, weights = case.batch
+            strided = ids.to(dtype).t().contiguous().t()
+            routed = dispatch(x, strided, weights, "worst_case")
+            case.check_routed(routed)
+            case.check_sums(group.combine(run_experts(routed, case.gains), routed))
+
+        # Cut to fewer bits, or read as signed, each of these would be expert 3 or -1.
+        for dtype, wild in [
+            (torch.uint8, 2**8 - 1),
+            (torch.uint16, 2**16 - 1),
+            (torch.uint32, 2**32 - 1),
+            (torch.int64, 2**32 + 3),
+            (torch.int64, 2**32 - 1),
+            (torch.int64, 3 - 2**32),
+            (torch.uint64, 2**63 + 3),
+            (torch.uint64, 2**64 - 1),
+        ]:
+            ids = torch.tensor([[wild] * 3] * len(x), dtype=dtype).view(-1, 3).to(world.device)
+            with pytest.raises(tokenyard.ArgumentError, match="expert id"):
+                call(x, ids, weights, "exact")
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_ids_of_any_integer_dtype(ranks, device, backend):
+    ranks.run(2, device, id_types, backend)
 
 
 def casts(world):
@@ -267,6 +297,7 @@ def casts(world):
             assert routed.rows.dtype == torch.float8_e4m3fn
             same(routed.rows.view(torch.uint8).cpu()[held], rows)
             same(routed.scales.flatten(0, -2).cpu()[held], scales)
+            same(routed.dequantize().cpu()[held], dequantise(expected.rows[held], **encoding))
             if column_major:
                 assert routed.scales.stride(-2) == 1 and routed.scales.stride(-1) % 4 == 0
 

@@ -1,5 +1,6 @@
 """Bad input, missing peers and interruptions."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -50,7 +51,8 @@ def bad_dispatches(world):
             ({"x": x[:, :0]}, ValueError, "x has 0 columns"),
             ({"x": x.repeat(1, 99)}, ValueError, "one token of hidden 6336"),
             ({"topk_idx": None}, TypeError, "exactly one of"),
-            ({"topk_idx": ids.float()}, TypeError, "must be int32 or int64"),
+            ({"topk_idx": ids.float()}, TypeError, "must be an integer dtype"),
+            ({"topk_idx": ids > 0}, TypeError, "torch.bool, but must be an integer dtype"),
             ({"topk_idx": ids[1:]}, ValueError, r"\[4, 3\], but must be .* here \[5, any\]"),
             ({"topk_idx": ids.repeat(1, 2)}, ValueError, "6 columns, .* 1 to 3"),
             ({"topk_weights": weights[:, :2]}, ValueError, r"here \[5, 3\]"),
@@ -149,6 +151,31 @@ def found_by_the_library(world):
 
 def test_errors_found_by_the_library(ranks, device):
     ranks.run(3, device, found_by_the_library)
+
+
+def overflow_in_a_layer(world, backend):
+    with world.group(**SMALL, dtype=torch.float32) as group, torch.no_grad():
+        x, ids, weights = Case(world, group, [4, 4], dtype=torch.float32).batch
+        layer = tokenyard.nn.Experts(group, 8, decode_capacity=12)
+        torch.compiler.reset()
+        run = torch.compile(layer, backend=backend, fullgraph=True) if backend else layer
+        even = torch.tensor([0, 9, -1], device=world.device).repeat(4, 1)
+        gate, up = (x @ layer.gate_up_proj[0].T).chunk(2, 1)
+        mine = torch.full_like(even, -1).index_fill_(1, even[0, :1], group.local_experts[0])
+        expected = (torch.nn.functional.silu(gate) * up) @ layer.down_proj[0].T * weights[:, :1]
+
+        crowded, wild = torch.zeros_like(ids), even + 10 * (world.rank == 0)
+        for spoilt, kind in [(crowded, tokenyard.CapacityError), (wild, ArgumentError)]:
+            failure(group, ArgumentError if world.rank else kind, None, run, x, spoilt, weights)
+            with contextlib.suppress(ArgumentError):
+                group.synchronize()  # a GPU reports the dispatch and the combine one by one
+            torch.testing.assert_close(run(x, mine, weights), expected)
+            group.synchronize()
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_layer_works_again_after_an_error_on_one_rank(ranks, device, backend):
+    ranks.run(2, device, overflow_in_a_layer, backend)
 
 
 def bad_questions(world):

@@ -1,13 +1,14 @@
 """Gradients against autograd on the unsharded layer, eagerly and compiled."""
 
 import functools
+import itertools
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tokenyard
-from reference import SMALL, Batch, Case, layer, run_experts, same
+from reference import SMALL, Batch, Case, dequantise, layer, run_experts, same
 from tokenyard._calls import autograd, ops, tracing
 from tokenyard._calls.arguments import Results, Tokens
 
@@ -211,6 +212,112 @@ def test_second_order(ranks, device):
     ranks.run(3, device, second_order)
 
 
+class Float8Experts(torch.autograd.Function):
+    """Reads FP8 rows, as a GEMM would, and returns their gradient in bfloat16."""
+
+    @staticmethod
+    def forward(ctx, grad_rows, rows, scales):
+        return (rows.float() * scales).bfloat16()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None, None
+
+
+def through_fp8(world, backend):
+    def step(x, ids, weights, gains, by_hand=False, breaks=False, **options):
+        routed = group.dispatch(x, ids, weights, **options)
+        if breaks:
+            torch._dynamo.graph_break()
+        if by_hand:
+            routed.rows = Float8Experts.apply(routed.grad_rows, routed.rows, routed.scales)
+        else:
+            routed.rows = routed.dequantize()
+        # In FP8 these gradients would all be zero.
+        return group.combine(run_experts(routed, gains).float() * 2**-20, routed)
+
+    def reference(batch, gains, cast, scale_format="float", **_):
+        x = batch.x + (dequantise(batch.x.detach(), cast, scale_format) - batch.x.detach())
+        return layer(Batch(x.float(), batch.ids, batch.weights), gains) * 2**-20
+
+    per_128 = {"cast": "fp8_per_128", "scale_format": "power_of_two"}
+    per_token = {"cast": "fp8_per_token", "scale_format": "ue8m0"}
+    with world.group(**SMALL | {"hidden": 400}) as group:
+        for options in [
+            per_128,
+            per_128 | {"scale_format": "ue8m0", "expert_stride": 30, "column_major_scales": True},
+            per_token | {"capacity": "worst_case", "breaks": True},
+            per_token | {"scale_format": "power_of_two", "by_hand": True, "alignment": 4},
+        ][: 1 if backend == "inductor" else None]:
+            run = functools.partial(step, **options)
+            if backend:
+                torch.compiler.reset()
+                run = torch.compile(run, backend=backend, fullgraph="breaks" not in options)
+            case = Case(world, group, TOKENS, hidden=200)
+            for batch in (*case.batches, case.batch):
+                batch.x *= 1 + 2**-4  # too many bits for FP8
+            frozen = ["gains", "x"] if world.rank == 1 else ["gains"]
+            check_gradients(case, run, frozen, functools.partial(reference, **options))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+def test_gradients_pass_straight_through_a_cast(ranks, device, backend):
+    ranks.run(2 if backend else 3, device, through_fp8, backend)
+
+
+def changed_weights(world):
+    def step(x, ids, weights, gains, sum, dtype, split=False):
+        own = weights.to(dtype, copy=True)
+        if split:
+            routed = group.dispatch_send(x, ids, own).receive()
+        else:
+            routed = group.dispatch(x, ids, own)
+        if world.rank == 0:
+            own.mul_(2.5)
+        return group.combine(run_experts(routed, gains), routed.plan, sum=sum)
+
+    def changes_rows_weights(x, ids, weights, gains):
+        routed = group.dispatch(x, ids, weights)
+        routed.weights.mul_(2.5)
+        return group.combine(run_experts(routed, gains), routed)
+
+    def refused(step, *inputs, words="topk_weights has been modified in place"):
+        with pytest.raises(tokenyard.ArgumentError, match=f"{words}|rank 0 had bad input"):
+            step(*inputs)
+            group.synchronize()
+
+    compile = functools.partial(torch.compile, backend="aot_eager")
+    with world.group(**SMALL) as group:
+        case = Case(world, group, [7, 3], dtype=torch.float32, hidden=4)
+        x, ids, weights = case.batch
+        inputs = (x, ids, weights.clone().requires_grad_(), case.gains)
+        for way in itertools.product(("exact", "per_rank"), (torch.float32, torch.bfloat16)):
+            for split in (False, True):
+                for mode in (torch.enable_grad, torch.no_grad):
+                    refused(mode()(step), *inputs, *way, split)
+                case.check_sums(torch.inference_mode()(step)(*inputs, *way, split))
+            torch.compiler.reset()
+            compiled = compile(functools.partial(step, sum=way[0], dtype=way[1]), fullgraph=True)
+            case = Case(world, group, [7, 3], dtype=torch.float32, hidden=4)
+            check_gradients(case, compiled)
+        refused(compile(step), *inputs, "exact", torch.float32, True)
+
+        refused(changes_rows_weights, *inputs, words="routed.weights has been modified")
+        case = Case(world, group, [7, 3], dtype=torch.float32, hidden=4)
+        check_gradients(case, compile(changes_rows_weights, fullgraph=True))
+
+        routed = group.dispatch(x, ids, weights)
+        case.check_sums(
+            compile(group.combine, fullgraph=True)(run_experts(routed, case.gains), routed)
+        )
+        weights.mul_(2)
+        case.check_sums(group.combine(run_experts(routed, case.gains), routed, weights=weights) / 2)
+
+
+def test_weights_changed_between_dispatch_and_combine(ranks, device):
+    ranks.run(2, device, changed_weights)
+
+
 def without_gradients(world):
     with world.group(**SMALL) as group:
         x, ids, weights = Case(world, group, [4]).batch
@@ -222,8 +329,13 @@ def without_gradients(world):
         )
 
         x.requires_grad_()
+        routed = group.dispatch(x, ids, weights, cast="fp8_per_128")
+        with pytest.raises(tokenyard.ArgumentError, match=r"use routed.dequantize\(\)"):
+            group.combine(routed.rows.float() * routed.scales, routed).sum().backward()
+        with pytest.raises(tokenyard.ArgumentError, match="a dispatch with a cast"):
+            group.dispatch(x, ids).dequantize()
         with pytest.raises(tokenyard.ArgumentError, match="no gradient"):
-            group.dispatch(x, ids, cast="fp8_per_128")
+            group.dispatch(x.to(torch.float8_e5m2), ids)
         with pytest.raises(tokenyard.ArgumentError, match="no gradient"):
             group.dispatch(x, ids, out=x.new_empty(12, 64))
         with pytest.raises(tokenyard.ArgumentError, match="no gradient"):
@@ -299,7 +411,8 @@ def operators(world):
     with world.group(**SMALL) as group:
         x, ids, weights = Case(world, group, [9]).batch
         sizes = (1, *group._plan_words)
-        plain, fp8 = (None, "float", False, True, None), ("fp8_per_128", "ue8m0", True, True, None)
+        plain = (None, "float", False, True, False, None)
+        fp8 = ("fp8_per_128", "ue8m0", True, True, False, None)
         # Memory that a plan leaves unused differs from run to run, so no values are compared.
         checks = ("test_schema", "test_autograd_registration", "test_faketensor")
         for options, capacity, encoding in [
@@ -314,6 +427,8 @@ def operators(world):
         routed = group.dispatch(x.requires_grad_(), ids, weights)
         shape, *memory = routed._state
         torch.library.opcheck(ops.replay.default, (x, weights, None, *memory, shape, *plain))
+        row_weights = routed.weights.detach()
+        torch.library.opcheck(ops.straight_through, (x, weights, row_weights, *memory, shape, None))
         results = Results(routed.rows, routed, "exact", True, routed.weights * 2)
         inputs = [
             item.detach().requires_grad_(item.requires_grad) if torch.is_tensor(item) else item

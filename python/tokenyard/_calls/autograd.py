@@ -16,7 +16,8 @@ from torch import Tensor
 
 from tokenyard._calls import ops
 from tokenyard._calls.arguments import Bias, Combined, Packed, Results, Tokens
-from tokenyard._calls.routed import Routed, Shape
+from tokenyard._calls.routed import WEIGHTS, Routed, Shape
+from tokenyard._errors import ArgumentError
 from tokenyard._runtime.limits import SUMMABLE
 
 Gradients = tuple[Tensor | None, ...]
@@ -25,7 +26,8 @@ Gradients = tuple[Tensor | None, ...]
 def _send_out(
     x: Tensor, side: Tensor | None, plan: Packed, sms: int | None
 ) -> tuple[Tensor, Tensor]:
-    rows, _, row_side = ops.replay.default(x, side, None, *plan, None, "float", False, True, sms)
+    encoding = (None, "float", False, True, False, sms)
+    rows, _, row_side = ops.replay.default(x, side, None, *plan, *encoding)
     return rows, row_side
 
 
@@ -67,6 +69,36 @@ def _dispatch_operator_backward(ctx: Any, *gradients: Tensor) -> Gradients:
     return *_dispatch_backward(ctx, gradients[0], gradients[2]), *ctx.others
 
 
+def _set_up_straight_through(ctx: Any, inputs: Packed, output: Packed) -> None:
+    _save_dispatch(ctx, output[0], inputs[1] is not None, inputs[3:6], inputs[-1])
+    ctx.set_materialize_grads(False)
+    ctx.outputs = [(tensor.shape, tensor.dtype) for tensor in output]
+
+
+def _straight_through_backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
+    device, capacity = ctx.saved_tensors[1].device, ctx.shape.capacity
+    dense = [
+        torch.zeros(size, dtype=dtype, device=device) if gradient is None else gradient
+        for gradient, (size, dtype) in zip(gradients, ctx.outputs, strict=True)
+    ]
+    grad_x, grad_weights = _dispatch_backward(ctx, *dense)
+    idle = isinstance(capacity, int) and capacity == 0
+    if gradients[0] is None and ctx.needs_input_grad[0] and not idle:
+        raise ArgumentError(
+            "x requires grad, but none has come back through its cast, since FP8 rows cannot carry "
+            "one; use routed.dequantize() or routed.grad_rows, or else detach x"
+        )
+    return grad_x, grad_weights, *(None,) * 5
+
+
+torch.library.register_autograd(
+    ops.straight_through,
+    _straight_through_backward,
+    setup_context=_set_up_straight_through,
+    lib=ops.library,
+)
+
+
 class _Dispatched(torch.autograd.Function):
     """Records a call that has already been made. Its `anchor` always requires grad."""
 
@@ -89,10 +121,18 @@ _anchor = torch.empty(0, device="cpu", requires_grad=True)
 
 
 def track_dispatch(routed: Routed, tokens: Tokens) -> None:
-    inputs = (tokens.x, tokens.topk_weights, _anchor, routed, tokens.sms)
-    routed.rows, routed._link = _Dispatched.apply(*inputs)
-    if tokens.topk_weights is not None:
-        routed._labels = (routed._link, *routed._labels[1:])
+    x, weights = tokens.x, tokens.topk_weights
+    if tokens.cast:
+        shape, routing, arrivals = routed._state
+        routed.grad_rows, routed._link = ops.straight_through(
+            x, weights, routed.weights, routing, arrivals, shape, tokens.sms
+        )
+    else:
+        routed.rows, routed._link = _Dispatched.apply(x, weights, _anchor, routed, tokens.sms)
+    if weights is not None:
+        # An operator's output need not start at version 0, which `track_combine` relies on.
+        row_weights = routed._link.clone() if tokens.cast else routed._link
+        routed._labels = (row_weights, *routed._labels[1:])
 
 
 # ---- Combine ----
@@ -106,7 +146,9 @@ def combine_inputs(results: Results, bias: Bias) -> Packed:
     if isinstance(given, Tensor):
         weights, row_weights = (given, None) if results.sum == "exact" else (None, given)
     elif given and plan._home_weights is not None:
-        weights, row_weights = plan._home_weights.detach(), plan.weights
+        as_dispatched = results.sum == "exact" and plan._link is not None
+        weights = plan._home_weights.detach()
+        row_weights = plan._link if as_dispatched else plan.weights
     biases = bias if isinstance(bias, tuple) else (bias, None)
     origins = None if weights is None and row_weights is None else plan.origins
     return (
@@ -167,6 +209,13 @@ class _Combined(torch.autograd.Function):
 
 
 def track_combine(result: Any, results: Results, bias: Bias) -> Combined:
+    plan, at_home = results.plan, results.weights is True and results.sum == "exact"
+    link = plan._link if plan._link is plan._labels[WEIGHTS] else None
+    if at_home and plan._home_weights is not None and link is not None and link._version:
+        raise ArgumentError(
+            "routed.weights has been modified in place, which sum 'exact' would apply only to the "
+            "gradient; change a copy"
+        )
     if results.buffer is not None and results.weights is not False:
         # The backward needs the rows, and the buffer will have been refilled by then.
         results = results._replace(expert_outputs=results.expert_outputs.clone())

@@ -20,7 +20,9 @@ from tokenyard._runtime.placement import find as find_placement
 
 _TOKENS = "Tensor x, Tensor? weights, Tensor? scales"
 _PLAN = "Tensor? routing, Tensor arrivals, SymInt[] shape"
-_ENCODING = "str? cast, str scale_format, bool column_major, bool zeroed, SymInt? sms"
+_ENCODING = (
+    "str? cast, str scale_format, bool column_major, bool zeroed, bool in_layer, SymInt? sms"
+)
 _SCHEMAS = {
     # Sends, waits for the counts, and returns a tensor of [rows, 0]. The `dispatch` that follows,
     # with the same inputs, only receives. Inductor cannot have one operator do both.
@@ -45,12 +47,12 @@ def _or_empty(like: Tensor, dtype: torch.dtype, tensor: Tensor | None) -> Tensor
 
 def _tokens(inputs: Packed, shape: Shape, encoding: Packed) -> Tokens:
     x, weights, scales, choices = inputs
-    cast, scale_format, _, zeroed, sms = encoding
+    cast, scale_format, _, zeroed, in_layer, sms = encoding
     topk_idx, mask = (None, choices) if shape.masked else (choices, None)
     return Tokens(
         x, topk_idx, weights, mask, None, "rank" if shape.by_rank else "expert", shape.alignment,
         shape.expert_stride or None, shape.num_experts, cast, scale_format, scales, sms,
-        find_placement(shape.placement) if shape.placement else None, zeroed,
+        find_placement(shape.placement) if shape.placement else None, False, in_layer, zeroed,
     )  # fmt: skip
 
 
@@ -89,10 +91,10 @@ def _replay(
     fields: Sequence[int],
     *encoding: Any,
 ) -> tuple[Tensor, ...]:
-    cast, scale_format, column_major, zeroed, sms = encoding
+    cast, scale_format, column_major, zeroed, in_layer, sms = encoding
     source = Tokens(
         x, None, weights, replay=Plan((tuple(fields), routing, arrivals)), cast=cast,
-        scale_format=scale_format, scales=scales, sms=sms, grad=zeroed,
+        scale_format=scale_format, scales=scales, sms=sms, in_layer=in_layer, grad=zeroed,
     )  # fmt: skip
     result, _ = find(fields[0]).dispatch(source, (None, column_major, None, True, None))
     rows, row_scales, _, labels, *_ = result
@@ -188,7 +190,7 @@ def _fake_dispatch(
     ]
     return (
         *_fake_replay(x, weights, scales, None, None, shape, *encoding),
-        x.new_empty(_per_slot(shape), dtype=torch.int32 if shape.masked else choices.dtype),
+        x.new_empty(_per_slot(shape), dtype=torch.int64 if shape.id_bytes == 8 else torch.int32),
         *(x.new_empty(size, dtype=torch.int32) for size in int32_sizes),
     )
 
@@ -218,6 +220,21 @@ def _define(name: str, real: Any, fake: Any) -> None:
     library._register_effectful_op(f"tokenyard::{name}", EffectType.ORDERED)
 
 
+def _straight_through(
+    x: Tensor, weights: Tensor | None, row_weights: Tensor | None, *plan_and_sms: Any
+) -> tuple[Tensor, Tensor]:
+    """The differentiable outputs of a dispatch with a cast: its `grad_rows` and its weights."""
+    zeros = x.new_zeros(()).expand(Shape(*plan_and_sms[2]).capacity, x.shape[1])
+    return zeros, _or_empty(x, torch.float32, row_weights).clone()
+
+
+library.define(
+    f"straight_through(Tensor x, Tensor? weights, Tensor? row_weights, {_PLAN}, SymInt? sms)"
+    " -> (Tensor, Tensor)"
+)
+library.impl("straight_through", _disable_dynamo(_straight_through), "CompositeExplicitAutograd")
+torch.library.register_fake("tokenyard::straight_through", _straight_through, lib=library)
+
 _define("count", _count, _fake_count)
 _define("dispatch", _dispatch, _fake_dispatch)
 _define("replay", _replay, _fake_replay)
@@ -225,5 +242,6 @@ _define("combine", _combine, _fake_combine)
 
 count = torch.ops.tokenyard.count
 dispatch = torch.ops.tokenyard.dispatch
+straight_through = torch.ops.tokenyard.straight_through.default
 replay = torch.ops.tokenyard.replay
 combine = torch.ops.tokenyard.combine

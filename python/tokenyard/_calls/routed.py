@@ -6,6 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenyard._errors import ArgumentError
+
+CASTS = (None, "fp8_per_128", "fp8_per_token")
+"""By TY_CAST_*."""
+
 
 class Shape(NamedTuple):
     """All that the host knows of a plan. The same order as `ext_shape` in the extension."""
@@ -62,19 +67,21 @@ class Plan:
     weight 0.
     """
 
-    __slots__ = ("_home_weights", "_labels", "_link", "_state", "host_counts")
+    __slots__ = ("_home_weights", "_labels", "_link", "_state", "_weights_version", "host_counts")
 
     def __init__(
         self,
         state: State,
         labels: Labels = (None,) * 6,
         home_weights: Tensor | None = None,
+        weights_version: tuple[Tensor, int] | None = None,
         host_counts: tuple[int, ...] | None = None,
         link: Tensor | None = None,
     ) -> None:
         self._state = state
         self._labels = labels
         self._home_weights = home_weights
+        self._weights_version = weights_version
         # An output of the dispatch's autograd node, if it has one. Every combine takes it as an
         # input, so that the node runs even on a rank whose experts did not touch the rows.
         self._link = link
@@ -119,7 +126,7 @@ class Plan:
 
     @property
     def ids(self) -> Tensor:
-        """Local expert ids, shaped like `weights` and typed like `topk_idx`; -1 if not local."""
+        """Local expert ids or -1, shaped like `weights`. int64, unless `topk_idx` was int32."""
         wide = Shape(*self._state[0]).id_bytes == 8
         return self._per_slot(IDS, torch.int64 if wide else torch.int32)
 
@@ -147,7 +154,7 @@ class Routed(Plan):
     Local expert `e` reads `rows[offsets[e]:][:counts[e]]`. Order is source rank, then token.
     """
 
-    __slots__ = ("_host_tokens", "rows", "scales")
+    __slots__ = ("_cast", "_host_tokens", "grad_rows", "rows", "scales")
 
     def __init__(
         self,
@@ -156,19 +163,29 @@ class Routed(Plan):
         state: State,
         labels: Labels,
         home_weights: Tensor | None,
+        weights_version: tuple[Tensor, int] | None,
         host_counts: tuple[int, ...] | None,
-        host_tokens: int = 0,
+        host_tokens: int,
+        cast: int,
     ) -> None:
         self.rows = rows
         """[rows, hidden]"""
         self.scales = scales
         """[rows, scales], after a cast or if the tokens came with scales."""
+        self.grad_rows: Tensor | None = None
+        """After a cast under autograd: bfloat16 zeros shaped like `rows`, which take no memory.
+
+        The gradient that they receive passes straight through to `x`. FP8 `rows` cannot carry it,
+        since autograd rounds a gradient to its tensor's dtype.
+        """
         self._state = state
         self._labels = labels
         self._home_weights = home_weights
+        self._weights_version = weights_version
         self._link = None
         self.host_counts = host_counts
         self._host_tokens = host_tokens
+        self._cast = cast
 
     def __repr__(self) -> str:
         rows = self.rows
@@ -177,7 +194,27 @@ class Routed(Plan):
     @property
     def plan(self) -> Plan:
         """All but `rows` and `scales`, which it lets go."""
-        return Plan(self._state, self._labels, self._home_weights, self.host_counts, self._link)
+        weights = self._home_weights, self._weights_version
+        return Plan(self._state, self._labels, *weights, self.host_counts, self._link)
+
+    def dequantize(self) -> Tensor:
+        """After a cast: `rows` times `scales`, in bfloat16. Its gradient passes straight to `x`."""
+        if not self._cast or self.scales is None:
+            raise ArgumentError("dequantize needs the result of a dispatch with a cast")
+        count, hidden = self.rows.shape
+        scales = self.scales
+        if scales.dim() == 3:  # column-major within each expert's stride
+            scales = scales.flatten(0, 1)
+            scales = torch.nn.functional.pad(scales, (0, 0, 0, count - len(scales)))
+        if scales.dtype == torch.int32:  # four exponents each
+            shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=scales.device)
+            scales = ((scales[..., None] >> shifts & 0xFF) << 23).view(torch.float32).flatten(1)
+        if CASTS[self._cast] == "fp8_per_token":
+            scales = scales[:, :1]
+        else:
+            scales = scales.repeat_interleave(128, 1)[:, :hidden]
+        rows = self.rows.float().mul_(scales).bfloat16()
+        return rows if self.grad_rows is None else rows + self.grad_rows
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:
         """`Tensor.record_stream` for all these tensors, if your work on `stream` reads them."""

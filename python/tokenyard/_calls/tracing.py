@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenyard._calls import autograd, ops
 from tokenyard._calls.arguments import Bias, Capacity, Combined, Results, Tokens
-from tokenyard._calls.routed import Plan, Routed, Shape
+from tokenyard._calls.routed import CASTS, Plan, Routed, Shape
 from tokenyard._runtime.placement import Placement
 
 if TYPE_CHECKING:
@@ -48,15 +48,15 @@ def _shape(group: "Group", tokens: Tokens, choices: Tensor, capacity: Capacity) 
         )
     return Shape(
         group._handle, tokens.x.shape[0], top_k, tokens.num_experts or group.num_experts, experts,
-        8 if choices.dtype == torch.int64 else 4, int(tokens.layout == "rank"), tokens.alignment,
-        stride, int(masked), rows, int(capacity == "exact" and not stride), 0,
+        4 if masked or choices.dtype == torch.int32 else 8, int(tokens.layout == "rank"),
+        tokens.alignment, stride, int(masked), rows, int(capacity == "exact" and not stride), 0,
         0 if tokens.placement is None else tokens.placement._name.shape[0],
     )  # fmt: skip
 
 
 def _fits_operator(group: "Group", tokens: Tokens, capacity: Capacity) -> bool:
     """The operators check the rest when they run."""
-    if not _is_matrix(tokens.x) or (tokens.cast and tokens.grad and tokens.x.requires_grad):
+    if not _is_matrix(tokens.x):
         return False
     if tokens.placement is not None and (
         not isinstance(tokens.placement, Placement) or tokens.topk_idx is None
@@ -86,7 +86,12 @@ def dispatch(
         target = (capacity, column_major, out, False, waits)
         return torch.compiler.disable(_dispatch_eagerly)(group, tokens, target)  # type: ignore[no-any-return]
     inputs = (tokens.x, tokens.topk_weights, tokens.scales)
-    encoding = (tokens.cast, tokens.scale_format, column_major, tokens.grad, tokens.sms)
+    needs_grad = tokens.grad and any(t is not None and t.requires_grad for t in inputs[:2])
+    if tokens.cast:  # its gradient takes another operator
+        inputs = (tokens.x.detach(), None if inputs[1] is None else inputs[1].detach(), inputs[2])
+    encoding = (
+        tokens.cast, tokens.scale_format, column_major, tokens.grad, tokens.in_layer, tokens.sms,
+    )  # fmt: skip
     if tokens.replay is not None:
         state, labels = tokens.replay._state, tokens.replay._labels[1:]
         rows, scales, weights = _choose(ops.replay)(
@@ -110,10 +115,27 @@ def dispatch(
 
     weighted, scaled = tokens.topk_weights is not None, tokens.cast or tokens.scales is not None
     home_weights = None if Shape(*state[0]).by_rank else tokens.topk_weights
-    labels = (weights if weighted else None, *labels)
-    routed = Routed(rows, scales if scaled else None, state, labels, home_weights, None)
+    routed = Routed(
+        rows, scales if scaled else None, state, (weights if weighted else None, *labels),
+        home_weights, None, None, 0, CASTS.index(tokens.cast) if tokens.cast in CASTS else 0,
+    )  # fmt: skip
     routed._link = weights
+    if tokens.cast and needs_grad:
+        autograd.track_dispatch(routed, tokens)
+    if home_weights is not None:
+        # A graph has no version counters. The compiler drops these copies unless they are needed.
+        routed._home_weights = home_weights.clone()
+        routed._labels = (routed._link.clone(), *labels)
     return routed
+
+
+def _must_check_weights(results: Results) -> bool:
+    """An eager dispatch has kept the caller's own weights, whose version no graph can read."""
+    if results.weights is not True or results.plan._weights_version is None:
+        return False
+    from tokenyard._calls.dynamo import may_break_graph  # importing Dynamo takes seconds
+
+    return torch.compiler.is_dynamo_compiling() and may_break_graph()
 
 
 def combine(
@@ -121,7 +143,7 @@ def combine(
 ) -> Combined:
     fits = _is_matrix(results.expert_outputs) and _is_ours(group, results.plan)
     writes = out is not None or waits is not None or lost is not None
-    if writes or results.buffer is not None or not fits:
+    if writes or results.buffer is not None or not fits or _must_check_weights(results):
         return torch.compiler.disable(_combine_eagerly)(group, results, (bias, out, waits, lost))  # type: ignore[no-any-return]
     sums, side = _choose(ops.combine)(*autograd.combine_inputs(results, bias))
     return sums if results.side is None else (sums, side)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tokenyard._calls.arguments import Capacity
+from tokenyard._calls.arguments import Capacity, Tokens
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
 from tokenyard._group import Group
@@ -57,7 +57,8 @@ class ShardedModule(nn.Module):
         if capacity is not None and tokens.size(0) > group.max_tokens:
             capacity = None
         choices = _as_matrix(topk_idx), _as_matrix(topk_weights)
-        routed = group.dispatch(tokens, *choices, capacity=capacity, placement=self.placement)
+        source = Tokens(tokens, *choices, placement=self.placement)
+        routed = group._dispatch_in_layer(source, capacity)
         if self.placement is not None:
             self.seat_loads.add_(routed.counts)
         # Autocast would take an activation such as `pow` back to float32.

@@ -143,7 +143,9 @@ class Transfer:
     def _labels(self, rows: int) -> tokenyard.Outputs:
         like = self._ids_like
         shape = (rows,) if like is None else (rows, like.shape[1])
-        ids = None if like is None else like.new_empty(shape)
+        ids = None
+        if like is not None:
+            ids = like.new_empty(shape, dtype=None if like.dtype is torch.int32 else torch.int64)
         if self._weights is None:
             return tokenyard.Outputs(ids=ids)
         weights = torch.empty(shape, dtype=torch.float32, device=self._group.device)

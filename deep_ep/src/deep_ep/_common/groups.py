@@ -183,6 +183,7 @@ class Groups(Runtime):
             join_timeout=self._join_timeout,
             **needed._asdict(),
         )
+        group._guards_weights = False  # DeepEP's combine never applies its dispatch's weights
         self._largest[device] = needed, group
         self.made.append(group)
         return group

@@ -26,7 +26,8 @@ def _holders(num_experts: int, ranks: int, device: torch.device) -> Tensor:
 
 def holders_of(topk_idx: Tensor, num_experts: int, ranks: int) -> Tensor:
     """bool [tokens, top_k, ranks]. An id out of range counts as none: the dispatch reports it."""
-    return _holders(num_experts, ranks, topk_idx.device)[(topk_idx + 1).clamp_(0, num_experts + 1)]
+    rows = (topk_idx.long() + 1).clamp_(0, num_experts + 1)
+    return _holders(num_experts, ranks, topk_idx.device)[rows]
 
 
 def total_expert_counts(group: tokenyard.Group, per_expert: Tensor) -> list[int]:
