@@ -32,7 +32,7 @@ static void suspect(ty_finding *worst, const ty_evidence *e, ty_finding finding)
 
 /* ---- Late ranks ----------------------------------------------------------------------------- */
 
-typedef double view(const ty_evidence *e, int32_t witness, int32_t call);
+typedef double view(const ty_evidence *e, int32_t index, int32_t call);
 
 /* How much later one witness is than another, over the calls. */
 typedef struct lag {
@@ -40,11 +40,11 @@ typedef struct lag {
     bool steady; /* it stands out from its own variation, and holds in most calls */
 } lag;
 
-static lag lag_of(const ty_evidence *e, view *of, int32_t witness, int32_t other)
+static lag lag_of(const ty_evidence *e, view *of, int32_t index, int32_t other)
 {
     double lags[TY_MAX_RECORDS];
     for (int32_t call = 0; call < e->calls; call++)
-        lags[call] = of(e, witness, call) - of(e, other, call);
+        lags[call] = of(e, index, call) - of(e, other, call);
     double median = ty_median(lags, e->calls), quartile = lags[e->calls / 4];
     for (int32_t call = 0; call < e->calls; call++)
         lags[call] = fabs(lags[call] - median);
@@ -56,11 +56,11 @@ static lag lag_of(const ty_evidence *e, view *of, int32_t witness, int32_t other
 static int32_t find_usual(const ty_evidence *e, view *of)
 {
     double lags[TY_MAX_RANKS], sorted[TY_MAX_RANKS];
-    for (int32_t w = 0; w < e->witnesses; w++)
+    for (int32_t w = 0; w < e->active; w++)
         sorted[w] = lags[w] = lag_of(e, of, w, 0).median;
-    ty_median(sorted, e->witnesses);
+    ty_median(sorted, e->active);
     int32_t usual = 0;
-    while (usual + 1 < e->witnesses && lags[usual] != sorted[(e->witnesses - 2) / 2])
+    while (usual + 1 < e->active && lags[usual] != sorted[(e->active - 2) / 2])
         usual++;
     return usual;
 }
@@ -70,12 +70,12 @@ static int32_t find_usual(const ty_evidence *e, view *of)
 static void find_late_ranks(const ty_evidence *e, suspects *found)
 {
     int32_t punctual = find_usual(e, ty_evidence_arrival), quick = find_usual(e, ty_evidence_work);
-    for (int32_t w = 0; w < e->witnesses; w++) {
+    for (int32_t w = 0; w < e->active; w++) {
         lag work = lag_of(e, ty_evidence_work, w, quick);
         double delay = fmin(work.median, lag_of(e, ty_evidence_arrival, w, punctual).median);
         /* One that does more between the halves of a call may hold nobody up. */
-        bool felt = (double)ty_evidence_total(e, punctual, w)->late_ns > delay * e->calls / 4;
-        if (delay > least_delay(e) && delay > work.median / 4 && work.steady && felt)
+        bool holds_up = (double)ty_evidence_total(e, punctual, w)->late_ns > delay * e->calls / 4;
+        if (delay > least_delay(e) && delay > work.median / 4 && work.steady && holds_up)
             suspect(&found->ranks[w], e,
                     (ty_finding){TY_FINDING_LATE_RANK, e->ranks[w], -1, .delay_ns = delay});
     }
@@ -114,28 +114,28 @@ static double mutual_wait(const ty_evidence *e, int32_t one, int32_t other)
 }
 
 /* The median between `one` and its neighbours, or its remote ranks, leaving out `except`. */
-static double usual_around(const ty_evidence *e, measure *of, int32_t one, bool near,
+static double usual_around(const ty_evidence *e, measure *of, int32_t one, bool same_island,
                            int32_t except)
 {
     double values[TY_MAX_RANKS];
     int32_t count = 0;
-    for (int32_t w = 0; w < e->witnesses; w++)
-        if (w != one && w != except && ty_evidence_are_near(e, one, w) == near)
+    for (int32_t w = 0; w < e->active; w++)
+        if (w != one && w != except && ty_evidence_same_island(e, one, w) == same_island)
             values[count++] = of(e, one, w);
     return ty_median(values, count);
 }
 
 /* The same over all pairs of neighbours, or all remote pairs. */
-static double usual_overall(const ty_evidence *e, measure *of, bool near)
+static double usual_overall(const ty_evidence *e, measure *of, bool same_island)
 {
     double values[TY_MAX_RANKS];
-    for (int32_t w = 0; w < e->witnesses; w++)
-        values[w] = usual_around(e, of, w, near, -1);
-    return ty_median(values, e->witnesses);
+    for (int32_t w = 0; w < e->active; w++)
+        values[w] = usual_around(e, of, w, same_island, -1);
+    return ty_median(values, e->active);
 }
 
 /* The witness that `waiter` waits for longest in over two thirds of the calls, or -1. */
-static int32_t find_habit(const ty_evidence *e, int32_t waiter)
+static int32_t usually_awaited(const ty_evidence *e, int32_t waiter)
 {
     double latest[TY_MAX_RECORDS];
     for (int32_t call = 0; call < e->calls; call++) {
@@ -145,18 +145,18 @@ static int32_t find_habit(const ty_evidence *e, int32_t waiter)
     int32_t rank = (int32_t)ty_median(latest, e->calls), times = 0;
     for (int32_t call = 0; call < e->calls; call++)
         times += (int32_t)latest[call] == rank;
-    for (int32_t w = 0; w < e->witnesses && 3 * times > 2 * e->calls; w++)
+    for (int32_t w = 0; w < e->active && 3 * times > 2 * e->calls; w++)
         if (e->ranks[w] == rank && w != waiter)
             return w;
     return -1;
 }
 
 /* Lateness adds up: a wait for a rank is at most the wait for a third plus that one's for it. */
-static double detour(const ty_evidence *e, int32_t waiter, int32_t awaited)
+static double wait_via_third_rank(const ty_evidence *e, int32_t waiter, int32_t awaited)
 {
     double values[TY_MAX_RANKS];
     int32_t count = 0;
-    for (int32_t w = 0; w < e->witnesses; w++)
+    for (int32_t w = 0; w < e->active; w++)
         if (w != waiter && w != awaited)
             values[count++] = late_wait(e, waiter, w) + late_wait(e, w, awaited);
     return ty_median(values, count);
@@ -177,16 +177,16 @@ static void find_slow_batches(const ty_evidence *e, suspects *found)
 {
     double usual[2] = {usual_overall(e, mutual_wait, false), usual_overall(e, mutual_wait, true)};
     double least = 2 * e->moving; /* a sender serves its readers in turn */
-    for (int32_t waiter = 0; waiter < e->witnesses; waiter++) {
-        int32_t awaited = find_habit(e, waiter);
+    for (int32_t waiter = 0; waiter < e->active; waiter++) {
+        int32_t awaited = usually_awaited(e, waiter);
         if (awaited < 0)
             continue;
         suspect_link(e, found, waiter, awaited, late_wait(e, waiter, awaited),
-                     detour(e, waiter, awaited), least);
+                     wait_via_third_rank(e, waiter, awaited), least);
         double mutual = mutual_wait(e, waiter, awaited);
         if (e->floor > mutual / 2)
             suspect_link(e, found, waiter, awaited, mutual,
-                         usual[ty_evidence_are_near(e, waiter, awaited)], least);
+                         usual[ty_evidence_same_island(e, waiter, awaited)], least);
     }
 }
 
@@ -194,14 +194,14 @@ static void find_slow_batches(const ty_evidence *e, suspects *found)
 static void find_slow_chunks(const ty_evidence *e, suspects *found)
 {
     double usual[2] = {usual_overall(e, chunk_wait, false), usual_overall(e, chunk_wait, true)};
-    for (int32_t waiter = 0; waiter < e->witnesses; waiter++) {
+    for (int32_t waiter = 0; waiter < e->active; waiter++) {
         int32_t awaited = waiter == 0;
-        for (int32_t w = 0; w < e->witnesses; w++)
+        for (int32_t w = 0; w < e->active; w++)
             if (w != waiter && chunk_wait(e, waiter, w) > chunk_wait(e, waiter, awaited))
                 awaited = w;
         double around = fmax(usual_around(e, chunk_wait, waiter, true, awaited),
                              usual_around(e, chunk_wait_for, awaited, true, waiter));
-        double like = fmax(around, usual[ty_evidence_are_near(e, waiter, awaited)]);
+        double like = fmax(around, usual[ty_evidence_same_island(e, waiter, awaited)]);
         suspect_link(e, found, waiter, awaited, chunk_wait(e, waiter, awaited), 2 * like,
                      e->moving / 4);
     }
@@ -209,10 +209,10 @@ static void find_slow_chunks(const ty_evidence *e, suspects *found)
 
 /* To the receiver on a slow link, the sender may seem late. And the receiver does come late to the
  * next call, so that the way back seems a little slow too. */
-static void drop_echoes(const ty_evidence *e, suspects *found)
+static void drop_side_effects(const ty_evidence *e, suspects *found)
 {
-    for (int32_t i = 0; i < e->witnesses; i++)
-        for (int32_t w = 0; w < e->witnesses && found->links[i].kind; w++) {
+    for (int32_t i = 0; i < e->active; i++)
+        for (int32_t w = 0; w < e->active && found->links[i].kind; w++) {
             const ty_finding *link = &found->links[i];
             if (e->ranks[w] != link->rank)
                 continue;
@@ -246,17 +246,16 @@ static load load_of(const ty_profile *profile)
     return l;
 }
 
-static void weigh_rank(const ty_evidence *e, const load *loads, int32_t witness,
-                       ty_finding *finding)
+static void weigh_rank(const ty_evidence *e, const load *loads, int32_t index, ty_finding *finding)
 {
     double of_ranks[TY_MAX_RANKS], of_experts[TY_MAX_RANKS];
     int32_t count = 0;
-    for (int32_t w = 0; w < e->witnesses; w++)
-        if (w != witness && loads[w].experts) {
+    for (int32_t w = 0; w < e->active; w++)
+        if (w != index && loads[w].experts) {
             of_ranks[count] = loads[w].rows;
             of_experts[count++] = loads[w].rows / loads[w].experts;
         }
-    const load *own = &loads[witness];
+    const load *own = &loads[index];
     double usual = ty_median(of_ranks, count);
     finding->load = count ? own->rows / fmax(usual, 1) : 1;
     /* One routing may have been repeated, so it is a single call's rows that must not be chance. */
@@ -265,16 +264,16 @@ static void weigh_rank(const ty_evidence *e, const load *loads, int32_t witness,
     bool explains = finding->kind ? finding->combines && finding->load >= BUSY_LOAD
                                   : finding->load >= HEAVY_LOAD;
     if (real && explains)
-        *finding = (ty_finding){TY_FINDING_BUSY_EXPERT, e->ranks[witness], own->fullest, 1,
+        *finding = (ty_finding){TY_FINDING_BUSY_EXPERT, e->ranks[index], own->fullest, 1,
                                 finding->delay_ns,      finding->load};
 }
 
 static void find_busy_experts(const ty_evidence *e, suspects *found)
 {
     load loads[TY_MAX_RANKS];
-    for (int32_t w = 0; w < e->witnesses; w++)
+    for (int32_t w = 0; w < e->active; w++)
         loads[w] = load_of(&e->profiles[e->ranks[w]]);
-    for (int32_t w = 0; w < e->witnesses; w++)
+    for (int32_t w = 0; w < e->active; w++)
         weigh_rank(e, loads, w, &found->ranks[w]);
 }
 
@@ -303,7 +302,7 @@ static ty_status read_profiles(const ty_profile *given, int32_t ranks, ty_profil
         if (profiles[rank].dispatches == 0 && profiles[rank].combines == 0)
             continue;
         TY_TRY(check_profile(&profiles[rank], rank));
-        e->ranks[e->witnesses++] = rank;
+        e->ranks[e->active++] = rank;
         e->noise = fmax(e->noise, profiles[rank].noise_ns);
     }
     return TY_OK;
@@ -327,11 +326,11 @@ static int32_t judge(ty_evidence *e, suspects *found, ty_finding *findings)
         find_slow_batches(e, found);
         find_slow_chunks(e, found);
     }
-    drop_echoes(e, found);
+    drop_side_effects(e, found);
     find_busy_experts(e, found);
 
     int32_t count = 0;
-    for (int32_t w = 0; w < e->witnesses; w++) {
+    for (int32_t w = 0; w < e->active; w++) {
         if (found->ranks[w].kind)
             findings[count++] = found->ranks[w];
         if (found->links[w].kind)
@@ -361,7 +360,7 @@ ty_status ty_diagnose(const ty_profile *profiles, const int32_t *island_of, int3
     e->noise = LEAST_DELAY_NS;
     ty_status status = read_profiles(profiles, ranks, work->profiles, e);
     if (status == TY_OK)
-        *num_findings = e->witnesses < FEWEST_RANKS ? 0 : judge(e, &work->found, findings);
+        *num_findings = e->active < FEWEST_RANKS ? 0 : judge(e, &work->found, findings);
     free(work);
     return status;
 }

@@ -24,19 +24,19 @@ static const ty_record *find_record(const ty_profile *profile, uint64_t number)
     return held ? &profile->records[index] : NULL;
 }
 
-const ty_record *ty_evidence_record(const ty_evidence *e, int32_t witness, int32_t call)
+const ty_record *ty_evidence_record(const ty_evidence *e, int32_t index, int32_t call)
 {
-    return find_record(&e->profiles[e->ranks[witness]], e->numbers[call]);
+    return find_record(&e->profiles[e->ranks[index]], e->numbers[call]);
 }
 
-double ty_evidence_arrival(const ty_evidence *e, int32_t witness, int32_t call)
+double ty_evidence_arrival(const ty_evidence *e, int32_t index, int32_t call)
 {
-    return -(double)ty_evidence_record(e, witness, call)->late_ns;
+    return -(double)ty_evidence_record(e, index, call)->late_ns;
 }
 
-double ty_evidence_work(const ty_evidence *e, int32_t witness, int32_t call)
+double ty_evidence_work(const ty_evidence *e, int32_t index, int32_t call)
 {
-    const ty_record *record = ty_evidence_record(e, witness, call), *before = record - 1;
+    const ty_record *record = ty_evidence_record(e, index, call), *before = record - 1;
     return (double)(int64_t)(record->start_ns - before->start_ns - before->late_ns);
 }
 
@@ -47,14 +47,14 @@ const ty_wait *ty_evidence_total(const ty_evidence *e, int32_t waiter, int32_t a
            e->ranks[awaited];
 }
 
-bool ty_evidence_are_near(const ty_evidence *e, int32_t one, int32_t other)
+bool ty_evidence_same_island(const ty_evidence *e, int32_t one, int32_t other)
 {
     return !e->island_of || e->island_of[e->ranks[one]] == e->island_of[e->ranks[other]];
 }
 
-static bool all_recall(const ty_evidence *e, uint64_t number)
+static bool all_recorded(const ty_evidence *e, uint64_t number)
 {
-    for (int32_t w = 0; w < e->witnesses; w++) {
+    for (int32_t w = 0; w < e->active; w++) {
         const ty_profile *profile = &e->profiles[e->ranks[w]];
         const ty_record *record = find_record(profile, number);
         if (!record || record == profile->records ||
@@ -71,17 +71,17 @@ void ty_evidence_collect(ty_evidence *e, int kind)
     e->kind = kind;
     e->calls = 0;
     for (int32_t i = 0; i < first->num_records; i++) {
-        if (!all_recall(e, first->records[i].number))
+        if (!all_recorded(e, first->records[i].number))
             continue;
         int32_t call = e->calls++;
         e->numbers[call] = first->records[i].number;
         floors[call] = INFINITY;
-        for (int32_t w = 0; w < e->witnesses; w++) {
+        for (int32_t w = 0; w < e->active; w++) {
             const ty_record *record = ty_evidence_record(e, w, call);
             floors[call] = fmin(floors[call], (double)record->late_ns);
             each[w] = (double)record->moving_ns;
         }
-        movings[call] = ty_median(each, e->witnesses);
+        movings[call] = ty_median(each, e->active);
     }
     e->floor = ty_median(floors, e->calls);
     e->moving = ty_median(movings, e->calls);

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "group/arguments.h"
-#include "group/group.h"
+#include "group/health.h"
 #include "os/cores.h"
 
 #define TIME_SLICE_NS 1500000
@@ -18,7 +18,7 @@ static ty_status fetch(ty_group *group, void *to, const void *from, int64_t coun
 {
     if (!to || count == 0)
         return TY_OK;
-    return group->backend->copy(group->device, to, from, (uint64_t)count * size);
+    return ty_group_copy(group, to, from, (uint64_t)count * size);
 }
 
 static ty_record record_of(const ty_call_stats *line, uint64_t number)

@@ -3,6 +3,7 @@
 #ifndef TY_BACKEND_HOOKS_H
 #define TY_BACKEND_HOOKS_H
 
+#include "net/transport/transport.h"
 #include "protocol/window.h"
 
 typedef struct ty_hooks {
@@ -15,8 +16,10 @@ typedef struct ty_hooks {
     int32_t island;         /* ranks that differ in this share no memory */
     bool as_hosts;          /* and are treated as hosts, which NVLink may join after all */
     bool drives;            /* a CPU takes its proxy's turns, however many cores there are */
-    uint64_t shuffle;       /* seeds the transport that delays and shuffles writes */
-    bool shuffle_as_gpu;    /* and lets it reach an emulated GPU's memory */
+    /* Opens the proxy's transport in place of ty_fabric_open. */
+    ty_status (*open_transport)(const ty_transport_request *request, uint64_t seed,
+                                ty_transport **transport);
+    uint64_t transport_seed;
 } ty_hooks;
 
 ty_status ty_group_create_hooked(const ty_group_options *options, const ty_hooks *hooks,

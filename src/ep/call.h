@@ -4,10 +4,9 @@
  *     then read the output into the job, ty_call_receive.
  *
  * Rule 9 is kept here: whatever reading finds wrong, both steps run. */
+#include "group/health.h"
 #ifndef TY_EP_CALL_H
 #define TY_EP_CALL_H
-
-#include "group/group.h"
 
 /* The lowest that is free. Every rank makes the same calls, so all find the same, or none. */
 ty_status ty_call_find_lane(const ty_group *group, int32_t *lane);

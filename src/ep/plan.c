@@ -3,6 +3,7 @@
 
 #include "ep/call.h"
 #include "group/arguments.h"
+#include "group/placement.h"
 
 ty_status ty_plan_create(ty_group *group, ty_plan **plan)
 {
@@ -13,7 +14,7 @@ ty_status ty_plan_create(ty_group *group, ty_plan **plan)
     if (!*plan)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a plan");
     (*plan)->group = group;
-    group->holders++;
+    group->refs++;
     return TY_OK;
 }
 
@@ -25,7 +26,7 @@ void ty_plan_destroy(ty_plan *plan)
     for (int32_t lane = 0; lane < TY_MAX_LANES; lane++)
         if (plan->group->calls[lane].plan == plan)
             plan->group->calls[lane].plan = NULL;
-    ty_group_let_go(plan->group);
+    ty_group_unref(plan->group);
     free(plan);
 }
 

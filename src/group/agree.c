@@ -1,10 +1,11 @@
-/* Rule 8, at creation: the ranks compare what they were asked to make. */
+#include "group/agree.h"
+
 #include <stdio.h>
 #include <string.h>
 
 #include "group/arguments.h"
 #include "group/faults.h"
-#include "group/group.h"
+#include "group/limits.h"
 #include "os/descriptors.h"
 #include "os/hash.h"
 
@@ -31,40 +32,41 @@ static const ty_field limits[] = {
 #define LIMITS (sizeof limits / sizeof *limits)
 
 /* How a rank introduces itself. */
-typedef struct card {
+typedef struct join_info {
     int32_t limits[LIMITS];
     int32_t island;           /* the hook */
     uint64_t host, placement; /* hashes */
     uint8_t identity[16];
     ty_epoch_state epoch_state;
-} card;
+} join_info;
 
-static_assert(sizeof(card) <= TY_PAYLOAD_WORDS * sizeof(int32_t), "a card travels as a payload");
+static_assert(sizeof(join_info) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
+              "a card travels as a payload");
 
-#define WORD_OF(member) (offsetof(card, member) / sizeof(int32_t))
+#define WORD_OF(member) (offsetof(join_info, member) / sizeof(int32_t))
 
 static uint64_t hash_placement(const ty_group_options *options)
 {
     uint64_t hash = TY_EMPTY_HASH;
     for (int32_t e = 0; e < options->num_experts; e++) {
-        int32_t holder = ty_limits_holder(options, e);
+        int32_t holder = ty_expert_rank(options, e);
         hash = ty_hash(hash, &holder, sizeof holder);
     }
     return hash;
 }
 
-static card card_of(const ty_group *group)
+static join_info join_info_of(const ty_group *group)
 {
     const ty_group_options *o = &group->options;
     const ty_chunking *chunking = &group->ctx.map.chunking;
-    card mine = {.limits = {o->device, o->hidden, o->dtype, o->num_experts, o->spare_experts,
-                            o->top_k, o->max_tokens, o->lanes, o->window_memory, o->route,
-                            o->island_ranks, chunking->batch_tokens, chunking->chunk_tokens[0],
-                            chunking->chunk_tokens[1], chunking->ring_tokens[0],
-                            chunking->ring_tokens[1]},
-                 .island = group->hooks.island,
-                 .placement = group->placement,
-                 .epoch_state = group->epoch_state};
+    join_info mine = {.limits = {o->device, o->hidden, o->dtype, o->num_experts, o->spare_experts,
+                                 o->top_k, o->max_tokens, o->lanes, o->window_memory, o->route,
+                                 o->island_ranks, chunking->batch_tokens, chunking->chunk_tokens[0],
+                                 chunking->chunk_tokens[1], chunking->ring_tokens[0],
+                                 chunking->ring_tokens[1]},
+                      .island = group->hooks.island,
+                      .placement = group->placement,
+                      .epoch_state = group->epoch_state};
     ty_host host;
     if (ty_this_host(&host))
         mine.host = ty_hash(TY_EMPTY_HASH, &host, sizeof host);
@@ -76,69 +78,70 @@ static card card_of(const ty_group *group)
 static ty_status fail_placement(ty_group *group)
 {
     const ty_group_options *options = &group->options;
-    if (group->bootstrap.regathered) { /* its first ranks no longer have the table */
+    if (group->bootstrap.regrouped) { /* its first ranks no longer have the table */
         int32_t rank = ty_bootstrap_compare(&group->bootstrap, WORD_OF(placement)).rank;
         return ty_fail(TY_MISMATCH, rank, "rank %d has another placement than the others", rank);
     }
     for (int32_t first = 0; first < options->num_experts; first += TY_PAYLOAD_WORDS) {
-        int32_t holders[TY_PAYLOAD_WORDS] = {0};
+        int32_t refs[TY_PAYLOAD_WORDS] = {0};
         int32_t count = TY_MIN(TY_PAYLOAD_WORDS, options->num_experts - first);
         for (int32_t i = 0; i < count; i++)
-            holders[i] = ty_limits_holder(options, first + i);
-        TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, holders, sizeof holders));
+            refs[i] = ty_expert_rank(options, first + i);
+        TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, refs, sizeof refs));
         for (int32_t i = 0; i < count; i++) {
-            ty_dissent odd = ty_bootstrap_compare(&group->bootstrap, (size_t)i);
-            if (odd.rank < 0)
+            ty_outlier outlier = ty_bootstrap_compare(&group->bootstrap, (size_t)i);
+            if (outlier.rank < 0)
                 continue;
             char name[32];
             snprintf(name, sizeof name, "placement[%d]", first + i);
-            return ty_fail_mismatch(odd.rank, &(ty_field){.name = name}, odd.its, odd.others);
+            return ty_fail_mismatch(outlier.rank, &(ty_field){.name = name}, outlier.its,
+                                    outlier.others);
         }
     }
     return ty_fail(TY_INVALID, -1, "a placement table changed while the group was being created");
 }
 
-static uint64_t island_label(const ty_group_options *options, const card *its, int32_t rank)
+static uint64_t island_label(const ty_group_options *options, const join_info *its, int32_t rank)
 {
-    int32_t run = options->island_ranks ? rank / options->island_ranks : 0;
-    return ty_hash(ty_hash(its->host, &run, sizeof run), &its->island, sizeof its->island);
+    int32_t block = options->island_ranks ? rank / options->island_ranks : 0;
+    return ty_hash(ty_hash(its->host, &block, sizeof block), &its->island, sizeof its->island);
 }
 
 /* The group goes on from where its most recent members left it: beyond any round that one of them
  * has begun, and from the first call that not all have finished. */
 static ty_status merge_epoch_states(ty_group *group)
 {
-    ty_epoch_state pooled = {0};
+    ty_epoch_state merged = {0};
     for (int32_t r = 0; r < group->bootstrap.ranks; r++) {
-        card theirs;
+        join_info theirs;
         ty_bootstrap_read(&group->bootstrap, r, &theirs, sizeof theirs);
         const ty_epoch_state *its = &theirs.epoch_state;
-        if (!its->memory || (pooled.memory && its->epoch < pooled.epoch))
+        if (!its->memory || (merged.memory && its->epoch < merged.epoch))
             continue;
-        if (!pooled.memory || its->epoch > pooled.epoch)
-            pooled = *its;
-        pooled.round = ty_reached(its->round, pooled.round) ? its->round : pooled.round;
-        pooled.calls = TY_MIN(pooled.calls, its->calls);
+        if (!merged.memory || its->epoch > merged.epoch)
+            merged = *its;
+        merged.round = ty_reached(its->round, merged.round) ? its->round : merged.round;
+        merged.calls = TY_MIN(merged.calls, its->calls);
     }
-    if (!pooled.memory && group->info.num_excluded)
+    if (!merged.memory && group->info.num_excluded)
         return TY_OK; /* a new group, which the missing ranks may join later */
-    if (!pooled.memory)
+    if (!merged.memory)
         return TY_REFUSE("options.joins is set, but no rank in the all-gather has a group to join");
-    group->is_current = group->epoch_state.memory && group->epoch_state.epoch == pooled.epoch;
-    group->epoch_state = pooled;
+    group->is_current = group->epoch_state.memory && group->epoch_state.epoch == merged.epoch;
+    group->epoch_state = merged;
     group->epoch_state.epoch++;
     return TY_OK;
 }
 
-static bool survey_ranks(ty_group *group, const card *mine)
+static bool read_topology(ty_group *group, const join_info *mine)
 {
     const ty_bootstrap *bootstrap = &group->bootstrap;
     bool same_placement = true;
     uint64_t labels[TY_MAX_RANKS];
     group->ranks_on_host = group->info.ranks_on_device = 0;
-    group->info.num_excluded = bootstrap->ranks - bootstrap->heard;
+    group->info.num_excluded = bootstrap->ranks - bootstrap->gathered;
     for (int32_t r = 0; r < bootstrap->ranks; r++) {
-        card theirs;
+        join_info theirs;
         ty_bootstrap_read(bootstrap, r, &theirs, sizeof theirs);
         labels[r] = island_label(&group->options, &theirs, r);
         group->excluded[r] = !ty_bootstrap_has(bootstrap, r);
@@ -160,15 +163,15 @@ ty_status ty_agree(ty_group *group, ty_status status)
     ty_bootstrap *bootstrap = &group->bootstrap;
     if (status == TY_OK && !group->started)
         group->placement = hash_placement(&group->options);
-    card mine = status == TY_OK ? card_of(group) : (card){0};
+    join_info mine = status == TY_OK ? join_info_of(group) : (join_info){0};
     TY_TRY(ty_bootstrap_exchange(bootstrap, status, &mine, sizeof mine));
 
     for (size_t i = 0; i < LIMITS; i++) {
-        ty_dissent odd = ty_bootstrap_compare(bootstrap, WORD_OF(limits) + i);
-        if (odd.rank >= 0)
-            return ty_fail_mismatch(odd.rank, &limits[i], odd.its, odd.others);
+        ty_outlier outlier = ty_bootstrap_compare(bootstrap, WORD_OF(limits) + i);
+        if (outlier.rank >= 0)
+            return ty_fail_mismatch(outlier.rank, &limits[i], outlier.its, outlier.others);
     }
-    if (!survey_ranks(group, &mine))
+    if (!read_topology(group, &mine))
         return fail_placement(group);
-    return bootstrap->regathered ? merge_epoch_states(group) : TY_OK;
+    return bootstrap->regrouped ? merge_epoch_states(group) : TY_OK;
 }

@@ -76,3 +76,14 @@ ty_status ty_check_memory(const char *name, const void *memory, uint64_t bytes, 
                          bytes, needed, sizer);
     return ty_check_aligned(name, memory, 16);
 }
+
+ty_status ty_check_seats(const char *name, const int32_t *experts, int32_t seats,
+                         int32_t num_experts)
+{
+    TY_TRY(ty_check_array(name, experts, seats, sizeof *experts));
+    for (int32_t seat = 0; seat < seats; seat++)
+        if (experts[seat] < -1 || experts[seat] >= num_experts)
+            return TY_REFUSE("%s[%d] is %d, but must be from 0 to %d, or -1 for none", name, seat,
+                             experts[seat], num_experts - 1);
+    return TY_OK;
+}

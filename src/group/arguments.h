@@ -55,4 +55,8 @@ static inline ty_status ty_check_array(const char *name, const void *array, int6
 ty_status ty_check_memory(const char *name, const void *memory, uint64_t bytes, uint64_t needed,
                           const char *sizer);
 
+/* Fails unless each seat holds an expert or -1. */
+ty_status ty_check_seats(const char *name, const int32_t *experts, int32_t seats,
+                         int32_t num_experts);
+
 #endif

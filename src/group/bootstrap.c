@@ -13,7 +13,7 @@ typedef struct ty_envelope {
     int32_t rank, ranks;
     int32_t status, culprit;
     int16_t cause;
-    uint8_t regathered, recovers;
+    uint8_t regrouped, recovers;
     int32_t payload[TY_PAYLOAD_WORDS];
     char message[328];
 } ty_envelope;
@@ -32,7 +32,7 @@ ty_status ty_bootstrap_open(ty_bootstrap *bootstrap, const ty_group_options *opt
                                 .ranks = options->ranks,
                                 .all_gather = options->all_gather,
                                 .context = options->context,
-                                .regathered = options->joins != 0,
+                                .regrouped = options->joins != 0,
                                 .envelopes = calloc((size_t)capacity, sizeof(ty_envelope)),
                                 .capacity = capacity};
     if (!bootstrap->envelopes)
@@ -46,13 +46,13 @@ void ty_bootstrap_close(ty_bootstrap *bootstrap)
     bootstrap->envelopes = NULL;
 }
 
-void ty_bootstrap_regather(ty_bootstrap *bootstrap, ty_all_gather_fn all_gather,
-                           ty_exchange_fn exchange, void *context)
+void ty_bootstrap_regroup(ty_bootstrap *bootstrap, ty_all_gather_fn all_gather,
+                          ty_exchange_fn exchange, void *context)
 {
     bootstrap->all_gather = all_gather;
     bootstrap->exchange = exchange;
     bootstrap->context = context;
-    bootstrap->regathered = true;
+    bootstrap->regrouped = true;
     bootstrap->recovers = true;
 }
 
@@ -64,13 +64,13 @@ static int32_t word_at(const ty_bootstrap *bootstrap, int32_t rank, size_t offse
 }
 
 /* The rank in a seat. Before a group exists, its own word for it may be wrong. */
-static int32_t name_of(const ty_bootstrap *bootstrap, int32_t seat)
+static int32_t rank_at(const ty_bootstrap *bootstrap, int32_t index)
 {
-    return bootstrap->envelopes[seat].regathered ? bootstrap->envelopes[seat].rank : seat;
+    return bootstrap->envelopes[index].regrouped ? bootstrap->envelopes[index].rank : index;
 }
 
 /* The value that most ranks hold wins; among equals, the lowest rank's. */
-static ty_dissent vote(const ty_bootstrap *bootstrap, int32_t ranks, size_t offset)
+static ty_outlier vote(const ty_bootstrap *bootstrap, int32_t ranks, size_t offset)
 {
     int32_t common = 0, most = 0;
     for (int32_t r = 0; most < ranks - r; r++) {
@@ -84,46 +84,46 @@ static ty_dissent vote(const ty_bootstrap *bootstrap, int32_t ranks, size_t offs
     }
     for (int32_t r = 0; r < ranks; r++)
         if (word_at(bootstrap, r, offset) != common)
-            return (ty_dissent){name_of(bootstrap, r), word_at(bootstrap, r, offset), common};
-    return (ty_dissent){-1, common, common};
+            return (ty_outlier){rank_at(bootstrap, r), word_at(bootstrap, r, offset), common};
+    return (ty_outlier){-1, common, common};
 }
 
 /* A rank that only saw a peer give up has less to tell than that peer. */
 static ty_status first_failure(const ty_bootstrap *bootstrap, int32_t ranks)
 {
     const ty_envelope *envelopes = bootstrap->envelopes;
-    int32_t teller = -1;
+    int32_t reporter = -1;
     for (int32_t r = ranks - 1; r >= 0; r--) {
         int32_t status = envelopes[r].status;
-        bool has_cause = teller >= 0 && envelopes[teller].status != TY_PEER;
+        bool has_cause = reporter >= 0 && envelopes[reporter].status != TY_PEER;
         if (status != TY_OK && !(status == TY_PEER && has_cause))
-            teller = r;
+            reporter = r;
     }
-    if (teller < 0)
+    if (reporter < 0)
         return TY_OK;
-    const ty_envelope *told = &envelopes[teller];
-    int32_t rank = name_of(bootstrap, teller);
-    return ty_error_because((ty_cause)told->cause,
-                            ty_fail((ty_status)told->status,
-                                    told->culprit < 0 ? rank : told->culprit, "rank %d: %.*s", rank,
-                                    (int)sizeof told->message, told->message));
+    const ty_envelope *report = &envelopes[reporter];
+    int32_t rank = rank_at(bootstrap, reporter);
+    return ty_error_because((ty_cause)report->cause,
+                            ty_fail((ty_status)report->status,
+                                    report->culprit < 0 ? rank : report->culprit, "rank %d: %.*s",
+                                    rank, (int)sizeof report->message, report->message));
 }
 
-static ty_status check_founder(const ty_envelope *envelope, int32_t seat, int32_t seats)
+static ty_status check_new_member(const ty_envelope *envelope, int32_t index, int32_t count)
 {
-    if (envelope->ranks != seats)
-        return ty_fail(TY_MISMATCH, seat, "rank %d has ranks %d, but the all-gather joins %d", seat,
-                       envelope->ranks, seats);
-    if (envelope->rank != seat)
-        return ty_fail(TY_MISMATCH, seat, "rank %d of the all-gather has options.rank %d", seat,
+    if (envelope->ranks != count)
+        return ty_fail(TY_MISMATCH, index, "rank %d has ranks %d, but the all-gather joins %d",
+                       index, envelope->ranks, count);
+    if (envelope->rank != index)
+        return ty_fail(TY_MISMATCH, index, "rank %d of the all-gather has options.rank %d", index,
                        envelope->rank);
     return TY_OK;
 }
 
-static ty_status check_regathered(const ty_bootstrap *bootstrap, int32_t seat)
+static ty_status check_old_member(const ty_bootstrap *bootstrap, int32_t index)
 {
-    const ty_envelope *envelope = &bootstrap->envelopes[seat], *first = bootstrap->envelopes;
-    if (!envelope->regathered)
+    const ty_envelope *envelope = &bootstrap->envelopes[index], *first = bootstrap->envelopes;
+    if (!envelope->regrouped)
         return ty_fail(TY_MISMATCH, envelope->rank,
                        "rank %d wants a new group, while others want to go on with one; set "
                        "options.joins",
@@ -134,7 +134,7 @@ static ty_status check_regathered(const ty_bootstrap *bootstrap, int32_t seat)
     if (envelope->rank < 0 || envelope->rank >= bootstrap->ranks)
         return ty_fail(TY_MISMATCH, -1, "the all-gather has a rank %d, but there are only %d",
                        envelope->rank, bootstrap->ranks);
-    if (seat > 0 && envelope->rank <= envelope[-1].rank)
+    if (index > 0 && envelope->rank <= envelope[-1].rank)
         return ty_fail(TY_MISMATCH, envelope->rank,
                        "the all-gather has rank %d after rank %d, but its ranks must ascend",
                        envelope->rank, envelope[-1].rank);
@@ -144,10 +144,10 @@ static ty_status check_regathered(const ty_bootstrap *bootstrap, int32_t seat)
 /* The library's own all-gather may join a rank that recovers with one that makes a buffer. */
 static ty_status check_step(ty_bootstrap *bootstrap, int32_t ranks)
 {
-    for (int32_t seat = 1; bootstrap->exchange && seat < ranks; seat++) {
-        if (bootstrap->envelopes[seat].recovers == bootstrap->envelopes->recovers)
+    for (int32_t index = 1; bootstrap->exchange && index < ranks; index++) {
+        if (bootstrap->envelopes[index].recovers == bootstrap->envelopes->recovers)
             continue;
-        int32_t rank = name_of(bootstrap, bootstrap->envelopes->recovers ? 0 : seat);
+        int32_t rank = rank_at(bootstrap, bootstrap->envelopes->recovers ? 0 : index);
         bootstrap->out_of_step = true;
         return ty_fail_peer(TY_CAUSE_MISMATCH, rank,
                             "rank %d has begun a recovery that the others must join", rank);
@@ -155,23 +155,23 @@ static ty_status check_step(ty_bootstrap *bootstrap, int32_t ranks)
     return TY_OK;
 }
 
-static ty_status judge(ty_bootstrap *bootstrap, int32_t ranks)
+static ty_status check_envelopes(ty_bootstrap *bootstrap, int32_t ranks)
 {
     static const ty_field version = {.name = "the wire version of the library"};
-    ty_dissent odd = vote(bootstrap, ranks, offsetof(ty_envelope, wire_version));
-    if (odd.rank >= 0)
-        return ty_fail_mismatch(odd.rank, &version, odd.its, odd.others);
+    ty_outlier outlier = vote(bootstrap, ranks, offsetof(ty_envelope, wire_version));
+    if (outlier.rank >= 0)
+        return ty_fail_mismatch(outlier.rank, &version, outlier.its, outlier.others);
     TY_TRY(check_step(bootstrap, ranks));
     TY_TRY(first_failure(bootstrap, ranks));
-    bool regathered = false;
-    for (int32_t seat = 0; seat < ranks; seat++)
-        regathered |= bootstrap->envelopes[seat].regathered != 0;
-    for (int32_t seat = 0; seat < ranks; seat++)
-        TY_TRY(regathered ? check_regathered(bootstrap, seat)
-                          : check_founder(&bootstrap->envelopes[seat], seat, ranks));
-    memset(bootstrap->seat_of, -1, sizeof bootstrap->seat_of);
-    for (int32_t seat = 0; seat < ranks; seat++)
-        bootstrap->seat_of[bootstrap->envelopes[seat].rank] = (int16_t)seat;
+    bool regrouped = false;
+    for (int32_t index = 0; index < ranks; index++)
+        regrouped |= bootstrap->envelopes[index].regrouped != 0;
+    for (int32_t index = 0; index < ranks; index++)
+        TY_TRY(regrouped ? check_old_member(bootstrap, index)
+                         : check_new_member(&bootstrap->envelopes[index], index, ranks));
+    memset(bootstrap->index_of, -1, sizeof bootstrap->index_of);
+    for (int32_t index = 0; index < ranks; index++)
+        bootstrap->index_of[bootstrap->envelopes[index].rank] = (int16_t)index;
     if (!ty_bootstrap_has(bootstrap, bootstrap->rank))
         return ty_fail(TY_MISMATCH, bootstrap->rank, "the all-gather has left out rank %d",
                        bootstrap->rank);
@@ -185,7 +185,7 @@ ty_status ty_bootstrap_exchange(ty_bootstrap *bootstrap, ty_status status, const
                         .rank = bootstrap->rank,
                         .ranks = bootstrap->ranks,
                         .status = status,
-                        .regathered = bootstrap->regathered,
+                        .regrouped = bootstrap->regrouped,
                         .recovers = bootstrap->recovers};
     if (bytes)
         memcpy(mine.payload, payload, bytes);
@@ -197,7 +197,7 @@ ty_status ty_bootstrap_exchange(ty_bootstrap *bootstrap, ty_status status, const
 
     int result = 0;
     memset(bootstrap->envelopes, 0,
-           (size_t)(bootstrap->broken ? bootstrap->capacity : bootstrap->heard) * sizeof mine);
+           (size_t)(bootstrap->broken ? bootstrap->capacity : bootstrap->gathered) * sizeof mine);
     bootstrap->recovers = bootstrap->out_of_step = false;
     bootstrap->broken = true;
     if (bootstrap->exchange)
@@ -207,14 +207,14 @@ ty_status ty_bootstrap_exchange(ty_bootstrap *bootstrap, ty_status status, const
             bootstrap->all_gather(bootstrap->context, &mine, bootstrap->envelopes, sizeof mine);
     else
         bootstrap->envelopes[0] = mine;
-    int32_t heard = 0;
-    while (heard < bootstrap->capacity && bootstrap->envelopes[heard].wire_version != 0)
-        heard++;
+    int32_t gathered = 0;
+    while (gathered < bootstrap->capacity && bootstrap->envelopes[gathered].wire_version != 0)
+        gathered++;
 
-    bootstrap->heard = heard;
-    bootstrap->broken = result != 0 || heard == 0;
+    bootstrap->gathered = gathered;
+    bootstrap->broken = result != 0 || gathered == 0;
     if (!bootstrap->broken)
-        return judge(bootstrap, heard);
+        return check_envelopes(bootstrap, gathered);
     if (status != TY_OK)
         return ty_fail(status, mine.culprit, "%s (and the all-gather failed)", mine.message);
     if (result != 0)
@@ -225,13 +225,13 @@ ty_status ty_bootstrap_exchange(ty_bootstrap *bootstrap, ty_status status, const
 void ty_bootstrap_read(const ty_bootstrap *bootstrap, int32_t rank, void *payload, size_t bytes)
 {
     if (ty_bootstrap_has(bootstrap, rank))
-        memcpy(payload, bootstrap->envelopes[bootstrap->seat_of[rank]].payload, bytes);
+        memcpy(payload, bootstrap->envelopes[bootstrap->index_of[rank]].payload, bytes);
     else
         memset(payload, 0, bytes);
 }
 
-ty_dissent ty_bootstrap_compare(const ty_bootstrap *bootstrap, size_t word)
+ty_outlier ty_bootstrap_compare(const ty_bootstrap *bootstrap, size_t word)
 {
-    return vote(bootstrap, bootstrap->heard,
+    return vote(bootstrap, bootstrap->gathered,
                 offsetof(ty_envelope, payload) + word * sizeof(int32_t));
 }

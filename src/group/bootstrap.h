@@ -15,12 +15,12 @@ typedef struct ty_bootstrap {
     ty_all_gather_fn all_gather;
     ty_exchange_fn exchange; /* or else this */
     void *context;
-    bool regathered;  /* the group has met before, and some ranks may be missing now */
+    bool regrouped;   /* the group has met before, and some ranks may be missing now */
     bool recovers;    /* the next exchange is the first since then */
     bool out_of_step; /* and the last was that for some ranks only */
-    int32_t heard;
-    int16_t seat_of[TY_MAX_RANKS]; /* each rank's envelope, or -1 */
-    struct ty_envelope *envelopes; /* from the last exchange */
+    int32_t gathered;
+    int16_t index_of[TY_MAX_RANKS]; /* each rank's envelope, or -1 */
+    struct ty_envelope *envelopes;  /* from the last exchange */
     int32_t capacity;
     bool broken; /* the all-gather has failed, so the ranks may no longer be in step */
 } ty_bootstrap;
@@ -30,8 +30,8 @@ ty_status ty_bootstrap_open(ty_bootstrap *bootstrap, const ty_group_options *opt
 void ty_bootstrap_close(ty_bootstrap *bootstrap);
 
 /* From now on, whoever one of these two joins is the team. */
-void ty_bootstrap_regather(ty_bootstrap *bootstrap, ty_all_gather_fn all_gather,
-                           ty_exchange_fn exchange, void *context);
+void ty_bootstrap_regroup(ty_bootstrap *bootstrap, ty_all_gather_fn all_gather,
+                          ty_exchange_fn exchange, void *context);
 
 /* `status` is how the stage went here, and goes with the thread's last message. Returns the same on
  * every rank, unless the all-gather fails. */
@@ -40,18 +40,18 @@ ty_status ty_bootstrap_exchange(ty_bootstrap *bootstrap, ty_status status, const
 
 static inline bool ty_bootstrap_has(const ty_bootstrap *bootstrap, int32_t rank)
 {
-    return bootstrap->seat_of[rank] >= 0;
+    return bootstrap->index_of[rank] >= 0;
 }
 
 /* What `rank` brought to the last exchange; zeros if it is not in the team. */
 void ty_bootstrap_read(const ty_bootstrap *bootstrap, int32_t rank, void *payload, size_t bytes);
 
-typedef struct ty_dissent {
+typedef struct ty_outlier {
     int32_t rank; /* the first in a minority, or -1 if all agree */
     int32_t its, others;
-} ty_dissent;
+} ty_outlier;
 
 /* Compares one 32-bit word of the last exchange's payloads. */
-ty_dissent ty_bootstrap_compare(const ty_bootstrap *bootstrap, size_t word);
+ty_outlier ty_bootstrap_compare(const ty_bootstrap *bootstrap, size_t word);
 
 #endif

@@ -1,12 +1,15 @@
-/* Memory for expert outputs that homes read in place. A storage is such a buffer too. */
+#include "group/buffer.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "group/arguments.h"
-#include "group/group.h"
+#include "group/connect.h"
+#include "group/health.h"
+#include "group/share.h"
 
 /* To remote ranks' lookups. Each epoch's proxy has to register a GPU's memory anew. */
-static void offer_rows(ty_group *group, ty_buffer *storage)
+static void register_for_lookups(ty_group *group, ty_buffer *storage)
 {
     const ty_mapping *piece = &storage->shared.pieces[group->ctx.rank];
     ty_proxy *proxy = ty_proxy_of(group);
@@ -27,16 +30,16 @@ static void offer_rows(ty_group *group, ty_buffer *storage)
 static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number,
                               const ty_buffer_request *request, ty_buffer **buffer)
 {
-    ty_buffer *made = *buffer ? NULL : calloc(1, sizeof *made), *lender = request->same_as;
+    ty_buffer *made = *buffer ? NULL : calloc(1, sizeof *made), *original = request->same_as;
     if (!*buffer && !made)
         status = ty_fail(TY_NO_MEMORY, -1, "no host memory for a buffer");
     ty_share_request share = {.name = request->is_storage ? "storage" : "buffer",
                               .memory = request->memory,
-                              .lasting = true,
+                              .persistent = true,
                               .bytes = request->bytes,
                               .state_bytes = sizeof(ty_buffer_state),
-                              .same_as = lender ? &lender->shared : NULL,
-                              .same_rank = lender ? lender->group->ctx.rank : 0,
+                              .same_as = original ? &original->shared : NULL,
+                              .same_rank = original ? original->group->ctx.rank : 0,
                               .with = ty_neighbours(&group->islands, group->ctx.rank)};
     ty_shared shared = {0};
     status = ty_share(group, status, &share, *buffer ? &(*buffer)->shared : &shared);
@@ -55,7 +58,7 @@ static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number
         *buffer = group->buffers = made;
     }
     if (*buffer && request->is_storage)
-        offer_rows(group, *buffer);
+        register_for_lookups(group, *buffer);
     return TY_OK;
 }
 
@@ -114,25 +117,25 @@ ty_status ty_buffer_create(ty_group *group, uint64_t bytes, ty_buffer **buffer)
 }
 
 /* What a rank that has been in the group all along says of its next buffer. */
-typedef struct holding {
+typedef struct buffer_info {
     uint64_t bytes;
     uint32_t number; /* UINT32_MAX for none */
     uint32_t made;
     int32_t memory, is_storage;
-} holding;
+} buffer_info;
 
 /* Collective. Passes over buffers that some such rank has destroyed, as no call can use those. */
-static ty_status agree_on_next(ty_group *group, holding *next)
+static ty_status agree_on_next(ty_group *group, buffer_info *next)
 {
     const ty_buffer *own = next_buffer(group, next->number);
-    holding mine = {.number = UINT32_MAX, .made = group->buffers_made};
+    buffer_info mine = {.number = UINT32_MAX, .made = group->buffers_made};
     if (own)
-        mine = (holding){own->bytes, own->number, mine.made, own->memory, own->is_storage};
+        mine = (buffer_info){own->bytes, own->number, mine.made, own->memory, own->is_storage};
     TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK,
-                                 group->is_current ? &mine : &(holding){0}, sizeof mine));
-    *next = (holding){0};
+                                 group->is_current ? &mine : &(buffer_info){0}, sizeof mine));
+    *next = (buffer_info){0};
     for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++) {
-        holding theirs;
+        buffer_info theirs;
         ty_bootstrap_read(&group->bootstrap, rank, &theirs, sizeof theirs);
         if (theirs.number > next->number ||
             (theirs.number == next->number && theirs.bytes > next->bytes))
@@ -143,7 +146,7 @@ static ty_status agree_on_next(ty_group *group, holding *next)
 
 static ty_status share_again(ty_group *group)
 {
-    for (holding next = {0};;) {
+    for (buffer_info next = {0};;) {
         TY_TRY(agree_on_next(group, &next));
         group->buffers_made = next.made;
         if (next.number == UINT32_MAX)
@@ -172,8 +175,7 @@ ty_status ty_buffers_renew(ty_group *group)
     for (ty_buffer *buffer = group->buffers; buffer && status == TY_OK; buffer = buffer->next) {
         status = ty_share_drop_excluded(group, &buffer->shared, sizeof unread);
         if (status == TY_OK)
-            status =
-                group->backend->copy(group->device, buffer->shared.state, &unread, sizeof unread);
+            status = ty_group_copy(group, buffer->shared.state, &unread, sizeof unread);
     }
     TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, NULL, 0));
     return share_again(group);

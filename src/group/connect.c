@@ -1,9 +1,12 @@
-/* Joins a group's islands: gives each rank a NIC buffer, a control block and a proxy. */
+#include "group/connect.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "group/group.h"
+#include "group/health.h"
+#include "group/pipes.h"
+#include "group/share.h"
 #include "os/cores.h"
 
 typedef struct ty_network {
@@ -17,10 +20,10 @@ typedef struct ty_network {
 } ty_network;
 
 /* What a rank's transport can do. */
-typedef struct ability {
+typedef struct capabilities {
     int32_t imm_bits, reaches_gpu;
     char provider[32];
-} ability;
+} capabilities;
 
 static_assert(sizeof(ty_proxy_address) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
               "it travels as a payload");
@@ -31,11 +34,11 @@ ty_transport_request ty_transport_request_of(const ty_group *group)
     bool gpu = options->device == TY_DEVICE_CUDA;
     return (ty_transport_request){.provider = options->network_provider,
                                   .interface = options->network_interface,
-                                  .loopback = group->ranks_on_host == group->bootstrap.heard,
+                                  .loopback = group->ranks_on_host == group->bootstrap.gathered,
                                   .rank = options->rank,
                                   .gpu = gpu ? options->device_index : -1,
                                   .bus = gpu ? group->device->bus : NULL,
-                                  .turn = group->turn};
+                                  .local_rank = group->local_rank};
 }
 
 static ty_status open_transport(ty_group *group, ty_transport **transport)
@@ -43,19 +46,19 @@ static ty_status open_transport(ty_group *group, ty_transport **transport)
     ty_transport_request request = ty_transport_request_of(group);
     uint64_t max_incoming = (uint64_t)ty_proxy_max_incoming(&group->ctx.map, group->options.lanes);
     request.max_incoming = (int32_t)TY_MIN(max_incoming + ty_pipes_max_incoming(group), INT32_MAX);
-    TY_TRY(ty_fabric_open(&request, transport));
-    if (!group->hooks.shuffle)
-        return TY_OK;
-    return ty_shuffle_wrap(&request, group->hooks.shuffle, group->hooks.shuffle_as_gpu, transport);
+    if (group->hooks.open_transport)
+        return group->hooks.open_transport(&request, group->hooks.transport_seed, transport);
+    return ty_fabric_open(&request, transport);
 }
 
 /* Collective. Leaves what all ranks can do in `common`. */
-static ty_status compare_abilities(ty_group *group, ty_status status, const ty_transport *transport,
-                                   ability *common)
+static ty_status compare_capabilities(ty_group *group, ty_status status,
+                                      const ty_transport *transport, capabilities *common)
 {
-    ability mine = {0};
+    capabilities mine = {0};
     if (status == TY_OK && transport) {
-        mine = (ability){.imm_bits = transport->imm_bits, .reaches_gpu = transport->reaches_gpu};
+        mine =
+            (capabilities){.imm_bits = transport->imm_bits, .reaches_gpu = transport->reaches_gpu};
         memcpy(mine.provider, transport->provider, sizeof mine.provider);
     }
     TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &mine, sizeof mine));
@@ -64,7 +67,7 @@ static ty_status compare_abilities(ty_group *group, ty_status status, const ty_t
     for (int32_t rank = first + 1; rank < group->bootstrap.ranks; rank++) {
         if (group->excluded[rank])
             continue;
-        ability its;
+        capabilities its;
         ty_bootstrap_read(&group->bootstrap, rank, &its, sizeof its);
         if (strcmp(its.provider, common->provider) != 0)
             return ty_fail(TY_MISMATCH, rank,
@@ -82,22 +85,22 @@ static ty_status share_regions(ty_group *group, ty_network *network, int32_t nic
 {
     ty_rank_context *ctx = &group->ctx;
     const ty_remote_map *remote = &ctx->map.remote;
-    ty_ranks behind = ty_behind(&group->islands, ctx->rank);
+    ty_ranks readers = ty_relay_readers(&group->islands, ctx->rank);
     ty_share_request nic_buffer = {.name = "NIC buffer",
                                    .memory = nic_buffer_memory,
                                    .bytes = remote->nic_buffer_bytes,
                                    .reach = ty_nic_buffer_reach(&ctx->map, group->options.lanes),
-                                   .with = behind};
+                                   .with = readers};
     ty_share_request control = {.name = "control block",
                                 .memory = TY_MEMORY_HOST,
                                 .bytes = remote->control_bytes,
-                                .with = behind};
+                                .with = readers};
     TY_TRY(ty_share(group, TY_OK, &nic_buffer, &network->nic_buffers));
     TY_TRY(ty_share(group, TY_OK, &control, &network->control_blocks));
     TY_TRY(ty_pipes_share_remote(group, nic_buffer_memory));
 
     bool direct_inbox = group->backend->wake != NULL;
-    for (const int32_t *rank = behind.at; rank < behind.at + behind.count; rank++) {
+    for (const int32_t *rank = readers.at; rank < readers.at + readers.count; rank++) {
         uint8_t *host = network->control_blocks.pieces[*rank].host;
         network->host_control_blocks[*rank] = (ty_control_block *)host;
         network->inboxes[*rank] =
@@ -120,7 +123,7 @@ static ty_status upload_peers(ty_group *group, ty_network *network)
     if (!network->peers)
         TY_TRY(group->backend->allocate(group->device, bytes, &network->peers));
     group->ctx.peers = network->peers;
-    return group->backend->copy(group->device, network->peers, peers, bytes);
+    return ty_group_copy(group, network->peers, peers, bytes);
 }
 
 static ty_proxy_setup setup_of(const ty_group *group, const ty_network *network)
@@ -145,17 +148,17 @@ static ty_proxy_setup setup_of(const ty_group *group, const ty_network *network)
 /* After the exchange to which all brought their greetings. */
 static ty_status start_proxy(ty_group *group, ty_network *network, int32_t imm_bits)
 {
-    ty_proxy_address *address_infos = calloc((size_t)group->bootstrap.ranks, sizeof *address_infos);
-    if (!address_infos)
+    ty_proxy_address *contacts = calloc((size_t)group->bootstrap.ranks, sizeof *contacts);
+    if (!contacts)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for the ranks' addresses");
     for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
-        ty_bootstrap_read(&group->bootstrap, rank, &address_infos[rank], sizeof *address_infos);
-    ty_status status = ty_proxy_connect(network->proxy, address_infos, imm_bits);
-    free(address_infos);
+        ty_bootstrap_read(&group->bootstrap, rank, &contacts[rank], sizeof *contacts);
+    ty_status status = ty_proxy_connect(network->proxy, contacts, imm_bits);
+    free(contacts);
     TY_TRY(status);
     group->ctx.proxy_doorbell = ty_proxy_doorbell(network->proxy);
     TY_TRY(upload_peers(group, network));
-    TY_TRY(ty_proxy_start(network->proxy, ty_recovery_gives_up, group));
+    TY_TRY(ty_proxy_start(network->proxy, ty_health_should_restart, group));
     if (ty_cores() / group->ranks_on_host == 1 || group->hooks.drives)
         group->device->proxy = network->proxy;
     return TY_OK;
@@ -168,10 +171,10 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
         group->network = calloc(1, sizeof *group->network);
     ty_network *network = group->network;
     ty_transport *transport = NULL;
-    ability common = {0};
+    capabilities common = {0};
     ty_status status = network ? open_transport(group, &transport)
                                : ty_fail(TY_NO_MEMORY, -1, "no host memory for the network");
-    status = compare_abilities(group, status, transport, &common);
+    status = compare_capabilities(group, status, transport, &common);
     if (status == TY_OK && group->epoch_state.nic_buffer_memory == TY_MEMORY_DEVICE &&
         !common.reaches_gpu)
         status = ty_fail(TY_UNAVAILABLE, -1,
@@ -193,9 +196,9 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
     group->device->may_lend = transport->anywhere != NULL;
     ty_proxy_setup setup = setup_of(group, network);
     ty_pipes_fill_proxy_setup(group, &setup);
-    ty_proxy_address address_info = {0};
-    status = ty_proxy_create(&setup, transport, &address_info, &network->proxy);
-    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &address_info, sizeof address_info));
+    ty_proxy_address contact = {0};
+    status = ty_proxy_create(&setup, transport, &contact, &network->proxy);
+    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &contact, sizeof contact));
     *on_gpu = false; /* whatever fails from here on would fail with any NIC buffer */
     return ty_bootstrap_exchange(&group->bootstrap, start_proxy(group, network, common.imm_bits),
                                  NULL, 0);

@@ -1,9 +1,9 @@
-/* The host's side of the report: taking faults from it, aborting, and waiting for the device. */
+#include "group/health.h"
+
 #include <sched.h>
 
 #include "group/arguments.h"
 #include "group/faults.h"
-#include "group/group.h"
 #include "os/clock.h"
 
 /* Most waits end within this, and a sleep would add the scheduler's latency to them. */
@@ -55,8 +55,9 @@ void ty_group_abort(ty_group *group)
         __atomic_store_n(&group->ctx.report->abort, 1, __ATOMIC_RELAXED);
 }
 
-bool ty_health_gives_up(ty_group *group)
+int ty_health_interrupted(void *context)
 {
+    ty_group *group = context;
     const ty_group_options *options = &group->options;
     if (!ty_health_is_aborted(group) && options->interrupted &&
         options->interrupted(options->context))
@@ -64,9 +65,11 @@ bool ty_health_gives_up(ty_group *group)
     return ty_health_is_aborted(group);
 }
 
-int ty_health_interrupted(void *group)
+int ty_health_should_restart(void *context)
 {
-    return ty_health_gives_up(group);
+    ty_group *group = context;
+    return ty_health_interrupted(group) || (group->halted && group->bootstrap.exchange &&
+                                            ty_monitor_has_lost_ranks(group->monitoring.monitor));
 }
 
 /* Pairs with the back end's release of `faults`, which follows each entry of the log. */
@@ -139,7 +142,7 @@ ty_status ty_health_wait(ty_group *group, void *stream, const uint64_t *word, ui
             break;
         if (now - asked >= TY_TICK) {
             asked = now;
-            if (!ty_health_gives_up(group))
+            if (!ty_health_interrupted(group))
                 wanted = now;
             else if (now - wanted > group->ctx.timeout_ns)
                 return ty_health_check(group);

@@ -1,9 +1,12 @@
-/* From a group's options to its limits and the layout of its windows. No device is involved. */
+#include "group/limits.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "group/arguments.h"
-#include "group/group.h"
+#include "group/device.h"
+#include "group/pipes.h"
+#include "net/proxy/proxy.h"
 
 #define DEFAULT_LANES 2
 #define DEFAULT_TIMEOUT 60.0
@@ -41,7 +44,7 @@ static ty_status check_options(const ty_group_options *o)
     return TY_OK;
 }
 
-int32_t ty_limits_holder(const ty_group_options *options, int32_t expert)
+int32_t ty_expert_rank(const ty_group_options *options, int32_t expert)
 {
     if (options->placement)
         return options->placement[expert];
@@ -52,7 +55,7 @@ static int32_t most_local_experts(const ty_group_options *options)
 {
     int32_t held[TY_MAX_RANKS] = {0}, most = 0;
     for (int32_t e = 0; e < options->num_experts; e++) {
-        int32_t count = ++held[ty_limits_holder(options, e)];
+        int32_t count = ++held[ty_expert_rank(options, e)];
         most = TY_MAX(most, count);
     }
     return most + options->spare_experts;
@@ -88,12 +91,12 @@ static ty_status read_environment(ty_group_options *options)
     return TY_OK;
 }
 
-ty_status ty_limits_settle(ty_group_options *options)
+ty_status ty_limits_resolve(ty_group_options *options)
 {
     if (!options->hidden && !options->num_experts && !options->top_k && !options->max_tokens)
         options->hidden = options->num_experts = options->top_k = options->max_tokens = 1;
     TY_TRY(check_options(options));
-    TY_TRY(ty_pipes_settle(options));
+    TY_TRY(ty_pipes_resolve(options));
     TY_TRY(read_environment(options));
     options->dtype = options->dtype ? options->dtype : TY_BF16;
     options->lanes = options->lanes ? options->lanes : DEFAULT_LANES;
@@ -121,7 +124,7 @@ ty_status ty_window_size(const ty_group_options *options, uint64_t *bytes)
     ty_window_map map;
     TY_TRY(ty_check_given("bytes", bytes));
     TY_TRY(ty_read_struct("options", options, &settled, sizeof settled));
-    TY_TRY(ty_limits_settle(&settled));
+    TY_TRY(ty_limits_resolve(&settled));
     uint64_t labels[TY_MAX_RANKS];
     for (int32_t rank = 0; rank < settled.ranks; rank++)
         labels[rank] = (uint64_t)(settled.island_ranks ? rank / settled.island_ranks : 0);

@@ -1,17 +1,19 @@
-/* Gives a rank its monitor: a status page that its neighbours map, and an endpoint for other hosts.
- */
+#include "group/monitoring.h"
+
 #include <stdlib.h>
 
-#include "group/group.h"
+#include "group/connect.h"
+#include "group/health.h"
+#include "group/share.h"
 
 static_assert(sizeof(ty_monitor_address) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
               "it travels as a payload");
 
-#define LANDINGS                                                                                   \
+#define MAX_INCOMING                                                                               \
     4096 /* gossip tables that a monitor may find waiting: a few from each gossip peer */
 
 static ty_status create_monitor(ty_group *group, ty_monitoring *monitoring, ty_transport *transport,
-                                ty_monitor_address *address_info)
+                                ty_monitor_address *contact)
 {
     ty_status_page *pages[TY_MAX_RANKS];
     for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
@@ -23,20 +25,19 @@ static ty_status create_monitor(ty_group *group, ty_monitoring *monitoring, ty_t
                               .timeout_ns = group->ctx.timeout_ns,
                               .report = group->ctx.report,
                               .pages = pages};
-    return ty_monitor_create(&setup, transport, address_info, &monitoring->monitor);
+    return ty_monitor_create(&setup, transport, contact, &monitoring->monitor);
 }
 
 /* After the agreement to which all brought their greetings. */
 static ty_status start_monitor(ty_group *group, ty_monitor *monitor)
 {
-    ty_monitor_address *address_infos =
-        calloc((size_t)group->bootstrap.ranks, sizeof *address_infos);
-    if (!address_infos)
+    ty_monitor_address *contacts = calloc((size_t)group->bootstrap.ranks, sizeof *contacts);
+    if (!contacts)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for the ranks' addresses");
     for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
-        ty_bootstrap_read(&group->bootstrap, rank, &address_infos[rank], sizeof *address_infos);
-    ty_status status = ty_monitor_start(monitor, address_infos, ty_health_interrupted, group);
-    free(address_infos);
+        ty_bootstrap_read(&group->bootstrap, rank, &contacts[rank], sizeof *contacts);
+    ty_status status = ty_monitor_start(monitor, contacts, ty_health_interrupted, group);
+    free(contacts);
     return status;
 }
 
@@ -46,7 +47,7 @@ static ty_status find_transport(ty_group *group, ty_transport **transport)
     if (group->hosts.count == 1)
         return TY_OK;
     ty_transport_request request = ty_transport_request_of(group);
-    request.max_incoming = LANDINGS;
+    request.max_incoming = MAX_INCOMING;
     ty_status status =
         ty_bootstrap_exchange(&group->bootstrap, ty_fabric_open(&request, transport), NULL, 0);
     if (status == TY_OK)
@@ -60,16 +61,16 @@ static ty_status find_transport(ty_group *group, ty_transport **transport)
 ty_status ty_monitoring_start(ty_group *group, ty_monitoring *monitoring)
 {
     ty_share_request request = {.name = "status page",
-                                .plain = true,
-                                .lasting = true,
+                                .host_only = true,
+                                .persistent = true,
                                 .bytes = ty_status_page_bytes(group->bootstrap.ranks),
                                 .with = ty_neighbours(&group->hosts, group->ctx.rank)};
     ty_transport *transport = NULL;
-    ty_monitor_address address_info = {0};
+    ty_monitor_address contact = {0};
     TY_TRY(ty_share(group, TY_OK, &request, &monitoring->pages));
     TY_TRY(find_transport(group, &transport));
-    ty_status status = create_monitor(group, monitoring, transport, &address_info);
-    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &address_info, sizeof address_info));
+    ty_status status = create_monitor(group, monitoring, transport, &contact);
+    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &contact, sizeof contact));
     return ty_bootstrap_exchange(&group->bootstrap, start_monitor(group, monitoring->monitor), NULL,
                                  0);
 }

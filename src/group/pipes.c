@@ -12,7 +12,7 @@
 
 #include "group/arguments.h"
 #include "group/faults.h"
-#include "group/group.h"
+#include "group/share.h"
 
 #define DEFAULT_MESSAGES 2
 #define MOST_MESSAGE_SLOTS (1 << 22)
@@ -20,7 +20,7 @@
 #define LEAST_REMOTE_SLOTS 4U
 #define MOST_REMOTE_SLOTS 128U
 
-ty_status ty_pipes_settle(ty_group_options *o)
+ty_status ty_pipes_resolve(ty_group_options *o)
 {
     if (o->uses & ~(uint32_t)(TY_USE_COLLECTIVES | TY_USE_LOOKUPS))
         return TY_REFUSE("options.uses is %#x, which has unknown bits", o->uses);
@@ -85,7 +85,7 @@ static uint64_t signal_bytes(ty_pipe shape)
  * has the incoming end's part first, then the outgoing end's. */
 typedef struct layout {
     uint64_t rings[TY_PIPES], signals[TY_PIPES];
-    uint64_t near_bytes, data_rings_bytes, lookup_ring_pair_bytes, lookup_rings_bytes;
+    uint64_t local_bytes, data_bytes, lookup_bytes, host_bytes;
 } layout;
 
 static bool has_remote_pipes(const ty_group_options *options, const ty_islands *islands)
@@ -102,38 +102,35 @@ static layout lay_out(const ty_group_options *options, const ty_partners *partne
     for (int32_t rank = 0; rank < options->ranks; rank++) {
         if (!ty_is_partner(partners, rank) || islands->of[rank] < 0)
             continue;
-        if (ty_is_across(islands, options->rank, rank))
+        if (ty_crosses_network(islands, options->rank, rank))
             places[TY_PIPE_MESSAGES]++;
         else
-            l.near_bytes += ring_bytes(messages) + signal_bytes(messages);
+            l.local_bytes += ring_bytes(messages) + signal_bytes(messages);
     }
     for (int kind = 0; kind < TY_PIPES; kind++) {
         if (kind != TY_PIPE_MESSAGES && islands->route)
             places[kind] = (uint64_t)options->ranks;
-        l.rings[kind] =
-            ty_carve(ty_uses_data_ring(kind) ? &l.data_rings_bytes : &l.lookup_rings_bytes,
-                     2 * places[kind] * ring_bytes(shape_of(options, kind)));
+        l.rings[kind] = ty_carve(ty_uses_data_ring(kind) ? &l.data_bytes : &l.host_bytes,
+                                 2 * places[kind] * ring_bytes(shape_of(options, kind)));
     }
-    l.lookup_ring_pair_bytes = l.lookup_rings_bytes;
-    l.lookup_rings_bytes =
-        ty_align(l.lookup_rings_bytes, 4096); /* a NIC may be given whole pages */
+    l.lookup_bytes = l.host_bytes;
+    l.host_bytes = ty_align(l.host_bytes, 4096); /* a NIC may be given whole pages */
     for (int kind = 0; kind < TY_PIPES; kind++)
-        l.signals[kind] = ty_carve(&l.lookup_rings_bytes,
-                                   2 * places[kind] * signal_bytes(shape_of(options, kind)));
+        l.signals[kind] =
+            ty_carve(&l.host_bytes, 2 * places[kind] * signal_bytes(shape_of(options, kind)));
     /* A piece that any rank may need, all make. */
-    l.near_bytes = TY_MAX(l.near_bytes, options->message_bytes != 0);
+    l.local_bytes = TY_MAX(l.local_bytes, options->message_bytes != 0);
     if (has_remote_pipes(options, islands)) {
-        l.data_rings_bytes = TY_MAX(l.data_rings_bytes, TY_LINE);
-        l.lookup_rings_bytes = TY_MAX(l.lookup_rings_bytes, TY_LINE);
+        l.data_bytes = TY_MAX(l.data_bytes, TY_LINE);
+        l.host_bytes = TY_MAX(l.host_bytes, TY_LINE);
     }
     return l;
 }
 
 static uint64_t bytes_in(const layout *l)
 {
-    return ty_align(l->near_bytes, TY_WINDOW_GRANULE) +
-           ty_align(l->data_rings_bytes, TY_WINDOW_GRANULE) +
-           ty_align(l->lookup_rings_bytes, TY_WINDOW_GRANULE);
+    return ty_align(l->local_bytes, TY_WINDOW_GRANULE) +
+           ty_align(l->data_bytes, TY_WINDOW_GRANULE) + ty_align(l->host_bytes, TY_WINDOW_GRANULE);
 }
 
 uint64_t ty_pipes_bytes(const ty_group_options *options, const ty_islands *islands)
@@ -151,7 +148,7 @@ static layout layout_of(const ty_group *group)
 static bool has_remote_pipe(const ty_group *group, int32_t rank, int kind)
 {
     return shape_of(&group->options, kind).slots &&
-           ty_is_across(&group->islands, group->ctx.rank, rank) &&
+           ty_crosses_network(&group->islands, group->ctx.rank, rank) &&
            (kind != TY_PIPE_MESSAGES || ty_is_partner(&group->pipes.partners, rank));
 }
 
@@ -180,14 +177,14 @@ static_assert(sizeof(pipe_options) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
               "a wish travels as a payload");
 
 /* The number of `peer` among those of a rank's partners that are as near or as far as it is. */
-static int16_t place_of(const ty_islands *islands, int32_t rank, const ty_partners *partners,
-                        int32_t peer)
+static int16_t index_among(const ty_islands *islands, int32_t rank, const ty_partners *partners,
+                           int32_t peer)
 {
     int16_t place = 0;
     for (int32_t other = 0; other < peer; other++)
         place = (int16_t)(place + (ty_is_partner(partners, other) && islands->of[other] >= 0 &&
-                                   ty_is_across(islands, rank, other) ==
-                                       ty_is_across(islands, rank, peer)));
+                                   ty_crosses_network(islands, rank, other) ==
+                                       ty_crosses_network(islands, rank, peer)));
     return place;
 }
 
@@ -203,8 +200,8 @@ static ty_status find_places(ty_group *group)
         if (!ty_is_partner(&theirs.partners, me))
             return ty_fail(TY_MISMATCH, rank,
                            "options.partners of rank %d lacks rank %d, which has it", rank, me);
-        pipes->here[rank] = place_of(&group->islands, me, &pipes->partners, rank);
-        pipes->there[rank] = place_of(&group->islands, rank, &theirs.partners, me);
+        pipes->own_index[rank] = index_among(&group->islands, me, &pipes->partners, rank);
+        pipes->peer_index[rank] = index_among(&group->islands, rank, &theirs.partners, me);
     }
     return TY_OK;
 }
@@ -219,9 +216,9 @@ static ty_status agree(ty_group *group)
                          (uint32_t)ty_message_chunks(o->message_bytes), 0, group->pipes.partners};
     TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, &mine, sizeof mine));
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
-        ty_dissent odd = ty_bootstrap_compare(&group->bootstrap, i);
-        if (odd.rank >= 0)
-            return ty_fail_mismatch(odd.rank, &fields[i], odd.its, odd.others);
+        ty_outlier outlier = ty_bootstrap_compare(&group->bootstrap, i);
+        if (outlier.rank >= 0)
+            return ty_fail_mismatch(outlier.rank, &fields[i], outlier.its, outlier.others);
     }
     return TY_OK;
 }
@@ -235,7 +232,7 @@ static ty_status share(ty_group *group, ty_status status, int32_t memory, uint64
     ty_share_request request = {.name = "ring for transfers",
                                 .memory = memory,
                                 .bytes = bytes,
-                                .with = shared == &group->pipes.near
+                                .with = shared == &group->pipes.local_rings
                                             ? ty_neighbours(&group->islands, group->ctx.rank)
                                             : (ty_ranks){&group->ctx.rank, 1}};
     ty_unshare(group, shared);
@@ -249,7 +246,8 @@ ty_status ty_pipes_share(ty_group *group)
     group->info.window_bytes += bytes_in(&l);
     if (!group->options.message_bytes)
         return TY_OK;
-    return share(group, find_places(group), group->memory, l.near_bytes, &group->pipes.near);
+    return share(group, find_places(group), group->memory, l.local_bytes,
+                 &group->pipes.local_rings);
 }
 
 static ty_pipe end_at(ty_pipe shape, uint8_t *ring, uint8_t *labels, uint8_t *freed)
@@ -275,8 +273,8 @@ static ty_pipe_config pipe_config_with(const ty_group *group, const layout *l, i
     bool messages = kind == TY_PIPE_MESSAGES;
     if (!has_remote_pipe(group, rank, kind))
         return (ty_pipe_config){0};
-    uint64_t here = (uint64_t)(messages ? pipes->here[rank] : rank);
-    uint64_t there = (uint64_t)(messages ? pipes->there[rank] : group->ctx.rank);
+    uint64_t here = (uint64_t)(messages ? pipes->own_index[rank] : rank);
+    uint64_t there = (uint64_t)(messages ? pipes->peer_index[rank] : group->ctx.rank);
     uint8_t *ring =
         start_of(group, ty_uses_data_ring(kind) ? &pipes->data_rings : &pipes->lookup_rings,
                  for_host) +
@@ -286,7 +284,7 @@ static ty_pipe_config pipe_config_with(const ty_group *group, const layout *l, i
     uint8_t *out = in + signal_bytes(shape);
     return (ty_pipe_config){.out = end_at(shape, ring + ring_bytes(shape), out, out),
                             .in = end_at(shape, ring, in, in),
-                            .there = l->rings[kind] + 2 * there * ring_bytes(shape)};
+                            .remote_offset = l->rings[kind] + 2 * there * ring_bytes(shape)};
 }
 
 static ty_status list_pipe_configs(ty_group *group, const layout *l)
@@ -310,8 +308,8 @@ ty_status ty_pipes_share_remote(ty_group *group, int32_t memory)
     layout l = layout_of(group);
     if (!has_remote_pipes(&group->options, &group->islands))
         return TY_OK;
-    TY_TRY(share(group, TY_OK, memory, l.data_rings_bytes, &pipes->data_rings));
-    TY_TRY(share(group, TY_OK, TY_MEMORY_HOST, l.lookup_rings_bytes, &pipes->lookup_rings));
+    TY_TRY(share(group, TY_OK, memory, l.data_bytes, &pipes->data_rings));
+    TY_TRY(share(group, TY_OK, TY_MEMORY_HOST, l.host_bytes, &pipes->lookup_rings));
     return ty_bootstrap_exchange(&group->bootstrap, list_pipe_configs(group, &l), NULL, 0);
 }
 
@@ -323,9 +321,9 @@ void ty_pipes_fill_proxy_setup(ty_group *group, ty_proxy_setup *setup)
         return;
     setup->pipe_configs = pipes->pipe_configs;
     setup->data_rings = start_of(group, &pipes->data_rings, true);
-    setup->data_rings_bytes = l.data_rings_bytes;
+    setup->data_rings_bytes = l.data_bytes;
     setup->lookup_rings = start_of(group, &pipes->lookup_rings, true);
-    setup->lookup_rings_bytes = l.lookup_ring_pair_bytes;
+    setup->lookup_rings_bytes = l.lookup_bytes;
     setup->registry = &group->registry;
 }
 
@@ -337,8 +335,10 @@ static void join_neighbour(const ty_group *group, int32_t rank, ty_link *link)
     const ty_pipes *pipes = &group->pipes;
     ty_pipe shape = shape_of(&group->options, TY_PIPE_MESSAGES);
     uint64_t ring = ring_bytes(shape), segment = ring + signal_bytes(shape);
-    uint8_t *here = start_of(group, &pipes->near, false) + (uint64_t)pipes->here[rank] * segment;
-    uint8_t *there = pipes->near.pieces[rank].address + (uint64_t)pipes->there[rank] * segment;
+    uint8_t *here =
+        start_of(group, &pipes->local_rings, false) + (uint64_t)pipes->own_index[rank] * segment;
+    uint8_t *there =
+        pipes->local_rings.pieces[rank].address + (uint64_t)pipes->peer_index[rank] * segment;
     link->in[TY_PIPE_MESSAGES] = end_at(shape, here, here + ring, there + ring);
     link->out[TY_PIPE_MESSAGES] = end_at(shape, there, there + ring, here + ring);
 }
@@ -347,14 +347,14 @@ static void describe_link(const ty_group *group, const layout *l, int32_t rank, 
 {
     const ty_islands *islands = &group->islands;
     int32_t me = group->ctx.rank;
-    bool remote = ty_is_across(islands, me, rank);
+    bool remote = ty_crosses_network(islands, me, rank);
     link->island = islands->of[rank];
     link->holder = ty_holder_of(islands, rank, me);
     link->holds = remote && ty_holder_of(islands, me, rank) == rank;
     for (int kind = 0; kind < TY_PIPES; kind++) {
-        ty_pipe_config pipe_config = pipe_config_with(group, l, rank, kind, false);
-        link->out[kind] = pipe_config.out;
-        link->in[kind] = pipe_config.in;
+        ty_pipe_config config = pipe_config_with(group, l, rank, kind, false);
+        link->out[kind] = config.out;
+        link->in[kind] = config.in;
     }
     if (!remote && link->island >= 0 && ty_is_partner(&group->pipes.partners, rank))
         join_neighbour(group, rank, link);
@@ -374,8 +374,7 @@ ty_status ty_pipes_upload(ty_group *group)
         ty_links(link_table)[rank].place = link_table->live;
         link_table->live += !group->excluded[rank];
     }
-    ty_status status =
-        group->backend->copy(group->device, group->pipes.link_table, link_table, bytes);
+    ty_status status = ty_group_copy(group, group->pipes.link_table, link_table, bytes);
     free(link_table);
     return status;
 }
@@ -387,6 +386,6 @@ void ty_pipes_free(ty_group *group)
         group->backend->release(group->device, pipes->link_table);
     ty_unshare(group, &pipes->lookup_rings);
     ty_unshare(group, &pipes->data_rings);
-    ty_unshare(group, &pipes->near);
+    ty_unshare(group, &pipes->local_rings);
     free(pipes->pipe_configs);
 }

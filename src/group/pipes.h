@@ -1,13 +1,7 @@
 /* A group's pipes: where they lie, and the tables through which device and proxy find them. */
+#include "group/group.h"
 #ifndef TY_GROUP_PIPES_H
 #define TY_GROUP_PIPES_H
-
-#include "net/proxy/proxy.h"
-#include "protocol/transfer.h"
-
-typedef struct ty_partners {
-    uint64_t bits[TY_MAX_RANKS / 64];
-} ty_partners;
 
 static inline bool ty_is_partner(const ty_partners *partners, int32_t rank)
 {
@@ -15,7 +9,7 @@ static inline bool ty_is_partner(const ty_partners *partners, int32_t rank)
 }
 
 /* Checks the options on transfers, and fills in their defaults. */
-ty_status ty_pipes_settle(ty_group_options *options);
+ty_status ty_pipes_resolve(ty_group_options *options);
 
 ty_partners ty_partners_of(const ty_group_options *options);
 

@@ -1,26 +1,11 @@
-/* Placements: the caller's list of who sits where, and the device's table that follows from it. */
+#include "group/placement.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "group/arguments.h"
-#include "group/group.h"
+#include "group/health.h"
 #include "os/hash.h"
-
-int32_t ty_seats_of(const ty_group_options *options)
-{
-    return options->num_experts + options->ranks * options->spare_experts;
-}
-
-ty_status ty_check_seats(const char *name, const int32_t *experts, int32_t seats,
-                         int32_t num_experts)
-{
-    TY_TRY(ty_check_array(name, experts, seats, sizeof *experts));
-    for (int32_t seat = 0; seat < seats; seat++)
-        if (experts[seat] < -1 || experts[seat] >= num_experts)
-            return TY_REFUSE("%s[%d] is %d, but must be from 0 to %d, or -1 for none", name, seat,
-                             experts[seat], num_experts - 1);
-    return TY_OK;
-}
 
 static ty_status check_experts(const ty_group_options *options, const int32_t *experts)
 {
@@ -69,8 +54,8 @@ static ty_status upload(const ty_placement *placement, const int32_t *experts)
     if (!seat_table)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a placement");
     fill_seat_table(group, experts, seat_table);
-    ty_status status = group->backend->copy(group->device, placement->seat_table, seat_table,
-                                            ty_seat_table_bytes(&group->options));
+    ty_status status = ty_group_copy(group, placement->seat_table, seat_table,
+                                     ty_seat_table_bytes(&group->options));
     free(seat_table);
     return status;
 }

@@ -2,8 +2,11 @@
  * fresh memory. An excluded rank keeps the old, where it can write what it likes. The fresh memory
  * takes the old one's addresses, and kernels find their peers through tables, so graphs do not
  * notice. */
+#include "group/agree.h"
 #include "group/arguments.h"
-#include "group/group.h"
+#include "group/connect.h"
+#include "group/create.h"
+#include "group/health.h"
 #include "os/clock.h"
 
 /* Beyond the group's timeout, which a survivor may have to wait out. */
@@ -13,7 +16,7 @@
 static ty_status disable_device(ty_group *group)
 {
     const uint32_t failed = 1;
-    return group->backend->copy(group->device, &group->ctx.state->failed, &failed, sizeof failed);
+    return ty_group_copy(group, &group->ctx.state->failed, &failed, sizeof failed);
 }
 
 static void drop_calls(ty_group *group)
@@ -25,13 +28,12 @@ static void drop_calls(ty_group *group)
     }
 }
 
-static ty_status payload_progress(ty_group *group)
+static ty_status save_progress(ty_group *group)
 {
     const ty_state *state = group->ctx.state;
     uint64_t rounds[TY_MAX_LANES];
-    TY_TRY(group->backend->copy(group->device, rounds, state->rounds, sizeof rounds));
-    TY_TRY(
-        group->backend->copy(group->device, &group->own_calls, &state->calls, sizeof state->calls));
+    TY_TRY(ty_group_copy(group, rounds, state->rounds, sizeof rounds));
+    TY_TRY(ty_group_copy(group, &group->own_calls, &state->calls, sizeof state->calls));
     for (int32_t lane = 0; lane < group->options.lanes; lane++)
         if (ty_reached(rounds[lane], group->epoch_state.round))
             group->epoch_state.round = rounds[lane];
@@ -43,26 +45,25 @@ static ty_status payload_progress(ty_group *group)
 /* Ends this rank's part in the group as it was. */
 static ty_status halt(ty_group *group)
 {
-    ty_monitor_look_away(group->monitoring.monitor, true);
+    ty_monitor_ignore_device(group->monitoring.monitor, true);
     group->backend->stop(group->device, &group->ctx);
     ty_disconnect(group);
     drop_calls(group);
     __atomic_store_n(&group->ctx.report->abort, 0, __ATOMIC_RELAXED);
     TY_TRY(disable_device(group));
-    return group->halted ? TY_OK : payload_progress(group);
+    return group->halted ? TY_OK : save_progress(group);
 }
 
 /* A rank that is left out or replaced may still be reading this one's buffers, which will now be
  * refilled without a thought for it. It checks for this notice once it has read. */
-static ty_status warn_outcasts(ty_group *group)
+static ty_status notify_excluded(ty_group *group)
 {
     uint64_t notice = ty_notice_of(TY_FAULT_ABORTED, group->ctx.rank);
     for (int32_t rank = 0; rank < group->options.ranks; rank++) {
         uint8_t *window = group->windows.pieces[rank].address;
         if (window && rank != group->ctx.rank)
-            TY_TRY(group->backend->copy(group->device,
-                                        &ty_notices_at(window, group->ctx.rank)->failed, &notice,
-                                        sizeof notice));
+            TY_TRY(ty_group_copy(group, &ty_notices_at(window, group->ctx.rank)->failed, &notice,
+                                 sizeof notice));
     }
     return TY_OK;
 }
@@ -73,7 +74,7 @@ static ty_status regroup(ty_group *group, ty_status status, bool admits)
     status = ty_agree(group, status);
     if (status == TY_OK) {
         /* The next agreement would be too late to fail alone, and the window is about to go. */
-        (void)warn_outcasts(group);
+        (void)notify_excluded(group);
         status = ty_group_assemble(group, admits);
     }
     if (status != TY_OK) {
@@ -97,15 +98,8 @@ static ty_status gather_by_monitor(void *context, const void *mine, void *all)
     ty_status status = ty_monitor_agree(group->monitoring.monitor, agreement);
     agreement->is_first = false;
     if (status == TY_OK) /* all have come, and from now on may have to wait out a timeout */
-        agreement->patience_ns = TY_MAX(agreement->patience_ns, group->ctx.timeout_ns + GRACE);
+        agreement->timeout_ns = TY_MAX(agreement->timeout_ns, group->ctx.timeout_ns + GRACE);
     return status;
-}
-
-int ty_recovery_gives_up(void *context)
-{
-    ty_group *group = context;
-    return ty_health_gives_up(group) || (group->halted && group->bootstrap.exchange &&
-                                         ty_monitor_has_lost_ranks(group->monitoring.monitor));
 }
 
 /* A rank that is aborted leaves, so that the rest can try without it. */
@@ -144,11 +138,11 @@ ty_status ty_group_recover(ty_group *group, const ty_recovery *recovery)
     TY_TRY(read_recovery(group, recovery, &request));
     (void)ty_health_check(group); /* waits for the verdict, if the group has failed */
     ty_monitor_evict(group->monitoring.monitor, request.excluded, request.num_excluded);
-    group->agreement.patience_ns = request.timeout > 0 ? (uint64_t)(request.timeout * TY_SECOND)
-                                                       : group->ctx.timeout_ns + GRACE;
+    group->agreement.timeout_ns = request.timeout > 0 ? (uint64_t)(request.timeout * TY_SECOND)
+                                                      : group->ctx.timeout_ns + GRACE;
     ty_status status;
     do {
-        ty_bootstrap_regather(&group->bootstrap, NULL, gather_by_monitor, group);
+        ty_bootstrap_regroup(&group->bootstrap, NULL, gather_by_monitor, group);
         group->agreement.is_first = true;
         status = regroup(group, halt(group), false);
     } while (status != TY_OK && tries_again(group, status));
@@ -160,9 +154,9 @@ ty_status ty_group_admit(ty_group *group, ty_all_gather_fn all_gather, void *con
     TY_TRY(ty_health_check_open(group));
     if (!all_gather)
         return TY_REFUSE("all_gather is NULL");
-    ty_bootstrap_regather(&group->bootstrap, all_gather, NULL, context);
-    ty_monitor_heed_member_sets(group->monitoring.monitor, false);
+    ty_bootstrap_regroup(&group->bootstrap, all_gather, NULL, context);
+    ty_monitor_accept_evictions(group->monitoring.monitor, false);
     ty_status status = regroup(group, halt(group), true);
-    ty_monitor_heed_member_sets(group->monitoring.monitor, true);
+    ty_monitor_accept_evictions(group->monitoring.monitor, true);
     return status;
 }

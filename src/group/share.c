@@ -1,6 +1,5 @@
-/* Windows and buffers: each rank makes a piece of memory and maps its neighbours'. Steps reach the
- * pieces only through the table made here, so this file alone says whose memory a rank can touch.
- */
+#include "group/share.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -8,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "group/group.h"
+#include "group/health.h"
 #include "os/descriptors.h"
 
 #define LARGEST_PIECE (1ULL << 62)
@@ -31,20 +30,20 @@ typedef struct sharing {
     ty_contact *contacts; /* [ranks] */
 } sharing;
 
-static ty_status borrow_piece(const sharing *s, ty_mapping *piece)
+static ty_status alias_piece(const sharing *s, ty_mapping *piece)
 {
-    ty_shared *shared = s->shared, *lender = s->request->same_as;
-    if (!lender->holders && (lender->holders = malloc(sizeof *lender->holders)))
-        *lender->holders = 1;
-    if (!lender->holders)
+    ty_shared *shared = s->shared, *original = s->request->same_as;
+    if (!original->refs && (original->refs = malloc(sizeof *original->refs)))
+        *original->refs = 1;
+    if (!original->refs)
         return ty_fail(TY_NO_MEMORY, -1, "out of memory");
-    shared->fd = lender->has_fd ? fcntl(lender->fd, F_DUPFD_CLOEXEC, 0) : -1;
-    if (lender->has_fd && shared->fd < 0)
+    shared->fd = original->has_fd ? fcntl(original->fd, F_DUPFD_CLOEXEC, 0) : -1;
+    if (original->has_fd && shared->fd < 0)
         return ty_fail(TY_SYSTEM, -1, "cannot duplicate a descriptor: %s", strerror(errno));
-    shared->has_fd = lender->has_fd;
-    shared->holders = lender->holders;
-    __atomic_add_fetch(shared->holders, 1, __ATOMIC_RELAXED);
-    *piece = lender->pieces[s->request->same_rank];
+    shared->has_fd = original->has_fd;
+    shared->refs = original->refs;
+    __atomic_add_fetch(shared->refs, 1, __ATOMIC_RELAXED);
+    *piece = original->pieces[s->request->same_rank];
     return TY_OK;
 }
 
@@ -52,10 +51,10 @@ static ty_status create_piece(sharing *s, uint64_t bytes)
 {
     ty_shared *shared = s->shared;
     ty_mapping *piece = &shared->pieces[s->group->bootstrap.rank];
-    if (s->request->lasting && piece->address)
+    if (s->request->persistent && piece->address)
         return TY_OK;
     if (s->request->same_as)
-        return borrow_piece(s, piece);
+        return alias_piece(s, piece);
     if (s->group->hooks.fail_allocation || bytes > LARGEST_PIECE)
         return ty_fail(TY_NO_MEMORY, -1, "out of memory");
     shared->fd = -1;
@@ -82,7 +81,7 @@ static ty_status prepare(sharing *s, offer *mine)
 {
     ty_shared *shared = s->shared;
     int32_t ranks = s->group->bootstrap.ranks, me = s->group->bootstrap.rank;
-    shared->backend = s->request->plain ? &ty_cpu_backend : s->group->backend;
+    shared->backend = s->request->host_only ? &ty_cpu_backend : s->group->backend;
     if (!shared->pieces)
         shared->pieces = calloc((size_t)ranks, sizeof *shared->pieces);
     s->contacts = calloc((size_t)ranks, sizeof *s->contacts);
@@ -92,7 +91,7 @@ static ty_status prepare(sharing *s, offer *mine)
         if (rank != me)
             unmap_piece(s->group, shared, rank);
 
-    uint64_t bytes = s->request->bytes, granule = s->request->plain ? PAGE : TY_WINDOW_GRANULE;
+    uint64_t bytes = s->request->bytes, granule = s->request->host_only ? PAGE : TY_WINDOW_GRANULE;
     mine->bytes = bytes > LARGEST_PIECE ? bytes : ty_align(TY_MAX(bytes, 1), granule);
     ty_status status = create_piece(s, mine->bytes);
     if (status != TY_OK)
@@ -129,7 +128,7 @@ static ty_status map_piece(void *context, int32_t index, int fd)
 
 static int gives_up(void *context)
 {
-    return ty_recovery_gives_up(((sharing *)context)->group);
+    return ty_health_should_restart(((sharing *)context)->group);
 }
 
 static ty_status map_by_name(sharing *s)
@@ -183,12 +182,12 @@ static ty_status write_table(const ty_group *group, ty_shared *shared, size_t be
         addresses[rank] = group->excluded[rank] ? shared->sink : shared->pieces[rank].address;
     if (!shared->state)
         TY_TRY(group->backend->allocate(group->device, before + table, &shared->state));
-    return group->backend->copy(group->device, (uint8_t *)shared->state + before, addresses, table);
+    return ty_group_copy(group, (uint8_t *)shared->state + before, addresses, table);
 }
 
 static ty_status upload_addresses(const sharing *s)
 {
-    if (s->request->plain)
+    if (s->request->host_only)
         return TY_OK;
     TY_TRY(renew_sink(s));
     return write_table(s->group, s->shared, s->request->state_bytes);
@@ -209,7 +208,7 @@ ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *re
         status = request->memory == TY_MEMORY_FABRIC ? map_by_name(&s) : map_by_descriptor(&s);
     if (s.listener >= 0)
         close(s.listener);
-    if (!request->lasting)
+    if (!request->persistent)
         close_descriptor(shared);
     if (offered)
         status = ty_bootstrap_exchange(&group->bootstrap,
@@ -232,11 +231,10 @@ ty_status ty_share_drop_excluded(ty_group *group, ty_shared *shared, size_t stat
 void ty_unshare(ty_group *group, ty_shared *shared)
 {
     /* With the other holders' subtractions, which may be in other threads. */
-    if (shared->pieces && shared->holders &&
-        __atomic_sub_fetch(shared->holders, 1, __ATOMIC_ACQ_REL) > 0)
+    if (shared->pieces && shared->refs && __atomic_sub_fetch(shared->refs, 1, __ATOMIC_ACQ_REL) > 0)
         shared->pieces[group->bootstrap.rank] = (ty_mapping){0};
     else
-        free(shared->holders);
+        free(shared->refs);
     if (shared->state)
         group->backend->release(group->device, shared->state);
     if (shared->sink)

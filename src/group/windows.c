@@ -1,7 +1,9 @@
-/* Choosing where the windows lie, sharing them, and writing into a fresh one what it must hold. */
+#include "group/windows.h"
+
 #include <stdlib.h>
 
-#include "group/group.h"
+#include "group/limits.h"
+#include "group/share.h"
 
 static ty_status try_windows(ty_group *group, int32_t memory)
 {
@@ -100,17 +102,15 @@ static ty_status fill_lane(ty_group *group, uint8_t *lane, uint64_t *words)
     uint64_t row = (uint64_t)map->ranks * sizeof *words;
     for (int32_t rank = 0; rank < map->ranks; rank++)
         words[rank] = group->epoch_state.round + (group->excluded[rank] ? INT64_MAX / 2 : 0);
-    TY_TRY(group->backend->copy(group->device, ty_done_at(map, lane, 0), words, row));
+    TY_TRY(ty_group_copy(group, ty_done_at(map, lane, 0), words, row));
     if (!group->info.num_excluded)
         return TY_OK;
     for (int32_t i = 0; i < TY_RING_SLOTS * map->ranks; i++)
         words[i] = group->excluded[i % map->ranks] ? TY_TAG_GONE : 0;
-    TY_TRY(group->backend->copy(group->device, ty_freed_at(map, lane, 0, 0), words,
-                                TY_RING_SLOTS * row));
+    TY_TRY(ty_group_copy(group, ty_freed_at(map, lane, 0, 0), words, TY_RING_SLOTS * row));
     for (int32_t rank = 0; rank < map->ranks; rank++)
         if (group->excluded[rank])
-            TY_TRY(
-                group->backend->copy(group->device, ty_header_at(lane, rank), &gone, sizeof gone));
+            TY_TRY(ty_group_copy(group, ty_header_at(lane, rank), &gone, sizeof gone));
     return TY_OK;
 }
 

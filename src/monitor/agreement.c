@@ -1,13 +1,11 @@
-/* How survivors agree on who they are, with no leader and no all-gather of the caller's.
- *
- * Each has a member set, from which it strikes whoever it will not wait for, and whoever a rank on
- * it has struck. Member sets only shrink, so they converge. An agreement ends when every rank on
- * the member set has brought a payload for that very member set. If the member set shrinks
- * meanwhile, all start again from the first.
- */
+#include "monitor/agreement.h"
+
 #include <string.h>
 
-#include "monitor/state.h"
+#include "monitor/gossip.h"
+#include "monitor/merge.h"
+#include "monitor/thread.h"
+#include "monitor/verdict_text.h"
 #include "os/clock.h"
 #include "os/error.h"
 
@@ -25,23 +23,23 @@ void ty_monitor_evict(ty_monitor *monitor, const int32_t *ranks, int32_t count)
     bool is_cut_off =
         verdict->finding == TY_FOUND_CUT_OFF && host_of[verdict->root] == host_of[monitor->rank];
     if (ty_has_verdict(&monitor->own, monitor->evidence.epoch) && may_recur(verdict))
-        ty_evict_off(monitor, is_cut_off ? monitor->rank : verdict->root);
+        ty_remove_member(monitor, is_cut_off ? monitor->rank : verdict->root);
     for (int32_t i = 0; i < count && !monitor->evicted; i++)
-        ty_evict_off(monitor, ranks[i]);
+        ty_remove_member(monitor, ranks[i]);
     pthread_mutex_unlock(&monitor->lock);
 }
 
 static bool has_shrunk(const ty_monitor *monitor)
 {
-    return !ty_same_members(&monitor->members, &monitor->sitting);
+    return !ty_same_members(&monitor->members, &monitor->agreeing);
 }
 
 bool ty_monitor_has_lost_ranks(ty_monitor *monitor)
 {
     pthread_mutex_lock(&monitor->lock);
     for (int32_t rank = 0; rank < monitor->ranks; rank++)
-        if (ty_shows(&monitor->evidence, rank, TY_HEARTBEAT_EXITED))
-            ty_evict_off(monitor, rank);
+        if (ty_has_flags(&monitor->evidence, rank, TY_HEARTBEAT_EXITED))
+            ty_remove_member(monitor, rank);
     bool has_lost = monitor->agreement && !monitor->evicted && has_shrunk(monitor);
     pthread_mutex_unlock(&monitor->lock);
     return has_lost;
@@ -52,21 +50,21 @@ void ty_monitor_evict_all(ty_monitor *monitor)
     pthread_mutex_lock(&monitor->lock);
     for (int32_t rank = 0; rank < monitor->ranks; rank++)
         if (rank != monitor->rank)
-            ty_evict_off(monitor, rank);
+            ty_remove_member(monitor, rank);
     pthread_mutex_unlock(&monitor->lock);
 }
 
-void ty_monitor_heed_member_sets(ty_monitor *monitor, bool heeds)
+void ty_monitor_accept_evictions(ty_monitor *monitor, bool accepts)
 {
     pthread_mutex_lock(&monitor->lock);
-    monitor->ignores_member_sets = !heeds;
+    monitor->ignores_evictions = !accepts;
     pthread_mutex_unlock(&monitor->lock);
 }
 
-static void bring_payload(ty_monitor *monitor, const void *bytes)
+static void publish_payload(ty_monitor *monitor, const void *bytes)
 {
     ty_payload payload = {.members =
-                              ty_checksum(1, monitor->sitting.bits, sizeof monitor->sitting.bits),
+                              ty_checksum(1, monitor->agreeing.bits, sizeof monitor->agreeing.bits),
                           .agreement = ++monitor->agreement};
     memcpy(payload.bytes, bytes, sizeof payload.bytes);
     ty_checksum_record(monitor->page->job, monitor->rank, ++monitor->payloads, &payload,
@@ -86,47 +84,46 @@ static const ty_payload *payload_of(const ty_monitor *monitor, int32_t rank)
 /* A rank that brings other payloads than these is only behind with its member set. */
 static bool is_still_expected(const ty_monitor *monitor, int32_t rank, bool patient)
 {
-    return ty_is_lively(&monitor->evidence, rank) &&
+    return ty_is_responsive(&monitor->evidence, rank) &&
            (patient || monitor->evidence.heartbeats[rank].flags & TY_HEARTBEAT_AGREEING);
 }
 
 /* The first rank whose note is missing, or -1. */
-static int32_t check_members(ty_monitor *monitor, ty_time waited, ty_time patience)
+static int32_t check_members(ty_monitor *monitor, ty_time waited, ty_time limit)
 {
     int32_t missing = -1;
     for (int32_t rank = monitor->ranks - 1; rank >= 0; rank--) {
-        if (!ty_is_member(&monitor->sitting, rank) || payload_of(monitor, rank))
+        if (!ty_is_member(&monitor->agreeing, rank) || payload_of(monitor, rank))
             continue;
         missing = rank;
-        if (!is_still_expected(monitor, rank, waited < patience) || waited > 2 * patience)
-            ty_evict_off(monitor, ty_is_outnumbered(&monitor->evidence) ? monitor->rank : rank);
+        if (!is_still_expected(monitor, rank, waited < limit) || waited > 2 * limit)
+            ty_remove_member(monitor, ty_is_outnumbered(&monitor->evidence) ? monitor->rank : rank);
     }
     return missing;
 }
 
-static ty_status hold_agreement(ty_monitor *monitor, ty_agreement *agreement)
+static ty_status run_agreement(ty_monitor *monitor, ty_agreement *agreement)
 {
     ty_time began = monitor->now;
-    bring_payload(monitor, agreement->mine);
+    publish_payload(monitor, agreement->mine);
     ty_monitor_pause(monitor, true);
-    for (int32_t missing;
-         (missing = check_members(monitor, monitor->now - began,
-                                  agreement->patience_ns / TY_MILLISECOND)) >= 0;) {
+    for (int32_t missing; (missing = check_members(monitor, monitor->now - began,
+                                                   agreement->timeout_ns / TY_MILLISECOND)) >= 0;) {
         if (monitor->evicted)
             return ty_monitor_fail(monitor);
         if (has_shrunk(monitor))
             return ty_fail_peer(TY_CAUSE_ABSENT, missing, "rank %d did not come to an agreement",
                                 missing);
         if (ty_monitor_gives_up(monitor, agreement->gives_up, agreement->context)) {
-            ty_evict_off(monitor,
-                         monitor->rank); /* its payload stands, and it will not bring the next */
+            ty_remove_member(
+                monitor, monitor->rank); /* its payload stands, and it will not bring the next */
             return ty_fail(TY_ABORTED, -1, "interrupted while waiting for rank %d", missing);
         }
         ty_monitor_pause(monitor, false);
     }
     uint8_t *to = agreement->all;
     for (int32_t rank = 0; rank < monitor->ranks; rank++)
-        if (ty_is_member(&monitor->sitting, rank))
+        if (ty_is_member(&monitor->agreeing, rank))
             to = mempcpy(
                 to, ty_payload_in(monitor->table, monitor->ranks, rank, monitor->agreement)->bytes,
                 TY_PAYLOAD_BYTES);
@@ -137,7 +134,7 @@ ty_status ty_monitor_agree(ty_monitor *monitor, ty_agreement *agreement)
 {
     pthread_mutex_lock(&monitor->lock);
     ty_status status = TY_OK;
-    if (monitor->evidence.blind) {
+    if (monitor->evidence.no_network) {
         status = ty_fail(TY_UNAVAILABLE, -1,
                          "these hosts share only NVLink, and need libfabric to agree without an "
                          "all-gather: install it, or use ty_group_admit");
@@ -145,13 +142,13 @@ ty_status ty_monitor_agree(ty_monitor *monitor, ty_agreement *agreement)
         status = ty_monitor_fail(monitor);
     } else {
         if (agreement->is_first && has_shrunk(monitor)) {
-            monitor->sitting = monitor->members;
+            monitor->agreeing = monitor->members;
             monitor->agreement = 0;
         }
         monitor->own.flags |= TY_HEARTBEAT_AGREEING;
-        status = hold_agreement(monitor, agreement);
+        status = run_agreement(monitor, agreement);
         monitor->own.flags &= ~TY_HEARTBEAT_AGREEING;
-        monitor->payloads_until = monitor->now + 4 * ty_post_period(monitor);
+        monitor->payloads_until = monitor->now + 4 * ty_gossip_period(monitor);
     }
     pthread_mutex_unlock(&monitor->lock);
     return status;
@@ -161,13 +158,13 @@ void ty_monitor_renew(ty_monitor *monitor, uint32_t epoch)
 {
     pthread_mutex_lock(&monitor->lock);
     for (int32_t rank = 0; rank < monitor->ranks; rank++)
-        if (monitor->agreement && !ty_is_member(&monitor->sitting, rank))
+        if (monitor->agreement && !ty_is_member(&monitor->agreeing, rank))
             ty_rank_infos(monitor->page)[rank].island = -1;
     monitor->evidence.epoch = epoch;
     monitor->own = (ty_heartbeat){
         .header = monitor->own.header, .epoch = epoch, .verdict = monitor->own.verdict};
     monitor->stall = 0;
     monitor->failed = 0;
-    monitor->looks_away = false;
+    monitor->ignores_device = false;
     pthread_mutex_unlock(&monitor->lock);
 }

@@ -1,9 +1,8 @@
-/* Gossip tables between hosts. Each rank trades them with a few gossip peers, on the hosts that lie
- * a power of two away, so news reaches all in a few hops and by many ways. Every rank has at least
- * two where it can, which is what tells its own dead link from a gossip peer's. */
+#include "monitor/gossip.h"
+
 #include <stdlib.h>
 
-#include "monitor/state.h"
+#include "monitor/merge.h"
 #include "os/error.h"
 #include "os/nic_memory.h"
 
@@ -28,7 +27,7 @@ static bool chooses(const ty_islands *hosts, int32_t from, int32_t to)
     return (hosts->position[to] - first + size) % size < how_many;
 }
 
-static bool correspond(const ty_islands *hosts, int32_t a, int32_t b)
+static bool are_peers(const ty_islands *hosts, int32_t a, int32_t b)
 {
     return hosts->of[a] >= 0 && hosts->of[b] >= 0 && (chooses(hosts, a, b) || chooses(hosts, b, a));
 }
@@ -38,11 +37,11 @@ static int32_t count_below(const ty_islands *hosts, int32_t rank, int32_t end)
 {
     int32_t count = 0;
     for (int32_t other = 0; other < end; other++)
-        count += correspond(hosts, rank, other);
+        count += are_peers(hosts, rank, other);
     return count;
 }
 
-ty_status ty_post_open(ty_monitor *monitor, ty_monitor_address *address_info)
+ty_status ty_gossip_open(ty_monitor *monitor, ty_monitor_address *contact)
 {
     ty_transport *transport = monitor->transport;
     uint64_t bytes = ty_gossip_table_bytes(monitor->ranks, true);
@@ -57,13 +56,13 @@ ty_status ty_post_open(ty_monitor *monitor, ty_monitor_address *address_info)
     if (!monitor->peers || !monitor->recv_buffer.at)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for the heartbeats of other hosts");
     for (int32_t rank = 0; rank < monitor->ranks; rank++)
-        if (correspond(&monitor->hosts, monitor->rank, rank))
+        if (are_peers(&monitor->hosts, monitor->rank, rank))
             monitor->peers[monitor->num_peers++] = (ty_gossip_peer){
                 .rank = rank, .slot = count_below(&monitor->hosts, rank, monitor->rank)};
     TY_TRY(transport->register_region(transport, &monitor->recv_buffer));
     TY_TRY(transport->register_region(transport, &monitor->source));
-    address_info->address = transport->address;
-    address_info->recv_buffer = monitor->recv_buffer.key;
+    contact->address = transport->address;
+    contact->recv_buffer = monitor->recv_buffer.key;
     return TY_OK;
 }
 
@@ -73,18 +72,18 @@ static ty_gossip_peer *end_of_list(const ty_monitor *monitor)
 }
 
 /* A write names its peer by its place in the list. */
-ty_status ty_post_introduce(ty_monitor *monitor, const ty_monitor_address *address_infos)
+ty_status ty_gossip_connect(ty_monitor *monitor, const ty_monitor_address *contacts)
 {
     ty_address addresses[TY_MAX_RANKS];
     for (ty_gossip_peer *to = monitor->peers; to < end_of_list(monitor); to++) {
-        addresses[to - monitor->peers] = address_infos[to->rank].address;
-        to->recv_buffer = address_infos[to->rank].recv_buffer;
+        addresses[to - monitor->peers] = contacts[to->rank].address;
+        to->recv_buffer = contacts[to->rank].recv_buffer;
     }
-    monitor->secret = address_infos[monitor->hosts.members[0]].secret & SECRET_MASK;
-    return monitor->transport->introduce(monitor->transport, addresses, monitor->num_peers);
+    monitor->secret = contacts[monitor->hosts.members[0]].secret & SECRET_MASK;
+    return monitor->transport->add_peers(monitor->transport, addresses, monitor->num_peers);
 }
 
-void ty_post_close(ty_monitor *monitor)
+void ty_gossip_close(ty_monitor *monitor)
 {
     if (monitor->transport)
         monitor->transport->close(monitor->transport);
@@ -92,13 +91,13 @@ void ty_post_close(ty_monitor *monitor)
     free(monitor->peers);
 }
 
-ty_time ty_post_period(const ty_monitor *monitor)
+ty_time ty_gossip_period(const ty_monitor *monitor)
 {
     uint64_t bytes = (uint64_t)monitor->num_peers * ty_gossip_table_bytes(monitor->ranks, false);
     return TY_MAX(LEAST_PERIOD_MS, bytes / BYTES_PER_MS);
 }
 
-static void payload_refusal(const ty_monitor *monitor, ty_gossip_peer *to)
+static void record_refusal(const ty_monitor *monitor, ty_gossip_peer *to)
 {
     to->refused = to->refused ? to->refused : monitor->now;
 }
@@ -108,11 +107,11 @@ static void take_event(ty_monitor *monitor, const ty_event *event)
     if (event->kind != TY_EVENT_LANDED) {
         ty_gossip_peer *to = &monitor->peers[event->write->peer];
         to->posted = false;
-        to->greeted |= event->kind == TY_EVENT_SENT;
+        to->reached |= event->kind == TY_EVENT_SENT;
         if (event->kind == TY_EVENT_SENT)
             to->refused = 0;
         else
-            payload_refusal(monitor, to);
+            record_refusal(monitor, to);
         return;
     }
     for (ty_gossip_peer *from = monitor->peers; from < end_of_list(monitor); from++) {
@@ -129,7 +128,7 @@ static bool is_host_quiet(const ty_monitor *monitor, int32_t rank)
 {
     ty_ranks host = ty_neighbours(&monitor->hosts, rank);
     for (const int32_t *other = host.at; other < host.at + host.count; other++)
-        if (monitor->now - monitor->stirred[*other] < HANG_UP_MS &&
+        if (monitor->now - monitor->last_seen[*other] < HANG_UP_MS &&
             !(ty_heartbeat_in(monitor->table, *other)->flags & TY_HEARTBEAT_EXITED))
             return false;
     return true;
@@ -140,11 +139,11 @@ static bool is_host_quiet(const ty_monitor *monitor, int32_t rank)
 static bool has_hung_up(const ty_monitor *monitor, const ty_gossip_peer *to)
 {
     bool was_there = to->heard && to->refused < to->heard + 20 * HANG_UP_MS;
-    return monitor->transport->tells_hang_ups && to->greeted && to->refused && was_there &&
+    return monitor->transport->detects_exit && to->reached && to->refused && was_there &&
            monitor->now - to->refused >= HANG_UP_MS && is_host_quiet(monitor, to->rank);
 }
 
-void ty_post_receive(ty_monitor *monitor)
+void ty_gossip_receive(ty_monitor *monitor)
 {
     ty_event events[EVENTS_PER_POLL];
     int32_t count = monitor->transport->poll(monitor->transport, events, EVENTS_PER_POLL);
@@ -153,18 +152,18 @@ void ty_post_receive(ty_monitor *monitor)
     for (ty_gossip_peer *from = monitor->peers; from < end_of_list(monitor); from++) {
         uint64_t offset = (uint64_t)(from - monitor->peers) * monitor->source.bytes;
         if (from->landed)
-            ty_hear(monitor, from->rank,
-                    (const ty_gossip_table *)(monitor->recv_buffer.at + offset), true,
-                    from->has_payloads);
+            ty_merge_table(monitor, from->rank,
+                           (const ty_gossip_table *)(monitor->recv_buffer.at + offset), true,
+                           from->has_payloads);
         from->landed = from->has_payloads = false;
         if (has_hung_up(monitor, from))
-            ty_pronounce_exited(monitor, from->rank);
+            ty_mark_exited(monitor, from->rank);
     }
 }
 
 static bool lacks_payloads(const ty_monitor *monitor, const ty_gossip_peer *to)
 {
-    return monitor->anyone_meets && to->payload_news != monitor->payload_news;
+    return monitor->anyone_agrees && to->payload_news != monitor->payload_news;
 }
 
 static bool is_due_news(const ty_monitor *monitor, const ty_gossip_peer *to)
@@ -179,9 +178,9 @@ static bool is_due_news(const ty_monitor *monitor, const ty_gossip_peer *to)
 static void send_table(ty_monitor *monitor, ty_gossip_peer *to)
 {
     /* Payloads are repeated, since an older write may have landed on top of a newer. */
-    bool payloads =
-        lacks_payloads(monitor, to) ||
-        (monitor->anyone_meets && monitor->now - to->payloads_sent > 4 * ty_post_period(monitor));
+    bool payloads = lacks_payloads(monitor, to) ||
+                    (monitor->anyone_agrees &&
+                     monitor->now - to->payloads_sent > 4 * ty_gossip_period(monitor));
     to->write = (ty_write){.peer = (int32_t)(to - monitor->peers),
                            .count = 1,
                            .imm = monitor->secret | (payloads ? WITH_PAYLOADS : 0) |
@@ -192,7 +191,7 @@ static void send_table(ty_monitor *monitor, ty_gossip_peer *to)
                                        .bytes = ty_gossip_table_bytes(monitor->ranks, payloads)}}};
     to->posted = monitor->transport->post(monitor->transport, &to->write) == TY_POSTED;
     if (!to->posted) {
-        payload_refusal(monitor, to);
+        record_refusal(monitor, to);
         return;
     }
     to->news = monitor->news;
@@ -203,18 +202,18 @@ static void send_table(ty_monitor *monitor, ty_gossip_peer *to)
     }
 }
 
-void ty_post_send(ty_monitor *monitor, bool to_all)
+void ty_gossip_send(ty_monitor *monitor, bool to_all)
 {
     for (ty_gossip_peer *to = monitor->peers; to < end_of_list(monitor); to++) {
         uint8_t flags = ty_heartbeat_in(monitor->table, to->rank)->flags;
-        bool is_due = to_all || !to->greeted || to->refused || is_due_news(monitor, to);
+        bool is_due = to_all || !to->reached || to->refused || is_due_news(monitor, to);
         if (is_due && !to->posted && !(flags & (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED)))
             send_table(monitor, to);
     }
     monitor->sent = to_all ? monitor->now : monitor->sent;
 }
 
-ty_time ty_post_silence(const ty_monitor *monitor)
+ty_time ty_gossip_silence(const ty_monitor *monitor)
 {
     ty_time last = 0;
     for (ty_gossip_peer *from = monitor->peers; from < end_of_list(monitor); from++)
@@ -223,15 +222,15 @@ ty_time ty_post_silence(const ty_monitor *monitor)
     return last ? monitor->now - last : 0;
 }
 
-int32_t ty_post_stranger(const ty_monitor *monitor)
+int32_t ty_gossip_unconnected(const ty_monitor *monitor)
 {
     for (ty_gossip_peer *with = monitor->peers; with < end_of_list(monitor); with++)
-        if (!with->heard || !with->greeted)
+        if (!with->heard || !with->reached)
             return with->rank;
     return -1;
 }
 
-bool ty_post_is_busy(const ty_monitor *monitor)
+bool ty_gossip_is_busy(const ty_monitor *monitor)
 {
     for (ty_gossip_peer *to = monitor->peers; to < end_of_list(monitor); to++)
         if (to->posted)

@@ -1,7 +1,6 @@
-/* Sealing records, and reading those of others. They may come from the network. */
-#include <string.h>
-
 #include "monitor/heartbeat.h"
+
+#include <string.h>
 
 static_assert(sizeof(ty_heartbeat) % 8 == 0 && sizeof(ty_rank_info) % 8 == 0, "records are words");
 

@@ -11,6 +11,7 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "net/transport/transport.h"
 #include "protocol/signal.h"
 
 #define TY_CHAIN 6           /* the most waiting ranks that a verdict lists */
@@ -30,14 +31,14 @@ enum {
     TY_FOUND_LEFT, /* it destroyed or aborted its group */
     TY_FOUND_FROZEN,
     TY_FOUND_ABSENT,
-    TY_FOUND_UNHEARD,    /* nothing can be known of it */
-    TY_FOUND_DEAF,       /* its link is silent, and its neighbours' are not */
-    TY_FOUND_DARK,       /* its whole host is silent */
-    TY_FOUND_CUT_OFF,    /* its host hears no other, and is the smaller part */
-    TY_FOUND_BROKEN,     /* it is heard, but its rows are not */
-    TY_FOUND_GARBLED,    /* or they make no sense */
-    TY_FOUND_DEADLOCK,   /* it waits for ranks that wait for it */
-    TY_FOUND_RECOVERING, /* it has begun a recovery */
+    TY_FOUND_UNKNOWN,     /* nothing can be known of it */
+    TY_FOUND_LINK_DOWN,   /* its link is silent, and its neighbours' are not */
+    TY_FOUND_HOST_SILENT, /* its whole host is silent */
+    TY_FOUND_CUT_OFF,     /* its host hears no other, and is the smaller part */
+    TY_FOUND_BROKEN,      /* it is heard, but its rows are not */
+    TY_FOUND_GARBLED,     /* or they make no sense */
+    TY_FOUND_DEADLOCK,    /* it waits for ranks that wait for it */
+    TY_FOUND_RECOVERING,  /* it has begun a recovery */
     TY_FINDINGS
 };
 
@@ -61,7 +62,7 @@ enum {
     TY_HEARTBEAT_FAILED = 1 << 1,
     TY_HEARTBEAT_RECOVERING = 1 << 2,
     TY_HEARTBEAT_AGREEING = 1 << 3,
-    TY_HEARTBEAT_DEAF = 1 << 4, /* it hears none of its contacts on other hosts */
+    TY_HEARTBEAT_ISOLATED = 1 << 4, /* it hears none of its contacts on other hosts */
     TY_HEARTBEAT_CLOSED = 1 << 5,
     TY_HEARTBEAT_EXITED = 1 << 6, /* added by whoever found it so */
 };
@@ -132,6 +133,14 @@ static inline bool ty_same_members(const ty_member_set *a, const ty_member_set *
     return memcmp(a->bits, b->bits, sizeof a->bits) == 0;
 }
 
+/* How to reach a monitor. It must travel by a way that only the group can read. */
+typedef struct ty_monitor_address {
+    ty_address address;
+    ty_key recv_buffer;
+    uint64_t secret, job;
+    char host[TY_HOST_NAME_BYTES];
+} ty_monitor_address;
+
 /* A call, as the host made it. */
 typedef struct ty_listed_call {
     uint64_t began_ns;
@@ -154,11 +163,12 @@ typedef struct ty_status_page {
     uint64_t job;   /* the same on all status pages of a group, and the salt of its seals */
     int32_t rank, ranks;
     int64_t pid;
-    uint64_t tick_ns;     /* when its monitor last ran */
-    uint32_t stale_ms;    /* the quiet that counts as silence */
-    uint32_t ended;       /* set by the neighbour that found `life` abandoned */
-    pthread_mutex_t life; /* robust, and held by the monitor: the kernel marks it if that dies */
-    uint64_t listed;      /* call n lies at n % TY_LISTED_CALLS */
+    uint64_t tick_ns;  /* when its monitor last ran */
+    uint32_t stale_ms; /* the quiet that counts as silence */
+    uint32_t ended;    /* set by the neighbour that found `alive_lock` abandoned */
+    pthread_mutex_t
+        alive_lock;  /* robust, and held by the monitor: the kernel marks it if that dies */
+    uint64_t listed; /* call n lies at n % TY_LISTED_CALLS */
     ty_listed_call calls[TY_LISTED_CALLS];
 } ty_status_page;
 

@@ -1,10 +1,9 @@
-/* Taking news from other ranks' gossip tables, and finding out that a neighbour has died. */
+#include "monitor/merge.h"
+
 #include <errno.h>
 
-#include "monitor/state.h"
-
-#define POSTHUMOUS (1ULL << 63) /* in the version of a heartbeat that says its rank has exited */
-#define HURRY_MS 500
+#define EXITED_BIT (1ULL << 63) /* in the version of a heartbeat that says its rank has exited */
+#define URGENT_MS 500
 
 void ty_keep_heartbeat(ty_monitor *monitor, int32_t rank, const ty_heartbeat *heartbeat)
 {
@@ -13,23 +12,23 @@ void ty_keep_heartbeat(ty_monitor *monitor, int32_t rank, const ty_heartbeat *he
         heartbeat->flags != kept->flags || heartbeat->epoch != kept->epoch ||
         ty_has_verdict(heartbeat, heartbeat->epoch) != ty_has_verdict(kept, kept->epoch);
     if (heartbeat->flags & ~kept->flags & (TY_HEARTBEAT_EXITED | TY_HEARTBEAT_FAILED))
-        monitor->hurry = monitor->now + HURRY_MS;
+        monitor->urgent_until = monitor->now + URGENT_MS;
     *kept = *heartbeat;
     uint32_t epoch = monitor->evidence.epoch;
     if (monitor->evidence.known[rank].island >= 0 && ty_has_verdict(heartbeat, epoch) &&
         !ty_has_verdict(&monitor->own, epoch))
         monitor->own.verdict =
             heartbeat->verdict; /* at once: the same gossip table may strike this rank off */
-    monitor->stirred[rank] = monitor->now;
+    monitor->last_seen[rank] = monitor->now;
 }
 
-void ty_pronounce_exited(ty_monitor *monitor, int32_t rank)
+void ty_mark_exited(ty_monitor *monitor, int32_t rank)
 {
     ty_heartbeat last = *ty_heartbeat_in(monitor->table, rank);
     if (last.flags & (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED))
         return;
     last.flags |= TY_HEARTBEAT_EXITED;
-    ty_checksum_record(monitor->page->job, rank, last.header.version | POSTHUMOUS, &last,
+    ty_checksum_record(monitor->page->job, rank, last.header.version | EXITED_BIT, &last,
                        sizeof last);
     ty_keep_heartbeat(monitor, rank, &last);
 }
@@ -41,8 +40,8 @@ static bool is_newer(const ty_record_header *theirs, const ty_record_header *our
 
 /* A rank that has been struck off may still pass news on. But its own connections are the likeliest
  * to break, so it is not believed when it says that another has exited. */
-static void hear_of(ty_monitor *monitor, int32_t rank, int32_t teller, const ty_gossip_table *table,
-                    bool payloads)
+static void merge_records(ty_monitor *monitor, int32_t rank, int32_t sender,
+                          const ty_gossip_table *table, bool payloads)
 {
     uint64_t job = monitor->page->job;
     const ty_record_header *ours = &ty_heartbeat_in(monitor->table, rank)->header;
@@ -50,7 +49,7 @@ static void hear_of(ty_monitor *monitor, int32_t rank, int32_t teller, const ty_
     if (is_newer(&ty_heartbeat_in(table, rank)->header, ours) &&
         ty_copy_heartbeat(job, monitor->ranks, rank, &heartbeat, table) &&
         is_newer(&heartbeat.header, ours) &&
-        (!(heartbeat.flags & TY_HEARTBEAT_EXITED) || ty_is_member(&monitor->members, teller)))
+        (!(heartbeat.flags & TY_HEARTBEAT_EXITED) || ty_is_member(&monitor->members, sender)))
         ty_keep_heartbeat(monitor, rank, &heartbeat);
     for (uint64_t agreement = 0; payloads && agreement < 2; agreement++) {
         const ty_payload *theirs = ty_payload_in(table, monitor->ranks, rank, agreement);
@@ -64,7 +63,7 @@ static void hear_of(ty_monitor *monitor, int32_t rank, int32_t teller, const ty_
     }
 }
 
-void ty_evict_off(ty_monitor *monitor, int32_t rank)
+void ty_remove_member(ty_monitor *monitor, int32_t rank)
 {
     if (rank == monitor->rank)
         monitor->evicted = true;
@@ -73,31 +72,30 @@ void ty_evict_off(ty_monitor *monitor, int32_t rank)
 
 /* Only a rank on the member set has a say, and none that has left itself off can take others with
  * it. */
-static void hear_members(ty_monitor *monitor, int32_t rank, const ty_gossip_table *table)
+static void merge_members(ty_monitor *monitor, int32_t rank, const ty_gossip_table *table)
 {
     ty_member_set theirs;
-    if (monitor->evicted || monitor->ignores_member_sets ||
-        !ty_is_member(&monitor->members, rank) ||
+    if (monitor->evicted || monitor->ignores_evictions || !ty_is_member(&monitor->members, rank) ||
         !ty_copy_record(monitor->page->job, rank, &theirs, &table->members, sizeof theirs))
         return;
     if (!ty_is_member(&theirs, rank))
-        ty_evict_off(monitor, rank);
+        ty_remove_member(monitor, rank);
     else if (!ty_is_member(&theirs, monitor->rank))
-        ty_evict_off(monitor, monitor->rank);
+        ty_remove_member(monitor, monitor->rank);
     else
         for (int32_t word = 0; word < TY_MAX_RANKS / 64; word++)
             monitor->members.bits[word] &= theirs.bits[word];
 }
 
 /* Neighbours speak for themselves. */
-void ty_hear(ty_monitor *monitor, int32_t teller, const ty_gossip_table *table, bool all,
-             bool payloads)
+void ty_merge_table(ty_monitor *monitor, int32_t sender, const ty_gossip_table *table, bool all,
+                    bool payloads)
 {
-    hear_members(monitor, teller, table);
-    hear_of(monitor, teller, teller, table, payloads);
+    merge_members(monitor, sender, table);
+    merge_records(monitor, sender, sender, table, payloads);
     for (int32_t other = 0; all && other < monitor->ranks; other++)
         if (!monitor->pages[other])
-            hear_of(monitor, other, teller, table, payloads);
+            merge_records(monitor, other, sender, table, payloads);
 }
 
 /* The lock is taken before the first heartbeat, and let go only after the last. */
@@ -105,26 +103,26 @@ static bool has_ended(ty_status_page *page)
 {
     if (__atomic_load_n(&page->ended, __ATOMIC_ACQUIRE)) /* with the store below */
         return true;
-    int outcome = pthread_mutex_trylock(&page->life);
+    int outcome = pthread_mutex_trylock(&page->alive_lock);
     if (outcome == EOWNERDEAD) {
         __atomic_store_n(&page->ended, 1, __ATOMIC_RELEASE);
-        pthread_mutex_consistent(&page->life);
+        pthread_mutex_consistent(&page->alive_lock);
     }
     if (outcome == 0 || outcome == EOWNERDEAD)
-        pthread_mutex_unlock(&page->life);
+        pthread_mutex_unlock(&page->alive_lock);
     return outcome == EOWNERDEAD;
 }
 
-void ty_hear_neighbours(ty_monitor *monitor)
+void ty_merge_neighbours(ty_monitor *monitor)
 {
-    ty_ranks near = ty_neighbours(&monitor->hosts, monitor->rank);
-    for (const int32_t *rank = near.at; rank < near.at + near.count; rank++) {
+    ty_ranks host = ty_neighbours(&monitor->hosts, monitor->rank);
+    for (const int32_t *rank = host.at; rank < host.at + host.count; rank++) {
         if (*rank == monitor->rank)
             continue;
         const ty_gossip_table *table = ty_gossip_table_on(monitor->pages[*rank], monitor->ranks);
-        bool ended = monitor->stirred[*rank] && has_ended(monitor->pages[*rank]);
-        ty_hear(monitor, *rank, table, monitor->transport != NULL, monitor->anyone_meets);
+        bool ended = monitor->last_seen[*rank] && has_ended(monitor->pages[*rank]);
+        ty_merge_table(monitor, *rank, table, monitor->transport != NULL, monitor->anyone_agrees);
         if (ended)
-            ty_pronounce_exited(monitor, *rank);
+            ty_mark_exited(monitor, *rank);
     }
 }

@@ -1,4 +1,5 @@
-/* Making a monitor, asking it why the group has failed, and taking it apart. */
+#include "monitor/monitor.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,7 +7,9 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "monitor/state.h"
+#include "monitor/gossip.h"
+#include "monitor/thread.h"
+#include "monitor/verdict_text.h"
 #include "os/clock.h"
 #include "os/error.h"
 #include "os/thread.h"
@@ -22,7 +25,7 @@ static void set_up_page(ty_monitor *monitor)
     pthread_mutexattr_init(&attributes);
     pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
     pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-    pthread_mutex_init(&page->life, &attributes);
+    pthread_mutex_init(&page->alive_lock, &attributes);
     pthread_mutexattr_destroy(&attributes);
     page->rank = monitor->rank;
     page->ranks = monitor->ranks;
@@ -42,13 +45,13 @@ static ty_observations evidence_of(const ty_monitor *monitor, uint32_t epoch)
                              .epoch = epoch,
                              .heartbeats = ty_heartbeat_in(monitor->table, 0),
                              .known = ty_rank_infos(monitor->page),
-                             .stale_ms = (uint32_t)TY_MAX(stale_ms, 8 * ty_post_period(monitor)),
+                             .stale_ms = (uint32_t)TY_MAX(stale_ms, 8 * ty_gossip_period(monitor)),
                              .stuck_ms = (uint32_t)TY_MIN(timeout_ms / 2, UINT32_MAX),
-                             .blind = monitor->hosts.count > 1 && !monitor->transport};
+                             .no_network = monitor->hosts.count > 1 && !monitor->transport};
 }
 
 ty_status ty_monitor_create(const ty_monitor_setup *setup, ty_transport *transport,
-                            ty_monitor_address *address_info, ty_monitor **made)
+                            ty_monitor_address *contact, ty_monitor **made)
 {
     ty_monitor *monitor = *made = calloc(1, sizeof *monitor);
     if (!monitor) {
@@ -67,7 +70,7 @@ ty_status ty_monitor_create(const ty_monitor_setup *setup, ty_transport *transpo
     monitor->table = ty_gossip_table_on(monitor->page, monitor->ranks);
     monitor->now = 1;
     monitor->own.epoch = setup->epoch;
-    monitor->looks_away = true;
+    monitor->ignores_device = true;
     monitor->transport = transport;
     set_up_page(monitor);
 
@@ -75,10 +78,10 @@ ty_status ty_monitor_create(const ty_monitor_setup *setup, ty_transport *transpo
     uint64_t secrets[2];
     if (monitor->doorbell < 0 || getrandom(secrets, sizeof secrets, 0) < 0)
         return ty_fail(TY_SYSTEM, -1, "cannot set up a monitor: %s", strerror(errno));
-    *address_info = (ty_monitor_address){.secret = secrets[0], .job = secrets[1]};
-    gethostname(address_info->host, sizeof address_info->host - 1); /* a long name is cut short */
+    *contact = (ty_monitor_address){.secret = secrets[0], .job = secrets[1]};
+    gethostname(contact->host, sizeof contact->host - 1); /* a long name is cut short */
     if (transport)
-        TY_TRY(ty_post_open(monitor, address_info));
+        TY_TRY(ty_gossip_open(monitor, contact));
     monitor->evidence = evidence_of(monitor, setup->epoch);
     return TY_OK;
 }
@@ -86,13 +89,13 @@ ty_status ty_monitor_create(const ty_monitor_setup *setup, ty_transport *transpo
 static ty_status await_peers(ty_monitor *monitor, ty_interrupted_fn gives_up, void *context)
 {
     uint64_t since = 0;
-    for (int32_t last = -1, stranger; (stranger = ty_post_stranger(monitor)) >= 0;
-         last = stranger) {
-        since = stranger == last ? since : ty_clock_now();
+    for (int32_t last = -1, unconnected; (unconnected = ty_gossip_unconnected(monitor)) >= 0;
+         last = unconnected) {
+        since = unconnected == last ? since : ty_clock_now();
         if (ty_clock_now() - since > monitor->timeout_ns)
-            return ty_fail_peer(TY_CAUSE_LINK, stranger,
+            return ty_fail_peer(TY_CAUSE_LINK, unconnected,
                                 "no heartbeat came from rank %d within %g s, over %s on %s",
-                                stranger, (double)monitor->timeout_ns / TY_SECOND,
+                                unconnected, (double)monitor->timeout_ns / TY_SECOND,
                                 monitor->transport->provider, monitor->transport->nic);
         if (ty_monitor_gives_up(monitor, gives_up, context))
             return ty_fail(TY_ABORTED, -1, "interrupted while connecting to other hosts");
@@ -101,23 +104,23 @@ static ty_status await_peers(ty_monitor *monitor, ty_interrupted_fn gives_up, vo
     return TY_OK;
 }
 
-ty_status ty_monitor_start(ty_monitor *monitor, const ty_monitor_address *address_infos,
+ty_status ty_monitor_start(ty_monitor *monitor, const ty_monitor_address *contacts,
                            ty_interrupted_fn gives_up, void *context)
 {
     ty_status_page *page = monitor->page;
     for (int32_t rank = 0; rank < monitor->ranks; rank++)
-        memcpy(ty_rank_infos(page)[rank].host, address_infos[rank].host, TY_HOST_NAME_BYTES - 1);
-    page->job = address_infos[monitor->hosts.members[0]].job;
+        memcpy(ty_rank_infos(page)[rank].host, contacts[rank].host, TY_HOST_NAME_BYTES - 1);
+    page->job = contacts[monitor->hosts.members[0]].job;
     page->stale_ms = monitor->evidence.stale_ms;
     page->tick_ns = ty_clock_now();
     page->magic = TY_STATUS_PAGE_MAGIC;
     if (monitor->transport)
-        TY_TRY(ty_post_introduce(monitor, address_infos));
+        TY_TRY(ty_gossip_connect(monitor, contacts));
     TY_TRY(ty_thread_start(&monitor->thread, "ty-monitor", ty_monitor_run, monitor));
     monitor->started = true;
 
     pthread_mutex_lock(&monitor->lock);
-    while (!monitor->stirred[monitor->rank]) { /* only then does it hold `life` */
+    while (!monitor->last_seen[monitor->rank]) { /* only then does it hold `alive_lock` */
         pthread_mutex_unlock(&monitor->lock);
         ty_clock_sleep(TY_MILLISECOND / 10);
         pthread_mutex_lock(&monitor->lock);
@@ -139,7 +142,7 @@ void ty_monitor_destroy(ty_monitor *monitor)
         pthread_join(monitor->thread, NULL);
     }
     monitor->page->magic = 0;
-    ty_post_close(monitor);
+    ty_gossip_close(monitor);
     if (monitor->doorbell >= 0)
         close(monitor->doorbell);
     pthread_mutex_destroy(&monitor->lock);
@@ -148,12 +151,12 @@ void ty_monitor_destroy(ty_monitor *monitor)
 
 /* The others may hear of it from the device before they do from the heartbeat, but wait for both.
  */
-void ty_monitor_look_away(ty_monitor *monitor, bool recovers)
+void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers)
 {
     pthread_mutex_lock(&monitor->lock);
-    if (!monitor->looks_away)
-        ty_monitor_look(monitor);
-    monitor->looks_away = true;
+    if (!monitor->ignores_device)
+        ty_monitor_read_report(monitor);
+    monitor->ignores_device = true;
     monitor->own.flags &= ~TY_HEARTBEAT_WAITING;
     monitor->own.flags |= recovers ? TY_HEARTBEAT_RECOVERING : 0;
     eventfd_write(monitor->doorbell, 1);
@@ -166,7 +169,7 @@ ty_status ty_monitor_fail(const ty_monitor *monitor)
     char words[TY_MESSAGE_BYTES] = "";
     bool judged = ty_has_verdict(&monitor->own, monitor->evidence.epoch);
     if (judged)
-        ty_word_verdict(verdict, monitor->evidence.known, words, sizeof words);
+        ty_format_verdict(verdict, monitor->evidence.known, words, sizeof words);
     if (!monitor->evicted && ty_cause_of(verdict) == TY_CAUSE_ABSENT)
         return ty_fail_peer(TY_CAUSE_ABSENT, verdict->root, "%s (the timeout is %g s)", words,
                             (double)monitor->timeout_ns / TY_SECOND);
@@ -188,15 +191,4 @@ ty_status ty_monitor_explain(ty_monitor *monitor)
     ty_status status = ty_monitor_fail(monitor);
     pthread_mutex_unlock(&monitor->lock);
     return status;
-}
-
-bool ty_monitor_gives_up(ty_monitor *monitor, ty_interrupted_fn gives_up, void *context)
-{
-    if (monitor->now - monitor->asked < TY_TICK / TY_MILLISECOND)
-        return false;
-    monitor->asked = monitor->now;
-    pthread_mutex_unlock(&monitor->lock);
-    bool answer = gives_up(context);
-    pthread_mutex_lock(&monitor->lock);
-    return answer;
 }

@@ -1,37 +1,37 @@
-/* A monitor's turn: hear the others, look at the device, judge, and renew the heartbeat. Ticks are
- * slow and gossip tables rare while all is well, and both quicken as soon as any rank is in
- * trouble. */
+#include "monitor/thread.h"
+
 #include <poll.h>
 #include <sys/eventfd.h>
 
-#include "monitor/state.h"
+#include "monitor/gossip.h"
+#include "monitor/merge.h"
 #include "os/clock.h"
 
-#define CALM_TICK_MS 100
+#define IDLE_TICK_MS 100
 #define ALARM_TICK_MS 50
-#define HURRIED_TICK_MS 4
+#define URGENT_TICK_MS 4
 #define LONGEST_STEP_MS 200 /* of the clock: more than that, and this process was not running */
-#define CALM_PERIODS 40     /* between gossip tables while all is well */
+#define IDLE_PERIODS 40     /* between gossip tables while all is well */
 #define ALARM_MS 150        /* a wait that is worth telling of */
 #define STALL_LAPSE_MS 250  /* a stall that has not been renewed for so long is over */
 #define MARGIN_MS 100       /* for news on its way */
-#define LAST_WORDS_MS 100
+#define CLOSE_MS 100
 
 /* ---- This rank ------------------------------------------------------------------------------ */
 
 /* A wait that a notice has ended was for the notice's writer. */
-static void payload_failure(ty_monitor *monitor, const ty_fault *fault)
+static void record_failure(ty_monitor *monitor, const ty_fault *fault)
 {
-    bool direct_wait = fault->code == TY_FAULT_ABORTED ||
-                       (fault->code == TY_FAULT_TIMEOUT && fault->values[2] == monitor->rank);
+    bool own_wait = fault->code == TY_FAULT_ABORTED ||
+                    (fault->code == TY_FAULT_TIMEOUT && fault->values[2] == monitor->rank);
     monitor->own.flags |= TY_HEARTBEAT_FAILED;
     monitor->own.fault = (uint8_t)fault->code;
     monitor->own.what = (uint8_t)fault->values[0];
     monitor->own.culprit = (int16_t)fault->rank;
-    monitor->own.awaited = (int16_t)(direct_wait ? fault->rank : fault->values[2]);
+    monitor->own.awaited = (int16_t)(own_wait ? fault->rank : fault->values[2]);
 }
 
-void ty_monitor_look(ty_monitor *monitor)
+void ty_monitor_read_report(ty_monitor *monitor)
 {
     const ty_report *report = monitor->report;
     ty_heartbeat *own = &monitor->own;
@@ -51,9 +51,9 @@ void ty_monitor_look(ty_monitor *monitor)
     own->what = stall.wait.what;
     own->kind = stall.wait.kind;
     if (failed)
-        payload_failure(monitor, &report->failure);
+        record_failure(monitor, &report->failure);
     else if (__atomic_load_n(&report->abort, __ATOMIC_RELAXED))
-        payload_failure(monitor, &(ty_fault){.code = TY_FAULT_ABORTED, .rank = monitor->rank});
+        record_failure(monitor, &(ty_fault){.code = TY_FAULT_ABORTED, .rank = monitor->rank});
 }
 
 static void publish(ty_monitor *monitor)
@@ -71,8 +71,8 @@ static void tell_device_of_exits(ty_monitor *monitor)
 {
     ty_report *report = monitor->report;
     for (int32_t rank = 0; rank < monitor->ranks; rank++) {
-        bool is_due = monitor->pages[rank] || monitor->now - monitor->stirred[rank] >= MARGIN_MS;
-        if (report->exited[rank] || !ty_shows(&monitor->evidence, rank, TY_HEARTBEAT_EXITED) ||
+        bool is_due = monitor->pages[rank] || monitor->now - monitor->last_seen[rank] >= MARGIN_MS;
+        if (report->exited[rank] || !ty_has_flags(&monitor->evidence, rank, TY_HEARTBEAT_EXITED) ||
             !is_due)
             continue;
         __atomic_store_n(&report->exited[rank], 1, __ATOMIC_RELAXED);
@@ -89,41 +89,43 @@ static ty_time since(const ty_monitor *monitor, ty_time start, bool goes_on)
 }
 
 /* Remote ranks are seldom heard of while all is well, so their quiet counts only from an alarm. */
-static void take_entry(ty_monitor *monitor)
+static void update_alarms(ty_monitor *monitor)
 {
     const ty_observations *evidence = &monitor->evidence;
-    bool trouble = monitor->now < monitor->hurry, failure = false;
-    monitor->anyone_meets = monitor->now < monitor->payloads_until;
+    bool trouble = monitor->now < monitor->urgent_until, failure = false;
+    monitor->anyone_agrees = monitor->now < monitor->payloads_until;
     for (int32_t rank = 0; rank < monitor->ranks; rank++) {
-        ty_time overdue = monitor->pages[rank] ? monitor->stirred[rank]
-                          : monitor->alarmed   ? TY_MAX(monitor->stirred[rank], monitor->alarmed)
+        ty_time overdue = monitor->pages[rank] ? monitor->last_seen[rank]
+                          : monitor->alarmed   ? TY_MAX(monitor->last_seen[rank], monitor->alarmed)
                                                : monitor->now;
         ty_rank_infos(monitor->page)[rank].quiet_ms = (uint32_t)(monitor->now - overdue);
-        bool lively = ty_is_lively(evidence, rank);
-        failure |= ty_shows(evidence, rank, TY_HEARTBEAT_FAILED);
-        trouble |=
-            lively && ty_shows(evidence, rank, TY_HEARTBEAT_WAITING | TY_HEARTBEAT_RECOVERING);
-        monitor->anyone_meets |= lively && evidence->heartbeats[rank].flags & TY_HEARTBEAT_AGREEING;
+        bool responsive = ty_is_responsive(evidence, rank);
+        failure |= ty_has_flags(evidence, rank, TY_HEARTBEAT_FAILED);
+        trouble |= responsive &&
+                   ty_has_flags(evidence, rank, TY_HEARTBEAT_WAITING | TY_HEARTBEAT_RECOVERING);
+        monitor->anyone_agrees |=
+            responsive && evidence->heartbeats[rank].flags & TY_HEARTBEAT_AGREEING;
     }
     monitor->alarmed =
-        since(monitor, monitor->alarmed, trouble || failure || monitor->anyone_meets);
+        since(monitor, monitor->alarmed, trouble || failure || monitor->anyone_agrees);
     monitor->failed = since(monitor, monitor->failed, failure);
 
-    ty_time silence = monitor->transport ? ty_post_silence(monitor) : 0;
-    bool deaf =
+    ty_time silence = monitor->transport ? ty_gossip_silence(monitor) : 0;
+    bool isolated =
         monitor->alarmed && TY_MIN(silence, monitor->now - monitor->alarmed) > evidence->stale_ms;
     monitor->own.silent_ms = (uint32_t)silence;
-    monitor->own.flags = (monitor->own.flags & ~TY_HEARTBEAT_DEAF) | (deaf ? TY_HEARTBEAT_DEAF : 0);
+    monitor->own.flags =
+        (monitor->own.flags & ~TY_HEARTBEAT_ISOLATED) | (isolated ? TY_HEARTBEAT_ISOLATED : 0);
 }
 
 static bool is_settled(const ty_monitor *monitor)
 {
-    ty_time margin = MARGIN_MS + (monitor->transport ? 2 * ty_post_period(monitor) : 0);
+    ty_time margin = MARGIN_MS + (monitor->transport ? 2 * ty_gossip_period(monitor) : 0);
     if (monitor->transport && monitor->now - monitor->alarmed < monitor->evidence.stale_ms + margin)
         return false; /* a dead link would not show yet */
     for (int32_t rank = 0; rank < monitor->ranks; rank++)
-        if (ty_is_lively(&monitor->evidence, rank) &&
-            monitor->stirred[rank] < monitor->failed + margin)
+        if (ty_is_responsive(&monitor->evidence, rank) &&
+            monitor->last_seen[rank] < monitor->failed + margin)
             return false;
     return true;
 }
@@ -140,50 +142,50 @@ static void judge(ty_monitor *monitor)
             monitor->own.verdict = heartbeat->verdict;
             return;
         }
-        if (judge < 0 && ty_is_lively(evidence, rank) && heartbeat->epoch == evidence->epoch)
+        if (judge < 0 && ty_is_responsive(evidence, rank) && heartbeat->epoch == evidence->epoch)
             judge = rank;
     }
     if (!monitor->failed)
         return;
-    ty_time waited = monitor->now - monitor->failed, patience = 2 * (ty_time)evidence->stale_ms;
+    ty_time waited = monitor->now - monitor->failed, limit = 2 * (ty_time)evidence->stale_ms;
     evidence->settled = is_settled(monitor);
-    evidence->overdue = waited > patience;
-    if (judge == monitor->rank || waited > 2 * patience) {
+    evidence->overdue = waited > limit;
+    if (judge == monitor->rank || waited > 2 * limit) {
         ty_verdict verdict = ty_find_verdict(evidence);
         monitor->own.verdict = verdict.finding ? verdict : monitor->own.verdict;
     }
 }
 
 /* Whether somebody is waiting for a verdict or an agreement. */
-static bool is_hurried(const ty_monitor *monitor)
+static bool is_urgent(const ty_monitor *monitor)
 {
     bool awaits_verdict = monitor->failed &&
                           !ty_has_verdict(&monitor->own, monitor->evidence.epoch) &&
                           monitor->now - monitor->failed <= 5 * (ty_time)monitor->evidence.stale_ms;
-    return monitor->now < monitor->hurry || awaits_verdict || monitor->anyone_meets;
+    return monitor->now < monitor->urgent_until || awaits_verdict || monitor->anyone_agrees;
 }
 
 static void send_if_due(ty_monitor *monitor)
 {
-    ty_time period = ty_post_period(monitor) * (monitor->alarmed ? 1 : CALM_PERIODS);
-    ty_post_send(monitor, monitor->now - monitor->sent >= period);
+    ty_time period = ty_gossip_period(monitor) * (monitor->alarmed ? 1 : IDLE_PERIODS);
+    ty_gossip_send(monitor, monitor->now - monitor->sent >= period);
 }
 
-static void take_turn(ty_monitor *monitor)
+static void tick(ty_monitor *monitor)
 {
     if (monitor->transport)
-        ty_post_receive(monitor);
-    ty_hear_neighbours(monitor);
-    if (!monitor->looks_away) {
-        ty_monitor_look(monitor);
+        ty_gossip_receive(monitor);
+    ty_merge_neighbours(monitor);
+    if (!monitor->ignores_device) {
+        ty_monitor_read_report(monitor);
         tell_device_of_exits(monitor);
     }
     publish(monitor);
-    take_entry(monitor);
+    update_alarms(monitor);
     if (!ty_has_verdict(&monitor->own, monitor->evidence.epoch)) {
         judge(monitor);
         if (ty_has_verdict(&monitor->own, monitor->evidence.epoch))
-            monitor->hurry = monitor->now + MARGIN_MS;
+            monitor->urgent_until = monitor->now + MARGIN_MS;
     }
     publish(monitor);
     if (monitor->transport)
@@ -194,13 +196,13 @@ static void take_turn(ty_monitor *monitor)
 
 static ty_time tick_of(const ty_monitor *monitor)
 {
-    if (is_hurried(monitor) || (monitor->transport && ty_post_stranger(monitor) >= 0))
-        return HURRIED_TICK_MS + (ty_time)monitor->ranks / 16;
-    return monitor->alarmed ? ALARM_TICK_MS : CALM_TICK_MS;
+    if (is_urgent(monitor) || (monitor->transport && ty_gossip_unconnected(monitor) >= 0))
+        return URGENT_TICK_MS + (ty_time)monitor->ranks / 16;
+    return monitor->alarmed ? ALARM_TICK_MS : IDLE_TICK_MS;
 }
 
 /* Without the lock: only this thread uses the transport. */
-static void rest(ty_monitor *monitor, ty_time milliseconds)
+static void wait_for_work(ty_monitor *monitor, ty_time milliseconds)
 {
     pthread_mutex_unlock(&monitor->lock);
     if (monitor->transport)
@@ -218,39 +220,40 @@ static void rest(ty_monitor *monitor, ty_time milliseconds)
     monitor->page->tick_ns = now;
 }
 
-static void say_last_words(ty_monitor *monitor)
+static void announce_close(ty_monitor *monitor)
 {
-    ty_time end = monitor->now + LAST_WORDS_MS;
+    ty_time end = monitor->now + CLOSE_MS;
     monitor->own.flags |= TY_HEARTBEAT_CLOSED;
     publish(monitor);
-    for (int flight = 0; monitor->transport && flight < 2; flight++) {
-        ty_post_send(monitor, true); /* the first leaves out those with a gossip table on its way */
-        for (ty_post_receive(monitor); ty_post_is_busy(monitor) && monitor->now < end;
-             ty_post_receive(monitor))
-            rest(monitor, 1);
+    for (int attempt = 0; monitor->transport && attempt < 2; attempt++) {
+        ty_gossip_send(monitor,
+                       true); /* the first leaves out those with a gossip table on its way */
+        for (ty_gossip_receive(monitor); ty_gossip_is_busy(monitor) && monitor->now < end;
+             ty_gossip_receive(monitor))
+            wait_for_work(monitor, 1);
     }
 }
 
 void *ty_monitor_run(void *argument)
 {
     ty_monitor *monitor = argument;
-    pthread_mutex_lock(&monitor->page->life);
+    pthread_mutex_lock(&monitor->page->alive_lock);
     pthread_mutex_lock(&monitor->lock);
     while (!monitor->stops) {
         if (monitor->now >= monitor->due) {
-            take_turn(monitor);
+            tick(monitor);
             monitor->due = monitor->now + tick_of(monitor);
         } else if (monitor->transport) {
             uint64_t news = monitor->news;
-            ty_post_receive(monitor);
-            if (monitor->now < monitor->hurry || monitor->news != news)
-                monitor->due = TY_MIN(monitor->due, monitor->now + HURRIED_TICK_MS);
+            ty_gossip_receive(monitor);
+            if (monitor->now < monitor->urgent_until || monitor->news != news)
+                monitor->due = TY_MIN(monitor->due, monitor->now + URGENT_TICK_MS);
         }
-        rest(monitor, monitor->due - monitor->now);
+        wait_for_work(monitor, monitor->due - monitor->now);
     }
-    say_last_words(monitor);
+    announce_close(monitor);
     pthread_mutex_unlock(&monitor->lock);
-    pthread_mutex_unlock(&monitor->page->life);
+    pthread_mutex_unlock(&monitor->page->alive_lock);
     return NULL;
 }
 
@@ -261,4 +264,15 @@ void ty_monitor_pause(ty_monitor *monitor, bool ring)
     pthread_mutex_unlock(&monitor->lock);
     ty_clock_sleep(TY_MILLISECOND * (1 + (uint64_t)monitor->ranks / 16));
     pthread_mutex_lock(&monitor->lock);
+}
+
+bool ty_monitor_gives_up(ty_monitor *monitor, ty_interrupted_fn gives_up, void *context)
+{
+    if (monitor->now - monitor->asked < TY_TICK / TY_MILLISECOND)
+        return false;
+    monitor->asked = monitor->now;
+    pthread_mutex_unlock(&monitor->lock);
+    bool answer = gives_up(context);
+    pthread_mutex_lock(&monitor->lock);
+    return answer;
 }

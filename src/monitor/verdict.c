@@ -15,7 +15,7 @@ static bool are_neighbours(const ty_observations *e, int32_t a, int32_t b)
     return e->known[a].island == e->known[b].island;
 }
 
-bool ty_shows(const ty_observations *e, int32_t rank, uint32_t flags)
+bool ty_has_flags(const ty_observations *e, int32_t rank, uint32_t flags)
 {
     const ty_heartbeat *heartbeat = &e->heartbeats[rank];
     return is_member(e, rank) &&
@@ -24,19 +24,21 @@ bool ty_shows(const ty_observations *e, int32_t rank, uint32_t flags)
 
 static bool is_silent(const ty_observations *e, int32_t rank)
 {
-    return is_member(e, rank) && !ty_shows(e, rank, GONE) && e->known[rank].quiet_ms > e->stale_ms;
+    return is_member(e, rank) && !ty_has_flags(e, rank, GONE) &&
+           e->known[rank].quiet_ms > e->stale_ms;
 }
 
-bool ty_is_lively(const ty_observations *e, int32_t rank)
+bool ty_is_responsive(const ty_observations *e, int32_t rank)
 {
-    return is_member(e, rank) && !ty_shows(e, rank, GONE) && !is_silent(e, rank);
+    return is_member(e, rank) && !ty_has_flags(e, rank, GONE) && !is_silent(e, rank);
 }
 
 /* A lively rank on the host of `rank` that has none of these TY_HEARTBEAT_*. */
-static bool has_witness(const ty_observations *e, int32_t rank, uint32_t flags)
+static bool has_live_neighbour(const ty_observations *e, int32_t rank, uint32_t flags)
 {
     for (int32_t other = 0; other < e->ranks; other++)
-        if (are_neighbours(e, rank, other) && ty_is_lively(e, other) && !ty_shows(e, other, flags))
+        if (are_neighbours(e, rank, other) && ty_is_responsive(e, other) &&
+            !ty_has_flags(e, other, flags))
             return true;
     return false;
 }
@@ -45,14 +47,15 @@ bool ty_is_outnumbered(const ty_observations *e)
 {
     int32_t lead = 0;
     for (int32_t rank = 0; rank < e->ranks; rank++)
-        if (is_member(e, rank) && !ty_shows(e, rank, GONE))
-            lead += has_witness(e, rank, 0) ? 1 : -1;
+        if (is_member(e, rank) && !ty_has_flags(e, rank, GONE))
+            lead += has_live_neighbour(e, rank, 0) ? 1 : -1;
     return lead < 0;
 }
 
 static bool has_given_up(const ty_observations *e, int32_t rank)
 {
-    return ty_shows(e, rank, TY_HEARTBEAT_FAILED) && e->heartbeats[rank].fault != TY_FAULT_ABORTED;
+    return ty_has_flags(e, rank, TY_HEARTBEAT_FAILED) &&
+           e->heartbeats[rank].fault != TY_FAULT_ABORTED;
 }
 
 /* Whether the blame passes through a rank. A latecomer that finds itself blamed fails at once. */
@@ -64,22 +67,22 @@ static bool is_held_up(const ty_observations *e, int32_t rank)
         return false;
     if (has_given_up(e, rank))
         return is_stuck || heartbeat->culprit != rank;
-    return ty_shows(e, rank, TY_HEARTBEAT_WAITING) && is_stuck && ty_is_lively(e, rank) &&
-           !ty_shows(e, rank, TY_HEARTBEAT_FAILED | TY_HEARTBEAT_RECOVERING);
+    return ty_has_flags(e, rank, TY_HEARTBEAT_WAITING) && is_stuck && ty_is_responsive(e, rank) &&
+           !ty_has_flags(e, rank, TY_HEARTBEAT_FAILED | TY_HEARTBEAT_RECOVERING);
 }
 
 /* What is plainly wrong with a rank, whoever waits for it. */
-static uint8_t ailment_of(const ty_observations *e, int32_t rank)
+static uint8_t defect_of(const ty_observations *e, int32_t rank)
 {
-    if (ty_shows(e, rank, TY_HEARTBEAT_EXITED) && !has_given_up(e, rank))
+    if (ty_has_flags(e, rank, TY_HEARTBEAT_EXITED) && !has_given_up(e, rank))
         return TY_FOUND_EXITED;
-    if (is_silent(e, rank) && e->blind && !are_neighbours(e, rank, e->rank))
+    if (is_silent(e, rank) && e->no_network && !are_neighbours(e, rank, e->rank))
         return TY_FOUND_NOTHING;
     if (is_silent(e, rank))
-        return has_witness(e, rank, 0) ? TY_FOUND_FROZEN : TY_FOUND_DARK;
-    if (ty_is_lively(e, rank) && ty_shows(e, rank, TY_HEARTBEAT_DEAF) &&
-        has_witness(e, rank, TY_HEARTBEAT_DEAF))
-        return TY_FOUND_DEAF;
+        return has_live_neighbour(e, rank, 0) ? TY_FOUND_FROZEN : TY_FOUND_HOST_SILENT;
+    if (ty_is_responsive(e, rank) && ty_has_flags(e, rank, TY_HEARTBEAT_ISOLATED) &&
+        has_live_neighbour(e, rank, TY_HEARTBEAT_ISOLATED))
+        return TY_FOUND_LINK_DOWN;
     return TY_FOUND_NOTHING;
 }
 
@@ -88,21 +91,21 @@ static uint8_t finding_at(const ty_observations *e, int32_t rank, int32_t waiter
 {
     const ty_heartbeat *its = &e->heartbeats[rank], *theirs = &e->heartbeats[waiter];
     uint8_t fault = has_given_up(e, waiter) && theirs->culprit == rank ? theirs->fault : 0;
-    bool aborted = ty_shows(e, rank, TY_HEARTBEAT_FAILED) && its->fault == TY_FAULT_ABORTED;
+    bool aborted = ty_has_flags(e, rank, TY_HEARTBEAT_FAILED) && its->fault == TY_FAULT_ABORTED;
     bool was_there = fault == TY_FAULT_TIMEOUT; /* whatever it has done since */
-    if (ty_shows(e, rank, TY_HEARTBEAT_RECOVERING) && !was_there && !has_given_up(e, rank))
+    if (ty_has_flags(e, rank, TY_HEARTBEAT_RECOVERING) && !was_there && !has_given_up(e, rank))
         return TY_FOUND_RECOVERING;
-    if (aborted || (ty_shows(e, rank, TY_HEARTBEAT_CLOSED) && !was_there))
+    if (aborted || (ty_has_flags(e, rank, TY_HEARTBEAT_CLOSED) && !was_there))
         return TY_FOUND_LEFT;
-    if (ailment_of(e, rank))
-        return ailment_of(e, rank);
-    bool unheard = e->blind && !are_neighbours(e, rank, e->rank);
+    if (defect_of(e, rank))
+        return defect_of(e, rank);
+    bool unknown = e->no_network && !are_neighbours(e, rank, e->rank);
     switch (fault) {
     case TY_FAULT_LEFT: /* its heartbeat has yet to say how */
-        return e->overdue || unheard ? TY_FOUND_LEFT : TY_FOUND_NOTHING;
+        return e->overdue || unknown ? TY_FOUND_LEFT : TY_FOUND_NOTHING;
     case TY_FAULT_UNREACHABLE: return TY_FOUND_BROKEN;
     case TY_FAULT_GARBLED: return TY_FOUND_GARBLED;
-    default: return unheard ? TY_FOUND_UNHEARD : TY_FOUND_ABSENT;
+    default: return unknown ? TY_FOUND_UNKNOWN : TY_FOUND_ABSENT;
     }
 }
 
@@ -124,18 +127,18 @@ static ty_verdict follow_waits(const ty_observations *e, int32_t first)
         passed[rank] = true;
         waiter = rank;
         rank = e->heartbeats[rank].awaited;
-    } while (!passed[rank] && is_held_up(e, rank) && ailment_of(e, rank) != TY_FOUND_DEAF);
-    bool circles = passed[rank] && rank != waiter;
-    if (circles && heartbeat->fault != TY_FAULT_TIMEOUT) {
+    } while (!passed[rank] && is_held_up(e, rank) && defect_of(e, rank) != TY_FOUND_LINK_DOWN);
+    bool is_cycle = passed[rank] && rank != waiter;
+    if (is_cycle && heartbeat->fault != TY_FAULT_TIMEOUT) {
         /* Nobody was stuck. Relays' notices ended these waits, and still name the culprit. */
         verdict.length = 1;
         waiter = first;
         rank = heartbeat->culprit;
-        circles = false;
+        is_cycle = false;
     }
     verdict.root = (int16_t)rank;
     verdict.other = (int16_t)waiter;
-    verdict.finding = circles ? TY_FOUND_DEADLOCK : finding_at(e, rank, waiter);
+    verdict.finding = is_cycle ? TY_FOUND_DEADLOCK : finding_at(e, rank, waiter);
     return verdict;
 }
 
@@ -147,8 +150,8 @@ static int weight_of(uint8_t finding)
     case TY_FOUND_LEFT: return 7;
     case TY_FOUND_RECOVERING: return 6;
     case TY_FOUND_FROZEN: return 5;
-    case TY_FOUND_DARK: return 4;
-    case TY_FOUND_DEAF: return 3;
+    case TY_FOUND_HOST_SILENT: return 4;
+    case TY_FOUND_LINK_DOWN: return 3;
     case TY_FOUND_DEADLOCK: return 1;
     case TY_FOUND_NOTHING: return 0;
     default: return 2;
@@ -170,14 +173,14 @@ static ty_verdict best_chain(const ty_observations *e, bool *complete)
     return best;
 }
 
-static void blame_any_ailment(const ty_observations *e, ty_verdict *verdict)
+static void blame_any_defect(const ty_observations *e, ty_verdict *verdict)
 {
     for (int32_t rank = 0; rank < e->ranks; rank++) {
-        uint8_t ailment = ailment_of(e, rank);
-        if (weight_of(ailment) > weight_of(verdict->finding)) {
+        uint8_t defect = defect_of(e, rank);
+        if (weight_of(defect) > weight_of(verdict->finding)) {
             verdict->other = verdict->root;
             verdict->root = (int16_t)rank;
-            verdict->finding = ailment;
+            verdict->finding = defect;
             verdict->length = 1;
         }
     }
@@ -191,12 +194,12 @@ static bool awaits_chunk(const ty_heartbeat *heartbeat)
 /* A heartbeat names only one of the ranks that are waited for, so a rank that stands aside explains
  * a circle. So does one that has gone on to another call while it owes a chunk. Failing those, all
  * who wait for one odd rank are innocent, though it waits for one of them. */
-static void resolve_circle(const ty_observations *e, ty_verdict *verdict)
+static void resolve_cycle(const ty_observations *e, ty_verdict *verdict)
 {
     int32_t votes[TY_MAX_RANKS] = {0}, most = verdict->root;
     for (int32_t rank = 0; rank < e->ranks; rank++) {
-        if (ty_is_lively(e, rank) &&
-            !ty_shows(e, rank, TY_HEARTBEAT_WAITING | TY_HEARTBEAT_FAILED)) {
+        if (ty_is_responsive(e, rank) &&
+            !ty_has_flags(e, rank, TY_HEARTBEAT_WAITING | TY_HEARTBEAT_FAILED)) {
             verdict->root = (int16_t)rank;
             verdict->finding = TY_FOUND_ABSENT;
             return;
@@ -224,16 +227,16 @@ static int32_t first_on_host_of(const ty_observations *e, int32_t rank)
 }
 
 /* Two parts that cannot hear each other should still agree, so both blame the smaller. */
-static void resolve_darkness(const ty_observations *e, ty_verdict *verdict)
+static void resolve_partition(const ty_observations *e, ty_verdict *verdict)
 {
     bool hears_others = false;
     for (int32_t rank = 0; rank < e->ranks; rank++)
-        hears_others |= !are_neighbours(e, rank, e->rank) && ty_is_lively(e, rank);
+        hears_others |= !are_neighbours(e, rank, e->rank) && ty_is_responsive(e, rank);
     verdict->other = verdict->root;
     if (!hears_others && ty_is_outnumbered(e))
         verdict->finding = TY_FOUND_CUT_OFF;
-    verdict->root =
-        (int16_t)first_on_host_of(e, verdict->finding == TY_FOUND_DARK ? verdict->root : e->rank);
+    verdict->root = (int16_t)first_on_host_of(
+        e, verdict->finding == TY_FOUND_HOST_SILENT ? verdict->root : e->rank);
 }
 
 ty_verdict ty_find_verdict(const ty_observations *e)
@@ -242,27 +245,27 @@ ty_verdict ty_find_verdict(const ty_observations *e)
     ty_verdict verdict = best_chain(e, &complete);
     if (weight_of(verdict.finding) >= weight_of(TY_FOUND_RECOVERING))
         return verdict;
-    bool is_ripe = verdict.finding && (e->overdue || (e->settled && complete));
+    bool is_final = verdict.finding && (e->overdue || (e->settled && complete));
     if (verdict.length)
-        blame_any_ailment(e, &verdict);
-    if (!is_ripe && verdict.finding != TY_FOUND_EXITED) /* which no later news could outweigh */
+        blame_any_defect(e, &verdict);
+    if (!is_final && verdict.finding != TY_FOUND_EXITED) /* which no later news could outweigh */
         return (ty_verdict){0};
 
     const ty_heartbeat *root = &e->heartbeats[verdict.root];
     switch (verdict.finding) {
-    case TY_FOUND_DEAF:
+    case TY_FOUND_LINK_DOWN:
         verdict.milliseconds = root->silent_ms;
         verdict.other = is_held_up(e, verdict.root) ? root->awaited : verdict.root;
         break;
     case TY_FOUND_FROZEN: verdict.milliseconds = e->known[verdict.root].quiet_ms; break;
-    case TY_FOUND_DARK:
+    case TY_FOUND_HOST_SILENT:
         verdict.milliseconds = e->known[verdict.root].quiet_ms;
-        resolve_darkness(e, &verdict);
+        resolve_partition(e, &verdict);
         break;
     default:
         verdict.milliseconds = e->heartbeats[verdict.chain[verdict.length - 1]].waited_ms;
         if (verdict.finding == TY_FOUND_DEADLOCK)
-            resolve_circle(e, &verdict);
+            resolve_cycle(e, &verdict);
     }
     return verdict;
 }

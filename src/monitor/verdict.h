@@ -12,33 +12,22 @@ typedef struct ty_observations {
     const ty_rank_info *known;      /* [ranks] */
     uint32_t stale_ms;              /* the quiet that counts as silence */
     uint32_t stuck_ms;              /* the wait that counts as being held up */
-    bool blind;                     /* no network brings the heartbeats of other hosts */
+    bool no_network;                /* no network brings the heartbeats of other hosts */
     /* Since the failure, every rank has either been heard from or fallen silent. */
     bool settled;
     bool overdue; /* there must be an answer now */
 } ty_observations;
 
 /* Whether a rank can be relied on to find a verdict, or to come to an agreement. */
-bool ty_is_lively(const ty_observations *evidence, int32_t rank);
+bool ty_is_responsive(const ty_observations *evidence, int32_t rank);
 
 /* Whether most members, of those not known to be gone, are on hosts that have fallen silent. */
 bool ty_is_outnumbered(const ty_observations *evidence);
 
 /* Whether a rank's heartbeat has any of these TY_HEARTBEAT_* in this epoch. */
-bool ty_shows(const ty_observations *evidence, int32_t rank, uint32_t flags);
+bool ty_has_flags(const ty_observations *evidence, int32_t rank, uint32_t flags);
 
 /* Finds nothing if no rank has failed, or if it is too early to say. */
 ty_verdict ty_find_verdict(const ty_observations *evidence);
-
-/* ---- words.c ---- */
-
-ty_cause ty_cause_of(const ty_verdict *verdict);
-
-/* A TY_KIND_*, and what a TY_WAIT_* waits for. */
-const char *ty_kind_name(uint32_t kind);
-const char *ty_wait_name(uint32_t what);
-
-void ty_word_verdict(const ty_verdict *verdict, const ty_rank_info *known, char *text,
-                     size_t bytes);
 
 #endif

@@ -1,9 +1,8 @@
-/* A verdict in words. They depend on nothing else, so every rank has the same. */
+#include "monitor/verdict_text.h"
+
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
-
-#include "monitor/verdict.h"
 
 ty_cause ty_cause_of(const ty_verdict *verdict)
 {
@@ -13,7 +12,7 @@ ty_cause ty_cause_of(const ty_verdict *verdict)
     case TY_FOUND_LEFT: return TY_CAUSE_EXITED;
     case TY_FOUND_FROZEN: return TY_CAUSE_FROZEN;
     case TY_FOUND_ABSENT:
-    case TY_FOUND_UNHEARD: return TY_CAUSE_ABSENT;
+    case TY_FOUND_UNKNOWN: return TY_CAUSE_ABSENT;
     case TY_FOUND_DEADLOCK:
     case TY_FOUND_RECOVERING: return TY_CAUSE_MISMATCH;
     default: return TY_CAUSE_LINK;
@@ -91,13 +90,13 @@ static void add_finding(sentence *s, const ty_verdict *verdict)
     case TY_FOUND_ABSENT:
         add(s, "is alive, but after %.1f s has not %s", seconds, omission(verdict->what));
         break;
-    case TY_FOUND_UNHEARD:
+    case TY_FOUND_UNKNOWN:
         add(s,
             "has not %s. It may be dead: without libfabric, hosts "
             "cannot ask each other",
             omission(verdict->what));
         break;
-    case TY_FOUND_DEAF:
+    case TY_FOUND_LINK_DOWN:
         if (s->known[verdict->other].island != s->known[verdict->root].island) {
             add(s, "waits for the network from ");
             add_rank(s, verdict->other);
@@ -107,7 +106,7 @@ static void add_finding(sentence *s, const ty_verdict *verdict)
         add(s, ": the link of rank %d has been silent for %.1f s, while its neighbours' work",
             verdict->root, seconds);
         break;
-    case TY_FOUND_DARK:
+    case TY_FOUND_HOST_SILENT:
         add(s,
             "has been silent for %.1f s, with all of its host: either that host is dead or "
             "frozen, or its link is",
@@ -134,7 +133,8 @@ static void add_finding(sentence *s, const ty_verdict *verdict)
     }
 }
 
-void ty_word_verdict(const ty_verdict *verdict, const ty_rank_info *known, char *text, size_t bytes)
+void ty_format_verdict(const ty_verdict *verdict, const ty_rank_info *known, char *text,
+                       size_t bytes)
 {
     sentence s = {text, text + bytes, known};
     text[0] = '\0';

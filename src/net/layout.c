@@ -1,5 +1,5 @@
-/* How large the regions of protocol/remote.h are. */
-#include "net/topology.h"
+#include "net/layout.h"
+
 #include "protocol/format.h"
 
 /* A relay has rows for each of its remote ranks, so its rings shorten as they grow in number. */
@@ -25,7 +25,7 @@ ty_net_shape ty_net_shape_of(const ty_islands *islands)
     int32_t links[TY_MAX_RANKS] = {0}, members = islands->firsts[islands->count];
     for (int32_t island = 0; shape.route && island < islands->count; island++) {
         int32_t first = islands->members[islands->firsts[island]];
-        shape.fanout = TY_MAX(shape.fanout, ty_behind(islands, first).count);
+        shape.fanout = TY_MAX(shape.fanout, ty_relay_readers(islands, first).count);
         for (const int32_t *home = islands->members; home < islands->members + members; home++) {
             int32_t *count = &links[ty_relay_of(islands, *home, first)];
             *count += islands->of[*home] != island;
@@ -67,8 +67,8 @@ static uint64_t window_bytes(const ty_window_map *map, int32_t lanes, int32_t li
 
 static uint64_t nic_buffer_bytes(const ty_remote_map *remote, int32_t lanes, int32_t links)
 {
-    uint64_t max_incoming = (uint64_t)lanes * (uint64_t)TY_MAX(links, 1);
-    return ty_align(remote->recv_buffer + max_incoming * remote->link_bytes, TY_WINDOW_GRANULE);
+    uint64_t buffers = (uint64_t)lanes * (uint64_t)TY_MAX(links, 1);
+    return ty_align(remote->recv_buffer + buffers * remote->link_bytes, TY_WINDOW_GRANULE);
 }
 
 uint64_t ty_window_reach(const ty_window_map *map, int32_t lanes)

@@ -47,7 +47,7 @@ static int32_t counterpart(const ty_islands *islands, int32_t home, ty_ranks can
 
 int32_t ty_relay_of(const ty_islands *islands, int32_t home, int32_t reader)
 {
-    return counterpart(islands, home, ty_behind(islands, reader));
+    return counterpart(islands, home, ty_relay_readers(islands, reader));
 }
 
 int32_t ty_holder_of(const ty_islands *islands, int32_t rank, int32_t reader)
@@ -55,7 +55,7 @@ int32_t ty_holder_of(const ty_islands *islands, int32_t rank, int32_t reader)
     return islands->of[rank] < 0 ? -1 : counterpart(islands, rank, ty_neighbours(islands, reader));
 }
 
-ty_ranks ty_behind(const ty_islands *islands, int32_t relay)
+ty_ranks ty_relay_readers(const ty_islands *islands, int32_t relay)
 {
     ty_ranks island = ty_neighbours(islands, relay);
     return islands->route == TY_ROUTE_RELAYED ? island
@@ -65,17 +65,17 @@ ty_ranks ty_behind(const ty_islands *islands, int32_t relay)
 int32_t ty_link_of(const ty_islands *islands, int32_t home, int32_t relay)
 {
     int32_t link = 0;
-    for (int32_t remote = 0; remote < home; remote++)
-        link +=
-            ty_is_across(islands, relay, remote) && ty_relay_of(islands, remote, relay) == relay;
+    for (int32_t other = 0; other < home; other++)
+        link += ty_crosses_network(islands, relay, other) &&
+                ty_relay_of(islands, other, relay) == relay;
     return link;
 }
 
 ty_peer ty_peer_of(const ty_islands *islands, int32_t rank, int32_t peer)
 {
     ty_peer seen = {.island = (int16_t)islands->of[peer], .relay = -1};
-    if (!ty_is_across(islands, rank,
-                      peer)) { /* the device takes an excluded rank for a neighbour */
+    if (!ty_crosses_network(islands, rank,
+                            peer)) { /* the device takes an excluded rank for a neighbour */
         seen.number = (int16_t)(islands->route == TY_ROUTE_RELAYED ? islands->position[peer] : 0);
         return seen;
     }

@@ -24,7 +24,7 @@ void ty_islands_sort(ty_islands *islands, const ty_group_options *options, const
                      const uint8_t *excluded);
 
 /* Whether the network lies between `rank` and `peer`. An excluded peer is nowhere. */
-static inline bool ty_is_across(const ty_islands *islands, int32_t rank, int32_t peer)
+static inline bool ty_crosses_network(const ty_islands *islands, int32_t rank, int32_t peer)
 {
     return islands->of[peer] >= 0 && islands->of[peer] != islands->of[rank];
 }
@@ -41,30 +41,11 @@ int32_t ty_relay_of(const ty_islands *islands, int32_t home, int32_t reader);
 int32_t ty_holder_of(const ty_islands *islands, int32_t rank, int32_t reader);
 
 /* The readers that `relay` receives for, by their numbers. */
-ty_ranks ty_behind(const ty_islands *islands, int32_t relay);
+ty_ranks ty_relay_readers(const ty_islands *islands, int32_t relay);
 
 /* The number of `home` among the remote ranks of `relay`. */
 int32_t ty_link_of(const ty_islands *islands, int32_t home, int32_t relay);
 
 ty_peer ty_peer_of(const ty_islands *islands, int32_t rank, int32_t peer);
-
-/* ---- layout.c ---- */
-
-/* All that a layout takes from the islands. A group keeps the one that it was created with. */
-typedef struct ty_net_shape {
-    int32_t route, links, fanout; /* as in ty_remote_map */
-} ty_net_shape;
-
-ty_net_shape ty_net_shape_of(const ty_islands *islands);
-
-/* Lays out the window, and with a route the NIC buffer and the control block. `links` is how many
- * the relays need now, and changes only the regions' sizes. A device that `has_inbox` cannot take
- * signals from the host in its window. */
-void ty_islands_lay_out(const ty_net_shape *shape, int32_t links, const ty_group_options *options,
-                        bool has_inbox, ty_window_map *map);
-
-/* The most that the two can grow to, when one relay is left for all remote ranks. */
-uint64_t ty_window_reach(const ty_window_map *map, int32_t lanes);
-uint64_t ty_nic_buffer_reach(const ty_window_map *map, int32_t lanes);
 
 #endif

@@ -21,23 +21,23 @@
 
 /* The sockets being watched. A visitor has connected but not yet asked. When the seats are full the
  * oldest visitor is dropped; if that was a rank, it dials again. */
-enum { LISTENER, QUESTION, VISITORS, SEATS = 8, SOCKETS = VISITORS + SEATS };
+enum { LISTENER, REQUEST, CLIENTS, MAX_CLIENTS = 8, SOCKETS = CLIENTS + MAX_CLIENTS };
 
 /* Both the question and the answer. Each proves itself with its reader's secret. */
-typedef struct greeting {
+typedef struct handshake {
     uint64_t secret[2];
     int64_t sender;
-} greeting;
+} handshake;
 
-typedef union enclosure {
+typedef union fd_message {
     struct cmsghdr header;
     char bytes[CMSG_SPACE(sizeof(int))];
-} enclosure;
+} fd_message;
 
 typedef struct progress {
     const ty_exchange *exchange;
     struct pollfd sockets[SOCKETS];
-    unsigned visits;
+    unsigned accepted;
     int32_t taken, given;
     bool served[TY_MAX_RANKS];
 } progress;
@@ -88,7 +88,7 @@ ty_status ty_descriptors_listen(ty_contact *contact, int *listener)
     return TY_OK;
 }
 
-static void hang_up(int *connection)
+static void close_socket(int *connection)
 {
     if (*connection >= 0)
         close(*connection);
@@ -104,13 +104,13 @@ static bool is_same_user(int connection)
 }
 
 /* Sends a greeting, with `fd` unless it is -1. */
-static bool greet(const ty_exchange *exchange, int connection, int32_t peer, int fd)
+static bool send_handshake(const ty_exchange *exchange, int connection, int32_t peer, int fd)
 {
     const uint64_t *secret = exchange->contacts[peer].secret;
-    greeting hello = {{secret[0], secret[1]}, exchange->rank};
+    handshake hello = {{secret[0], secret[1]}, exchange->rank};
     struct iovec body = {&hello, sizeof hello};
     struct msghdr message = {.msg_iov = &body, .msg_iovlen = 1};
-    enclosure control = {.bytes = {0}};
+    fd_message control = {.bytes = {0}};
     if (fd >= 0) {
         control.header.cmsg_len = CMSG_LEN(sizeof fd);
         control.header.cmsg_level = SOL_SOCKET;
@@ -124,11 +124,11 @@ static bool greet(const ty_exchange *exchange, int connection, int32_t peer, int
 
 /* Gives the peer whose greeting has come, or -1 for anything else. With `fd` NULL, the kernel drops
  * any descriptor that was enclosed. */
-static int32_t hear(const ty_exchange *exchange, int connection, int *fd)
+static int32_t receive_handshake(const ty_exchange *exchange, int connection, int *fd)
 {
-    greeting hello;
+    handshake hello;
     struct iovec body = {&hello, sizeof hello};
-    enclosure control;
+    fd_message control;
     struct msghdr message = {.msg_iov = &body,
                              .msg_iovlen = 1,
                              .msg_control = fd ? &control : NULL,
@@ -151,7 +151,7 @@ static int32_t name_of(const ty_exchange *exchange, int32_t peer)
 }
 
 /* Leaves `*connection` at -1 if the peer's queue is full for now. */
-static ty_status dial(const ty_exchange *exchange, int32_t peer, int *connection)
+static ty_status connect_to(const ty_exchange *exchange, int32_t peer, int *connection)
 {
     struct sockaddr_un address;
     socklen_t length = address_of(&exchange->contacts[peer], &address);
@@ -171,12 +171,12 @@ static ty_status dial(const ty_exchange *exchange, int32_t peer, int *connection
     } else if (errno != EAGAIN) {
         status = failed("connect a socket");
     }
-    hang_up(connection);
+    close_socket(connection);
     return status;
 }
 
 /* Each rank starts with a different peer, so that they do not all queue at rank 0. */
-static int32_t next_giver(const progress *state)
+static int32_t next_peer(const progress *state)
 {
     return (state->exchange->rank + 1 + state->taken) % state->exchange->ranks;
 }
@@ -190,67 +190,67 @@ static bool has_all(const progress *state)
 static int32_t awaited(const progress *state)
 {
     if (!has_all(state))
-        return next_giver(state);
+        return next_peer(state);
     int32_t peer = 0;
     while (peer == state->exchange->rank || state->served[peer])
         peer++;
     return peer;
 }
 
-static ty_status ask(progress *state)
+static ty_status send_request(progress *state)
 {
-    int *question = &state->sockets[QUESTION].fd;
-    TY_TRY(dial(state->exchange, next_giver(state), question));
-    if (*question >= 0 && !greet(state->exchange, *question, next_giver(state), -1))
-        hang_up(question);
+    int *request = &state->sockets[REQUEST].fd;
+    TY_TRY(connect_to(state->exchange, next_peer(state), request));
+    if (*request >= 0 && !send_handshake(state->exchange, *request, next_peer(state), -1))
+        close_socket(request);
     return TY_OK;
 }
 
 /* Without an answer the question is asked again. */
-static ty_status take_answer(progress *state)
+static ty_status receive_reply(progress *state)
 {
     const ty_exchange *exchange = state->exchange;
     int fd = -1;
-    int32_t peer = hear(exchange, state->sockets[QUESTION].fd, &fd);
-    hang_up(&state->sockets[QUESTION].fd);
+    int32_t peer = receive_handshake(exchange, state->sockets[REQUEST].fd, &fd);
+    close_socket(&state->sockets[REQUEST].fd);
     ty_status status = TY_OK;
-    if (peer == next_giver(state)) {
+    if (peer == next_peer(state)) {
         errno = EMFILE; /* why the kernel would have dropped it */
         status =
             fd < 0 ? failed("receive a descriptor") : exchange->take(exchange->context, peer, fd);
         state->taken++;
     }
-    hang_up(&fd);
+    close_socket(&fd);
     return status;
 }
 
-static ty_status admit(progress *state)
+static ty_status accept_client(progress *state)
 {
-    int visitor = accept4(state->exchange->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (visitor < 0)
+    int client = accept4(state->exchange->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (client < 0)
         return errno == EAGAIN || errno == ECONNABORTED ? TY_OK : failed("accept a connection");
-    if (!is_same_user(visitor)) {
-        close(visitor);
+    if (!is_same_user(client)) {
+        close(client);
         return TY_OK;
     }
-    struct pollfd *seat = &state->sockets[VISITORS + state->visits++ % SEATS];
-    hang_up(&seat->fd);
-    seat->fd = visitor;
+    struct pollfd *slot = &state->sockets[CLIENTS + state->accepted++ % MAX_CLIENTS];
+    close_socket(&slot->fd);
+    slot->fd = client;
     return TY_OK;
 }
 
-static ty_status serve(progress *state, int *visitor)
+static ty_status serve(progress *state, int *client)
 {
     const ty_exchange *exchange = state->exchange;
     ty_status status = TY_OK;
-    int32_t peer = hear(exchange, *visitor, NULL);
-    if (peer >= 0 && greet(exchange, *visitor, peer, exchange->offer)) {
+    int32_t peer = receive_handshake(exchange, *client, NULL);
+    if (peer >= 0 && send_handshake(exchange, *client, peer, exchange->offer)) {
         state->given += !state->served[peer];
         state->served[peer] = true;
     } else if (peer >= 0 && errno != EPIPE && errno != ECONNRESET) {
         status = failed("send a descriptor");
     }
-    hang_up(visitor);
+    close_socket(client);
     return status;
 }
 
@@ -258,21 +258,21 @@ static ty_status serve(progress *state, int *visitor)
 static ty_status advance(progress *state)
 {
     struct pollfd *sockets = state->sockets;
-    if (!has_all(state) && sockets[QUESTION].fd < 0)
-        TY_TRY(ask(state));
-    bool redials = !has_all(state) && sockets[QUESTION].fd < 0;
-    if (poll(sockets, SOCKETS, redials ? 1 : (int)(TY_TICK / TY_MILLISECOND)) < 0)
+    if (!has_all(state) && sockets[REQUEST].fd < 0)
+        TY_TRY(send_request(state));
+    bool retries = !has_all(state) && sockets[REQUEST].fd < 0;
+    if (poll(sockets, SOCKETS, retries ? 1 : (int)(TY_TICK / TY_MILLISECOND)) < 0)
         return errno == EINTR ? TY_OK : failed("poll sockets");
-    for (int seat = VISITORS; seat < SOCKETS; seat++)
-        if (sockets[seat].revents)
-            TY_TRY(serve(state, &sockets[seat].fd));
-    if (sockets[QUESTION].revents)
-        TY_TRY(take_answer(state));
-    return sockets[LISTENER].revents ? admit(state) : TY_OK;
+    for (int slot = CLIENTS; slot < SOCKETS; slot++)
+        if (sockets[slot].revents)
+            TY_TRY(serve(state, &sockets[slot].fd));
+    if (sockets[REQUEST].revents)
+        TY_TRY(receive_reply(state));
+    return sockets[LISTENER].revents ? accept_client(state) : TY_OK;
 }
 
 /* A peer that has yet to ask, but no longer listens, never will. */
-static ty_status check_patience(const progress *state, uint64_t waited)
+static ty_status check_timeout(const progress *state, uint64_t waited)
 {
     const ty_exchange *exchange = state->exchange;
     if (exchange->interrupted(exchange->context))
@@ -283,8 +283,8 @@ static ty_status check_patience(const progress *state, uint64_t waited)
                             name, (double)exchange->timeout_ns / TY_SECOND);
     int probe = -1;
     if (has_all(state))
-        TY_TRY(dial(exchange, awaited(state), &probe));
-    hang_up(&probe);
+        TY_TRY(connect_to(exchange, awaited(state), &probe));
+    close_socket(&probe);
     return TY_OK;
 }
 
@@ -304,10 +304,10 @@ ty_status ty_descriptors_exchange(const ty_exchange *exchange)
             moved = now;
         } else if (status == TY_OK && now - checked >= TY_TICK) {
             checked = now;
-            status = check_patience(&state, now - moved);
+            status = check_timeout(&state, now - moved);
         }
     }
-    for (int i = QUESTION; i < SOCKETS; i++)
-        hang_up(&state.sockets[i].fd);
+    for (int i = REQUEST; i < SOCKETS; i++)
+        close_socket(&state.sockets[i].fd);
     return status;
 }

@@ -1,6 +1,7 @@
 /* Sending and receiving between two partners. */
 #include "group/arguments.h"
 #include "group/faults.h"
+#include "group/pipes.h"
 #include "transfer/transfer.h"
 
 static ty_status read_fields(ty_transfer_call *call, const ty_message *message, ty_message_job *job)
@@ -16,7 +17,7 @@ static ty_status read_fields(ty_transfer_call *call, const ty_message *message, 
     if (!message->data && message->bytes)
         return TY_REFUSE("data is NULL, but must hold %" PRIu64 " bytes", message->bytes);
     call->job.transfer.is_remote |=
-        ty_is_across(&group->islands, group->ctx.rank, message->partner);
+        ty_crosses_network(&group->islands, group->ctx.rank, message->partner);
     *job = (ty_message_job){message->partner, message->data, message->bytes};
     return TY_OK;
 }

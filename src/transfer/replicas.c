@@ -19,16 +19,16 @@ static ty_status read_tensor(ty_replicas_job *job, const ty_storage *storage,
                              tensor->bytes * (uint64_t)job->spares, &job->replicas[index].offset);
 }
 
-static ty_status read_replicas(ty_transfer_call *transfer_call, const ty_storage *storage,
+static ty_status read_replicas(ty_transfer_call *call, const ty_storage *storage,
                                const ty_replicas *given)
 {
-    ty_replicas_job *job = &transfer_call->job.transfer.replicas;
-    uint32_t *params = transfer_call->job.round.params;
-    int32_t ranks = transfer_call->group->options.ranks;
+    ty_replicas_job *job = &call->job.transfer.replicas;
+    uint32_t *params = call->job.round.params;
+    int32_t ranks = call->group->options.ranks;
     ty_replicas replicas;
     TY_TRY(ty_read_struct("replicas", given, &replicas, sizeof replicas));
     TY_TRY(ty_transfer_check_flags("replicas.flags", replicas.flags));
-    TY_TRY(ty_transfer_set_budget(transfer_call, "replicas.sms", replicas.sms));
+    TY_TRY(ty_transfer_set_budget(call, "replicas.sms", replicas.sms));
     TY_TRY(ty_check_range("replicas.reserved", replicas.reserved, 0, 0));
     TY_TRY(ty_check_range("replicas.experts", replicas.experts, 1, TY_MAX_EXPERTS));
     TY_TRY(ty_check_range("replicas.spares", replicas.spares, 0, TY_MAX_EXPERTS / ranks));
@@ -38,7 +38,7 @@ static ty_status read_replicas(ty_transfer_call *transfer_call, const ty_storage
     if (replicas.num_tensors)
         TY_TRY(ty_check_given("replicas.tensors", replicas.tensors));
     if (params[TY_PARAM_KIND] == TY_KIND_GRADIENTS) {
-        job->dtype = replicas.dtype ? replicas.dtype : transfer_call->group->options.dtype;
+        job->dtype = replicas.dtype ? replicas.dtype : call->group->options.dtype;
         TY_TRY(ty_check_range("replicas.dtype", job->dtype, TY_BF16, TY_FP32));
     }
     job->experts = replicas.experts;
@@ -51,32 +51,32 @@ static ty_status read_replicas(ty_transfer_call *transfer_call, const ty_storage
     params[TY_PARAM_DTYPE] = (uint32_t)job->dtype;
     params[TY_PARAM_EXPERTS] = (uint32_t)job->experts;
     params[TY_PARAM_SPARES] = (uint32_t)job->spares;
-    ty_transfer_name_extents(transfer_call, job->replicas, job->count);
+    ty_transfer_name_extents(call, job->replicas, job->count);
     return TY_OK;
 }
 
-static ty_status serve_replicas(ty_transfer_call *transfer_call, const ty_storage *storage)
+static ty_status serve_replicas(ty_transfer_call *call, const ty_storage *storage)
 {
     (void)storage;
-    bool adds = transfer_call->job.round.params[TY_PARAM_KIND] == TY_KIND_GRADIENTS;
-    return ty_transfer_run(transfer_call, adds ? TY_STEP_ADD : TY_STEP_PUSH);
+    bool adds = call->job.round.params[TY_PARAM_KIND] == TY_KIND_GRADIENTS;
+    return ty_transfer_run(call, adds ? TY_STEP_ADD : TY_STEP_PUSH);
 }
 
-static ty_status call(int kind, ty_storage *storage, const ty_replicas *replicas, void *stream)
+static ty_status run_round(int kind, ty_storage *storage, const ty_replicas *replicas, void *stream)
 {
-    ty_transfer_call transfer_call;
+    ty_transfer_call call;
     TY_TRY(ty_check_given("storage", storage));
-    TY_TRY(ty_transfer_begin(&transfer_call, storage->buffer.group, storage, kind, stream));
-    return ty_transfer_round(&transfer_call, read_replicas(&transfer_call, storage, replicas),
-                             serve_replicas, storage);
+    TY_TRY(ty_transfer_begin(&call, storage->buffer.group, storage, kind, stream));
+    return ty_transfer_round(&call, read_replicas(&call, storage, replicas), serve_replicas,
+                             storage);
 }
 
 ty_status ty_prefetch_weights(ty_storage *storage, const ty_replicas *replicas, void *stream)
 {
-    return call(TY_KIND_WEIGHTS, storage, replicas, stream);
+    return run_round(TY_KIND_WEIGHTS, storage, replicas, stream);
 }
 
 ty_status ty_reduce_gradients(ty_storage *storage, const ty_replicas *replicas, void *stream)
 {
-    return call(TY_KIND_GRADIENTS, storage, replicas, stream);
+    return run_round(TY_KIND_GRADIENTS, storage, replicas, stream);
 }

@@ -1,8 +1,10 @@
-/* Storage is a buffer of the same size on every rank, in memory of the caller's choice. */
+#include "transfer/storage.h"
+
 #include <string.h>
 
 #include "group/arguments.h"
-#include "transfer/transfer.h"
+#include "group/connect.h"
+#include "group/health.h"
 
 static const ty_mapping *own_piece(const ty_buffer *buffer)
 {

@@ -1,27 +1,7 @@
 /* What the host code's files on transfers ask of each other. */
+#include "transfer/storage.h"
 #ifndef TY_TRANSFER_TRANSFER_H
 #define TY_TRANSFER_TRANSFER_H
-
-#include "group/group.h"
-
-#define TY_MOST_BYTES                                                                              \
-    (1ULL << 48) /* of anything, so that sums and products of sizes cannot wrap                    \
-                  */
-
-struct ty_storage {
-    ty_buffer buffer;
-};
-
-/* ---- storage.c ---- */
-
-/* Fails unless `bytes` at `data` lie in this rank's storage. */
-ty_status ty_storage_locate(const ty_storage *storage, const char *name, const void *data,
-                            uint64_t bytes, uint64_t *offset);
-
-/* Whether it lies in a GPU's memory, and the NIC can read it there. */
-bool ty_storage_is_registered(const ty_storage *storage);
-
-/* ---- transfer.c ---- */
 
 /* A transfer that the host is issuing. */
 typedef struct ty_transfer_call {

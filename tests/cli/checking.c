@@ -1,6 +1,6 @@
 /* The benchmark's "nothing wrong" means something: it notices unwritten and damaged outputs. */
+#include "../expect.h"
 #include "cli/rank.h"
-#include "expect.h"
 
 enum { TOKENS = 5, HIDDEN = 200 };
 
@@ -13,9 +13,9 @@ static uint64_t count_wrong(cli_rank *rank, cli_output *output)
 
 static void expect_damage_shows(cli_rank *rank, cli_output *output, void *byte, const char *about)
 {
-    EXPECT(count_wrong(rank, output) == 0, about);
+    EXPECT_IN(count_wrong(rank, output) == 0, about);
     *(uint8_t *)byte ^= 1;
-    EXPECT(count_wrong(rank, output) == 1, about);
+    EXPECT_IN(count_wrong(rank, output) == 1, about);
     *(uint8_t *)byte ^= 1;
 }
 
@@ -27,8 +27,8 @@ static void run_rank(rig_rank *self)
     const ty_dispatch_output *output = &call->output;
 
     cli_rank_poison(&rank, &rank.received);
-    EXPECT(count_wrong(&rank, &rank.received) > (uint64_t)output->capacity * HIDDEN * 9 / 10,
-           "a dispatch that wrote nothing");
+    EXPECT_IN(count_wrong(&rank, &rank.received) > (uint64_t)output->capacity * HIDDEN * 9 / 10,
+              "a dispatch that wrote nothing");
     rig_require(ty_dispatch(call->plan, &call->routing, &call->input, output, NULL), "dispatch");
     uint8_t *last = (uint8_t *)output->rows + output->capacity * HIDDEN - 1;
     expect_damage_shows(&rank, &rank.received, last, "rows");
@@ -41,8 +41,8 @@ static void run_rank(rig_rank *self)
     expect_damage_shows(&rank, &rank.combined, rank.combined.memory + rank.combined.bytes - 1,
                         "sums");
     cli_rank_poison(&rank, &rank.combined);
-    EXPECT(count_wrong(&rank, &rank.combined) == (uint64_t)TOKENS * HIDDEN,
-           "a later combine that wrote nothing");
+    EXPECT_IN(count_wrong(&rank, &rank.combined) == (uint64_t)TOKENS * HIDDEN,
+              "a later combine that wrote nothing");
     cli_rank_destroy(&rank);
 }
 
@@ -56,10 +56,10 @@ int main(void)
     cli_machine machine;
     cli_machine_survey(&machine);
     cli_workload workload;
-    EXPECT(cli_workload_create(&workload, &options, &machine), "the workload");
+    EXPECT_IN(cli_workload_create(&workload, &options, &machine), "the workload");
 
     char message[RIG_MESSAGE_BYTES];
-    EXPECT(rig_run(options.ranks, false, run_rank, &workload, message), message);
+    EXPECT_IN(rig_run(options.ranks, false, run_rank, &workload, message), message);
     cli_workload_destroy(&workload);
     return 0;
 }

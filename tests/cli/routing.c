@@ -2,8 +2,8 @@
  */
 #include <string.h>
 
+#include "../expect.h"
 #include "cli/routing.h"
-#include "expect.h"
 
 enum { RANKS = 4, TOKENS = 1000, EXPERTS = 64, TOP_K = 6, SLOTS = RANKS * TOKENS * TOP_K };
 
@@ -23,7 +23,7 @@ static void draw(const char *routing, int32_t seed, sample *drawn)
                            .seed = seed,
                            .routing = routing};
     cli_router router;
-    EXPECT(cli_router_open(&router, &options), routing);
+    EXPECT_IN(cli_router_open(&router, &options), routing);
     cli_router_fill(&router, &options, drawn->ids, drawn->weights);
     cli_router_close(&router);
 
@@ -32,12 +32,12 @@ static void draw(const char *routing, int32_t seed, sample *drawn)
     for (const int32_t *ids = drawn->ids; ids < drawn->ids + SLOTS; ids += TOP_K) {
         uint64_t experts = 0, groups = 0;
         for (int slot = 0; slot < TOP_K; slot++) {
-            EXPECT(ids[slot] >= 0 && ids[slot] < EXPERTS, routing);
+            EXPECT_IN(ids[slot] >= 0 && ids[slot] < EXPERTS, routing);
             experts |= 1ULL << ids[slot];
             groups |= 1ULL << ids[slot] / 8;
             loads[ids[slot]]++;
         }
-        EXPECT(__builtin_popcountll(experts) == TOP_K, routing);
+        EXPECT_IN(__builtin_popcountll(experts) == TOP_K, routing);
         drawn->widest = TY_MAX(drawn->widest, __builtin_popcountll(groups));
     }
     drawn->fewest = drawn->most = loads[0];
@@ -51,16 +51,16 @@ static void test_generators(void)
 {
     static sample drawn, again;
     draw("uniform", 1, &drawn);
-    EXPECT(drawn.widest == TOP_K && drawn.most < drawn.fewest * 3 / 2, "uniform");
+    EXPECT_IN(drawn.widest == TOP_K && drawn.most < drawn.fewest * 3 / 2, "uniform");
     draw("grouped", 1, &drawn);
-    EXPECT(drawn.widest == 4 && drawn.most < drawn.fewest * 3 / 2, "grouped");
+    EXPECT_IN(drawn.widest == 4 && drawn.most < drawn.fewest * 3 / 2, "grouped");
     draw("zipf", 1, &drawn);
-    EXPECT(drawn.fewest > 0 && drawn.most > drawn.fewest * 20, "zipf");
+    EXPECT_IN(drawn.fewest > 0 && drawn.most > drawn.fewest * 20, "zipf");
 
     draw("zipf", 1, &again);
-    EXPECT(memcmp(drawn.ids, again.ids, sizeof drawn.ids) == 0, "the same seed");
+    EXPECT_IN(memcmp(drawn.ids, again.ids, sizeof drawn.ids) == 0, "the same seed");
     draw("zipf", 2, &again);
-    EXPECT(memcmp(drawn.ids, again.ids, sizeof drawn.ids) != 0, "another seed");
+    EXPECT_IN(memcmp(drawn.ids, again.ids, sizeof drawn.ids) != 0, "another seed");
 }
 
 static void test_wrapping(void)
@@ -71,8 +71,8 @@ static void test_wrapping(void)
                          {.tokens = 3, .top_k = 1, .ids = lines, .weights = line_weights}};
     cli_router_fill(&router, &(cli_options){.ranks = 4, .tokens = 2, .experts = 8, .top_k = 1}, ids,
                     weights);
-    EXPECT(memcmp(ids, (int32_t[]){5, 6, 7, 5, 6, 7, 5, 6}, sizeof ids) == 0, "ids wrap round");
-    EXPECT(weights[2] == 0.125F && weights[3] == 0.5F, "weights stay with their ids");
+    EXPECT_IN(memcmp(ids, (int32_t[]){5, 6, 7, 5, 6, 7, 5, 6}, sizeof ids) == 0, "ids wrap round");
+    EXPECT_IN(weights[2] == 0.125F && weights[3] == 0.5F, "weights stay with their ids");
 }
 
 int main(void)

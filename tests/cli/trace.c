@@ -4,9 +4,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "../expect.h"
 #include "cli/trace.h"
-#include "expect.h"
 #include "rig/numbers.h"
+#include "rig/ranks.h"
 
 static const int32_t ids[] = {3, 0, 12, -1, 7, 7};
 static const float weights[] = {0.75F, 0.25F, 1.0F, 0.0F, 0.125F, 0.5F};
@@ -80,7 +81,7 @@ static const struct {
 static bool read_text(const char *text, size_t bytes, cli_trace *trace, char said[512])
 {
     int file = memfd_create("trace", 0), messages = memfd_create("messages", 0);
-    EXPECT(write(file, text, bytes) == (ssize_t)bytes, text);
+    EXPECT_IN(write(file, text, bytes) == (ssize_t)bytes, text);
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", file);
 
@@ -90,7 +91,7 @@ static bool read_text(const char *text, size_t bytes, cli_trace *trace, char sai
     dup2(saved, STDERR_FILENO);
 
     memset(said, 0, 512);
-    EXPECT(pread(messages, said, 511, 0) >= 0, text);
+    EXPECT_IN(pread(messages, said, 511, 0) >= 0, text);
     close(saved);
     close(messages);
     close(file);
@@ -103,11 +104,11 @@ static void expect_tokens(const char *text, bool weighted)
     char said[512];
     if (!read_text(text, strlen(text), &trace, said))
         rig_fail("%s\nwas refused: %s", text, said);
-    EXPECT(trace.tokens == 3 && trace.top_k == 2 && trace.experts == 13, text);
-    EXPECT(memcmp(trace.ids, ids, sizeof ids) == 0, text);
-    EXPECT(weighted == (trace.weights != NULL), text);
+    EXPECT_IN(trace.tokens == 3 && trace.top_k == 2 && trace.experts == 13, text);
+    EXPECT_IN(memcmp(trace.ids, ids, sizeof ids) == 0, text);
+    EXPECT_IN(weighted == (trace.weights != NULL), text);
     for (size_t slot = 0; trace.weights && slot < CLI_COUNT(weights); slot++)
-        EXPECT(trace.weights[slot] == weights[slot], text);
+        EXPECT_IN(trace.weights[slot] == weights[slot], text);
     cli_trace_free(&trace);
 }
 
@@ -115,7 +116,7 @@ static void expect_refusal(const char *text, size_t bytes, const char *says)
 {
     cli_trace trace;
     char said[512];
-    EXPECT(!read_text(text, bytes, &trace, said), text);
+    EXPECT_IN(!read_text(text, bytes, &trace, said), text);
     if (!strstr(said, says))
         rig_fail("%s\nshould get \"%s\", but got: %s", text, says, said);
 }
@@ -136,10 +137,10 @@ static void damage_at_random(void)
 
         cli_trace trace;
         bool ok = read_text(text, strlen(text), &trace, said);
-        EXPECT(ok == !said[0], text);
-        EXPECT(!ok || (trace.tokens > 0 && trace.top_k > 0), text);
+        EXPECT_IN(ok == !said[0], text);
+        EXPECT_IN(!ok || (trace.tokens > 0 && trace.top_k > 0), text);
         for (int32_t slot = 0; slot < trace.tokens * trace.top_k; slot++)
-            EXPECT(trace.ids[slot] >= -1 && trace.ids[slot] < trace.experts, text);
+            EXPECT_IN(trace.ids[slot] >= -1 && trace.ids[slot] < trace.experts, text);
         cli_trace_free(&trace);
     }
 }

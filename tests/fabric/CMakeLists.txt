@@ -1,6 +1,6 @@
 function(add_fabric_program name)
   add_executable(test_fabric_${name} ${name}.c ${ARGN})
-  target_link_libraries(test_fabric_${name} PRIVATE tokenyard_static)
+  target_link_libraries(test_fabric_${name} PRIVATE tokenyard_rig)
 endfunction()
 
 function(add_fabric_test name program)

@@ -156,7 +156,7 @@ static void write_into_the_void(host *self, const ty_key *key)
             posted += self->net->post(self->net, &writes[posted]) == TY_POSTED;
         }
         if (posted % 4 == 0)
-            turn(self, 1);
+            poll_all(self, 1);
         else
             self->net->sleep(self->net, -1, TY_MILLISECOND);
     }
@@ -198,7 +198,7 @@ static void a_peer_is_killed(void)
     ty_address addresses[2];
     addresses[rank] = own.address;
     addresses[!rank] = other.address;
-    EXPECT(self.net->introduce(self.net, addresses, 2) == TY_OK);
+    EXPECT(self.net->add_peers(self.net, addresses, 2) == TY_OK);
     if (child == 0) {
         TURN_UNTIL(&self, 1, self.landed);
         _Exit((int)read(ends[rank], &other, 1));
@@ -224,7 +224,7 @@ static int32_t count_sleeps(host *self)
 {
     int32_t sleeps = 0;
     for (uint64_t end = ty_clock_now() + 200 * TY_MILLISECOND; ty_clock_now() < end; sleeps++)
-        if (!turn(self, 1))
+        if (!poll_all(self, 1))
             self->net->sleep(self->net, -1, 50 * TY_MILLISECOND);
     return sleeps;
 }
@@ -233,7 +233,7 @@ static int32_t count_sleeps(host *self)
 static void turn_or_sleep(host *self, int fd)
 {
     uint64_t start = ty_clock_now();
-    if (!turn(self, 1))
+    if (!poll_all(self, 1))
         self->net->sleep(self->net, fd, PATIENCE);
     EXPECT(ty_clock_now() - start < PATIENCE && !self->failed);
 }

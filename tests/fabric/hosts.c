@@ -1,4 +1,5 @@
 #include "hosts.h"
+#include "rig/shuffle.h"
 
 void open_host(host *self, int32_t rank, setup how)
 {
@@ -20,9 +21,9 @@ void open_host(host *self, int32_t rank, setup how)
     EXPECT(self->source.at && self->target.at);
     for (uint32_t at = 0; at < REGION_BYTES; at++)
         self->source.at[at] = (uint8_t)((at + (uint32_t)rank) * 2654435761U >> 24 | 1);
-    EXPECT(ty_fabric_open(&request, &self->net) == TY_OK);
-    if (how.seed)
-        EXPECT(ty_shuffle_wrap(&request, how.seed, how.as_gpu, &self->net) == TY_OK);
+    EXPECT((!how.seed    ? ty_fabric_open(&request, &self->net)
+            : how.as_gpu ? rig_open_shuffled_gpu(&request, how.seed, &self->net)
+                         : rig_open_shuffled(&request, how.seed, &self->net)) == TY_OK);
     EXPECT(self->net->register_region(self->net, &self->source) == TY_OK);
     EXPECT(self->net->register_region(self->net, &self->target) == TY_OK);
 }
@@ -36,7 +37,7 @@ void open_hosts(host *hosts, int32_t count, setup how)
         addresses[rank] = hosts[rank].net->address;
     }
     for (int32_t rank = 0; rank < count; rank++)
-        EXPECT(hosts[rank].net->introduce(hosts[rank].net, addresses, count) == TY_OK);
+        EXPECT(hosts[rank].net->add_peers(hosts[rank].net, addresses, count) == TY_OK);
 }
 
 void close_hosts(host *hosts, int32_t count)
@@ -51,7 +52,7 @@ void close_hosts(host *hosts, int32_t count)
     }
 }
 
-int32_t turn(host *hosts, int32_t count)
+int32_t poll_all(host *hosts, int32_t count)
 {
     int32_t total = 0;
     for (host *each = hosts; each < hosts + count; each++) {
@@ -87,7 +88,7 @@ ty_posting insist(host *hosts, int32_t count, ty_write *write)
     ty_posting posting;
     while ((posting = attempt(hosts, write)) == TY_POST_AGAIN) {
         EXPECT(ty_clock_now() < deadline);
-        turn(hosts, count);
+        poll_all(hosts, count);
     }
     return posting;
 }

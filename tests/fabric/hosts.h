@@ -2,7 +2,7 @@
 #ifndef TY_TESTS_FABRIC_HOSTS_H
 #define TY_TESTS_FABRIC_HOSTS_H
 
-#include "expect.h"
+#include "../expect.h"
 #include "net/transport/transport.h"
 #include "os/clock.h"
 
@@ -30,7 +30,7 @@ void open_hosts(host *hosts, int32_t count, setup how); /* and introduces them *
 void close_hosts(host *hosts, int32_t count);
 
 /* Polls each host that is open once, and returns the number of events. */
-int32_t turn(host *hosts, int32_t count);
+int32_t poll_all(host *hosts, int32_t count);
 
 /* A write from `offset` of the source to the same offset of the target. */
 ty_write write_of(const host *from, int32_t peer, const ty_key *to, uint64_t offset,
@@ -43,11 +43,11 @@ ty_posting insist(host *hosts, int32_t count, ty_write *write);
 bool is_zero(const uint8_t *at, uint64_t bytes);
 
 #define TURN_UNTIL(hosts, count, condition)                                                        \
-    for (uint64_t deadline = ty_clock_now() + PATIENCE; !(condition); turn(hosts, count))          \
+    for (uint64_t deadline = ty_clock_now() + PATIENCE; !(condition); poll_all(hosts, count))      \
     EXPECT((condition) || ty_clock_now() < deadline)
 
 #define TURN_FOR(hosts, count, duration)                                                           \
     for (uint64_t end = ty_clock_now() + (duration); ty_clock_now() < end;)                        \
-    turn(hosts, count)
+    poll_all(hosts, count)
 
 #endif

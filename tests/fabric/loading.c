@@ -4,8 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "expect.h"
-#include "net/transport/probe.h"
+#include "../expect.h"
+#include "net/transport/transport.h"
 
 static const ty_transport_request local = {.loopback = true, .gpu = -1, .max_incoming = 1};
 
@@ -39,17 +39,17 @@ static void loading_leaves_no_trace(void)
 /* Looking listens on nothing. */
 static void choices_are_honoured_or_explained(void)
 {
-    ty_fabric_survey survey;
+    ty_fabric_choice choice;
     ty_transport_request request = local;
     request.gpu = 0;
-    EXPECT(ty_fabric_look(&request, &survey) == TY_OK);
-    EXPECT(survey.major * 100 + survey.minor >= 117 && survey.tcp && !survey.reaches_gpu);
-    EXPECT(strcmp(survey.provider, "net") == 0 || strcmp(survey.provider, "tcp") == 0);
+    EXPECT(ty_fabric_probe(&request, &choice) == TY_OK);
+    EXPECT(choice.major * 100 + choice.minor >= 117 && choice.tcp && !choice.reaches_gpu);
+    EXPECT(strcmp(choice.provider, "net") == 0 || strcmp(choice.provider, "tcp") == 0);
 
     request = (ty_transport_request){.interface = "lo", .gpu = -1};
-    EXPECT(ty_fabric_look(&request, &survey) == TY_OK && strcmp(survey.nic, "lo") == 0);
+    EXPECT(ty_fabric_probe(&request, &choice) == TY_OK && strcmp(choice.nic, "lo") == 0);
     request.interface = "nowhere7";
-    EXPECT(ty_fabric_look(&request, &survey) == TY_UNAVAILABLE);
+    EXPECT(ty_fabric_probe(&request, &choice) == TY_UNAVAILABLE);
     EXPECT_MESSAGE("interface 'nowhere7'");
     EXPECT_MESSAGE(" lo");
 
@@ -57,7 +57,7 @@ static void choices_are_honoured_or_explained(void)
     for (size_t index = 0; index < sizeof unusable / sizeof *unusable; index++) {
         request = local;
         request.provider = unusable[index];
-        EXPECT(ty_fabric_look(&request, &survey) == TY_UNAVAILABLE);
+        EXPECT(ty_fabric_probe(&request, &choice) == TY_UNAVAILABLE);
         EXPECT_MESSAGE(unusable[index]);
         EXPECT_MESSAGE("'tcp;ofi_rxm' on ");
     }

@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "expect.h"
+#include "../expect.h"
 
 static char root[] = "machine-XXXXXX";
 
@@ -60,9 +60,9 @@ static void test_nics(void)
         {"0000:ff:00.0", "xdcba"}, {"nonsense", "xd"},         {"", "xd"},
     };
     for (size_t index = 0; index < sizeof cases / sizeof *cases; index++)
-        for (int32_t turn = 0; cases[index].turns[turn]; turn++)
-            EXPECT(*names[ty_nearest_nic(root, names, 5, cases[index].bus, turn)] ==
-                   cases[index].turns[turn]);
+        for (int32_t local_rank = 0; cases[index].turns[local_rank]; local_rank++)
+            EXPECT(*names[ty_nearest_nic(root, names, 5, cases[index].bus, local_rank)] ==
+                   cases[index].turns[local_rank]);
     EXPECT(ty_nearest_nic(root, names, 0, NULL, 0) == -1);
 }
 

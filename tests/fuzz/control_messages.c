@@ -7,8 +7,6 @@
 
 #define MOST_TOKENS (3 * ROOM)
 
-fuzz_totals fuzz_so_far;
-
 typedef struct game {
     const uint8_t *input, *end;
     host host;
@@ -17,7 +15,7 @@ typedef struct game {
     /* The round being played, and the rank whose turn it is. */
     int32_t lane, writer;
     ty_header own;
-    reader readers[RANKS][FIRST_REMOTE];
+    reader_view readers[RANKS][FIRST_REMOTE];
     ty_wire_route routes[MOST_TOKENS][TOP_K];
     int32_t counts[FIRST_REMOTE][MOST_LOCAL + 1];
 } game;
@@ -227,12 +225,12 @@ static void require_delivered(const game *g, int32_t chunks)
 {
     bool dispatched = g->own.params[TY_PARAM_KIND] == TY_KIND_DISPATCH;
     for (int32_t rank = 0; rank < g->host.readers.count; rank++) {
-        const reader *r = &g->readers[g->writer][rank];
-        REQUIRE(r->has_header && r->chunks == (dispatched || rank == 0 ? chunks : 0));
-        REQUIRE(!dispatched || !memcmp(r->rows, g->counts[rank], sizeof r->rows));
-        REQUIRE(!ty_notices_at(g->host.inboxes[rank], g->writer)->failed);
+        const reader_view *r = &g->readers[g->writer][rank];
+        EXPECT(r->has_header && r->chunks == (dispatched || rank == 0 ? chunks : 0));
+        EXPECT(!dispatched || !memcmp(r->rows, g->counts[rank], sizeof r->rows));
+        EXPECT(!ty_notices_at(g->host.inboxes[rank], g->writer)->failed);
     }
-    fuzz_so_far.sound_rounds++;
+    fuzz_so_far.valid_rounds++;
 }
 
 /* This rank streams a dispatch, with no token for any remote rank, so that they owe it a release.
@@ -246,7 +244,7 @@ static void start_round(game *g)
         h->control_blocks[rank]->finished[g->lane] = round - 1;
     for (int32_t writer = FIRST_REMOTE; writer < RANKS; writer++)
         for (int32_t rank = 0; rank < h->readers.count; rank++)
-            g->readers[writer][rank] = (reader){.round = round, rank, writer, g->lane};
+            g->readers[writer][rank] = (reader_view){.round = round, rank, writer, g->lane};
 
     g->own = (ty_header){.params = {[TY_PARAM_EXPERTS] = EXPERTS, [TY_PARAM_PITCH] = TY_LINE},
                          .flags = TY_HEADER_CHUNKED};

@@ -10,7 +10,7 @@
 
 #include "net/proxy/proxy.h"
 
-#include "require.h"
+#include "seeded.h"
 
 /* The islands are {0, 1} and {2, 3, 4}, and the proxy is rank 0's. */
 enum { RANKS = 5, FIRST_REMOTE = 2, LANES = 2, EXPERTS = 6, MOST_LOCAL = 2, TOP_K = 3, ROOM = 8 };
@@ -43,7 +43,7 @@ void host_command(host *h, ty_command command);
 
 /* ---- reader.c: one rank's view of one remote rank in one round ---- */
 
-typedef struct reader {
+typedef struct reader_view {
     ty_header header;
     uint64_t round;
     int32_t rank, writer, lane;
@@ -51,21 +51,19 @@ typedef struct reader {
     int32_t counts[MOST_LOCAL];
     int32_t chunks, arrivals, rows[MOST_LOCAL]; /* taken so far */
     int32_t next_token;
-} reader;
+} reader_view;
 
 /* Takes and frees what has come, as a device whose own header is `own` would. Aborts at anything
  * that would lead a device astray. */
-void reader_look(reader *r, const host *h, const ty_header *own);
+void reader_look(reader_view *r, const host *h, const ty_header *own);
 
 /* ---- letters.c, or pipes.c, where a round is a lookup and a token a chunk ---- */
 
 /* So that a run can tell that it got somewhere. */
 typedef struct fuzz_totals {
-    uint64_t sound_rounds, tokens, cut_off;
+    uint64_t valid_rounds, tokens, cut_off;
 } fuzz_totals;
 
 extern fuzz_totals fuzz_so_far;
-
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 #endif

@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "fuzz.h"
+#include "net/layout.h"
 #include "net/proxy/control_message.h"
 
 #define SECRET 0xA5A5A5A5A5A5A5A5
@@ -12,7 +13,7 @@ static ty_status register_region(ty_transport *transport, ty_region *region)
     return TY_OK;
 }
 
-static ty_status introduce(ty_transport *transport, const ty_address *addresses, int32_t ranks)
+static ty_status add_peers(ty_transport *transport, const ty_address *addresses, int32_t ranks)
 {
     (void)transport, (void)addresses, (void)ranks;
     return TY_OK;
@@ -27,8 +28,8 @@ static ty_posting finish(host *h, ty_write *write)
 static ty_posting post(ty_transport *transport, ty_write *write)
 {
     const ty_piece *piece = write->pieces;
-    REQUIRE(write->peer >= FIRST_REMOTE && write->peer < RANKS);
-    REQUIRE(piece->from_offset + piece->bytes <= piece->from->bytes);
+    EXPECT(write->peer >= FIRST_REMOTE && write->peer < RANKS);
+    EXPECT(piece->from_offset + piece->bytes <= piece->from->bytes);
     return finish((host *)transport, write);
 }
 
@@ -56,7 +57,7 @@ static void close_transport(ty_transport *transport)
 static void *zeros(uint64_t bytes)
 {
     void *memory = aligned_alloc(TY_LINE, bytes);
-    REQUIRE(memory);
+    EXPECT(memory);
     return memset(memory, 0, bytes);
 }
 
@@ -68,7 +69,7 @@ static void lay_out(host *h, int32_t route)
     h->map = (ty_window_map){RANKS, ROOM, TOP_K, MOST_LOCAL, .chunking = {4, {2, 2}, {ROOM, ROOM}}};
     ty_net_shape shape = ty_net_shape_of(&h->islands);
     ty_islands_lay_out(&shape, shape.links, &options, true, &h->map);
-    h->readers = ty_behind(&h->islands, 0);
+    h->readers = ty_relay_readers(&h->islands, 0);
     for (int32_t rank = 0; rank < h->readers.count; rank++) {
         h->control_blocks[rank] = zeros(h->map.remote.inbox);
         h->inboxes[rank] = zeros(h->map.first_lane + LANES * h->map.remote.inbox_lane_bytes);
@@ -83,7 +84,7 @@ void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
                               .most_posted = 32,
                               .most_bytes = TY_SMALL_WRITE_BYTES,
                               .register_region = register_region,
-                              .introduce = introduce,
+                              .add_peers = add_peers,
                               .post = post,
                               .flush = flush,
                               .poll = poll_events,
@@ -98,10 +99,10 @@ void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
     setup.nic_buffer_on_gpu = on_gpu;
     setup.inboxes = h->inboxes;
     setup.control_blocks = h->control_blocks;
-    ty_proxy_address address_infos[RANKS] = {0};
-    REQUIRE(ty_proxy_create(&setup, &h->transport, address_infos, &h->proxy) == TY_OK);
-    address_infos->secret = SECRET;
-    REQUIRE(ty_proxy_connect(h->proxy, address_infos, 32) == TY_OK);
+    ty_proxy_address contacts[RANKS] = {0};
+    EXPECT(ty_proxy_create(&setup, &h->transport, contacts, &h->proxy) == TY_OK);
+    contacts->secret = SECRET;
+    EXPECT(ty_proxy_connect(h->proxy, contacts, 32) == TY_OK);
 }
 
 void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before)
@@ -121,7 +122,7 @@ void host_close(host *h)
 void host_settle(host *h)
 {
     for (int32_t turns = 0; ty_proxy_progress(h->proxy); turns++)
-        REQUIRE(turns < 100);
+        EXPECT(turns < 100);
 }
 
 void host_land(host *h, uint64_t imm)
@@ -136,4 +137,16 @@ void host_command(host *h, ty_command command)
     *ty_command_at(&h->map.remote, h->control_blocks[0], h->queued) = command;
     h->queued = command.end;
     host_settle(h);
+}
+
+const size_t fuzz_inputs = 20000, fuzz_input_bytes = 256;
+fuzz_totals fuzz_so_far;
+
+void fuzz_check_coverage(void)
+{
+    fuzz_totals got = fuzz_so_far;
+    printf("%" PRIu64 " valid rounds, %" PRIu64 " tokens read, %" PRIu64 " ranks dropped\n",
+           got.valid_rounds, got.tokens, got.cut_off);
+    EXPECT(got.valid_rounds > fuzz_inputs && got.tokens > fuzz_inputs &&
+           got.cut_off > fuzz_inputs / 10);
 }

@@ -15,8 +15,6 @@ enum {
     SECRET_BYTE = 0xEE
 };
 
-fuzz_totals fuzz_so_far;
-
 /* One rank's pipes of one kind, as the remote rank and the device count. */
 typedef struct counts {
     uint64_t sent, bursts, taken;     /* towards the proxy; the last by the device */
@@ -33,7 +31,7 @@ typedef struct game {
     host host; /* first, so that the transport leads here */
     const uint8_t *input, *end;
     int32_t liar;
-    uint64_t served; /* the last answer was */
+    uint64_t we_relay; /* the last answer was */
     ty_posting (*post)(ty_transport *transport, ty_write *write);
     ty_pipe_config pipe_configs[RANKS][TY_PIPES];
     signals signals[RANKS][TY_PIPES][2];
@@ -61,22 +59,23 @@ static ty_posting watch_write(ty_transport *transport, ty_write *write)
     int kind = imm.lane - TY_FIRST_PIPE_LANE;
     if (piece->from->at ==
         table) { /* play the NIC, into the ring where the host would have packed */
-        uint64_t at = piece->to_offset - g->pipe_configs[write->peer][TY_PIPE_ANSWERS].there;
-        REQUIRE(kind == TY_PIPE_ANSWERS && at + piece->bytes <= sizeof **lookup_rings.answers);
-        REQUIRE(!memchr(from, SECRET_BYTE, piece->bytes));
+        uint64_t at =
+            piece->to_offset - g->pipe_configs[write->peer][TY_PIPE_ANSWERS].remote_offset;
+        EXPECT(kind == TY_PIPE_ANSWERS && at + piece->bytes <= sizeof **lookup_rings.answers);
+        EXPECT(!memchr(from, SECRET_BYTE, piece->bytes));
         memcpy((uint8_t *)lookup_rings.answers[write->peer][1] + at, from, piece->bytes);
     } else if (kind >= 0 && imm.what == TY_IMM_PAYLOAD) {
-        const ty_pipe_config *pipe_config = &g->pipe_configs[write->peer][kind];
-        uint64_t at = (uint64_t)(from - pipe_config->out.ring);
-        REQUIRE(at + piece->bytes <= (uint64_t)SLOTS * pipe_config->out.chunk_bytes);
-        REQUIRE(piece->to_offset == pipe_config->there + at);
-        REQUIRE(kind != TY_PIPE_ANSWERS || !memchr(from, SECRET_BYTE, piece->bytes));
+        const ty_pipe_config *config = &g->pipe_configs[write->peer][kind];
+        uint64_t at = (uint64_t)(from - config->out.ring);
+        EXPECT(at + piece->bytes <= (uint64_t)SLOTS * config->out.chunk_bytes);
+        EXPECT(piece->to_offset == config->remote_offset + at);
+        EXPECT(kind != TY_PIPE_ANSWERS || !memchr(from, SECRET_BYTE, piece->bytes));
     }
     if (kind >= 0 && imm.what == TY_IMM_HEAD) {
         g->counts[write->peer][kind].shipped += (uint64_t)((const ty_head *)from)->items;
         g->counts[write->peer][kind].heads++;
         if (kind == TY_PIPE_ANSWERS)
-            g->served = ((const ty_head *)from)->tag;
+            g->we_relay = ((const ty_head *)from)->tag;
     }
     return g->post(transport, write);
 }
@@ -103,14 +102,14 @@ static void send_burst(game *g, int32_t rank, int kind, int32_t chunks, uint64_t
     int32_t writes = 1 + choose(g, 3), head = choose(g, writes);
     *head_of(g, rank, kind, c->bursts) = (ty_head){total, (uint32_t)writes, chunks};
     for (int32_t write = 0; write < writes; write++) {
-        REQUIRE(rank == g->liar ||
-                g->pipe_configs[rank][kind].in.labels[c->sent % SLOTS].tag != ty_pipe_tag(c->sent));
+        EXPECT(rank == g->liar ||
+               g->pipe_configs[rank][kind].in.labels[c->sent % SLOTS].tag != ty_pipe_tag(c->sent));
         land(g, rank, kind, c->bursts % TY_BURSTS, write == head ? TY_IMM_HEAD : TY_IMM_PAYLOAD);
     }
     c->bursts++;
     for (; chunks--; c->sent++) {
         const ty_label *label = &g->pipe_configs[rank][kind].in.labels[c->sent % SLOTS];
-        REQUIRE(rank == g->liar || (label->tag == ty_pipe_tag(c->sent) && label->total == total));
+        EXPECT(rank == g->liar || (label->tag == ty_pipe_tag(c->sent) && label->total == total));
         fuzz_so_far.tokens++;
     }
 }
@@ -166,34 +165,34 @@ static void ask_for_rows(game *g, int32_t rank)
     send_burst(g, rank, TY_PIPE_ASKS, 1, 0);
     if (rank == g->liar)
         return;
-    REQUIRE(g->counts[rank][TY_PIPE_ANSWERS].shipped == number + 1);
-    REQUIRE(g->served == exists);
+    EXPECT(g->counts[rank][TY_PIPE_ANSWERS].shipped == number + 1);
+    EXPECT(g->we_relay == exists);
     const uint8_t *answer = lookup_rings.answers[rank][1][number % SLOTS];
     for (uint32_t row = 0; exists && row < ask->rows; row++, answer += ty_answer_pitch(ask->bytes))
-        REQUIRE(memcmp(answer, table + ask->offsets[row], ask->bytes) == 0);
-    fuzz_so_far.sound_rounds++;
+        EXPECT(memcmp(answer, table + ask->offsets[row], ask->bytes) == 0);
+    fuzz_so_far.valid_rounds++;
 }
 
 /* ---- The device, and the liar --------------------------------------------------------------- */
 
 static void take_and_write(game *g, int32_t rank)
 {
-    const ty_pipe_config *pipe_config = &g->pipe_configs[rank][TY_PIPE_MESSAGES];
+    const ty_pipe_config *config = &g->pipe_configs[rank][TY_PIPE_MESSAGES];
     counts *c = &g->counts[rank][TY_PIPE_MESSAGES];
-    if (pipe_config->in.labels[c->taken % SLOTS].tag == ty_pipe_tag(c->taken)) {
-        pipe_config->in.freed[c->taken % SLOTS] = ty_pipe_tag(c->taken);
+    if (config->in.labels[c->taken % SLOTS].tag == ty_pipe_tag(c->taken)) {
+        config->in.freed[c->taken % SLOTS] = ty_pipe_tag(c->taken);
         c->taken++;
     }
-    for (int32_t more = choose(g, 4); more && pipe_config->out.freed[c->written % SLOTS] ==
-                                                  ty_room_tag(&pipe_config->out, c->written);
+    for (int32_t more = choose(g, 4);
+         more && config->out.freed[c->written % SLOTS] == ty_room_tag(&config->out, c->written);
          more--) {
-        pipe_config->out.labels[c->written % SLOTS] =
+        config->out.labels[c->written % SLOTS] =
             (ty_label){ty_pipe_tag(c->written), (uint64_t)choose(g, 2),
                        (uint64_t)choose(g, 3) * TY_CHUNK_BYTES / 2};
         c->written++;
     }
     host_settle(&g->host);
-    REQUIRE(rank == g->liar || c->shipped == c->written);
+    EXPECT(rank == g->liar || c->shipped == c->written);
 }
 
 static void lie(game *g)
@@ -211,13 +210,13 @@ static void lie(game *g)
 /* A label never replaces one that the device has yet to free, and no slot is freed unsent. */
 static void require_safety(const game *g, int32_t rank)
 {
-    const ty_pipe_config *pipe_config = &g->pipe_configs[rank][TY_PIPE_MESSAGES];
+    const ty_pipe_config *config = &g->pipe_configs[rank][TY_PIPE_MESSAGES];
     const counts *c = &g->counts[rank][TY_PIPE_MESSAGES];
     for (uint32_t slot = 0; slot < SLOTS; slot++) {
-        REQUIRE(pipe_config->in.labels[slot].tag < ty_pipe_tag(c->taken + SLOTS));
-        REQUIRE(pipe_config->out.freed[slot] < ty_pipe_tag(c->shipped));
+        EXPECT(config->in.labels[slot].tag < ty_pipe_tag(c->taken + SLOTS));
+        EXPECT(config->out.freed[slot] < ty_pipe_tag(c->shipped));
     }
-    REQUIRE(rank == g->liar || !ty_notices_at(g->host.inboxes[0], rank)->failed);
+    EXPECT(rank == g->liar || !ty_notices_at(g->host.inboxes[0], rank)->failed);
 }
 
 /* ---- A game --------------------------------------------------------------------------------- */

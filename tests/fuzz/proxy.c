@@ -5,10 +5,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "net/proxy/state.h"
 #include "os/clock.h"
 
 #include "fuzz.h"
+#include "net/proxy/writes.h"
 
 #define HEALTHY (RANKS - 1)
 
@@ -56,7 +56,7 @@ static void stuck_ranks_leave_room_for_a_healthy_one(void)
     }
     h.control_blocks[0]->notice = ty_notice_of(TY_FAULT_TIMEOUT, FIRST_REMOTE);
     host_settle(&h);
-    REQUIRE(writes_to_healthy == 1);
+    EXPECT(writes_to_healthy == 1);
 }
 
 static ty_posting refuse_flush(ty_transport *transport, const ty_region *probe, ty_write *write)
@@ -72,7 +72,7 @@ static void a_refused_flush_is_no_progress(void)
     ((ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->heads[0].writes = 2;
     host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_PAYLOAD));
     host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_HEAD));
-    REQUIRE(h.proxy->flushing.count == 1 && !ty_proxy_progress(h.proxy));
+    EXPECT(h.proxy->flushing.count == 1 && !ty_proxy_progress(h.proxy));
 }
 
 /* ---- Peers that are hasty ------------------------------------------------------------------- */
@@ -81,10 +81,10 @@ static void nobody_is_done_before_the_header(void)
 {
     start_dispatch(0);
     host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_DONE));
-    REQUIRE(!is_cut_off(FIRST_REMOTE));
+    EXPECT(!is_cut_off(FIRST_REMOTE));
     host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_DONE));
-    REQUIRE(is_cut_off(FIRST_REMOTE));
-    REQUIRE(*ty_done_at(&h.map, ty_inbox_of(h.proxy, 0, 0), FIRST_REMOTE) == 1);
+    EXPECT(is_cut_off(FIRST_REMOTE));
+    EXPECT(*ty_done_at(&h.map, ty_inbox_of(h.proxy, 0, 0), FIRST_REMOTE) == 1);
 }
 
 /* A false `done` lets the device start on its next header, here that of a refused call. */
@@ -96,8 +96,8 @@ static void commands_outlive_their_header(void)
     *own = (ty_header){.fault.code = TY_FAULT_ARGUMENT};
     host_command(&h, ty_chunk_command(TY_COMMAND_PUBLISHED, 0, -1, &chunk));
     const uint8_t *mailbox = ty_mailbox_with(h.proxy, TY_MAILBOXES_OUT, h.proxy->by_rank[HEALTHY]);
-    REQUIRE(((const ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->heads[1].tag ==
-            chunk.tag);
+    EXPECT(((const ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->heads[1].tag ==
+           chunk.tag);
 }
 
 /* ---- Peers that are talkative --------------------------------------------------------------- */
@@ -107,10 +107,10 @@ static void a_close_message_is_said_once(void)
 {
     ty_peer_mailbox *mailbox =
         (ty_peer_mailbox *)(h.mailboxes + ty_mailbox_of(h.proxy, FIRST_REMOTE));
-    mailbox->close_messages[TY_CLOSE_BEGUN].notice = ty_notice_closed(FIRST_REMOTE);
+    mailbox->closes[TY_CLOSE_BEGUN].notice = ty_notice_closed(FIRST_REMOTE);
     for (int32_t times = 1; times <= 2; times++) {
         host_land(&h, imm_from(FIRST_REMOTE, TY_CLOSE_BEGUN, TY_IMM_CLOSE));
-        REQUIRE(is_cut_off(FIRST_REMOTE) == (times == 2));
+        EXPECT(is_cut_off(FIRST_REMOTE) == (times == 2));
     }
 }
 
@@ -146,7 +146,7 @@ static void leave_amid(uint64_t imm, uint64_t timeout_ns)
     h.transport.poll = poll_chatter;
     h.transport.sleep = stay_awake;
     h.proxy->setup.timeout_ns = timeout_ns;
-    REQUIRE(ty_proxy_start(h.proxy, never, NULL) == TY_OK);
+    EXPECT(ty_proxy_start(h.proxy, never, NULL) == TY_OK);
 }
 
 static void a_stranger_does_not_delay_leaving(void)
@@ -167,7 +167,7 @@ static void a_child_has_no_mailboxes(void)
     pid_t child = fork();
     if (child == 0)
         _exit(msync(h.mailboxes, 1, MS_ASYNC) == 0);
-    REQUIRE(child > 0 && waitpid(child, &status, 0) == child && status == 0);
+    EXPECT(child > 0 && waitpid(child, &status, 0) == child && status == 0);
 }
 
 int main(int count, char **arguments)

@@ -6,52 +6,52 @@
 
 static void check_notice(uint64_t notice)
 {
-    REQUIRE(!notice || (ty_fault_is_fatal((int32_t)(notice >> 32)) &&
-                        notice >> 32 <= TY_FAULT_CLOSED && (uint32_t)notice < RANKS));
+    EXPECT(!notice || (ty_fault_is_fatal((int32_t)(notice >> 32)) &&
+                       notice >> 32 <= TY_FAULT_CLOSED && (uint32_t)notice < RANKS));
 }
 
-static void check_counts(const reader *r)
+static void check_counts(const reader_view *r)
 {
     int32_t held = ty_contiguous_count(EXPERTS, RANKS, r->rank);
     int64_t rows = 0;
     for (int32_t expert = 0; expert < MOST_LOCAL; expert++) {
-        REQUIRE(r->counts[expert] >= 0 && (expert < held || r->counts[expert] == 0));
+        EXPECT(r->counts[expert] >= 0 && (expert < held || r->counts[expert] == 0));
         rows += r->counts[expert];
     }
-    REQUIRE(r->header.arrivals >= 0 && r->header.arrivals <= r->header.tokens);
-    REQUIRE(rows >= r->header.arrivals);
+    EXPECT(r->header.arrivals >= 0 && r->header.arrivals <= r->header.tokens);
+    EXPECT(rows >= r->header.arrivals);
 }
 
-static void take_entry(reader *r, ty_entry *entry, const ty_chunk *chunk)
+static void take_entry(reader_view *r, ty_entry *entry, const ty_chunk *chunk)
 {
-    REQUIRE(entry->token >= TY_MAX(r->next_token, chunk->first) && entry->token < chunk->end);
-    REQUIRE(entry->row >= chunk->first - chunk->shift && entry->row < chunk->end - chunk->shift);
-    REQUIRE(entry->position == r->arrivals && r->arrivals < r->header.arrivals);
-    REQUIRE(entry->slots && entry->slots >> r->header.params[TY_PARAM_TOP_K] == 0);
+    EXPECT(entry->token >= TY_MAX(r->next_token, chunk->first) && entry->token < chunk->end);
+    EXPECT(entry->row >= chunk->first - chunk->shift && entry->row < chunk->end - chunk->shift);
+    EXPECT(entry->position == r->arrivals && r->arrivals < r->header.arrivals);
+    EXPECT(entry->slots && entry->slots >> r->header.params[TY_PARAM_TOP_K] == 0);
     r->next_token = entry->token + 1;
     r->arrivals++;
-    for (uint32_t rest = entry->slots; rest; rest &= rest - 1) {
-        ty_entry_slot slot = ty_entry_slots(entry)[__builtin_ctz(rest)];
-        REQUIRE(slot.expert >= 0 && slot.expert < MOST_LOCAL);
-        REQUIRE(slot.ordinal == r->rows[slot.expert] && slot.ordinal < r->counts[slot.expert]);
+    for (uint32_t wait_for_work = entry->slots; wait_for_work; wait_for_work &= wait_for_work - 1) {
+        ty_entry_slot slot = ty_entry_slots(entry)[__builtin_ctz(wait_for_work)];
+        EXPECT(slot.expert >= 0 && slot.expert < MOST_LOCAL);
+        EXPECT(slot.ordinal == r->rows[slot.expert] && slot.ordinal < r->counts[slot.expert]);
         r->rows[slot.expert]++;
     }
     fuzz_so_far.tokens++;
 }
 
-static void take_entries(reader *r, const host *h, uint8_t *lane, const ty_chunk *chunk,
+static void take_entries(reader_view *r, const host *h, uint8_t *lane, const ty_chunk *chunk,
                          int32_t entries)
 {
-    REQUIRE(chunk->end - chunk->shift <= ROOM);
-    REQUIRE(entries >= 0 && entries <= chunk->end - chunk->first);
+    EXPECT(chunk->end - chunk->shift <= ROOM);
+    EXPECT(entries >= 0 && entries <= chunk->end - chunk->first);
     for (int32_t i = 0; i < entries; i++)
         take_entry(r, ty_entry_at(&h->map, lane, r->writer, chunk->first - chunk->shift + i),
                    chunk);
     if (chunk->end == r->header.tokens) /* or the reader's plan would have a hole */
-        REQUIRE(r->arrivals == r->header.arrivals && !memcmp(r->rows, r->counts, sizeof r->rows));
+        EXPECT(r->arrivals == r->header.arrivals && !memcmp(r->rows, r->counts, sizeof r->rows));
 }
 
-static void take_chunks(reader *r, const host *h, uint8_t *lane, int kind, int32_t tokens)
+static void take_chunks(reader_view *r, const host *h, uint8_t *lane, int kind, int32_t tokens)
 {
     ty_ring ring = ty_ring_of(&h->map, kind, ROOM, tokens);
     for (; r->chunks < ring.chunks; r->chunks++) {
@@ -67,7 +67,7 @@ static void take_chunks(reader *r, const host *h, uint8_t *lane, int kind, int32
 }
 
 /* False until it has come. From then on it must not change. */
-static bool take_header(reader *r, const host *h, uint8_t *lane)
+static bool take_header(reader_view *r, const host *h, uint8_t *lane)
 {
     const uint8_t *header = (const uint8_t *)ty_header_at(lane, r->writer);
     const int32_t *counts = ty_counts_at(&h->map, lane, r->writer);
@@ -78,12 +78,12 @@ static bool take_header(reader *r, const host *h, uint8_t *lane)
         memcpy(r->counts, counts, sizeof r->counts);
     }
     r->has_header = true;
-    REQUIRE(!memcmp((const uint8_t *)&r->header, header, sizeof r->header));
-    REQUIRE(!memcmp(r->counts, counts, sizeof r->counts));
+    EXPECT(!memcmp((const uint8_t *)&r->header, header, sizeof r->header));
+    EXPECT(!memcmp(r->counts, counts, sizeof r->counts));
     return true;
 }
 
-void reader_look(reader *r, const host *h, const ty_header *own)
+void reader_look(reader_view *r, const host *h, const ty_header *own)
 {
     uint8_t *inbox = h->inboxes[r->rank], *lane = ty_inbox_lane_at(&h->map, inbox, r->lane);
     check_notice(ty_notices_at(inbox, r->writer)->failed);
@@ -93,14 +93,14 @@ void reader_look(reader *r, const host *h, const ty_header *own)
         return;
     const ty_header *header = &r->header;
     if (header->fault.code != TY_FAULT_NONE) {
-        REQUIRE(header->fault.code > 0 && header->fault.code < TY_FAULT_MISMATCH);
-        REQUIRE(header->fault.rank >= 0 && header->fault.rank < RANKS);
+        EXPECT(header->fault.code > 0 && header->fault.code < TY_FAULT_MISMATCH);
+        EXPECT(header->fault.rank >= 0 && header->fault.rank < RANKS);
         return;
     }
     if (memcmp(header->params, own->params, sizeof own->params) != 0)
         return;
 
-    REQUIRE(header->tokens >= 0 && header->tokens <= TY_MAX_TOKENS);
+    EXPECT(header->tokens >= 0 && header->tokens <= TY_MAX_TOKENS);
     if (own->params[TY_PARAM_KIND] == TY_KIND_COMBINE) {
         if (r->rank == 0)
             take_chunks(r, h, lane, TY_KIND_COMBINE, own->tokens);

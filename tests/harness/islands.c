@@ -7,6 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "rig/shuffle.h"
+
 #define MOST_DIRECT_TOKENS 512
 #define MOST_HOSTS 16
 
@@ -79,8 +81,10 @@ void islands_add_hooks(const test *t, ty_hooks *hooks)
     if (t->network.islands > 1 && t->network.scatter)
         hooks->island = scattered_island(t);
     hooks->drives = t->network.drives;
-    hooks->shuffle = t->network.shuffle;
-    hooks->shuffle_as_gpu = t->network.as_gpu && t->kind == TY_DEVICE_CUDA;
+    bool as_gpu = t->network.as_gpu && t->kind == TY_DEVICE_CUDA;
+    hooks->transport_seed = t->network.shuffle;
+    if (t->network.shuffle)
+        hooks->open_transport = as_gpu ? rig_open_shuffled_gpu : rig_open_shuffled;
 }
 
 static void find_islands(test *t, const ty_hooks *hooks)

@@ -51,17 +51,17 @@ static int visit(int listener, const uint64_t *secret)
     EXPECT(getsockname(listener, (struct sockaddr *)&address, &length) == 0);
     EXPECT(connect(fd, (struct sockaddr *)&address, length) == 0);
     if (secret) {
-        uint64_t greeting[] = {secret[0], secret[1], 1};
-        EXPECT(write(fd, greeting, sizeof greeting) == sizeof greeting);
+        uint64_t handshake[] = {secret[0], secret[1], 1};
+        EXPECT(write(fd, handshake, sizeof handshake) == sizeof handshake);
     }
     return fd;
 }
 
-static bool was_answered(int visitor)
+static bool was_answered(int client)
 {
     char answer[64];
-    bool answered = recv(visitor, answer, sizeof answer, MSG_DONTWAIT) > 0;
-    close(visitor);
+    bool answered = recv(client, answer, sizeof answer, MSG_DONTWAIT) > 0;
+    close(client);
     return answered;
 }
 

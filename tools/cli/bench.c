@@ -11,7 +11,7 @@ static void print_notes(const cli_workload *workload, const cli_machine *machine
     if (options->json && options->device == TY_DEVICE_CUDA && options->processes &&
         cli_ranks_here(options) > workload->devices && !machine->mps)
         cli_error("note: processes share a GPU without MPS, so the times measure its time slices");
-    if (result->group.islands == 1 && (options->route || options->hooks.shuffle))
+    if (result->group.islands == 1 && (options->route || options->hooks.open_transport))
         cli_error("note: the ranks are one island, so --route and --shuffle change nothing; "
                   "add --hosts 2");
 }

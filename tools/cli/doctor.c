@@ -7,7 +7,7 @@
 #include <sys/resource.h>
 
 #include "cli/measure.h"
-#include "net/transport/probe.h"
+#include "net/transport/transport.h"
 
 #define LABEL "  %-15s"
 
@@ -136,33 +136,33 @@ static void describe_network(const cli_machine *machine)
     ty_transport_request request = {.provider = setting("TOKENYARD_PROVIDER"),
                                     .interface = setting("TOKENYARD_INTERFACE"),
                                     .gpu = 0};
-    ty_fabric_survey survey;
-    ty_status status = ty_fabric_look(&request, &survey);
+    ty_fabric_choice choice;
+    ty_status status = ty_fabric_probe(&request, &choice);
     puts("\nNetwork");
-    if (survey.major)
-        printf(LABEL "%d.%d\n", "libfabric", survey.major, survey.minor);
+    if (choice.major)
+        printf(LABEL "%d.%d\n", "libfabric", choice.major, choice.minor);
     if (status != TY_OK) {
-        printf(LABEL "%s\n", survey.major ? "provider" : "libfabric",
+        printf(LABEL "%s\n", choice.major ? "provider" : "libfabric",
                "none that can be used, so a group must keep to one host");
         advise(ty_error_message());
         return;
     }
-    printf(LABEL "%s, which is %s\n", "provider", survey.provider, survey.tcp ? "TCP" : "RDMA");
-    if (survey.tcp || survey.nics == 1 || request.interface)
-        printf(LABEL "%s\n", "interface", survey.nic);
+    printf(LABEL "%s, which is %s\n", "provider", choice.provider, choice.tcp ? "TCP" : "RDMA");
+    if (choice.tcp || choice.nics == 1 || request.interface)
+        printf(LABEL "%s\n", "interface", choice.nic);
     else
         printf(LABEL "%s and %d more: each rank takes the nearest to its GPU\n", "interface",
-               survey.nic, survey.nics - 1);
-    if (strcmp(survey.nic, "lo") == 0)
+               choice.nic, choice.nics - 1);
+    if (strcmp(choice.nic, "lo") == 0)
         advise("Other hosts cannot reach it. Name another with TOKENYARD_INTERFACE.");
     printf(LABEL "%s\n", "GPU memory",
-           survey.reaches_gpu ? "the provider offers to reach it directly"
+           choice.reaches_gpu ? "the provider offers to reach it directly"
                               : "out of reach: rows pass through pinned host memory");
-    if (machine->gpus && !survey.tcp && !survey.reaches_gpu)
+    if (machine->gpus && !choice.tcp && !choice.reaches_gpu)
         advise("For GPUDirect, build libfabric --with-cuda and load nvidia-peermem.");
 
     rlim_t locked = limit_of(RLIMIT_MEMLOCK);
-    if (!survey.tcp && locked < AMPLE_WINDOW_BYTES)
+    if (!choice.tcp && locked < AMPLE_WINDOW_BYTES)
         advise("RDMA locks its buffers in memory. Raise the limit: ulimit -l unlimited");
 }
 

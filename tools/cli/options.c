@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "cli/flags.h"
+#include "rig/shuffle.h"
 
 #define MAX_ITERATIONS 1000000
 #define MAX_LATE_MICROSECONDS 10000000
@@ -173,7 +174,8 @@ bool cli_options_parse(int argc, char **argv, cli_options *options)
     if (stray)
         return cli_error("unexpected '%s'; a routing file goes after --routing", stray);
     options->baseline = baseline != CLI_UNSET;
-    options->hooks.shuffle = shuffle == CLI_UNSET ? 0 : (uint64_t)shuffle + 1; /* 0 is none */
+    options->hooks.open_transport = shuffle == CLI_UNSET ? NULL : rig_open_shuffled;
+    options->hooks.transport_seed = (uint64_t)shuffle + 1;
     return (!late || parse_late(late, &options->late)) &&
            (!chunking || parse_chunking(chunking, &options->hooks.chunking));
 }

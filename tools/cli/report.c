@@ -73,7 +73,7 @@ static void print_setting(const cli_workload *workload, const cli_machine *machi
         printf("Network   %d islands, route %s, provider %s on %s, from %s memory%s\n",
                group->islands, cli_routes[group->route], group->network_provider,
                group->network_interface, cli_memories[group->network_memory],
-               options->hooks.shuffle ? ", shuffled" : "");
+               options->hooks.open_transport ? ", shuffled" : "");
     printf("Timing    %s\n",
            options->timing == CLI_TURNS
                ? "in turns: all send halves, then all receive halves, divided by the ranks"
@@ -141,7 +141,7 @@ static void print_network_caveats(const cli_options *options, const cli_result *
         return;
     if (cli_ranks_here(options) == options->ranks)
         puts("The islands share a host: their network is its loopback, driven by its own cores.");
-    if (options->hooks.shuffle)
+    if (options->hooks.open_transport)
         puts("The shuffling transport delays writes on purpose, so the times mean nothing.");
     if (options->baseline && !options->launch && options->hosts < options->ranks)
         puts("MPI used TCP even within an island, where Tokenyard used shared memory.");
@@ -246,7 +246,7 @@ void cli_report_json(const cli_workload *workload, const cli_result *result)
     print_traffic_json("combine", &result->traffic[CLI_COMBINE]);
     printf("\"hosts\": %d, \"route\": \"%s\", \"provider\": \"%s\", \"shuffled\": %s, ",
            group->islands, group->route ? cli_routes[group->route] : "", group->network_provider,
-           group->route && options->hooks.shuffle ? "true" : "false");
+           group->route && options->hooks.open_transport ? "true" : "false");
     printf("\"device\": \"%s\", \"devices\": %d, \"path\": \"%s\", \"sms\": %d, "
            "\"window_memory\": \"%s\", \"timing\": \"%s\", \"processes\": %s, ",
            cli_devices[options->device], workload->devices, group->path, group->sms,

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
-#include "monitor/verdict.h"
+#include "monitor/verdict_text.h"
 #include "os/clock.h"
 #include "os/error.h"
 
@@ -126,21 +126,22 @@ static void print_state(const job *j, int32_t rank)
     const ty_heartbeat *heartbeat = &j->heartbeats[rank];
     if (j->known[rank].island < 0)
         printf("excluded");
-    else if (ty_shows(e, rank, TY_HEARTBEAT_EXITED | TY_HEARTBEAT_CLOSED))
-        printf(ty_shows(e, rank, TY_HEARTBEAT_CLOSED) ? "closed" : "exited");
-    else if (!ty_is_lively(e, rank))
+    else if (ty_has_flags(e, rank, TY_HEARTBEAT_EXITED | TY_HEARTBEAT_CLOSED))
+        printf(ty_has_flags(e, rank, TY_HEARTBEAT_CLOSED) ? "closed" : "exited");
+    else if (!ty_is_responsive(e, rank))
         printf("%s for %.1f s", j->local[rank] ? "frozen" : "silent",
                j->known[rank].quiet_ms / 1e3);
-    else if (ty_shows(e, rank, TY_HEARTBEAT_RECOVERING))
+    else if (ty_has_flags(e, rank, TY_HEARTBEAT_RECOVERING))
         printf("recovering");
-    else if (ty_shows(e, rank, TY_HEARTBEAT_FAILED))
+    else if (ty_has_flags(e, rank, TY_HEARTBEAT_FAILED))
         printf(heartbeat->fault == TY_FAULT_ABORTED ? "aborted" : "failed");
-    else if (ty_shows(e, rank, TY_HEARTBEAT_WAITING))
+    else if (ty_has_flags(e, rank, TY_HEARTBEAT_WAITING))
         print_wait(heartbeat);
     else
         printf("running");
-    printf(ty_is_lively(e, rank) && ty_shows(e, rank, TY_HEARTBEAT_DEAF) ? "; hears no other host\n"
-                                                                         : "\n");
+    printf(ty_is_responsive(e, rank) && ty_has_flags(e, rank, TY_HEARTBEAT_ISOLATED)
+               ? "; hears no other host\n"
+               : "\n");
 }
 
 static void print_calls(const sighting *seen)
@@ -166,7 +167,7 @@ static ty_verdict verdict_on(job *j)
         ty_heartbeat *heartbeat = &j->heartbeats[rank];
         if (j->known[rank].island >= 0 && ty_has_verdict(heartbeat, e->epoch))
             return heartbeat->verdict;
-        if (ty_is_lively(e, rank) && ty_shows(e, rank, TY_HEARTBEAT_WAITING) &&
+        if (ty_is_responsive(e, rank) && ty_has_flags(e, rank, TY_HEARTBEAT_WAITING) &&
             heartbeat->waited_ms >= STUCK_MS) {
             heartbeat->flags |= TY_HEARTBEAT_FAILED;
             heartbeat->fault = TY_FAULT_TIMEOUT;
@@ -196,7 +197,7 @@ static bool print_job(const sighting *first, const sighting *end)
     char words[TY_MESSAGE_BYTES] = "no stall";
     ty_verdict verdict = verdict_on(j);
     if (verdict.finding)
-        ty_word_verdict(&verdict, j->known, words, sizeof words);
+        ty_format_verdict(&verdict, j->known, words, sizeof words);
     printf("  -> %s\n", words);
     free(j);
     return verdict.finding;

@@ -1,4 +1,5 @@
-add_library(tokenyard_rig STATIC device.c inputs.c numbers.c ranks.c reference.c sums.c traffic.c)
+add_library(tokenyard_rig STATIC device.c inputs.c numbers.c ranks.c reference.c shuffle.c
+            sums.c traffic.c)
 target_include_directories(tokenyard_rig PUBLIC ${PROJECT_SOURCE_DIR}/tools)
 target_link_libraries(tokenyard_rig PUBLIC tokenyard_static)
 # Changes no result, and lets the compiler vectorise loops that compare floats.

@@ -6,7 +6,7 @@
 #ifndef TY_NET_PROXY_CONTROL_MESSAGE_H
 #define TY_NET_PROXY_CONTROL_MESSAGE_H
 
-#include "net/proxy/pipe_config.h"
+#include "net/proxy/setup.h"
 #include "protocol/remote.h"
 
 #define TY_SMALL_WRITE_BYTES (32U << 10) /* no transport splits a write of this size */
@@ -88,7 +88,7 @@ enum { TY_CLOSE_FAILED, TY_CLOSE_BEGUN, TY_CLOSE_DONE, TY_CLOSE_KINDS };
 
 /* Each of two ranks has one last word for the other, who stays until it has come: that it has
  * closed, or else its ack for the other's closing. So that word always finds somebody there. */
-static inline bool ty_is_last_word(ty_imm_data imm)
+static inline bool ty_is_final_write(ty_imm_data imm)
 {
     return imm.what >= TY_IMM_CLOSE && imm.slot == TY_CLOSE_DONE;
 }
@@ -100,7 +100,7 @@ typedef struct ty_close_message {
 
 /* The control messages between two ranks, in one direction. Offsets are the same on both sides. */
 typedef struct ty_peer_mailbox {
-    ty_close_message close_messages[TY_CLOSE_KINDS];
+    ty_close_message closes[TY_CLOSE_KINDS];
     uint64_t blank; /* what signals write, since a write of no bytes would need no key */
     ty_head bursts[TY_PIPES][TY_BURSTS];
 } ty_peer_mailbox;

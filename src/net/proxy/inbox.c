@@ -1,10 +1,7 @@
-/* From a remote rank's control messages to its readers' inboxes. A device believes its inbox, and
- * uses the numbers there as indices, so all of them are checked here or counted afresh. The sender
- * can write to its mailbox at any time: every byte is copied once, and only the copy is used. */
+#include "net/proxy/inbox.h"
+
 #include <stddef.h>
 #include <string.h>
-
-#include "net/proxy/state.h"
 
 static const uint8_t *lane_mailbox_from(const ty_proxy *proxy, ty_slot_ref from)
 {
@@ -49,13 +46,13 @@ static bool read_counts(const ty_proxy *proxy, ty_slot_ref from, const ty_header
 {
     ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
     int32_t experts = proxy->map->local_experts;
-    size_t bytes = (size_t)proxy->behind.count * (size_t)(experts + 1) * sizeof(int32_t);
-    memcpy(lane_state->promised, lane_mailbox_from(proxy, from) + sizeof(ty_lane_mailbox), bytes);
+    size_t bytes = (size_t)proxy->readers.count * (size_t)(experts + 1) * sizeof(int32_t);
+    memcpy(lane_state->expected, lane_mailbox_from(proxy, from) + sizeof(ty_lane_mailbox), bytes);
     memset(lane_state->seen, 0, bytes);
 
-    const int32_t *counts = lane_state->promised;
-    for (int32_t i = 0; i < proxy->behind.count; i++, counts += experts + 1) {
-        int32_t reader = proxy->behind.at[i], held = experts_on(proxy, header, reader);
+    const int32_t *counts = lane_state->expected;
+    for (int32_t i = 0; i < proxy->readers.count; i++, counts += experts + 1) {
+        int32_t reader = proxy->readers.at[i], held = experts_on(proxy, header, reader);
         int64_t arrivals = counts[experts], rows = 0;
         for (int32_t expert = 0; expert < experts; expert++) {
             if (!within(counts[expert], 0, expert < held ? INT32_MAX : 0))
@@ -72,49 +69,48 @@ static bool read_counts(const ty_proxy *proxy, ty_slot_ref from, const ty_header
 }
 
 /* One token of a control message, on its way into the entries of its readers. */
-typedef struct listing {
+typedef struct token_item {
     ty_slot_ref from;
     int32_t token, row;
     int32_t first_entry;
     int32_t *entries; /* [behind]: made for each reader from this control message */
-    ty_wire_route wire_routes[TY_MAX_TOP_K];
-} listing;
+    ty_wire_route routes[TY_MAX_TOP_K];
+} token_item;
 
 /* Takes the next number from one of a reader's counters, or -1 if it has had all it was promised.
  */
-static int32_t count_off(const ty_proxy *proxy, ty_lane_state *lane_state, int32_t reader,
-                         int32_t counter)
+static int32_t take_index(const ty_proxy *proxy, ty_lane_state *lane_state, int32_t reader,
+                          int32_t counter)
 {
     int32_t at = reader * (proxy->map->local_experts + 1) + counter;
-    return lane_state->seen[at] < lane_state->promised[at] ? lane_state->seen[at]++ : -1;
+    return lane_state->seen[at] < lane_state->expected[at] ? lane_state->seen[at]++ : -1;
 }
 
 /* Makes the entry for the reader of slot `first`, and strikes out all of that reader's wishes. */
-static bool list_token(const ty_proxy *proxy, listing *token, int32_t first)
+static bool list_token(const ty_proxy *proxy, token_item *token, int32_t first)
 {
     const ty_window_map *map = proxy->map;
     ty_lane_state *lane_state = &token->from.rank->lane_states[token->from.lane];
-    int32_t reader = token->wire_routes[first].reader;
-    if (!within(reader, 0, proxy->behind.count - 1))
+    int32_t reader = token->routes[first].reader;
+    if (!within(reader, 0, proxy->readers.count - 1))
         return false;
     ty_entry *entry =
-        ty_entry_at(map, ty_inbox_of(proxy, proxy->behind.at[reader], token->from.lane),
+        ty_entry_at(map, ty_inbox_of(proxy, proxy->readers.at[reader], token->from.lane),
                     token->from.rank->rank, token->first_entry + token->entries[reader]++);
-    ty_entry made = {token->token, 0, count_off(proxy, lane_state, reader, map->local_experts),
+    ty_entry made = {token->token, 0, take_index(proxy, lane_state, reader, map->local_experts),
                      token->row};
     for (int32_t slot = first; slot < lane_state->sequence.top_k; slot++) {
-        ty_wire_route *wire_route = &token->wire_routes[slot];
-        if (wire_route->reader != reader)
+        ty_wire_route *route = &token->routes[slot];
+        if (route->reader != reader)
             continue;
-        if (!within(wire_route->expert, 0, map->local_experts - 1))
+        if (!within(route->expert, 0, map->local_experts - 1))
             return false;
-        int32_t ordinal = count_off(proxy, lane_state, reader, wire_route->expert);
+        int32_t ordinal = take_index(proxy, lane_state, reader, route->expert);
         if (ordinal < 0)
             return false;
-        ty_entry_slots(entry)[slot] =
-            (ty_entry_slot){wire_route->expert, ordinal, wire_route->side, 0};
+        ty_entry_slots(entry)[slot] = (ty_entry_slot){route->expert, ordinal, route->side, 0};
         made.slots |= 1U << slot;
-        wire_route->reader = -1;
+        route->reader = -1;
     }
     *entry = made;
     return made.position >= 0;
@@ -129,25 +125,24 @@ static bool read_tokens(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk 
     int32_t first = chunk->first - chunk->shift, items = ty_slot_state_at(from)->head.items;
     int32_t top_k = lane_state->sequence.top_k, least = chunk->first;
     const uint8_t *item = lane_mailbox_from(proxy, from) + ty_chunk_items(proxy->map, first);
-    listing token = {.from = from, .row = first, .first_entry = first, .entries = entries};
-    memset(entries, 0, (size_t)proxy->behind.count * sizeof *entries);
+    token_item token = {.from = from, .row = first, .first_entry = first, .entries = entries};
+    memset(entries, 0, (size_t)proxy->readers.count * sizeof *entries);
     if (!within(items, 0, chunk->end - chunk->first))
         return false;
     for (; token.row < first + items; token.row++, item += ty_item_bytes(TY_KIND_DISPATCH, top_k)) {
         memcpy(&token.token, item, sizeof token.token);
-        memcpy(token.wire_routes, item + sizeof token.token,
-               (size_t)top_k * sizeof *token.wire_routes);
+        memcpy(token.routes, item + sizeof token.token, (size_t)top_k * sizeof *token.routes);
         if (!within(token.token, least, chunk->end - 1))
             return false;
         least = token.token + 1;
         for (int32_t slot = 0; slot < top_k; slot++)
-            if (token.wire_routes[slot].reader != -1 && !list_token(proxy, &token, slot))
+            if (token.routes[slot].reader != -1 && !list_token(proxy, &token, slot))
                 return false;
     }
     /* A row that was promised and never listed would leave a hole in the reader's plan. */
-    size_t counters = (size_t)proxy->behind.count * (size_t)(proxy->map->local_experts + 1);
+    size_t counters = (size_t)proxy->readers.count * (size_t)(proxy->map->local_experts + 1);
     return chunk->end < lane_state->sequence.ring.tokens ||
-           memcmp(lane_state->seen, lane_state->promised, counters * sizeof *lane_state->seen) == 0;
+           memcmp(lane_state->seen, lane_state->expected, counters * sizeof *lane_state->seen) == 0;
 }
 
 /* ---- Combine -------------------------------------------------------------------------------- */
@@ -190,9 +185,9 @@ static bool is_possible(const ty_proxy *proxy, const ty_header *header)
 /* The sender had to wait for every reader's `done`. */
 static bool has_room(const ty_proxy *proxy, int32_t lane, uint64_t round)
 {
-    for (int32_t i = 0; i < proxy->behind.count; i++) {
+    for (int32_t i = 0; i < proxy->readers.count; i++) {
         const uint64_t *finished =
-            &proxy->setup.control_blocks[proxy->behind.at[i]]->finished[lane];
+            &proxy->setup.control_blocks[proxy->readers.at[i]]->finished[lane];
         if (__atomic_load_n(finished, __ATOMIC_ACQUIRE) != round - 1) /* with send_done's store */
             return false;
     }
@@ -207,7 +202,7 @@ static bool read_batch(const ty_proxy *proxy, ty_slot_ref from, const ty_header 
         ty_chunk slots = ty_whole_batch(0, proxy->map->remote.route == TY_ROUTE_DIRECT ? room : 0);
         return read_sides(proxy, from, &slots, (int32_t)header->params[TY_PARAM_TOP_K]);
     }
-    lane_state->sequence = ty_chunk_sequence_of(proxy->map, header, lane_state->announced);
+    lane_state->sequence = ty_chunk_sequence_of(proxy->map, header, lane_state->header_round);
     if (!read_counts(proxy, from, header))
         return false;
     if (header->flags & TY_HEADER_CHUNKED)
@@ -219,7 +214,7 @@ static bool read_batch(const ty_proxy *proxy, ty_slot_ref from, const ty_header 
 
 /* This rank comes last: once it has a signal it may finish and leave, and the others take its
  * notice to mean that nothing more will come through it. */
-static int32_t in_turn(const ty_proxy *proxy, ty_ranks readers, int32_t turn)
+static int32_t nth_reader(const ty_proxy *proxy, ty_ranks readers, int32_t turn)
 {
     return (proxy->setup.islands->position[proxy->setup.rank] + 1 + turn) % readers.count;
 }
@@ -228,22 +223,22 @@ bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
 {
     ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
     int32_t writer = from.rank->rank, experts = proxy->map->local_experts;
-    uint64_t tag = ty_tag(++lane_state->announced, 0);
+    uint64_t tag = ty_tag(++lane_state->header_round, 0);
     ty_header header;
     memcpy(&header, lane_mailbox_from(proxy, from) + offsetof(ty_lane_mailbox, header),
            sizeof header);
     bool has_batch = header.fault.code == TY_FAULT_NONE && header.params[TY_PARAM_KIND] < TY_KINDS;
-    if (!from.rank->served || ty_slot_state_at(from)->head.tag != tag ||
-        !is_possible(proxy, &header) || !has_room(proxy, from.lane, lane_state->announced) ||
+    if (!from.rank->we_relay || ty_slot_state_at(from)->head.tag != tag ||
+        !is_possible(proxy, &header) || !has_room(proxy, from.lane, lane_state->header_round) ||
         (has_batch && !read_batch(proxy, from, &header)))
         return false;
 
-    for (int32_t turn = 0; turn < proxy->behind.count; turn++) {
-        int32_t i = in_turn(proxy, proxy->behind, turn), reader = proxy->behind.at[i];
+    for (int32_t turn = 0; turn < proxy->readers.count; turn++) {
+        int32_t i = nth_reader(proxy, proxy->readers, turn), reader = proxy->readers.at[i];
         ty_header *to = ty_header_at(ty_inbox_of(proxy, reader, from.lane), writer);
         size_t body = offsetof(ty_header, buffer_offset);
         header.flags &= ~(uint32_t)TY_HEADER_GONE; /* only this rank's own host may say so */
-        header.arrivals = lane_state->promised[i * (experts + 1) + experts];
+        header.arrivals = lane_state->expected[i * (experts + 1) + experts];
         memcpy((uint8_t *)to + body, (const uint8_t *)&header + body, sizeof header - body);
         ty_record_raise_time(proxy, reader, from, TY_WAIT_HEADER);
         ty_deliver(proxy, reader, writer, &to->tag, tag);
@@ -261,11 +256,31 @@ bool ty_read_chunk(ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk)
                      : read_sides(proxy, from, chunk, sequence->top_k)))
         return false;
     for (int32_t turn = 0; turn < readers.count; turn++) {
-        int32_t i = in_turn(proxy, readers, turn);
+        int32_t i = nth_reader(proxy, readers, turn);
         ty_ready *ready = ty_ready_at(proxy->map, ty_inbox_of(proxy, readers.at[i], from.lane),
                                       from.rank->rank, chunk->slot);
         ready->entries = dispatches ? entries[i] : 0;
         ty_deliver(proxy, readers.at[i], from.rank->rank, &ready->tag, chunk->tag);
     }
     return true;
+}
+
+/* For the ranks behind this one, if it is their relay for that rank; else that relay will. But a
+ * relay may have left, and a rank that waits on a pipe does not need it otherwise. */
+void ty_pass_notice(const ty_proxy *proxy, const ty_remote_rank *from, uint64_t notice)
+{
+    ty_ranks readers =
+        from->we_relay ? proxy->readers : (ty_ranks){&proxy->setup.rank, from->pipe_states != NULL};
+    for (int32_t i = 0; i < readers.count; i++) {
+        int32_t reader = readers.at[i];
+        ty_notices *notices = ty_notices_at(proxy->setup.inboxes[reader], from->rank);
+        ty_deliver(proxy, reader, TY_WAKE_FOR_ANY, ty_notice_word(notices, notice), notice);
+    }
+}
+
+void ty_drop_peer(ty_proxy *proxy, ty_remote_rank *rank, int32_t code)
+{
+    if (!rank->lost && !rank->has_notice)
+        ty_pass_notice(proxy, rank, ty_notice_of(code, rank->rank));
+    rank->lost = true;
 }

@@ -1,10 +1,9 @@
-/* Joins this rank's end of each remote pipe to the other. The proxy reads the ring that goes out as
- * a neighbour would, but frees a slot only when the remote reader has, so a chunk that is ready
- * always has room there. */
+#include "net/proxy/pipes.h"
+
 #include <stddef.h>
 #include <string.h>
 
-#include "net/proxy/state.h"
+#include "net/proxy/writes.h"
 
 static ty_slot_ref ref_of(ty_remote_rank *rank, int kind, uint64_t slot)
 {
@@ -23,24 +22,23 @@ static const ty_label *next_label(const ty_pipe *out)
 
 bool ty_open_burst(ty_remote_rank *rank, int kind, ty_slot_ref *to)
 {
-    const ty_pipe_state *pipe_state = &rank->pipe_states[kind];
-    *to = ref_of(rank, kind, pipe_state->bursts_sent % TY_BURSTS);
-    return pipe_state->bursts_sent - pipe_state->acks < TY_BURSTS;
+    const ty_pipe_state *pipe = &rank->pipe_states[kind];
+    *to = ref_of(rank, kind, pipe->bursts_sent % TY_BURSTS);
+    return pipe->bursts_sent - pipe->acks < TY_BURSTS;
 }
 
-void ty_ship_chunk(ty_proxy *proxy, ty_slot_ref to, uint64_t bytes)
+void ty_send_chunk(ty_proxy *proxy, ty_slot_ref to, uint64_t bytes)
 {
-    ty_pipe_config *pipe_config = &ty_pipe_state_at(to)->pipe_config;
+    ty_pipe_config *config = &ty_pipe_state_at(to)->config;
     bool is_data_ring = ty_uses_data_ring(to.lane - TY_FIRST_PIPE_LANE);
     const ty_region *region = &proxy->regions[is_data_ring ? TY_DATA_RINGS : TY_LOOKUP_RINGS];
-    const uint8_t *slot =
-        ty_slot_at(&pipe_config->out, ty_slot_of(&pipe_config->out, pipe_config->out.next++));
+    const uint8_t *slot = ty_slot_at(&config->out, ty_slot_of(&config->out, config->out.next++));
     ty_send_piece(
         proxy, to, TY_IMM_PAYLOAD,
         (ty_piece){.from = region,
                    .to = is_data_ring ? &to.rank->data_rings : &to.rank->lookup_rings,
                    .from_offset = (uint64_t)(slot - region->at),
-                   .to_offset = pipe_config->there + (uint64_t)(slot - pipe_config->out.ring),
+                   .to_offset = config->remote_offset + (uint64_t)(slot - config->out.ring),
                    .bytes = bytes});
 }
 
@@ -56,16 +54,16 @@ void ty_close_burst(ty_proxy *proxy, ty_slot_ref to, ty_head head)
 }
 
 /* The chunks of a burst have the same `total`, which is its head's tag. */
-static bool ship_burst(ty_proxy *proxy, ty_remote_rank *rank, int kind)
+static bool send_burst(ty_proxy *proxy, ty_remote_rank *rank, int kind)
 {
-    const ty_pipe *out = &rank->pipe_states[kind].pipe_config.out;
+    const ty_pipe *out = &rank->pipe_states[kind].config.out;
     const ty_label *label = next_label(out);
     ty_slot_ref to;
     if (!label || !ty_open_burst(rank, kind, &to))
         return false;
     ty_head head = {.tag = label->total};
     for (; label && label->total == head.tag && head.items < TY_BURST_CHUNKS; head.items++) {
-        ty_ship_chunk(proxy, to, label->bytes);
+        ty_send_chunk(proxy, to, label->bytes);
         label = next_label(out);
     }
     ty_close_burst(proxy, to, head);
@@ -74,23 +72,22 @@ static bool ship_burst(ty_proxy *proxy, ty_remote_rank *rank, int kind)
 
 bool ty_take_freed(const ty_proxy *proxy, ty_slot_ref from)
 {
-    ty_pipe_state *pipe_state = ty_pipe_state_at(from);
-    const ty_pipe *out = &pipe_state->pipe_config.out;
-    if ((uint64_t)from.slot >= out->next - pipe_state->credited)
+    ty_pipe_state *pipe = ty_pipe_state_at(from);
+    const ty_pipe *out = &pipe->config.out;
+    if ((uint64_t)from.slot >= out->next - pipe->credited)
         return false;
-    for (int32_t i = 0; i <= from.slot; i++, pipe_state->credited++)
+    for (int32_t i = 0; i <= from.slot; i++, pipe->credited++)
         ty_deliver(proxy, proxy->setup.rank, from.rank->rank,
-                   &out->freed[ty_slot_of(out, pipe_state->credited)],
-                   ty_pipe_tag(pipe_state->credited));
+                   &out->freed[ty_slot_of(out, pipe->credited)], ty_pipe_tag(pipe->credited));
     return true;
 }
 
 bool ty_take_acks(ty_slot_ref from)
 {
-    ty_pipe_state *pipe_state = ty_pipe_state_at(from);
-    if ((uint64_t)from.slot >= pipe_state->bursts_sent - pipe_state->acks)
+    ty_pipe_state *pipe = ty_pipe_state_at(from);
+    if ((uint64_t)from.slot >= pipe->bursts_sent - pipe->acks)
         return false;
-    pipe_state->acks += (uint64_t)from.slot + 1;
+    pipe->acks += (uint64_t)from.slot + 1;
     return true;
 }
 
@@ -99,16 +96,15 @@ bool ty_take_acks(ty_slot_ref from)
 /* A device only compares a label's `total`, or counts chunks by it, each under a deadline. */
 bool ty_read_bursts(const ty_proxy *proxy, ty_slot_ref from)
 {
-    ty_pipe_state *pipe_state = ty_pipe_state_at(from);
-    ty_pipe *in = &pipe_state->pipe_config.in;
+    ty_pipe_state *pipe = ty_pipe_state_at(from);
+    ty_pipe *in = &pipe->config.in;
     for (ty_slot_state *state;
-         (state = &pipe_state->slot_states[pipe_state->bursts_read % TY_BURSTS])->phase ==
-         TY_SLOT_COMPLETE;
-         pipe_state->bursts_read++) {
+         (state = &pipe->slots[pipe->bursts_read % TY_BURSTS])->phase == TY_SLOT_COMPLETE;
+         pipe->bursts_read++) {
         int32_t chunks = state->head.items;
         if (chunks < 1 || chunks > TY_BURST_CHUNKS ||
-            in->next + (uint64_t)chunks - pipe_state->reported > in->slots ||
-            pipe_state->bursts_read - pipe_state->acknowledged == TY_BURSTS)
+            in->next + (uint64_t)chunks - pipe->reported > in->slots ||
+            pipe->bursts_read - pipe->acknowledged == TY_BURSTS)
             return false;
         for (; chunks--; in->next++) {
             ty_label *label = &in->labels[ty_slot_of(in, in->next)];
@@ -131,61 +127,41 @@ static bool send_count(ty_proxy *proxy, ty_remote_rank *rank, int kind, int what
 
 static bool acknowledge(ty_proxy *proxy, ty_remote_rank *rank, int kind)
 {
-    ty_pipe_state *pipe_state = &rank->pipe_states[kind];
-    const ty_pipe *in = &pipe_state->pipe_config.in;
-    uint64_t bursts = pipe_state->bursts_read - pipe_state->acknowledged,
-             first = pipe_state->reported;
-    pipe_state->acknowledged = pipe_state->bursts_read;
+    ty_pipe_state *pipe = &rank->pipe_states[kind];
+    const ty_pipe *in = &pipe->config.in;
+    uint64_t bursts = pipe->bursts_read - pipe->acknowledged, first = pipe->reported;
+    pipe->acknowledged = pipe->bursts_read;
     /* With the reader's release, after its last read. */
-    while (pipe_state->reported < in->next && pipe_state->reported - first < TY_BURST_CHUNKS &&
-           __atomic_load_n(&in->freed[ty_slot_of(in, pipe_state->reported)], __ATOMIC_ACQUIRE) ==
-               ty_pipe_tag(pipe_state->reported))
-        pipe_state->reported++;
+    while (pipe->reported < in->next && pipe->reported - first < TY_BURST_CHUNKS &&
+           __atomic_load_n(&in->freed[ty_slot_of(in, pipe->reported)], __ATOMIC_ACQUIRE) ==
+               ty_pipe_tag(pipe->reported))
+        pipe->reported++;
     bool acks = send_count(proxy, rank, kind, TY_IMM_DONE, bursts);
-    return send_count(proxy, rank, kind, TY_IMM_FREED, pipe_state->reported - first) || acks;
+    return send_count(proxy, rank, kind, TY_IMM_FREED, pipe->reported - first) || acks;
 }
 
 /* ---- Both ----------------------------------------------------------------------------------- */
 
-static bool is_open(const ty_remote_rank *rank)
+bool ty_pipes_progress(ty_proxy *proxy, ty_remote_rank *rank)
 {
-    return rank->pipe_states && !rank->lost && !rank->closed;
-}
-
-/* Nothing is added while a rank's writes are backed up. So runs grow when the link is the limit,
- * and a rank that takes no writes cannot make this one queue them without end. */
-static bool tend(ty_proxy *proxy, ty_remote_rank *rank)
-{
-    bool moved = ty_answer_asks(proxy, rank);
+    bool moved = false;
     for (int kind = 0; kind < TY_PIPES && !rank->lost; kind++) {
-        if (!rank->pipe_states[kind].pipe_config.out.slots)
+        if (!rank->pipe_states[kind].config.out.slots)
             continue;
         moved |= acknowledge(proxy, rank, kind);
-        while (ship_burst(proxy, rank, kind))
+        while (send_burst(proxy, rank, kind))
             moved = true;
     }
     return moved;
 }
 
-/* A close message counts the writes before it, so no more may follow. */
-bool ty_tend_pipes(ty_proxy *proxy)
-{
-    bool moved = false;
-    for (int32_t i = 0; proxy->pipe_states && !proxy->close_message && i < proxy->num_contacts; i++)
-        if (is_open(&proxy->contacts[i]) && !proxy->contacts[i].first)
-            moved |= tend(proxy, &proxy->contacts[i]);
-    return moved;
-}
-
 bool ty_pipes_are_delivered(ty_proxy *proxy)
 {
-    for (const ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts;
-         to++) {
-        for (int kind = 0; is_open(to) && kind < TY_PIPES; kind++) {
-            const ty_pipe_state *pipe_state = &to->pipe_states[kind];
-            if (ty_uses_data_ring(kind) && pipe_state->pipe_config.out.slots &&
-                (pipe_state->acks != pipe_state->bursts_sent ||
-                 next_label(&pipe_state->pipe_config.out)))
+    for (const ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
+        for (int kind = 0; ty_has_open_pipes(to) && kind < TY_PIPES; kind++) {
+            const ty_pipe_state *pipe = &to->pipe_states[kind];
+            if (ty_uses_data_ring(kind) && pipe->config.out.slots &&
+                (pipe->acks != pipe->bursts_sent || next_label(&pipe->config.out)))
                 return false;
         }
     }

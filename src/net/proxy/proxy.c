@@ -1,4 +1,5 @@
-/* Making a proxy, and taking it apart. */
+#include "net/proxy/proxy.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,7 +7,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "net/proxy/state.h"
+#include "net/proxy/writes.h"
 #include "os/error.h"
 #include "os/nic_memory.h"
 
@@ -14,16 +15,16 @@
  * a `freed`, and each round a batch's two and a `done`. */
 int32_t ty_proxy_max_incoming(const ty_window_map *map, int32_t lanes)
 {
-    uint64_t contacts = 2 * (uint64_t)map->remote.links, tokens = (uint64_t)map->max_tokens;
+    uint64_t peers = 2 * (uint64_t)map->remote.links, tokens = (uint64_t)map->max_tokens;
     if (map->remote.route == TY_ROUTE_RELAYED)
-        contacts += (uint64_t)map->ranks / (uint64_t)map->remote.fanout;
+        peers += (uint64_t)map->ranks / (uint64_t)map->remote.fanout;
     uint64_t rows = tokens * (uint64_t)TY_MAX(map->remote.links, map->top_k);
     uint64_t bytes = map->remote.nic_buffer_lane_bytes +
                      (uint64_t)map->remote.links * map->remote.link_bytes +
                      ty_mailboxes_bytes(map, 1);
-    uint64_t messages = contacts * 3 * (TY_MIN(tokens, TY_RING_SLOTS) + 1);
+    uint64_t messages = peers * 3 * (TY_MIN(tokens, TY_RING_SLOTS) + 1);
     uint64_t total = (uint64_t)lanes * (rows + bytes / TY_SMALL_WRITE_BYTES + messages);
-    return (int32_t)TY_MIN(total + contacts * (1 + 2 * TY_CLOSE_KINDS), INT32_MAX);
+    return (int32_t)TY_MIN(total + peers * (1 + 2 * TY_CLOSE_KINDS), INT32_MAX);
 }
 
 uint64_t ty_proxy_bytes(const ty_window_map *map, int32_t lanes)
@@ -39,69 +40,67 @@ static bool has_pipes_with(const ty_proxy *proxy, int32_t rank)
     return any;
 }
 
-static void find_contacts(ty_proxy *proxy)
+static void find_peers(ty_proxy *proxy)
 {
     const ty_islands *islands = proxy->setup.islands;
     int32_t me = proxy->setup.rank;
     /* Starting after this rank, so that the ranks do not all write to the same one first. */
     for (int32_t turn = 1; turn < islands->ranks; turn++) {
         int32_t rank = (me + turn) % islands->ranks;
-        if (!ty_is_across(islands, me, rank))
+        if (!ty_crosses_network(islands, me, rank))
             continue;
-        ty_remote_rank contact = {.rank = rank,
-                                  .serves = ty_relay_of(islands, me, rank) == rank,
-                                  .served = ty_relay_of(islands, rank, me) == me};
-        contact.link = contact.serves ? ty_link_of(islands, me, rank) : 0;
-        if (contact.serves || contact.served || has_pipes_with(proxy, rank)) {
-            proxy->by_rank[rank] = &proxy->contacts[proxy->num_contacts++];
-            *proxy->by_rank[rank] = contact;
+        ty_remote_rank peer = {.rank = rank,
+                               .is_our_relay = ty_relay_of(islands, me, rank) == rank,
+                               .we_relay = ty_relay_of(islands, rank, me) == me};
+        peer.link = peer.is_our_relay ? ty_link_of(islands, me, rank) : 0;
+        if (peer.is_our_relay || peer.we_relay || has_pipes_with(proxy, rank)) {
+            proxy->by_rank[rank] = &proxy->peers[proxy->num_peers++];
+            *proxy->by_rank[rank] = peer;
         }
     }
     for (int32_t rank = 0; rank < islands->ranks; rank++)
-        if (ty_is_across(islands, me, rank))
+        if (ty_crosses_network(islands, me, rank))
             proxy->relay_for[rank] = proxy->by_rank[ty_relay_of(islands, me, rank)];
 }
 
 static bool make_lane_states(ty_proxy *proxy)
 {
-    size_t lanes = (size_t)proxy->setup.lanes, lane_states = (size_t)proxy->num_contacts * lanes;
+    size_t lanes = (size_t)proxy->setup.lanes, lane_states = (size_t)proxy->num_peers * lanes;
     if (!lane_states) /* all other islands have been excluded */
         return true;
-    size_t counters = (size_t)proxy->behind.count * (size_t)(proxy->map->local_experts + 1);
-    size_t slot_states = lane_states * (TY_BATCH_SLOT + 1);
-    size_t bursts =
-        proxy->setup.pipe_configs ? (size_t)proxy->num_contacts * TY_PIPES * TY_BURSTS : 0;
+    size_t counters = (size_t)proxy->readers.count * (size_t)(proxy->map->local_experts + 1);
+    size_t slots = lane_states * (TY_BATCH_SLOT + 1);
+    size_t bursts = proxy->setup.pipe_configs ? (size_t)proxy->num_peers * TY_PIPES * TY_BURSTS : 0;
     // NOLINTBEGIN(clang-analyzer-optin.portability.UnixAPI): a relay is behind itself
     proxy->lane_states = calloc(lane_states, sizeof *proxy->lane_states);
     proxy->counters = calloc(2 * lane_states * counters, sizeof *proxy->counters);
-    proxy->flushing.at = calloc(slot_states + bursts, sizeof(ty_slot_ref));
-    proxy->watched.at = calloc(slot_states, sizeof(ty_slot_ref));
+    proxy->flushing.at = calloc(slots + bursts, sizeof(ty_slot_ref));
+    proxy->unfreed.at = calloc(slots, sizeof(ty_slot_ref));
     // NOLINTEND(clang-analyzer-optin.portability.UnixAPI)
-    if (!proxy->lane_states || !proxy->counters || !proxy->flushing.at || !proxy->watched.at)
+    if (!proxy->lane_states || !proxy->counters || !proxy->flushing.at || !proxy->unfreed.at)
         return false;
     for (size_t i = 0; i < lane_states; i++) {
         ty_lane_state *lane_state = &proxy->lane_states[i];
-        lane_state->announced = lane_state->done = proxy->setup.rounds_before;
-        lane_state->promised = proxy->counters + 2 * i * counters;
-        lane_state->seen = lane_state->promised + counters;
+        lane_state->header_round = lane_state->done = proxy->setup.rounds_before;
+        lane_state->expected = proxy->counters + 2 * i * counters;
+        lane_state->seen = lane_state->expected + counters;
         if (i % lanes == 0)
-            proxy->contacts[i / lanes].lane_states = lane_state;
+            proxy->peers[i / lanes].lane_states = lane_state;
     }
     return true;
 }
 
 static bool make_pipe_states(ty_proxy *proxy)
 {
-    if (!proxy->setup.pipe_configs || !proxy->num_contacts)
+    if (!proxy->setup.pipe_configs || !proxy->num_peers)
         return true;
-    proxy->pipe_states = calloc((size_t)proxy->num_contacts * TY_PIPES, sizeof(ty_pipe_state));
-    for (int32_t i = 0; proxy->pipe_states && i < proxy->num_contacts; i++) {
-        ty_remote_rank *to = &proxy->contacts[i];
+    proxy->pipe_states = calloc((size_t)proxy->num_peers * TY_PIPES, sizeof(ty_pipe_state));
+    for (int32_t i = 0; proxy->pipe_states && i < proxy->num_peers; i++) {
+        ty_remote_rank *to = &proxy->peers[i];
         if (has_pipes_with(proxy, to->rank))
             to->pipe_states = proxy->pipe_states + (size_t)i * TY_PIPES;
         for (int kind = 0; to->pipe_states && kind < TY_PIPES; kind++)
-            to->pipe_states[kind].pipe_config =
-                proxy->setup.pipe_configs[to->rank * TY_PIPES + kind];
+            to->pipe_states[kind].config = proxy->setup.pipe_configs[to->rank * TY_PIPES + kind];
     }
     return proxy->pipe_states != NULL;
 }
@@ -109,10 +108,10 @@ static bool make_pipe_states(ty_proxy *proxy)
 static ty_status allocate(ty_proxy *proxy)
 {
     proxy->mailboxes = ty_nic_memory_create(ty_proxy_bytes(proxy->map, proxy->setup.lanes));
-    proxy->contacts = calloc((size_t)proxy->map->ranks, sizeof *proxy->contacts);
-    if (proxy->contacts)
-        find_contacts(proxy);
-    if (!proxy->mailboxes || !proxy->contacts || !make_lane_states(proxy) ||
+    proxy->peers = calloc((size_t)proxy->map->ranks, sizeof *proxy->peers);
+    if (proxy->peers)
+        find_peers(proxy);
+    if (!proxy->mailboxes || !proxy->peers || !make_lane_states(proxy) ||
         !make_pipe_states(proxy) || !ty_requests_reserve(proxy))
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for the network");
     proxy->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -123,7 +122,7 @@ static ty_status allocate(ty_proxy *proxy)
 
 /* Peers can write to the NIC buffer's lanes, to its receive buffers, to the rings of pipes and to
  * the mailboxes that come in, and can read nothing. */
-static ty_status register_region(ty_proxy *proxy)
+static ty_status register_regions(ty_proxy *proxy)
 {
     const ty_remote_map *remote = &proxy->map->remote;
     uint32_t gpu = proxy->setup.nic_buffer_on_gpu ? TY_REGION_ON_GPU : 0;
@@ -161,7 +160,7 @@ static ty_status register_region(ty_proxy *proxy)
 }
 
 ty_status ty_proxy_create(const ty_proxy_setup *setup, ty_transport *transport,
-                          ty_proxy_address *address_info, ty_proxy **made)
+                          ty_proxy_address *contact, ty_proxy **made)
 {
     ty_proxy *proxy = *made = calloc(1, sizeof *proxy);
     if (!proxy) {
@@ -171,54 +170,73 @@ ty_status ty_proxy_create(const ty_proxy_setup *setup, ty_transport *transport,
     proxy->setup = *setup;
     proxy->map = &proxy->setup.map;
     proxy->control = setup->control_blocks[setup->rank];
-    proxy->behind = ty_behind(setup->islands, setup->rank);
+    proxy->readers = ty_relay_readers(setup->islands, setup->rank);
     proxy->transport = transport;
     proxy->doorbell = -1;
     pthread_mutex_init(&proxy->progress_lock, NULL);
     pthread_cond_init(&proxy->handed_back, NULL);
     proxy->control->blocker = (uint32_t)setup->rank;
     TY_TRY(allocate(proxy));
-    TY_TRY(register_region(proxy));
+    TY_TRY(register_regions(proxy));
 
     for (int32_t lane = 0; lane < setup->lanes; lane++) {
         proxy->rounds[lane] = setup->rounds_before + 1;
-        proxy->announced[lane] = proxy->control->finished[lane] = setup->rounds_before;
+        proxy->header_round[lane] = proxy->control->finished[lane] = setup->rounds_before;
         for (int32_t rank = 0; rank < setup->map.ranks; rank++)
             *ty_done_at(proxy->map, ty_inbox_of(proxy, setup->rank, lane), rank) =
                 setup->rounds_before;
     }
-    *address_info = (ty_proxy_address){transport->address,
-                                       proxy->regions[TY_MAILBOXES_IN].key,
-                                       proxy->regions[TY_NIC_BUFFER].key,
-                                       proxy->regions[TY_RECV_BUFFER].key,
-                                       proxy->regions[TY_DATA_RINGS].key,
-                                       proxy->regions[TY_LOOKUP_RINGS].key,
-                                       0};
-    if (getrandom(&address_info->secret, sizeof address_info->secret, 0) < 0)
+    *contact = (ty_proxy_address){transport->address,
+                                  proxy->regions[TY_MAILBOXES_IN].key,
+                                  proxy->regions[TY_NIC_BUFFER].key,
+                                  proxy->regions[TY_RECV_BUFFER].key,
+                                  proxy->regions[TY_DATA_RINGS].key,
+                                  proxy->regions[TY_LOOKUP_RINGS].key,
+                                  0};
+    if (getrandom(&contact->secret, sizeof contact->secret, 0) < 0)
         return ty_fail(TY_SYSTEM, -1, "cannot make a secret: %s", strerror(errno));
     return TY_OK;
 }
 
-ty_status ty_proxy_connect(ty_proxy *proxy, const ty_proxy_address *address_infos, int32_t imm_bits)
+ty_status ty_proxy_connect(ty_proxy *proxy, const ty_proxy_address *contacts, int32_t imm_bits)
 {
     ty_address addresses[TY_MAX_RANKS];
     const ty_islands *islands = proxy->setup.islands;
     for (int32_t rank = 0; rank < proxy->map->ranks; rank++) /* an excluded rank's is not used */
-        addresses[rank] = address_infos[islands->of[rank] < 0 ? proxy->setup.rank : rank].address;
-    TY_TRY(proxy->transport->introduce(proxy->transport, addresses, proxy->map->ranks));
+        addresses[rank] = contacts[islands->of[rank] < 0 ? proxy->setup.rank : rank].address;
+    TY_TRY(proxy->transport->add_peers(proxy->transport, addresses, proxy->map->ranks));
 
     proxy->secret_mask = UINT64_MAX >> (64 - imm_bits) & UINT64_MAX << TY_IMM_BITS;
-    proxy->secret = address_infos[islands->members[0]].secret & proxy->secret_mask;
-    for (ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts; to++) {
-        to->mailboxes = address_infos[to->rank].mailboxes;
-        to->nic_buffer = address_infos[to->rank].nic_buffer;
-        to->recv_buffer = address_infos[to->rank].recv_buffer;
-        to->data_rings = address_infos[to->rank].data_rings;
-        to->lookup_rings = address_infos[to->rank].lookup_rings;
+    proxy->secret = contacts[islands->members[0]].secret & proxy->secret_mask;
+    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
+        to->mailboxes = contacts[to->rank].mailboxes;
+        to->nic_buffer = contacts[to->rank].nic_buffer;
+        to->recv_buffer = contacts[to->rank].recv_buffer;
+        to->data_rings = contacts[to->rank].data_rings;
+        to->lookup_rings = contacts[to->rank].lookup_rings;
         ty_send_signal(proxy, (ty_slot_ref){to, 0, 0}, TY_IMM_HELLO);
     }
-    proxy->awaited = proxy->contacts->rank;
+    proxy->awaited = proxy->peers->rank;
     return TY_OK;
+}
+
+bool ty_proxy_holds(const ty_proxy *proxy, uint32_t storage)
+{
+    return ty_storage_region(proxy, storage) != NULL;
+}
+
+void ty_proxy_register(ty_proxy *proxy, const ty_registry_entry *entry)
+{
+    if (proxy->num_tables == TY_GPU_TABLES)
+        return;
+    ty_proxy_take_over(proxy);
+    ty_table *table = &proxy->tables[proxy->num_tables];
+    *table = (ty_table){
+        entry->number,
+        {.at = entry->at, .bytes = entry->bytes, .uses = TY_REGION_SOURCE | TY_REGION_ON_GPU}};
+    if (proxy->transport->register_region(proxy->transport, &table->region) == TY_OK)
+        proxy->num_tables++;
+    ty_proxy_hand_back(proxy, true);
 }
 
 int ty_proxy_doorbell(const ty_proxy *proxy)
@@ -241,12 +259,12 @@ void ty_proxy_destroy(ty_proxy *proxy)
         close(proxy->doorbell);
     ty_nic_memory_destroy(proxy->mailboxes, ty_proxy_bytes(proxy->map, proxy->setup.lanes));
     ty_requests_free(proxy);
-    free(proxy->watched.at);
+    free(proxy->unfreed.at);
     free(proxy->flushing.at);
     free(proxy->counters);
     free(proxy->pipe_states);
     free(proxy->lane_states);
-    free(proxy->contacts);
+    free(proxy->peers);
     pthread_cond_destroy(&proxy->handed_back);
     pthread_mutex_destroy(&proxy->progress_lock);
     free(proxy);

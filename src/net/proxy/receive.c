@@ -1,39 +1,22 @@
-/* Counts the writes that land, and raises a signal once all that it covers are there. An immediate
- * value comes from the network, so a rank whose immediate values make no sense is cut off. */
+#include "net/proxy/receive.h"
+
 #include <string.h>
 
-#include "net/proxy/state.h"
-
-/* For the ranks behind this one, if it is their relay for that rank; else that relay will. But a
- * relay may have left, and a rank that waits on a pipe does not need it otherwise. */
-static void pass_notice(const ty_proxy *proxy, const ty_remote_rank *from, uint64_t notice)
-{
-    ty_ranks readers =
-        from->served ? proxy->behind : (ty_ranks){&proxy->setup.rank, from->pipe_states != NULL};
-    for (int32_t i = 0; i < readers.count; i++) {
-        int32_t reader = readers.at[i];
-        ty_notices *notices = ty_notices_at(proxy->setup.inboxes[reader], from->rank);
-        ty_deliver(proxy, reader, TY_WAKE_FOR_ANY, ty_notice_word(notices, notice), notice);
-    }
-}
-
-void ty_lose(ty_proxy *proxy, ty_remote_rank *rank, int32_t code)
-{
-    if (!rank->lost && !rank->parted)
-        pass_notice(proxy, rank, ty_notice_of(code, rank->rank));
-    rank->lost = true;
-}
+#include "net/proxy/inbox.h"
+#include "net/proxy/lookups.h"
+#include "net/proxy/pipes.h"
+#include "net/proxy/writes.h"
 
 /* ---- Control messages
  * -------------------------------------------------------------------------------- */
 
 /* A header first, then chunks in their order. */
-static bool read_ripe(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane)
+static bool deliver_completed(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane)
 {
     ty_lane_state *lane_state = &rank->lane_states[lane];
     ty_chunk_sequence *sequence = &lane_state->sequence;
-    if (lane_state->slot_states[TY_BATCH_SLOT].phase == TY_SLOT_COMPLETE) {
-        lane_state->slot_states[TY_BATCH_SLOT].phase = TY_SLOT_EMPTY;
+    if (lane_state->slots[TY_BATCH_SLOT].phase == TY_SLOT_COMPLETE) {
+        lane_state->slots[TY_BATCH_SLOT].phase = TY_SLOT_EMPTY;
         if (!ty_read_header(proxy, (ty_slot_ref){rank, lane, TY_BATCH_SLOT}))
             return false;
     }
@@ -48,17 +31,17 @@ static bool read_ripe(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane)
             return false;
         ty_slot_state_at(ref)->phase = chunk.followed ? TY_SLOT_READ : TY_SLOT_EMPTY;
         if (chunk.followed)
-            proxy->watched.at[proxy->watched.count++] = ref;
+            proxy->unfreed.at[proxy->unfreed.count++] = ref;
     }
     return true;
 }
 
-static void ripen(ty_proxy *proxy, ty_slot_ref ref)
+static void complete_slot(ty_proxy *proxy, ty_slot_ref ref)
 {
     ty_slot_state_at(ref)->phase = TY_SLOT_COMPLETE;
-    if (!ref.rank->lost &&
-        !(ty_is_piped(ref) ? ty_read_bursts(proxy, ref) : read_ripe(proxy, ref.rank, ref.lane)))
-        ty_lose(proxy, ref.rank, TY_FAULT_GARBLED);
+    if (!ref.rank->lost && !(ty_is_piped(ref) ? ty_read_bursts(proxy, ref)
+                                              : deliver_completed(proxy, ref.rank, ref.lane)))
+        ty_drop_peer(proxy, ref.rank, TY_FAULT_GARBLED);
 }
 
 static bool is_complete(const ty_slot_state *state)
@@ -90,7 +73,7 @@ static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_head)
         state->phase = TY_SLOT_FLUSHING;
         proxy->flushing.at[proxy->flushing.count++] = ref;
     } else {
-        ripen(proxy, ref);
+        complete_slot(proxy, ref);
     }
     return true;
 }
@@ -104,17 +87,17 @@ static bool pass_freed(const ty_proxy *proxy, ty_slot_ref ref)
     ty_slot_state *state = ty_slot_state_at(ref);
     bool dispatched = state->kind == TY_KIND_DISPATCH;
     ty_ranks writers = ty_readers_of(proxy, dispatched ? TY_KIND_COMBINE : TY_KIND_DISPATCH);
-    ty_ranks readers = dispatched ? ty_behind(proxy->setup.islands, ref.rank->rank)
+    ty_ranks readers = dispatched ? ty_relay_readers(proxy->setup.islands, ref.rank->rank)
                                   : (ty_ranks){&ref.rank->rank, 1};
-    if (!state->owed)
+    if (!state->unfreed_tag)
         return false;
     for (int32_t w = 0; w < writers.count; w++) {
         uint8_t *lane = ty_inbox_of(proxy, writers.at[w], ref.lane);
         for (int32_t r = 0; r < readers.count; r++)
             ty_deliver(proxy, writers.at[w], readers.at[r],
-                       ty_freed_at(proxy->map, lane, readers.at[r], ref.slot), state->owed);
+                       ty_freed_at(proxy->map, lane, readers.at[r], ref.slot), state->unfreed_tag);
     }
-    state->owed = 0;
+    state->unfreed_tag = 0;
     return true;
 }
 
@@ -122,10 +105,10 @@ static bool pass_freed(const ty_proxy *proxy, ty_slot_ref ref)
 static bool pass_done(const ty_proxy *proxy, ty_remote_rank *from, int32_t lane)
 {
     uint64_t round = ++from->lane_states[lane].done;
-    if (!from->served || !ty_reached(proxy->announced[lane], round))
+    if (!from->we_relay || !ty_reached(proxy->header_round[lane], round))
         return false;
-    for (int32_t i = 0; i < proxy->behind.count; i++) {
-        int32_t reader = proxy->behind.at[i];
+    for (int32_t i = 0; i < proxy->readers.count; i++) {
+        int32_t reader = proxy->readers.at[i];
         ty_record_raise_time(proxy, reader, (ty_slot_ref){from, lane, 0}, TY_WAIT_DONE);
         ty_deliver(proxy, reader, from->rank,
                    ty_done_at(proxy->map, ty_inbox_of(proxy, reader, lane), from->rank), round);
@@ -146,17 +129,17 @@ static bool is_freed(const ty_proxy *proxy, ty_slot_ref ref)
 
 static bool free_chunks(ty_proxy *proxy)
 {
-    ty_slot_refs *watched = &proxy->watched;
-    int32_t before = watched->count;
+    ty_slot_refs *unfreed = &proxy->unfreed;
+    int32_t before = unfreed->count;
     for (int32_t i = before - 1; i >= 0; i--) {
-        ty_slot_ref ref = watched->at[i];
+        ty_slot_ref ref = unfreed->at[i];
         if (!is_freed(proxy, ref))
             continue;
         ty_slot_state_at(ref)->phase = TY_SLOT_EMPTY;
         ty_send_signal(proxy, ref, TY_IMM_FREED);
-        watched->at[i] = watched->at[--watched->count];
+        unfreed->at[i] = unfreed->at[--unfreed->count];
     }
-    return watched->count < before;
+    return unfreed->count < before;
 }
 
 /* ---- Close messages
@@ -171,39 +154,38 @@ static bool is_notice(const ty_proxy *proxy, int which, uint64_t notice)
 }
 
 /* Each takes an ack, and so memory, which a rank that repeated them could exhaust. */
-static bool note_close_message(ty_remote_rank *rank, int32_t which)
+static bool record_close(ty_remote_rank *rank, int32_t which)
 {
     if (rank->heard >> which & 1)
         return false;
     rank->heard |= 1U << which;
-    rank->close_messages |= 1U << which;
+    rank->closes |= 1U << which;
     return true;
 }
 
 /* A notice follows every signal that was sent before it. */
 static void read_close_messages(ty_proxy *proxy, ty_remote_rank *rank)
 {
-    for (int which = 0; rank->close_messages && !proxy->flushing.count && which < TY_CLOSE_KINDS;
-         which++) {
-        if (!(rank->close_messages >> which & 1))
+    for (int which = 0; rank->closes && !proxy->flushing.count && which < TY_CLOSE_KINDS; which++) {
+        if (!(rank->closes >> which & 1))
             continue;
         ty_close_message close_message;
         memcpy(&close_message,
                ty_mailbox_with(proxy, TY_MAILBOXES_IN, rank) + (size_t)which * sizeof close_message,
                sizeof close_message);
         if (!is_notice(proxy, which, close_message.notice)) {
-            ty_lose(proxy, rank, TY_FAULT_GARBLED);
+            ty_drop_peer(proxy, rank, TY_FAULT_GARBLED);
             return;
         }
         if (rank->landed < close_message.writes)
             continue;
-        rank->close_messages &= ~(1U << which);
+        rank->closes &= ~(1U << which);
         if (which != TY_CLOSE_BEGUN) {
-            pass_notice(proxy, rank, close_message.notice);
-            rank->parted = true;
+            ty_pass_notice(proxy, rank, close_message.notice);
+            rank->has_notice = true;
         }
         rank->closed |= which == TY_CLOSE_DONE;
-        if (rank->last_word == TY_UNSAID)
+        if (rank->final_write == TY_FINAL_UNSENT)
             ty_send_signal(proxy, (ty_slot_ref){rank, 0, which}, TY_IMM_ACK);
     }
 }
@@ -213,7 +195,7 @@ static void read_close_messages(ty_proxy *proxy, ty_remote_rank *rank)
 static bool take_pipe_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
 {
     if (ref.lane >= TY_FIRST_PIPE_LANE + TY_PIPES || !ref.rank->pipe_states ||
-        !ty_pipe_state_at(ref)->pipe_config.in.slots)
+        !ty_pipe_state_at(ref)->config.in.slots)
         return false;
     ref.rank->landed++;
     if (what == TY_IMM_FREED)
@@ -237,8 +219,8 @@ static bool take_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
     case TY_IMM_HEAD: return count_write(proxy, ref, what == TY_IMM_HEAD);
     case TY_IMM_FREED: return pass_freed(proxy, ref);
     case TY_IMM_DONE: return pass_done(proxy, rank, ref.lane);
-    case TY_IMM_HELLO: rank->greeted = true; return true;
-    case TY_IMM_CLOSE: return note_close_message(rank, ref.slot);
+    case TY_IMM_HELLO: rank->connected = true; return true;
+    case TY_IMM_CLOSE: return record_close(rank, ref.slot);
     case TY_IMM_ACK: rank->acks |= 1U << ref.slot; return true;
     default: return false;
     }
@@ -255,7 +237,7 @@ bool ty_imm_landed(ty_proxy *proxy, uint64_t bits)
     if (take_imm(proxy, (ty_slot_ref){rank, imm.lane, imm.slot}, imm.what))
         read_close_messages(proxy, rank);
     else
-        ty_lose(proxy, rank, TY_FAULT_GARBLED);
+        ty_drop_peer(proxy, rank, TY_FAULT_GARBLED);
     return true;
 }
 
@@ -264,15 +246,15 @@ void ty_flush_finished(ty_proxy *proxy, bool failed)
     ty_slot_refs *flushing = &proxy->flushing;
     for (int32_t i = 0; i < proxy->in_flush; i++) {
         if (failed)
-            ty_lose(proxy, flushing->at[i].rank, TY_FAULT_UNREACHABLE);
-        ripen(proxy, flushing->at[i]);
+            ty_drop_peer(proxy, flushing->at[i].rank, TY_FAULT_UNREACHABLE);
+        complete_slot(proxy, flushing->at[i]);
     }
     flushing->count -= proxy->in_flush;
     memmove(flushing->at, flushing->at + proxy->in_flush,
             (size_t)flushing->count * sizeof *flushing->at);
     proxy->in_flush = 0;
-    for (int32_t i = 0; i < proxy->num_contacts; i++)
-        read_close_messages(proxy, &proxy->contacts[i]);
+    for (int32_t i = 0; i < proxy->num_peers; i++)
+        read_close_messages(proxy, &proxy->peers[i]);
 }
 
 /* A NIC may report a write to a GPU's memory before the bytes have crossed PCIe. */
@@ -290,9 +272,25 @@ static bool start_flush(ty_proxy *proxy)
     return true;
 }
 
-bool ty_tend_arrivals(ty_proxy *proxy)
+/* Nothing is added while a rank's writes are backed up. So bursts grow when the link is the limit,
+ * and a rank that takes no writes cannot make this one queue them without end. */
+static bool progress_pipes(ty_proxy *proxy)
 {
-    bool flushes = start_flush(proxy);
-    bool pipe_configs = ty_tend_pipes(proxy);
-    return free_chunks(proxy) || flushes || pipe_configs;
+    bool moved = false;
+    if (!proxy->pipe_states || proxy->close_message) /* which has counted the writes before it */
+        return false;
+    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
+        if (ty_has_open_pipes(to) && !to->first) {
+            moved |= ty_serve_lookups(proxy, to);
+            moved |= ty_pipes_progress(proxy, to);
+        }
+    }
+    return moved;
+}
+
+bool ty_receive_progress(ty_proxy *proxy)
+{
+    bool moved = start_flush(proxy);
+    moved |= progress_pipes(proxy);
+    return free_chunks(proxy) || moved;
 }

@@ -1,11 +1,13 @@
-/* Carries out the device's commands. These, and all that they refer to, are trusted. */
+#include "net/proxy/send.h"
+
 #include <stddef.h>
 #include <string.h>
 
-#include "net/proxy/state.h"
+#include "net/proxy/inbox.h"
+#include "net/proxy/writes.h"
 #include "net/proxy/zero_copy.h"
 
-#define COMMANDS_PER_TURN 256
+#define COMMANDS_PER_PASS 256
 
 static uint8_t *lane_mailbox_for(const ty_proxy *proxy, ty_slot_ref to)
 {
@@ -72,13 +74,14 @@ static ty_chunk chunk_in(const ty_proxy *proxy, const ty_command *command)
 static void send_row(ty_proxy *proxy, ty_slot_ref to, int kind, const source *rows, int32_t row,
                      uint64_t to_offset)
 {
-    bool lands = to_offset >= proxy->map->remote.recv_buffer;
-    ty_send_piece(proxy, to, TY_IMM_PAYLOAD,
-                  (ty_piece){.from = rows->region,
-                             .to = lands ? &to.rank->recv_buffer : &to.rank->nic_buffer,
-                             .from_offset = rows->first + (uint64_t)row * rows->stride,
-                             .to_offset = to_offset - (lands ? proxy->map->remote.recv_buffer : 0),
-                             .bytes = rows->row_bytes});
+    bool in_recv_buffer = to_offset >= proxy->map->remote.recv_buffer;
+    ty_send_piece(
+        proxy, to, TY_IMM_PAYLOAD,
+        (ty_piece){.from = rows->region,
+                   .to = in_recv_buffer ? &to.rank->recv_buffer : &to.rank->nic_buffer,
+                   .from_offset = rows->first + (uint64_t)row * rows->stride,
+                   .to_offset = to_offset - (in_recv_buffer ? proxy->map->remote.recv_buffer : 0),
+                   .bytes = rows->row_bytes});
     __atomic_store_n(&proxy->rows[kind], proxy->rows[kind] + 1, __ATOMIC_RELAXED);
 }
 
@@ -108,7 +111,7 @@ static void send_chunk_message(ty_proxy *proxy, ty_slot_ref to, const ty_chunk *
 {
     ty_slot_state *state = ty_slot_state_at(to);
     state->kind = kind_of(proxy, to.lane);
-    state->owed = chunk->followed ? chunk->tag : 0;
+    state->unfreed_tag = chunk->followed ? chunk->tag : 0;
     send_message(proxy, to, ty_chunk_items(proxy->map, chunk->first - chunk->shift), chunk->tag);
 }
 
@@ -141,22 +144,19 @@ static void send_tokens(ty_proxy *proxy, int32_t lane, const ty_chunk *chunk, so
 {
     const ty_islands *islands = proxy->setup.islands;
     int32_t top_k = top_k_of(proxy, lane);
-    const ty_route_entry *route_entry =
-        ty_route_entries_at(&proxy->map->remote, proxy->control, lane) +
-        (int64_t)(chunk->first - chunk->shift) * top_k;
+    const ty_route_entry *entry = ty_route_entries_at(&proxy->map->remote, proxy->control, lane) +
+                                  (int64_t)(chunk->first - chunk->shift) * top_k;
     for (int32_t token = chunk->first; token < chunk->end; token++) {
-        for (int32_t slot = 0; slot < top_k; slot++, route_entry++) {
-            int32_t reader = route_entry->seat.rank;
+        for (int32_t slot = 0; slot < top_k; slot++, entry++) {
+            int32_t reader = entry->seat.rank;
             ty_remote_rank *relay = reader < 0 ? NULL : proxy->relay_for[reader];
             if (!relay)
                 continue;
             int32_t number = islands->route == TY_ROUTE_RELAYED ? islands->position[reader] : 0;
-            ty_wire_route wire_route = {(int16_t)number, route_entry->seat.local,
-                                        route_entry->side};
+            ty_wire_route wire = {(int16_t)number, entry->seat.local, entry->side};
             uint8_t *item =
                 item_for(proxy, (ty_slot_ref){relay, lane, chunk->slot}, chunk, &rows, token);
-            memcpy(item + sizeof token + (size_t)slot * sizeof wire_route, &wire_route,
-                   sizeof wire_route);
+            memcpy(item + sizeof token + (size_t)slot * sizeof wire, &wire, sizeof wire);
         }
     }
 }
@@ -166,7 +166,7 @@ static void write_counts(const ty_proxy *proxy, ty_slot_ref to)
     const ty_window_map *map = proxy->map;
     const int32_t *sent = ty_remote_sent_at(&map->remote, proxy->control, to.lane);
     int32_t *counts = (int32_t *)(lane_mailbox_for(proxy, to) + sizeof(ty_lane_mailbox));
-    ty_ranks readers = ty_behind(proxy->setup.islands, to.rank->rank);
+    ty_ranks readers = ty_relay_readers(proxy->setup.islands, to.rank->rank);
     for (int32_t i = 0; i < readers.count; i++, counts += map->local_experts + 1) {
         memcpy(counts, sent + ty_expert_bin(map, (ty_seat){(int16_t)readers.at[i], 0}),
                (size_t)map->local_experts * sizeof *counts);
@@ -180,8 +180,8 @@ static void send_published(ty_proxy *proxy, const ty_command *command)
     send_tokens(proxy, command->lane, &chunk,
                 command->has & TY_HAS_ZERO_COPY ? zero_copy_source_of(proxy)
                                                 : outbox_of(proxy, command->lane, &chunk));
-    for (ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts; to++)
-        if (to->serves)
+    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
+        if (to->is_our_relay)
             send_chunk_message(proxy, (ty_slot_ref){to, command->lane, chunk.slot}, &chunk);
 }
 
@@ -219,21 +219,21 @@ static void send_returned(ty_proxy *proxy, const ty_command *command)
 static void send_header(ty_proxy *proxy, int32_t lane)
 {
     const ty_header *header = ty_remote_header_at(&proxy->map->remote, proxy->control, lane);
-    uint64_t round = proxy->announced[lane] = proxy->rounds[lane];
+    uint64_t round = proxy->header_round[lane] = proxy->rounds[lane];
     memcpy(proxy->params[lane], header->params, sizeof header->params);
-    bool sound = header->fault.code == TY_FAULT_NONE;
-    bool dispatches = sound && kind_of(proxy, lane) == TY_KIND_DISPATCH;
+    bool valid = header->fault.code == TY_FAULT_NONE;
+    bool dispatches = valid && kind_of(proxy, lane) == TY_KIND_DISPATCH;
     ty_chunk batch = ty_whole_batch(round, header->tokens);
     if (dispatches && !(header->flags & TY_HEADER_CHUNKED))
         send_tokens(proxy, lane, &batch, outbox_of(proxy, lane, &batch));
 
-    for (ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts; to++) {
-        if (!to->serves)
+    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
+        if (!to->is_our_relay)
             continue;
         ty_slot_ref ref = {to, lane, TY_BATCH_SLOT};
         if (dispatches)
             write_counts(proxy, ref);
-        else if (sound && kind_of(proxy, lane) ==
+        else if (valid && kind_of(proxy, lane) ==
                               TY_KIND_COMBINE) /* its results will be cut up as this header says */
             to->lane_states[lane].sequence = ty_chunk_sequence_of(proxy->map, header, round);
         memcpy(lane_mailbox_for(proxy, ref) + offsetof(ty_lane_mailbox, header), header,
@@ -246,8 +246,8 @@ static void send_done(ty_proxy *proxy, int32_t lane)
 {
     /* With the acquire in has_room, by way of the remote rank whose header that checks. */
     __atomic_store_n(&proxy->control->finished[lane], proxy->rounds[lane]++, __ATOMIC_SEQ_CST);
-    for (ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts; to++)
-        if (to->serves)
+    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
+        if (to->is_our_relay)
             ty_send_signal(proxy, (ty_slot_ref){to, lane, 0}, TY_IMM_DONE);
 }
 
@@ -266,7 +266,7 @@ bool ty_has_commands(const ty_proxy *proxy)
 bool ty_take_commands(ty_proxy *proxy)
 {
     int32_t taken = 0;
-    for (const ty_command *command; taken < COMMANDS_PER_TURN && (command = next_command(proxy));
+    for (const ty_command *command; taken < COMMANDS_PER_PASS && (command = next_command(proxy));
          taken++) {
         switch (command->what) {
         case TY_COMMAND_HEADER: send_header(proxy, command->lane); break;

@@ -6,7 +6,7 @@
 #include <stddef.h>
 
 #include "net/proxy/control_message.h"
-#include "net/proxy/proxy.h"
+#include "net/transport/transport.h"
 #include "os/clock.h"
 
 typedef struct ty_write_request ty_write_request;
@@ -15,10 +15,10 @@ typedef struct ty_write_request ty_write_request;
  * or chunk at a time, each way. */
 typedef struct ty_slot_state {
     uint32_t written, landed;
-    int32_t items; /* of the control message being written */
-    int32_t kind;  /* of the chunk last sent */
-    uint64_t owed; /* and its tag, until it is freed */
-    ty_head head;  /* as it came */
+    int32_t items;        /* of the control message being written */
+    int32_t kind;         /* of the chunk last sent */
+    uint64_t unfreed_tag; /* and its tag, until it is freed */
+    ty_head head;         /* as it came */
     enum {
         TY_SLOT_EMPTY,
         TY_SLOT_COUNTING,
@@ -38,27 +38,27 @@ typedef struct ty_chunk_sequence {
 } ty_chunk_sequence;
 
 typedef struct ty_lane_state {
-    uint64_t announced, done; /* the rounds of that rank's last header and last `done` */
+    uint64_t header_round, done; /* the rounds of that rank's last header and last `done` */
     ty_chunk_sequence sequence;
-    int32_t *promised, *seen; /* as a lane mailbox's counts */
-    ty_slot_state slot_states[TY_BATCH_SLOT + 1];
+    int32_t *expected, *seen; /* as a lane mailbox's counts */
+    ty_slot_state slots[TY_BATCH_SLOT + 1];
 } ty_lane_state;
 
 /* How far the two pipes of a pipe config are. Its `next` are the first chunks not yet sent or
  * delivered.
  */
 typedef struct ty_pipe_state {
-    ty_pipe_config pipe_config;
+    ty_pipe_config config;
     uint64_t credited, bursts_sent, acks;         /* out: chunks freed, and bursts */
     uint64_t reported, bursts_read, acknowledged; /* in: likewise */
-    ty_slot_state slot_states[TY_BURSTS];
+    ty_slot_state slots[TY_BURSTS];
 } ty_pipe_state;
 
 /* A remote rank that is this one's relay, that this one relays for, or that it has pipes with. */
 typedef struct ty_remote_rank {
     int32_t rank;
-    bool serves, served; /* it is this rank's relay; this rank is its relay */
-    int32_t link;        /* this rank's number there */
+    bool is_our_relay, we_relay; /* it is this rank's relay; this rank is its relay */
+    int32_t link;                /* this rank's number there */
     ty_key mailboxes, nic_buffer, recv_buffer, data_rings, lookup_rings;
     ty_pipe_state *pipe_states; /* [TY_PIPES], or NULL */
     ty_lane_state *lane_states; /* [lanes] */
@@ -70,13 +70,13 @@ typedef struct ty_remote_rank {
     bool listed; /* among the proxy's `busy` */
 
     uint64_t written, landed; /* as ty_close_message counts them */
-    uint32_t close_messages;  /* bit n: that one has landed, and is waiting for its writes */
+    uint32_t closes;          /* bit n: that one has landed, and is waiting for its writes */
     uint32_t heard;           /* bit n: that one has ever landed */
     uint32_t acks;            /* bit n: it has this rank's */
-    bool greeted;
-    bool parted, closed; /* its notice has come; it takes no more writes */
+    bool connected;
+    bool has_notice, closed; /* its notice has come; it takes no more writes */
     bool lost;
-    enum { TY_UNSAID, TY_SAYING, TY_SAID } last_word; /* this rank's, to it */
+    enum { TY_FINAL_UNSENT, TY_FINAL_QUEUED, TY_FINAL_SENT } final_write; /* this rank's, to it */
 } ty_remote_rank;
 
 typedef struct ty_slot_ref {
@@ -114,7 +114,7 @@ struct ty_proxy {
     ty_proxy_setup setup;
     const ty_window_map *map;
     ty_control_block *control;
-    ty_ranks behind;
+    ty_ranks readers;
     ty_transport *transport;
     ty_region regions[TY_REGIONS];
     ty_table tables[TY_GPU_TABLES];
@@ -122,8 +122,8 @@ struct ty_proxy {
     uint8_t *mailboxes; /* those that come in, then those that go out */
     uint64_t secret, secret_mask;
 
-    ty_remote_rank *contacts;
-    int32_t num_contacts;
+    ty_remote_rank *peers;
+    int32_t num_peers;
     ty_remote_rank *by_rank[TY_MAX_RANKS];   /* or NULL */
     ty_remote_rank *relay_for[TY_MAX_RANKS]; /* of each remote reader */
     ty_lane_state *lane_states;
@@ -135,7 +135,7 @@ struct ty_proxy {
     /* Each lane's last header. A false `done` could let the device overwrite the control block's
      * too soon.
      */
-    uint64_t announced[TY_MAX_LANES];
+    uint64_t header_round[TY_MAX_LANES];
     uint32_t params[TY_MAX_LANES][TY_PARAMS];
     uint64_t rows[TY_KINDS];
     uint64_t failed;   /* when it said so, or 0 */
@@ -144,14 +144,14 @@ struct ty_proxy {
     ty_remote_rank *busy[TY_MAX_RANKS]; /* those with write requests to post */
     int32_t num_busy, posted;
     ty_write_request *oldest, *newest; /* of those that read the send ring, or zero-copy rows */
-    int32_t borrowing;                 /* how many do the latter */
+    int32_t zero_copy_writes;          /* how many do the latter */
     ty_write_request *spare;
     struct ty_request_pool *pools;
 
     ty_slot_refs flushing; /* complete, but not yet known to be in the GPU's memory */
     int32_t in_flush;      /* how many of those the flush under way covers */
     ty_write flush;
-    ty_slot_refs watched; /* delivered, and to be freed */
+    ty_slot_refs unfreed; /* delivered, and to be freed */
 
     pthread_t thread;
     pthread_mutex_t progress_lock; /* held by whoever takes the turns */
@@ -200,87 +200,24 @@ static inline uint64_t ty_head_at(const ty_proxy *proxy, ty_slot_ref ref)
 static inline ty_slot_state *ty_slot_state_at(ty_slot_ref ref)
 {
     if (ty_is_piped(ref))
-        return &ty_pipe_state_at(ref)->slot_states[ref.slot];
-    return &ref.rank->lane_states[ref.lane].slot_states[ref.slot];
+        return &ty_pipe_state_at(ref)->slots[ref.slot];
+    return &ref.rank->lane_states[ref.lane].slots[ref.slot];
 }
 
 /* Who reads a chunk that lands here: tokens are for all behind this relay, results for it alone. */
 static inline ty_ranks ty_readers_of(const ty_proxy *proxy, int kind)
 {
-    return kind == TY_KIND_DISPATCH ? proxy->behind : (ty_ranks){&proxy->setup.rank, 1};
+    return kind == TY_KIND_DISPATCH ? proxy->readers : (ty_ranks){&proxy->setup.rank, 1};
 }
 
-/* ---- thread.c ---- */
-
-void ty_proxy_stop(ty_proxy *proxy);
-
-/* ---- parcels.c: writes on their way out ---- */
-
-bool ty_requests_reserve(ty_proxy *proxy);
-void ty_requests_free(ty_proxy *proxy);
-
-/* Adds bytes to what goes to `to.rank`. They share a write with earlier ones where they can. */
-void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, ty_piece piece);
-/* The same for bytes of that rank's mailbox. */
-void ty_send_from_mailbox(ty_proxy *proxy, ty_slot_ref to, int what, uint64_t offset,
-                          uint64_t bytes);
-/* A write that says no more than its immediate value. */
-void ty_send_signal(ty_proxy *proxy, ty_slot_ref to, int what);
-/* What follows takes a new write. */
-void ty_end_write(ty_remote_rank *to);
-
-/* Posts all it can. Returns whether there was anything. */
-bool ty_requests_post(ty_proxy *proxy);
-void ty_request_finished(ty_proxy *proxy, ty_write *write, bool failed);
-/* Tells the device how much of its queue is free again. */
-void ty_requests_report(ty_proxy *proxy);
-/* Tells it that all is. The transport must never be polled again. */
-void ty_requests_abandon(ty_proxy *proxy);
-
-/* ---- departure.c: from commands to control messages ---- */
-
-bool ty_take_commands(ty_proxy *proxy);
-bool ty_has_commands(const ty_proxy *proxy);
-
-/* ---- arrival.c: from immediate values to signals ---- */
-
-/* False if it was a stranger's, or a lost rank's. */
-bool ty_imm_landed(ty_proxy *proxy, uint64_t bits);
-/* Starts a flush if one is due, frees the chunks that have been read, and tends the pipes. */
-bool ty_tend_arrivals(ty_proxy *proxy);
-void ty_flush_finished(ty_proxy *proxy, bool failed);
-/* Ends all traffic with a rank. Whoever waits for it learns of that at once, with this TY_FAULT_*.
- */
-void ty_lose(ty_proxy *proxy, ty_remote_rank *rank, int32_t code);
-
-/* ---- hauling.c and answering.c: pipes ---- */
-
-/* Sends the chunks that are ready, and word of those that have come or been read. */
-bool ty_tend_pipes(ty_proxy *proxy);
-bool ty_answer_asks(ty_proxy *proxy, ty_remote_rank *rank);
-/* Whether all that the device has sent is with its readers, as far as those are left. */
-bool ty_pipes_are_delivered(ty_proxy *proxy);
-
-/* A burst is opened, unless too many are without an ack; then it takes the pipe's next chunks,
- * each with its first `bytes`; then it is closed, unless it is empty. */
-bool ty_open_burst(ty_remote_rank *rank, int kind, ty_slot_ref *to);
-void ty_ship_chunk(ty_proxy *proxy, ty_slot_ref to, uint64_t bytes);
-void ty_close_burst(ty_proxy *proxy, ty_slot_ref to, ty_head head);
-
-/* Each is false if what has come makes no sense. */
-bool ty_read_bursts(const ty_proxy *proxy, ty_slot_ref from);
-bool ty_take_freed(const ty_proxy *proxy, ty_slot_ref from);
-bool ty_take_acks(ty_slot_ref from);
-
-/* ---- reading.c: from control messages to the inbox ---- */
-
-/* The chunks of the tokens of a sound header's sender, which are also those of their results. */
-ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const ty_header *header,
-                                       uint64_t round);
-
-/* False if the control message makes no sense. */
-bool ty_read_header(ty_proxy *proxy, ty_slot_ref from);
-bool ty_read_chunk(ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk);
+/* NULL unless that storage lies in GPU memory and is registered with the NIC. */
+static inline const ty_region *ty_storage_region(const ty_proxy *proxy, uint32_t storage)
+{
+    for (int32_t i = 0; i < proxy->num_tables; i++)
+        if (proxy->tables[i].storage == storage)
+            return &proxy->tables[i].region;
+    return NULL;
+}
 
 /* Releases `value` into a word of the inbox of `reader`, and wakes that rank. */
 // NOLINTBEGIN(readability-non-const-parameter): the store is a builtin

@@ -1,22 +1,27 @@
-/* A proxy's working life: hellos, turns with rests between them, and close messages. */
+#include "net/proxy/thread.h"
+
 #include <sched.h>
 #include <string.h>
 #include <sys/eventfd.h>
 
-#include "net/proxy/state.h"
+#include "net/proxy/pipes.h"
+#include "net/proxy/receive.h"
+#include "net/proxy/send.h"
+#include "net/proxy/writes.h"
 #include "os/clock.h"
 #include "os/thread.h"
 
-#define EVENTS_PER_TURN 64
+#define EVENTS_PER_PASS 64
 #define SPIN (20 * TY_MILLISECOND) /* longer than the gap between the calls of a running model */
 #define SHORTEST_NAP 20000U
-#define LEAVE (10 * TY_MILLISECOND)    /* that the thread takes after the rank has done its work */
+#define RESUME_DELAY                                                                               \
+    (10 * TY_MILLISECOND)              /* that the thread takes after the rank has done its work */
 #define LINGER (2 * TY_SECOND)         /* for acks, since anything last moved */
 #define LINGER_FAILED (TY_SECOND / 10) /* some rank may well be silent then */
 
 static void send_close_message(ty_proxy *proxy, int which, uint64_t notice)
 {
-    for (ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts; to++) {
+    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
         ty_close_message close_message = {notice, to->written};
         uint64_t offset = (uint64_t)which * sizeof close_message;
         if (to->closed)
@@ -38,8 +43,8 @@ static uint64_t fresh_failure(const ty_proxy *proxy)
 /* A stranger's immediate values are no progress, or they could keep a proxy from leaving. */
 static bool take_events(ty_proxy *proxy)
 {
-    ty_event events[EVENTS_PER_TURN];
-    int32_t count = proxy->transport->poll(proxy->transport, events, EVENTS_PER_TURN);
+    ty_event events[EVENTS_PER_PASS];
+    int32_t count = proxy->transport->poll(proxy->transport, events, EVENTS_PER_PASS);
     int32_t ignored = 0;
     for (const ty_event *event = events; event < events + count; event++) {
         if (event->kind == TY_EVENT_LANDED)
@@ -60,7 +65,7 @@ bool ty_proxy_progress(ty_proxy *proxy)
         send_close_message(proxy, TY_CLOSE_FAILED, failure);
         proxy->failed = ty_clock_now();
     }
-    moved |= ty_tend_arrivals(proxy);
+    moved |= ty_receive_progress(proxy);
     moved |= ty_requests_post(proxy);
     moved |= take_events(proxy);
     ty_requests_report(proxy);
@@ -71,10 +76,10 @@ bool ty_proxy_progress(ty_proxy *proxy)
 static bool must_look_again(const ty_proxy *proxy)
 {
     return !proxy->setup.wake || proxy->num_busy || proxy->flushing.count ||
-           (proxy->watched.count && proxy->behind.count > 1);
+           (proxy->unfreed.count && proxy->readers.count > 1);
 }
 
-static void rest(ty_proxy *proxy, uint64_t idle)
+static void wait_for_work(ty_proxy *proxy, uint64_t idle)
 {
     if (proxy->setup.has_core && idle < (proxy->setup.wake ? SHORTEST_NAP : SPIN)) {
         sched_yield();
@@ -82,7 +87,7 @@ static void rest(ty_proxy *proxy, uint64_t idle)
     }
     __atomic_store_n(&proxy->control->asleep, 1, __ATOMIC_RELAXED);
     __atomic_thread_fence(__ATOMIC_SEQ_CST); /* with the fence in ty_cpu_ring_proxy */
-    if (!ty_has_commands(proxy) && !fresh_failure(proxy) && !ty_tend_arrivals(proxy)) {
+    if (!ty_has_commands(proxy) && !fresh_failure(proxy) && !ty_receive_progress(proxy)) {
         uint64_t nap = TY_MIN(TY_MAX(idle / 8, SHORTEST_NAP), TY_MILLISECOND);
         proxy->transport->sleep(proxy->transport, proxy->doorbell,
                                 must_look_again(proxy) ? nap : TY_TICK);
@@ -104,7 +109,7 @@ void ty_proxy_take_over(ty_proxy *proxy)
 
 void ty_proxy_hand_back(ty_proxy *proxy, bool at_once)
 {
-    proxy->resumes = at_once ? 0 : ty_clock_now() + LEAVE;
+    proxy->resumes = at_once ? 0 : ty_clock_now() + RESUME_DELAY;
     __atomic_store_n(&proxy->wanted, 0, __ATOMIC_RELAXED);
     pthread_mutex_unlock(&proxy->progress_lock);
     if (at_once)
@@ -115,16 +120,16 @@ bool ty_proxy_is_needed(const ty_proxy *proxy)
 {
     bool in_call = false;
     for (int32_t lane = 0; lane < proxy->setup.lanes; lane++)
-        in_call |= proxy->announced[lane] == proxy->rounds[lane];
-    return in_call || proxy->posted || proxy->num_busy || proxy->watched.count ||
-           proxy->pipe_states || proxy->behind.count > 1 || ty_has_commands(proxy) ||
+        in_call |= proxy->header_round[lane] == proxy->rounds[lane];
+    return in_call || proxy->posted || proxy->num_busy || proxy->unfreed.count ||
+           proxy->pipe_states || proxy->readers.count > 1 || ty_has_commands(proxy) ||
            fresh_failure(proxy);
 }
 
 static void await_progress_lock(ty_proxy *proxy)
 {
     while (__atomic_load_n(&proxy->wanted, __ATOMIC_RELAXED) || proxy->resumes) {
-        uint64_t now = ty_clock_now(), end = proxy->resumes ? proxy->resumes : now + LEAVE;
+        uint64_t now = ty_clock_now(), end = proxy->resumes ? proxy->resumes : now + RESUME_DELAY;
         struct timespec time = {(time_t)(end / TY_SECOND), (long)(end % TY_SECOND)};
         if (now >= end)
             proxy->resumes = 0;
@@ -136,11 +141,11 @@ static void await_progress_lock(ty_proxy *proxy)
 
 typedef bool (*goal)(ty_proxy *proxy);
 
-/* False if nothing moved for `patience`, or the `deadline` passed first. */
-static bool work_until(ty_proxy *proxy, goal reached, uint64_t patience, uint64_t deadline)
+/* False if nothing moved for `idle_limit`, or the `deadline` passed first. */
+static bool work_until(ty_proxy *proxy, goal reached, uint64_t idle_limit, uint64_t deadline)
 {
     for (uint64_t moved = ty_clock_now(), now = moved; !reached(proxy);) {
-        if (now - moved >= patience || now >= deadline)
+        if (now - moved >= idle_limit || now >= deadline)
             return false;
         await_progress_lock(proxy);
         bool busy = ty_proxy_progress(proxy);
@@ -148,45 +153,46 @@ static bool work_until(ty_proxy *proxy, goal reached, uint64_t patience, uint64_
         if (busy)
             moved = now;
         else if (!reached(proxy))
-            rest(proxy, now - moved);
+            wait_for_work(proxy, now - moved);
     }
     return true;
 }
 
 /* A failed rank is waiting for rows that it has lent, and some peer is not taking them. */
-static bool is_in_default(const ty_proxy *proxy)
+static bool zero_copy_is_stuck(const ty_proxy *proxy)
 {
-    return proxy->failed && proxy->borrowing && ty_clock_now() - proxy->failed > LINGER_FAILED;
+    return proxy->failed && proxy->zero_copy_writes &&
+           ty_clock_now() - proxy->failed > LINGER_FAILED;
 }
 
 /* With the release in ty_proxy_stop, which follows the device's last command. */
-static bool is_dismissed(ty_proxy *proxy)
+static bool is_stopped(ty_proxy *proxy)
 {
     return __atomic_load_n(&proxy->stops, __ATOMIC_ACQUIRE) && !ty_has_commands(proxy) &&
            !fresh_failure(proxy);
 }
 
-static bool is_through(ty_proxy *proxy)
+static bool should_exit(ty_proxy *proxy)
 {
-    return is_dismissed(proxy) || is_in_default(proxy);
+    return is_stopped(proxy) || zero_copy_is_stuck(proxy);
 }
 
-static bool is_greeted(ty_proxy *proxy)
+static bool is_connected(ty_proxy *proxy)
 {
     int32_t awaited = -1;
-    for (int32_t i = 0; i < proxy->num_contacts && awaited < 0; i++)
-        if (!proxy->contacts[i].greeted)
-            awaited = proxy->contacts[i].rank;
+    for (int32_t i = 0; i < proxy->num_peers && awaited < 0; i++)
+        if (!proxy->peers[i].connected)
+            awaited = proxy->peers[i].rank;
     __atomic_store_n(&proxy->awaited, awaited, __ATOMIC_RELAXED);
-    return awaited < 0 || is_dismissed(proxy);
+    return awaited < 0 || is_stopped(proxy);
 }
 
 /* A rank that has closed gives none, and is itself waiting for this one's last word. */
 static bool has_acks(ty_proxy *proxy)
 {
-    for (const ty_remote_rank *to = proxy->contacts; to < proxy->contacts + proxy->num_contacts;
-         to++) {
-        bool settled = to->closed ? to->last_word == TY_SAID : to->acks >> proxy->close_message & 1;
+    for (const ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
+        bool settled =
+            to->closed ? to->final_write == TY_FINAL_SENT : to->acks >> proxy->close_message & 1;
         if (!to->lost && !settled)
             return false;
     }
@@ -195,9 +201,10 @@ static bool has_acks(ty_proxy *proxy)
 
 static void serve(ty_proxy *proxy)
 {
-    work_until(proxy, is_greeted, UINT64_MAX, UINT64_MAX);
-    work_until(proxy, is_through, UINT64_MAX, UINT64_MAX);
-    if (proxy->borrowing) { /* a write cannot be called back, but nothing moves unless polled */
+    work_until(proxy, is_connected, UINT64_MAX, UINT64_MAX);
+    work_until(proxy, should_exit, UINT64_MAX, UINT64_MAX);
+    if (proxy->zero_copy_writes) { /* a write cannot be called back, but nothing moves unless polled
+                                    */
         ty_requests_abandon(proxy);
         return;
     }
@@ -208,8 +215,8 @@ static void serve(ty_proxy *proxy)
     for (proxy->close_message = TY_CLOSE_BEGUN; proxy->close_message < TY_CLOSE_KINDS;
          proxy->close_message++) {
         send_close_message(proxy, proxy->close_message, ty_notice_closed(proxy->setup.rank));
-        uint64_t patience = TY_MIN(orderly ? LINGER : LINGER_FAILED, timeout);
-        orderly &= work_until(proxy, has_acks, patience, ty_clock_now() + timeout + patience);
+        uint64_t idle_limit = TY_MIN(orderly ? LINGER : LINGER_FAILED, timeout);
+        orderly &= work_until(proxy, has_acks, idle_limit, ty_clock_now() + timeout + idle_limit);
     }
 }
 
@@ -250,7 +257,7 @@ void ty_proxy_stop(ty_proxy *proxy)
 {
     if (!proxy->started)
         return;
-    __atomic_store_n(&proxy->stops, 1, __ATOMIC_RELEASE); /* with the acquire in is_dismissed */
+    __atomic_store_n(&proxy->stops, 1, __ATOMIC_RELEASE); /* with the acquire in is_stopped */
     eventfd_write(proxy->doorbell, 1);
     pthread_join(proxy->thread, NULL);
 }

@@ -1,8 +1,9 @@
-/* Writes on their way out. Each rank has a queue of its own, so a dead one holds up no other. */
+#include "net/proxy/writes.h"
+
 #include <stddef.h>
 #include <stdlib.h>
 
-#include "net/proxy/state.h"
+#include "net/proxy/inbox.h"
 
 #define POOL_REQUESTS 128
 #define MOST_WRITE_BYTES                                                                           \
@@ -11,13 +12,13 @@
 struct ty_write_request {
     ty_write write;
     uint64_t bytes;
-    bool is_last_word;
+    bool is_final;
     ty_write_request *next; /* in its rank's queue, or among the spare ones */
     /* If it reads the send ring or a zero-copy source: its first order's position, and its place
      * among such write requests.
      */
-    bool holds_queue, borrows;
-    uint64_t floor;
+    bool holds_queue, zero_copy;
+    uint64_t position;
     ty_write_request *older, *newer;
 };
 
@@ -46,12 +47,12 @@ void ty_requests_free(ty_proxy *proxy)
         proxy->pools = pool->next;
 }
 
-static void hold_queue(ty_proxy *proxy, ty_write_request *request, bool borrows)
+static void hold_queue(ty_proxy *proxy, ty_write_request *request, bool zero_copy)
 {
     request->holds_queue = true;
-    request->borrows = borrows;
-    proxy->borrowing += borrows;
-    request->floor = proxy->taken;
+    request->zero_copy = zero_copy;
+    proxy->zero_copy_writes += zero_copy;
+    request->position = proxy->taken;
     request->older = proxy->newest;
     *(proxy->newest ? &proxy->newest->newer : &proxy->oldest) = request;
     proxy->newest = request;
@@ -60,7 +61,7 @@ static void hold_queue(ty_proxy *proxy, ty_write_request *request, bool borrows)
 static void recycle(ty_proxy *proxy, ty_write_request *request)
 {
     if (request->holds_queue) {
-        proxy->borrowing -= request->borrows;
+        proxy->zero_copy_writes -= request->zero_copy;
         *(request->older ? &request->older->newer : &proxy->oldest) = request->newer;
         *(request->newer ? &request->newer->older : &proxy->newest) = request->older;
     }
@@ -76,9 +77,9 @@ static ty_write_request *open_request(ty_proxy *proxy, ty_slot_ref to, int what,
     ty_write_request *request = proxy->spare;
     proxy->spare = request->next;
     *request = (ty_write_request){.write = {.peer = rank->rank, .imm = imm},
-                                  .is_last_word = ty_is_last_word(ty_imm_unpack(imm))};
-    if (request->is_last_word)
-        rank->last_word = TY_SAYING;
+                                  .is_final = ty_is_final_write(ty_imm_unpack(imm))};
+    if (request->is_final)
+        rank->final_write = TY_FINAL_QUEUED;
     *(rank->first ? &rank->last->next : &rank->first) = request;
     rank->last = rank->open = request;
     if (!rank->listed)
@@ -126,12 +127,12 @@ void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, ty_piece piece)
     while (piece.bytes && !rank->lost) {
         ty_write_request *request = rank->open ? rank->open : open_request(proxy, to, what, imm);
         if (!request) {
-            ty_lose(proxy, rank, TY_FAULT_UNREACHABLE);
+            ty_drop_peer(proxy, rank, TY_FAULT_UNREACHABLE);
             return;
         }
-        bool borrows = piece.from == proxy->transport->anywhere;
-        if ((borrows || piece.from == &proxy->regions[TY_SEND_RING]) && !request->holds_queue)
-            hold_queue(proxy, request, borrows);
+        bool zero_copy = piece.from == proxy->transport->anywhere;
+        if ((zero_copy || piece.from == &proxy->regions[TY_SEND_RING]) && !request->holds_queue)
+            hold_queue(proxy, request, zero_copy);
         uint64_t packed = pack(proxy->transport, request, &piece);
         piece.from_offset += packed;
         piece.to_offset += packed;
@@ -169,7 +170,7 @@ static bool post_one(ty_proxy *proxy, ty_remote_rank *rank)
 {
     ty_transport *transport = proxy->transport;
     ty_write_request *request = rank->first;
-    bool wanted = !rank->lost && (!rank->closed || request->is_last_word);
+    bool wanted = !rank->lost && (!rank->closed || request->is_final);
     ty_posting posting = TY_POSTED;
     if (wanted) {
         if (rank->posted >= transport->most_posted - 1 - proxy->posted) /* 1 is the flush's */
@@ -213,11 +214,11 @@ void ty_request_finished(ty_proxy *proxy, ty_write *write, bool failed)
     rank->posted--;
     proxy->posted--;
     ty_write_request *request = (ty_write_request *)write;
-    if (request->is_last_word)
-        rank->last_word = TY_SAID;
+    if (request->is_final)
+        rank->final_write = TY_FINAL_SENT;
     recycle(proxy, request);
     if (failed)
-        ty_lose(proxy, rank, TY_FAULT_UNREACHABLE);
+        ty_drop_peer(proxy, rank, TY_FAULT_UNREACHABLE);
 }
 
 void ty_requests_report(ty_proxy *proxy)
@@ -225,7 +226,7 @@ void ty_requests_report(ty_proxy *proxy)
     const ty_write_request *oldest = proxy->oldest;
     int32_t rank = proxy->setup.rank;
     uint32_t blocker = (uint32_t)(oldest ? oldest->write.peer : rank);
-    uint64_t drained = oldest ? oldest->floor : proxy->taken;
+    uint64_t drained = oldest ? oldest->position : proxy->taken;
     if (blocker != proxy->control->blocker)
         __atomic_store_n(&proxy->control->blocker, blocker, __ATOMIC_RELAXED);
     if (drained != proxy->control->drained)

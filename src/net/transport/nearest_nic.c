@@ -69,7 +69,7 @@ static int32_t closeness(const place *gpu, const place *nic)
 }
 
 int32_t ty_nearest_nic(const char *root, const char *const *names, int32_t count, const char *bus,
-                       int32_t turn)
+                       int32_t local_rank)
 {
     place gpu, nic;
     bool located = bus && locate_gpu(root, bus, &gpu);
@@ -83,7 +83,7 @@ int32_t ty_nearest_nic(const char *root, const char *const *names, int32_t count
         if (score == best)
             nearest[ties++] = index;
     }
-    return ties ? nearest[(uint32_t)turn % (uint32_t)ties] : -1;
+    return ties ? nearest[(uint32_t)local_rank % (uint32_t)ties] : -1;
 }
 
 /* The interface of the cheapest default route, or "". */

@@ -8,9 +8,9 @@
 #define TY_MOST_NICS 64
 
 /* Of `count` RDMA devices, the index of the nearest to the PCI device at `bus`, which may be NULL.
- * `turn` picks among those that are equally near. */
+ * `local_rank` picks among those that are equally near. */
 int32_t ty_nearest_nic(const char *root, const char *const *names, int32_t count, const char *bus,
-                       int32_t turn);
+                       int32_t local_rank);
 
 /* Of `count` network interfaces, the index of the likeliest to reach other hosts. */
 int32_t ty_outward_interface(const char *root, const char *const *names, int32_t count);

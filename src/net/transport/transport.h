@@ -72,14 +72,14 @@ struct ty_transport {
     int32_t most_posted; /* writes and flushes that may be unfinished at once */
     uint64_t most_bytes; /* in a write */
     bool reaches_gpu;    /* TY_REGION_ON_GPU is worth trying */
-    bool tells_hang_ups; /* a peer that took writes refuses them only once its process has ended */
+    bool detects_exit;   /* a peer that took writes refuses them only once its process has ended */
     /* A source that spans all host memory, so that offsets are addresses. Only TCP has one. */
     const ty_region *anywhere;
 
     /* The region must stay where it is until `close`. A failure leaves the transport usable. */
     ty_status (*register_region)(ty_transport *transport, ty_region *region);
     /* Once. `addresses` is [ranks], with this rank's own, and `peer` indexes it from then on. */
-    ty_status (*introduce)(ty_transport *transport, const ty_address *addresses, int32_t ranks);
+    ty_status (*add_peers)(ty_transport *transport, const ty_address *addresses, int32_t ranks);
 
     /* After TY_POST_AGAIN, poll and retry. For a dead peer that may go on for ever. */
     ty_posting (*post)(ty_transport *transport, ty_write *write);
@@ -102,17 +102,21 @@ typedef struct ty_transport_request {
     int32_t rank;
     int32_t gpu;          /* the CUDA ordinal, or -1 */
     const char *bus;      /* the GPU's PCI address, or NULL */
-    int32_t turn;         /* ranks of a host take turns at NICs that are equally near */
+    int32_t local_rank;   /* ranks of a host take turns at NICs that are equally near */
     int32_t max_incoming; /* the most TY_EVENT_LANDED that can be waiting for `poll` */
 } ty_transport_request;
 
 /* libfabric, which is loaded on first use. TY_UNAVAILABLE says what to install. */
 ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **transport);
 
-/* For tests: delays and shuffles the writes and the events of `*transport`, which it replaces and
- * owns, and holds its user to the rules of the strictest hardware. A write that breaks one fails.
- * With `as_gpu`, it takes regions on an emulated GPU, where what lands shows only after a flush. */
-ty_status ty_shuffle_wrap(const ty_transport_request *request, uint64_t seed, bool as_gpu,
-                          ty_transport **transport);
+typedef struct ty_fabric_choice {
+    int32_t major, minor; /* libfabric's version: set even on failure, and 0 without the library */
+    char provider[32], nic[48];
+    int32_t nics; /* that the provider offers */
+    bool tcp, reaches_gpu;
+} ty_fabric_choice;
+
+/* What ty_fabric_open would choose, found without opening a NIC or listening on anything. */
+ty_status ty_fabric_probe(const ty_transport_request *request, ty_fabric_choice *choice);
 
 #endif

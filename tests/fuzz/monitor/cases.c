@@ -24,7 +24,7 @@ static void open_case(const char *hosts, void (*meanwhile)(void))
 static void tell(int32_t sender, int32_t rank, ty_heartbeat *heartbeat)
 {
     ty_gossip_table *table = stage_table_of(sender);
-    REQUIRE(table);
+    EXPECT(table);
     ty_checksum_record(JOB, rank, heartbeat->header.version + 1, heartbeat, sizeof *heartbeat);
     ty_checksum_record(JOB, sender, 1, &member_sets[sender], sizeof *member_sets);
     *ty_heartbeat_in(table, rank) = *heartbeat;
@@ -63,7 +63,7 @@ static void one_refusal_is_no_death(void)
     for (int32_t i = 0; i < 20; i++)
         hear_nobody();
     hear_all();
-    REQUIRE(!the.report->exited[1] && ty_is_lively(&the.monitor->evidence, 1));
+    EXPECT(!the.report->exited[1] && ty_is_responsive(&the.monitor->evidence, 1));
 }
 
 static void lasting_refusal_is_a_death(void)
@@ -73,7 +73,7 @@ static void lasting_refusal_is_a_death(void)
     the.refusals = INT32_MAX;
     for (int32_t i = 0; i < 100; i++)
         hear_nobody();
-    REQUIRE(the.report->exited[1]);
+    EXPECT(the.report->exited[1]);
 }
 
 /* Its own connections are the likeliest to break, and it takes that for its peers' deaths. */
@@ -89,7 +89,7 @@ static void an_evicted_is_not_believed(void)
     tell(evicted, 1, &obituary);
     for (int32_t i = 0; i < 10; i++)
         hear(1U << 1);
-    REQUIRE(!the.report->exited[1] && ty_is_lively(&the.monitor->evidence, 1));
+    EXPECT(!the.report->exited[1] && ty_is_responsive(&the.monitor->evidence, 1));
 }
 
 /* The link comes back, with the verdict that the small host reached without it. */
@@ -99,24 +99,24 @@ static void another_host_is_the_one_cut_off(void)
     heartbeats[3].flags = TY_HEARTBEAT_FAILED;
     heartbeats[3].fault = TY_FAULT_TIMEOUT;
     heartbeats[3].verdict = (ty_verdict){.finding = TY_FOUND_CUT_OFF, .root = 3};
-    REQUIRE(stage_fail(3) == TY_PEER && ty_error_rank() == 3);
+    EXPECT(stage_fail(3) == TY_PEER && ty_error_rank() == 3);
     ty_monitor_evict(the.monitor, NULL, 0);
-    REQUIRE(!the.monitor->evicted);
+    EXPECT(!the.monitor->evicted);
 }
 
-/* Were it to strike them off instead, they would all be outcasts as soon as they heard of it. */
+/* Were it to strike them off instead, they would all be evictions as soon as they heard of it. */
 static void a_rank_that_hears_nobody_leaves(void)
 {
     open_case("0123", hear_nobody);
     hear_all();
-    ty_monitor_look_away(the.monitor, true);
+    ty_monitor_ignore_device(the.monitor, true);
     ty_agreement agreement;
     ty_status status;
     do {
         agreement = stage_agreement(mine, all, true);
         status = stage_meet(&agreement);
     } while (status != TY_OK && !the.monitor->evicted && stage_members_shrank());
-    REQUIRE(status == TY_PEER && ty_error_rank() == the.rank);
+    EXPECT(status == TY_PEER && ty_error_rank() == the.rank);
 }
 
 static int always(void *context)
@@ -130,13 +130,13 @@ static int always(void *context)
 static void an_interrupted_rank_does_not_run_ahead(void)
 {
     open_case("01", hear_all);
-    ty_monitor_look_away(the.monitor, true);
+    ty_monitor_ignore_device(the.monitor, true);
     for (int32_t attempt = 0; attempt < 2; attempt++) {
         ty_agreement agreement = stage_agreement(mine, all, true);
         agreement.gives_up = always;
-        REQUIRE(stage_meet(&agreement) != TY_OK);
+        EXPECT(stage_meet(&agreement) != TY_OK);
     }
-    REQUIRE(the.monitor->agreement <= 1);
+    EXPECT(the.monitor->agreement <= 1);
 }
 
 /* Each in a process of its own, so that one failure does not hide the next. */

@@ -8,13 +8,17 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "monitor/verdict_text.h"
 #include "os/error.h"
 #include "stage.h"
 
 #define VERSIONS 128 /* of a rank's heartbeats, and of its payloads */
 #define FLAGS 7      /* TY_HEARTBEAT_* */
 
-fuzz_totals fuzz_so_far;
+static struct {
+    uint64_t heartbeats, explained, agreements, evictions;
+    uint64_t findings[TY_FINDINGS];
+} totals;
 
 /* All that a rank has ever sealed, by version. */
 typedef struct author {
@@ -113,7 +117,7 @@ static const ty_payload *own_payload(void)
 }
 
 /* To the agreement that the monitor is at, or else to some other. */
-static void bring_payload(int32_t rank, bool strays)
+static void publish_payload(int32_t rank, bool strays)
 {
     standing *now = &standings[rank];
     if (now->payloads + 1 == VERSIONS)
@@ -134,14 +138,14 @@ static void act(void)
     if (deed < 7)
         beat(rank, true);
     else if (deed == 7)
-        bring_payload(rank, true);
+        publish_payload(rank, true);
     else if (deed == 8 && now_and_then(4))
         standings[rank].members.bits[0] &= ~(1ULL << struck);
     for (int32_t other = 0; deed > 8 && other < the.ranks; other++) {
         if (other != rank || deed > 11)
             beat(other, false);
         if (the.monitor->own.flags & TY_HEARTBEAT_AGREEING)
-            bring_payload(other, false);
+            publish_payload(other, false);
     }
 }
 
@@ -212,18 +216,18 @@ static bool is_payload_of(int32_t rank, const ty_payload *payload)
 
 static void check_verdict(const ty_verdict *verdict)
 {
-    REQUIRE(verdict->finding < TY_FINDINGS && verdict->length <= TY_CHAIN);
-    REQUIRE(is_rank(verdict->root) && is_rank(verdict->other));
+    EXPECT(verdict->finding < TY_FINDINGS && verdict->length <= TY_CHAIN);
+    EXPECT(is_rank(verdict->root) && is_rank(verdict->other));
     for (int i = 0; i < verdict->length; i++)
-        REQUIRE(is_rank(verdict->chain[i]));
+        EXPECT(is_rank(verdict->chain[i]));
     if (!verdict->finding)
         return;
     size_t bytes = 1 + (size_t)choose(256);
     char words[TY_MESSAGE_BYTES], *few = malloc(bytes);
-    REQUIRE(few && ty_cause_of(verdict) != TY_CAUSE_NONE);
-    ty_word_verdict(verdict, the.monitor->evidence.known, words, sizeof words);
-    ty_word_verdict(verdict, the.monitor->evidence.known, few, bytes);
-    REQUIRE(strlen(few) == TY_MIN(strlen(words), bytes - 1) && !strncmp(few, words, bytes - 1));
+    EXPECT(few && ty_cause_of(verdict) != TY_CAUSE_NONE);
+    ty_format_verdict(verdict, the.monitor->evidence.known, words, sizeof words);
+    ty_format_verdict(verdict, the.monitor->evidence.known, few, bytes);
+    EXPECT(strlen(few) == TY_MIN(strlen(words), bytes - 1) && !strncmp(few, words, bytes - 1));
     free(few);
 }
 
@@ -232,30 +236,30 @@ static void demand_verdict(void)
 {
     ty_observations evidence = the.monitor->evidence;
     evidence.overdue = true;
-    evidence.blind = now_and_then(8);
+    evidence.no_network = now_and_then(8);
     evidence.stale_ms >>= choose(6);
     bool has_failed = false;
     for (int32_t rank = 0; rank < the.ranks; rank++)
-        has_failed |= ty_shows(&evidence, rank, TY_HEARTBEAT_FAILED) &&
+        has_failed |= ty_has_flags(&evidence, rank, TY_HEARTBEAT_FAILED) &&
                       evidence.heartbeats[rank].fault != TY_FAULT_ABORTED;
     ty_verdict verdict = ty_find_verdict(&evidence);
-    REQUIRE((verdict.finding != TY_FOUND_NOTHING) == has_failed);
+    EXPECT((verdict.finding != TY_FOUND_NOTHING) == has_failed);
     check_verdict(&verdict);
-    fuzz_so_far.findings[verdict.finding]++;
+    totals.findings[verdict.finding]++;
 }
 
 static void check_records_of(int32_t rank)
 {
     standing *now = &standings[rank];
     const ty_heartbeat *kept = ty_heartbeat_in(the.monitor->table, rank);
-    REQUIRE(is_heartbeat_of(rank, kept));
-    REQUIRE(now->least <= kept->header.version && kept->header.version <= now->most);
-    REQUIRE(is_rank(kept->awaited) && is_rank(kept->culprit) && kept->kind < TY_ALL_KINDS);
+    EXPECT(is_heartbeat_of(rank, kept));
+    EXPECT(now->least <= kept->header.version && kept->header.version <= now->most);
+    EXPECT(is_rank(kept->awaited) && is_rank(kept->culprit) && kept->kind < TY_ALL_KINDS);
     if (kept->verdict.finding)
         check_verdict(&kept->verdict);
     now->least = kept->header.version;
     for (uint64_t slot = 0; slot < 2; slot++)
-        REQUIRE(is_payload_of(rank, ty_payload_in(the.monitor->table, the.ranks, rank, slot)));
+        EXPECT(is_payload_of(rank, ty_payload_in(the.monitor->table, the.ranks, rank, slot)));
 }
 
 /* Whatever it has taken over from the others, they must be able to take from it. */
@@ -263,12 +267,12 @@ static void check_own_records(void)
 {
     const ty_monitor *monitor = the.monitor;
     ty_heartbeat own;
-    REQUIRE(ty_copy_heartbeat(JOB, the.ranks, the.rank, &own, monitor->table));
-    REQUIRE(own.header.version == monitor->own.header.version);
-    REQUIRE(!(own.flags & (TY_HEARTBEAT_EXITED | TY_HEARTBEAT_CLOSED)) &&
-            !the.report->exited[the.rank]);
-    REQUIRE(monitor->evicted == !ty_is_member(&monitor->members, the.rank));
-    REQUIRE(own_payload()->header.version == monitor->payloads);
+    EXPECT(ty_copy_heartbeat(JOB, the.ranks, the.rank, &own, monitor->table));
+    EXPECT(own.header.version == monitor->own.header.version);
+    EXPECT(!(own.flags & (TY_HEARTBEAT_EXITED | TY_HEARTBEAT_CLOSED)) &&
+           !the.report->exited[the.rank]);
+    EXPECT(monitor->evicted == !ty_is_member(&monitor->members, the.rank));
+    EXPECT(own_payload()->header.version == monitor->payloads);
 }
 
 /* Neighbours speak for themselves. Only a rank on the member set can count on being heard. */
@@ -283,7 +287,7 @@ static void expect_heartbeats(const ty_gossip_table *table, int32_t sender)
         if (authors[rank].is_wild[heartbeat->header.version] ||
             !ty_is_member(&the.monitor->members, sender))
             continue;
-        fuzz_so_far.heartbeats += heartbeat->header.version > now->least;
+        totals.heartbeats += heartbeat->header.version > now->least;
         now->least = TY_MAX(now->least, heartbeat->header.version);
     }
 }
@@ -294,10 +298,10 @@ static void check_members(uint64_t before, int32_t sender, const ty_member_set *
     uint64_t after = the.monitor->members.bits[0], both = 1ULL << sender | 1ULL << the.rank;
     bool has_say = theirs && (before & both) == both;
     uint64_t common = has_say ? before & theirs->bits[0] : before;
-    REQUIRE((after & ~before) == 0 && (common & ~after) == 0);
-    REQUIRE(after == common || (common & both) != both);
+    EXPECT((after & ~before) == 0 && (common & ~after) == 0);
+    EXPECT(after == common || (common & both) != both);
     for (int32_t word = 1; word < TY_MAX_RANKS / 64; word++)
-        REQUIRE(the.monitor->members.bits[word] == 0);
+        EXPECT(the.monitor->members.bits[word] == 0);
 }
 
 /* ---- The game ------------------------------------------------------------------------------- */
@@ -344,24 +348,24 @@ static void move(void)
 
 static void check_failure(ty_status status)
 {
-    REQUIRE(status == TY_PEER && is_rank(ty_error_rank()) && ty_error_cause() != TY_CAUSE_NONE);
-    REQUIRE(!the.monitor->evicted || ty_error_rank() == the.rank);
+    EXPECT(status == TY_PEER && is_rank(ty_error_rank()) && ty_error_cause() != TY_CAUSE_NONE);
+    EXPECT(!the.monitor->evicted || ty_error_rank() == the.rank);
 }
 
 /* Each of those who sat has brought those very bytes, to this very agreement. */
 static void check_minutes(const uint8_t *all, const uint8_t *mine)
 {
     for (int32_t rank = 0; rank < the.ranks; rank++) {
-        if (!ty_is_member(&the.monitor->sitting, rank))
+        if (!ty_is_member(&the.monitor->agreeing, rank))
             continue;
         uint64_t version;
         memcpy(&version, all + 1, sizeof version);
-        REQUIRE(rank == the.rank || (version > 0 && version <= standings[rank].payloads));
+        EXPECT(rank == the.rank || (version > 0 && version <= standings[rank].payloads));
         const ty_payload *payload =
             rank == the.rank ? own_payload() : &authors[rank].payloads[version];
-        REQUIRE(memcmp(all, rank == the.rank ? mine : payload->bytes, TY_PAYLOAD_BYTES) == 0);
-        REQUIRE(payload->members == own_payload()->members &&
-                payload->agreement == the.monitor->agreement);
+        EXPECT(memcmp(all, rank == the.rank ? mine : payload->bytes, TY_PAYLOAD_BYTES) == 0);
+        EXPECT(payload->members == own_payload()->members &&
+               payload->agreement == the.monitor->agreement);
         all += TY_PAYLOAD_BYTES;
     }
 }
@@ -370,21 +374,21 @@ static void check_minutes(const uint8_t *all, const uint8_t *mine)
 static bool recover(void)
 {
     uint8_t mine[TY_PAYLOAD_BYTES], *all = calloc((size_t)the.ranks, TY_PAYLOAD_BYTES);
-    REQUIRE(all);
+    EXPECT(all);
     memset(mine, 0xEE, sizeof mine);
     ty_monitor_evict(the.monitor, NULL, 0);
-    ty_monitor_look_away(the.monitor, true);
+    ty_monitor_ignore_device(the.monitor, true);
     int32_t held = 0;
     for (int32_t restarts = 0; held < 2 && !the.monitor->evicted;) {
         ty_agreement agreement = stage_agreement(mine, all, held == 0);
         ty_status status = stage_meet(&agreement);
         if (status == TY_OK) {
             check_minutes(all, mine);
-            fuzz_so_far.agreements += __builtin_popcountll(the.monitor->sitting.bits[0]) > 1;
+            totals.agreements += __builtin_popcountll(the.monitor->agreeing.bits[0]) > 1;
             held++;
         } else {
             check_failure(status);
-            REQUIRE((stage_members_shrank() || the.monitor->evicted) && ++restarts <= the.ranks);
+            EXPECT((stage_members_shrank() || the.monitor->evicted) && ++restarts <= the.ranks);
             held = 0;
         }
     }
@@ -414,11 +418,24 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
             move();
         if (choose(2)) {
             check_failure(stage_fail(choose(the.ranks)));
-            fuzz_so_far.explained++;
+            totals.explained++;
         }
         is_member = recover();
-        fuzz_so_far.outcasts += !is_member;
+        totals.evictions += !is_member;
     }
     stage_close();
     return 0;
+}
+
+const size_t fuzz_inputs = 1000, fuzz_input_bytes = 1024;
+
+void fuzz_check_coverage(void)
+{
+    printf("%" PRIu64 " heartbeats taken, %" PRIu64 " failures explained, %" PRIu64
+           " agreements held, %" PRIu64 " ranks evicted\n",
+           totals.heartbeats, totals.explained, totals.agreements, totals.evictions);
+    EXPECT(totals.heartbeats > 10 * fuzz_inputs && totals.explained > fuzz_inputs / 4);
+    EXPECT(totals.agreements > fuzz_inputs / 4 && totals.evictions > fuzz_inputs / 10);
+    for (int finding = 0; finding < TY_FINDINGS; finding++)
+        EXPECT(totals.findings[finding] > 0);
 }

@@ -33,7 +33,7 @@ int __wrap_nanosleep(const struct timespec *time, struct timespec *left)
 {
     if (!is_staged)
         return __real_nanosleep(time, left);
-    REQUIRE(the.now_ms <= the.deadline_ms);
+    EXPECT(the.now_ms <= the.deadline_ms);
     the.meanwhile();
     return 0;
 }
@@ -57,11 +57,11 @@ void stage_pass(uint64_t milliseconds)
 
 /* ---- The network ---------------------------------------------------------------------------- */
 
-static void rest(ty_transport *transport, int fd, uint64_t most_ns)
+static void wait_for_work(ty_transport *transport, int fd, uint64_t most_ns)
 {
     (void)transport, (void)fd;
     is_staged = true;
-    REQUIRE(most_ns <= TY_SECOND);
+    EXPECT(most_ns <= TY_SECOND);
     if (the.leaves) {
         the.now_ms++;
         sched_yield();
@@ -78,7 +78,7 @@ static ty_status register_region(ty_transport *transport, ty_region *region)
     return TY_OK;
 }
 
-static ty_status introduce(ty_transport *transport, const ty_address *addresses, int32_t ranks)
+static ty_status add_peers(ty_transport *transport, const ty_address *addresses, int32_t ranks)
 {
     (void)transport, (void)addresses, (void)ranks;
     return TY_OK;
@@ -86,7 +86,7 @@ static ty_status introduce(ty_transport *transport, const ty_address *addresses,
 
 static void add_event(ty_event event)
 {
-    REQUIRE(the.waiting < (int32_t)(sizeof the.events / sizeof event));
+    EXPECT(the.waiting < (int32_t)(sizeof the.events / sizeof event));
     the.events[the.waiting++] = event;
 }
 
@@ -95,10 +95,10 @@ static ty_posting post(ty_transport *transport, ty_write *write)
     (void)transport;
     const ty_piece *piece = write->pieces;
     bool with_payloads = write->imm & WITH_PAYLOADS;
-    REQUIRE(write->peer >= 0 && write->peer < the.monitor->num_peers);
-    REQUIRE(write->imm == stage_imm_of(the.rank, with_payloads));
-    REQUIRE(piece->from_offset == 0 &&
-            piece->bytes == ty_gossip_table_bytes(the.ranks, with_payloads));
+    EXPECT(write->peer >= 0 && write->peer < the.monitor->num_peers);
+    EXPECT(write->imm == stage_imm_of(the.rank, with_payloads));
+    EXPECT(piece->from_offset == 0 &&
+           piece->bytes == ty_gossip_table_bytes(the.ranks, with_payloads));
     if (the.refusals > 0) {
         the.refusals--;
         return TY_POST_AGAIN;
@@ -169,7 +169,7 @@ static void lay_out(const char *hosts)
         excluded[rank] = hosts[rank] == '-';
         if (hosts[rank] == hosts[the.rank]) {
             the.pages[rank] = calloc(1, ty_status_page_bytes(the.ranks));
-            REQUIRE(the.pages[rank]);
+            EXPECT(the.pages[rank]);
         }
     }
     ty_islands_sort(&the.hosts, &(ty_group_options){.ranks = the.ranks}, labels, excluded);
@@ -177,19 +177,19 @@ static void lay_out(const char *hosts)
 
 void stage_open(const char *hosts, int32_t rank)
 {
-    the = (stage){.transport = {.tells_hang_ups = true,
+    the = (stage){.transport = {.detects_exit = true,
                                 .register_region = register_region,
-                                .introduce = introduce,
+                                .add_peers = add_peers,
                                 .post = post,
                                 .poll = poll_events,
-                                .sleep = rest,
+                                .sleep = wait_for_work,
                                 .close = close_transport},
                   .rank = rank,
                   .ranks = (int32_t)strlen(hosts),
                   .report = calloc(1, sizeof *the.report),
                   .meanwhile = greet,
                   .runs = true};
-    REQUIRE(the.report && the.ranks <= MOST_RANKS && rank < the.ranks && hosts[rank] != '-');
+    EXPECT(the.report && the.ranks <= MOST_RANKS && rank < the.ranks && hosts[rank] != '-');
     sem_init(&the.woken, 0, 0);
     sem_init(&the.rested, 0, 0);
     lay_out(hosts);
@@ -200,13 +200,13 @@ void stage_open(const char *hosts, int32_t rank)
                               .timeout_ns = TIMEOUT_MS * TY_MILLISECOND,
                               .report = the.report,
                               .pages = the.pages};
-    ty_monitor_address address_infos[MOST_RANKS];
-    REQUIRE(ty_monitor_create(&setup, &the.transport, address_infos, &the.monitor) == TY_OK);
+    ty_monitor_address contacts[MOST_RANKS];
+    EXPECT(ty_monitor_create(&setup, &the.transport, contacts, &the.monitor) == TY_OK);
     for (int32_t other = 0; other < the.ranks; other++) {
-        address_infos[other] = (ty_monitor_address){.secret = SECRET, .job = JOB};
-        memset(address_infos[other].host, hosts[other], TY_HOST_NAME_BYTES); /* with no end */
+        contacts[other] = (ty_monitor_address){.secret = SECRET, .job = JOB};
+        memset(contacts[other].host, hosts[other], TY_HOST_NAME_BYTES); /* with no end */
     }
-    REQUIRE(ty_monitor_start(the.monitor, address_infos, never, NULL) == TY_OK);
+    EXPECT(ty_monitor_start(the.monitor, contacts, never, NULL) == TY_OK);
     ty_monitor_renew(the.monitor, 0);
     stage_pass(0);
 }
@@ -238,14 +238,14 @@ ty_agreement stage_agreement(const void *mine, void *all, bool is_first)
 {
     return (ty_agreement){.mine = mine,
                           .all = all,
-                          .patience_ns = TIMEOUT_MS * TY_MILLISECOND,
+                          .timeout_ns = TIMEOUT_MS * TY_MILLISECOND,
                           .gives_up = never,
                           .is_first = is_first};
 }
 
 ty_status stage_meet(ty_agreement *agreement)
 {
-    the.deadline_ms = the.now_ms + 2 * agreement->patience_ns / TY_MILLISECOND + SLACK_MS;
+    the.deadline_ms = the.now_ms + 2 * agreement->timeout_ns / TY_MILLISECOND + SLACK_MS;
     return ty_monitor_agree(the.monitor, agreement);
 }
 

@@ -7,9 +7,10 @@
 
 #include <semaphore.h>
 
+#include "monitor/agreement.h"
 #include "monitor/state.h"
 
-#include "../require.h"
+#include "../seeded.h"
 
 enum { MOST_RANKS = 9, TIMEOUT_MS = 1000 };
 
@@ -60,22 +61,10 @@ ty_status stage_meet(ty_agreement *agreement);
 /* Since the last agreement began. */
 static inline bool stage_members_shrank(void)
 {
-    return !ty_same_members(&the.monitor->members, &the.monitor->sitting);
+    return !ty_same_members(&the.monitor->members, &the.monitor->agreeing);
 }
 
 /* As the last step of a recovery. */
 void stage_renew(void);
-
-/* ---- gazettes.c ---- */
-
-/* So that a run can tell that it got somewhere. */
-typedef struct fuzz_totals {
-    uint64_t heartbeats, explained, agreements, outcasts;
-    uint64_t findings[TY_FINDINGS];
-} fuzz_totals;
-
-extern fuzz_totals fuzz_so_far;
-
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 #endif

@@ -1,5 +1,5 @@
 /* Stands in for the rest of this folder in a build without libfabric's headers. */
-#include "net/transport/probe.h"
+#include "net/transport/transport.h"
 #include "os/error.h"
 
 static ty_status absent(void)
@@ -15,9 +15,9 @@ ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **tra
     return absent();
 }
 
-ty_status ty_fabric_look(const ty_transport_request *request, ty_fabric_survey *survey)
+ty_status ty_fabric_probe(const ty_transport_request *request, ty_fabric_choice *choice)
 {
     (void)request;
-    *survey = (ty_fabric_survey){0};
+    *choice = (ty_fabric_choice){0};
     return absent();
 }

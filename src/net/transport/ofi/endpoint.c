@@ -30,9 +30,9 @@ typedef struct registration {
 } registration;
 
 /* The byte that a flush reads has a key of its own, which no peer learns. */
-typedef struct enrolment {
+typedef struct region_entry {
     registration whole, probe;
-} enrolment;
+} region_entry;
 
 typedef struct endpoint {
     ty_transport transport;
@@ -50,12 +50,12 @@ typedef struct endpoint {
     int32_t rank, ranks, gpu;
     fi_addr_t *peers;
     int32_t registered;
-    enrolment regions[TY_MOST_REGIONS];
+    region_entry regions[TY_MOST_REGIONS];
     uint64_t sink; /* where a flush puts its byte */
     registration sink_registration;
 } endpoint;
 
-static enrolment unregistered;
+static region_entry unregistered;
 static const ty_region anywhere = {
     .bytes = UINT64_MAX, .uses = TY_REGION_SOURCE, .local = &unregistered};
 
@@ -126,7 +126,7 @@ static ty_status register_region(ty_transport *transport, ty_region *region)
         return ty_fail(TY_UNAVAILABLE, -1, "libfabric's '%s' on %s cannot reach GPU memory",
                        transport->provider, transport->nic);
 
-    enrolment *entry = &self->regions[self->registered];
+    region_entry *entry = &self->regions[self->registered];
     uint64_t access = (region->uses & TY_REGION_SOURCE ? FI_WRITE : 0) |
                       (region->uses & TY_REGION_TARGET ? FI_REMOTE_WRITE : 0);
     ty_status status = TY_OK;
@@ -151,7 +151,7 @@ static ty_status register_region(ty_transport *transport, ty_region *region)
 }
 
 /* Nothing is sent: a provider that needs a connection makes it at the first write. */
-static ty_status introduce(ty_transport *transport, const ty_address *addresses, int32_t ranks)
+static ty_status add_peers(ty_transport *transport, const ty_address *addresses, int32_t ranks)
 {
     endpoint *self = (endpoint *)transport;
     self->peers = calloc((size_t)ranks, sizeof *self->peers);
@@ -194,7 +194,7 @@ static ty_posting post(ty_transport *transport, ty_write *write)
             (struct iovec){(void *)((uintptr_t)piece->from->at + piece->from_offset), piece->bytes};
         to[index] =
             (struct fi_rma_iov){piece->to->base + piece->to_offset, piece->bytes, piece->to->key};
-        descriptors[index] = ((const enrolment *)piece->from->local)->whole.descriptor;
+        descriptors[index] = ((const region_entry *)piece->from->local)->whole.descriptor;
     }
     struct fi_msg_rma message = {
         .msg_iov = from,
@@ -214,7 +214,7 @@ static ty_posting post(ty_transport *transport, ty_write *write)
 static ty_posting flush(ty_transport *transport, const ty_region *probe, ty_write *write)
 {
     endpoint *self = (endpoint *)transport;
-    const registration *byte = &((const enrolment *)probe->local)->probe;
+    const registration *byte = &((const region_entry *)probe->local)->probe;
     if (!byte->mr || self->rank >= self->ranks)
         return outcome(self, -FI_EINVAL, "checking a flush");
     ssize_t result = fi_read(self->ep, &self->sink, 1, self->sink_registration.descriptor,
@@ -312,14 +312,14 @@ static void close_endpoint(ty_transport *transport)
 
 /* In the first releases of libfabric's own TCP, fi_trywait does nothing, and the descriptor stays
  * readable for ever after the first event. A wait set does clear it, but later ones drop those. */
-static ty_status open_queue(endpoint *self, const ty_fabric_survey *survey, int32_t max_incoming)
+static ty_status open_queue(endpoint *self, const ty_fabric_choice *choice, int32_t max_incoming)
 {
     /* TCP's queue grows when it must. A NIC's overruns. */
     int32_t room =
-        self->transport.most_posted + (survey->tcp ? TY_MIN(max_incoming, 768) : max_incoming);
+        self->transport.most_posted + (choice->tcp ? TY_MIN(max_incoming, 768) : max_incoming);
     struct fi_cq_attr attributes = {
         .size = (size_t)room, .format = FI_CQ_FORMAT_DATA, .wait_obj = FI_WAIT_FD};
-    if (survey->tcp && !strchr(survey->provider, ';') && self->ofi->version() < FI_VERSION(1, 20)) {
+    if (choice->tcp && !strchr(choice->provider, ';') && self->ofi->version() < FI_VERSION(1, 20)) {
         struct fi_wait_attr set = {.wait_obj = FI_WAIT_FD};
         TY_TRY(check(self, self->fabric->ops->wait_open(self->fabric, &set, &self->wait_set),
                      "opening a wait set"));
@@ -347,19 +347,19 @@ static bool forbid_cuda_calls(endpoint *self)
     return result == 0 || result == -FI_ENOPROTOOPT;
 }
 
-static ty_status start(endpoint *self, const ty_fabric_survey *survey, int32_t max_incoming)
+static ty_status start(endpoint *self, const ty_fabric_choice *choice, int32_t max_incoming)
 {
     struct fi_av_attr table = {.type = FI_AV_TABLE};
     TY_TRY(check(self, self->ofi->fabric(self->info->fabric_attr, &self->fabric, NULL),
                  "opening the fabric"));
     TY_TRY(
         check(self, fi_domain(self->fabric, self->info, &self->domain, NULL), "opening the NIC"));
-    TY_TRY(open_queue(self, survey, max_incoming));
+    TY_TRY(open_queue(self, choice, max_incoming));
     TY_TRY(check(self, fi_av_open(self->domain, &table, &self->table, NULL),
                  "opening an address table"));
     TY_TRY(
         check(self, fi_endpoint(self->domain, self->info, &self->ep, NULL), "opening an endpoint"));
-    self->transport.reaches_gpu = survey->reaches_gpu && forbid_cuda_calls(self);
+    self->transport.reaches_gpu = choice->reaches_gpu && forbid_cuda_calls(self);
     TY_TRY(check(self, fi_ep_bind(self->ep, &self->table->fid, 0), "binding the address table"));
     TY_TRY(check(self, fi_ep_bind(self->ep, &self->queue->fid, FI_TRANSMIT | FI_RECV),
                  "binding the completion queue"));
@@ -372,10 +372,10 @@ static ty_status start(endpoint *self, const ty_fabric_survey *survey, int32_t m
 ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **transport)
 {
     const ty_ofi *ofi;
-    ty_fabric_survey survey;
+    ty_fabric_choice choice;
     struct fi_info *info;
     TY_TRY(ty_ofi_open(&ofi));
-    TY_TRY(ty_ofi_choose(ofi, request, &survey, &info));
+    TY_TRY(ty_ofi_choose(ofi, request, &choice, &info));
     endpoint *self = malloc(sizeof *self);
     if (!self) {
         ofi->freeinfo(info);
@@ -387,12 +387,12 @@ ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **tra
                       .most_pieces = (int32_t)TY_MIN(pieces, TY_MOST_PIECES),
                       .most_posted = (int32_t)TY_MIN(info->tx_attr->size, MOST_POSTED),
                       .most_bytes = TY_MIN(info->ep_attr->max_msg_size, 1U << 30),
-                      .tells_hang_ups = survey.tcp,
-                      .anywhere = survey.tcp && !(info->domain_attr->mr_mode & FI_MR_LOCAL)
+                      .detects_exit = choice.tcp,
+                      .anywhere = choice.tcp && !(info->domain_attr->mr_mode & FI_MR_LOCAL)
                                       ? &anywhere
                                       : NULL,
                       .register_region = register_region,
-                      .introduce = introduce,
+                      .add_peers = add_peers,
                       .post = post,
                       .flush = flush,
                       .poll = poll_events,
@@ -404,9 +404,9 @@ ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **tra
         .rank = request->rank,
         .gpu = request->gpu,
     };
-    memcpy(self->transport.provider, survey.provider, sizeof survey.provider);
-    memcpy(self->transport.nic, survey.nic, sizeof survey.nic);
-    ty_status status = start(self, &survey, request->max_incoming);
+    memcpy(self->transport.provider, choice.provider, sizeof choice.provider);
+    memcpy(self->transport.nic, choice.nic, sizeof choice.nic);
+    ty_status status = start(self, &choice, request->max_incoming);
     if (status == TY_OK)
         *transport = &self->transport;
     else

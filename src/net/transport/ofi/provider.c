@@ -121,7 +121,7 @@ static int32_t pick(const offer *nics, const provider *which, const ty_transport
     for (int32_t index = 0; index < nics->count; index++)
         names[index] = nics->names[index];
     return which->tcp ? ty_outward_interface("", names, nics->count)
-                      : ty_nearest_nic("", names, nics->count, request->bus, request->turn);
+                      : ty_nearest_nic("", names, nics->count, request->bus, request->local_rank);
 }
 
 static bool wanted(const provider *which, const ty_transport_request *request)
@@ -162,9 +162,9 @@ static ty_status explain(const ty_ofi *ofi, const ty_transport_request *request)
 }
 
 ty_status ty_ofi_choose(const ty_ofi *ofi, const ty_transport_request *request,
-                        ty_fabric_survey *survey, struct fi_info **info)
+                        ty_fabric_choice *choice, struct fi_info **info)
 {
-    *survey = (ty_fabric_survey){.major = (int32_t)FI_MAJOR(ofi->version()),
+    *choice = (ty_fabric_choice){.major = (int32_t)FI_MAJOR(ofi->version()),
                                  .minor = (int32_t)FI_MINOR(ofi->version())};
     for (const provider *which = providers; which < providers + PROVIDERS; which++) {
         if (!wanted(which, request))
@@ -174,11 +174,11 @@ ty_status ty_ofi_choose(const ty_ofi *ofi, const ty_transport_request *request,
         gather(ofi, which, local ? "127.0.0.1" : NULL, request->gpu >= 0, &nics);
         int32_t chosen = pick(&nics, which, request);
         if (chosen >= 0) {
-            (void)snprintf(survey->provider, sizeof survey->provider, "%s", which->name);
-            memcpy(survey->nic, nics.names[chosen], sizeof survey->nic);
-            survey->nics = nics.count;
-            survey->tcp = which->tcp;
-            survey->reaches_gpu = !which->tcp && nics.infos[chosen]->caps & FI_HMEM;
+            (void)snprintf(choice->provider, sizeof choice->provider, "%s", which->name);
+            memcpy(choice->nic, nics.names[chosen], sizeof choice->nic);
+            choice->nics = nics.count;
+            choice->tcp = which->tcp;
+            choice->reaches_gpu = !which->tcp && nics.infos[chosen]->caps & FI_HMEM;
             *info = ofi->dupinfo(nics.infos[chosen]);
         }
         ofi->freeinfo(nics.list);
@@ -188,13 +188,13 @@ ty_status ty_ofi_choose(const ty_ofi *ofi, const ty_transport_request *request,
     return explain(ofi, request);
 }
 
-ty_status ty_fabric_look(const ty_transport_request *request, ty_fabric_survey *survey)
+ty_status ty_fabric_probe(const ty_transport_request *request, ty_fabric_choice *choice)
 {
     const ty_ofi *ofi;
     struct fi_info *info = NULL;
-    *survey = (ty_fabric_survey){0};
+    *choice = (ty_fabric_choice){0};
     TY_TRY(ty_ofi_open(&ofi));
-    TY_TRY(ty_ofi_choose(ofi, request, survey, &info));
+    TY_TRY(ty_ofi_choose(ofi, request, choice, &info));
     ofi->freeinfo(info);
     return TY_OK;
 }

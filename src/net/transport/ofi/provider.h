@@ -3,10 +3,10 @@
 #define TY_NET_TRANSPORT_OFI_PROVIDER_H
 
 #include "net/transport/ofi/library.h"
-#include "net/transport/probe.h"
+#include "net/transport/transport.h"
 
 /* The caller frees `*info`. */
 ty_status ty_ofi_choose(const ty_ofi *ofi, const ty_transport_request *request,
-                        ty_fabric_survey *survey, struct fi_info **info);
+                        ty_fabric_choice *choice, struct fi_info **info);
 
 #endif

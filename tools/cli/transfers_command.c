@@ -5,7 +5,7 @@
 
 #include "cli/flags.h"
 #include "cli/options.h"
-#include "cli/transfers/transfers.h"
+#include "cli/transfers.h"
 
 #define MOST_MEGABYTES 4096
 #define ARRAYS 6 /* of a rank, each of that size: its own and its storages */

@@ -1,6 +1,6 @@
 /* Each transfer of the benchmark, and its check. All data are floats that follow from their array,
  * their rank and their index, so a rank can work out what it should have got. */
-#include "cli/transfers/transfers.h"
+#include "cli/transfers.h"
 
 #define SPARES 4
 #define SCALES 2 /* of an FP8 row */

@@ -2,11 +2,12 @@
  *
  * A write waits here, unread, for a random time before the inner transport gets it, and each event
  * waits again before the user gets it. Time moves only in `poll`. */
+#include "rig/shuffle.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "net/transport/transport.h"
 #include "os/clock.h"
 #include "os/error.h"
 
@@ -21,24 +22,24 @@
 #define LENGTH_SHIFT 40
 #define BELOW(shift) ((1ULL << (shift)) - 1)
 
-typedef struct enrolment {
+typedef struct region_entry {
     ty_region user;   /* as it was registered */
     ty_region inner;  /* the same memory */
     ty_region shadow; /* or none */
-} enrolment;
+} region_entry;
 
 typedef struct slot {
     ty_write inner; /* first, so that its event leads here */
     ty_key key;
     ty_write *user; /* NULL if the slot is free */
-    const enrolment *probe;
+    const region_entry *probe;
     uint64_t due;     /* or 0, once it has left */
     uint64_t flushes; /* the ranges that had arrived when this flush was posted */
 } slot;
 
 typedef struct held_event {
     ty_event event;
-    slot *slot; /* unless it is a receive buffer */
+    slot *slot; /* NULL for an incoming write */
     uint64_t due;
 } held_event;
 
@@ -49,14 +50,14 @@ typedef struct shuffler {
     bool as_gpu, refused;
     const char *broken; /* why every post now fails, or NULL */
     int32_t ranks, registered;
-    enrolment regions[TY_MOST_REGIONS];
+    region_entry regions[TY_MOST_REGIONS];
     slot slots[MOST_POSTED];
 
     uint64_t *ranges; /* that have reached a shadow: those from `flushed` to `arrived` */
     uint64_t flushed, arrived, room;
 
-    int32_t max_incoming, declared_incoming, held;
-    held_event events[]; /* [declared_incoming + MOST_POSTED] */
+    int32_t incoming, max_incoming, held;
+    held_event events[]; /* [max_incoming + MOST_POSTED] */
 } shuffler;
 
 /* SplitMix64. */
@@ -80,8 +81,8 @@ static ty_status register_region(ty_transport *transport, ty_region *region)
     shuffler *self = (shuffler *)transport;
     if (self->registered == TY_MOST_REGIONS)
         return ty_fail(TY_INVALID, -1, "a transport takes at most %d regions", TY_MOST_REGIONS);
-    enrolment *entry = &self->regions[self->registered];
-    *entry = (enrolment){.user = *region, .inner = *region};
+    region_entry *entry = &self->regions[self->registered];
+    *entry = (region_entry){.user = *region, .inner = *region};
     bool emulated = self->as_gpu && region->uses & TY_REGION_ON_GPU;
     if (emulated)
         entry->inner.uses &= TY_REGION_SOURCE;
@@ -106,12 +107,12 @@ static ty_status register_region(ty_transport *transport, ty_region *region)
     return TY_OK;
 }
 
-static ty_status introduce(ty_transport *transport, const ty_address *addresses, int32_t ranks)
+static ty_status add_peers(ty_transport *transport, const ty_address *addresses, int32_t ranks)
 {
     shuffler *self = (shuffler *)transport;
     if (self->ranks)
         return ty_fail(TY_INVALID, -1, "a transport is introduced to its peers only once");
-    TY_TRY(self->inner->introduce(self->inner, addresses, ranks));
+    TY_TRY(self->inner->add_peers(self->inner, addresses, ranks));
     self->ranks = ranks;
     return TY_OK;
 }
@@ -143,7 +144,7 @@ static ty_status check_write(const shuffler *self, const ty_write *write)
            piece->bytes);
     DEMAND(registered_as(self, piece->from, TY_REGION_SOURCE),
            "a write from a region that is not registered as a source");
-    uint64_t size = ((const enrolment *)piece->from->local)->user.bytes;
+    uint64_t size = ((const region_entry *)piece->from->local)->user.bytes;
     DEMAND(piece->from_offset <= size && piece->bytes <= size - piece->from_offset,
            "a write of %" PRIu64 " bytes from offset %" PRIu64 " of a region of %" PRIu64,
            piece->bytes, piece->from_offset, size);
@@ -205,7 +206,7 @@ static ty_posting post(ty_transport *transport, ty_write *write)
         imm = (piece.to->base & ~BELOW(SHADOW_SHIFT)) | piece.bytes << LENGTH_SHIFT |
               (piece.to_offset & BELOW(LENGTH_SHIFT));
     }
-    piece.from = &((const enrolment *)piece.from->local)->inner;
+    piece.from = &((const region_entry *)piece.from->local)->inner;
     piece.to = &taken->key;
     taken->inner = (ty_write){.peer = write->peer, .count = 1, .imm = imm, .pieces = {piece}};
     return TY_POSTED;
@@ -251,7 +252,8 @@ static void show_ranges(shuffler *self, uint64_t until)
     for (const uint64_t *range = self->ranges; range < self->ranges + count; range++) {
         uint64_t index = (*range >> SHADOW_SHIFT) - 1, offset = *range & BELOW(LENGTH_SHIFT);
         uint64_t bytes = (*range & BELOW(SHADOW_SHIFT)) >> LENGTH_SHIFT;
-        const enrolment *entry = index < (uint64_t)self->registered ? &self->regions[index] : NULL;
+        const region_entry *entry =
+            index < (uint64_t)self->registered ? &self->regions[index] : NULL;
         if (entry && entry->shadow.at && offset + bytes <= entry->shadow.bytes)
             memcpy(entry->user.at + offset, entry->shadow.at + offset, bytes);
     }
@@ -295,10 +297,10 @@ static void take_arrival(shuffler *self, uint64_t imm)
 {
     if (self->as_gpu && imm >> SHADOW_SHIFT) {
         note_range(self, imm);
-    } else if (self->max_incoming == self->declared_incoming) {
+    } else if (self->incoming == self->max_incoming) {
         self->broken = "more arrivals waited than were declared: hardware would have lost one";
     } else {
-        self->max_incoming++;
+        self->incoming++;
         hold(self, (ty_event){.kind = TY_EVENT_LANDED, .imm = (uint32_t)imm}, NULL);
     }
 }
@@ -347,7 +349,7 @@ static int32_t poll_events(ty_transport *transport, ty_event *events, int32_t mo
             show_ranges(self, one.slot->flushes);
             one.slot->user = NULL;
         } else {
-            self->max_incoming--;
+            self->incoming--;
         }
     }
     return count;
@@ -377,8 +379,8 @@ static void close_shuffler(ty_transport *transport)
     free(self);
 }
 
-ty_status ty_shuffle_wrap(const ty_transport_request *request, uint64_t seed, bool as_gpu,
-                          ty_transport **transport)
+static ty_status wrap(const ty_transport_request *request, uint64_t seed, bool as_gpu,
+                      ty_transport **transport)
 {
     ty_transport *inner = *transport;
     if (as_gpu && inner->imm_bits < 64)
@@ -395,7 +397,7 @@ ty_status ty_shuffle_wrap(const ty_transport_request *request, uint64_t seed, bo
         .most_bytes = MOST_BYTES,
         .reaches_gpu = as_gpu || inner->reaches_gpu,
         .register_region = register_region,
-        .introduce = introduce,
+        .add_peers = add_peers,
         .post = post,
         .flush = flush,
         .poll = poll_events,
@@ -407,7 +409,32 @@ ty_status ty_shuffle_wrap(const ty_transport_request *request, uint64_t seed, bo
     self->inner = inner;
     self->random = seed ^ (uint64_t)request->rank << 32;
     self->as_gpu = as_gpu;
-    self->declared_incoming = request->max_incoming;
+    self->max_incoming = request->max_incoming;
     *transport = &self->transport;
     return TY_OK;
+}
+
+static ty_status open_wrapped(const ty_transport_request *request, uint64_t seed, bool as_gpu,
+                              ty_transport **transport)
+{
+    ty_transport *opened = NULL;
+    TY_TRY(ty_fabric_open(request, &opened));
+    ty_status status = wrap(request, seed, as_gpu, &opened);
+    if (status == TY_OK)
+        *transport = opened;
+    else
+        opened->close(opened);
+    return status;
+}
+
+ty_status rig_open_shuffled(const ty_transport_request *request, uint64_t seed,
+                            ty_transport **transport)
+{
+    return open_wrapped(request, seed, false, transport);
+}
+
+ty_status rig_open_shuffled_gpu(const ty_transport_request *request, uint64_t seed,
+                                ty_transport **transport)
+{
+    return open_wrapped(request, seed, true, transport);
 }

@@ -51,10 +51,11 @@ static ty_status read_traffic(const ty_traffic *given, ty_traffic *traffic)
 static void decide(const ty_traffic *traffic, ty_budget *budget)
 {
     double ranks = traffic->ranks, hosts = traffic->hosts;
-    double abroad = parts_reached(traffic, traffic->hosts) * (1 - 1 / hosts);
+    double remote_hosts = parts_reached(traffic, traffic->hosts) * (1 - 1 / hosts);
     const link links[] = {
         {"NVLink", traffic->link_gbs, 1 - hosts / ranks},
-        {"the network", traffic->network_gbs, abroad / parts_reached(traffic, traffic->ranks)},
+        {"the network", traffic->network_gbs,
+         remote_hosts / parts_reached(traffic, traffic->ranks)},
     };
     const link *slowest = NULL;
     double rate = INFINITY;

@@ -1,12 +1,22 @@
-/* A group's life. Every stage of its creation ends with all ranks sharing their status: agree on
- * the limits, share the windows, connect the islands, post the monitor, start the device. */
-#include "group/group.h"
+
+#include "group/create.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "group/agree.h"
 #include "group/arguments.h"
+#include "group/buffer.h"
+#include "group/connect.h"
+#include "group/device.h"
+#include "group/health.h"
+#include "group/limits.h"
+#include "group/monitoring.h"
+#include "group/pipes.h"
+#include "group/placement.h"
+#include "group/share.h"
+#include "group/windows.h"
 #include "os/clock.h"
 
 static int32_t either(int32_t preferred, int32_t otherwise)
@@ -24,7 +34,7 @@ static ty_chunking chunking_of(const ty_chunking *hooked, const ty_chunking *usu
     return chunking;
 }
 
-static ty_status seat_experts(ty_group *group)
+static ty_status assign_experts(ty_group *group)
 {
     const ty_group_options *options = &group->options;
     group->local_experts = calloc((size_t)options->num_experts, sizeof(int32_t));
@@ -34,7 +44,7 @@ static ty_status seat_experts(ty_group *group)
     ty_seat *seats = seat_table.seats;
     int16_t *held = group->held;
     for (int32_t e = 0; e < options->num_experts; e++) {
-        int32_t holder = ty_limits_holder(options, e);
+        int32_t holder = ty_expert_rank(options, e);
         seats[e] = (ty_seat){(int16_t)holder, held[holder]++};
         if (holder == options->rank)
             group->local_experts[seats[e].local] = e;
@@ -47,8 +57,7 @@ static ty_status seat_experts(ty_group *group)
     TY_TRY(
         group->backend->allocate(group->device, ty_seat_table_bytes(options), &group->seat_table));
     group->ctx.seat_table = group->seat_table;
-    return group->backend->copy(group->device, group->seat_table, &seat_table,
-                                ty_seat_table_bytes(options));
+    return ty_group_copy(group, group->seat_table, &seat_table, ty_seat_table_bytes(options));
 }
 
 /* A recovery connects again, long after the caller's string has gone. */
@@ -66,7 +75,7 @@ static ty_status keep_name(const char *option, const char **name, char copy[TY_N
 static ty_status open_device(ty_group *group)
 {
     ty_group_options *options = &group->options;
-    TY_TRY(ty_limits_settle(options));
+    TY_TRY(ty_limits_resolve(options));
     const ty_backend *backend = group->backend = ty_backend_of(options->device);
     group->ctx.map.chunking = chunking_of(&group->hooks.chunking, &backend->chunking);
     group->ctx.rank = options->rank;
@@ -85,7 +94,7 @@ static ty_status open_device(ty_group *group)
                        "options.window_memory is %d, which this device lacks; leave it 0", wanted);
     TY_TRY(keep_name("options.network_provider", &options->network_provider, group->provider));
     TY_TRY(keep_name("options.network_interface", &options->network_interface, group->interface));
-    return seat_experts(group);
+    return assign_experts(group);
 }
 
 static void carry_over(const ty_group *group, bool admits, const ty_state *old, ty_state *state)
@@ -113,10 +122,10 @@ static ty_status reset_state(ty_group *group, bool admits)
     ty_state *old = calloc(2, sizeof *old), *state = group->ctx.state;
     if (!old)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a group's state");
-    ty_status status = group->backend->copy(group->device, old, state, offsetof(ty_state, stats));
+    ty_status status = ty_group_copy(group, old, state, offsetof(ty_state, stats));
     carry_over(group, admits, old, old + 1);
     if (status == TY_OK)
-        status = group->backend->copy(group->device, state, old + 1, sizeof *state);
+        status = ty_group_copy(group, state, old + 1, sizeof *state);
     free(old);
     return status;
 }
@@ -176,7 +185,7 @@ static ty_status ready_device(ty_group *group, bool admits)
     return group->started ? group->backend->restart(group->device) : start_device(group);
 }
 
-static ty_status take_stages(ty_group *group, bool admits, ty_monitoring *monitoring)
+static ty_status share_and_connect(ty_group *group, bool admits, ty_monitoring *monitoring)
 {
     TY_TRY(ty_windows_share(group));
     TY_TRY(ty_pipes_share(group));
@@ -194,7 +203,7 @@ static ty_status take_stages(ty_group *group, bool admits, ty_monitoring *monito
 ty_status ty_group_assemble(ty_group *group, bool admits)
 {
     ty_monitoring monitoring = {0};
-    ty_status status = take_stages(group, admits, &monitoring);
+    ty_status status = share_and_connect(group, admits, &monitoring);
     if (status == TY_OK)
         status = ty_bootstrap_exchange(&group->bootstrap, ready_device(group, admits), NULL, 0);
     if (status == TY_OK && admits) {
@@ -219,7 +228,7 @@ ty_status ty_group_assemble(ty_group *group, bool admits)
 static ty_status create(ty_group *group, ty_status status)
 {
     TY_TRY(ty_agree(group, status == TY_OK ? open_device(group) : status));
-    group->turn = group->hosts.position[group->ctx.rank];
+    group->local_rank = group->hosts.position[group->ctx.rank];
     return ty_group_assemble(group, true);
 }
 
@@ -240,7 +249,7 @@ ty_status ty_group_create_hooked(const ty_group_options *options, const ty_hooks
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a group");
     made->options = given;
     made->hooks = hooks ? *hooks : (ty_hooks){0};
-    made->holders = 1;
+    made->refs = 1;
     pthread_mutex_init(&made->registry.lock, NULL);
     ty_status joined = ty_bootstrap_open(&made->bootstrap, &given);
     status = joined == TY_OK ? create(made, status) : joined;
@@ -266,7 +275,7 @@ void ty_group_destroy(ty_group *group)
     if (!group)
         return;
     if (group->monitoring.monitor)
-        ty_monitor_look_away(group->monitoring.monitor, false);
+        ty_monitor_ignore_device(group->monitoring.monitor, false);
     if (group->started)
         group->backend->stop(group->device, &group->ctx);
     ty_network_free(group);
@@ -285,13 +294,7 @@ void ty_group_destroy(ty_group *group)
     group->device = NULL;
     free(group->local_experts);
     ty_bootstrap_close(&group->bootstrap);
-    ty_group_let_go(group);
-}
-
-void ty_group_let_go(ty_group *group)
-{
-    if (--group->holders == 0)
-        free(group);
+    ty_group_unref(group);
 }
 
 ty_status ty_group_get_info(const ty_group *group, ty_group_info *info)
@@ -304,7 +307,7 @@ ty_status ty_group_get_stats(ty_group *group, ty_group_stats *stats)
 {
     TY_TRY(ty_health_check_open(group));
     uint64_t rows[TY_KINDS];
-    TY_TRY(group->backend->copy(group->device, rows, group->ctx.state->link_rows, sizeof rows));
+    TY_TRY(ty_group_copy(group, rows, group->ctx.state->link_rows, sizeof rows));
     ty_group_stats totals = {.dispatch_link_rows = rows[TY_KIND_DISPATCH],
                              .combine_link_rows = rows[TY_KIND_COMBINE],
                              .dispatch_network_rows = ty_network_rows(group, TY_KIND_DISPATCH),

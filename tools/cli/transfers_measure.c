@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/transfers/transfers.h"
+#include "cli/transfers.h"
 
 #define MAP_BYTES (64U << 10) /* enough for any map of replicas */
 #define QUEUEING_NS 4000000   /* a head start for the host, whose launches are not to be timed */

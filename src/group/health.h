@@ -1,0 +1,28 @@
+/* Reading faults from the device's ty_report, aborting, and waiting for the device. */
+#ifndef TY_GROUP_HEALTH_H
+#define TY_GROUP_HEALTH_H
+
+#include "group/group.h"
+
+/* Fails unless the group exists and has not been destroyed. */
+ty_status ty_health_check_open(const ty_group *group);
+/* The same, but also fails if the group has failed. */
+ty_status ty_health_check(ty_group *group);
+/* Fails if `stream` is being captured, in which case the host cannot do `what`. */
+ty_status ty_health_check_eager(ty_group *group, void *stream, const char *what);
+/* The outcome of the step just run, as far as it is known without waiting. */
+ty_status ty_health_after_step(ty_group *group);
+
+/* Fails the group with the thread's last error, unless it had failed already. */
+ty_status ty_health_fail(ty_group *group, ty_status status);
+bool ty_health_is_aborted(const ty_group *group);
+
+/* Callbacks for waits, with the group as `context`. The first aborts the group if the caller's
+ * `interrupted` says so. The second is also true in a recovery that has lost another rank. */
+int ty_health_interrupted(void *context);
+int ty_health_should_restart(void *context);
+
+/* Waits until `*word` is `ticket`, or with NULL, until the stream is idle. */
+ty_status ty_health_wait(ty_group *group, void *stream, const uint64_t *word, uint64_t ticket);
+
+#endif

@@ -1,0 +1,11 @@
+/* Turns the device's commands into RDMA writes. Commands, and all they refer to, are trusted. */
+#ifndef TY_NET_PROXY_SEND_H
+#define TY_NET_PROXY_SEND_H
+
+#include "net/proxy/state.h"
+
+bool ty_has_commands(const ty_proxy *proxy);
+/* Carries out some. False if there was none. */
+bool ty_take_commands(ty_proxy *proxy);
+
+#endif
