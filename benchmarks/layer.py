@@ -206,9 +206,13 @@ def kept_mib(forward: Callable[[Tensor], Tensor], x: Tensor) -> float:
     return (torch.cuda.memory_allocated(y.device) - before) / 2**20
 
 
-def measure_gemms(wide: tokenyard.Group, args: argparse.Namespace, host: dist.ProcessGroup) -> Any:
-    layer = seeded_layer(wide, args.intermediate)
-    forwards = {"eager": layer, "compiled": torch.compile(layer, fullgraph=True)}
+def measure_gemms(
+    group: tokenyard.Group, wide: tokenyard.Group, args: argparse.Namespace, host: dist.ProcessGroup
+) -> Any:
+    layer, narrow = seeded_layer(wide, args.intermediate), seeded_layer(group, args.intermediate)
+    narrow.router = layer.router
+    compiled = torch.compile(layer, fullgraph=True)
+    forwards = {"eager": layer, "compiled": compiled, "eager, small window": narrow}
     x = torch.randn(args.batch_tokens, wide.hidden, dtype=wide.dtype, device=wide.device)
     for silenced in (slice(0), slice(0, None, 2)):
         with torch.no_grad():
@@ -218,7 +222,7 @@ def measure_gemms(wide: tokenyard.Group, args: argparse.Namespace, host: dist.Pr
         # PyTorch may leave garbage in an idle expert's gradients, so those are left out.
         expected = training(functools.partial(pytorch_layer, layer, False), x, layer.router)
         for name, forward in forwards.items():
-            step = training(forward, x, layer)
+            step = training(forward, x, narrow if forward is narrow else layer)
             yield {
                 "case": name,
                 "idle_experts": int((counts == 0).sum()),
@@ -277,7 +281,7 @@ def print_heading(group: tokenyard.Group, args: argparse.Namespace, machine: str
     )
     if args.gemms:
         print(f"{args.batch_tokens} tokens, forward and backward")
-        print(f"{'':8}  idle experts  Tokenyard µs  six GEMMs µs  ratio  MiB kept  difference")
+        print(f"{'':20}  idle experts  Tokenyard µs  six GEMMs µs  ratio  MiB kept  difference")
     else:
         print(f"{'':22} tokens  Tokenyard µs    PyTorch µs  PyTorch/Tokenyard  difference")
 
@@ -285,7 +289,7 @@ def print_heading(group: tokenyard.Group, args: argparse.Namespace, machine: str
 def print_gemms_case(case: dict[str, Any]) -> None:
     ours, gemms, kept = case["tokenyard_us"], case["gemms_us"], case["kept_mib"]
     print(
-        f"{case['case']:8}{case['idle_experts']:14}{ours:14,.0f}{gemms:14,.0f}{ours / gemms:7.2f}"
+        f"{case['case']:20}{case['idle_experts']:14}{ours:14,.0f}{gemms:14,.0f}{ours / gemms:7.2f}"
         f"{'' if kept is None else round(kept):>10}{case['difference']:12.1e}",
         flush=True,
     )
@@ -319,10 +323,8 @@ def main() -> None:
         table = group.rank == 0 and not args.json
         if table:
             print_heading(group, args, machine)
-        show = print_gemms_case if args.gemms else print_case
-        for case in (
-            measure_gemms(wide, args, host) if args.gemms else measure(group, wide, args, host)
-        ):
+        cases_of, show = (measure_gemms, print_gemms_case) if args.gemms else (measure, print_case)
+        for case in cases_of(group, wide, args, host):
             cases.append(case)
             if table:
                 show(case)

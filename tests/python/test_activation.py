@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils import checkpoint
 
 import tokenyard
 from tokenyard.nn._activation import weighted, weighted_swiglu
@@ -163,6 +164,12 @@ def experts(rows, routed, gate_up_proj, down_proj):
     return grouped_linear(weighted_swiglu(gate_up, routed), routed, down_proj, None)
 
 
+def plain_experts(rows, weights, gate_up_proj, down_proj, counts):
+    ids = torch.repeat_interleave(counts)
+    inner = plain_swiglu(torch.einsum("rh,rih->ri", rows, gate_up_proj[ids]), torch.ones(len(rows)))
+    return torch.einsum("ri,rhi,r->rh", inner, down_proj[ids], weights)
+
+
 def expert_inputs(spare, dtype, device):
     routed = routing(COUNTS, spare, device)
     rows = sample(sum(COUNTS), spare, [HIDDEN], dtype, device)
@@ -178,10 +185,9 @@ def step(forward, rows, routed, *projections):
 
 def assert_step_matches(results, rows, routed, *projections):
     counts = routed.offsets.diff().cpu()
-    held, ids = int(counts.sum()), torch.repeat_interleave(counts)
+    held = int(counts.sum())
     inputs = exact(rows, held), exact(routed.weights, held), *map(exact, projections)
-    inner = plain_swiglu(torch.einsum("rh,rih->ri", inputs[0], inputs[2][ids]), torch.ones(held))
-    out = torch.einsum("ri,rhi,r->rh", inner, inputs[3][ids], inputs[1])
+    out = plain_experts(*inputs, counts)
     expected = out, *torch.autograd.grad(out, inputs, inputs[0].detach())
     for ours, theirs in zip(results, expected, strict=True):
         error = 4 * torch.finfo(rows.dtype).eps * theirs.abs().max().item()
@@ -219,6 +225,30 @@ def test_a_compiled_step_gives_the_same_bits(device):
     backend = "inductor" if device == "cuda" else "aot_eager"
     compiled = torch.compile(experts, fullgraph=True, dynamic=True, backend=backend)
     assert all(map(torch.equal, step(compiled, *inputs), step(experts, *inputs)))
+
+
+def test_a_selective_checkpoint_may_keep_every_result(device):
+    def contexts():
+        return checkpoint.create_selective_checkpoint_contexts(lambda *_, **__: True)
+
+    def checkpointed(*inputs):
+        return checkpoint.checkpoint(experts, *inputs, use_reentrant=False, context_fn=contexts)
+
+    inputs = expert_inputs(11, torch.bfloat16, device)
+    assert_step_matches(step(checkpointed, *inputs), *inputs)
+
+
+def test_a_penalty_on_the_rows_gradient_reaches_the_projections(device):
+    def penalty_gradients(out, rows, projections):
+        (slope,) = torch.autograd.grad(out.square().sum(), rows, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), projections)
+
+    rows, routed, *projections = expert_inputs(0, torch.float32, device)
+    ours = penalty_gradients(experts(rows, routed, *projections), rows, projections)
+    rows, weights, *projections = map(exact, (rows, routed.weights, *projections))
+    out = plain_experts(rows, weights, *projections, torch.tensor(COUNTS))
+    for one, expected in zip(ours, penalty_gradients(out, rows, projections), strict=True):
+        assert_rounded_once(one, expected, 1e-5 * expected.abs().max().item())
 
 
 @pytest.mark.cuda

@@ -33,9 +33,10 @@ def weighted_swiglu(gate_up: Tensor, routed: Routed) -> Tensor:
     """`weighted(silu(gate) * up, routed)` in float32, from [rows, 2 * inner], gate first."""
     if gate_up.size(1) % 2:
         raise ArgumentError(f"gate_up has {gate_up.size(1)} columns, but must have an even number")
-    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
-    swiglu = _swiglu_op if recorded else _swiglu  # an operator costs host time
-    return swiglu(gate_up, _weights_of(gate_up, routed), routed.offsets)
+    inputs = gate_up, _weights_of(gate_up, routed), routed.offsets
+    if torch.compiler.is_compiling():
+        return _swiglu_op(*inputs)  # type: ignore[no-any-return]
+    return _Swiglu.apply(*inputs) if torch.is_grad_enabled() else _swiglu(*inputs)
 
 
 def _weights_of(rows: Tensor, routed: Routed) -> Tensor:
@@ -66,7 +67,7 @@ def _widened(offsets: Tensor, *matrices: Tensor) -> list[Tensor]:
 def _plain_swiglu(gate_up: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     wide, weight = _widened(offsets, gate_up, weights[:, None])
     gate, up = wide.chunk(2, dim=1)
-    return functional.silu(gate).mul_(up).mul_(weight).to(gate_up.dtype)
+    return (functional.silu(gate) * up * weight).to(gate_up.dtype)
 
 
 def _plain_gradients(
@@ -131,17 +132,33 @@ def _empty_gradients(
     return gate_up.new_empty(gate_up.shape), weights.new_empty(weights.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _plain_gradients if torch.is_grad_enabled() else _gradients_op
-    return *gradients(grad, *ctx.saved_tensors), None
-
-
 _swiglu_op = torch.library.custom_op("tokenyard::swiglu", _swiglu, mutates_args=())
 _gradients_op = torch.library.custom_op("tokenyard::swiglu_backward", _gradients, mutates_args=())
 _swiglu_op.register_fake(_empty_inner)
 _gradients_op.register_fake(_empty_gradients)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor | None = None) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, grad: Tensor, fused: Any = _gradients_op) -> tuple[Tensor | None, ...]:
+    gradients = _plain_gradients if torch.is_grad_enabled() else fused
+    return *gradients(grad, *ctx.saved_tensors), None
+
+
 _swiglu_op.register_autograd(_backward, setup_context=_save)
+
+
+class _Swiglu(torch.autograd.Function):
+    """For eager mode, where it takes less of the host's time than the operator."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        _save(ctx, inputs)
+        return _swiglu(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        fused = _gradients_op if torch.compiler.is_compiling() else _gradients
+        return _backward(ctx, gradients[0], fused)

@@ -22,9 +22,10 @@ def grouped_linear(rows: Tensor, routed: Routed, weight: Tensor, bias: Tensor | 
     if training or torch.compiler.is_compiling():
         counts = routed.host_counts
         spare, idle = training and counts is None, counts is None or 0 in counts
-        out: Tensor = _linear_op(rows, weight, routed.offsets, spare, idle)
+        linear = _linear_op if torch.compiler.is_compiling() else _Linear.apply
+        out: Tensor = linear(rows, weight, routed.offsets, spare, idle)
     else:
-        out = _linear(rows, weight, routed.offsets, False, False)  # an operator costs host time
+        out = _linear(rows, weight, routed.offsets, False, False)
     if bias is None:
         return out
     # Spare rows have id -1, so they take the added row of zeros, whose gradient is dropped. The
@@ -72,7 +73,8 @@ def _clear(out: Tensor, offsets: Tensor, per_expert: bool) -> Tensor:
     elif per_expert:
         out[(offsets.diff() == 0).nonzero()[:, 0]] = 0
     else:
-        out[int(offsets[-1]) :] = 0
+        # Not in place, since a selective checkpoint may have kept `out`.
+        out = out.masked_fill(is_spare(out, offsets), 0)
     return out
 
 
@@ -92,7 +94,7 @@ def _linear(rows: Tensor, weight: Tensor, offsets: Tensor, spare: bool, idle: bo
     # Without the counts on the host, every expert has to take every row.
     out = rows.new_zeros(len(rows), width)
     for matrix, mine in zip(weight, _membership(rows, offsets), strict=True):
-        torch.where(mine, rows @ matrix.T, out, out=out)
+        out = torch.where(mine, rows @ matrix.T, out)
     return out
 
 
@@ -129,19 +131,36 @@ def _weight_gradient_fake(grad: Tensor, rows: Tensor, offsets: Tensor, idle: boo
     return rows.new_empty(offsets.size(0) - 1, grad.size(1), rows.size(1))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
     rows, weight, offsets, ctx.spare, ctx.idle = inputs
     ctx.save_for_backward(rows if weight.requires_grad else None, weight, offsets)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(
+    ctx: Any, grad: Tensor, linear: Any = _linear_op, weight_gradient: Any = _weight_gradient_op
+) -> tuple[Tensor | None, ...]:
     rows, weight, offsets = ctx.saved_tensors
     for_rows, for_weight = ctx.needs_input_grad[:2]
     return (
-        _linear_op(grad, weight.mT, offsets, ctx.spare, ctx.idle) if for_rows else None,
-        _weight_gradient_op(grad, rows, offsets, ctx.idle) if for_weight else None,
+        linear(grad, weight.mT, offsets, ctx.spare, ctx.idle) if for_rows else None,
+        weight_gradient(grad, rows, offsets, ctx.idle) if for_weight else None,
         *(None,) * 3,
     )
 
 
 _linear_op.register_autograd(_backward, setup_context=_save)
+
+
+class _Linear(torch.autograd.Function):
+    """For eager mode, where each call of an operator would cost the host as much as the GEMM's."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save(ctx, inputs)
+        return _linear(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return _backward(ctx, gradients[0])
+        return _backward(ctx, gradients[0], _linear, _weight_gradient)
