@@ -1,7 +1,7 @@
 """Checks that the C sources depend on each other in one direction only.
 
 A module is a source file with its header. It depends on the modules whose headers it includes, and
-on those that define a function that it uses.
+on those that define a function that it uses. Run it in the repository's root.
 """
 
 import graphlib
@@ -26,7 +26,7 @@ LAYERS = (
     "tools/rig",
     "tools/cli",
 )
-ROOT = Path(__file__).resolve().parent.parent
+TOPS = ("src", "tools")
 SUFFIXES = {".c", ".h", ".cu", ".cuh"}
 COMMENT_OR_STRING = re.compile(r'/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
@@ -40,18 +40,19 @@ Graph = dict[Path, set[Path]]
 
 def read_dependencies() -> Graph:
     """From each file to the files that it includes or calls into."""
-    files = (file for top in ("src", "tools") for file in sorted((ROOT / top).rglob("*")))
-    texts = {file.relative_to(ROOT): file.read_text() for file in files if file.suffix in SUFFIXES}
+    files = (file for top in TOPS for file in sorted(Path(top).rglob("*")))
+    texts = {file: file.read_text() for file in files if file.suffix in SUFFIXES}
     code = {file: COMMENT_OR_STRING.sub("", text) for file, text in texts.items()}
     definers = defaultdict(set)
     for file in code:
         for name in FUNCTION.findall(code[file]) if file.suffix == ".c" else ():
             definers[name].add(file)
-    del definers["main"]
+    definers.pop("main", None)
 
     graph: Graph = {}
     for file, text in texts.items():
-        included = {Path(top, name) for name in INCLUDE.findall(text) for top in ("src", "tools")}
+        folders = (file.parent, *TOPS)
+        included = {Path(folder, name) for name in INCLUDE.findall(text) for folder in folders}
         used = {name for body in BODY.findall(code[file]) for name in NAME.findall(body)}
         graph[file] = (included & texts.keys()).union(*(definers[name] for name in used))
     return graph
@@ -78,6 +79,8 @@ def find_cycle(graph: Graph, node_of: dict[Path, Path]) -> list[Path]:
 
 def main() -> None:
     graph = read_dependencies()
+    if not graph:
+        sys.exit(f"no C sources under {Path.cwd()}: run this in the repository's root")
     problems = [
         f"{file} depends on {need}, which is in a higher layer"
         for file, needs in graph.items()

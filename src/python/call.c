@@ -10,17 +10,6 @@ typedef struct split_call {
     ext_call call;
 } split_call;
 
-PyObject *ext_keep(ext_call *call, PyObject *object)
-{
-    if (object && call->kept_count == EXT_MOST_KEPT) {
-        Py_DECREF(object);
-        return PyErr_NoMemory();
-    }
-    if (object)
-        call->kept[call->kept_count++] = object;
-    return object;
-}
-
 static void let_go(ext_call *call)
 {
     while (call->kept_count > 0) {

@@ -65,9 +65,6 @@ typedef struct ext_call {
 
 extern PyType_Spec ext_call_spec;
 
-/* Takes over a new reference, which may be NULL after an error, and returns it. */
-PyObject *ext_keep(ext_call *call, PyObject *object);
-
 /* Raise ArgumentError and ArgumentTypeError, blaming this rank. */
 #define EXT_REFUSE(call, ...) ext_raise("ArgumentError", (call)->group->options.rank, __VA_ARGS__)
 #define EXT_REFUSE_TYPE(call, ...)                                                                 \
@@ -127,6 +124,9 @@ bool ext_read_word(ext_call *call, const char *name, PyObject *object, const cha
 bool ext_read_waits(ext_call *call, PyObject *object, int64_t **waits);
 
 /* ---- tensor.c ---- */
+
+/* Takes over a new reference, which may be NULL after an error, and returns it. */
+PyObject *ext_keep(ext_call *call, PyObject *object);
 
 enum { EXT_ANY = -1 };
 

@@ -101,6 +101,14 @@ typedef struct ext_group {
 
 extern PyType_Spec ext_group_spec;
 
+/* Reads a _machine.Limits. The caller frees `options->placement`; `partners` is borrowed. */
+bool ext_read_limits(PyObject *limits, ty_group_options *options);
+
+/* ---- access.c ---- */
+
+bool ext_lock(ext_group *self);
+bool ext_find_stream(const ext_group *self, void **stream);
+
 /* Takes the lock of a group that is open, and finds the current stream. */
 bool ext_enter(ext_group *self, void **stream);
 void ext_leave(ext_group *self);
@@ -121,9 +129,6 @@ ty_status ext_drain(ext_group *self, void *stream);
  * `kind` is a constant, and their name in a refusal. */
 PyObject *ext_wrap_handle(ext_group *self, void *object, const char *kind);
 void *ext_unwrap_handle(ext_group *self, PyObject *handle, const char *kind);
-
-/* Reads a _machine.Limits. The caller frees `options->placement`; `partners` is borrowed. */
-bool ext_read_limits(PyObject *limits, ty_group_options *options);
 
 /* ---- Methods of the group in other files ---- */
 

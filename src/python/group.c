@@ -1,7 +1,5 @@
-/* The group's type: its life, its lock and its health. */
+/* The group's type: its creation, its health, its destruction and its table of methods. */
 #include "extension.h"
-
-#define LOCK_TICK_MICROSECONDS 50000
 
 /* The library calls these two without the GIL. An exception stays set until it has returned. */
 static int all_gather(void *context, const void *mine, void *all, size_t bytes)
@@ -27,98 +25,6 @@ static int interrupted(void *context)
     bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
     PyGILState_Release(gil);
     return raised;
-}
-
-static bool lock(ext_group *self)
-{
-    unsigned long thread_id = PyThread_get_thread_ident();
-    if (self->holder == thread_id)
-        return ext_raise("BusyError", -1, "this thread is already inside a call of this group");
-    bool taken = PyThread_acquire_lock(self->lock, NOWAIT_LOCK);
-    while (!taken) {
-        EXT_WITHOUT_GIL(taken = PyThread_acquire_lock_timed(self->lock, LOCK_TICK_MICROSECONDS,
-                                                            0) == PY_LOCK_ACQUIRED);
-        EXT_TRY(taken || PyErr_CheckSignals() == 0);
-    }
-    self->holder = thread_id;
-    return true;
-}
-
-void ext_leave(ext_group *self)
-{
-    self->holder = 0;
-    PyThread_release_lock(self->lock);
-}
-
-static bool find_stream(const ext_group *self, void **stream)
-{
-    *stream = NULL;
-    return self->device.type == DL_CPU ||
-           ext.exchange->current_stream(self->device.type, self->device.index, stream) == 0;
-}
-
-bool ext_enter(ext_group *self, void **stream)
-{
-    EXT_TRY(find_stream(self, stream) && lock(self));
-    if (!self->closed)
-        return true;
-    ext_leave(self);
-    return ext_raise("AbortedError", -1, "the group is closed");
-}
-
-static bool wrap_stream(ext_group *group, void *stream)
-{
-    if (group->stream_object && group->wrapped_stream == stream)
-        return true;
-    Py_XDECREF(group->stream_object);
-    group->stream_object =
-        PyObject_CallMethod(ext.cuda, "current_stream", "i", group->device.index);
-    group->wrapped_stream = stream;
-    return group->stream_object != NULL;
-}
-
-bool ext_record_stream(ext_group *self, PyObject *tensor, void *stream)
-{
-    EXT_TRY(wrap_stream(self, stream));
-    PyObject *none =
-        PyObject_CallMethodObjArgs(tensor, ext.record_stream_name, self->stream_object, NULL);
-    Py_XDECREF(none);
-    return none != NULL;
-}
-
-bool ext_check_group(ext_group *self, ty_status status)
-{
-    self->failure_told |= status == TY_PEER || status == TY_ABORTED || status == TY_SYSTEM;
-    return ext_check(status);
-}
-
-bool ext_is_capturing(void *stream, bool *capturing)
-{
-    *capturing = false;
-    if (!stream)
-        return true;
-    PyObject *answer = PyObject_CallMethod(ext.cuda, "is_current_stream_capturing", NULL);
-    EXT_TRY(answer);
-    *capturing = answer == Py_True;
-    Py_DECREF(answer);
-    return true;
-}
-
-PyObject *ext_wrap_handle(ext_group *self, void *object, const char *kind)
-{
-    PyObject *handle = PyCapsule_New(object, kind, NULL);
-    if (handle)
-        PyCapsule_SetContext(handle, self);
-    return handle;
-}
-
-void *ext_unwrap_handle(ext_group *self, PyObject *handle, const char *kind)
-{
-    if (PyCapsule_IsValid(handle, kind) && PyCapsule_GetContext(handle) == self)
-        return PyCapsule_GetPointer(handle, kind);
-    ext_raise("ArgumentError", self->options.rank, "the %s %s", kind,
-              handle == Py_None ? "is closed" : "belongs to another group");
-    return NULL;
 }
 
 bool ext_read_limits(PyObject *limits, ty_group_options *options)
@@ -186,7 +92,7 @@ static bool create(ext_group *self, PyObject *arguments)
     self->all_gather = Py_NewRef(gather);
     self->device = (dl_device){options->device ? DL_CUDA : DL_CPU, options->device_index};
     EXT_TRY((self->lock = PyThread_allocate_lock()) || PyErr_NoMemory());
-    EXT_TRY(find_stream(self, &options->stream));
+    EXT_TRY(ext_find_stream(self, &options->stream));
 
     options->size = sizeof *options;
     options->all_gather = all_gather;
@@ -279,20 +185,6 @@ static PyObject *check(ext_group *self, PyObject *unused)
     return ext_check_group(self, status) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* The current stream may hold the launch of a graph, which the library does not see. If there are
- * two errors, the second is the one whose message is left. */
-ty_status ext_drain(ext_group *self, void *stream)
-{
-    PyThreadState *thread = PyEval_SaveThread();
-    ty_status status = ty_group_synchronize(self->group, stream);
-    if (self->last_stream != stream) {
-        ty_status other = ty_group_synchronize(self->group, self->last_stream);
-        status = other == TY_OK ? status : other;
-    }
-    PyEval_RestoreThread(thread);
-    return status;
-}
-
 static PyObject *synchronize(ext_group *self, PyObject *unused)
 {
     (void)unused;
@@ -326,7 +218,7 @@ static PyObject *finish(ext_group *self, PyObject *unused)
 {
     (void)unused;
     void *stream;
-    EXT_TRY(find_stream(self, &stream) && lock(self));
+    EXT_TRY(ext_find_stream(self, &stream) && ext_lock(self));
     ty_status status = self->group ? ext_drain(self, stream) : TY_OK;
     ext_leave(self);
     bool news = !self->failure_told && status != TY_ABORTED;
@@ -336,7 +228,7 @@ static PyObject *finish(ext_group *self, PyObject *unused)
 static PyObject *destroy(ext_group *self, PyObject *unused)
 {
     (void)unused;
-    EXT_TRY(lock(self));
+    EXT_TRY(ext_lock(self));
     ty_group *group = self->group;
     self->group = NULL;
     self->closed = true;

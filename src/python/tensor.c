@@ -1,6 +1,17 @@
 /* Reading, checking and allocating tensors. */
 #include "call.h"
 
+PyObject *ext_keep(ext_call *call, PyObject *object)
+{
+    if (object && call->kept_count == EXT_MOST_KEPT) {
+        Py_DECREF(object);
+        return PyErr_NoMemory();
+    }
+    if (object)
+        call->kept[call->kept_count++] = object;
+    return object;
+}
+
 static int32_t type_of(const dl_tensor *view)
 {
     int32_t bits = view->bits * view->lanes;
