@@ -9,7 +9,8 @@
  *  - Arrays lie in the memory of the group's device unless marked "host". They are contiguous and
  *    need only their element's alignment. An empty array may be NULL.
  *  - `stream` is a CUstream or cudaStream_t. A CPU group ignores it, and works in the caller.
- *  - One thread at a time may use a group and its plans, calls and buffers. Groups share nothing.
+ *  - One thread at a time may use a group and its plans, calls and buffers. Different groups need
+ *    no lock between them. They share memory only through ty_storage_options.same_as.
  *
  * SPDX-License-Identifier: MIT */
 #ifndef TOKENYARD_H
@@ -169,7 +170,7 @@ typedef struct ty_group_options {
     int32_t sms;           /* SMs a kernel may use, up to this rank's share; see ty_sm_budget */
     int32_t window_memory; /* TY_MEMORY_* */
     /* Nonzero: replaces a rank of a group, whose others call ty_group_admit. If all set it and some
-     * ranks are missing from the all-gather, they found a group without those. */
+     * ranks are missing from the all-gather, they create a group without those. */
     int32_t joins;
     double timeout; /* seconds that any one wait may last; default 60 */
     /* Host [num_experts]: the rank of each expert. By default ranks hold consecutive experts, and
@@ -221,8 +222,8 @@ typedef struct ty_group_info {
     int32_t num_excluded;
     /* The calls that this rank had finished before the last recovery, and some other had not. */
     int32_t calls_ahead;
-    /* Those that all had finished, since creation. A host that runs ahead of its GPU goes by this.
-     */
+    /* The calls that all ranks had finished by then, counted since creation. A host that runs ahead
+     * of its GPU resumes from this number. */
     uint64_t calls_kept;
 } ty_group_info;
 
@@ -241,10 +242,11 @@ TY_API ty_status ty_window_size(const ty_group_options *options, uint64_t *bytes
 /* Collective. If one rank fails, all do, and all name it. */
 TY_API ty_status ty_group_create(const ty_group_options *options, ty_group **group);
 
-/* Waits for no peer: calls that are still waiting are abandoned. Like cudaFree, it does wait for
- * the GPU's other work, so abort any other group that may be stuck first. Destroys the group's
- * buffers and placements too. Its plans can only be destroyed afterwards. NULL is allowed, here and
- * for those. */
+/* Waits for no peer's call: calls that are still waiting are abandoned. With several islands it
+ * waits for the peers' network threads to acknowledge what was sent; see docs/cluster.md. Like
+ * cudaFree, it also waits for the GPU's other work, so abort any other group that may be stuck
+ * first. Destroys the group's buffers and placements too. Its plans can only be destroyed
+ * afterwards. NULL is allowed, here and for those. */
 TY_API void ty_group_destroy(ty_group *group);
 
 TY_API ty_status ty_group_get_info(const ty_group *group, ty_group_info *info);
@@ -267,7 +269,7 @@ TY_API void ty_group_abort(ty_group *group);
 typedef struct ty_recovery {
     uint32_t size;
     int32_t num_excluded;
-    const int32_t *excluded; /* host: more ranks to leave out; any one rank's word is enough */
+    const int32_t *excluded; /* host: more ranks to leave out; one rank naming them is enough */
     double timeout; /* seconds to wait for a live rank; default: the group's, and at least 10 */
 } ty_recovery;
 
@@ -280,7 +282,7 @@ TY_API ty_status ty_group_recover(ty_group *group, const ty_recovery *recovery);
 
 /* Collective among the ranks that `all_gather` joins, in ascending order, who are the group from
  * now on: survivors, ranks that had been left out, and new processes that call ty_group_create with
- * `joins`. As ty_group_recover, but earlier plans are refused. A newcomer's first calls of
+ * `joins`. As ty_group_recover, but earlier plans are refused. A new process's first calls of
  * ty_buffer_create are not collective: they give it the group's buffers, oldest first. */
 TY_API ty_status ty_group_admit(ty_group *group, ty_all_gather_fn all_gather, void *context);
 
@@ -428,8 +430,7 @@ typedef struct ty_dispatch_output {
     int32_t *counts;        /* [local experts]: (token, slot) pairs of each, without padding */
     int32_t *offsets;       /* [local experts + 1], layout expert: first rows, then the end */
     int32_t *source_counts; /* [ranks]: tokens that came from each */
-    int64_t
-        *waits; /* [ranks]: the call adds the nanoseconds that it waited for each; see ty_wait */
+    int64_t *waits;         /* [ranks]: the call adds its wait for each, in ns; see ty_wait */
 } ty_dispatch_output;
 
 typedef struct ty_counts {
@@ -690,7 +691,7 @@ typedef struct ty_wait {
 typedef struct ty_record {
     uint64_t number; /* from 1, and the same on every rank */
     uint64_t start_ns, end_ns;
-    uint64_t late_ns; /* waiting for other ranks, and for a far one's batch to cross the network */
+    uint64_t late_ns;   /* waiting for other ranks, and for their batches to cross the network */
     uint64_t moving_ns; /* the rest of the time that its halves ran */
     uint64_t bytes;     /* of the rows that came to this rank's experts, or went back from them */
     int32_t combines;   /* 0 for a dispatch */

@@ -9,13 +9,13 @@
 #include "protocol/seats.h"
 
 #define DEFAULT_TOLERANCE 1.03
-#define WHOLE_LOAD 0x1p30 /* its square fits */
+#define WHOLE_LOAD 0x1p30 /* loads are scaled to this total, whose square fits 64 bits */
 #define EMPTY (-1)
 #define RANKS_TRIED 8 /* before a search gives up */
 
 typedef struct planner {
     int32_t ranks, num_experts, seats, min_replicas, max_moves;
-    bool swaps_only; /* the numbers of replicas are to stay */
+    bool swaps_only; /* the numbers of replicas must not change */
     const uint8_t *excluded;
     int64_t mean, limit; /* of a live rank's load */
     int64_t cost;        /* what the search lowers: see cost_of */
@@ -92,7 +92,7 @@ static void occupy(planner *p, int32_t seat, int32_t expert)
     add_load(p, expert, 1);
 }
 
-/* Returns who sat there. */
+/* Returns the seat's previous expert. */
 static int32_t put(planner *p, int32_t seat, int32_t expert)
 {
     int32_t old = p->expert_in[seat];
@@ -119,8 +119,8 @@ static double imbalance(const planner *p)
 
 /* ---- Changes -------------------------------------------------------------------------------- */
 
-/* `expert` takes `seat`. Whoever sat there goes to the seat `move_to`, or with -1 loses a replica.
- */
+/* `expert` takes `seat`. The previous one moves to the seat `move_to`, or with -1 loses a
+ * replica. */
 typedef struct change {
     int32_t seat, expert, move_to;
     double gain;
@@ -220,8 +220,8 @@ static ty_status place_all_experts(planner *p)
     return TY_OK;
 }
 
-/* Takes the busiest rank that can be helped. While one is over the limit, lightening any other may
- * make room for it. Each change lowers the strain, so this ends. */
+/* Improves the busiest rank that can be improved. While one is over the limit, lightening any other
+ * may make room for it. Each change lowers the cost, so the search ends. */
 static bool improve_once(planner *p)
 {
     bool tried[TY_MAX_RANKS] = {0};
@@ -243,8 +243,8 @@ static bool improve_once(planner *p)
     return false;
 }
 
-/* Gives the expert with the largest share one more replica, in a seat that is empty or whose sitter
- * will still have a smaller share without it. */
+/* Adds a replica of the expert with the highest load per replica, in a seat that is empty or whose
+ * expert will still have a lower one without it. */
 static bool add_replica(planner *p)
 {
     int32_t hottest = -1;
@@ -276,8 +276,8 @@ static void descend(planner *p, bool swaps_only)
         continue;
 }
 
-/* Thrift can spend the spare seats on the wrong experts. While it falls short, the search starts
- * again with more and more of them handed out by load. */
+/* Minimising moves can give the spare seats to the wrong experts. While the result misses the
+ * limit, the search restarts with more and more of them assigned by load. */
 static void search(planner *start, planner *trial, planner *best)
 {
     *best = *start;
@@ -374,7 +374,7 @@ static ty_status init_planner(planner *p, const ty_balance_input *in)
     return TY_OK;
 }
 
-/* `p` is three halls. */
+/* `p` is an array of three: the start, a trial and the best. */
 static ty_status plan(planner *p, const ty_balance_input *in, ty_balance_output *out)
 {
     TY_TRY(init_planner(p, in));

@@ -7,13 +7,14 @@
 #include "group/arguments.h"
 
 #define FEWEST_RANKS 3
-#define FEWEST_CALLS 4      /* the first of all only marks a start */
-#define LEAST_DELAY_NS 20e3 /* and a tenth of the time spent on moving rows */
-#define LINK_RATIO 3.0      /* of a slow link's waits to those of its like */
-#define BUSY_LOAD 1.5       /* explains a late combine */
-#define HEAVY_LOAD 2.0      /* is a finding in itself */
+#define FEWEST_CALLS 4    /* the very first call has no predecessor to time from */
+#define MIN_DELAY_NS 20e3 /* and a tenth of the time spent on moving rows */
+#define LINK_RATIO 3.0    /* of a slow link's waits to those of similar links */
+#define BUSY_LOAD 1.5     /* explains a late combine */
+#define HEAVY_LOAD 2.0    /* is a finding in itself */
 
-/* The worst of each sort so far, for each witness. A link is listed under the one that waits. */
+/* The worst finding of each kind, for each active rank. A link is listed under the one that
+ * waits. */
 typedef struct suspects {
     ty_finding ranks[TY_MAX_RANKS], links[TY_MAX_RANKS];
 } suspects;
@@ -34,7 +35,7 @@ static void suspect(ty_finding *worst, const ty_evidence *e, ty_finding finding)
 
 typedef double view(const ty_evidence *e, int32_t index, int32_t call);
 
-/* How much later one witness is than another, over the calls. */
+/* How much later one rank is than another, over the calls. */
 typedef struct lag {
     double median;
     bool steady; /* it stands out from its own variation, and holds in most calls */
@@ -65,8 +66,8 @@ static int32_t find_usual(const ty_evidence *e, view *of)
     return usual;
 }
 
-/* Both views must agree. A rank also comes late if it had to wait longer in the call before, and it
- * also seems busy while it waits for the others somewhere else. */
+/* Both measures must agree. Alone, a late arrival may come from a longer wait in the previous call,
+ * and a long busy time from waiting for the others outside the library. */
 static void find_late_ranks(const ty_evidence *e, suspects *found)
 {
     int32_t punctual = find_usual(e, ty_evidence_arrival), quick = find_usual(e, ty_evidence_work);
@@ -134,7 +135,7 @@ static double usual_overall(const ty_evidence *e, measure *of, bool same_island)
     return ty_median(values, e->active);
 }
 
-/* The witness that `waiter` waits for longest in over two thirds of the calls, or -1. */
+/* The rank that `waiter` waits for longest in over two thirds of the calls, or -1. */
 static int32_t usually_awaited(const ty_evidence *e, int32_t waiter)
 {
     double latest[TY_MAX_RECORDS];
@@ -190,7 +191,7 @@ static void find_slow_batches(const ty_evidence *e, suspects *found)
     }
 }
 
-/* Chunks are the link's fault if the neighbours of neither end see the like. */
+/* Waits for chunks are blamed on a link only if the neighbours of both ends have no such waits. */
 static void find_slow_chunks(const ty_evidence *e, suspects *found)
 {
     double usual[2] = {usual_overall(e, chunk_wait, false), usual_overall(e, chunk_wait, true)};
@@ -258,7 +259,7 @@ static void weigh_rank(const ty_evidence *e, const load *loads, int32_t index, t
     const load *own = &loads[index];
     double usual = ty_median(of_ranks, count);
     finding->load = count ? own->rows / fmax(usual, 1) : 1;
-    /* One routing may have been repeated, so it is a single call's rows that must not be chance. */
+    /* The calls may all repeat one routing, so the excess must be significant for a single call. */
     bool real = own->rows - usual > 4 * sqrt(fmax(usual, 1)) &&
                 own->fullest_rows >= BUSY_LOAD * ty_median(of_experts, count);
     bool explains = finding->kind ? finding->combines && finding->load >= BUSY_LOAD
@@ -292,7 +293,7 @@ static ty_status check_profile(const ty_profile *profile, int32_t rank)
     return missing ? TY_REFUSE("profiles[%d].%s is NULL", rank, missing) : TY_OK;
 }
 
-/* The caller's array has its own version's stride. */
+/* The array's stride is the size of ty_profile in the caller's version of the header. */
 static ty_status read_profiles(const ty_profile *given, int32_t ranks, ty_profile *profiles,
                                ty_evidence *e)
 {
@@ -357,7 +358,7 @@ ty_status ty_diagnose(const ty_profile *profiles, const int32_t *island_of, int3
     ty_evidence *e = &work->evidence;
     e->profiles = work->profiles;
     e->island_of = island_of;
-    e->noise = LEAST_DELAY_NS;
+    e->noise = MIN_DELAY_NS;
     ty_status status = read_profiles(profiles, ranks, work->profiles, e);
     if (status == TY_OK)
         *num_findings = e->active < FEWEST_RANKS ? 0 : judge(e, &work->found, findings);

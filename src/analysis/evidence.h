@@ -4,16 +4,18 @@
 
 #include "protocol/signal.h"
 
-/* One kind of call. A witness is a rank that has made calls; they are numbered from 0. */
+/* For one kind of call. Only active ranks, which have made calls, count; they are numbered from
+ * 0. */
 typedef struct ty_evidence {
     const ty_profile *profiles;
     const int32_t *island_of;
     int32_t active;
-    int32_t ranks[TY_MAX_RANKS]; /* of the witnesses */
+    int32_t ranks[TY_MAX_RANKS]; /* the active ones */
     double noise;                /* delays below this mean nothing */
     int kind;
-    int32_t calls;                    /* of this kind, that all recall, with the call before */
-    uint64_t numbers[TY_MAX_RECORDS]; /* theirs */
+    /* Of this kind that all ranks have a record of, and of the one before. */
+    int32_t calls;
+    uint64_t numbers[TY_MAX_RECORDS]; /* of those calls */
     double moving;                    /* the median time that one spends on moving rows */
     double floor;                     /* and the median wait of the rank that waits least in it */
 } ty_evidence;
@@ -23,9 +25,9 @@ void ty_evidence_collect(ty_evidence *e, int kind);
 
 const ty_record *ty_evidence_record(const ty_evidence *e, int32_t index, int32_t call);
 
-/* Two views of how late a witness came to a call, each to be compared with other witnesses'. All
- * wait for the last, so the less a rank waits, the later it came. And since the call before, it has
- * been busy for a time, not counting waits. Neither needs a common clock. */
+/* Two measures of how late a rank came to a call, each to be compared with other ranks'. All wait
+ * for the last, so the less a rank waits, the later it came. The second is its time since the
+ * previous call, not counting waits. Neither needs a common clock. */
 double ty_evidence_arrival(const ty_evidence *e, int32_t index, int32_t call);
 double ty_evidence_work(const ty_evidence *e, int32_t index, int32_t call);
 

@@ -34,7 +34,8 @@ static ty_record record_of(const ty_call_stats *line, uint64_t number)
                        .latest = line->latest};
 }
 
-/* The device may be running. Lines that it could have reused during the copy are left out. */
+/* The device may be running. Records that it could have overwritten during the copy are left
+ * out. */
 static ty_status read_records(ty_group *group, ty_profile *profile)
 {
     const ty_state *state = group->ctx.state;

@@ -4,12 +4,11 @@
 #include <string.h>
 
 #include "group/arguments.h"
-#include "group/faults.h"
 #include "group/limits.h"
 #include "os/descriptors.h"
 #include "os/hash.h"
 
-/* A card's limits, in order. */
+/* The names of join_info.limits, in order. */
 static const ty_field limits[] = {
     {"device", {"cpu", "cuda"}},
     {.name = "hidden"},
@@ -31,17 +30,17 @@ static const ty_field limits[] = {
 
 #define LIMITS (sizeof limits / sizeof *limits)
 
-/* How a rank introduces itself. */
+/* What each rank tells the others first. */
 typedef struct join_info {
     int32_t limits[LIMITS];
-    int32_t island;           /* the hook */
+    int32_t island;           /* ty_hooks.island */
     uint64_t host, placement; /* hashes */
     uint8_t identity[16];
     ty_epoch_state epoch_state;
 } join_info;
 
 static_assert(sizeof(join_info) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
-              "a card travels as a payload");
+              "it must fit a bootstrap payload");
 
 #define WORD_OF(member) (offsetof(join_info, member) / sizeof(int32_t))
 
@@ -78,24 +77,23 @@ static join_info join_info_of(const ty_group *group)
 static ty_status fail_placement(ty_group *group)
 {
     const ty_group_options *options = &group->options;
-    if (group->bootstrap.regrouped) { /* its first ranks no longer have the table */
-        int32_t rank = ty_bootstrap_compare(&group->bootstrap, WORD_OF(placement)).rank;
+    if (group->bootstrap.regrouped) { /* the original ranks no longer have the table */
+        static const ty_field halves[] = {{.name = "placement"}, {.name = "placement"}};
+        (void)ty_bootstrap_check_equal(&group->bootstrap, WORD_OF(placement), halves, 2);
+        int32_t rank = ty_error_rank();
         return ty_fail(TY_MISMATCH, rank, "rank %d has another placement than the others", rank);
     }
     for (int32_t first = 0; first < options->num_experts; first += TY_PAYLOAD_WORDS) {
-        int32_t refs[TY_PAYLOAD_WORDS] = {0};
+        int32_t holders[TY_PAYLOAD_WORDS] = {0};
         int32_t count = TY_MIN(TY_PAYLOAD_WORDS, options->num_experts - first);
         for (int32_t i = 0; i < count; i++)
-            refs[i] = ty_expert_rank(options, first + i);
-        TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, refs, sizeof refs));
+            holders[i] = ty_expert_rank(options, first + i);
+        TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, holders, sizeof holders));
         for (int32_t i = 0; i < count; i++) {
-            ty_outlier outlier = ty_bootstrap_compare(&group->bootstrap, (size_t)i);
-            if (outlier.rank < 0)
-                continue;
             char name[32];
             snprintf(name, sizeof name, "placement[%d]", first + i);
-            return ty_fail_mismatch(outlier.rank, &(ty_field){.name = name}, outlier.its,
-                                    outlier.others);
+            TY_TRY(ty_bootstrap_check_equal(&group->bootstrap, (size_t)i, &(ty_field){.name = name},
+                                            1));
         }
     }
     return ty_fail(TY_INVALID, -1, "a placement table changed while the group was being created");
@@ -107,8 +105,8 @@ static uint64_t island_label(const ty_group_options *options, const join_info *i
     return ty_hash(ty_hash(its->host, &block, sizeof block), &its->island, sizeof its->island);
 }
 
-/* The group goes on from where its most recent members left it: beyond any round that one of them
- * has begun, and from the first call that not all have finished. */
+/* The group continues from the ranks with the latest epoch: after the highest round that any of
+ * them has begun, and from the first call that not all of them have finished. */
 static ty_status merge_epoch_states(ty_group *group)
 {
     ty_epoch_state merged = {0};
@@ -154,7 +152,7 @@ static bool read_topology(ty_group *group, const join_info *mine)
         group->info.ranks_on_device +=
             group->options.device == TY_DEVICE_CPU ? same_host : same_device;
     }
-    ty_islands_sort(&group->hosts, &group->options, labels, group->excluded);
+    ty_islands_build(&group->hosts, &group->options, labels, group->excluded);
     return same_placement;
 }
 
@@ -165,12 +163,7 @@ ty_status ty_agree(ty_group *group, ty_status status)
         group->placement = hash_placement(&group->options);
     join_info mine = status == TY_OK ? join_info_of(group) : (join_info){0};
     TY_TRY(ty_bootstrap_exchange(bootstrap, status, &mine, sizeof mine));
-
-    for (size_t i = 0; i < LIMITS; i++) {
-        ty_outlier outlier = ty_bootstrap_compare(bootstrap, WORD_OF(limits) + i);
-        if (outlier.rank >= 0)
-            return ty_fail_mismatch(outlier.rank, &limits[i], outlier.its, outlier.others);
-    }
+    TY_TRY(ty_bootstrap_check_equal(bootstrap, WORD_OF(limits), limits, LIMITS));
     if (!read_topology(group, &mine))
         return fail_placement(group);
     return bootstrap->regrouped ? merge_epoch_states(group) : TY_OK;

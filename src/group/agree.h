@@ -1,4 +1,4 @@
-/* The first stage of a creation or a recovery: the ranks compare their options (rule 8). */
+/* The first stage of a creation or a recovery: the ranks compare their options. */
 #ifndef TY_GROUP_AGREE_H
 #define TY_GROUP_AGREE_H
 

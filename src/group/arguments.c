@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* A size beyond this was never set. */
+/* A larger `size` is taken to be uninitialised. */
 #define LARGEST_STRUCT 4096
 
 /* Padding would hold garbage where a later version looks for a new field. Without any, these sizes

@@ -7,8 +7,7 @@
 /* What one SM of an H100 delivers at hidden 7168: 25 GB/s in a dispatch, and 26 in a combine
  * through return slots. A combine in place, at 60, never sets the budget. */
 #define SM_GBS 25.0
-/* Layout expert writes a row more than once, and no link is filled by a rate that only equals it.
- */
+/* Layout expert writes a row more than once, and filling a link takes more than its own rate. */
 #define HEADROOM 1.25
 #define FEWEST_SMS 4
 
@@ -82,9 +81,9 @@ static void decide(const ty_traffic *traffic, ty_budget *budget)
 
 ty_status ty_sm_budget(const ty_traffic *traffic, ty_budget *budget)
 {
-    ty_traffic settled;
+    ty_traffic resolved;
     ty_budget answer = {.size = sizeof answer};
-    TY_TRY(read_traffic(traffic, &settled));
-    decide(&settled, &answer);
+    TY_TRY(read_traffic(traffic, &resolved));
+    decide(&resolved, &answer);
     return ty_write_struct("budget", budget, &answer, sizeof answer);
 }

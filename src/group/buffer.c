@@ -8,7 +8,7 @@
 #include "group/health.h"
 #include "group/share.h"
 
-/* To remote ranks' lookups. Each epoch's proxy has to register a GPU's memory anew. */
+/* Lets remote ranks look rows up. After a recovery, GPU memory is registered with the new proxy. */
 static void register_for_lookups(ty_group *group, ty_buffer *storage)
 {
     const ty_mapping *piece = &storage->shared.pieces[group->ctx.rank];
@@ -116,7 +116,7 @@ ty_status ty_buffer_create(ty_group *group, uint64_t bytes, ty_buffer **buffer)
     return TY_OK;
 }
 
-/* What a rank that has been in the group all along says of its next buffer. */
+/* What a member of the last epoch tells the others about its next buffer. */
 typedef struct buffer_info {
     uint64_t bytes;
     uint32_t number; /* UINT32_MAX for none */
@@ -124,7 +124,7 @@ typedef struct buffer_info {
     int32_t memory, is_storage;
 } buffer_info;
 
-/* Collective. Passes over buffers that some such rank has destroyed, as no call can use those. */
+/* Collective. Skips buffers that any such member has destroyed, since no call can use those. */
 static ty_status agree_on_next(ty_group *group, buffer_info *next)
 {
     const ty_buffer *own = next_buffer(group, next->number);
@@ -162,14 +162,14 @@ static ty_status share_again(ty_group *group)
     }
 }
 
-/* Even with no newcomer: an admission that failed may have left some pieces unmapped. */
+/* Needed even if no rank joins: a failed admission may have left some pieces unmapped. */
 ty_status ty_buffers_renew(ty_group *group)
 {
     const ty_buffer_state unread = {0};
     ty_status status = TY_OK;
     for (ty_buffer *buffer = group->buffers, *next; buffer; buffer = next) {
         next = buffer->next;
-        if (buffer->lingers)
+        if (buffer->free_deferred)
             ty_buffer_free(buffer);
     }
     for (ty_buffer *buffer = group->buffers; buffer && status == TY_OK; buffer = buffer->next) {
@@ -217,8 +217,8 @@ void ty_buffer_free(ty_buffer *buffer)
     free(buffer);
 }
 
-/* A receive half that is still to come will read the buffer, and the host is not told when that has
- * finished. Such a buffer stays until its group goes. */
+/* A pending receive half will read the buffer, and the host does not learn when that has finished.
+ * Such a buffer is freed with its group. */
 void ty_buffer_destroy(ty_buffer *buffer)
 {
     if (buffer && !is_in_use(buffer))

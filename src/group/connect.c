@@ -13,8 +13,8 @@ typedef struct ty_network {
     ty_shared nic_buffers, control_blocks;
     void *peers; /* on the device */
     ty_proxy *proxy;
-    uint64_t rows[TY_KINDS]; /* that earlier ones sent */
-    /* For the proxy: the host's addresses. */
+    uint64_t rows[TY_KINDS]; /* sent by the proxies of earlier epochs */
+    /* Host addresses, for the proxy. */
     uint8_t *inboxes[TY_MAX_RANKS];
     ty_control_block *host_control_blocks[TY_MAX_RANKS];
 } ty_network;
@@ -26,7 +26,7 @@ typedef struct capabilities {
 } capabilities;
 
 static_assert(sizeof(ty_proxy_address) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
-              "it travels as a payload");
+              "it must fit a bootstrap payload");
 
 ty_transport_request ty_transport_request_of(const ty_group *group)
 {
@@ -80,7 +80,7 @@ static ty_status compare_capabilities(ty_group *group, ty_status status,
     return TY_OK;
 }
 
-/* Collective. Only a relay's NIC buffer and control block are of use to its neighbours. */
+/* Collective. The NIC buffer and the control block are shared only with this relay's readers. */
 static ty_status share_regions(ty_group *group, ty_network *network, int32_t nic_buffer_memory)
 {
     ty_rank_context *ctx = &group->ctx;
@@ -89,7 +89,8 @@ static ty_status share_regions(ty_group *group, ty_network *network, int32_t nic
     ty_share_request nic_buffer = {.name = "NIC buffer",
                                    .memory = nic_buffer_memory,
                                    .bytes = remote->nic_buffer_bytes,
-                                   .reach = ty_nic_buffer_reach(&ctx->map, group->options.lanes),
+                                   .reach =
+                                       ty_nic_buffer_max_bytes(&ctx->map, group->options.lanes),
                                    .with = readers};
     ty_share_request control = {.name = "control block",
                                 .memory = TY_MEMORY_HOST,
@@ -145,7 +146,7 @@ static ty_proxy_setup setup_of(const ty_group *group, const ty_network *network)
                             .has_core = 2 * group->ranks_on_host <= ty_cores()};
 }
 
-/* After the exchange to which all brought their greetings. */
+/* Follows the exchange of the proxies' addresses. */
 static ty_status start_proxy(ty_group *group, ty_network *network, int32_t imm_bits)
 {
     ty_proxy_address *contacts = calloc((size_t)group->bootstrap.ranks, sizeof *contacts);
@@ -164,7 +165,8 @@ static ty_status start_proxy(ty_group *group, ty_network *network, int32_t imm_b
     return TY_OK;
 }
 
-/* Collective. `on_gpu` says where the NIC buffer may lie, and on return whether that was tried. */
+/* Collective. `on_gpu` says whether to try a NIC buffer in GPU memory. After a failure it says
+ * whether to retry with one in host memory. */
 static ty_status try_connecting(ty_group *group, bool *on_gpu)
 {
     if (!group->network)
@@ -204,8 +206,8 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
                                  NULL, 0);
 }
 
-/* All ranks get the same status from an attempt, so all make the same next one. Graphs hold the
- * NIC buffer's address, so a recovery has no choice. */
+/* All ranks get the same status from an attempt, so all retry together. A recovery cannot change
+ * the kind of memory, because graphs hold the NIC buffer's address. */
 ty_status ty_connect(ty_group *group)
 {
     bool on_gpu = group->info.window_memory == TY_MEMORY_DEVICE &&

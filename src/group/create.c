@@ -1,4 +1,3 @@
-
 #include "group/create.h"
 
 #include <stdio.h>
@@ -19,17 +18,19 @@
 #include "group/windows.h"
 #include "os/clock.h"
 
-static int32_t either(int32_t preferred, int32_t otherwise)
+static int32_t or_default(int32_t preferred, int32_t otherwise)
 {
     return preferred ? preferred : otherwise;
 }
 
 static ty_chunking chunking_of(const ty_chunking *hooked, const ty_chunking *usual)
 {
-    ty_chunking chunking = {.batch_tokens = either(hooked->batch_tokens, usual->batch_tokens)};
+    ty_chunking chunking = {.batch_tokens = or_default(hooked->batch_tokens, usual->batch_tokens)};
     for (int kind = 0; kind < TY_KINDS; kind++) {
-        chunking.chunk_tokens[kind] = either(hooked->chunk_tokens[kind], usual->chunk_tokens[kind]);
-        chunking.ring_tokens[kind] = either(hooked->ring_tokens[kind], usual->ring_tokens[kind]);
+        chunking.chunk_tokens[kind] =
+            or_default(hooked->chunk_tokens[kind], usual->chunk_tokens[kind]);
+        chunking.ring_tokens[kind] =
+            or_default(hooked->ring_tokens[kind], usual->ring_tokens[kind]);
     }
     return chunking;
 }
@@ -60,7 +61,7 @@ static ty_status assign_experts(ty_group *group)
     return ty_group_copy(group, group->seat_table, &seat_table, ty_seat_table_bytes(options));
 }
 
-/* A recovery connects again, long after the caller's string has gone. */
+/* Copies the string, because a recovery needs it after the caller may have freed it. */
 static ty_status keep_name(const char *option, const char **name, char copy[TY_NAME_BYTES])
 {
     if (!*name)
@@ -105,12 +106,13 @@ static void carry_over(const ty_group *group, bool admits, const ty_state *old, 
     state->calls = state->stats.first_call = group->epoch_state.calls;
     state->faults = old->faults;
     memcpy(state->link_rows, old->link_rows, sizeof state->link_rows);
-    /* A replay would wait for an excluded rank's rows, and a newcomer has no part in any plan. */
+    /* Old plans cannot be replayed: they would wait for an excluded rank's rows. After an admission
+     * they cannot be combined either, because a new rank does not have them. */
     state->oldest_plan[TY_KIND_DISPATCH] = round;
     state->oldest_plan[TY_KIND_COMBINE] = admits ? round : old->oldest_plan[TY_KIND_COMBINE];
 }
 
-/* The device is idle, and the monitor is looking away. */
+/* The device must be idle, and the monitor must be ignoring its report. */
 static ty_status reset_state(ty_group *group, bool admits)
 {
     ty_report *report = group->ctx.report;
@@ -130,12 +132,13 @@ static ty_status reset_state(ty_group *group, bool admits)
     return status;
 }
 
-/* Rows cross NVLink only between GPUs' own memories. Ranks on one GPU split its SMs anyway. */
+/* The default budget follows NVLink's bandwidth only if the windows are in GPU memory and each rank
+ * has its own GPU. */
 static ty_status choose_budget(ty_group *group)
 {
     const ty_group_options *options = &group->options;
     ty_group_info *info = &group->info;
-    info->sms = TY_MIN(either(options->sms, group->most_sms), group->most_sms);
+    info->sms = TY_MIN(or_default(options->sms, group->most_sms), group->most_sms);
     if (options->sms || info->sms == 0 || options->ranks == 1 || info->ranks_on_device > 1 ||
         info->window_memory != TY_MEMORY_DEVICE)
         return TY_OK;
@@ -160,8 +163,8 @@ static ty_status start_device(ty_group *group)
     TY_TRY(group->backend->start(group->device, &group->ctx, info->ranks_on_device,
                                  group->epoch_state.colocated, &group->most_sms));
     group->started = true;
-    /* If it filled one GPU while another's were full of NCCL or a second group, each would wait for
-     * a kernel that cannot start. */
+    /* A kernel that waits gets half of the SMs by default. If it filled this GPU while NCCL or a
+     * second group filled another, each would wait for a kernel that cannot start. */
     bool alone = info->ranks_on_device == group->options.ranks;
     group->waiting_sms = alone || group->options.sms ? group->most_sms : (group->most_sms + 1) / 2;
     info->lanes = group->options.lanes;
@@ -198,8 +201,8 @@ static ty_status share_and_connect(ty_group *group, bool admits, ty_monitoring *
     return TY_OK;
 }
 
-/* Nothing is freed after the last agreement: that would wait for the kernels of a rank on the same
- * GPU, which may by then be waiting for this one. A status page is no concern of the GPU's. */
+/* No device memory is freed after the last exchange: freeing waits for the kernels of other ranks
+ * on the same GPU, which may by then be waiting for this one. Status pages are host memory. */
 ty_status ty_group_assemble(ty_group *group, bool admits)
 {
     ty_monitoring monitoring = {0};
@@ -242,7 +245,7 @@ ty_status ty_group_create_hooked(const ty_group_options *options, const ty_hooks
     if (group)
         *group = NULL;
     if (status != TY_OK && !given.all_gather)
-        return status; /* there is no way to tell anybody */
+        return status; /* the other ranks cannot be told */
 
     ty_group *made = calloc(1, sizeof *made);
     if (!made)

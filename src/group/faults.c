@@ -38,13 +38,13 @@ static const ty_field transfer_params[TY_PARAMS] = {
     [TY_PARAM_EXTENTS] = {.name = "the checksum of the offsets and sizes in the storage"},
 };
 
-typedef struct spelling {
+typedef struct value_text {
     char text[24];
-} spelling;
+} value_text;
 
-static spelling spell(const ty_field *field, int64_t value)
+static value_text format_value(const ty_field *field, int64_t value)
 {
-    spelling result;
+    value_text result;
     if (value >= 0 && value < COUNT(field->words) && field->words[value])
         snprintf(result.text, sizeof result.text, "%s", field->words[value]);
     else
@@ -55,7 +55,7 @@ static spelling spell(const ty_field *field, int64_t value)
 ty_status ty_fail_mismatch(int32_t rank, const ty_field *field, int64_t its, int64_t others)
 {
     return ty_fail(TY_MISMATCH, rank, "rank %d disagrees about %s: it has %s, the others %s", rank,
-                   field->name, spell(field, its).text, spell(field, others).text);
+                   field->name, format_value(field, its).text, format_value(field, others).text);
 }
 
 static ty_status fail_param(int32_t rank, int64_t param, int64_t its, int64_t others)

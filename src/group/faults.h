@@ -1,4 +1,4 @@
-/* Faults and disagreements, in words. */
+/* Error messages for a device's faults, and for ranks that disagree. */
 #ifndef TY_GROUP_FAULTS_H
 #define TY_GROUP_FAULTS_H
 

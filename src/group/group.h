@@ -1,4 +1,4 @@
-/* The objects behind the public handles, and what the host code's files ask of each other. */
+/* The objects behind the public handles. */
 #ifndef TY_GROUP_GROUP_H
 #define TY_GROUP_GROUP_H
 
@@ -13,17 +13,17 @@
 #include "protocol/transfer.h"
 
 #define TY_NAME_BYTES 128
-#define TY_LONGEST_TIMEOUT 1e9 /* as good as for ever, and its nanoseconds fit 63 bits */
+#define TY_LONGEST_TIMEOUT 1e9 /* seconds; in nanoseconds it fits 63 bits */
 
-/* Memory of which each rank owns a piece and maps all. */
+/* Memory of which each rank owns one piece and maps its neighbours'. See share.h. */
 typedef struct ty_shared {
     ty_mapping *pieces; /* [ranks] */
     void *state;        /* on the device: zeroed bytes for its user, then each piece's address */
-    void *sink;         /* on the device: stands in for the pieces of excluded ranks */
+    void *sink;         /* on the device: takes the writes to excluded ranks */
     const ty_backend *backend; /* of the pieces */
     bool has_fd;
-    int fd;        /* of this rank's piece, if that is lasting */
-    int32_t *refs; /* of that piece, once another group's ty_shared has it too */
+    int fd;        /* of this rank's piece, if that is persistent */
+    int32_t *refs; /* to that piece, if another group's storage shares it */
 } ty_shared;
 
 typedef struct ty_partners {
@@ -32,20 +32,22 @@ typedef struct ty_partners {
 
 typedef struct ty_pipes {
     ty_partners partners;
-    int16_t own_index[TY_MAX_RANKS],
-        peer_index[TY_MAX_RANKS]; /* a partner's place, and this rank's with it */
+    /* Each partner's index among this rank's local or remote partners, and this rank's among
+     * its. */
+    int16_t own_index[TY_MAX_RANKS], peer_index[TY_MAX_RANKS];
     ty_shared local_rings, data_rings, lookup_rings;
     ty_pipe_config *pipe_configs; /* [ranks][TY_PIPES], if there are remote pipes */
     void *link_table;             /* on the device */
 } ty_pipes;
 
-/* What a group carries through a recovery, and what a newcomer learns from the others. */
+/* An epoch is the time between two recoveries. This is what one passes on to the next, and what a
+ * joining rank learns from the others. */
 typedef struct ty_epoch_state {
     uint64_t round, calls; /* the last ones before this epoch */
     uint32_t epoch;        /* recoveries so far */
     ty_net_shape shape;
     int32_t colocated;                 /* all ranks, if they began on one device; else 1 */
-    int32_t memory, nic_buffer_memory; /* TY_MEMORY_*; the first is zero for a rank with no past */
+    int32_t memory, nic_buffer_memory; /* TY_MEMORY_*; zero on a rank that is joining */
 } ty_epoch_state;
 
 typedef struct ty_monitoring {
@@ -63,7 +65,7 @@ typedef struct ty_plan_shape {
 
 struct ty_plan {
     ty_group *group;
-    /* A GPU may yet fail a plan that the host takes for resolved. Its head then says so. */
+    /* A GPU may still fail a plan that the host sees as resolved; its ty_plan_head records that. */
     enum { TY_PLAN_EMPTY, TY_PLAN_RESOLVED, TY_PLAN_FAILED } state;
     ty_plan_shape shape;
     ty_plan_view view;
@@ -77,8 +79,8 @@ struct ty_buffer {
     int32_t memory;  /* TY_MEMORY_* */
     bool is_storage;
     ty_registry_entry entry; /* of a storage */
-    bool lingers;            /* destroyed, but the NIC may still be reading it */
-    bool unclaimed;          /* made for a newcomer, which has yet to ask for it */
+    bool free_deferred;      /* destroyed, but kept because the NIC may still read it */
+    bool unclaimed;          /* made for a joining rank, which has not asked for it yet */
     ty_shared shared;
 };
 
@@ -93,13 +95,13 @@ struct ty_placement {
 struct ty_call {
     ty_group *group;
     bool pending;      /* between its halves */
-    bool resolves;     /* it is a dispatch with a fresh routing */
+    bool resolves;     /* it is a dispatch with a new routing, not a replay */
     int kind;          /* TY_KIND_* */
     ty_plan *plan;     /* NULL once destroyed */
     ty_buffer *buffer; /* where its rows lie, or NULL */
     ty_plan_shape shape;
-    uint64_t listing;    /* its number on the status page */
-    int32_t waiting_sms; /* the budget once the send half has run */
+    uint64_t listing;    /* its index among the status page's calls */
+    int32_t waiting_sms; /* the SM budget of its receive half */
     union {
         ty_round round;
         ty_dispatch_job dispatch;
@@ -111,8 +113,8 @@ struct ty_call {
 
 struct ty_group {
     ty_group_options options; /* with defaults filled in; its arrays are NULL after creation */
-    char provider[TY_NAME_BYTES], interface[TY_NAME_BYTES]; /* its strings */
-    uint64_t placement;                                     /* a hash */
+    char provider[TY_NAME_BYTES], interface[TY_NAME_BYTES]; /* copies of the options' strings */
+    uint64_t placement;                                     /* a hash of options.placement */
     ty_hooks hooks;
     ty_bootstrap bootstrap;
     const ty_backend *backend;
@@ -125,17 +127,17 @@ struct ty_group {
     uint8_t excluded[TY_MAX_RANKS];
     ty_epoch_state epoch_state;
     bool halted;            /* a recovery has begun, and none has succeeded since */
-    bool is_current;        /* in one: this rank has been in the group all along */
-    uint64_t own_calls;     /* that it had finished before */
-    ty_agreement agreement; /* if the team meets through the monitor */
+    bool is_current;        /* in a recovery: this rank was a member of the last epoch */
+    uint64_t own_calls;     /* that this rank had finished before the recovery */
+    ty_agreement agreement; /* in a recovery, where the monitors do the all-gather */
 
     int32_t ranks_on_host;
-    int32_t local_rank; /* among them when it came, for its choice of a NIC */
+    int32_t local_rank; /* among those, at creation; it picks the NIC */
     ty_shared windows;
-    int32_t memory;             /* their TY_MEMORY_*, which buffers have too */
+    int32_t memory;             /* the TY_MEMORY_* of windows and buffers */
     struct ty_network *network; /* NULL for one island */
-    int16_t held[TY_MAX_RANKS]; /* experts */
-    void *seat_table;           /* the rank context's */
+    int16_t held[TY_MAX_RANKS]; /* how many experts each rank holds */
+    void *seat_table;           /* on the device; NULL without options.placement */
     ty_placement *placements;
     int32_t *local_experts;
     ty_group_info info;
@@ -146,12 +148,12 @@ struct ty_group {
     uint32_t buffers_made;
     uint64_t tickets;
     uint32_t faults_taken; /* from the report's log */
-    ty_error failure;      /* the first fatal one, reported ever after */
-    int64_t refs;          /* the caller and each plan: the last to go frees this struct */
+    ty_error failure;      /* the first fatal error, which every later call returns */
+    int64_t refs;
     ty_call calls[TY_MAX_LANES];
 };
 
-/* The caller and each plan hold a reference. */
+/* The caller and each plan hold a reference, so that a plan can be destroyed after its group. */
 static inline void ty_group_unref(ty_group *group)
 {
     if (--group->refs == 0)

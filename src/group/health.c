@@ -78,12 +78,12 @@ static uint32_t faults_waiting(const ty_group *group)
     return __atomic_load_n(&group->ctx.report->faults, __ATOMIC_ACQUIRE) - group->faults_taken;
 }
 
-/* The oldest that is whole. In a full log the device may be writing over the very oldest. */
+/* Takes the oldest intact fault. In a full log the device may be overwriting the oldest entry. */
 static ty_fault take_fault(ty_group *group, uint32_t *lost)
 {
     for (;; ++*lost) {
         ty_fault fault = group->ctx.report->log[group->faults_taken % TY_REPORT_FAULTS];
-        __atomic_thread_fence(__ATOMIC_ACQUIRE); /* the copy comes before the second look */
+        __atomic_thread_fence(__ATOMIC_ACQUIRE); /* orders the copy before the check below */
         bool whole = faults_waiting(group) < TY_REPORT_FAULTS;
         group->faults_taken++;
         if (whole)
@@ -119,24 +119,23 @@ ty_status ty_health_check_eager(ty_group *group, void *stream, const char *what)
     return capturing ? TY_REFUSE("cannot %s during the capture of a graph", what) : TY_OK;
 }
 
-/* Pairs with the back end's release of a counts step's ticket, which follows the rest of the counts
- * step. */
-static bool has_answered(const uint64_t *word, uint64_t ticket)
+/* Pairs with the back end's release of the ticket, which follows its writing of the counts. */
+static bool has_ticket(const uint64_t *word, uint64_t ticket)
 {
     return word && __atomic_load_n(word, __ATOMIC_ACQUIRE) == ticket;
 }
 
-/* The steps keep the deadlines, and the caller's own work in the stream may take any time. So the
- * host sets one only after an abort, when the steps should be ending. */
+/* The kernels enforce the timeout, and the caller's own work in the stream may take any time. So
+ * the host sets a deadline only after an abort, when the kernels should be ending. */
 ty_status ty_health_wait(ty_group *group, void *stream, const uint64_t *word, uint64_t ticket)
 {
     uint64_t start = ty_clock_now(), asked = start, wanted = start;
-    while (!has_answered(word, ticket)) {
+    while (!has_ticket(word, ticket)) {
         uint64_t now = ty_clock_now();
         bool spins = now - start < SPIN, idle = false;
         if (!word || !spins)
             TY_TRY(group->backend->is_idle(group->device, stream, &idle));
-        if (idle && word && !has_answered(word, ticket))
+        if (idle && word && !has_ticket(word, ticket))
             return ty_fail(TY_SYSTEM, -1, "the stream finished without delivering the counts");
         if (idle)
             break;

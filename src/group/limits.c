@@ -120,18 +120,18 @@ uint64_t ty_limits_lay_out(const ty_group_options *options, const ty_net_shape *
 
 ty_status ty_window_size(const ty_group_options *options, uint64_t *bytes)
 {
-    ty_group_options settled;
+    ty_group_options resolved;
     ty_window_map map;
     TY_TRY(ty_check_given("bytes", bytes));
-    TY_TRY(ty_read_struct("options", options, &settled, sizeof settled));
-    TY_TRY(ty_limits_resolve(&settled));
+    TY_TRY(ty_read_struct("options", options, &resolved, sizeof resolved));
+    TY_TRY(ty_limits_resolve(&resolved));
     uint64_t labels[TY_MAX_RANKS];
-    for (int32_t rank = 0; rank < settled.ranks; rank++)
-        labels[rank] = (uint64_t)(settled.island_ranks ? rank / settled.island_ranks : 0);
+    for (int32_t rank = 0; rank < resolved.ranks; rank++)
+        labels[rank] = (uint64_t)(resolved.island_ranks ? rank / resolved.island_ranks : 0);
     ty_islands islands;
-    ty_islands_sort(&islands, &settled, labels, NULL);
+    ty_islands_build(&islands, &resolved, labels, NULL);
     ty_net_shape shape = ty_net_shape_of(&islands);
     *bytes =
-        ty_limits_lay_out(&settled, &shape, &islands, &map) + ty_pipes_bytes(&settled, &islands);
+        ty_limits_lay_out(&resolved, &shape, &islands, &map) + ty_pipes_bytes(&resolved, &islands);
     return TY_OK;
 }

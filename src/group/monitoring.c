@@ -7,10 +7,9 @@
 #include "group/share.h"
 
 static_assert(sizeof(ty_monitor_address) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
-              "it travels as a payload");
+              "it must fit a bootstrap payload");
 
-#define MAX_INCOMING                                                                               \
-    4096 /* gossip tables that a monitor may find waiting: a few from each gossip peer */
+#define MAX_INCOMING 4096 /* unpolled gossip writes: a few from each peer */
 
 static ty_status create_monitor(ty_group *group, ty_monitoring *monitoring, ty_transport *transport,
                                 ty_monitor_address *contact)
@@ -28,7 +27,7 @@ static ty_status create_monitor(ty_group *group, ty_monitoring *monitoring, ty_t
     return ty_monitor_create(&setup, transport, contact, &monitoring->monitor);
 }
 
-/* After the agreement to which all brought their greetings. */
+/* Follows the exchange of the monitors' addresses. */
 static ty_status start_monitor(ty_group *group, ty_monitor *monitor)
 {
     ty_monitor_address *contacts = calloc((size_t)group->bootstrap.ranks, sizeof *contacts);
@@ -41,7 +40,8 @@ static ty_status start_monitor(ty_group *group, ty_monitor *monitor)
     return status;
 }
 
-/* Collective. Hosts that NVLink joins may have no network, and then watch only their own ranks. */
+/* Collective. Hosts that NVLink joins may have no network; each then monitors only its own
+ * ranks. */
 static ty_status find_transport(ty_group *group, ty_transport **transport)
 {
     if (group->hosts.count == 1)

@@ -1,24 +1,22 @@
-/* Pipes lie in three pieces of memory:
+/* Pipes use three regions:
  *
- *   near     where the windows lie, mapped by the neighbours: a segment for each near partner
- *   data rings    where the NIC buffer lies: both rings of each remote rank's shards and messages
- *   lookup rings  the host's memory: those of asks and answers, and after them all remote pipes'
- * signals
+ *   local rings   in the windows' kind of memory, mapped by neighbours: one for each local partner
+ *   data rings    in the NIC buffer's kind: both rings of each remote rank's shards and messages
+ *   lookup rings  in host memory: requests and answers, then the signals of all remote pipes
  *
- * Remote ranks can write to the rings, and never to the signals. */
+ * Remote ranks can write to the rings, but never to the signals. */
 #include "group/pipes.h"
 
 #include <stdlib.h>
 
 #include "group/arguments.h"
-#include "group/faults.h"
 #include "group/share.h"
 
 #define DEFAULT_MESSAGES 2
-#define MOST_MESSAGE_SLOTS (1 << 22)
+#define MAX_MESSAGE_SLOTS (1 << 22)
 #define REMOTE_SLOTS 1024U /* of shards or answers, with all ranks together */
-#define LEAST_REMOTE_SLOTS 4U
-#define MOST_REMOTE_SLOTS 128U
+#define MIN_REMOTE_SLOTS 4U
+#define MAX_REMOTE_SLOTS 128U
 
 ty_status ty_pipes_resolve(ty_group_options *o)
 {
@@ -26,14 +24,14 @@ ty_status ty_pipes_resolve(ty_group_options *o)
         return TY_REFUSE("options.uses is %#x, which has unknown bits", o->uses);
     if (!o->message_bytes && (o->messages || o->partners || o->num_partners))
         return TY_REFUSE("options.message_bytes is 0, but options.messages or partners are set");
-    TY_TRY(ty_check_range("options.messages", o->messages, 0, MOST_MESSAGE_SLOTS));
+    TY_TRY(ty_check_range("options.messages", o->messages, 0, MAX_MESSAGE_SLOTS));
     TY_TRY(ty_check_range("options.num_partners", o->num_partners, 0, INT32_MAX));
     TY_TRY(ty_check_array("options.partners", o->partners, o->num_partners, sizeof *o->partners));
     for (int32_t i = 0; i < o->num_partners; i++)
         TY_TRY(ty_check_range("a rank in options.partners", o->partners[i], 0, o->ranks - 1));
     o->messages = o->messages || !o->message_bytes ? o->messages : DEFAULT_MESSAGES;
     if (o->messages &&
-        ty_message_chunks(o->message_bytes) > (uint64_t)(MOST_MESSAGE_SLOTS / o->messages))
+        ty_message_chunks(o->message_bytes) > (uint64_t)(MAX_MESSAGE_SLOTS / o->messages))
         return TY_REFUSE("options.message_bytes is %" PRIu64
                          " and options.messages %d, which would "
                          "take more than 128 GiB for each partner",
@@ -55,12 +53,12 @@ ty_partners ty_partners_of(const ty_group_options *options)
 
 /* ---- Layout, which is the same on every rank but for its length ---- */
 
-/* With only the size of a pipe of that kind. */
+/* A pipe of that kind with only its sizes filled in. */
 static ty_pipe shape_of(const ty_group_options *options, int kind)
 {
-    ty_pipe pipe = {.slots = MOST_REMOTE_SLOTS,
+    ty_pipe pipe = {.slots = MAX_REMOTE_SLOTS,
                     .chunk_bytes = kind == TY_PIPE_ASKS ? sizeof(ty_ask) : TY_CHUNK_BYTES};
-    while (pipe.slots > LEAST_REMOTE_SLOTS && pipe.slots * (uint32_t)options->ranks > REMOTE_SLOTS)
+    while (pipe.slots > MIN_REMOTE_SLOTS && pipe.slots * (uint32_t)options->ranks > REMOTE_SLOTS)
         pipe.slots /= 2;
     if (kind == TY_PIPE_MESSAGES)
         pipe.slots =
@@ -81,8 +79,8 @@ static uint64_t signal_bytes(ty_pipe shape)
     return ty_align(shape.slots * (sizeof(ty_label) + sizeof(uint64_t)), TY_LINE);
 }
 
-/* Each kind has a row of places: one for each rank, or for messages, each remote partner. A place
- * has the incoming end's part first, then the outgoing end's. */
+/* The offsets of each kind's arrays of rings and of signals. An array has a pair for each rank, or
+ * for messages for each remote partner: the incoming end, then the outgoing one. */
 typedef struct layout {
     uint64_t rings[TY_PIPES], signals[TY_PIPES];
     uint64_t local_bytes, data_bytes, lookup_bytes, host_bytes;
@@ -97,28 +95,28 @@ static layout lay_out(const ty_group_options *options, const ty_partners *partne
                       const ty_islands *islands)
 {
     layout l = {0};
-    uint64_t places[TY_PIPES] = {0};
+    uint64_t pairs[TY_PIPES] = {0};
     ty_pipe messages = shape_of(options, TY_PIPE_MESSAGES);
     for (int32_t rank = 0; rank < options->ranks; rank++) {
         if (!ty_is_partner(partners, rank) || islands->of[rank] < 0)
             continue;
         if (ty_crosses_network(islands, options->rank, rank))
-            places[TY_PIPE_MESSAGES]++;
+            pairs[TY_PIPE_MESSAGES]++;
         else
             l.local_bytes += ring_bytes(messages) + signal_bytes(messages);
     }
     for (int kind = 0; kind < TY_PIPES; kind++) {
         if (kind != TY_PIPE_MESSAGES && islands->route)
-            places[kind] = (uint64_t)options->ranks;
+            pairs[kind] = (uint64_t)options->ranks;
         l.rings[kind] = ty_carve(ty_uses_data_ring(kind) ? &l.data_bytes : &l.host_bytes,
-                                 2 * places[kind] * ring_bytes(shape_of(options, kind)));
+                                 2 * pairs[kind] * ring_bytes(shape_of(options, kind)));
     }
     l.lookup_bytes = l.host_bytes;
     l.host_bytes = ty_align(l.host_bytes, 4096); /* a NIC may be given whole pages */
     for (int kind = 0; kind < TY_PIPES; kind++)
         l.signals[kind] =
-            ty_carve(&l.host_bytes, 2 * places[kind] * signal_bytes(shape_of(options, kind)));
-    /* A piece that any rank may need, all make. */
+            ty_carve(&l.host_bytes, 2 * pairs[kind] * signal_bytes(shape_of(options, kind)));
+    /* Sharing is collective, so if any rank may need a region, all make one. */
     l.local_bytes = TY_MAX(l.local_bytes, options->message_bytes != 0);
     if (has_remote_pipes(options, islands)) {
         l.data_bytes = TY_MAX(l.data_bytes, TY_LINE);
@@ -154,7 +152,7 @@ static bool has_remote_pipe(const ty_group *group, int32_t rank, int kind)
 
 uint64_t ty_pipes_max_incoming(const ty_group *group)
 {
-    /* From a GPU's table, each row may be a write. */
+    /* From a table in GPU memory, each row may be a write of its own. */
     bool by_row = group->options.device == TY_DEVICE_CUDA && group->options.uses & TY_USE_LOOKUPS;
     uint64_t max_incoming =
         by_row ? TY_ASK_ROWS * (uint64_t)TY_MAX(TY_GPU_ASKS, group->options.ranks) : 0;
@@ -174,9 +172,9 @@ typedef struct pipe_options {
 } pipe_options;
 
 static_assert(sizeof(pipe_options) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
-              "a wish travels as a payload");
+              "it must fit a bootstrap payload");
 
-/* The number of `peer` among those of a rank's partners that are as near or as far as it is. */
+/* The index of `peer` among the local partners of `rank`, or among its remote ones. */
 static int16_t index_among(const ty_islands *islands, int32_t rank, const ty_partners *partners,
                            int32_t peer)
 {
@@ -188,7 +186,7 @@ static int16_t index_among(const ty_islands *islands, int32_t rank, const ty_par
     return place;
 }
 
-static ty_status find_places(ty_group *group)
+static ty_status index_partners(ty_group *group)
 {
     ty_pipes *pipes = &group->pipes;
     int32_t me = group->ctx.rank;
@@ -215,12 +213,7 @@ static ty_status agree(ty_group *group)
     pipe_options mine = {o->uses, (uint32_t)o->messages,
                          (uint32_t)ty_message_chunks(o->message_bytes), 0, group->pipes.partners};
     TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, &mine, sizeof mine));
-    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
-        ty_outlier outlier = ty_bootstrap_compare(&group->bootstrap, i);
-        if (outlier.rank >= 0)
-            return ty_fail_mismatch(outlier.rank, &fields[i], outlier.its, outlier.others);
-    }
-    return TY_OK;
+    return ty_bootstrap_check_equal(&group->bootstrap, 0, fields, sizeof fields / sizeof *fields);
 }
 
 /* ---- Memory ---- */
@@ -246,7 +239,7 @@ ty_status ty_pipes_share(ty_group *group)
     group->info.window_bytes += bytes_in(&l);
     if (!group->options.message_bytes)
         return TY_OK;
-    return share(group, find_places(group), group->memory, l.local_bytes,
+    return share(group, index_partners(group), group->memory, l.local_bytes,
                  &group->pipes.local_rings);
 }
 
@@ -258,7 +251,7 @@ static ty_pipe end_at(ty_pipe shape, uint8_t *ring, uint8_t *labels, uint8_t *fr
     return shape;
 }
 
-/* The host's address of a piece if it has one and is asked for, else the device's. */
+/* The host address of this rank's piece if `for_host` and it has one, else the device address. */
 static uint8_t *start_of(const ty_group *group, const ty_shared *shared, bool for_host)
 {
     const ty_mapping *piece = &shared->pieces[group->ctx.rank];

@@ -1,7 +1,9 @@
-/* A group's pipes: where they lie, and the tables through which device and proxy find them. */
-#include "group/group.h"
+/* The memory of a group's pipes, and the tables through which device and proxy find them. A pipe is
+ * a one-way ring of chunks between two ranks; see protocol/pipe.h. */
 #ifndef TY_GROUP_PIPES_H
 #define TY_GROUP_PIPES_H
+
+#include "group/group.h"
 
 static inline bool ty_is_partner(const ty_partners *partners, int32_t rank)
 {
@@ -13,14 +15,14 @@ ty_status ty_pipes_resolve(ty_group_options *options);
 
 ty_partners ty_partners_of(const ty_group_options *options);
 
-/* All that a rank with these settled options needs for its pipes. */
+/* The bytes that a rank needs for its pipes. The options' defaults must be filled in. */
 uint64_t ty_pipes_bytes(const ty_group_options *options, const ty_islands *islands);
 
 /* Collective, in this order, with the second only between islands. Each replaces what an earlier
  * epoch had. */
 ty_status ty_pipes_share(ty_group *group);
 ty_status ty_pipes_share_remote(ty_group *group, int32_t memory);
-/* Once all of them are there. */
+/* After both: writes the device's table. */
 ty_status ty_pipes_upload(ty_group *group);
 
 /* What the remote pipes add to a transport's request, and to a proxy's setup. */

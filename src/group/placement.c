@@ -42,7 +42,7 @@ static void fill_seat_table(const ty_group *group, const int32_t *experts,
         if (experts[i] >= 0 && live[experts[i]] > 1 && !group->excluded[seat.rank])
             seat_table->seats[--seat_table->seats[experts[i]].local] = seat;
     }
-    /* Positive, and never the zero of a call without a placement. */
+    /* A checksum that ranks compare. It is positive, because zero means no placement. */
     seat_table->name =
         (uint32_t)(ty_hash(TY_EMPTY_HASH, experts, (size_t)seats * sizeof *experts) >> 33) | 1;
 }

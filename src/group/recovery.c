@@ -1,7 +1,6 @@
-/* Going on without some ranks, or with new ones. Either is the group's creation over again, in
- * fresh memory. An excluded rank keeps the old, where it can write what it likes. The fresh memory
- * takes the old one's addresses, and kernels find their peers through tables, so graphs do not
- * notice. */
+/* Excluding ranks, and admitting new ones. Both repeat the group's creation with new memory. An
+ * excluded rank keeps the old memory, where its late writes do no harm. The new memory is mapped at
+ * the old addresses, and kernels find their peers through tables, so graphs stay valid. */
 #include "group/agree.h"
 #include "group/arguments.h"
 #include "group/connect.h"
@@ -9,7 +8,7 @@
 #include "group/health.h"
 #include "os/clock.h"
 
-/* Beyond the group's timeout, which a survivor may have to wait out. */
+/* Added to the group's timeout, since a survivor may first have to wait that out. */
 #define GRACE (10 * TY_SECOND)
 
 /* Graphs may be replayed at any time, and must then touch nothing that a recovery takes away. */
@@ -42,7 +41,7 @@ static ty_status save_progress(ty_group *group)
     return TY_OK;
 }
 
-/* Ends this rank's part in the group as it was. */
+/* Stops this rank's device and proxy. */
 static ty_status halt(ty_group *group)
 {
     ty_monitor_ignore_device(group->monitoring.monitor, true);
@@ -54,8 +53,8 @@ static ty_status halt(ty_group *group)
     return group->halted ? TY_OK : save_progress(group);
 }
 
-/* A rank that is left out or replaced may still be reading this one's buffers, which will now be
- * refilled without a thought for it. It checks for this notice once it has read. */
+/* An excluded rank may still be reading this rank's buffers, which will now be reused without
+ * waiting for it. It checks for this notice after reading, and so discards what it read. */
 static ty_status notify_excluded(ty_group *group)
 {
     uint64_t notice = ty_notice_of(TY_FAULT_ABORTED, group->ctx.rank);
@@ -73,7 +72,7 @@ static ty_status regroup(ty_group *group, ty_status status, bool admits)
     ty_epoch_state before = group->epoch_state;
     status = ty_agree(group, status);
     if (status == TY_OK) {
-        /* The next agreement would be too late to fail alone, and the window is about to go. */
+        /* An error is ignored: no rank may fail alone here. The windows are unmapped next. */
         (void)notify_excluded(group);
         status = ty_group_assemble(group, admits);
     }
@@ -97,13 +96,15 @@ static ty_status gather_by_monitor(void *context, const void *mine, void *all)
     agreement->context = group;
     ty_status status = ty_monitor_agree(group->monitoring.monitor, agreement);
     agreement->is_first = false;
-    if (status == TY_OK) /* all have come, and from now on may have to wait out a timeout */
+    /* All ranks have joined. Later stages may have to wait out the group's timeout. */
+    if (status == TY_OK)
         agreement->timeout_ns = TY_MAX(agreement->timeout_ns, group->ctx.timeout_ns + GRACE);
     return status;
 }
 
-/* A rank that is aborted leaves, so that the rest can try without it. */
-static bool tries_again(ty_group *group, ty_status status)
+/* Retries if a rank was lost meanwhile. An aborted rank evicts itself, so that the rest can
+ * retry. */
+static bool should_retry(ty_group *group, ty_status status)
 {
     ty_monitor *monitor = group->monitoring.monitor;
     if (!ty_health_is_aborted(group))
@@ -145,7 +146,7 @@ ty_status ty_group_recover(ty_group *group, const ty_recovery *recovery)
         ty_bootstrap_regroup(&group->bootstrap, NULL, gather_by_monitor, group);
         group->agreement.is_first = true;
         status = regroup(group, halt(group), false);
-    } while (status != TY_OK && tries_again(group, status));
+    } while (status != TY_OK && should_retry(group, status));
     return status;
 }
 

@@ -10,17 +10,18 @@
 #include "group/health.h"
 #include "os/descriptors.h"
 
-#define LARGEST_PIECE (1ULL << 62)
+#define MAX_PIECE_BYTES (1ULL << 62)
 #define PAGE 4096U
 
 /* What a rank tells the others about its piece. */
-typedef struct offer {
+typedef struct piece_info {
     uint64_t bytes;
     ty_contact contact;
     ty_memory_name name;
-} offer;
+} piece_info;
 
-static_assert(sizeof(offer) <= TY_PAYLOAD_WORDS * sizeof(int32_t), "an offer travels as a payload");
+static_assert(sizeof(piece_info) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
+              "it must fit a bootstrap payload");
 
 typedef struct sharing {
     ty_group *group;
@@ -55,7 +56,7 @@ static ty_status create_piece(sharing *s, uint64_t bytes)
         return TY_OK;
     if (s->request->same_as)
         return alias_piece(s, piece);
-    if (s->group->hooks.fail_allocation || bytes > LARGEST_PIECE)
+    if (s->group->hooks.fail_allocation || bytes > MAX_PIECE_BYTES)
         return ty_fail(TY_NO_MEMORY, -1, "out of memory");
     shared->fd = -1;
     TY_TRY(shared->backend->create(s->group->device, s->request->memory, bytes,
@@ -77,7 +78,7 @@ static void close_descriptor(ty_shared *shared)
     shared->has_fd = false;
 }
 
-static ty_status prepare(sharing *s, offer *mine)
+static ty_status prepare(sharing *s, piece_info *mine)
 {
     ty_shared *shared = s->shared;
     int32_t ranks = s->group->bootstrap.ranks, me = s->group->bootstrap.rank;
@@ -92,7 +93,7 @@ static ty_status prepare(sharing *s, offer *mine)
             unmap_piece(s->group, shared, rank);
 
     uint64_t bytes = s->request->bytes, granule = s->request->host_only ? PAGE : TY_WINDOW_GRANULE;
-    mine->bytes = bytes > LARGEST_PIECE ? bytes : ty_align(TY_MAX(bytes, 1), granule);
+    mine->bytes = bytes > MAX_PIECE_BYTES ? bytes : ty_align(TY_MAX(bytes, 1), granule);
     ty_status status = create_piece(s, mine->bytes);
     if (status != TY_OK)
         return ty_fail(status, -1, "cannot make a %s of %" PRIu64 " bytes: %s", s->request->name,
@@ -107,7 +108,7 @@ static ty_status map_piece(void *context, int32_t index, int fd)
     sharing *s = context;
     int32_t peer = s->request->with.at[index];
     ty_group *group = s->group;
-    offer theirs;
+    piece_info theirs;
     ty_bootstrap_read(&group->bootstrap, peer, &theirs, sizeof theirs);
 
     ty_mapping piece = {0};
@@ -145,7 +146,7 @@ static ty_status map_by_descriptor(sharing *s)
     ty_ranks with = s->request->with;
     int32_t me = 0;
     for (int32_t i = 0; i < with.count; i++) {
-        offer theirs;
+        piece_info theirs;
         ty_bootstrap_read(bootstrap, with.at[i], &theirs, sizeof theirs);
         s->contacts[i] = theirs.contact;
         me = with.at[i] == bootstrap->rank ? i : me;
@@ -162,7 +163,8 @@ static ty_status map_by_descriptor(sharing *s)
                                                   .context = s});
 }
 
-/* Steps write to an excluded rank as to any other, so that they need not look. */
+/* Kernels write to an excluded rank as to any other, to save a branch. The sink takes those
+ * writes. */
 static ty_status renew_sink(const sharing *s)
 {
     const ty_group *group = s->group;
@@ -197,7 +199,7 @@ ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *re
                    ty_shared *shared)
 {
     sharing s = {.group = group, .request = request, .shared = shared, .listener = -1};
-    offer mine = {0};
+    piece_info mine = {0};
     bool is_new = !shared->pieces;
     if (status == TY_OK)
         status = prepare(&s, &mine);
@@ -230,7 +232,7 @@ ty_status ty_share_drop_excluded(ty_group *group, ty_shared *shared, size_t stat
 
 void ty_unshare(ty_group *group, ty_shared *shared)
 {
-    /* With the other holders' subtractions, which may be in other threads. */
+    /* Pairs with the other holders' decrements, which may be in other threads. */
     if (shared->pieces && shared->refs && __atomic_sub_fetch(shared->refs, 1, __ATOMIC_ACQ_REL) > 0)
         shared->pieces[group->bootstrap.rank] = (ty_mapping){0};
     else

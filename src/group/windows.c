@@ -17,7 +17,7 @@ static ty_status try_windows(ty_group *group, int32_t memory)
     ty_share_request request = {.name = "window",
                                 .memory = memory,
                                 .bytes = ctx->map.total_bytes,
-                                .reach = ty_window_reach(&ctx->map, group->options.lanes),
+                                .reach = ty_window_max_bytes(&ctx->map, group->options.lanes),
                                 .state_bytes = sizeof(ty_state),
                                 .sink_bytes = ctx->map.first_lane +
                                               (uint64_t)group->options.lanes * ctx->map.lane_bytes,
@@ -34,7 +34,7 @@ static ty_status try_windows(ty_group *group, int32_t memory)
 static void merge_hosts(ty_group *group)
 {
     static const uint64_t same_labels[TY_MAX_RANKS];
-    ty_islands_sort(&group->islands, &group->options, same_labels, group->excluded);
+    ty_islands_build(&group->islands, &group->options, same_labels, group->excluded);
 }
 
 /* Hosts that share an NVLink domain, as in an NVL72 rack, are one island. Only all can merge: a
@@ -53,7 +53,7 @@ static bool try_one_island(ty_group *group)
     return false;
 }
 
-/* All ranks get the same status from an attempt, so all make the same next one. */
+/* All ranks get the same status from an attempt, so all fall back together. */
 static ty_status choose_windows(ty_group *group)
 {
     const int32_t *memories = group->backend->memories, wanted = group->options.window_memory;
@@ -68,7 +68,7 @@ static ty_status choose_windows(ty_group *group)
     return status;
 }
 
-/* Graphs hold the window's layout, so it must do for the islands as they are now. */
+/* Graphs hold the window's layout, so the new topology has to fit the original layout. */
 static ty_status renew_windows(ty_group *group)
 {
     const ty_net_shape *shape = &group->epoch_state.shape;
@@ -93,8 +93,8 @@ ty_status ty_windows_share(ty_group *group)
     return group->epoch_state.epoch ? renew_windows(group) : choose_windows(group);
 }
 
-/* Every rank has finished the round before the first. An excluded one has finished all rounds, has
- * freed every chunk, and has no tokens in any. */
+/* Sets every rank's `done` to the round before the first. An excluded rank gets signals that
+ * satisfy every wait: all rounds done, all chunks freed, and a header with no tokens. */
 static ty_status fill_lane(ty_group *group, uint8_t *lane, uint64_t *words)
 {
     const ty_window_map *map = &group->ctx.map;

@@ -70,7 +70,7 @@ static void publish_payload(ty_monitor *monitor, const void *bytes)
     ty_checksum_record(monitor->page->job, monitor->rank, ++monitor->payloads, &payload,
                        sizeof payload);
     *ty_payload_in(monitor->table, monitor->ranks, monitor->rank, payload.agreement) = payload;
-    monitor->payload_news++;
+    monitor->payload_changes++;
 }
 
 static const ty_payload *payload_of(const ty_monitor *monitor, int32_t rank)
@@ -81,14 +81,14 @@ static const ty_payload *payload_of(const ty_monitor *monitor, int32_t rank)
     return its->members == own->members && its->agreement == own->agreement ? its : NULL;
 }
 
-/* A rank that brings other payloads than these is only behind with its member set. */
-static bool is_still_expected(const ty_monitor *monitor, int32_t rank, bool patient)
+/* A rank that is in another agreement only has an older member set, and will catch up. */
+static bool is_still_expected(const ty_monitor *monitor, int32_t rank, bool in_time)
 {
     return ty_is_responsive(&monitor->evidence, rank) &&
-           (patient || monitor->evidence.heartbeats[rank].flags & TY_HEARTBEAT_AGREEING);
+           (in_time || monitor->evidence.heartbeats[rank].flags & TY_HEARTBEAT_AGREEING);
 }
 
-/* The first rank whose note is missing, or -1. */
+/* Returns the first member whose payload is missing, or -1. Evicts those that will not send one. */
 static int32_t check_members(ty_monitor *monitor, ty_time waited, ty_time limit)
 {
     int32_t missing = -1;
@@ -97,7 +97,7 @@ static int32_t check_members(ty_monitor *monitor, ty_time waited, ty_time limit)
             continue;
         missing = rank;
         if (!is_still_expected(monitor, rank, waited < limit) || waited > 2 * limit)
-            ty_remove_member(monitor, ty_is_outnumbered(&monitor->evidence) ? monitor->rank : rank);
+            ty_remove_member(monitor, ty_is_in_minority(&monitor->evidence) ? monitor->rank : rank);
     }
     return missing;
 }
@@ -112,11 +112,11 @@ static ty_status run_agreement(ty_monitor *monitor, ty_agreement *agreement)
         if (monitor->evicted)
             return ty_monitor_fail(monitor);
         if (has_shrunk(monitor))
-            return ty_fail_peer(TY_CAUSE_ABSENT, missing, "rank %d did not come to an agreement",
+            return ty_fail_peer(TY_CAUSE_ABSENT, missing, "rank %d did not join the recovery",
                                 missing);
         if (ty_monitor_gives_up(monitor, agreement->gives_up, agreement->context)) {
-            ty_remove_member(
-                monitor, monitor->rank); /* its payload stands, and it will not bring the next */
+            /* Its payload is already published, but it will not join the next agreement. */
+            ty_remove_member(monitor, monitor->rank);
             return ty_fail(TY_ABORTED, -1, "interrupted while waiting for rank %d", missing);
         }
         ty_monitor_pause(monitor, false);

@@ -9,12 +9,12 @@
 
 #include "monitor/monitor.h"
 
-/* Strikes off the member set the ranks given, and the root of a failure that it may repeat. */
+/* Evicts the ranks given, and the rank at fault if it is frozen, absent or unreachable. */
 void ty_monitor_evict(ty_monitor *monitor, const int32_t *ranks, int32_t count);
 
-/* Before a monitor makes way for a new one: whoever still listens to it has been left behind. */
+/* Before a monitor is replaced: any rank that still listens to it was not admitted, so evict it. */
 void ty_monitor_evict_all(ty_monitor *monitor);
-/* False during an admission, when a rank that finishes first strikes off this one too. */
+/* False during an admission, since a rank that finishes first calls ty_monitor_evict_all. */
 void ty_monitor_accept_evictions(ty_monitor *monitor, bool accepts);
 
 /* Whether a rank of the last agreement is gone, and this one can start again with the rest. */
@@ -22,18 +22,18 @@ bool ty_monitor_has_lost_ranks(ty_monitor *monitor);
 
 typedef struct ty_agreement {
     const void *mine; /* TY_PAYLOAD_BYTES */
-    void *all;        /* as many for each rank on the member set, in ascending order */
+    void *all;        /* as many for each member, in ascending order */
     uint64_t timeout_ns;
     ty_interrupted_fn gives_up;
     void *context;
-    bool is_first; /* of a recovery: it goes by the latest member set, and the others by the same */
+    bool is_first; /* in a recovery: it fixes the member set for the later ones */
 } ty_agreement;
 
-/* An all-gather among the ranks on the member set. Whoever cannot come is struck off. */
+/* An all-gather among the members. Evicts any that does not join in time. */
 ty_status ty_monitor_agree(ty_monitor *monitor, ty_agreement *agreement);
 
-/* Ends a creation or a recovery. The ranks of the last agreement, if there was one, are the group,
- * and the report counts again. */
+/* Ends a creation or a recovery. The members of the last agreement, if there was one, are now the
+ * group, and the monitor reads the device's report again. */
 void ty_monitor_renew(ty_monitor *monitor, uint32_t epoch);
 
 #endif

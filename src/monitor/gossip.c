@@ -6,11 +6,11 @@
 #include "os/error.h"
 #include "os/nic_memory.h"
 
-#define BYTES_PER_MS 1000       /* that a rank sends while some rank is in trouble */
-#define NEWS_BYTES_PER_MS 20000 /* and at most, while it has news */
-#define LEAST_PERIOD_MS 50
-#define HANG_UP_MS 300
-/* An immediate value holds its sender's rank, then whether payloads came along, then the secret. */
+#define BYTES_PER_MS 1000         /* that a rank sends while some rank is stalled */
+#define URGENT_BYTES_PER_MS 20000 /* and at most, while it has changes to spread */
+#define MIN_PERIOD_MS 50
+#define DISCONNECT_MS 300
+/* Immediate data holds its sender's rank, then whether payloads came along, then the secret. */
 #define RANK_BITS 10
 #define WITH_PAYLOADS (1U << RANK_BITS)
 #define SECRET_MASK (UINT32_MAX << (RANK_BITS + 1))
@@ -71,7 +71,7 @@ static ty_gossip_peer *end_of_list(const ty_monitor *monitor)
     return monitor->peers + monitor->num_peers;
 }
 
-/* A write names its peer by its place in the list. */
+/* The transport knows only the gossip peers, by their index in `peers`. */
 ty_status ty_gossip_connect(ty_monitor *monitor, const ty_monitor_address *contacts)
 {
     ty_address addresses[TY_MAX_RANKS];
@@ -94,7 +94,7 @@ void ty_gossip_close(ty_monitor *monitor)
 ty_time ty_gossip_period(const ty_monitor *monitor)
 {
     uint64_t bytes = (uint64_t)monitor->num_peers * ty_gossip_table_bytes(monitor->ranks, false);
-    return TY_MAX(LEAST_PERIOD_MS, bytes / BYTES_PER_MS);
+    return TY_MAX(MIN_PERIOD_MS, bytes / BYTES_PER_MS);
 }
 
 static void record_refusal(const ty_monitor *monitor, ty_gossip_peer *to)
@@ -128,19 +128,19 @@ static bool is_host_quiet(const ty_monitor *monitor, int32_t rank)
 {
     ty_ranks host = ty_neighbours(&monitor->hosts, rank);
     for (const int32_t *other = host.at; other < host.at + host.count; other++)
-        if (monitor->now - monitor->last_seen[*other] < HANG_UP_MS &&
+        if (monitor->now - monitor->last_seen[*other] < DISCONNECT_MS &&
             !(ty_heartbeat_in(monitor->table, *other)->flags & TY_HEARTBEAT_EXITED))
             return false;
     return true;
 }
 
-/* With nobody left on a host to say that its ranks have exited, TCP still shows it: the kernel
- * there ends their connections, whereas those over a dead link go on taking writes for minutes. */
-static bool has_hung_up(const ty_monitor *monitor, const ty_gossip_peer *to)
+/* Detects that all ranks of a host have exited, so that none is left to report it. The kernel there
+ * then resets their TCP connections, whereas one over a dead link accepts writes for minutes. */
+static bool has_disconnected(const ty_monitor *monitor, const ty_gossip_peer *to)
 {
-    bool was_there = to->heard && to->refused < to->heard + 20 * HANG_UP_MS;
+    bool was_there = to->heard && to->refused < to->heard + 20 * DISCONNECT_MS;
     return monitor->transport->detects_exit && to->reached && to->refused && was_there &&
-           monitor->now - to->refused >= HANG_UP_MS && is_host_quiet(monitor, to->rank);
+           monitor->now - to->refused >= DISCONNECT_MS && is_host_quiet(monitor, to->rank);
 }
 
 void ty_gossip_receive(ty_monitor *monitor)
@@ -156,30 +156,30 @@ void ty_gossip_receive(ty_monitor *monitor)
                            (const ty_gossip_table *)(monitor->recv_buffer.at + offset), true,
                            from->has_payloads);
         from->landed = from->has_payloads = false;
-        if (has_hung_up(monitor, from))
+        if (has_disconnected(monitor, from))
             ty_mark_exited(monitor, from->rank);
     }
 }
 
 static bool lacks_payloads(const ty_monitor *monitor, const ty_gossip_peer *to)
 {
-    return monitor->anyone_agrees && to->payload_news != monitor->payload_news;
+    return monitor->agreement_active && to->payload_changes != monitor->payload_changes;
 }
 
-static bool is_due_news(const ty_monitor *monitor, const ty_gossip_peer *to)
+static bool has_changes_due(const ty_monitor *monitor, const ty_gossip_peer *to)
 {
     bool payloads = lacks_payloads(monitor, to);
     uint64_t bytes = (uint64_t)monitor->num_peers * ty_gossip_table_bytes(monitor->ranks, payloads);
-    return (payloads || to->news != monitor->news) &&
-           monitor->now - to->sent >= bytes / NEWS_BYTES_PER_MS;
+    return (payloads || to->changes != monitor->changes) &&
+           monitor->now - to->sent >= bytes / URGENT_BYTES_PER_MS;
 }
 
-/* The gossip table goes from where it lies, and may change on the way. The seals allow for that. */
+/* The table is sent in place, and may change during the write. The checksums catch torn records. */
 static void send_table(ty_monitor *monitor, ty_gossip_peer *to)
 {
     /* Payloads are repeated, since an older write may have landed on top of a newer. */
     bool payloads = lacks_payloads(monitor, to) ||
-                    (monitor->anyone_agrees &&
+                    (monitor->agreement_active &&
                      monitor->now - to->payloads_sent > 4 * ty_gossip_period(monitor));
     to->write = (ty_write){.peer = (int32_t)(to - monitor->peers),
                            .count = 1,
@@ -194,10 +194,10 @@ static void send_table(ty_monitor *monitor, ty_gossip_peer *to)
         record_refusal(monitor, to);
         return;
     }
-    to->news = monitor->news;
+    to->changes = monitor->changes;
     to->sent = monitor->now;
     if (payloads) {
-        to->payload_news = monitor->payload_news;
+        to->payload_changes = monitor->payload_changes;
         to->payloads_sent = monitor->now;
     }
 }
@@ -206,7 +206,7 @@ void ty_gossip_send(ty_monitor *monitor, bool to_all)
 {
     for (ty_gossip_peer *to = monitor->peers; to < end_of_list(monitor); to++) {
         uint8_t flags = ty_heartbeat_in(monitor->table, to->rank)->flags;
-        bool is_due = to_all || !to->reached || to->refused || is_due_news(monitor, to);
+        bool is_due = to_all || !to->reached || to->refused || has_changes_due(monitor, to);
         if (is_due && !to->posted && !(flags & (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED)))
             send_table(monitor, to);
     }

@@ -1,10 +1,9 @@
-/* What ranks tell each other about their health, and where they keep it.
+/* The records that monitors exchange, and the status page that holds them.
  *
- * A rank's status page is shared with its host's other ranks, and `tokenyard status` reads it from
- * outside. It ends in a gossip table: all that the rank has heard, of every rank. News spreads by
- * taking the newer records from others' gossip tables. Nothing is locked, since a writer may stop
- * or die at any point: a record is sealed with a checksum, and a reader drops a copy whose seal is
- * broken. */
+ * A rank's status page is host memory that its neighbours map, and that `tokenyard status` reads.
+ * It ends in a gossip table: the newest record that the rank has seen of every rank. Monitors copy
+ * newer records from each other's tables. There are no locks, since a writer may stop or die at any
+ * point. Instead each record has a checksum, and a reader discards a copy that fails it. */
 #ifndef TY_MONITOR_HEARTBEAT_H
 #define TY_MONITOR_HEARTBEAT_H
 
@@ -15,7 +14,7 @@
 #include "protocol/signal.h"
 
 #define TY_CHAIN 6           /* the most waiting ranks that a verdict lists */
-#define TY_PAYLOAD_BYTES 512 /* that a rank brings to an agreement */
+#define TY_PAYLOAD_BYTES 512 /* of one rank in an agreement */
 #define TY_LISTED_CALLS 4    /* on a status page */
 #define TY_HOST_NAME_BYTES 48
 
@@ -34,9 +33,9 @@ enum {
     TY_FOUND_UNKNOWN,     /* nothing can be known of it */
     TY_FOUND_LINK_DOWN,   /* its link is silent, and its neighbours' are not */
     TY_FOUND_HOST_SILENT, /* its whole host is silent */
-    TY_FOUND_CUT_OFF,     /* its host hears no other, and is the smaller part */
-    TY_FOUND_BROKEN,      /* it is heard, but its rows are not */
-    TY_FOUND_GARBLED,     /* or they make no sense */
+    TY_FOUND_CUT_OFF,     /* its host hears no other, and is in the minority */
+    TY_FOUND_BROKEN,      /* its heartbeats arrive, but its rows do not */
+    TY_FOUND_GARBLED,     /* it sent a malformed message */
     TY_FOUND_DEADLOCK,    /* it waits for ranks that wait for it */
     TY_FOUND_RECOVERING,  /* it has begun a recovery */
     TY_FINDINGS
@@ -48,7 +47,7 @@ typedef struct ty_verdict {
     uint32_t epoch;
     uint32_t milliseconds; /* of the silence */
     int16_t root;
-    int16_t other;           /* for a link: a rank at its remote end */
+    int16_t other;           /* for a link: a rank at its other end */
     int16_t chain[TY_CHAIN]; /* each waits for the next, and the last for the root */
     uint8_t length;
     uint8_t finding; /* TY_FOUND_* */
@@ -62,12 +61,12 @@ enum {
     TY_HEARTBEAT_FAILED = 1 << 1,
     TY_HEARTBEAT_RECOVERING = 1 << 2,
     TY_HEARTBEAT_AGREEING = 1 << 3,
-    TY_HEARTBEAT_ISOLATED = 1 << 4, /* it hears none of its contacts on other hosts */
+    TY_HEARTBEAT_ISOLATED = 1 << 4, /* it hears none of its gossip peers */
     TY_HEARTBEAT_CLOSED = 1 << 5,
-    TY_HEARTBEAT_EXITED = 1 << 6, /* added by whoever found it so */
+    TY_HEARTBEAT_EXITED = 1 << 6, /* set by the rank that detected the exit */
 };
 
-/* A rank renews its heartbeat at every tick, so the version is its heartbeat. */
+/* A rank republishes this at every tick, so a version that stops rising means that it is silent. */
 typedef struct ty_heartbeat {
     ty_record_header header;
     uint64_t calls; /* finished, when it began to wait */
@@ -87,7 +86,7 @@ static inline bool ty_has_verdict(const ty_heartbeat *heartbeat, uint32_t epoch)
     return heartbeat->verdict.finding && heartbeat->verdict.epoch == epoch;
 }
 
-/* The ranks that are still wanted. It only ever shrinks. */
+/* The ranks that have not been evicted. The set only ever shrinks. */
 typedef struct ty_member_set {
     ty_record_header header;
     uint64_t bits[TY_MAX_RANKS / 64];
@@ -95,13 +94,12 @@ typedef struct ty_member_set {
 
 typedef struct ty_payload {
     ty_record_header header;
-    uint64_t members,
-        agreement; /* a hash of the member set, and which of its agreements this is for */
+    /* A hash of the member set, and the number of the agreement among those members. */
+    uint64_t members, agreement;
     uint8_t bytes[TY_PAYLOAD_BYTES];
 } ty_payload;
 
-/* ty_heartbeat [ranks] follows, then ty_payload [ranks][2]. A rank is at most one agreement ahead.
- */
+/* Then ty_heartbeat [ranks] and ty_payload [ranks][2]. A rank is at most one agreement ahead. */
 typedef struct ty_gossip_table {
     ty_member_set members;
 } ty_gossip_table;
@@ -133,7 +131,7 @@ static inline bool ty_same_members(const ty_member_set *a, const ty_member_set *
     return memcmp(a->bits, b->bits, sizeof a->bits) == 0;
 }
 
-/* How to reach a monitor. It must travel by a way that only the group can read. */
+/* How to reach a monitor. It holds a memory key, so only the group may see it. */
 typedef struct ty_monitor_address {
     ty_address address;
     ty_key recv_buffer;
@@ -152,7 +150,7 @@ typedef struct ty_listed_call {
 typedef struct ty_rank_info {
     char host[TY_HOST_NAME_BYTES];
     int32_t island;    /* -1 for a rank that has been left out */
-    uint32_t quiet_ms; /* for which a new heartbeat is overdue */
+    uint32_t quiet_ms; /* how long a new heartbeat has been overdue */
 } ty_rank_info;
 
 #define TY_STATUS_PAGE_MAGIC (0x3064726F42795400ULL + TY_WIRE_VERSION)
@@ -160,14 +158,14 @@ typedef struct ty_rank_info {
 /* ty_rank_info [ranks] follows, then the gossip table. */
 typedef struct ty_status_page {
     uint64_t magic; /* set last */
-    uint64_t job;   /* the same on all status pages of a group, and the salt of its seals */
+    uint64_t job;   /* identifies the group, and salts the checksums */
     int32_t rank, ranks;
     int64_t pid;
     uint64_t tick_ns;  /* when its monitor last ran */
-    uint32_t stale_ms; /* the quiet that counts as silence */
+    uint32_t stale_ms; /* a heartbeat this overdue means silence */
     uint32_t ended;    /* set by the neighbour that found `alive_lock` abandoned */
-    pthread_mutex_t
-        alive_lock;  /* robust, and held by the monitor: the kernel marks it if that dies */
+    /* A robust mutex that the monitor holds. The kernel marks it when the process dies. */
+    pthread_mutex_t alive_lock;
     uint64_t listed; /* call n lies at n % TY_LISTED_CALLS */
     ty_listed_call calls[TY_LISTED_CALLS];
 } ty_status_page;
@@ -188,17 +186,17 @@ static inline uint64_t ty_status_page_bytes(int32_t ranks)
            ty_gossip_table_bytes(ranks, true);
 }
 
-/* ---- gazette.c. A record is any of the structs that start with a seal ---- */
+/* ---- Records: the structs that start with a ty_record_header ---- */
 
 uint64_t ty_checksum(uint64_t salt, const void *words, size_t bytes);
 
-/* Seals `record` as the one of `rank`, with that version. */
+/* Sets the version and checksum of a record that describes `rank`. */
 void ty_checksum_record(uint64_t job, int32_t rank, uint64_t version, void *record, size_t bytes);
 
-/* Copies a record that somebody may be writing. False unless the copy is whole. */
+/* Copies a record that may be being written. False unless the copy's checksum is right. */
 bool ty_copy_record(uint64_t job, int32_t rank, void *copy, const void *record, size_t bytes);
 
-/* The same for a heartbeat, whose numbers can then be used as indices. */
+/* The same for a heartbeat. Also checks its ranges, so that its fields can be used as indices. */
 bool ty_copy_heartbeat(uint64_t job, int32_t ranks, int32_t rank, ty_heartbeat *copy,
                        const ty_gossip_table *table);
 

@@ -8,17 +8,17 @@
 void ty_keep_heartbeat(ty_monitor *monitor, int32_t rank, const ty_heartbeat *heartbeat)
 {
     ty_heartbeat *kept = ty_heartbeat_in(monitor->table, rank);
-    monitor->news +=
+    monitor->changes +=
         heartbeat->flags != kept->flags || heartbeat->epoch != kept->epoch ||
         ty_has_verdict(heartbeat, heartbeat->epoch) != ty_has_verdict(kept, kept->epoch);
     if (heartbeat->flags & ~kept->flags & (TY_HEARTBEAT_EXITED | TY_HEARTBEAT_FAILED))
         monitor->urgent_until = monitor->now + URGENT_MS;
     *kept = *heartbeat;
     uint32_t epoch = monitor->evidence.epoch;
+    /* Adopted at once, because the same table may evict this rank. */
     if (monitor->evidence.known[rank].island >= 0 && ty_has_verdict(heartbeat, epoch) &&
         !ty_has_verdict(&monitor->own, epoch))
-        monitor->own.verdict =
-            heartbeat->verdict; /* at once: the same gossip table may strike this rank off */
+        monitor->own.verdict = heartbeat->verdict;
     monitor->last_seen[rank] = monitor->now;
 }
 
@@ -38,8 +38,8 @@ static bool is_newer(const ty_record_header *theirs, const ty_record_header *our
     return __atomic_load_n(&theirs->version, __ATOMIC_RELAXED) > ours->version;
 }
 
-/* A rank that has been struck off may still pass news on. But its own connections are the likeliest
- * to break, so it is not believed when it says that another has exited. */
+/* An evicted rank may still pass records on. But its own connections are the likeliest to break, so
+ * it is not believed when it says that another rank has exited. */
 static void merge_records(ty_monitor *monitor, int32_t rank, int32_t sender,
                           const ty_gossip_table *table, bool payloads)
 {
@@ -58,7 +58,7 @@ static void merge_records(ty_monitor *monitor, int32_t rank, int32_t sender,
             ty_copy_record(job, rank, &payload, theirs, sizeof payload) &&
             is_newer(&payload.header, &kept->header)) {
             *kept = payload;
-            monitor->payload_news++;
+            monitor->payload_changes++;
         }
     }
 }
@@ -70,8 +70,7 @@ void ty_remove_member(ty_monitor *monitor, int32_t rank)
     monitor->members.bits[rank / 64] &= ~(1ULL << rank % 64);
 }
 
-/* Only a rank on the member set has a say, and none that has left itself off can take others with
- * it. */
+/* Only a member's set is merged. One that has evicted itself, or this rank, evicts no others. */
 static void merge_members(ty_monitor *monitor, int32_t rank, const ty_gossip_table *table)
 {
     ty_member_set theirs;
@@ -87,7 +86,7 @@ static void merge_members(ty_monitor *monitor, int32_t rank, const ty_gossip_tab
             monitor->members.bits[word] &= theirs.bits[word];
 }
 
-/* Neighbours speak for themselves. */
+/* A neighbour's records are taken only from its own table. */
 void ty_merge_table(ty_monitor *monitor, int32_t sender, const ty_gossip_table *table, bool all,
                     bool payloads)
 {
@@ -98,10 +97,10 @@ void ty_merge_table(ty_monitor *monitor, int32_t sender, const ty_gossip_table *
             merge_records(monitor, other, sender, table, payloads);
 }
 
-/* The lock is taken before the first heartbeat, and let go only after the last. */
+/* A monitor holds its `alive_lock` from before its first heartbeat until after its last. */
 static bool has_ended(ty_status_page *page)
 {
-    if (__atomic_load_n(&page->ended, __ATOMIC_ACQUIRE)) /* with the store below */
+    if (__atomic_load_n(&page->ended, __ATOMIC_ACQUIRE)) /* pairs with the store below */
         return true;
     int outcome = pthread_mutex_trylock(&page->alive_lock);
     if (outcome == EOWNERDEAD) {
@@ -121,7 +120,8 @@ void ty_merge_neighbours(ty_monitor *monitor)
             continue;
         const ty_gossip_table *table = ty_gossip_table_on(monitor->pages[*rank], monitor->ranks);
         bool ended = monitor->last_seen[*rank] && has_ended(monitor->pages[*rank]);
-        ty_merge_table(monitor, *rank, table, monitor->transport != NULL, monitor->anyone_agrees);
+        ty_merge_table(monitor, *rank, table, monitor->transport != NULL,
+                       monitor->agreement_active);
         if (ended)
             ty_mark_exited(monitor, *rank);
     }

@@ -15,8 +15,8 @@
 #include "os/thread.h"
 
 /* A busy machine can keep a thread waiting for some tenths of a second. */
-#define LEAST_STALE_MS 600
-#define MOST_STALE_MS 5000
+#define MIN_STALE_MS 600
+#define MAX_STALE_MS 5000
 
 static void set_up_page(ty_monitor *monitor)
 {
@@ -39,7 +39,7 @@ static void set_up_page(ty_monitor *monitor)
 static ty_observations evidence_of(const ty_monitor *monitor, uint32_t epoch)
 {
     uint64_t timeout_ms = monitor->timeout_ns / TY_MILLISECOND;
-    uint64_t stale_ms = TY_MIN(TY_MAX(timeout_ms / 2, LEAST_STALE_MS), MOST_STALE_MS);
+    uint64_t stale_ms = TY_MIN(TY_MAX(timeout_ms / 2, MIN_STALE_MS), MAX_STALE_MS);
     return (ty_observations){.ranks = monitor->ranks,
                              .rank = monitor->rank,
                              .epoch = epoch,
@@ -136,7 +136,7 @@ void ty_monitor_destroy(ty_monitor *monitor)
         return;
     if (monitor->started) {
         pthread_mutex_lock(&monitor->lock);
-        monitor->stops = true;
+        monitor->stopping = true;
         pthread_mutex_unlock(&monitor->lock);
         eventfd_write(monitor->doorbell, 1);
         pthread_join(monitor->thread, NULL);
@@ -149,8 +149,7 @@ void ty_monitor_destroy(ty_monitor *monitor)
     free(monitor);
 }
 
-/* The others may hear of it from the device before they do from the heartbeat, but wait for both.
- */
+/* Peers may see the device's notice before this heartbeat, but their verdict waits for both. */
 void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers)
 {
     pthread_mutex_lock(&monitor->lock);
@@ -181,7 +180,7 @@ ty_status ty_monitor_fail(const ty_monitor *monitor)
                         judged ? ", after " : "", words);
 }
 
-/* The thread judges by itself in the end, and its clock runs whenever this one's does. */
+/* This ends: the monitor thread finds a verdict itself if no other rank's comes in time. */
 ty_status ty_monitor_explain(ty_monitor *monitor)
 {
     pthread_mutex_lock(&monitor->lock);

@@ -1,6 +1,6 @@
-/* A rank's monitor: a host thread that keeps its heartbeat, hears those of the others, and says why
- * the group has failed. It outlives that failure, so the survivors can meet through it. It has its
- * own endpoint on the rank's NIC, and like the proxy it makes no call to a GPU's driver. */
+/* A rank's monitor: a host thread that publishes its heartbeat, collects the others', and finds why
+ * the group has failed. It keeps running after a failure, so the survivors can agree through it. It
+ * has its own endpoint on the rank's NIC, and like the proxy it never calls a GPU's driver. */
 #ifndef TY_MONITOR_MONITOR_H
 #define TY_MONITOR_MONITOR_H
 
@@ -16,24 +16,23 @@ typedef struct ty_monitor_setup {
     uint32_t epoch;
     uint64_t timeout_ns;
     ty_report *report;
-    ty_status_page *const
-        *pages; /* [ranks]: its own and its neighbours', zeroed; the table is copied */
+    /* [ranks]: zeroed, for this host's ranks. The array is copied. */
+    ty_status_page *const *pages;
 } ty_monitor_setup;
 
-/* Takes over the transport, even if it fails. With several hosts and NULL, it knows only its own.
- */
+/* Takes over the transport, even if it fails. With NULL it monitors only this host's ranks. */
 ty_status ty_monitor_create(const ty_monitor_setup *setup, ty_transport *transport,
                             ty_monitor_address *contact, ty_monitor **made);
 
-/* `contacts` is [ranks]. Starts the thread, and waits until it has heard all its contacts. */
+/* `contacts` is [ranks]. Starts the thread, and waits until it has heard from all gossip peers. */
 ty_status ty_monitor_start(ty_monitor *monitor, const ty_monitor_address *contacts,
                            ty_interrupted_fn gives_up, void *context);
 
 /* Tells the others that this rank has closed. NULL is allowed. */
 void ty_monitor_destroy(ty_monitor *monitor);
 
-/* From now on, what the device reports is this rank's own doing: it is about to close, or else to
- * recover. */
+/* Stops reading the device's report, because this rank is about to stop the device on purpose: to
+ * close, or to recover. */
 void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers);
 
 /* Once the device has failed: waits for the group's verdict, and fails with it. */

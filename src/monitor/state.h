@@ -1,4 +1,4 @@
-/* A monitor's state, and what its files ask of each other. Its lock guards all of it. */
+/* The state of a monitor, shared by the files of this folder. `lock` guards all of it. */
 #ifndef TY_MONITOR_STATE_H
 #define TY_MONITOR_STATE_H
 
@@ -6,24 +6,24 @@
 #include "net/topology.h"
 #include "protocol/job.h"
 
-/* Times are milliseconds on the monitor's own clock, which stands still while its process does. So
- * a rank that was frozen does not take all the others for silent. */
+/* Milliseconds on the monitor's own clock, which stops while its process is stopped. So a rank that
+ * was frozen does not conclude that all the others were silent. */
 typedef uint64_t ty_time;
 
-/* A rank on another host that this one trades gossip tables with. */
+/* A rank on another host that this one exchanges gossip tables with. */
 typedef struct ty_gossip_peer {
     int32_t rank;
-    int32_t slot; /* this rank's, in its receive buffer */
+    int32_t slot; /* where this rank writes in that rank's receive buffer */
     ty_key recv_buffer;
     ty_write write;
     bool posted;
-    bool reached; /* a gossip table has gone to it */
-    bool landed;  /* one from it has not been read yet */
+    bool reached; /* a write to it has completed */
+    bool landed;  /* a table from it has arrived, and is not yet merged */
     bool has_payloads;
-    ty_time heard,
-        refused; /* when its last gossip table came, and since when it takes none; or 0 */
-    uint64_t news, payload_news; /* the monitor's, when a gossip table last went to it; and one with
-                                    payloads */
+    /* When its last table arrived, and since when writes to it have been failing; or 0. */
+    ty_time heard, refused;
+    /* The monitor's two counters, when it last sent this peer a table, and one with payloads. */
+    uint64_t changes, payload_changes;
     ty_time sent, payloads_sent;
 } ty_gossip_peer;
 
@@ -36,27 +36,28 @@ typedef struct ty_monitor {
     ty_status_page *pages[TY_MAX_RANKS], *page;
     ty_gossip_table *table; /* on the status page */
 
-    ty_time now, due;                /* the second is that of its next turn */
+    ty_time now, due;                /* and when the next tick is due */
     ty_time last_seen[TY_MAX_RANKS]; /* when each rank's heartbeat last changed */
-    ty_time alarmed;                 /* since when some rank has been in trouble, or 0 */
+    ty_time alarmed;                 /* since when some rank has been stalled or failed, or 0 */
     ty_time failed;                  /* since when one has failed, or 0 */
-    ty_time urgent_until;            /* news spreads at full speed until then */
-    uint64_t news,
-        payload_news; /* count the gossip table's changes, heartbeats apart, and its payloads' */
+    ty_time urgent_until;            /* ticks and gossip run at full speed until then */
+    /* Counters of changes worth sending at once: to flags, verdicts and members, and to
+     * payloads. */
+    uint64_t changes, payload_changes;
     ty_observations evidence;
     ty_heartbeat own;
-    uint64_t stall; /* the report's, and when it last changed */
+    uint64_t stall; /* the device's last ty_stall, and when it changed */
     ty_time stalled;
     bool ignores_device;
 
     ty_member_set members;
-    bool evicted; /* some rank on the member set has struck this one off */
+    bool evicted; /* a member has removed this rank from the set */
     bool ignores_evictions;
-    bool anyone_agrees;
-    ty_member_set agreeing; /* the member set that `agreement` counts the agreements of */
+    bool agreement_active;
+    ty_member_set agreeing; /* the member set of the current agreements */
     uint64_t agreement, payloads;
-    ty_time payloads_until; /* this rank's last payload may not have reached all before then */
-    ty_time asked;          /* when the caller's callback last was */
+    ty_time payloads_until; /* keep sending payloads until then, for slower ranks */
+    ty_time asked;          /* when `gives_up` was last called */
 
     ty_transport *transport;
     ty_region source, recv_buffer;
@@ -66,7 +67,7 @@ typedef struct ty_monitor {
     ty_time sent;
 
     pthread_t thread;
-    bool started, stops;
+    bool started, stopping;
     int doorbell; /* an eventfd that wakes the thread */
 } ty_monitor;
 

@@ -10,16 +10,16 @@
 #define IDLE_TICK_MS 100
 #define ALARM_TICK_MS 50
 #define URGENT_TICK_MS 4
-#define LONGEST_STEP_MS 200 /* of the clock: more than that, and this process was not running */
+#define LONGEST_STEP_MS 200 /* of the clock: a longer one means this process was stopped */
 #define IDLE_PERIODS 40     /* between gossip tables while all is well */
-#define ALARM_MS 150        /* a wait that is worth telling of */
+#define ALARM_MS 150        /* a wait this long is reported as a stall */
 #define STALL_LAPSE_MS 250  /* a stall that has not been renewed for so long is over */
-#define MARGIN_MS 100       /* for news on its way */
+#define MARGIN_MS 100       /* for gossip still in flight */
 #define CLOSE_MS 100
 
 /* ---- This rank ------------------------------------------------------------------------------ */
 
-/* A wait that a notice has ended was for the notice's writer. */
+/* If another rank's notice ended the wait, that rank is the one that was awaited. */
 static void record_failure(ty_monitor *monitor, const ty_fault *fault)
 {
     bool own_wait = fault->code == TY_FAULT_ABORTED ||
@@ -35,7 +35,7 @@ void ty_monitor_read_report(ty_monitor *monitor)
 {
     const ty_report *report = monitor->report;
     ty_heartbeat *own = &monitor->own;
-    /* With the back end's release of `failed`, which follows the failure and its stall. */
+    /* Pairs with the back end's release of `failed`, which follows the failure and its stall. */
     bool failed = __atomic_load_n(&report->failed, __ATOMIC_ACQUIRE);
     ty_stall stall = {.word = __atomic_load_n(&report->stall, __ATOMIC_RELAXED)};
     if (stall.word != monitor->stall)
@@ -62,11 +62,11 @@ static void publish(ty_monitor *monitor)
     ty_checksum_record(job, monitor->rank, version, &monitor->own, sizeof monitor->own);
     ty_checksum_record(job, monitor->rank, version, &monitor->members, sizeof monitor->members);
     ty_keep_heartbeat(monitor, monitor->rank, &monitor->own);
-    monitor->news += !ty_same_members(&monitor->table->members, &monitor->members);
+    monitor->changes += !ty_same_members(&monitor->table->members, &monitor->members);
     monitor->table->members = monitor->members;
 }
 
-/* Rows that a remote rank sent before it exited may still be on their way. */
+/* A remote rank's exit is reported after a delay, since its last rows may still be in flight. */
 static void tell_device_of_exits(ty_monitor *monitor)
 {
     ty_report *report = monitor->report;
@@ -76,7 +76,7 @@ static void tell_device_of_exits(ty_monitor *monitor)
             !is_due)
             continue;
         __atomic_store_n(&report->exited[rank], 1, __ATOMIC_RELAXED);
-        /* With the acquire in the cold part of the device's wait. */
+        /* Pairs with the acquire in the slow path of the device's wait. */
         __atomic_store_n(&report->news, report->news + 1, __ATOMIC_RELEASE);
     }
 }
@@ -88,12 +88,12 @@ static ty_time since(const ty_monitor *monitor, ty_time start, bool goes_on)
     return !goes_on ? 0 : start ? start : monitor->now;
 }
 
-/* Remote ranks are seldom heard of while all is well, so their quiet counts only from an alarm. */
+/* Gossip is rare while all is well, so a remote rank's silence counts only from the first stall. */
 static void update_alarms(ty_monitor *monitor)
 {
     const ty_observations *evidence = &monitor->evidence;
     bool trouble = monitor->now < monitor->urgent_until, failure = false;
-    monitor->anyone_agrees = monitor->now < monitor->payloads_until;
+    monitor->agreement_active = monitor->now < monitor->payloads_until;
     for (int32_t rank = 0; rank < monitor->ranks; rank++) {
         ty_time overdue = monitor->pages[rank] ? monitor->last_seen[rank]
                           : monitor->alarmed   ? TY_MAX(monitor->last_seen[rank], monitor->alarmed)
@@ -103,11 +103,11 @@ static void update_alarms(ty_monitor *monitor)
         failure |= ty_has_flags(evidence, rank, TY_HEARTBEAT_FAILED);
         trouble |= responsive &&
                    ty_has_flags(evidence, rank, TY_HEARTBEAT_WAITING | TY_HEARTBEAT_RECOVERING);
-        monitor->anyone_agrees |=
+        monitor->agreement_active |=
             responsive && evidence->heartbeats[rank].flags & TY_HEARTBEAT_AGREEING;
     }
     monitor->alarmed =
-        since(monitor, monitor->alarmed, trouble || failure || monitor->anyone_agrees);
+        since(monitor, monitor->alarmed, trouble || failure || monitor->agreement_active);
     monitor->failed = since(monitor, monitor->failed, failure);
 
     ty_time silence = monitor->transport ? ty_gossip_silence(monitor) : 0;
@@ -130,8 +130,8 @@ static bool is_settled(const ty_monitor *monitor)
     return true;
 }
 
-/* The lowest lively rank judges, so that all get one answer. Any other does so only if that answer
- * is long overdue. */
+/* The lowest responsive rank finds the verdict, and the others copy it, so that all get one answer.
+ * Another rank finds its own only if that answer is long overdue. */
 static void judge(ty_monitor *monitor)
 {
     ty_observations *evidence = &monitor->evidence;
@@ -162,7 +162,7 @@ static bool is_urgent(const ty_monitor *monitor)
     bool awaits_verdict = monitor->failed &&
                           !ty_has_verdict(&monitor->own, monitor->evidence.epoch) &&
                           monitor->now - monitor->failed <= 5 * (ty_time)monitor->evidence.stale_ms;
-    return monitor->now < monitor->urgent_until || awaits_verdict || monitor->anyone_agrees;
+    return monitor->now < monitor->urgent_until || awaits_verdict || monitor->agreement_active;
 }
 
 static void send_if_due(ty_monitor *monitor)
@@ -226,8 +226,8 @@ static void announce_close(ty_monitor *monitor)
     monitor->own.flags |= TY_HEARTBEAT_CLOSED;
     publish(monitor);
     for (int attempt = 0; monitor->transport && attempt < 2; attempt++) {
-        ty_gossip_send(monitor,
-                       true); /* the first leaves out those with a gossip table on its way */
+        /* Twice, because the first attempt skips peers with a write still in flight. */
+        ty_gossip_send(monitor, true);
         for (ty_gossip_receive(monitor); ty_gossip_is_busy(monitor) && monitor->now < end;
              ty_gossip_receive(monitor))
             wait_for_work(monitor, 1);
@@ -239,14 +239,14 @@ void *ty_monitor_run(void *argument)
     ty_monitor *monitor = argument;
     pthread_mutex_lock(&monitor->page->alive_lock);
     pthread_mutex_lock(&monitor->lock);
-    while (!monitor->stops) {
+    while (!monitor->stopping) {
         if (monitor->now >= monitor->due) {
             tick(monitor);
             monitor->due = monitor->now + tick_of(monitor);
         } else if (monitor->transport) {
-            uint64_t news = monitor->news;
+            uint64_t changes = monitor->changes;
             ty_gossip_receive(monitor);
-            if (monitor->now < monitor->urgent_until || monitor->news != news)
+            if (monitor->now < monitor->urgent_until || monitor->changes != changes)
                 monitor->due = TY_MIN(monitor->due, monitor->now + URGENT_TICK_MS);
         }
         wait_for_work(monitor, monitor->due - monitor->now);

@@ -1,6 +1,5 @@
 /* The monitor thread. At each tick it merges the others' records, reads the device's report, looks
- * for a verdict, and publishes its heartbeat. It ticks and gossips slowly until some rank stalls.
- */
+ * for a verdict, and publishes its heartbeat. It ticks slowly until some rank stalls. */
 #ifndef TY_MONITOR_THREAD_H
 #define TY_MONITOR_THREAD_H
 

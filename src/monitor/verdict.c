@@ -1,6 +1,6 @@
-/* Follows the waits from each failed rank to their end. A rank that is gone or silent there is the
- * root. One that merely runs is blamed last, because a fault elsewhere can explain that: its rows
- * may have been lost on a dead link, or at a frozen relay. */
+/* Follows the wait-for graph from each failed rank. If the rank at the end has exited or is silent,
+ * it is the root cause. One that is running is blamed last, because a fault elsewhere can explain
+ * that: its rows may have been lost on a dead link, or at a frozen relay. */
 #include "monitor/verdict.h"
 
 #define GONE (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED)
@@ -33,7 +33,7 @@ bool ty_is_responsive(const ty_observations *e, int32_t rank)
     return is_member(e, rank) && !ty_has_flags(e, rank, GONE) && !is_silent(e, rank);
 }
 
-/* A lively rank on the host of `rank` that has none of these TY_HEARTBEAT_*. */
+/* Whether the host of `rank` has a responsive rank with none of these TY_HEARTBEAT_*. */
 static bool has_live_neighbour(const ty_observations *e, int32_t rank, uint32_t flags)
 {
     for (int32_t other = 0; other < e->ranks; other++)
@@ -43,7 +43,7 @@ static bool has_live_neighbour(const ty_observations *e, int32_t rank, uint32_t 
     return false;
 }
 
-bool ty_is_outnumbered(const ty_observations *e)
+bool ty_is_in_minority(const ty_observations *e)
 {
     int32_t lead = 0;
     for (int32_t rank = 0; rank < e->ranks; rank++)
@@ -52,20 +52,21 @@ bool ty_is_outnumbered(const ty_observations *e)
     return lead < 0;
 }
 
-static bool has_given_up(const ty_observations *e, int32_t rank)
+static bool has_failed_waiting(const ty_observations *e, int32_t rank)
 {
     return ty_has_flags(e, rank, TY_HEARTBEAT_FAILED) &&
            e->heartbeats[rank].fault != TY_FAULT_ABORTED;
 }
 
-/* Whether the blame passes through a rank. A latecomer that finds itself blamed fails at once. */
-static bool is_held_up(const ty_observations *e, int32_t rank)
+/* Whether a rank is itself blocked on another. A late rank that failed at once on finding a notice
+ * that blames it is not. */
+static bool is_blocked(const ty_observations *e, int32_t rank)
 {
     const ty_heartbeat *heartbeat = &e->heartbeats[rank];
     bool is_stuck = heartbeat->waited_ms >= e->stuck_ms;
     if (heartbeat->awaited == rank || !is_member(e, heartbeat->awaited))
         return false;
-    if (has_given_up(e, rank))
+    if (has_failed_waiting(e, rank))
         return is_stuck || heartbeat->culprit != rank;
     return ty_has_flags(e, rank, TY_HEARTBEAT_WAITING) && is_stuck && ty_is_responsive(e, rank) &&
            !ty_has_flags(e, rank, TY_HEARTBEAT_FAILED | TY_HEARTBEAT_RECOVERING);
@@ -74,7 +75,7 @@ static bool is_held_up(const ty_observations *e, int32_t rank)
 /* What is plainly wrong with a rank, whoever waits for it. */
 static uint8_t defect_of(const ty_observations *e, int32_t rank)
 {
-    if (ty_has_flags(e, rank, TY_HEARTBEAT_EXITED) && !has_given_up(e, rank))
+    if (ty_has_flags(e, rank, TY_HEARTBEAT_EXITED) && !has_failed_waiting(e, rank))
         return TY_FOUND_EXITED;
     if (is_silent(e, rank) && e->no_network && !are_neighbours(e, rank, e->rank))
         return TY_FOUND_NOTHING;
@@ -86,14 +87,15 @@ static uint8_t defect_of(const ty_observations *e, int32_t rank)
     return TY_FOUND_NOTHING;
 }
 
-/* What to make of the rank at the end of the waits, for which `waiter` was waiting. */
+/* The finding for the rank at the end of a chain, which `waiter` was waiting for. */
 static uint8_t finding_at(const ty_observations *e, int32_t rank, int32_t waiter)
 {
     const ty_heartbeat *its = &e->heartbeats[rank], *theirs = &e->heartbeats[waiter];
-    uint8_t fault = has_given_up(e, waiter) && theirs->culprit == rank ? theirs->fault : 0;
+    uint8_t fault = has_failed_waiting(e, waiter) && theirs->culprit == rank ? theirs->fault : 0;
     bool aborted = ty_has_flags(e, rank, TY_HEARTBEAT_FAILED) && its->fault == TY_FAULT_ABORTED;
-    bool was_there = fault == TY_FAULT_TIMEOUT; /* whatever it has done since */
-    if (ty_has_flags(e, rank, TY_HEARTBEAT_RECOVERING) && !was_there && !has_given_up(e, rank))
+    bool was_there = fault == TY_FAULT_TIMEOUT; /* so it had not left during the wait */
+    if (ty_has_flags(e, rank, TY_HEARTBEAT_RECOVERING) && !was_there &&
+        !has_failed_waiting(e, rank))
         return TY_FOUND_RECOVERING;
     if (aborted || (ty_has_flags(e, rank, TY_HEARTBEAT_CLOSED) && !was_there))
         return TY_FOUND_LEFT;
@@ -127,10 +129,10 @@ static ty_verdict follow_waits(const ty_observations *e, int32_t first)
         passed[rank] = true;
         waiter = rank;
         rank = e->heartbeats[rank].awaited;
-    } while (!passed[rank] && is_held_up(e, rank) && defect_of(e, rank) != TY_FOUND_LINK_DOWN);
+    } while (!passed[rank] && is_blocked(e, rank) && defect_of(e, rank) != TY_FOUND_LINK_DOWN);
     bool is_cycle = passed[rank] && rank != waiter;
     if (is_cycle && heartbeat->fault != TY_FAULT_TIMEOUT) {
-        /* Nobody was stuck. Relays' notices ended these waits, and still name the culprit. */
+        /* No deadlock: notices passed on by relays ended these waits, and they name the culprit. */
         verdict.length = 1;
         waiter = first;
         rank = heartbeat->culprit;
@@ -142,7 +144,7 @@ static ty_verdict follow_waits(const ty_observations *e, int32_t first)
     return verdict;
 }
 
-/* Higher is more telling. */
+/* A finding with a higher weight is reported in preference. */
 static int weight_of(uint8_t finding)
 {
     switch (finding) {
@@ -162,7 +164,7 @@ static ty_verdict best_chain(const ty_observations *e, bool *complete)
 {
     ty_verdict best = {0};
     for (int32_t rank = 0; rank < e->ranks; rank++) {
-        if (!has_given_up(e, rank))
+        if (!has_failed_waiting(e, rank))
             continue;
         ty_verdict found = follow_waits(e, rank);
         int more = weight_of(found.finding) - weight_of(best.finding);
@@ -191,9 +193,9 @@ static bool awaits_chunk(const ty_heartbeat *heartbeat)
     return heartbeat->what == TY_WAIT_READY || heartbeat->what == TY_WAIT_FREED;
 }
 
-/* A heartbeat names only one of the ranks that are waited for, so a rank that stands aside explains
- * a circle. So does one that has gone on to another call while it owes a chunk. Failing those, all
- * who wait for one odd rank are innocent, though it waits for one of them. */
+/* Picks the rank to blame for a cycle. A heartbeat names only one of the ranks awaited, so the
+ * first choice is a running rank that is not waiting at all. The next is one that has gone on to
+ * another call while it owes a chunk. The last is the rank that most others wait for. */
 static void resolve_cycle(const ty_observations *e, ty_verdict *verdict)
 {
     int32_t votes[TY_MAX_RANKS] = {0}, most = verdict->root;
@@ -204,12 +206,12 @@ static void resolve_cycle(const ty_observations *e, ty_verdict *verdict)
             verdict->finding = TY_FOUND_ABSENT;
             return;
         }
-        if (!is_member(e, rank) || !is_held_up(e, rank))
+        if (!is_member(e, rank) || !is_blocked(e, rank))
             continue;
         int32_t awaited = e->heartbeats[rank].awaited;
-        bool has_strayed =
+        bool has_moved_on =
             awaits_chunk(&e->heartbeats[rank]) && !awaits_chunk(&e->heartbeats[awaited]);
-        votes[awaited] += has_strayed ? e->ranks : 1;
+        votes[awaited] += has_moved_on ? e->ranks : 1;
         if (votes[awaited] > votes[most])
             most = awaited;
     }
@@ -226,14 +228,14 @@ static int32_t first_on_host_of(const ty_observations *e, int32_t rank)
     return first;
 }
 
-/* Two parts that cannot hear each other should still agree, so both blame the smaller. */
+/* Both sides of a network partition should report the same, so both blame the smaller. */
 static void resolve_partition(const ty_observations *e, ty_verdict *verdict)
 {
     bool hears_others = false;
     for (int32_t rank = 0; rank < e->ranks; rank++)
         hears_others |= !are_neighbours(e, rank, e->rank) && ty_is_responsive(e, rank);
     verdict->other = verdict->root;
-    if (!hears_others && ty_is_outnumbered(e))
+    if (!hears_others && ty_is_in_minority(e))
         verdict->finding = TY_FOUND_CUT_OFF;
     verdict->root = (int16_t)first_on_host_of(
         e, verdict->finding == TY_FOUND_HOST_SILENT ? verdict->root : e->rank);
@@ -248,14 +250,14 @@ ty_verdict ty_find_verdict(const ty_observations *e)
     bool is_final = verdict.finding && (e->overdue || (e->settled && complete));
     if (verdict.length)
         blame_any_defect(e, &verdict);
-    if (!is_final && verdict.finding != TY_FOUND_EXITED) /* which no later news could outweigh */
+    if (!is_final && verdict.finding != TY_FOUND_EXITED) /* nothing could outweigh that */
         return (ty_verdict){0};
 
     const ty_heartbeat *root = &e->heartbeats[verdict.root];
     switch (verdict.finding) {
     case TY_FOUND_LINK_DOWN:
         verdict.milliseconds = root->silent_ms;
-        verdict.other = is_held_up(e, verdict.root) ? root->awaited : verdict.root;
+        verdict.other = is_blocked(e, verdict.root) ? root->awaited : verdict.root;
         break;
     case TY_FOUND_FROZEN: verdict.milliseconds = e->known[verdict.root].quiet_ms; break;
     case TY_FOUND_HOST_SILENT:

@@ -122,7 +122,7 @@ static void add_finding(sentence *s, const ty_verdict *verdict)
         add(s, "is alive, but the link that carries its rows to or from rank %d is broken",
             verdict->other);
         break;
-    case TY_FOUND_GARBLED: add(s, "sent something over the network that made no sense"); break;
+    case TY_FOUND_GARBLED: add(s, "sent a malformed message over the network"); break;
     default:
         add(s,
             "waits for rank %d while the others wait for it: it has made other calls, or made "

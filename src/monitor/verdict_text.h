@@ -1,5 +1,4 @@
-/* A verdict as a cause and a message. These depend on nothing else, so all ranks report the same.
- */
+/* A verdict as a cause and a message, which are the same on every rank. */
 #ifndef TY_MONITOR_VERDICT_TEXT_H
 #define TY_MONITOR_VERDICT_TEXT_H
 

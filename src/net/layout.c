@@ -4,12 +4,12 @@
 
 /* A relay has rows for each of its remote ranks, so its rings shorten as they grow in number. */
 #define RELAYED_LANE_BYTES (384U << 20)
-#define LEAST_RELAYED_TOKENS 8
+#define MIN_RELAYED_TOKENS 8
 
-#define RECV_BUFFER_FLOOR_BYTES                                                                    \
-    (4U << 20) /* of all links: lets small groups take much wider rows */
-#define MOST_SEND_RING_BYTES (32U << 20)
-#define MOST_COMMANDS (1U << 15)
+/* For all links together. It lets small groups send rows much wider than options.hidden. */
+#define RECV_BUFFER_FLOOR_BYTES (4U << 20)
+#define MAX_SEND_RING_BYTES (32U << 20)
+#define MAX_COMMANDS (1U << 15)
 
 static uint64_t power_above(uint64_t value)
 {
@@ -35,7 +35,7 @@ ty_net_shape ty_net_shape_of(const ty_islands *islands)
     return shape;
 }
 
-/* With an eighth more, for its scales. */
+/* An eighth is added for the row's scales. */
 static uint64_t recv_buffer_pitch(uint64_t pitch)
 {
     return ty_align(pitch + pitch / 8, TY_LINE);
@@ -45,7 +45,7 @@ static int32_t relayed_tokens(const ty_window_map *map, uint64_t links, uint64_t
 {
     uint64_t slots = pitch * (uint64_t)map->top_k;
     uint64_t token_bytes = 2 * slots + links * (recv_buffer_pitch(pitch) + slots);
-    uint64_t tokens = TY_MAX(LEAST_RELAYED_TOKENS, RELAYED_LANE_BYTES / token_bytes);
+    uint64_t tokens = TY_MAX(MIN_RELAYED_TOKENS, RELAYED_LANE_BYTES / token_bytes);
     return (int32_t)TY_MIN(tokens, (uint64_t)map->max_tokens);
 }
 
@@ -71,18 +71,17 @@ static uint64_t nic_buffer_bytes(const ty_remote_map *remote, int32_t lanes, int
     return ty_align(remote->recv_buffer + buffers * remote->link_bytes, TY_WINDOW_GRANULE);
 }
 
-uint64_t ty_window_reach(const ty_window_map *map, int32_t lanes)
+uint64_t ty_window_max_bytes(const ty_window_map *map, int32_t lanes)
 {
     return window_bytes(map, lanes, map->ranks - 1);
 }
 
-uint64_t ty_nic_buffer_reach(const ty_window_map *map, int32_t lanes)
+uint64_t ty_nic_buffer_max_bytes(const ty_window_map *map, int32_t lanes)
 {
     return nic_buffer_bytes(&map->remote, lanes, map->ranks - 1);
 }
 
-/* The send ring takes an evenly routed batch whole, so that a send half need not wait for the NIC.
- */
+/* The send ring holds an evenly routed batch, so that a send half need not wait for the NIC. */
 static void lay_out_nic_buffer(ty_window_map *map, int32_t lanes, uint64_t links, uint64_t pitch)
 {
     ty_remote_map *remote = &map->remote;
@@ -92,7 +91,7 @@ static void lay_out_nic_buffer(ty_window_map *map, int32_t lanes, uint64_t links
                TY_MIN(map->rows_bytes, ty_align(RECV_BUFFER_FLOOR_BYTES / links, TY_LINE)));
     remote->nic_buffer_lane_bytes = map->rows_bytes;
 
-    uint64_t wanted = TY_MIN(map->rows_bytes + map->rows_bytes / 4, MOST_SEND_RING_BYTES);
+    uint64_t wanted = TY_MIN(map->rows_bytes + map->rows_bytes / 4, MAX_SEND_RING_BYTES);
     uint64_t send_ring_bytes = power_above(TY_MAX(wanted, 2 * top_k * pitch));
     remote->send_ring_lines = (uint32_t)(send_ring_bytes / TY_LINE);
     remote->widest_result = (remote->send_ring_lines - 1) / top_k * TY_LINE;
@@ -107,7 +106,7 @@ static void lay_out_control(ty_window_map *map, int32_t lanes, bool has_inbox)
     ty_remote_map *remote = &map->remote;
     uint64_t slots = (uint64_t)map->max_tokens * (uint64_t)map->top_k, end = 0;
     uint64_t readers = (uint64_t)map->ranks * (uint64_t)remote->fanout;
-    remote->commands = (uint32_t)TY_MIN(power_above(2 * slots + TY_RING_SLOTS), MOST_COMMANDS);
+    remote->commands = (uint32_t)TY_MIN(power_above(2 * slots + TY_RING_SLOTS), MAX_COMMANDS);
     ty_carve(&end, sizeof(ty_header) + (uint64_t)ty_bins(map) * sizeof(int32_t));
     remote->route_entries = ty_carve(&end, slots * sizeof(ty_route_entry));
     remote->freed = ty_carve(&end, TY_RING_SLOTS * readers * sizeof(uint64_t));

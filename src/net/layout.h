@@ -4,21 +4,21 @@
 
 #include "net/topology.h"
 
-/* All that a layout takes from the islands. A group keeps the one that it was created with. */
+/* What the layout depends on of the topology. It is fixed at creation, and survives recoveries. */
 typedef struct ty_net_shape {
     int32_t route, links, fanout; /* as in ty_remote_map */
 } ty_net_shape;
 
 ty_net_shape ty_net_shape_of(const ty_islands *islands);
 
-/* Lays out the window, and with a route the NIC buffer and the control block. `links` is how many
- * the relays need now, and changes only the regions' sizes. A device that `has_inbox` cannot take
- * signals from the host in its window. */
+/* Lays out the window and, for several islands, the NIC buffer and the control block. `links` is
+ * the most remote ranks that a relay has now; it changes the regions' sizes but no offset. With
+ * `has_inbox` (a GPU), the proxy cannot write to the window, so the control block gets an inbox. */
 void ty_islands_lay_out(const ty_net_shape *shape, int32_t links, const ty_group_options *options,
                         bool has_inbox, ty_window_map *map);
 
-/* The most that the two can grow to, when one relay is left for all remote ranks. */
-uint64_t ty_window_reach(const ty_window_map *map, int32_t lanes);
-uint64_t ty_nic_buffer_reach(const ty_window_map *map, int32_t lanes);
+/* The largest that each can become after recoveries, when one relay serves all remote ranks. */
+uint64_t ty_window_max_bytes(const ty_window_map *map, int32_t lanes);
+uint64_t ty_nic_buffer_max_bytes(const ty_window_map *map, int32_t lanes);
 
 #endif

@@ -2,10 +2,10 @@
 
 #include <string.h>
 
-#define MOST_DIRECT_TOKENS 512 /* beyond this, link bytes count for more than a hop */
+#define MAX_DIRECT_TOKENS 512 /* beyond this, saving network bytes is worth an extra hop */
 
-void ty_islands_sort(ty_islands *islands, const ty_group_options *options, const uint64_t *labels,
-                     const uint8_t *excluded)
+void ty_islands_build(ty_islands *islands, const ty_group_options *options, const uint64_t *labels,
+                      const uint8_t *excluded)
 {
     int32_t ranks = options->ranks, placed = 0;
     *islands = (ty_islands){.ranks = ranks};
@@ -22,7 +22,7 @@ void ty_islands_sort(ty_islands *islands, const ty_group_options *options, const
         }
         islands->firsts[++islands->count] = placed;
     }
-    bool large = options->max_tokens > MOST_DIRECT_TOKENS;
+    bool large = options->max_tokens > MAX_DIRECT_TOKENS;
     if (islands->count > 1)
         islands->route = options->route ? options->route
                          : large        ? TY_ROUTE_RELAYED
@@ -74,8 +74,8 @@ int32_t ty_link_of(const ty_islands *islands, int32_t home, int32_t relay)
 ty_peer ty_peer_of(const ty_islands *islands, int32_t rank, int32_t peer)
 {
     ty_peer seen = {.island = (int16_t)islands->of[peer], .relay = -1};
-    if (!ty_crosses_network(islands, rank,
-                            peer)) { /* the device takes an excluded rank for a neighbour */
+    /* The device treats an excluded rank as a neighbour. */
+    if (!ty_crosses_network(islands, rank, peer)) {
         seen.number = (int16_t)(islands->route == TY_ROUTE_RELAYED ? islands->position[peer] : 0);
         return seen;
     }

@@ -20,30 +20,31 @@ typedef struct ty_ranks {
 
 /* Ranks with equal `labels` share an island. Chooses the route, unless the options do.
  * `excluded` may be NULL. */
-void ty_islands_sort(ty_islands *islands, const ty_group_options *options, const uint64_t *labels,
-                     const uint8_t *excluded);
+void ty_islands_build(ty_islands *islands, const ty_group_options *options, const uint64_t *labels,
+                      const uint8_t *excluded);
 
-/* Whether the network lies between `rank` and `peer`. An excluded peer is nowhere. */
+/* Whether `peer` is on another island than `rank`. False for an excluded peer. */
 static inline bool ty_crosses_network(const ty_islands *islands, int32_t rank, int32_t peer)
 {
     return islands->of[peer] >= 0 && islands->of[peer] != islands->of[rank];
 }
 
-/* `rank` and those it shares memory with. */
+/* The ranks of the island of `rank`, itself included. */
 ty_ranks ty_neighbours(const ty_islands *islands, int32_t rank);
 
-/* The rank at whose NIC buffer the tokens of `home` land for `reader`, which is on another island.
- */
+/* The rank whose NIC buffer receives the tokens that `home` sends to `reader`, on another island.
+ * On the direct route that is `reader` itself. */
 int32_t ty_relay_of(const ty_islands *islands, int32_t home, int32_t reader);
 
 /* The neighbour of `reader` that gets the shard of `rank` in an all-gather, on either route: that
  * rank itself if it is one, and -1 if it is excluded. */
 int32_t ty_holder_of(const ty_islands *islands, int32_t rank, int32_t reader);
 
-/* The readers that `relay` receives for, by their numbers. */
+/* The ranks that read tokens from the NIC buffer of `relay`: its island, or if direct only
+ * itself. */
 ty_ranks ty_relay_readers(const ty_islands *islands, int32_t relay);
 
-/* The number of `home` among the remote ranks of `relay`. */
+/* The link of `home` at `relay`: its index among the remote ranks that `relay` receives from. */
 int32_t ty_link_of(const ty_islands *islands, int32_t home, int32_t relay);
 
 ty_peer ty_peer_of(const ty_islands *islands, int32_t rank, int32_t peer);

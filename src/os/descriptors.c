@@ -1,5 +1,5 @@
-/* A rank asks its peers for their descriptors one at a time, and meanwhile answers those that ask
- * for its own. No socket call blocks, so neither a stranger nor a slow rank holds up the rest. */
+/* A rank requests its peers' descriptors one at a time, and meanwhile answers requests for its own.
+ * No socket call blocks, so neither an outsider nor a slow rank holds up the rest. */
 #include "os/descriptors.h"
 
 #include <errno.h>
@@ -19,11 +19,11 @@
 
 #define SOCKET_TYPE (SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK)
 
-/* The sockets being watched. A visitor has connected but not yet asked. When the seats are full the
- * oldest visitor is dropped; if that was a rank, it dials again. */
+/* The sockets being polled. A client has connected but not yet sent its request. When there are too
+ * many the oldest is dropped; if that was a rank, it connects again. */
 enum { LISTENER, REQUEST, CLIENTS, MAX_CLIENTS = 8, SOCKETS = CLIENTS + MAX_CLIENTS };
 
-/* Both the question and the answer. Each proves itself with its reader's secret. */
+/* Both the request and the reply. Each is authenticated by its recipient's secret. */
 typedef struct handshake {
     uint64_t secret[2];
     int64_t sender;
@@ -103,7 +103,7 @@ static bool is_same_user(int connection)
            peer.uid == geteuid();
 }
 
-/* Sends a greeting, with `fd` unless it is -1. */
+/* Sends a handshake, with `fd` unless it is -1. */
 static bool send_handshake(const ty_exchange *exchange, int connection, int32_t peer, int fd)
 {
     const uint64_t *secret = exchange->contacts[peer].secret;
@@ -122,8 +122,8 @@ static bool send_handshake(const ty_exchange *exchange, int connection, int32_t 
     return sendmsg(connection, &message, MSG_NOSIGNAL) == sizeof hello;
 }
 
-/* Gives the peer whose greeting has come, or -1 for anything else. With `fd` NULL, the kernel drops
- * any descriptor that was enclosed. */
+/* Returns the peer whose handshake has come, or -1 for anything else. With `fd` NULL, the kernel
+ * drops any descriptor that was attached. */
 static int32_t receive_handshake(const ty_exchange *exchange, int connection, int *fd)
 {
     handshake hello;
@@ -206,7 +206,7 @@ static ty_status send_request(progress *state)
     return TY_OK;
 }
 
-/* Without an answer the question is asked again. */
+/* If there is no reply, the request is sent again. */
 static ty_status receive_reply(progress *state)
 {
     const ty_exchange *exchange = state->exchange;

@@ -1,6 +1,6 @@
-/* Ranks on one host hand each other a descriptor, over Unix sockets in the abstract namespace,
- * which leave no file behind. Anybody can list and dial such a socket, so a descriptor goes only to
- * a process of the same user that also knows a secret. */
+/* Ranks on one host pass each other a file descriptor, over Unix sockets in the abstract namespace,
+ * which leave no file behind. Anybody can connect to such a socket, so a descriptor goes only to a
+ * process of the same user that also knows a secret. */
 #ifndef TY_OS_DESCRIPTORS_H
 #define TY_OS_DESCRIPTORS_H
 
@@ -8,7 +8,7 @@
 
 #include "tokenyard.h"
 
-/* How to reach a rank. It must travel by a way that only the group can read. */
+/* How to reach a rank. It holds the secret, so only the group may see it. */
 typedef struct ty_contact {
     uint64_t name[2];
     uint64_t secret[2];

@@ -15,7 +15,7 @@ __attribute__((format(printf, 3, 4))) ty_status ty_fail(ty_status status, int32_
 #define ty_fail_peer(cause, rank, ...) ty_error_because(cause, ty_fail(TY_PEER, rank, __VA_ARGS__))
 ty_status ty_error_because(ty_cause cause, ty_status status);
 
-/* An error put by, to be reported later or again. */
+/* A saved error, to be reported later or again. */
 typedef struct ty_error {
     ty_status status;
     int32_t rank;
@@ -23,7 +23,7 @@ typedef struct ty_error {
     char message[TY_MESSAGE_BYTES];
 } ty_error;
 
-/* Copies the thread's last error, whose status was `status`, and makes it the last error again. */
+/* The first saves the thread's last error, whose status was `status`. The second restores it. */
 void ty_error_keep(ty_error *error, ty_status status);
 ty_status ty_error_raise(const ty_error *error);
 

@@ -35,7 +35,7 @@ static ty_status failed(const char *verb, uint64_t bytes, int error)
 
 ty_status ty_shared_memory_create(uint64_t bytes, int *fd)
 {
-    /* The kernel sets such a file no limit: it would take every page and then kill somebody. */
+    /* The kernel does not limit a memfd's size: an oversized one would trigger the OOM killer. */
     struct sysinfo host;
     if (sysinfo(&host) == 0 && bytes / host.mem_unit >= host.totalram)
         return failed("allocate", bytes, ENOMEM);
@@ -44,7 +44,7 @@ ty_status ty_shared_memory_create(uint64_t bytes, int *fd)
     if (file < 0)
         return failed("allocate", bytes, errno);
 
-    /* A signal undoes the request that it interrupts, so a large one might never finish. */
+    /* A signal undoes the fallocate that it interrupts, so one large call might never finish. */
     const uint64_t step = 2U << 20;
     for (uint64_t at = 0; at < bytes; at += step) {
         off_t length = (off_t)(bytes - at < step ? bytes - at : step);

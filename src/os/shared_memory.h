@@ -4,7 +4,7 @@
 
 #include "tokenyard.h"
 
-/* Zeroed and already backed by pages, so that running out is an error here and no signal later. */
+/* Zeroed and already backed by pages, so that running out is an error here, not a SIGBUS later. */
 ty_status ty_shared_memory_create(uint64_t bytes, int *fd);
 ty_status ty_shared_memory_map(int fd, uint64_t bytes, void **address);
 

@@ -8,7 +8,7 @@
 
 #include "os/error.h"
 
-/* Signals are the program's business, so the thread takes none. */
+/* The thread blocks all signals, which are left to the program's own threads. */
 static inline ty_status ty_thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
                                         void *argument)
 {

@@ -108,7 +108,7 @@ static ty_status place_shards(const ty_transfer_call *call, const ty_collective 
     return TY_OK;
 }
 
-/* Each rank starts with the next one's shard, so that they do not all turn to rank 0 first. */
+/* Each rank starts with the next rank's shard, so that they do not all read from rank 0 first. */
 static ty_status copy_shards(const ty_transfer_call *call, const ty_storage *storage)
 {
     const ty_collective_job *job = &call->job.transfer.collective;
@@ -125,8 +125,9 @@ static ty_status copy_shards(const ty_transfer_call *call, const ty_storage *sto
     return TY_OK;
 }
 
-/* A copy that a graph has recorded could not follow a neighbour's storage through a recovery, and
- * one within the host's memory would make the host wait for the round. */
+/* Uses a kernel instead of copies in two cases: a captured copy would keep a neighbour's old
+ * address after a recovery, and a copy within host memory would make the host wait for the
+ * round. */
 static ty_status gather(ty_transfer_call *call, const ty_storage *storage)
 {
     const ty_group *group = call->group;
@@ -159,10 +160,10 @@ static ty_status collect(int kind, ty_storage *storage, const ty_collective *giv
     ty_collective collective;
     TY_TRY(ty_check_given("storage", storage));
     TY_TRY(ty_transfer_begin(&call, storage->buffer.group, storage, kind, stream));
-    ty_status verdict = read_collective(&call, storage, given, &collective);
-    if (verdict == TY_OK && kind == TY_KIND_ALL_GATHER)
-        verdict = place_shards(&call, &collective);
-    return ty_transfer_round(&call, verdict, kind == TY_KIND_ALL_GATHER ? gather : sum, storage);
+    ty_status checked = read_collective(&call, storage, given, &collective);
+    if (checked == TY_OK && kind == TY_KIND_ALL_GATHER)
+        checked = place_shards(&call, &collective);
+    return ty_transfer_round(&call, checked, kind == TY_KIND_ALL_GATHER ? gather : sum, storage);
 }
 
 ty_status ty_all_gather(ty_storage *storage, const ty_collective *collective, void *stream)

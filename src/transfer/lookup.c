@@ -15,7 +15,7 @@ static ty_status read_table(const ty_storage *storage, const ty_lookup_input *in
     int64_t stored = ty_stored_bytes(job), stride = input->row_stride ? input->row_stride : stored;
     TY_TRY(ty_check_range("input.row_stride", stride, stored, INT32_MAX));
     TY_TRY(
-        ty_check_range("input.table_rows", input->table_rows, 1, (int64_t)TY_MOST_BYTES / stride));
+        ty_check_range("input.table_rows", input->table_rows, 1, (int64_t)TY_MAX_BYTES / stride));
     if (job->num_scales && (input->row_bytes % WORD || stride % WORD))
         return TY_REFUSE("input.row_bytes is %d and input.row_stride %" PRId64
                          ", but with scales both must be multiples of 4",

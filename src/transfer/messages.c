@@ -12,7 +12,7 @@ static ty_status read_fields(ty_transfer_call *call, const ty_message *message, 
     TY_TRY(ty_transfer_set_budget(call, "sms", message->sms));
     if (!ty_is_partner(&group->pipes.partners, message->partner))
         return TY_REFUSE("partner is %d, which is not among options.partners", message->partner);
-    if (message->bytes > TY_MOST_BYTES)
+    if (message->bytes > TY_MAX_BYTES)
         return TY_REFUSE("bytes is %" PRIu64 ", but must be at most 2^48", message->bytes);
     if (!message->data && message->bytes)
         return TY_REFUSE("data is NULL, but must hold %" PRIu64 " bytes", message->bytes);

@@ -1,5 +1,5 @@
-/* Weights out to the replicas of experts, and their gradients back. An original's owner does both,
- * so originals can lie anywhere. */
+/* Copies weights to the replicas of experts, and sums their gradients back. The rank that owns the
+ * original does both, so originals need not be in shared memory. */
 #include "group/arguments.h"
 #include "transfer/transfer.h"
 
@@ -7,7 +7,7 @@ static ty_status read_tensor(ty_replicas_job *job, const ty_storage *storage,
                              const ty_expert_tensor *tensor, int32_t index)
 {
     uint32_t element = job->dtype ? ty_dtype_bytes(job->dtype) : 1;
-    if (tensor->bytes > TY_MOST_BYTES || tensor->bytes % element)
+    if (tensor->bytes > TY_MAX_BYTES || tensor->bytes % element)
         return TY_REFUSE("bytes is %" PRIu64 ", but must be a multiple of %u, and at most 2^48",
                          tensor->bytes, element);
     job->originals[index] = tensor->originals;

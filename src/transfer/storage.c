@@ -27,7 +27,7 @@ ty_status ty_storage_locate(const ty_storage *storage, const char *name, const v
 bool ty_storage_is_registered(const ty_storage *storage)
 {
     const ty_proxy *proxy = ty_proxy_of(storage->buffer.group);
-    return proxy && ty_proxy_holds(proxy, storage->buffer.number);
+    return proxy && ty_proxy_has_registered(proxy, storage->buffer.number);
 }
 
 static ty_status read_alias(const ty_group *group, const ty_storage_options *options,
@@ -65,7 +65,7 @@ static ty_status read_options(const ty_group *group, const ty_storage_options *g
     request->bytes = options.bytes;
     TY_TRY(options.same_as ? read_alias(group, &options, request)
                            : choose_memory(group, options.memory, &request->memory));
-    if (request->bytes > TY_MOST_BYTES)
+    if (request->bytes > TY_MAX_BYTES)
         return ty_fail(TY_NO_MEMORY, -1, "options.bytes is %" PRIu64 ", which is more than 2^48",
                        request->bytes);
     if (group->memory == TY_MEMORY_FABRIC && group->hosts.count > 1 &&
@@ -136,14 +136,14 @@ ty_status ty_storage_create(ty_group *group, const ty_storage_options *options,
     return TY_OK;
 }
 
-/* A write cannot be called back, so memory that the NIC reads lasts as long as the proxy. */
+/* A posted write cannot be cancelled, so registered memory is kept as long as the proxy. */
 void ty_storage_destroy(ty_storage *storage)
 {
     if (!storage)
         return;
     ty_buffer *buffer = &storage->buffer;
     ty_registry_remove(&buffer->group->registry, &buffer->entry);
-    buffer->lingers = ty_storage_is_registered(storage);
-    if (!buffer->lingers)
+    buffer->free_deferred = ty_storage_is_registered(storage);
+    if (!buffer->free_deferred)
         ty_buffer_free(buffer);
 }

@@ -4,7 +4,7 @@
 
 #include "group/buffer.h"
 
-#define TY_MOST_BYTES (1ULL << 48) /* of anything, so that sizes cannot overflow */
+#define TY_MAX_BYTES (1ULL << 48) /* of anything, so that sizes cannot overflow */
 
 struct ty_storage {
     ty_buffer buffer;

@@ -1,4 +1,4 @@
-/* What all transfers do on the host, and the barrier, which is a round and no more. */
+/* Also has the barrier, which is a round with no steps. */
 #include "transfer/transfer.h"
 
 #include <string.h>
@@ -8,7 +8,7 @@
 #include "os/clock.h"
 #include "os/hash.h"
 
-/* For `tokenyard status`, which can do with a line that it catches half written. */
+/* Lists the call for `tokenyard status`, which tolerates a half-written entry. */
 static void list_transfer(const ty_group *group, int kind)
 {
     ty_status_page *page = group->monitoring.page;
@@ -87,26 +87,26 @@ ty_status ty_transfer_finish(ty_transfer_call *call, ty_transfer_step step)
     return end(call);
 }
 
-ty_status ty_transfer_round(ty_transfer_call *call, ty_status verdict, ty_transfer_body steps,
+ty_status ty_transfer_round(ty_transfer_call *call, ty_status checked, ty_transfer_body steps,
                             const ty_storage *storage)
 {
     ty_round *round = &call->job.round;
     ty_error refusal;
-    if (verdict != TY_OK) {
-        ty_error_keep(&refusal, verdict);
+    if (checked != TY_OK) {
+        ty_error_keep(&refusal, checked);
         refusal.rank = round->ctx.rank;
         round->refusal = ty_fault_of(TY_FAULT_ARGUMENT, round->ctx.rank, 0, 0, 0);
         round->quiet = true;
     }
     list_transfer(call->group, (int)round->params[TY_PARAM_KIND]);
     TY_TRY(ty_transfer_run(call, TY_STEP_OPEN));
-    ty_status status = verdict == TY_OK && steps ? steps(call, storage) : TY_OK;
+    ty_status status = checked == TY_OK && steps ? steps(call, storage) : TY_OK;
     if (status == TY_OK)
         status = run(call, TY_STEP_CLOSE, false);
-    if (status != TY_OK) /* this rank is now part of a round behind for ever */
+    if (status != TY_OK) /* the round cannot be completed, so the group fails */
         return ty_health_fail(call->group, status);
     TY_TRY(end(call));
-    return verdict == TY_OK ? TY_OK : ty_error_raise(&refusal);
+    return checked == TY_OK ? TY_OK : ty_error_raise(&refusal);
 }
 
 void ty_transfer_name_extents(ty_transfer_call *call, const ty_extent *extents, int32_t count)

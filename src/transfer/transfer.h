@@ -1,7 +1,8 @@
-/* What the host code's files on transfers ask of each other. */
-#include "transfer/storage.h"
+/* The host code that all transfers share. */
 #ifndef TY_TRANSFER_TRANSFER_H
 #define TY_TRANSFER_TRANSFER_H
+
+#include "transfer/storage.h"
 
 /* A transfer that the host is issuing. */
 typedef struct ty_transfer_call {
@@ -10,7 +11,7 @@ typedef struct ty_transfer_call {
     ty_transfer_job job;
 } ty_transfer_call;
 
-/* Fails if the group has, and for a round if no lane is free. `storage` may be NULL. */
+/* Fails if the group has failed, or if a round finds no free lane. `storage` may be NULL. */
 ty_status ty_transfer_begin(ty_transfer_call *call, ty_group *group, const ty_storage *storage,
                             int kind, void *stream);
 
@@ -19,15 +20,15 @@ ty_status ty_transfer_check_use(const ty_transfer_call *call, uint32_t use);
 ty_status ty_transfer_check_flags(const char *name, uint32_t flags);
 ty_status ty_transfer_set_budget(ty_transfer_call *call, const char *name, int32_t sms);
 
-/* Runs a step that another follows. */
+/* Runs a step that is not the last. */
 ty_status ty_transfer_run(ty_transfer_call *call, ty_transfer_step step);
 /* Runs the last, and returns the outcome as far as it is known. */
 ty_status ty_transfer_finish(ty_transfer_call *call, ty_transfer_step step);
 
-/* A whole round. `verdict` is what the host has found of the input; only if that is TY_OK do the
- * `steps` run, between the round's opening and its closing. */
+/* A whole round. `checked` is the result of the host's checks of the input. The round is always
+ * opened and closed, so that ranks stay in step, but `steps` runs only if that is TY_OK. */
 typedef ty_status (*ty_transfer_body)(ty_transfer_call *call, const ty_storage *storage);
-ty_status ty_transfer_round(ty_transfer_call *call, ty_status verdict, ty_transfer_body steps,
+ty_status ty_transfer_round(ty_transfer_call *call, ty_status checked, ty_transfer_body steps,
                             const ty_storage *storage);
 
 /* Puts a storage's extents in the round's parameters. */

@@ -32,17 +32,17 @@ static void listens_on_loopback_only(void)
     close_hosts(&self, 1);
 }
 
-/* Each write has a stretch of the regions to itself, and a gap after each of its pieces. */
+/* Each write has its own range of the regions, and a gap after each of its pieces. */
 static void an_arrival_means_all_pieces_are_there(void)
 {
-    enum { WRITES = 30, STRETCH = REGION_BYTES / 32, PART = STRETCH / TY_MOST_PIECES };
+    enum { WRITES = 30, STRETCH = REGION_BYTES / 32, PART = STRETCH / TY_MAX_PIECES };
     host hosts[2];
     ty_write writes[WRITES];
     open_hosts(hosts, 2, how);
     for (int32_t index = 0; index < WRITES; index++) {
         ty_write *write = &writes[index];
         *write = (ty_write){.peer = 1,
-                            .count = 1 + index % hosts->net->most_pieces,
+                            .count = 1 + index % hosts->net->max_pieces,
                             .imm = 0xfedcba9876543200 + (uint64_t)index};
         for (int32_t piece = 0; piece < write->count; piece++) {
             uint64_t at = (uint64_t)index * STRETCH + (uint64_t)piece * PART;
@@ -50,11 +50,11 @@ static void an_arrival_means_all_pieces_are_there(void)
             write->pieces[piece] =
                 (ty_piece){&hosts->source, &hosts[1].target.key, at + 3, at, bytes};
         }
-        EXPECT(insist(hosts, 2, write) == TY_POSTED);
+        EXPECT(post_until_accepted(hosts, 2, write) == TY_POSTED);
     }
     uint64_t seen = 0;
     for (int32_t next = 0; next < WRITES; next++) {
-        TURN_UNTIL(hosts, 2, hosts[1].landed > next);
+        POLL_UNTIL(hosts, 2, hosts[1].landed > next);
         uint64_t imm = hosts[1].imms[next], index = imm & 0xff;
         EXPECT(index < WRITES);
         const ty_write *write = &writes[index];
@@ -66,7 +66,7 @@ static void an_arrival_means_all_pieces_are_there(void)
             EXPECT(is_zero(landed + piece->bytes, PART - piece->bytes));
         }
     }
-    TURN_UNTIL(hosts, 2, hosts->sent == WRITES);
+    POLL_UNTIL(hosts, 2, hosts->sent == WRITES);
     EXPECT(seen == (1ULL << WRITES) - 1 && !hosts->failed && !hosts->landed && !hosts[1].sent);
     close_hosts(hosts, 2);
 }
@@ -80,11 +80,11 @@ static void no_arrival_is_lost(void)
     uint64_t sum = 0;
     for (int32_t index = 0; index < MAX_INCOMING; index++) {
         sum += write.imm = (uint64_t)index * (uint64_t)index;
-        int32_t polled = index == 0 ? 2 : 1; /* connecting takes both */
-        EXPECT(insist(hosts, polled, &write) == TY_POSTED);
-        TURN_UNTIL(hosts, polled, hosts->sent > index);
+        int32_t polled = index == 0 ? 2 : 1; /* connecting needs both to poll */
+        EXPECT(post_until_accepted(hosts, polled, &write) == TY_POSTED);
+        POLL_UNTIL(hosts, polled, hosts->sent > index);
     }
-    TURN_UNTIL(hosts, 2, hosts[1].landed == MAX_INCOMING);
+    POLL_UNTIL(hosts, 2, hosts[1].landed == MAX_INCOMING);
     for (int32_t index = 0; index < MAX_INCOMING; index++)
         sum -= hosts[1].imms[index];
     EXPECT(sum == 0);
@@ -96,30 +96,30 @@ static void a_flush_ends(void)
     host self;
     ty_write flush = {0};
     open_hosts(&self, 1, how);
-    EXPECT(insist(&self, 1, &flush) == TY_POSTED);
-    TURN_UNTIL(&self, 1, self.sent == 1);
+    EXPECT(post_until_accepted(&self, 1, &flush) == TY_POSTED);
+    POLL_UNTIL(&self, 1, self.sent == 1);
     EXPECT(!self.failed && !self.landed);
     close_hosts(&self, 1);
 }
 
-static void a_failed_enrolment_does_no_harm(void)
+static void a_failed_registration_does_no_harm(void)
 {
     host self;
     uint8_t byte;
-    ty_region regions[TY_MOST_REGIONS];
+    ty_region regions[TY_MAX_REGIONS];
     open_hosts(&self, 1, how);
     ty_region on_gpu = {.at = &byte, .bytes = 1, .uses = TY_REGION_TARGET | TY_REGION_ON_GPU};
     EXPECT(!self.net->reaches_gpu &&
            self.net->register_region(self.net, &on_gpu) == TY_UNAVAILABLE);
-    for (int32_t index = 0; index <= TY_MOST_REGIONS - 2; index++) {
+    for (int32_t index = 0; index <= TY_MAX_REGIONS - 2; index++) {
         regions[index] = (ty_region){.at = &byte, .bytes = 1, .uses = TY_REGION_TARGET};
         EXPECT(self.net->register_region(self.net, &regions[index]) ==
-               (index < TY_MOST_REGIONS - 2 ? TY_OK : TY_INVALID));
+               (index < TY_MAX_REGIONS - 2 ? TY_OK : TY_INVALID));
     }
     close_hosts(&self, 1);
 }
 
-static void strangers_land_nothing(void)
+static void outsiders_cannot_write(void)
 {
     enum { GUESSED_KEY, KEY_OF_A_SOURCE, PAST_THE_END, TRICKS };
     for (int trick = 0; trick < TRICKS; trick++) {
@@ -131,21 +131,21 @@ static void strangers_land_nothing(void)
         ty_write attack = write_of(hosts, 2, &key, 0, 4096);
         attack.pieces->to_offset = trick == PAST_THE_END ? REGION_BYTES - 4095 : 0;
         memset(victim->source.at, 0, 4096);
-        EXPECT(insist(hosts, 3, &attack) == TY_POSTED);
-        TURN_UNTIL(hosts, 3, hosts->sent + hosts->failed == 1);
-        TURN_FOR(hosts, 3, 50 * TY_MILLISECOND);
+        EXPECT(post_until_accepted(hosts, 3, &attack) == TY_POSTED);
+        POLL_UNTIL(hosts, 3, hosts->sent + hosts->failed == 1);
+        POLL_FOR(hosts, 3, 50 * TY_MILLISECOND);
         EXPECT(!victim->landed && !victim->failed && !victim->sent);
         EXPECT(is_zero(victim->target.at, REGION_BYTES) && is_zero(victim->source.at, 4096));
 
         ty_write honest = write_of(member, 2, &victim->target.key, 0, 4096);
-        EXPECT(insist(member, 2, &honest) == TY_POSTED);
-        TURN_UNTIL(hosts, 3, victim->landed == 1);
+        EXPECT(post_until_accepted(member, 2, &honest) == TY_POSTED);
+        POLL_UNTIL(hosts, 3, victim->landed == 1);
         close_hosts(hosts, 3);
     }
 }
 
 /* Each accepted write still gets one event. SIGPIPE would end this test. */
-static void write_into_the_void(host *self, const ty_key *key)
+static void write_to_dead_peer(host *self, const ty_key *key)
 {
     enum { WRITES = 16 };
     ty_write writes[WRITES];
@@ -160,8 +160,8 @@ static void write_into_the_void(host *self, const ty_key *key)
         else
             self->net->sleep(self->net, -1, TY_MILLISECOND);
     }
-    /* The shuffler accepts writes that TCP then puts off for ever. */
-    TURN_UNTIL(self, 1, how.seed || self->sent + self->failed == before + posted);
+    /* The shuffler accepts writes that TCP then answers with TY_POST_AGAIN for ever. */
+    POLL_UNTIL(self, 1, how.seed || self->sent + self->failed == before + posted);
     EXPECT(!self->landed);
     close_hosts(self, 1);
 }
@@ -172,10 +172,10 @@ static void a_peer_closes(void)
     open_hosts(hosts, 2, how);
     ty_key key = hosts[1].target.key;
     ty_write hello = write_of(hosts, 1, &key, 0, 8);
-    EXPECT(insist(hosts, 2, &hello) == TY_POSTED);
-    TURN_UNTIL(hosts, 2, hosts->sent && hosts[1].landed);
+    EXPECT(post_until_accepted(hosts, 2, &hello) == TY_POSTED);
+    POLL_UNTIL(hosts, 2, hosts->sent && hosts[1].landed);
     close_hosts(&hosts[1], 1);
-    write_into_the_void(hosts, &key);
+    write_to_dead_peer(hosts, &key);
 }
 
 /* It stops reading first, so that it dies with writes under way. */
@@ -200,7 +200,7 @@ static void a_peer_is_killed(void)
     addresses[!rank] = other.address;
     EXPECT(self.net->add_peers(self.net, addresses, 2) == TY_OK);
     if (child == 0) {
-        TURN_UNTIL(&self, 1, self.landed);
+        POLL_UNTIL(&self, 1, self.landed);
         _Exit((int)read(ends[rank], &other, 1));
     }
 
@@ -208,14 +208,14 @@ static void a_peer_is_killed(void)
     ty_write writes[WRITES];
     for (int32_t index = 0; index < WRITES; index++) {
         writes[index] = write_of(&self, 1, &other.key, 0,
-                                 index ? TY_MIN(self.net->most_bytes, REGION_BYTES) : 8);
-        EXPECT(insist(&self, 1, &writes[index]) == TY_POSTED);
+                                 index ? TY_MIN(self.net->max_bytes, REGION_BYTES) : 8);
+        EXPECT(post_until_accepted(&self, 1, &writes[index]) == TY_POSTED);
     }
-    TURN_FOR(&self, 1, 50 * TY_MILLISECOND);
+    POLL_FOR(&self, 1, 50 * TY_MILLISECOND);
     EXPECT(kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child);
-    TURN_UNTIL(&self, 1, how.seed || self.sent + self.failed == WRITES);
+    POLL_UNTIL(&self, 1, how.seed || self.sent + self.failed == WRITES);
     EXPECT(how.seed || self.failed > 0);
-    write_into_the_void(&self, &other.key);
+    write_to_dead_peer(&self, &other.key);
     close(ends[rank]);
 }
 
@@ -230,7 +230,7 @@ static int32_t count_sleeps(host *self)
 }
 
 /* A sleep that lasts its whole time has missed its wake-up. */
-static void turn_or_sleep(host *self, int fd)
+static void poll_or_sleep(host *self, int fd)
 {
     uint64_t start = ty_clock_now();
     if (!poll_all(self, 1))
@@ -242,38 +242,38 @@ static void post_or_sleep(host *self, ty_write *write)
 {
     ty_posting posting;
     while ((posting = self->net->post(self->net, write)) == TY_POST_AGAIN)
-        turn_or_sleep(self, -1);
+        poll_or_sleep(self, -1);
     EXPECT(posting == TY_POSTED);
 }
 
 enum { VOLLEYS = 300, FLOOD = 8 };
 
 /* Each side waits for the other's write. The first of them also makes the connection. */
-static void rally(host *hosts, int32_t rank)
+static void ping_pong(host *hosts, int32_t rank)
 {
     host *self = &hosts[rank];
     ty_write write = write_of(self, !rank, &hosts[!rank].target.key, 0, 64);
     for (int32_t volley = 0; volley < VOLLEYS; volley++) {
         while (self->landed < volley + rank)
-            turn_or_sleep(self, -1);
+            poll_or_sleep(self, -1);
         post_or_sleep(self, &write);
         while (self->sent <= volley)
-            turn_or_sleep(self, -1);
+            poll_or_sleep(self, -1);
     }
     while (self->landed < VOLLEYS)
-        turn_or_sleep(self, -1);
+        poll_or_sleep(self, -1);
 }
 
-static void *return_the_serve(void *hosts)
+static void *reply(void *hosts)
 {
-    rally(hosts, 1);
+    ping_pong(hosts, 1);
     return NULL;
 }
 
 static void *drain(void *self)
 {
     while (((host *)self)->landed < VOLLEYS + FLOOD)
-        turn_or_sleep(self, -1);
+        poll_or_sleep(self, -1);
     return NULL;
 }
 
@@ -282,18 +282,18 @@ static void sleep_blocks_and_wakes(void)
     host hosts[2];
     pthread_t other;
     open_hosts(hosts, 2, how);
-    EXPECT(pthread_create(&other, NULL, return_the_serve, hosts) == 0);
-    rally(hosts, 0);
+    EXPECT(pthread_create(&other, NULL, reply, hosts) == 0);
+    ping_pong(hosts, 0);
     EXPECT(pthread_join(other, NULL) == 0);
     EXPECT(count_sleeps(hosts) < 100);
 
     int ready = eventfd(1, EFD_CLOEXEC);
-    turn_or_sleep(hosts, ready);
+    poll_or_sleep(hosts, ready);
     close(ready);
 
     /* More than the kernel buffers, for a peer that does not read yet. */
     ty_write writes[FLOOD];
-    uint64_t bytes = TY_MIN(hosts->net->most_bytes, REGION_BYTES);
+    uint64_t bytes = TY_MIN(hosts->net->max_bytes, REGION_BYTES);
     for (ty_write *write = writes; write < writes + FLOOD; write++) {
         *write = write_of(hosts, 1, &hosts[1].target.key, 0, bytes);
         post_or_sleep(hosts, write);
@@ -302,7 +302,7 @@ static void sleep_blocks_and_wakes(void)
     EXPECT(how.seed || hosts->sent < VOLLEYS + FLOOD);
     EXPECT(pthread_create(&other, NULL, drain, &hosts[1]) == 0);
     while (hosts->sent < VOLLEYS + FLOOD)
-        turn_or_sleep(hosts, -1);
+        poll_or_sleep(hosts, -1);
     EXPECT(pthread_join(other, NULL) == 0);
     EXPECT(memcmp(hosts[1].target.at, hosts->source.at, bytes) == 0);
     close_hosts(hosts, 2);
@@ -329,10 +329,10 @@ int main(int argc, char **argv)
     an_arrival_means_all_pieces_are_there();
     no_arrival_is_lost();
     a_flush_ends();
-    a_failed_enrolment_does_no_harm();
+    a_failed_registration_does_no_harm();
     sleep_blocks_and_wakes();
     EXPECT(count_descriptors() == descriptors);
-    strangers_land_nothing();
+    outsiders_cannot_write();
     a_peer_closes();
     a_peer_is_killed();
     return 0;

@@ -82,7 +82,7 @@ static ty_posting attempt(host *self, ty_write *write)
                         : self->net->flush(self->net, &self->target, write);
 }
 
-ty_posting insist(host *hosts, int32_t count, ty_write *write)
+ty_posting post_until_accepted(host *hosts, int32_t count, ty_write *write)
 {
     uint64_t deadline = ty_clock_now() + PATIENCE;
     ty_posting posting;

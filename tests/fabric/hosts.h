@@ -26,7 +26,7 @@ typedef struct host {
 } host;
 
 void open_host(host *self, int32_t rank, setup how);
-void open_hosts(host *hosts, int32_t count, setup how); /* and introduces them */
+void open_hosts(host *hosts, int32_t count, setup how); /* and connects them */
 void close_hosts(host *hosts, int32_t count);
 
 /* Polls each host that is open once, and returns the number of events. */
@@ -36,17 +36,17 @@ int32_t poll_all(host *hosts, int32_t count);
 ty_write write_of(const host *from, int32_t peer, const ty_key *to, uint64_t offset,
                   uint64_t bytes);
 
-/* Posts from the first host, turning all for as long as the answer is TY_POST_AGAIN. With no
+/* Posts from the first host, polling all for as long as the answer is TY_POST_AGAIN. With no
  * pieces, it is a flush. */
-ty_posting insist(host *hosts, int32_t count, ty_write *write);
+ty_posting post_until_accepted(host *hosts, int32_t count, ty_write *write);
 
 bool is_zero(const uint8_t *at, uint64_t bytes);
 
-#define TURN_UNTIL(hosts, count, condition)                                                        \
+#define POLL_UNTIL(hosts, count, condition)                                                        \
     for (uint64_t deadline = ty_clock_now() + PATIENCE; !(condition); poll_all(hosts, count))      \
     EXPECT((condition) || ty_clock_now() < deadline)
 
-#define TURN_FOR(hosts, count, duration)                                                           \
+#define POLL_FOR(hosts, count, duration)                                                           \
     for (uint64_t end = ty_clock_now() + (duration); ty_clock_now() < end;)                        \
     poll_all(hosts, count)
 

@@ -36,7 +36,7 @@ static void loading_leaves_no_trace(void)
                after.sa_handler == before[number].sa_handler);
 }
 
-/* Looking listens on nothing. */
+/* A probe opens no listening socket. */
 static void choices_are_honoured_or_explained(void)
 {
     ty_fabric_choice choice;

@@ -1,4 +1,4 @@
-/* The shuffler is as disorderly and as strict as it claims. */
+/* The shuffling transport does reorder writes, and does enforce its rules. */
 #include "hosts.h"
 
 static const setup shuffled = {.provider = "tcp", .seed = 7};
@@ -7,12 +7,12 @@ static void connect_hosts(host *hosts, setup how)
 {
     open_hosts(hosts, 2, how);
     ty_write hello = write_of(hosts, 1, &hosts[1].target.key, REGION_BYTES - 1, 1);
-    EXPECT(insist(hosts, 2, &hello) == TY_POSTED);
-    TURN_UNTIL(hosts, 2, hosts->sent && hosts[1].landed);
+    EXPECT(post_until_accepted(hosts, 2, &hello) == TY_POSTED);
+    POLL_UNTIL(hosts, 2, hosts->sent && hosts[1].landed);
     hosts->sent = hosts[1].landed = 0;
 }
 
-/* A second write stands for a flag that vouches for the first. Trusting it must go wrong. */
+/* A second write acts as a flag for the first. Trusting their order must go wrong. */
 static void writes_and_events_overtake(void)
 {
     host hosts[2];
@@ -28,9 +28,9 @@ static void writes_and_events_overtake(void)
             while (hosts->net->post(hosts->net, &writes[index]) == TY_POST_AGAIN)
                 refusals++;
         }
-        TURN_UNTIL(hosts, 2, target[at] || target[at + 1]);
+        POLL_UNTIL(hosts, 2, target[at] || target[at + 1]);
         early_flags += !target[at];
-        TURN_UNTIL(hosts, 2, hosts->sent == 2 && hosts[1].landed == 2);
+        POLL_UNTIL(hosts, 2, hosts->sent == 2 && hosts[1].landed == 2);
         early_events += hosts[1].imms[0] == 1;
         hosts->sent = hosts[1].landed = 0;
     }
@@ -43,9 +43,9 @@ static void sources_are_read_late(void)
     host hosts[2];
     connect_hosts(hosts, shuffled);
     ty_write write = write_of(hosts, 1, &hosts[1].target.key, 0, 1);
-    EXPECT(insist(hosts, 2, &write) == TY_POSTED);
+    EXPECT(post_until_accepted(hosts, 2, &write) == TY_POSTED);
     hosts->source.at[0] = 42;
-    TURN_UNTIL(hosts, 2, hosts[1].landed);
+    POLL_UNTIL(hosts, 2, hosts[1].landed);
     EXPECT(hosts[1].target.at[0] == 42);
     close_hosts(hosts, 2);
 }
@@ -64,7 +64,7 @@ static void bad_writes_are_refused(void)
     expect_refusal(hosts, write_of(hosts, 2, key, 0, 8), "peer 2 of 2");
     expect_refusal(hosts, write_of(hosts, -1, key, 0, 8), "peer -1 of 2");
     expect_refusal(hosts, write_of(hosts, 1, key, 0, 0), "of 0 bytes");
-    expect_refusal(hosts, write_of(hosts, 1, key, 0, hosts->net->most_bytes + 1), "65537 bytes");
+    expect_refusal(hosts, write_of(hosts, 1, key, 0, hosts->net->max_bytes + 1), "65537 bytes");
     expect_refusal(hosts, write_of(hosts, 1, key, REGION_BYTES - 7, 8), "from offset 8388601");
     expect_refusal(hosts, write_of(hosts, 1, key, UINT64_MAX - 3, 8), "from offset");
 
@@ -90,18 +90,18 @@ static void queues_are_bounded(void)
     how.max_incoming = 4;
     connect_hosts(hosts, how);
     ty_write writes[64], one = write_of(hosts, 1, &hosts[1].target.key, 0, 8);
-    int32_t most = hosts->net->most_posted;
+    int32_t most = hosts->net->max_posted;
     EXPECT(most <= 64);
     for (int32_t index = 0; index < most; index++) {
         writes[index] = one;
-        EXPECT(insist(hosts, 0, &writes[index]) == TY_POSTED);
+        EXPECT(post_until_accepted(hosts, 0, &writes[index]) == TY_POSTED);
     }
     expect_refusal(hosts, one, "unfinished writes");
     EXPECT(hosts->net->post(hosts->net, writes) == TY_POST_FAILED);
     EXPECT_MESSAGE("posted already");
 
-    TURN_UNTIL(hosts, 1, hosts->sent == most);
-    TURN_FOR(hosts, 2, 100 * TY_MILLISECOND);
+    POLL_UNTIL(hosts, 1, hosts->sent == most);
+    POLL_FOR(hosts, 2, 100 * TY_MILLISECOND);
     EXPECT(hosts[1].landed < most);
     expect_refusal(&hosts[1], write_of(&hosts[1], 0, &hosts->target.key, 0, 8), "more arrivals");
     close_hosts(hosts, 2);
@@ -120,21 +120,22 @@ static void a_gpu_sees_writes_only_after_a_flush(void)
         memset(gpu->target.at, 0, REGION_BYTES);
         ty_write write = write_of(hosts, 1, &gpu->target.key, OFFSET, BYTES), flush = {0};
         write.imm = UINT64_MAX;
-        EXPECT(insist(hosts, 2, &write) == TY_POSTED);
-        TURN_UNTIL(hosts, 2, hosts->sent == round && gpu->landed == round);
+        EXPECT(post_until_accepted(hosts, 2, &write) == TY_POSTED);
+        POLL_UNTIL(hosts, 2, hosts->sent == round && gpu->landed == round);
         EXPECT(gpu->imms[round - 1] == UINT32_MAX);
-        EXPECT(insist(gpu, 1, &flush) == TY_POSTED);
+        EXPECT(post_until_accepted(gpu, 1, &flush) == TY_POSTED);
         EXPECT(is_zero(gpu->target.at, REGION_BYTES));
-        TURN_UNTIL(hosts, 2, gpu->sent == round);
+        POLL_UNTIL(hosts, 2, gpu->sent == round);
         EXPECT(memcmp(gpu->target.at + OFFSET, hosts->source.at + OFFSET, BYTES) == 0);
         EXPECT(is_zero(gpu->target.at, OFFSET) && is_zero(gpu->target.at + OFFSET + BYTES, 4096));
     }
 
     /* A flush covers nothing that lands after it was posted. */
     ty_write late = write_of(hosts, 1, &gpu->target.key, 0, 8), flush = {0};
-    EXPECT(insist(gpu, 1, &flush) == TY_POSTED && insist(hosts, 1, &late) == TY_POSTED);
-    TURN_UNTIL(hosts, 1, hosts->sent == 3);
-    TURN_UNTIL(hosts, 2, gpu->sent == 3 && gpu->landed == 3);
+    EXPECT(post_until_accepted(gpu, 1, &flush) == TY_POSTED &&
+           post_until_accepted(hosts, 1, &late) == TY_POSTED);
+    POLL_UNTIL(hosts, 1, hosts->sent == 3);
+    POLL_UNTIL(hosts, 2, gpu->sent == 3 && gpu->landed == 3);
     EXPECT(is_zero(gpu->target.at, 8));
     close_hosts(hosts, 2);
 }

@@ -84,29 +84,29 @@ static void announce_close(game *g)
 }
 
 /* A header that announces a fault, for this round or too early for the next. */
-static void cry_wolf(game *g)
+static void announce_fault(game *g)
 {
     ty_lane_mailbox *lane_mailbox = (ty_lane_mailbox *)lane_mailbox_of(g, g->liar);
     ty_header header = {.fault.code = choose(g, TY_FAULT_CLOSED)};
     header.fault.rank = choose(g, RANKS + 2) - 1;
     memcpy(lane_mailbox->header, &header, sizeof header);
-    lane_mailbox->heads[TY_BATCH_SLOT] =
-        (ty_head){ty_tag(g->rounds[g->lane] + choose(g, 2), 0), 1, 0};
-    land(g, imm_of(g, (ty_imm_data){g->liar, g->lane, TY_BATCH_SLOT, TY_IMM_HEAD}));
+    lane_mailbox->commits[TY_BATCH_SLOT] =
+        (ty_commit){ty_tag(g->rounds[g->lane] + choose(g, 2), 0), 1, 0};
+    land(g, imm_of(g, (ty_imm_data){g->liar, g->lane, TY_BATCH_SLOT, TY_IMM_COMMIT}));
 }
 
-/* A stranger may name any rank, but lacks the secret. */
-static void make_up_imm(game *g, bool is_stranger)
+/* An outsider may name any rank, but lacks the secret. */
+static void make_up_imm(game *g, bool is_outsider)
 {
-    ty_imm_data imm = {.rank = is_stranger ? choose(g, 2 * RANKS) : g->liar};
+    ty_imm_data imm = {.rank = is_outsider ? choose(g, 2 * RANKS) : g->liar};
     imm.lane = choose(g, 4) ? g->lane : choose(g, TY_MAX_LANES);
     imm.slot = any_slot(g);
     imm.what = choose(g, 8);
-    land(g, imm_of(g, imm) ^ (is_stranger ? 1ULL << (TY_IMM_BITS + choose(g, 9)) : 0));
+    land(g, imm_of(g, imm) ^ (is_outsider ? 1ULL << (TY_IMM_BITS + choose(g, 9)) : 0));
 }
 
 /* Between any two writes. `items` are those of the control message that is on its way. */
-static void tempt(game *g, int32_t slot, uint64_t items)
+static void maybe_misbehave(game *g, int32_t slot, uint64_t items)
 {
     const ty_window_map *map = &g->host.map;
     uint8_t *lane_mailbox = lane_mailbox_of(g, g->writer);
@@ -116,11 +116,11 @@ static void tempt(game *g, int32_t slot, uint64_t items)
         else if (g->writer != g->liar)
             return;
         else if (deed == 2)
-            (choose(g, 2) ? announce_close : cry_wolf)(g);
+            (choose(g, 2) ? announce_close : announce_fault)(g);
         else if (deed <= 4)
             make_up_imm(g, false);
         else if (deed == 5)
-            spoil(g, lane_mailbox + (size_t)slot * sizeof(ty_head), sizeof(ty_head));
+            spoil(g, lane_mailbox + (size_t)slot * sizeof(ty_commit), sizeof(ty_commit));
         else if (deed <= 7)
             spoil(g, lane_mailbox + offsetof(ty_lane_mailbox, header), sizeof(ty_header));
         else if (deed == 8)
@@ -131,8 +131,7 @@ static void tempt(game *g, int32_t slot, uint64_t items)
     }
 }
 
-/* ---- Sound control messages
- * -------------------------------------------------------------------------- */
+/* ---- Sound control messages ------------------------------------------------------------------ */
 
 static void route_tokens(game *g, int32_t tokens)
 {
@@ -175,17 +174,17 @@ static int32_t write_items(const game *g, uint8_t *to, const ty_chunk *chunk)
     return chunk->end - chunk->first;
 }
 
-/* Its head lands at any place among its writes. */
+/* Its commit record arrives at any place among its writes. */
 static void send_message(game *g, const ty_chunk *chunk)
 {
     uint8_t *lane_mailbox = lane_mailbox_of(g, g->writer);
     uint64_t items = ty_chunk_items(&g->host.map, chunk->first - chunk->shift);
-    int32_t writes = 1 + choose(g, 3), head_at = choose(g, writes);
-    ty_head head = {chunk->tag, (uint32_t)writes, write_items(g, lane_mailbox + items, chunk)};
-    memcpy(lane_mailbox + (size_t)chunk->slot * sizeof head, &head, sizeof head);
+    int32_t writes = 1 + choose(g, 3), commit_at = choose(g, writes);
+    ty_commit commit = {chunk->tag, (uint32_t)writes, write_items(g, lane_mailbox + items, chunk)};
+    memcpy(lane_mailbox + (size_t)chunk->slot * sizeof commit, &commit, sizeof commit);
     for (int32_t write = 0; write < writes; write++) {
-        int32_t what = write == head_at ? TY_IMM_HEAD : TY_IMM_PAYLOAD;
-        tempt(g, chunk->slot, items);
+        int32_t what = write == commit_at ? TY_IMM_COMMIT : TY_IMM_PAYLOAD;
+        maybe_misbehave(g, chunk->slot, items);
         land(g, imm_of(g, (ty_imm_data){g->writer, g->lane, chunk->slot, what}));
     }
 }
@@ -233,8 +232,8 @@ static void require_delivered(const game *g, int32_t chunks)
     fuzz_so_far.valid_rounds++;
 }
 
-/* This rank streams a dispatch, with no token for any remote rank, so that they owe it a release.
- */
+/* This rank makes a chunked dispatch with no token for any remote rank, so each owes it a
+ * credit. */
 static void start_round(game *g)
 {
     host *h = &g->host;

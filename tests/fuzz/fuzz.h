@@ -1,10 +1,9 @@
-/* Fuzzes all that a proxy reads from the network: immediate values, heads, headers, counts and
- * items.
+/* Fuzzes all that a proxy reads from the network: immediate data and control messages.
  *
- * The proxy is real, and has no thread. Remote ranks send it sound control messages, and one of
- * them also spoils its control messages and makes up immediate values, as the input says. Whatever
- * that one does, the inboxes must hold only what a device can safely believe, and the other ranks'
- * control messages must all get through. */
+ * The proxy is real, and has no thread. Remote ranks send it valid control messages, and one of
+ * them also corrupts its own and invents immediate data, as the input says. Whatever that one does,
+ * the inboxes must hold only what a device can safely use, and the other ranks' control messages
+ * must all get through. */
 #ifndef FUZZ_FUZZ_H
 #define FUZZ_FUZZ_H
 
@@ -54,12 +53,12 @@ typedef struct reader_view {
 } reader_view;
 
 /* Takes and frees what has come, as a device whose own header is `own` would. Aborts at anything
- * that would lead a device astray. */
+ * that a device could not safely use. */
 void reader_look(reader_view *r, const host *h, const ty_header *own);
 
-/* ---- letters.c, or pipes.c, where a round is a lookup and a token a chunk ---- */
+/* ---- control_messages.c, or pipes.c, where a round is a lookup and a token a chunk ---- */
 
-/* So that a run can tell that it got somewhere. */
+/* For checking a run's coverage. */
 typedef struct fuzz_totals {
     uint64_t valid_rounds, tokens, cut_off;
 } fuzz_totals;

@@ -65,7 +65,7 @@ static void lay_out(host *h, int32_t route)
 {
     static const uint64_t labels[RANKS] = {0, 0, 1, 1, 1};
     ty_group_options options = {.ranks = RANKS, .hidden = 64, .lanes = LANES, .route = route};
-    ty_islands_sort(&h->islands, &options, labels, NULL);
+    ty_islands_build(&h->islands, &options, labels, NULL);
     h->map = (ty_window_map){RANKS, ROOM, TOP_K, MOST_LOCAL, .chunking = {4, {2, 2}, {ROOM, ROOM}}};
     ty_net_shape shape = ty_net_shape_of(&h->islands);
     ty_islands_lay_out(&shape, shape.links, &options, true, &h->map);
@@ -80,9 +80,9 @@ void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
                     ty_proxy_setup setup)
 {
     static uint8_t nic_buffer[TY_WINDOW_GRANULE]; /* only a NIC would touch it */
-    *h = (host){.transport = {.most_pieces = 1,
-                              .most_posted = 32,
-                              .most_bytes = TY_SMALL_WRITE_BYTES,
+    *h = (host){.transport = {.max_pieces = 1,
+                              .max_posted = 32,
+                              .max_bytes = TY_SMALL_WRITE_BYTES,
                               .register_region = register_region,
                               .add_peers = add_peers,
                               .post = post,

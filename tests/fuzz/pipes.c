@@ -1,7 +1,7 @@
-/* Fuzzes what a proxy reads of pipes: immediate values, the heads of bursts, and asks. Remote ranks
- * use their pipes soundly, and one of them also lies. Whatever it does, no signal may let the
- * device overrun a ring, no answer may hold a byte from outside the table, and the others must be
- * served. */
+/* Fuzzes what a proxy reads of pipes: immediate data, commit records and lookup requests. Remote
+ * ranks use their pipes correctly, and one of them also lies. Whatever it does, no signal may let
+ * the device overrun a ring, no answer may hold a byte from outside the table, and the others must
+ * be served. */
 #include <string.h>
 
 #include "fuzz.h"
@@ -17,9 +17,9 @@ enum {
 
 /* One rank's pipes of one kind, as the remote rank and the device count. */
 typedef struct counts {
-    uint64_t sent, bursts, taken;     /* towards the proxy; the last by the device */
-    uint64_t written, shipped, heads; /* from it; the first by the device */
-    uint64_t freed, acks;             /* that the remote rank has given */
+    uint64_t sent, bursts, taken;       /* towards the proxy; the last by the device */
+    uint64_t written, shipped, commits; /* from it; the first by the device */
+    uint64_t freed, acks;               /* that the remote rank has given */
 } counts;
 
 typedef struct signals {
@@ -31,7 +31,7 @@ typedef struct game {
     host host; /* first, so that the transport leads here */
     const uint8_t *input, *end;
     int32_t liar;
-    uint64_t we_relay; /* the last answer was */
+    uint64_t served; /* the last answer's status */
     ty_posting (*post)(ty_transport *transport, ty_write *write);
     ty_pipe_config pipe_configs[RANKS][TY_PIPES];
     signals signals[RANKS][TY_PIPES][2];
@@ -57,8 +57,8 @@ static ty_posting watch_write(ty_transport *transport, ty_write *write)
     const ty_piece *piece = write->pieces;
     const uint8_t *from = piece->from->at + piece->from_offset;
     int kind = imm.lane - TY_FIRST_PIPE_LANE;
-    if (piece->from->at ==
-        table) { /* play the NIC, into the ring where the host would have packed */
+    /* Act as the NIC: gather into the ring where host rows would have been packed. */
+    if (piece->from->at == table) {
         uint64_t at =
             piece->to_offset - g->pipe_configs[write->peer][TY_PIPE_ANSWERS].remote_offset;
         EXPECT(kind == TY_PIPE_ANSWERS && at + piece->bytes <= sizeof **lookup_rings.answers);
@@ -71,11 +71,11 @@ static ty_posting watch_write(ty_transport *transport, ty_write *write)
         EXPECT(piece->to_offset == config->remote_offset + at);
         EXPECT(kind != TY_PIPE_ANSWERS || !memchr(from, SECRET_BYTE, piece->bytes));
     }
-    if (kind >= 0 && imm.what == TY_IMM_HEAD) {
-        g->counts[write->peer][kind].shipped += (uint64_t)((const ty_head *)from)->items;
-        g->counts[write->peer][kind].heads++;
+    if (kind >= 0 && imm.what == TY_IMM_COMMIT) {
+        g->counts[write->peer][kind].shipped += (uint64_t)((const ty_commit *)from)->items;
+        g->counts[write->peer][kind].commits++;
         if (kind == TY_PIPE_ANSWERS)
-            g->we_relay = ((const ty_head *)from)->tag;
+            g->served = ((const ty_commit *)from)->tag;
     }
     return g->post(transport, write);
 }
@@ -86,7 +86,7 @@ static void land(game *g, int32_t rank, int kind, uint64_t slot, int32_t what)
     host_land(&g->host, g->host.secret | ty_imm_pack(imm));
 }
 
-static ty_head *head_of(const game *g, int32_t rank, int kind, uint64_t burst)
+static ty_commit *commit_of(const game *g, int32_t rank, int kind, uint64_t burst)
 {
     ty_peer_mailbox *mailbox =
         (ty_peer_mailbox *)(g->host.mailboxes +
@@ -99,12 +99,13 @@ static ty_head *head_of(const game *g, int32_t rank, int kind, uint64_t burst)
 static void send_burst(game *g, int32_t rank, int kind, int32_t chunks, uint64_t total)
 {
     counts *c = &g->counts[rank][kind];
-    int32_t writes = 1 + choose(g, 3), head = choose(g, writes);
-    *head_of(g, rank, kind, c->bursts) = (ty_head){total, (uint32_t)writes, chunks};
+    int32_t writes = 1 + choose(g, 3), commit = choose(g, writes);
+    *commit_of(g, rank, kind, c->bursts) = (ty_commit){total, (uint32_t)writes, chunks};
     for (int32_t write = 0; write < writes; write++) {
         EXPECT(rank == g->liar ||
                g->pipe_configs[rank][kind].in.labels[c->sent % SLOTS].tag != ty_pipe_tag(c->sent));
-        land(g, rank, kind, c->bursts % TY_BURSTS, write == head ? TY_IMM_HEAD : TY_IMM_PAYLOAD);
+        land(g, rank, kind, c->bursts % TY_BURSTS,
+             write == commit ? TY_IMM_COMMIT : TY_IMM_PAYLOAD);
     }
     c->bursts++;
     for (; chunks--; c->sent++) {
@@ -125,9 +126,9 @@ static void send_chunks(game *g, int32_t rank)
 static void acknowledge(game *g, int32_t rank, int kind)
 {
     counts *c = &g->counts[rank][kind];
-    uint64_t chunks = c->shipped - c->freed, bursts = c->heads - c->acks;
+    uint64_t chunks = c->shipped - c->freed, bursts = c->commits - c->acks;
     c->freed = c->shipped;
-    c->acks = c->heads;
+    c->acks = c->commits;
     if (chunks)
         land(g, rank, kind, chunks - 1, TY_IMM_FREED);
     if (bursts)
@@ -166,7 +167,7 @@ static void ask_for_rows(game *g, int32_t rank)
     if (rank == g->liar)
         return;
     EXPECT(g->counts[rank][TY_PIPE_ANSWERS].shipped == number + 1);
-    EXPECT(g->we_relay == exists);
+    EXPECT(g->served == exists);
     const uint8_t *answer = lookup_rings.answers[rank][1][number % SLOTS];
     for (uint32_t row = 0; exists && row < ask->rows; row++, answer += ty_answer_pitch(ask->bytes))
         EXPECT(memcmp(answer, table + ask->offsets[row], ask->bytes) == 0);
@@ -202,8 +203,8 @@ static void lie(game *g)
     uint64_t burst = g->counts[g->liar][kind % TY_PIPES].bursts;
     uint64_t slot =
         choose(g, 2) ? (burst + (uint64_t)choose(g, 2)) % TY_BURSTS : (uint64_t)choose(g, 32);
-    *head_of(g, g->liar, kind % TY_PIPES, slot) =
-        (ty_head){UINT64_MAX, (uint32_t)choose(g, 3), odd[choose(g, 8)]};
+    *commit_of(g, g->liar, kind % TY_PIPES, slot) =
+        (ty_commit){UINT64_MAX, (uint32_t)choose(g, 3), odd[choose(g, 8)]};
     land(g, g->liar, kind, slot, choose(g, 4));
 }
 

@@ -1,5 +1,4 @@
-/* What random control messages do not show: a proxy with peers that are stuck, hasty or talkative.
- */
+/* Cases that fuzzing misses: a proxy whose peers are stuck, signal too early or never stop. */
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -45,12 +44,12 @@ static ty_posting post_for_ever(ty_transport *transport, ty_write *write)
     return TY_POSTED;
 }
 
-/* Else it would never learn who is to blame. */
+/* Otherwise the healthy rank would never get the failure notice. */
 static void stuck_ranks_leave_room_for_a_healthy_one(void)
 {
     h.transport.post = post_for_ever;
     for (int32_t rank = FIRST_REMOTE; rank < HEALTHY; rank++) {
-        for (int32_t i = 0; i < h.transport.most_posted; i++)
+        for (int32_t i = 0; i < h.transport.max_posted; i++)
             ty_send_signal(h.proxy, (ty_slot_ref){h.proxy->by_rank[rank], 0, 0}, TY_IMM_DONE);
         host_settle(&h);
     }
@@ -69,9 +68,9 @@ static void a_refused_flush_is_no_progress(void)
 {
     h.transport.flush = refuse_flush;
     uint8_t *mailbox = h.mailboxes + ty_mailbox_of(h.proxy, FIRST_REMOTE);
-    ((ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->heads[0].writes = 2;
+    ((ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->commits[0].writes = 2;
     host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_PAYLOAD));
-    host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_HEAD));
+    host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_COMMIT));
     EXPECT(h.proxy->flushing.count == 1 && !ty_proxy_progress(h.proxy));
 }
 
@@ -96,7 +95,7 @@ static void commands_outlive_their_header(void)
     *own = (ty_header){.fault.code = TY_FAULT_ARGUMENT};
     host_command(&h, ty_chunk_command(TY_COMMAND_PUBLISHED, 0, -1, &chunk));
     const uint8_t *mailbox = ty_mailbox_with(h.proxy, TY_MAILBOXES_OUT, h.proxy->by_rank[HEALTHY]);
-    EXPECT(((const ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->heads[1].tag ==
+    EXPECT(((const ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->commits[1].tag ==
            chunk.tag);
 }
 
@@ -124,9 +123,9 @@ static int32_t poll_chatter(ty_transport *transport, ty_event *events, int32_t m
     return 1;
 }
 
-static void stay_awake(ty_transport *transport, int fd, uint64_t most_ns)
+static void stay_awake(ty_transport *transport, int fd, uint64_t max_ns)
 {
-    (void)transport, (void)fd, (void)most_ns;
+    (void)transport, (void)fd, (void)max_ns;
 }
 
 static int never(void *context)
@@ -135,8 +134,7 @@ static int never(void *context)
     return 0;
 }
 
-/* No ack ever comes, and that immediate value never stops coming. The alarm ends a wait for ever.
- */
+/* No ack ever comes, and writes with `imm` never stop. The alarm ends a hang. */
 static void leave_amid(uint64_t imm, uint64_t timeout_ns)
 {
     for (int32_t rank = FIRST_REMOTE; rank < RANKS; rank++)
@@ -149,7 +147,7 @@ static void leave_amid(uint64_t imm, uint64_t timeout_ns)
     EXPECT(ty_proxy_start(h.proxy, never, NULL) == TY_OK);
 }
 
-static void a_stranger_does_not_delay_leaving(void)
+static void an_outsider_does_not_delay_leaving(void)
 {
     leave_amid(imm_from(FIRST_REMOTE, 0, TY_IMM_HELLO) ^ 1U << TY_IMM_BITS, 1000 * TY_SECOND);
 }
@@ -180,10 +178,10 @@ int main(int count, char **arguments)
         const char *name;
         void (*run)(void);
     } cases[] = {
-        NAMED(a_child_has_no_mailboxes),          NAMED(stuck_ranks_leave_room_for_a_healthy_one),
-        NAMED(a_refused_flush_is_no_progress),    NAMED(nobody_is_done_before_the_header),
-        NAMED(commands_outlive_their_header),     NAMED(a_close_message_is_said_once),
-        NAMED(a_stranger_does_not_delay_leaving), NAMED(a_member_does_not_prevent_leaving),
+        NAMED(a_child_has_no_mailboxes),           NAMED(stuck_ranks_leave_room_for_a_healthy_one),
+        NAMED(a_refused_flush_is_no_progress),     NAMED(nobody_is_done_before_the_header),
+        NAMED(commands_outlive_their_header),      NAMED(a_close_message_is_said_once),
+        NAMED(an_outsider_does_not_delay_leaving), NAMED(a_member_does_not_prevent_leaving),
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         if (count > 1 && strcmp(arguments[1], cases[i].name) != 0)

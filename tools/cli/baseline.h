@@ -5,7 +5,7 @@
 #include "cli/timing.h"
 #include "cli/workload.h"
 
-/* The file that the program maps: its orders, and room for its answer. */
+/* The file that the program maps: its input, and room for its results. */
 typedef struct cli_baseline_job {
     cli_options options; /* its pointers mean nothing to the program */
     cli_times times[2];  /* dispatch, combine */

@@ -13,7 +13,7 @@ bool cli_error(const char *format, ...)
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
 
-    /* Messages quote files and flags, which must not be able to steer the terminal. */
+    /* Messages quote files and flags, so control characters are kept from the terminal. */
     for (char *at = message; *at; at++)
         if (iscntrl((unsigned char)*at))
             *at = '?';

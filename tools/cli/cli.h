@@ -1,4 +1,4 @@
-/* What every part of the command shares: its subcommands, its exit statuses and its complaints. */
+/* What every part of the command shares: its subcommands, exit statuses and error messages. */
 #ifndef TY_CLI_CLI_H
 #define TY_CLI_CLI_H
 

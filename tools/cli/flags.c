@@ -44,8 +44,8 @@ static bool parse_value(const cli_flag *which, const char *text)
 
 bool cli_flags_parse(int argc, char **argv, const cli_flag *flags, size_t count, const char **stray)
 {
-    struct option table[CLI_MOST_FLAGS + 1] = {0};
-    for (int index = 0; index < (int)count && index < CLI_MOST_FLAGS; index++)
+    struct option table[CLI_MAX_FLAGS + 1] = {0};
+    for (int index = 0; index < (int)count && index < CLI_MAX_FLAGS; index++)
         table[index] = (struct option){flags[index].name, !flags[index].on, NULL, index + 1};
     for (int found = 0; (found = getopt_long(argc, argv, ":", table, NULL)) != -1;) {
         if (found == ':')

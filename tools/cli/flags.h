@@ -4,7 +4,7 @@
 
 #include "cli/cli.h"
 
-#define CLI_MOST_FLAGS 31 /* a flag's number must not look like a letter */
+#define CLI_MAX_FLAGS 31 /* so that getopt's index is never a printable character */
 
 /* A flag sets a switch, or a text, or a number. The number may be spelled as one of `words`. */
 typedef struct cli_flag {

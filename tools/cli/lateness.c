@@ -7,24 +7,24 @@
 
 #define MOST_RUNS (TY_MAX_RECORDS / 2)
 
-/* One rank's profile. Its roll calls pass for calls of the other kind, in which nobody waits. */
-typedef struct account {
+/* One rank's profile. Its barriers are rewritten as calls of the other kind, with no waits. */
+typedef struct rank_profile {
     int32_t runs;
-    ty_record records[MOST_RUNS][2]; /* the roll call, then the call */
+    ty_record records[MOST_RUNS][2]; /* the barrier, then the call */
     ty_wait waits[];                 /* [ranks] */
-} account;
+} rank_profile;
 
-static size_t account_bytes(int32_t ranks)
+static size_t profile_bytes(int32_t ranks)
 {
-    return sizeof(account) + (size_t)ranks * sizeof(ty_wait);
+    return sizeof(rank_profile) + (size_t)ranks * sizeof(ty_wait);
 }
 
-static account *account_at(uint8_t *all, int32_t ranks, int32_t index)
+static rank_profile *profile_at(uint8_t *all, int32_t ranks, int32_t index)
 {
-    return (account *)(all + (size_t)index * account_bytes(ranks));
+    return (rank_profile *)(all + (size_t)index * profile_bytes(ranks));
 }
 
-static void fill_in(cli_rank *rank, int kind, account *mine)
+static void fill_in(cli_rank *rank, int kind, rank_profile *mine)
 {
     ty_profile profile = TY_INIT(ty_profile, .records = (ty_record *)mine->records);
     *(kind == TY_KIND_COMBINE ? &profile.combine_waits : &profile.dispatch_waits) = mine->waits;
@@ -34,16 +34,16 @@ static void fill_in(cli_rank *rank, int kind, account *mine)
         mine->records[run][0].combines = kind != TY_KIND_COMBINE;
 }
 
-/* A roll call ends everywhere at once, so the pauses compare without a common clock. Unlike the
- * waits, they leave the network's time out. */
+/* A barrier ends everywhere at once, so the gaps after it compare without a common clock. Unlike
+ * the waits, they leave the network's time out. */
 static void time_runs(uint8_t *all, int32_t ranks, cli_lateness *lateness)
 {
     double skews[MOST_RUNS], waits[MOST_RUNS];
-    int32_t runs = account_at(all, ranks, 0)->runs;
+    int32_t runs = profile_at(all, ranks, 0)->runs;
     for (int32_t run = 0; run < runs; run++) {
         double first = INFINITY, last = 0, longest = 0;
         for (int32_t index = 0; index < ranks; index++) {
-            const ty_record *pair = account_at(all, ranks, index)->records[run];
+            const ty_record *pair = profile_at(all, ranks, index)->records[run];
             double pause = (double)(pair[1].start_ns - pair[0].end_ns);
             first = fmin(first, pause);
             last = fmax(last, pause);
@@ -64,7 +64,7 @@ static void name_late_ranks(const cli_rank *rank, int kind, uint8_t *all, cli_la
     ty_profile *profiles = rig_calloc((size_t)ranks, sizeof *profiles);
     ty_finding *findings = rig_calloc(2 * (size_t)ranks, sizeof *findings);
     for (int32_t index = 0; index < ranks; index++) {
-        account *its = account_at(all, ranks, index);
+        rank_profile *its = profile_at(all, ranks, index);
         profiles[index] = TY_INIT(
             ty_profile, .num_records = 2 * its->runs, .dispatches = (uint64_t)its->runs,
             .combines = (uint64_t)its->runs, .dispatch_waits = combines ? none : its->waits,
@@ -80,8 +80,8 @@ static void name_late_ranks(const cli_rank *rank, int kind, uint8_t *all, cli_la
 void cli_lateness_find(cli_rank *rank, int kind, cli_lateness *lateness)
 {
     rig_rank *self = rank->self;
-    size_t bytes = account_bytes(self->ranks);
-    account *mine = rig_calloc(1, bytes);
+    size_t bytes = profile_bytes(self->ranks);
+    rank_profile *mine = rig_calloc(1, bytes);
     uint8_t *all = rig_calloc((size_t)self->ranks, bytes);
     fill_in(rank, kind, mine);
     if (rig_all_gather(self, mine, all, bytes) != 0)

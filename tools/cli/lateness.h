@@ -11,8 +11,8 @@ typedef struct cli_lateness {
     bool is_late[TY_MAX_RANKS]; /* by ty_diagnose */
 } cli_lateness;
 
-/* Collective. Since its profile was reset, each rank has made runs of a roll call and a call of
- * this TY_KIND_*. Only rank 0 gets the answer. */
+/* Collective. Since its profile was reset, each rank has made runs of a barrier (an empty dispatch)
+ * and a call of this TY_KIND_*. Only rank 0 gets the answer. */
 void cli_lateness_find(cli_rank *rank, int kind, cli_lateness *lateness);
 
 #endif

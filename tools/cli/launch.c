@@ -11,7 +11,7 @@
 
 int32_t cli_launched_processes(void)
 {
-    /* Open MPI, then MPICH and its kin, then Slurm, under which the others may run. */
+    /* Open MPI, then MPICH and its derivatives, then Slurm, under which the others may run. */
     static const char *const names[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"};
     for (size_t index = 0; index < CLI_COUNT(names); index++) {
         const char *text = getenv(names[index]);

@@ -140,7 +140,7 @@ static double time_in_turns(const trial *test)
     return stop_clock(test) / rank->self->ranks;
 }
 
-static void dawdle(const trial *test)
+static void delay_if_late(const trial *test)
 {
     cli_rank *rank = test->rank;
     const cli_late *late = &test->shared->workload->options.late;
@@ -152,7 +152,7 @@ static void dawdle(const trial *test)
         rig_sleep(late->microseconds * 1e-6);
 }
 
-/* The roll call ends on all ranks at once, so their clocks start together however far apart their
+/* The barrier ends on all ranks at once, so their clocks start together however far apart their
  * hosts are, and it works between processes and between GPUs. A first run goes without: the driver
  * may drain the GPU to load a copy's code, and no kernel may be waiting then. */
 static double time_together(const trial *test)
@@ -160,10 +160,10 @@ static double time_together(const trial *test)
     cli_rank *rank = test->rank;
     if (test->warm) {
         cli_flush_run(&rank->flush, rank->stream);
-        dispatch_whole(&rank->roll_call, rank->stream);
+        dispatch_whole(&rank->barrier_call, rank->stream);
     }
     rank->device->record(rank->start, rank->stream);
-    dawdle(test);
+    delay_if_late(test);
     test->operation->whole(rank, rank->stream);
     return stop_clock(test);
 }
@@ -303,7 +303,7 @@ static void add_up(cli_result *result, const contribution *part)
     result->verdict.wrong += part->verdict.wrong;
 }
 
-static void hand_in(session *shared, cli_rank *rank, const contribution *mine)
+static void gather_results(session *shared, cli_rank *rank, const contribution *mine)
 {
     rig_rank *self = rank->self;
     contribution *all = rig_calloc((size_t)self->ranks, sizeof *all);
@@ -325,7 +325,7 @@ static void run_rank(rig_rank *self)
     cli_rank_create(rank, self, shared->workload);
     for (int which = 0; which < CLI_OPERATIONS; which++)
         time_operation(shared, rank, &mine, which);
-    hand_in(shared, rank, &mine);
+    gather_results(shared, rank, &mine);
     cli_rank_destroy(rank);
 }
 

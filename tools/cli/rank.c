@@ -78,10 +78,10 @@ static void prepare_dispatch(cli_rank *rank)
     give_plan(rank, call);
     free(side);
 
-    rank->roll_call = (cli_dispatch_call){.routing = TY_INIT(ty_routing, .num_tokens = 0),
-                                          .input = TY_INIT(ty_dispatch_input, .rows = NULL),
-                                          .output = TY_INIT(ty_dispatch_output, .capacity = 0)};
-    give_plan(rank, &rank->roll_call);
+    rank->barrier_call = (cli_dispatch_call){.routing = TY_INIT(ty_routing, .num_tokens = 0),
+                                             .input = TY_INIT(ty_dispatch_input, .rows = NULL),
+                                             .output = TY_INIT(ty_dispatch_output, .capacity = 0)};
+    give_plan(rank, &rank->barrier_call);
 }
 
 /* Where the experts would write their results. */
@@ -173,7 +173,7 @@ void cli_rank_destroy(cli_rank *rank)
     rig_barrier(rank->self);
     rank->self->on_failure = NULL;
     ty_plan_destroy(rank->dispatch.plan);
-    ty_plan_destroy(rank->roll_call.plan);
+    ty_plan_destroy(rank->barrier_call.plan);
     ty_group_destroy(rank->group);
 
     while (rank->allocated)

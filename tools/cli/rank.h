@@ -35,7 +35,7 @@ typedef struct cli_rank {
     ty_group *group;
     ty_group_info info;
     cli_dispatch_call dispatch;
-    cli_dispatch_call roll_call; /* of no tokens: it only lines the ranks up, on the device */
+    cli_dispatch_call barrier_call; /* of no tokens: it lines the ranks up on the device */
     ty_combine_input combine_input;
     ty_combine_output combine_output;
     ty_call *call; /* between halves */

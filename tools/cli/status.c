@@ -16,15 +16,15 @@
 #define STUCK_MS 1000 /* a shorter wait is no stall */
 
 /* A copy of a status page. */
-typedef struct sighting {
+typedef struct snapshot {
     ty_status_page *page;
     long pid;
     uint64_t when;
-} sighting;
+} snapshot;
 
 /* One group, as its ranks on this host see it. */
 typedef struct job {
-    const sighting *local[TY_MAX_RANKS];
+    const snapshot *local[TY_MAX_RANKS];
     ty_heartbeat heartbeats[TY_MAX_RANKS];
     ty_rank_info known[TY_MAX_RANKS];
     ty_observations evidence;
@@ -50,7 +50,7 @@ static ty_status_page *read_page(int file)
     return NULL;
 }
 
-static bool sight(const char *descriptor, sighting *seen)
+static bool take_snapshot(const char *descriptor, snapshot *seen)
 {
     char target[64] = "";
     if (readlink(descriptor, target, sizeof target - 1) < 0 ||
@@ -59,39 +59,39 @@ static bool sight(const char *descriptor, sighting *seen)
     int file = open(descriptor, O_RDONLY | O_CLOEXEC);
     if (file < 0)
         return false;
-    *seen = (sighting){read_page(file), strtol(descriptor + strlen("/proc/"), NULL, 10), 0};
+    *seen = (snapshot){read_page(file), strtol(descriptor + strlen("/proc/"), NULL, 10), 0};
     seen->when = ty_clock_now();
     close(file);
     return seen->page != NULL;
 }
 
 /* By job, then the most recent tick first. */
-static int compare_sightings(const void *left, const void *right)
+static int compare_snapshots(const void *left, const void *right)
 {
-    const sighting *a = left, *b = right;
+    const snapshot *a = left, *b = right;
     if (a->page->job != b->page->job)
         return a->page->job < b->page->job ? -1 : 1;
     return (a->page->tick_ns < b->page->tick_ns) - (a->page->tick_ns > b->page->tick_ns);
 }
 
-static double seconds_since(const sighting *seen, uint64_t then)
+static double seconds_since(const snapshot *seen, uint64_t then)
 {
     return seen->when > then ? (double)(seen->when - then) / TY_SECOND : 0;
 }
 
-/* The liveliest rank tells of all, and each rank here of itself. */
-static void piece_together(job *j, const sighting *first, const sighting *end)
+/* Takes all ranks' heartbeats from the most recent page, then each local rank's from its own. */
+static void merge_snapshots(job *j, const snapshot *first, const snapshot *end)
 {
     const ty_status_page *best = first->page;
     int32_t ranks = best->ranks;
     memcpy(j->known, ty_rank_infos(best), (size_t)ranks * sizeof *j->known);
-    for (const sighting *seen = first; seen < end; seen++) {
-        const sighting **local = &j->local[seen->page->rank];
+    for (const snapshot *seen = first; seen < end; seen++) {
+        const snapshot **local = &j->local[seen->page->rank];
         if (seen->page->ranks == ranks && (!*local || seen->pid == seen->page->pid))
             *local = seen; /* a forked child has its parent's status page too */
     }
     for (int32_t rank = 0; rank < ranks; rank++) {
-        const sighting *own = j->local[rank];
+        const snapshot *own = j->local[rank];
         ty_heartbeat *heartbeat = &j->heartbeats[rank];
         if (!ty_copy_heartbeat(best->job, ranks, rank, heartbeat, ty_gossip_table_on(best, ranks)))
             *heartbeat = (ty_heartbeat){0};
@@ -144,7 +144,7 @@ static void print_state(const job *j, int32_t rank)
                : "\n");
 }
 
-static void print_calls(const sighting *seen)
+static void print_calls(const snapshot *seen)
 {
     const ty_status_page *page = seen->page;
     if (!page->listed)
@@ -178,14 +178,14 @@ static ty_verdict verdict_on(job *j)
 }
 
 /* Returns whether it is stalled. */
-static bool print_job(const sighting *first, const sighting *end)
+static bool print_job(const snapshot *first, const snapshot *end)
 {
     job *j = cli_allocate(1, sizeof *j);
-    piece_together(j, first, end);
+    merge_snapshots(j, first, end);
     int32_t ranks = j->evidence.ranks;
     printf("Group %08" PRIx32 ", of %d ranks\n", (uint32_t)first->page->job, ranks);
     for (int32_t rank = 0; rank < ranks; rank++) {
-        const sighting *own = j->local[rank];
+        const snapshot *own = j->local[rank];
         printf("  rank %d, on %.*s", rank, TY_HOST_NAME_BYTES, j->known[rank].host);
         if (own)
             printf(", process %ld", own->pid);
@@ -227,17 +227,17 @@ int cli_status(int argc, char **argv)
         globfree(&found);
         return CLI_USAGE;
     }
-    sighting *seen = cli_allocate(found.gl_pathc + 1, sizeof *seen), *end = seen;
+    snapshot *seen = cli_allocate(found.gl_pathc + 1, sizeof *seen), *end = seen;
     for (size_t i = 0; i < found.gl_pathc; i++)
-        end += sight(found.gl_pathv[i], end);
+        end += take_snapshot(found.gl_pathv[i], end);
     globfree(&found);
-    qsort(seen, (size_t)(end - seen), sizeof *seen, compare_sightings);
+    qsort(seen, (size_t)(end - seen), sizeof *seen, compare_snapshots);
 
     bool stalled = false;
     if (end == seen)
         puts(argc > 1 ? "No group is running there."
                       : "No group of this user's is running on this host.");
-    for (const sighting *first = seen, *next = seen; first < end; first = next) {
+    for (const snapshot *first = seen, *next = seen; first < end; first = next) {
         while (next < end && next->page->job == first->page->job)
             next++;
         stalled |= print_job(first, next);

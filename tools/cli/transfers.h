@@ -20,7 +20,7 @@ typedef struct cli_transfer_options {
 } cli_transfer_options;
 
 /* One rank's groups and memory. Each array and each storage has the options' bytes. */
-typedef struct cli_porter {
+typedef struct cli_transfer_rank {
     rig_rank *self;
     const cli_transfer_options *options;
     const rig_device *device;
@@ -29,19 +29,20 @@ typedef struct cli_porter {
     ty_group *narrow; /* has the options' room */
     ty_storage *storage, *host_storage;
     float *stored, *stored_on_host, *in, *out;
-    int32_t *indices; /* or the map of replicas */
+    int32_t *indices; /* of a lookup, or the map of replicas */
     float *scales;
     float *scratch; /* the host's */
-} cli_porter;
+} cli_transfer_rank;
 
-typedef void (*cli_porter_step)(cli_porter *porter);
+typedef void (*cli_transfer_step)(cli_transfer_rank *buffers);
 
 typedef struct cli_transfer {
     const char *name;
-    cli_porter_step prepare; /* once, after the arrays are filled; optional, as are the next two */
-    cli_porter_step before, after; /* for each transfer, and not timed */
-    cli_porter_step run;
-    uint64_t (*count_wrong)(cli_porter *porter); /* after a single one */
+    cli_transfer_step
+        prepare; /* once, after the arrays are filled; optional, as are the next two */
+    cli_transfer_step before, after; /* for each transfer, and not timed */
+    cli_transfer_step run;
+    uint64_t (*count_wrong)(cli_transfer_rank *buffers); /* after a single one */
     /* The bytes that a rank has to read and to write, halved: a copy of so many moves as much. */
     double (*copied)(const cli_transfer_options *options);
     bool from_host; /* and that copy's source lies there */
@@ -50,7 +51,7 @@ typedef struct cli_transfer {
 extern const cli_transfer cli_transfer_list[CLI_TRANSFERS];
 
 /* Gives every array and storage of the rank its first contents. */
-void cli_porter_fill(cli_porter *porter);
+void cli_transfer_fill(cli_transfer_rank *buffers);
 
 typedef struct cli_transfer_result {
     cli_times barrier;

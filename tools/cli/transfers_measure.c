@@ -21,14 +21,14 @@ typedef struct session {
 } session;
 
 typedef struct runner {
-    cli_porter porter; /* first, so that a step can find the rest */
+    cli_transfer_rank buffers; /* first, so that a step can find the rest */
     cli_flush flush;
     rig_event *start, *end;
     const void *copy_from;
     uint64_t copy_bytes;
 } runner;
 
-static ty_group *create_group(cli_porter *p, uint32_t uses, uint64_t room, int32_t messages)
+static ty_group *create_group(cli_transfer_rank *p, uint32_t uses, uint64_t room, int32_t messages)
 {
     const cli_transfer_options *o = p->options;
     int32_t rank = p->self->rank,
@@ -45,7 +45,7 @@ static ty_group *create_group(cli_porter *p, uint32_t uses, uint64_t room, int32
     return group;
 }
 
-static float *create_storage(cli_porter *p, int32_t memory, ty_storage **storage)
+static float *create_storage(cli_transfer_rank *p, int32_t memory, ty_storage **storage)
 {
     void *at = NULL;
     rig_require(ty_storage_create(
@@ -58,7 +58,7 @@ static float *create_storage(cli_porter *p, int32_t memory, ty_storage **storage
 
 static void stop_kernels(rig_rank *self)
 {
-    cli_porter *p = self->user;
+    cli_transfer_rank *p = self->user;
     ty_group_abort(p->group);
     ty_group_abort(p->narrow);
     p->device->drain();
@@ -67,17 +67,17 @@ static void stop_kernels(rig_rank *self)
 static void set_up(runner *r, rig_rank *self, const cli_transfer_options *o)
 {
     const rig_device *device = rig_device_open(o->device, self->rank % o->devices);
-    cli_porter *p = &r->porter;
-    *p = (cli_porter){.self = self,
-                      .options = o,
-                      .device = device,
-                      .stream = device->stream_create(),
-                      .in = device->allocate(o->bytes),
-                      .out = device->allocate(o->bytes),
-                      .scales = device->allocate(o->bytes),
-                      .indices = device->allocate(
-                          o->bytes / (uint64_t)o->row_bytes * sizeof(int32_t) + MAP_BYTES),
-                      .scratch = rig_calloc(o->bytes, 1)};
+    cli_transfer_rank *p = &r->buffers;
+    *p = (cli_transfer_rank){.self = self,
+                             .options = o,
+                             .device = device,
+                             .stream = device->stream_create(),
+                             .in = device->allocate(o->bytes),
+                             .out = device->allocate(o->bytes),
+                             .scales = device->allocate(o->bytes),
+                             .indices = device->allocate(
+                                 o->bytes / (uint64_t)o->row_bytes * sizeof(int32_t) + MAP_BYTES),
+                             .scratch = rig_calloc(o->bytes, 1)};
     self->user = p;
     self->on_failure = stop_kernels;
     r->start = device->event_create();
@@ -91,9 +91,9 @@ static void set_up(runner *r, rig_rank *self, const cli_transfer_options *o)
         p->stored_on_host = create_storage(p, TY_MEMORY_HOST, &p->host_storage);
 }
 
-static void take_down(runner *r)
+static void tear_down(runner *r)
 {
-    cli_porter *p = &r->porter;
+    cli_transfer_rank *p = &r->buffers;
     rig_barrier(p->self);
     p->self->on_failure = NULL;
     ty_group_destroy(p->narrow);
@@ -111,7 +111,7 @@ static void take_down(runner *r)
 /* ---- Runs ----------------------------------------------------------------------------------- */
 
 /* A copy may be longer than the arrays. */
-static void bare_copy(cli_porter *p)
+static void bare_copy(cli_transfer_rank *p)
 {
     const runner *r = (const runner *)p;
     const void *sources[] = {r->copy_from, p->stored};
@@ -121,13 +121,13 @@ static void bare_copy(cli_porter *p)
                         TY_MIN(r->copy_bytes - done, p->options->bytes), p->stream);
 }
 
-static void take(cli_porter *p, cli_porter_step step, int32_t times)
+static void take(cli_transfer_rank *p, cli_transfer_step step, int32_t times)
 {
     for (int32_t i = 0; step && i < times; i++)
         step(p);
 }
 
-static void settle(cli_porter *p)
+static void settle(cli_transfer_rank *p)
 {
     rig_require(ty_group_synchronize(p->group, p->stream), "a transfer");
     rig_require(ty_group_check(p->narrow), "a transfer");
@@ -137,7 +137,7 @@ static void settle(cli_porter *p)
 /* Collective. All ranks get the longest time. */
 static double run_burst(runner *r, const cli_transfer *transfer, int32_t burst)
 {
-    cli_porter *p = &r->porter;
+    cli_transfer_rank *p = &r->buffers;
     take(p, transfer->before, burst);
     settle(p);
     if (p->device->kind == TY_DEVICE_CUDA)
@@ -162,8 +162,8 @@ static double run_burst(runner *r, const cli_transfer *transfer, int32_t burst)
 
 static cli_times time_runs(runner *r, const cli_transfer *transfer, double overhead)
 {
-    int32_t burst = transfer->run ? r->porter.options->burst : 1;
-    int32_t runs = cli_runs_for(r->porter.options->iterations, run_burst(r, transfer, burst));
+    int32_t burst = transfer->run ? r->buffers.options->burst : 1;
+    int32_t runs = cli_runs_for(r->buffers.options->iterations, run_burst(r, transfer, burst));
     double *seconds = rig_calloc((size_t)runs, sizeof *seconds);
     for (int32_t run = 0; run < runs; run++) {
         double all = run_burst(r, transfer, burst);
@@ -177,8 +177,8 @@ static cli_times time_runs(runner *r, const cli_transfer *transfer, double overh
 
 static uint64_t count_wrong(runner *r, const cli_transfer *transfer)
 {
-    cli_porter *p = &r->porter;
-    cli_porter_fill(p);
+    cli_transfer_rank *p = &r->buffers;
+    cli_transfer_fill(p);
     take(p, transfer->prepare, 1);
     run_burst(r, transfer, 1);
     uint64_t wrong = transfer->count_wrong(p), all[TY_MAX_RANKS];
@@ -204,7 +204,7 @@ static bool is_wanted(const cli_transfer_options *o, const cli_transfer *transfe
 static void measure(runner *r, int which, cli_transfer_result *result)
 {
     const cli_transfer *transfer = &cli_transfer_list[which];
-    cli_porter *p = &r->porter;
+    cli_transfer_rank *p = &r->buffers;
     r->copy_from = transfer->from_host ? p->stored_on_host : p->in;
     r->copy_bytes = (uint64_t)transfer->copied(p->options) / TY_LINE * TY_LINE;
     bare_copy(p);
@@ -220,7 +220,7 @@ static void run_rank(rig_rank *self)
     cli_transfer_result result = {.group = {.size = sizeof result.group}};
     runner r = {0};
     set_up(&r, self, shared->options);
-    rig_require(ty_group_get_info(r.porter.group, &result.group), "describing the group");
+    rig_require(ty_group_get_info(r.buffers.group, &result.group), "describing the group");
     result.barrier = time_runs(&r, &(cli_transfer){0}, 0);
     for (int which = 0; which < CLI_TRANSFERS; which++) {
         if (!is_wanted(shared->options, &cli_transfer_list[which]))
@@ -231,7 +231,7 @@ static void run_rank(rig_rank *self)
     }
     if (self->rank == 0)
         shared->result = result;
-    take_down(&r);
+    tear_down(&r);
 }
 
 bool cli_transfers_measure(const cli_transfer_options *options, cli_transfer_result *result,

@@ -13,25 +13,25 @@ static float value_of(int array, int32_t rank, uint64_t index)
     return (float)((mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 >> 44);
 }
 
-static uint64_t floats(const cli_porter *p)
+static uint64_t floats(const cli_transfer_rank *p)
 {
     return p->options->bytes / sizeof(float);
 }
 
-static void upload(cli_porter *p, void *to, uint64_t bytes)
+static void upload(cli_transfer_rank *p, void *to, uint64_t bytes)
 {
     p->device->copy(to, p->scratch, bytes, p->stream);
     p->device->synchronize(p->stream);
 }
 
-static const float *download(cli_porter *p, const float *from)
+static const float *download(cli_transfer_rank *p, const float *from)
 {
     p->device->copy(p->scratch, from, p->options->bytes, p->stream);
     p->device->synchronize(p->stream);
     return p->scratch;
 }
 
-void cli_porter_fill(cli_porter *p)
+void cli_transfer_fill(cli_transfer_rank *p)
 {
     float *const arrays[] = {
         [IN] = p->in, [STORED] = p->stored, [STORED_ON_HOST] = p->stored_on_host};
@@ -45,7 +45,7 @@ void cli_porter_fill(cli_porter *p)
     }
 }
 
-static int32_t neighbour(const cli_porter *p, int32_t step)
+static int32_t neighbour(const cli_transfer_rank *p, int32_t step)
 {
     return (p->self->rank + p->self->ranks + step) % p->self->ranks;
 }
@@ -57,25 +57,25 @@ static double once(const cli_transfer_options *options)
 
 /* ---- Messages, round a ring ----------------------------------------------------------------- */
 
-static ty_message message_of(const cli_porter *p, bool out)
+static ty_message message_of(const cli_transfer_rank *p, bool out)
 {
     return TY_INIT(ty_message, .partner = neighbour(p, out ? 1 : -1), .data = out ? p->in : p->out,
                    .bytes = p->options->bytes);
 }
 
-static void send_message(cli_porter *p)
+static void send_message(cli_transfer_rank *p)
 {
     ty_message out = message_of(p, true);
     rig_require(ty_send(p->group, &out, p->stream), "send");
 }
 
-static void receive_message(cli_porter *p)
+static void receive_message(cli_transfer_rank *p)
 {
     ty_message in = message_of(p, false);
     rig_require(ty_receive(p->group, &in, p->stream), "receive");
 }
 
-static void stream_message(cli_porter *p)
+static void stream_message(cli_transfer_rank *p)
 {
     ty_message out = message_of(p, true), in = message_of(p, false);
     rig_require(ty_send_receive(p->narrow, &out, &in, p->stream), "send and receive");
@@ -87,7 +87,7 @@ static double twice(const cli_transfer_options *options)
     return 2 * once(options);
 }
 
-static uint64_t check_message(cli_porter *p)
+static uint64_t check_message(cli_transfer_rank *p)
 {
     const float *got = download(p, p->out);
     uint64_t wrong = 0;
@@ -98,12 +98,13 @@ static uint64_t check_message(cli_porter *p)
 
 /* ---- Collectives, of one bucket ------------------------------------------------------------- */
 
-static uint64_t shard_floats(const cli_porter *p)
+static uint64_t shard_floats(const cli_transfer_rank *p)
 {
     return floats(p) / (uint64_t)p->self->ranks / 32 * 32;
 }
 
-static void collect(cli_porter *p, ty_status (*call)(ty_storage *, const ty_collective *, void *))
+static void collect(cli_transfer_rank *p,
+                    ty_status (*call)(ty_storage *, const ty_collective *, void *))
 {
     ty_bucket bucket = {p->stored, shard_floats(p) * (uint64_t)p->self->ranks * sizeof(float),
                         NULL};
@@ -114,17 +115,17 @@ static void collect(cli_porter *p, ty_status (*call)(ty_storage *, const ty_coll
         "a collective");
 }
 
-static void all_gather(cli_porter *p)
+static void all_gather(cli_transfer_rank *p)
 {
     collect(p, ty_all_gather);
 }
 
-static void reduce_scatter(cli_porter *p)
+static void reduce_scatter(cli_transfer_rank *p)
 {
     collect(p, ty_reduce_scatter);
 }
 
-static void all_reduce(cli_porter *p)
+static void all_reduce(cli_transfer_rank *p)
 {
     collect(p, ty_all_reduce);
 }
@@ -145,7 +146,7 @@ static double summed_and_gathered(const cli_transfer_options *options)
     return summed_shard(options) + others_shards(options);
 }
 
-static uint64_t check_gather(cli_porter *p)
+static uint64_t check_gather(cli_transfer_rank *p)
 {
     const float *got = download(p, p->stored);
     uint64_t wrong = 0, i = 0;
@@ -155,7 +156,7 @@ static uint64_t check_gather(cli_porter *p)
     return wrong;
 }
 
-static uint64_t check_sums(cli_porter *p, int32_t first, int32_t end)
+static uint64_t check_sums(cli_transfer_rank *p, int32_t first, int32_t end)
 {
     const float *got = download(p, p->stored);
     uint64_t wrong = 0, stop = (uint64_t)end * shard_floats(p);
@@ -168,35 +169,36 @@ static uint64_t check_sums(cli_porter *p, int32_t first, int32_t end)
     return wrong;
 }
 
-static uint64_t check_scatter(cli_porter *p)
+static uint64_t check_scatter(cli_transfer_rank *p)
 {
     return check_sums(p, p->self->rank, p->self->rank + 1);
 }
 
-static uint64_t check_reduce(cli_porter *p)
+static uint64_t check_reduce(cli_transfer_rank *p)
 {
     return check_sums(p, 0, p->self->ranks);
 }
 
 /* ---- Replicas. Spare s holds expert s of the rank s + 1 places on, within the island --------- */
 
-static int32_t islander(const cli_porter *p, int32_t rank, int32_t step)
+static int32_t island_neighbour(const cli_transfer_rank *p, int32_t rank, int32_t step)
 {
     int32_t size = (p->self->ranks + p->options->hosts - 1) / p->options->hosts;
     int32_t first = rank / size * size, count = TY_MIN(size, p->self->ranks - first);
     return first + (rank - first + SPARES * count + step) % count;
 }
 
-static void draw_map(cli_porter *p)
+static void draw_map(cli_transfer_rank *p)
 {
     int32_t map[TY_MAX_RANKS * SPARES], count = p->self->ranks * SPARES;
     for (int32_t i = 0; i < count; i++)
-        map[i] = islander(p, i / SPARES, i % SPARES + 1) * SPARES + i % SPARES;
+        map[i] = island_neighbour(p, i / SPARES, i % SPARES + 1) * SPARES + i % SPARES;
     p->device->copy(p->indices, map, (uint64_t)count * sizeof *map, p->stream);
     p->device->synchronize(p->stream);
 }
 
-static void serve(cli_porter *p, ty_status (*call)(ty_storage *, const ty_replicas *, void *))
+static void serve(cli_transfer_rank *p,
+                  ty_status (*call)(ty_storage *, const ty_replicas *, void *))
 {
     ty_expert_tensor tensor = {p->in, p->stored, p->options->bytes / SPARES};
     ty_replicas replicas =
@@ -205,12 +207,12 @@ static void serve(cli_porter *p, ty_status (*call)(ty_storage *, const ty_replic
     rig_require(call(p->storage, &replicas, p->stream), "serving replicas");
 }
 
-static void prefetch(cli_porter *p)
+static void prefetch(cli_transfer_rank *p)
 {
     serve(p, ty_prefetch_weights);
 }
 
-static void reduce_gradients(cli_porter *p)
+static void reduce_gradients(cli_transfer_rank *p)
 {
     serve(p, ty_reduce_gradients);
 }
@@ -221,13 +223,13 @@ static double added(const cli_transfer_options *options)
     return 1.5 * once(options);
 }
 
-static uint64_t check_replicas(cli_porter *p, bool adds)
+static uint64_t check_replicas(cli_transfer_rank *p, bool adds)
 {
     const float *got = download(p, adds ? p->in : p->stored);
     uint64_t wrong = 0, i = 0;
     int32_t me = p->self->rank;
     for (int32_t spare = 0; spare < SPARES; spare++) {
-        int32_t other = islander(p, me, adds ? -spare - 1 : spare + 1);
+        int32_t other = island_neighbour(p, me, adds ? -spare - 1 : spare + 1);
         for (uint64_t end = i + floats(p) / SPARES; i < end; i++)
             wrong += got[i] != (adds ? value_of(IN, me, i) + value_of(STORED, other, i)
                                      : value_of(IN, other, i));
@@ -235,25 +237,24 @@ static uint64_t check_replicas(cli_porter *p, bool adds)
     return wrong;
 }
 
-static uint64_t check_weights(cli_porter *p)
+static uint64_t check_weights(cli_transfer_rank *p)
 {
     return check_replicas(p, false);
 }
 
-static uint64_t check_gradients(cli_porter *p)
+static uint64_t check_gradients(cli_transfer_rank *p)
 {
     return check_replicas(p, true);
 }
 
-/* ---- Lookups. All ranks together ask for each row once, in a scattered order ------------------
- */
+/* ---- Lookups. All ranks together ask for each row once, in a scattered order ---- */
 
 typedef struct table {
     int array;
     int32_t scales;
 } table;
 
-static ty_lookup_input input_of(const cli_porter *p, table which)
+static ty_lookup_input input_of(const cli_transfer_rank *p, table which)
 {
     int32_t stride = p->options->row_bytes + (which.scales ? 16 : 0);
     int64_t rows = (int64_t)p->options->bytes / stride;
@@ -263,14 +264,14 @@ static ty_lookup_input input_of(const cli_porter *p, table which)
                    .table_rows = rows, .num_tokens = rows, .indices = p->indices);
 }
 
-static int64_t index_at(const cli_porter *p, int64_t rows, int64_t position)
+static int64_t index_at(const cli_transfer_rank *p, int64_t rows, int64_t position)
 {
     const uint64_t prime = 2654435761; /* above any number of rows */
     return (int64_t)((uint64_t)(p->self->rank * rows + position) * prime %
                      (uint64_t)(rows * p->self->ranks));
 }
 
-static void draw_indices(cli_porter *p, table which)
+static void draw_indices(cli_transfer_rank *p, table which)
 {
     int64_t rows = input_of(p, which).table_rows;
     int32_t *indices = (int32_t *)p->scratch;
@@ -279,7 +280,7 @@ static void draw_indices(cli_porter *p, table which)
     upload(p, p->indices, (uint64_t)rows * sizeof *indices);
 }
 
-static void look_up(cli_porter *p, table which)
+static void look_up(cli_transfer_rank *p, table which)
 {
     ty_lookup_input input = input_of(p, which);
     rig_require(ty_lookup(which.array == STORED ? p->storage : p->host_storage, &input,
@@ -289,7 +290,7 @@ static void look_up(cli_porter *p, table which)
 }
 
 /* Of each row's floats from `first` on. */
-static uint64_t check_part(cli_porter *p, table which, const float *got, int64_t first,
+static uint64_t check_part(cli_transfer_rank *p, table which, const float *got, int64_t first,
                            int64_t count)
 {
     ty_lookup_input input = input_of(p, which);
@@ -304,7 +305,7 @@ static uint64_t check_part(cli_porter *p, table which, const float *got, int64_t
     return wrong;
 }
 
-static uint64_t check_rows(cli_porter *p, table which)
+static uint64_t check_rows(cli_transfer_rank *p, table which)
 {
     int64_t words = p->options->row_bytes / 4;
     uint64_t wrong = check_part(p, which, download(p, p->out), 0, words);
@@ -318,15 +319,15 @@ static double rows_and_scales(const cli_transfer_options *options)
 }
 
 #define LOOKUP(name, array, scales)                                                                \
-    static void draw_##name(cli_porter *p)                                                         \
+    static void draw_##name(cli_transfer_rank *p)                                                  \
     {                                                                                              \
         draw_indices(p, (table){array, scales});                                                   \
     }                                                                                              \
-    static void look_up_##name(cli_porter *p)                                                      \
+    static void look_up_##name(cli_transfer_rank *p)                                               \
     {                                                                                              \
         look_up(p, (table){array, scales});                                                        \
     }                                                                                              \
-    static uint64_t check_##name(cli_porter *p)                                                    \
+    static uint64_t check_##name(cli_transfer_rank *p)                                             \
     {                                                                                              \
         return check_rows(p, (table){array, scales});                                              \
     }

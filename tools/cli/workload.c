@@ -5,7 +5,7 @@
 #include "cli/flush.h"
 
 #define DEFAULT_RANKS 8
-#define DECODE_TOKENS 256 /* up to here a batch is timed as decode; beyond, it streams */
+#define DECODE_TOKENS 256 /* up to here a batch is timed as decode; beyond, it is chunked */
 #define GPU_TIMEOUT_SECONDS 20
 
 /* DeepGEMM wants each column of scales to start on a multiple of 16 bytes. */

@@ -33,13 +33,13 @@ static const struct {
     [TY_BYTES] = {0, 0, UINT64_MAX, 0},
 };
 
-static void plant(void *row, int32_t dtype, int32_t column, float value)
+static void set_element(void *row, int32_t dtype, int32_t column, float value)
 {
     rig_narrow((uint8_t *)row + (size_t)column * rig_dtype_bytes(dtype), dtype, &value, 1);
 }
 
-/* Makes a little over half of all rows strange. */
-static void estrange(void *row, int32_t hidden, int32_t dtype, uint64_t state)
+/* Fills a little over half of all rows with special values. */
+static void fill_special(void *row, int32_t hidden, int32_t dtype, uint64_t state)
 {
     size_t bytes = (size_t)hidden * rig_dtype_bytes(dtype);
     uint64_t exponent = masks[dtype].exponent, lowest_exponent_bit = exponent & ~(exponent << 1);
@@ -52,12 +52,12 @@ static void estrange(void *row, int32_t hidden, int32_t dtype, uint64_t state)
         scatter(row, bytes, state, ~exponent, exponent & ~lowest_exponent_bit);
         break; /* huge */
     case 4: scatter(row, bytes, state, UINT64_MAX, 0); break;
-    case 5: plant(row, dtype, column, INFINITY); break;
-    case 6: plant(row, dtype, column, -INFINITY); break;
-    case 7: plant(row, dtype, column, NAN); break;
+    case 5: set_element(row, dtype, column, INFINITY); break;
+    case 6: set_element(row, dtype, column, -INFINITY); break;
+    case 7: set_element(row, dtype, column, NAN); break;
     case 8: /* a cast then multiplies by exactly 1, which leaves many ties to round */
         for (column %= 128; column < hidden; column += 128)
-            plant(row, dtype, column, 448.0F);
+            set_element(row, dtype, column, 448.0F);
         break;
     default: break;
     }
@@ -68,7 +68,7 @@ static void fill_row(void *row, int32_t hidden, int32_t dtype, bool exotic, uint
     scatter(row, (size_t)hidden * rig_dtype_bytes(dtype), state, masks[dtype].varying,
             masks[dtype].base);
     if (exotic && dtype != TY_BYTES)
-        estrange(row, hidden, dtype, ~state);
+        fill_special(row, hidden, dtype, ~state);
 }
 
 /* BF16 for a cast: 16 binades, to reach FP8's denormals, placed anew for each token and 128
@@ -84,7 +84,7 @@ static void fill_for_cast(uint16_t *row, int32_t hidden, bool exotic, uint64_t s
             row[i] = (uint16_t)(row[i] + shift);
     }
     if (exotic)
-        estrange(row, hidden, TY_BF16, shifts);
+        fill_special(row, hidden, TY_BF16, shifts);
 }
 
 void rig_token_row(void *row, const rig_dispatch *dispatch, int32_t token)

@@ -23,9 +23,9 @@
 typedef struct rig_world {
     void (*body)(rig_rank *self);
     bool processes;
-    const rig_launch *launch;        /* if so, the team is this process's alone */
+    const rig_launch *launch;        /* if set, only this process's rank uses this struct */
     atomic_uint arrived, generation; /* the barrier */
-    atomic_int returned;             /* ranks whose body has */
+    atomic_int returned;             /* ranks whose body has returned */
     atomic_bool failed;
     char message[RIG_MESSAGE_BYTES];
     uint8_t pieces[][PIECE_BYTES];
@@ -39,7 +39,7 @@ typedef struct member {
 
 static _Thread_local rig_rank *current;
 
-/* Only the first failure is a cause. */
+/* Keeps only the first failure: later ones are its effects. */
 static void record_failure(rig_world *world, int32_t rank, const char *message)
 {
     if (!atomic_exchange(&world->failed, true))
@@ -76,7 +76,7 @@ void rig_require(ty_status status, const char *doing)
 }
 
 /* False if the others will never come. */
-static bool meet(rig_rank *self)
+static bool await_all(rig_rank *self)
 {
     rig_world *world = self->world;
     if (world->launch) {
@@ -95,10 +95,10 @@ static bool meet(rig_rank *self)
     }
     for (;;) {
         /* Read first: a rank may pass this very barrier and then return. */
-        bool hopeless = atomic_load(&world->failed) || atomic_load(&world->returned) > 0;
+        bool doomed = atomic_load(&world->failed) || atomic_load(&world->returned) > 0;
         if (atomic_load(&world->generation) != generation)
             return true;
-        if (hopeless)
+        if (doomed)
             return false;
         const struct timespec nap = {.tv_nsec = 20000000};
         syscall(SYS_futex, &world->generation, FUTEX_WAIT, generation, &nap, NULL, 0);
@@ -107,7 +107,7 @@ static bool meet(rig_rank *self)
 
 void rig_barrier(rig_rank *self)
 {
-    if (!meet(self))
+    if (!await_all(self))
         rig_fail("another rank returned while this one waited at a barrier");
 }
 
@@ -121,11 +121,11 @@ int rig_all_gather(void *self, const void *mine, void *all, size_t bytes)
     for (size_t at = 0; at < bytes; at += PIECE_BYTES) {
         size_t length = bytes - at < PIECE_BYTES ? bytes - at : PIECE_BYTES;
         memcpy(rank->world->pieces[rank->rank], (const uint8_t *)mine + at, length);
-        if (!meet(rank))
+        if (!await_all(rank))
             return 1;
         for (size_t r = 0; r < (size_t)rank->ranks; r++)
             memcpy((uint8_t *)all + r * bytes + at, rank->world->pieces[r], length);
-        if (!meet(rank))
+        if (!await_all(rank))
             return 1;
     }
     return 0;

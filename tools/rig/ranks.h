@@ -1,6 +1,6 @@
-/* A team of ranks: threads or forked processes on this host, or a launcher's processes.
+/* A set of ranks: threads or forked processes on this host, or a launcher's processes.
  *
- * The first failure ends the whole team, so nothing in the rig returns an error to a rank. */
+ * The first failure ends all of them, so nothing in the rig returns an error to a rank. */
 #ifndef RIG_RANKS_H
 #define RIG_RANKS_H
 
@@ -35,17 +35,17 @@ typedef struct rig_launch {
 bool rig_join(const rig_launch *launch, void (*body)(rig_rank *self), void *argument,
               char message[RIG_MESSAGE_BYTES]);
 
-/* Fails the team and ends the calling rank. Outside a rank, prints the message and exits with 1. */
+/* Fails the run and ends the calling rank. Outside a rank, prints the message and exits with 1. */
 __attribute__((format(printf, 1, 2))) _Noreturn void rig_fail(const char *format, ...);
 
 /* Fails with the library's message unless `status` is TY_OK. */
 void rig_require(ty_status status, const char *doing);
 
-/* Waits for every rank. Ends this one if the team has failed, or another has returned. */
+/* Waits for every rank. Ends this one if the run has failed, or another has returned. */
 void rig_barrier(rig_rank *self);
 
 /* The two callbacks of ty_group_options, with `self` as their context. Both return nonzero once the
- * team has failed. */
+ * run has failed. */
 int rig_all_gather(void *self, const void *mine, void *all, size_t bytes);
 int rig_interrupted(void *self);
 

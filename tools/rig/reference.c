@@ -138,14 +138,14 @@ static int32_t slot_in_column(const rig_plan *plan, ty_origin origin, int32_t co
 
 /* ---- Verdicts ------------------------------------------------------------------------------- */
 
-typedef struct judge {
+typedef struct comparison {
     rig_verdict *verdict;
     const char *call;
     uint64_t seed;
-} judge;
+} comparison;
 
 /* Compares one row of an array, bit for bit. */
-static void compare(const judge *j, const char *array, int64_t row, const void *got,
+static void compare(const comparison *j, const char *array, int64_t row, const void *got,
                     const void *want, int64_t columns, size_t size)
 {
     if (columns == 0 || memcmp(got, want, (size_t)columns * size) == 0)
@@ -215,7 +215,7 @@ typedef struct scratch {
 } scratch;
 
 /* Checks the bytes and scales of a row, which holds a token or is padding. */
-static void check_payload(const judge *j, const rig_plan *plan, const rig_dispatch *dispatch,
+static void check_payload(const comparison *j, const rig_plan *plan, const rig_dispatch *dispatch,
                           const ty_dispatch_output *output, int64_t row, int32_t expert,
                           const scratch *want)
 {
@@ -252,7 +252,7 @@ static void check_payload(const judge *j, const rig_plan *plan, const rig_dispat
     compare(j, "scales", row, want->scales_found, want->scales, scales, size);
 }
 
-static void check_payloads(const judge *j, const rig_plan *plan, const rig_dispatch *dispatch,
+static void check_payloads(const comparison *j, const rig_plan *plan, const rig_dispatch *dispatch,
                            const ty_dispatch_output *output)
 {
     size_t hidden = (size_t)dispatch->hidden, scales = (size_t)rig_row_scales(dispatch);
@@ -275,7 +275,7 @@ static void check_payloads(const judge *j, const rig_plan *plan, const rig_dispa
 }
 
 /* Checks what is said about a row: its origin, ids and side values. */
-static void check_labels(const judge *j, const rig_plan *plan, const rig_dispatch *dispatch,
+static void check_labels(const comparison *j, const rig_plan *plan, const rig_dispatch *dispatch,
                          const ty_dispatch_output *output, int64_t row)
 {
     ty_origin origin = row < plan->rows ? plan->origins[row] : nowhere;
@@ -302,7 +302,7 @@ static void check_labels(const judge *j, const rig_plan *plan, const rig_dispatc
 void rig_dispatch_check(const rig_plan *plan, const rig_dispatch *dispatch,
                         const ty_dispatch_output *output, rig_verdict *verdict)
 {
-    const judge j = {verdict, "dispatch", dispatch->seed};
+    const comparison j = {verdict, "dispatch", dispatch->seed};
     if (output->capacity < plan->rows)
         rig_fail("cannot check %" PRId64 " rows in an output of %" PRId64, plan->rows,
                  output->capacity);
@@ -387,7 +387,7 @@ void rig_combine_fill(const rig_plan *plan, const rig_combine *combine,
 void rig_combine_check(const rig_plan *plan, const rig_combine *combine,
                        const ty_combine_output *output, rig_verdict *verdict)
 {
-    const judge j = {verdict, "combine", combine->seed};
+    const comparison j = {verdict, "combine", combine->seed};
     size_t hidden = (size_t)combine->hidden, size = rig_dtype_bytes(combine->dtype);
     float *floats = rig_calloc(RIG_SUM_SCRATCH_ROWS * hidden, sizeof(float));
     void *sum = rig_calloc(hidden, size);

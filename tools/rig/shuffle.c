@@ -1,7 +1,5 @@
-/* A transport for tests, as disorderly and as strict as any hardware may be.
- *
- * A write waits here, unread, for a random time before the inner transport gets it, and each event
- * waits again before the user gets it. Time moves only in `poll`. */
+/* Each write is held for a random time before the inner transport reads its source, and each event
+ * is held again before the user gets it. Time advances only in `poll`. */
 #include "rig/shuffle.h"
 
 #include <inttypes.h>
@@ -50,7 +48,7 @@ typedef struct shuffler {
     bool as_gpu, refused;
     const char *broken; /* why every post now fails, or NULL */
     int32_t ranks, registered;
-    region_entry regions[TY_MOST_REGIONS];
+    region_entry regions[TY_MAX_REGIONS];
     slot slots[MOST_POSTED];
 
     uint64_t *ranges; /* that have reached a shadow: those from `flushed` to `arrived` */
@@ -69,7 +67,7 @@ static uint64_t draw(shuffler *self, uint64_t bound)
     return (mixed ^ mixed >> 31) % bound;
 }
 
-static uint64_t some_time_later(shuffler *self)
+static uint64_t random_due_time(shuffler *self)
 {
     uint64_t luck = draw(self, 512);
     uint64_t most = luck == 0 ? 2 * TY_MILLISECOND : (luck < 64 ? 200 : 10) * MICROSECOND;
@@ -79,8 +77,8 @@ static uint64_t some_time_later(shuffler *self)
 static ty_status register_region(ty_transport *transport, ty_region *region)
 {
     shuffler *self = (shuffler *)transport;
-    if (self->registered == TY_MOST_REGIONS)
-        return ty_fail(TY_INVALID, -1, "a transport takes at most %d regions", TY_MOST_REGIONS);
+    if (self->registered == TY_MAX_REGIONS)
+        return ty_fail(TY_INVALID, -1, "a transport takes at most %d regions", TY_MAX_REGIONS);
     region_entry *entry = &self->regions[self->registered];
     *entry = (region_entry){.user = *region, .inner = *region};
     bool emulated = self->as_gpu && region->uses & TY_REGION_ON_GPU;
@@ -184,7 +182,7 @@ static ty_posting admit(shuffler *self, ty_write *write, slot **taken)
         return TY_POST_AGAIN;
     }
     memset(write->context, 0xa5, sizeof write->context); /* as a provider may */
-    **taken = (slot){.user = write, .due = some_time_later(self)};
+    **taken = (slot){.user = write, .due = random_due_time(self)};
     return TY_POSTED;
 }
 
@@ -265,7 +263,7 @@ static void show_ranges(shuffler *self, uint64_t until)
 
 static void hold(shuffler *self, ty_event event, slot *finished)
 {
-    self->events[self->held++] = (held_event){event, finished, some_time_later(self)};
+    self->events[self->held++] = (held_event){event, finished, random_due_time(self)};
 }
 
 static void send_due(shuffler *self)
@@ -355,7 +353,7 @@ static int32_t poll_events(ty_transport *transport, ty_event *events, int32_t mo
     return count;
 }
 
-static void sleep_until_work(ty_transport *transport, int fd, uint64_t most_ns)
+static void sleep_until_work(ty_transport *transport, int fd, uint64_t max_ns)
 {
     shuffler *self = (shuffler *)transport;
     uint64_t next = self->refused ? 0 : UINT64_MAX, now = ty_clock_now();
@@ -366,7 +364,7 @@ static void sleep_until_work(ty_transport *transport, int fd, uint64_t most_ns)
     for (int32_t index = 0; index < self->held; index++)
         next = TY_MIN(next, self->events[index].due);
     if (next > now)
-        self->inner->sleep(self->inner, fd, TY_MIN(most_ns, next - now));
+        self->inner->sleep(self->inner, fd, TY_MIN(max_ns, next - now));
 }
 
 static void close_shuffler(ty_transport *transport)
@@ -392,9 +390,9 @@ static ty_status wrap(const ty_transport_request *request, uint64_t seed, bool a
     self->transport = (ty_transport){
         .address = inner->address,
         .imm_bits = 32,
-        .most_pieces = 1,
-        .most_posted = MOST_POSTED,
-        .most_bytes = MOST_BYTES,
+        .max_pieces = 1,
+        .max_posted = MOST_POSTED,
+        .max_bytes = MOST_BYTES,
         .reaches_gpu = as_gpu || inner->reaches_gpu,
         .register_region = register_region,
         .add_peers = add_peers,

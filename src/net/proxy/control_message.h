@@ -1,8 +1,9 @@
-/* What proxies send each other. Rows go straight to a NIC buffer. Everything else is a control
- * message, which lands at a fixed address and is copied and checked before a device sees any of it.
+/* The wire format between proxies. Rows are written straight into the peer's NIC buffer. All else
+ * is a control message, which is written to a fixed address in the peer's mailbox, and is copied
+ * and checked before a device sees any of it.
  *
- * No write is assumed to arrive before another. Every write is tagged with the batch or chunk that
- * it belongs to, the control message says how many writes those are, and the receiver counts. */
+ * Writes may arrive in any order. The immediate data of each names its batch or chunk, the control
+ * message's commit record says how many writes that has, and the receiver counts them. */
 #ifndef TY_NET_PROXY_CONTROL_MESSAGE_H
 #define TY_NET_PROXY_CONTROL_MESSAGE_H
 
@@ -13,18 +14,18 @@
 
 enum {
     TY_IMM_PAYLOAD, /* rows, or the body of a control message */
-    TY_IMM_HEAD,    /* a ty_head */
-    TY_IMM_FREED,   /* the chunk last sent in that slot */
-    TY_IMM_DONE,    /* with the lane's next round */
+    TY_IMM_COMMIT,  /* a ty_commit */
+    TY_IMM_FREED,   /* a credit: the chunk last sent in that slot has been read */
+    TY_IMM_DONE,    /* the sender has finished the lane's next round */
     TY_IMM_HELLO,   /* the first write on a connection */
     TY_IMM_CLOSE,   /* a ty_close_message; `slot` says which */
     TY_IMM_ACK,     /* for that close message */
     TY_IMM_PIPE,    /* only on the wire: see ty_imm_pack */
 };
 
-/* A pipe's immediate values have the lane of this number plus its kind. In the first two kinds of
- * immediate value the slot is a burst's. `freed` counts chunks by it, and `done` the bursts that
- * have been delivered. */
+/* For a pipe, the lane is this number plus the pipe's kind. With TY_IMM_PAYLOAD and TY_IMM_COMMIT,
+ * `slot` is the burst's. With TY_IMM_FREED it is a count of chunks freed, and with TY_IMM_DONE of
+ * bursts delivered, each less one. */
 #define TY_FIRST_PIPE_LANE TY_MAX_LANES
 
 typedef struct ty_imm_data {
@@ -32,10 +33,10 @@ typedef struct ty_imm_data {
     int32_t lane, slot, what;
 } ty_imm_data;
 
-/* The other bits, 9 of them on the narrowest hardware, hold a secret of the group. */
+/* The remaining bits, at least 9, hold the group's secret. */
 #define TY_IMM_BITS 23
 static_assert(TY_MAX_RANKS <= 1 << 10 && TY_MAX_LANES <= 1 << 3 && TY_BATCH_SLOT < 1 << 7,
-              "an immediate value's fields are this wide");
+              "the fields of immediate data are this wide");
 
 static_assert(TY_PIPES <= 1 << 3 && TY_BURSTS <= 1 << 5 && TY_BURST_CHUNKS <= 1 << 5,
               "and a pipe's");
@@ -56,17 +57,17 @@ static inline ty_imm_data ty_imm_unpack(uint64_t bits)
     return (ty_imm_data){s.rank, TY_FIRST_PIPE_LANE + s.lane, s.slot & 31, s.slot >> 5};
 }
 
-typedef struct ty_head {
+typedef struct ty_commit {
     uint64_t tag;    /* of the header or the chunk; for a burst, its labels' `total` */
-    uint32_t writes; /* with this immediate value's lane and slot, this one included */
-    int32_t
-        items; /* in the body: tokens in a dispatch, side values in a combine, chunks in a burst */
-} ty_head;
+    uint32_t writes; /* that make up this batch or chunk, this one included */
+    int32_t items;   /* in the body: tokens, side values or a burst's chunks */
+} ty_commit;
 
-/* A dispatch's item is an int32_t token, then one of these for each top-k slot. Tokens ascend, and
- * the n-th has the n-th row. Ordinals and positions do not travel: the receiver counts them. */
+/* An item of a dispatch is an int32_t token index, then one of these for each top-k slot. Tokens
+ * are in ascending order, and the n-th item describes the n-th row. A token's place in its reader's
+ * output is not sent: the receiving proxy computes it. */
 typedef struct ty_wire_route {
-    int16_t reader; /* its number behind the relay, or -1 */
+    int16_t reader; /* its index among the relay's readers, or -1 */
     int16_t expert;
     float side;
 } ty_wire_route;
@@ -82,12 +83,13 @@ static inline uint64_t ty_item_bytes(int kind, int32_t top_k)
                                     : sizeof(ty_side_item);
 }
 
-/* A rank that fails says so at once. One that closes first makes sure that all it has sent is
- * there, because its notice may reach a rank by another way than its rows. */
+/* A failure is announced at once. An orderly close has two steps: the acks of BEGUN show that all
+ * earlier writes have arrived, and only then is DONE sent. Otherwise a reader could learn of the
+ * close before it has the rows that are still at a relay. */
 enum { TY_CLOSE_FAILED, TY_CLOSE_BEGUN, TY_CLOSE_DONE, TY_CLOSE_KINDS };
 
-/* Each of two ranks has one last word for the other, who stays until it has come: that it has
- * closed, or else its ack for the other's closing. So that word always finds somebody there. */
+/* The final write to a peer is TY_CLOSE_DONE, or the ack of the peer's. Each side keeps its
+ * endpoint open until the other's has come, so that write never meets a closed endpoint. */
 static inline bool ty_is_final_write(ty_imm_data imm)
 {
     return imm.what >= TY_IMM_CLOSE && imm.slot == TY_CLOSE_DONE;
@@ -95,21 +97,23 @@ static inline bool ty_is_final_write(ty_imm_data imm)
 
 typedef struct ty_close_message {
     uint64_t notice;
-    uint64_t writes; /* before it, tagged up to TY_IMM_DONE */
+    uint64_t writes; /* sent before it, of the kinds up to TY_IMM_DONE */
 } ty_close_message;
 
 /* The control messages between two ranks, in one direction. Offsets are the same on both sides. */
 typedef struct ty_peer_mailbox {
     ty_close_message closes[TY_CLOSE_KINDS];
-    uint64_t blank; /* what signals write, since a write of no bytes would need no key */
-    ty_head bursts[TY_PIPES][TY_BURSTS];
+    uint64_t blank; /* what signals write: a zero-byte write would bypass the key check */
+    ty_commit bursts[TY_PIPES][TY_BURSTS];
 } ty_peer_mailbox;
 
-/* Each lane's follow. A batch's head, header, counts and items adjoin, and go in one write. */
+/* One of these follows for each lane. A batch's commit record, header, counts and items are
+ * contiguous, so that they can go in one write. */
 typedef struct ty_lane_mailbox {
-    ty_head heads[TY_BATCH_SLOT + 1];
+    ty_commit commits[TY_BATCH_SLOT + 1];
     uint8_t header[sizeof(ty_header)];
-    /* int32_t [fan][local_experts + 1]: each reader's counts, then its arrivals. Then the items. */
+    /* Then int32_t [fanout][local_experts + 1]: for each reader, its rows for each expert and its
+     * number of tokens. Then the items. */
 } ty_lane_mailbox;
 
 static inline uint64_t ty_lane_mailbox_items(const ty_window_map *map)
@@ -118,7 +122,7 @@ static inline uint64_t ty_lane_mailbox_items(const ty_window_map *map)
     return sizeof(ty_lane_mailbox) + ty_align(counts * sizeof(int32_t), 8);
 }
 
-/* Where in a lane mailbox the items start of a chunk whose first token has the place `first`. */
+/* The offset in a lane mailbox of the items of a chunk that starts at ring position `first`. */
 static inline uint64_t ty_chunk_items(const ty_window_map *map, int32_t first)
 {
     return ty_lane_mailbox_items(map) +
@@ -131,7 +135,7 @@ static inline uint64_t ty_lane_mailbox_at(const ty_window_map *map, int32_t lane
            (uint64_t)lane * ty_align(ty_chunk_items(map, map->max_tokens), 8);
 }
 
-/* Of all ranks' mailboxes, in one direction. */
+/* The size of the mailboxes for all ranks, in one direction. */
 static inline uint64_t ty_mailboxes_bytes(const ty_window_map *map, int32_t lanes)
 {
     return ty_align((uint64_t)map->ranks * ty_lane_mailbox_at(map, lanes), 4096);

@@ -32,7 +32,7 @@ ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const ty_header
 
 /* ---- Dispatch ------------------------------------------------------------------------------- */
 
-/* A mask names expert 0 even on a rank that has none, where nothing is made of it. */
+/* How many experts a reader has. A routing mask uses expert 0 even for a rank that has none. */
 static int32_t experts_on(const ty_proxy *proxy, const ty_header *header, int32_t reader)
 {
     const int16_t *held = proxy->setup.held;
@@ -41,7 +41,8 @@ static int32_t experts_on(const ty_proxy *proxy, const ty_header *header, int32_
     return TY_MAX(count, header->params[TY_PARAM_LAYOUT] == TY_LAYOUT_RANK);
 }
 
-/* A reader sizes its output by these, so no arrival may be without a row. */
+/* Checks the counts and copies them to the inboxes. Readers size their outputs by them, so every
+ * token must have at least one row. */
 static bool read_counts(const ty_proxy *proxy, ty_slot_ref from, const ty_header *header)
 {
     ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
@@ -68,17 +69,17 @@ static bool read_counts(const ty_proxy *proxy, ty_slot_ref from, const ty_header
     return true;
 }
 
-/* One token of a control message, on its way into the entries of its readers. */
+/* One token of a control message, while it is being turned into inbox entries. */
 typedef struct token_item {
     ty_slot_ref from;
     int32_t token, row;
     int32_t first_entry;
-    int32_t *entries; /* [behind]: made for each reader from this control message */
+    int32_t *entries; /* [readers]: how many this control message has made so far */
     ty_wire_route routes[TY_MAX_TOP_K];
 } token_item;
 
-/* Takes the next number from one of a reader's counters, or -1 if it has had all it was promised.
- */
+/* Increments one of a reader's counters and returns its old value; -1 if that would exceed the
+ * count that the sender announced. */
 static int32_t take_index(const ty_proxy *proxy, ty_lane_state *lane_state, int32_t reader,
                           int32_t counter)
 {
@@ -86,8 +87,9 @@ static int32_t take_index(const ty_proxy *proxy, ty_lane_state *lane_state, int3
     return lane_state->seen[at] < lane_state->expected[at] ? lane_state->seen[at]++ : -1;
 }
 
-/* Makes the entry for the reader of slot `first`, and strikes out all of that reader's wishes. */
-static bool list_token(const ty_proxy *proxy, token_item *token, int32_t first)
+/* Writes the inbox entry for the reader that slot `first` names, and clears that reader's
+ * routes. */
+static bool write_entry(const ty_proxy *proxy, token_item *token, int32_t first)
 {
     const ty_window_map *map = proxy->map;
     ty_lane_state *lane_state = &token->from.rank->lane_states[token->from.lane];
@@ -116,13 +118,13 @@ static bool list_token(const ty_proxy *proxy, token_item *token, int32_t first)
     return made.position >= 0;
 }
 
-/* Ascending tokens of the chunk are too few to overrun its entries or its rows. */
-// NOLINTNEXTLINE(readability-non-const-parameter): list_token counts in `entries`
+/* Tokens must ascend within the chunk, which bounds the number of entries and rows. */
+// NOLINTNEXTLINE(readability-non-const-parameter): write_entry counts in `entries`
 static bool read_tokens(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk,
                         int32_t *entries)
 {
     ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
-    int32_t first = chunk->first - chunk->shift, items = ty_slot_state_at(from)->head.items;
+    int32_t first = chunk->first - chunk->shift, items = ty_slot_state_at(from)->commit.items;
     int32_t top_k = lane_state->sequence.top_k, least = chunk->first;
     const uint8_t *item = lane_mailbox_from(proxy, from) + ty_chunk_items(proxy->map, first);
     token_item token = {.from = from, .row = first, .first_entry = first, .entries = entries};
@@ -136,10 +138,10 @@ static bool read_tokens(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk 
             return false;
         least = token.token + 1;
         for (int32_t slot = 0; slot < top_k; slot++)
-            if (token.routes[slot].reader != -1 && !list_token(proxy, &token, slot))
+            if (token.routes[slot].reader != -1 && !write_entry(proxy, &token, slot))
                 return false;
     }
-    /* A row that was promised and never listed would leave a hole in the reader's plan. */
+    /* A row that was counted but never listed would leave a hole in the reader's plan. */
     size_t counters = (size_t)proxy->readers.count * (size_t)(proxy->map->local_experts + 1);
     return chunk->end < lane_state->sequence.ring.tokens ||
            memcmp(lane_state->seen, lane_state->expected, counters * sizeof *lane_state->seen) == 0;
@@ -151,7 +153,7 @@ static bool read_sides(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk *
                        int32_t top_k)
 {
     int32_t first = chunk->first - chunk->shift, slots = (chunk->end - chunk->first) * top_k;
-    int32_t items = ty_slot_state_at(from)->head.items;
+    int32_t items = ty_slot_state_at(from)->commit.items;
     const uint8_t *at = lane_mailbox_from(proxy, from) + ty_chunk_items(proxy->map, first);
     float *sides = ty_sides_at(proxy->map, ty_inbox_of(proxy, proxy->setup.rank, from.lane), 0);
     if (!within(items, 0, slots))
@@ -167,28 +169,28 @@ static bool read_sides(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk *
 
 /* ---- Both ----------------------------------------------------------------------------------- */
 
-/* Parameters need only be possible. If they differ from the reader's, it looks at nothing else. */
-static bool is_possible(const ty_proxy *proxy, const ty_header *header)
+/* Checks ranges only. The reader compares the parameters with its own before it reads anything. */
+static bool is_in_range(const ty_proxy *proxy, const ty_header *header)
 {
     const ty_window_map *map = proxy->map;
     const uint32_t *params = header->params;
     if (header->fault.code != TY_FAULT_NONE)
         return within(header->fault.code, TY_FAULT_ARGUMENT, TY_FAULT_OLD_PLAN) &&
                within(header->fault.rank, 0, map->ranks - 1);
-    if (params[TY_PARAM_KIND] >= TY_KINDS) /* a device only compares a transfer's */
+    if (params[TY_PARAM_KIND] >= TY_KINDS) /* a transfer's are never used as indices */
         return params[TY_PARAM_KIND] < TY_ROUND_KINDS;
     return within(params[TY_PARAM_TOP_K], 1, map->top_k) &&
            within(params[TY_PARAM_EXPERTS], 1, TY_MAX_EXPERTS) && params[TY_PARAM_PITCH] > 0 &&
            within(header->tokens, 0, TY_MAX_TOKENS) && room_in(map, header) > 0;
 }
 
-/* The sender had to wait for every reader's `done`. */
+/* Whether all readers have finished the previous round. A correct sender has waited for that. */
 static bool has_room(const ty_proxy *proxy, int32_t lane, uint64_t round)
 {
     for (int32_t i = 0; i < proxy->readers.count; i++) {
         const uint64_t *finished =
             &proxy->setup.control_blocks[proxy->readers.at[i]]->finished[lane];
-        if (__atomic_load_n(finished, __ATOMIC_ACQUIRE) != round - 1) /* with send_done's store */
+        if (__atomic_load_n(finished, __ATOMIC_ACQUIRE) != round - 1) /* pairs with send_done */
             return false;
     }
     return true;
@@ -212,11 +214,11 @@ static bool read_batch(const ty_proxy *proxy, ty_slot_ref from, const ty_header 
     return header->tokens <= room && read_tokens(proxy, from, &batch, entries);
 }
 
-/* This rank comes last: once it has a signal it may finish and leave, and the others take its
- * notice to mean that nothing more will come through it. */
-static int32_t nth_reader(const ty_proxy *proxy, ty_ranks readers, int32_t turn)
+/* The order of delivery. This rank comes last: once signalled it may finish and close, and its
+ * neighbours take that to mean that nothing more will come through this relay. */
+static int32_t delivery_order(const ty_proxy *proxy, ty_ranks readers, int32_t step)
 {
-    return (proxy->setup.islands->position[proxy->setup.rank] + 1 + turn) % readers.count;
+    return (proxy->setup.islands->position[proxy->setup.rank] + 1 + step) % readers.count;
 }
 
 bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
@@ -228,16 +230,16 @@ bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
     memcpy(&header, lane_mailbox_from(proxy, from) + offsetof(ty_lane_mailbox, header),
            sizeof header);
     bool has_batch = header.fault.code == TY_FAULT_NONE && header.params[TY_PARAM_KIND] < TY_KINDS;
-    if (!from.rank->we_relay || ty_slot_state_at(from)->head.tag != tag ||
-        !is_possible(proxy, &header) || !has_room(proxy, from.lane, lane_state->header_round) ||
+    if (!from.rank->we_relay || ty_slot_state_at(from)->commit.tag != tag ||
+        !is_in_range(proxy, &header) || !has_room(proxy, from.lane, lane_state->header_round) ||
         (has_batch && !read_batch(proxy, from, &header)))
         return false;
 
-    for (int32_t turn = 0; turn < proxy->readers.count; turn++) {
-        int32_t i = nth_reader(proxy, proxy->readers, turn), reader = proxy->readers.at[i];
+    for (int32_t step = 0; step < proxy->readers.count; step++) {
+        int32_t i = delivery_order(proxy, proxy->readers, step), reader = proxy->readers.at[i];
         ty_header *to = ty_header_at(ty_inbox_of(proxy, reader, from.lane), writer);
         size_t body = offsetof(ty_header, buffer_offset);
-        header.flags &= ~(uint32_t)TY_HEADER_GONE; /* only this rank's own host may say so */
+        header.flags &= ~(uint32_t)TY_HEADER_GONE; /* only the local host may set this flag */
         header.arrivals = lane_state->expected[i * (experts + 1) + experts];
         memcpy((uint8_t *)to + body, (const uint8_t *)&header + body, sizeof header - body);
         ty_record_raise_time(proxy, reader, from, TY_WAIT_HEADER);
@@ -255,8 +257,8 @@ bool ty_read_chunk(ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk)
     if (!(dispatches ? read_tokens(proxy, from, chunk, entries)
                      : read_sides(proxy, from, chunk, sequence->top_k)))
         return false;
-    for (int32_t turn = 0; turn < readers.count; turn++) {
-        int32_t i = nth_reader(proxy, readers, turn);
+    for (int32_t step = 0; step < readers.count; step++) {
+        int32_t i = delivery_order(proxy, readers, step);
         ty_ready *ready = ty_ready_at(proxy->map, ty_inbox_of(proxy, readers.at[i], from.lane),
                                       from.rank->rank, chunk->slot);
         ready->entries = dispatches ? entries[i] : 0;
@@ -265,9 +267,9 @@ bool ty_read_chunk(ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk)
     return true;
 }
 
-/* For the ranks behind this one, if it is their relay for that rank; else that relay will. But a
- * relay may have left, and a rank that waits on a pipe does not need it otherwise. */
-void ty_pass_notice(const ty_proxy *proxy, const ty_remote_rank *from, uint64_t notice)
+/* A notice goes to this relay's readers if it receives from that rank. Otherwise it goes only to
+ * this rank, if they have pipes: the relay that would have passed it on may have closed. */
+void ty_deliver_notice(const ty_proxy *proxy, const ty_remote_rank *from, uint64_t notice)
 {
     ty_ranks readers =
         from->we_relay ? proxy->readers : (ty_ranks){&proxy->setup.rank, from->pipe_states != NULL};
@@ -281,6 +283,6 @@ void ty_pass_notice(const ty_proxy *proxy, const ty_remote_rank *from, uint64_t 
 void ty_drop_peer(ty_proxy *proxy, ty_remote_rank *rank, int32_t code)
 {
     if (!rank->lost && !rank->has_notice)
-        ty_pass_notice(proxy, rank, ty_notice_of(code, rank->rank));
+        ty_deliver_notice(proxy, rank, ty_notice_of(code, rank->rank));
     rank->lost = true;
 }

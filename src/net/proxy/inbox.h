@@ -1,13 +1,12 @@
 /* Turns a remote rank's control messages into signals and entries in its readers' inboxes. A device
  * uses the numbers in its inbox as indices, so all of them are checked or recomputed here. The
- * sender can overwrite its mailbox at any time: each byte is copied once, and only the copy used.
- */
+ * sender can overwrite its mailbox at any time, so each byte is copied once, then checked. */
 #ifndef TY_NET_PROXY_INBOX_H
 #define TY_NET_PROXY_INBOX_H
 
 #include "net/proxy/state.h"
 
-/* The chunks of the tokens of a valid header's sender. Their results come in the same chunks. */
+/* How the sender of a valid header chunks its tokens. Their results return in the same chunks. */
 ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const ty_header *header,
                                        uint64_t round);
 
@@ -15,7 +14,7 @@ ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const ty_header
 bool ty_read_header(ty_proxy *proxy, ty_slot_ref from);
 bool ty_read_chunk(ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk);
 
-void ty_pass_notice(const ty_proxy *proxy, const ty_remote_rank *from, uint64_t notice);
+void ty_deliver_notice(const ty_proxy *proxy, const ty_remote_rank *from, uint64_t notice);
 /* Ends all traffic with a rank. Whoever waits for it fails at once, with this TY_FAULT_*. */
 void ty_drop_peer(ty_proxy *proxy, ty_remote_rank *rank, int32_t code);
 

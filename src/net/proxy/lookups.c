@@ -6,7 +6,7 @@
 #include "net/proxy/pipes.h"
 #include "net/proxy/writes.h"
 
-/* Storages have the same size on every rank, so no honest one asks for more. */
+/* Storages have the same size on every rank, so a request beyond this one's is malformed. */
 static bool is_within(const ty_registry_entry *entry, const ty_ask *ask)
 {
     for (uint32_t row = 0; row < ask->rows; row++)
@@ -15,7 +15,7 @@ static bool is_within(const ty_registry_entry *entry, const ty_ask *ask)
     return true;
 }
 
-/* The host packs rows into one write. Those on a GPU the NIC has to gather. */
+/* Rows in host memory are packed into one write. The NIC gathers those in GPU memory. */
 static void send_rows(ty_proxy *proxy, ty_slot_ref to, const ty_registry_entry *entry,
                       const ty_ask *ask)
 {
@@ -39,8 +39,8 @@ static void send_rows(ty_proxy *proxy, ty_slot_ref to, const ty_registry_entry *
     ty_send_chunk(proxy, to, 0);
 }
 
-/* False if the ask makes no sense. Clears `we_relay` if the storage is gone, or out of reach. */
-static bool answer(ty_proxy *proxy, ty_slot_ref to, const ty_ask *ask, uint64_t *we_relay)
+/* False if the request is malformed. Clears `served` if the storage is gone or not registered. */
+static bool answer(ty_proxy *proxy, ty_slot_ref to, const ty_ask *ask, uint64_t *served)
 {
     ty_storage_registry *registry = proxy->setup.registry;
     if (ask->bytes < 1 || ask->bytes > TY_MAX_ROW_BYTES || ask->rows > ty_answer_rows(ask->bytes))
@@ -49,41 +49,41 @@ static bool answer(ty_proxy *proxy, ty_slot_ref to, const ty_ask *ask, uint64_t 
     const ty_registry_entry *entry = registry->first;
     while (entry && entry->number != ask->storage)
         entry = entry->next;
-    bool sensible = !entry || is_within(entry, ask);
-    if (sensible && entry && (!entry->on_gpu || ty_storage_region(proxy, entry->number))) {
+    bool valid = !entry || is_within(entry, ask);
+    if (valid && entry && (!entry->on_gpu || ty_storage_region(proxy, entry->number))) {
         send_rows(proxy, to, entry, ask);
     } else {
-        *we_relay = 0;
+        *served = 0;
         ty_send_chunk(proxy, to, 0);
     }
     pthread_mutex_unlock(&registry->lock);
-    return sensible;
+    return valid;
 }
 
-/* A rank makes one lookup at a time, so the answers of a burst may as well all fail together. */
+/* A rank makes one lookup at a time, so a burst has one status for all its answers: its tag. */
 bool ty_serve_lookups(ty_proxy *proxy, ty_remote_rank *rank)
 {
     const ty_pipe *asks = &rank->pipe_states[TY_PIPE_ASKS].config.in;
     const ty_pipe_state *pipe = &rank->pipe_states[TY_PIPE_ANSWERS];
     const ty_pipe *answers = &pipe->config.out;
-    ty_head head = {.tag = 1};
+    ty_commit commit = {.tag = 1};
     ty_slot_ref to;
     if (!ty_open_burst(rank, TY_PIPE_ANSWERS, &to))
         return false;
     for (; answers->next < asks->next && answers->next - pipe->credited < answers->slots &&
-           head.items < TY_BURST_CHUNKS;
-         head.items++) {
+           commit.items < TY_BURST_CHUNKS;
+         commit.items++) {
         uint32_t slot = ty_slot_of(asks, answers->next);
         ty_ask ask;
         memcpy(&ask, ty_slot_at(asks, slot), sizeof ask);
         __atomic_signal_fence(__ATOMIC_SEQ_CST); /* the compiler must not read the ring again */
         asks->freed[slot] = ty_pipe_tag(answers->next);
-        if (!answer(proxy, to, &ask, &head.tag)) {
+        if (!answer(proxy, to, &ask, &commit.tag)) {
             ty_drop_peer(proxy, rank, TY_FAULT_GARBLED);
             return true;
         }
     }
-    if (head.items)
-        ty_close_burst(proxy, to, head);
-    return head.items != 0;
+    if (commit.items)
+        ty_close_burst(proxy, to, commit);
+    return commit.items != 0;
 }

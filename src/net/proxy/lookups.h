@@ -1,4 +1,4 @@
-/* Serves remote ranks' lookups: the proxy reads their asks and writes the answers. */
+/* Serves remote ranks' lookups: the proxy reads their requests (ty_ask) and sends the rows. */
 #ifndef TY_NET_PROXY_LOOKUPS_H
 #define TY_NET_PROXY_LOOKUPS_H
 

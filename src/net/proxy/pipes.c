@@ -16,7 +16,7 @@ static ty_slot_ref ref_of(ty_remote_rank *rank, int kind, uint64_t slot)
 static const ty_label *next_label(const ty_pipe *out)
 {
     const ty_label *label = &out->labels[ty_slot_of(out, out->next)];
-    uint64_t tag = __atomic_load_n(&label->tag, __ATOMIC_ACQUIRE); /* with the writer's release */
+    uint64_t tag = __atomic_load_n(&label->tag, __ATOMIC_ACQUIRE); /* pairs with the writer */
     return tag == ty_pipe_tag(out->next) ? label : NULL;
 }
 
@@ -42,18 +42,18 @@ void ty_send_chunk(ty_proxy *proxy, ty_slot_ref to, uint64_t bytes)
                    .bytes = bytes});
 }
 
-void ty_close_burst(ty_proxy *proxy, ty_slot_ref to, ty_head head)
+void ty_close_burst(ty_proxy *proxy, ty_slot_ref to, ty_commit commit)
 {
-    head.writes = ty_slot_state_at(to)->written + 1;
-    memcpy(ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to.rank) + ty_head_at(proxy, to), &head,
-           sizeof head);
-    ty_send_from_mailbox(proxy, to, TY_IMM_HEAD, ty_head_at(proxy, to), sizeof head);
+    commit.writes = ty_slot_state_at(to)->written + 1;
+    memcpy(ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to.rank) + ty_commit_offset(proxy, to), &commit,
+           sizeof commit);
+    ty_send_from_mailbox(proxy, to, TY_IMM_COMMIT, ty_commit_offset(proxy, to), sizeof commit);
     ty_end_write(to.rank);
     ty_slot_state_at(to)->written = 0;
     ty_pipe_state_at(to)->bursts_sent++;
 }
 
-/* The chunks of a burst have the same `total`, which is its head's tag. */
+/* The chunks of a burst have the same `total`, which is sent as the commit record's tag. */
 static bool send_burst(ty_proxy *proxy, ty_remote_rank *rank, int kind)
 {
     const ty_pipe *out = &rank->pipe_states[kind].config.out;
@@ -61,12 +61,12 @@ static bool send_burst(ty_proxy *proxy, ty_remote_rank *rank, int kind)
     ty_slot_ref to;
     if (!label || !ty_open_burst(rank, kind, &to))
         return false;
-    ty_head head = {.tag = label->total};
-    for (; label && label->total == head.tag && head.items < TY_BURST_CHUNKS; head.items++) {
+    ty_commit commit = {.tag = label->total};
+    for (; label && label->total == commit.tag && commit.items < TY_BURST_CHUNKS; commit.items++) {
         ty_send_chunk(proxy, to, label->bytes);
         label = next_label(out);
     }
-    ty_close_burst(proxy, to, head);
+    ty_close_burst(proxy, to, commit);
     return true;
 }
 
@@ -93,7 +93,7 @@ bool ty_take_acks(ty_slot_ref from)
 
 /* ---- In ------------------------------------------------------------------------------------- */
 
-/* A device only compares a label's `total`, or counts chunks by it, each under a deadline. */
+/* `total` needs no check: a device only compares it, or counts chunks by it under a deadline. */
 bool ty_read_bursts(const ty_proxy *proxy, ty_slot_ref from)
 {
     ty_pipe_state *pipe = ty_pipe_state_at(from);
@@ -101,14 +101,14 @@ bool ty_read_bursts(const ty_proxy *proxy, ty_slot_ref from)
     for (ty_slot_state *state;
          (state = &pipe->slots[pipe->bursts_read % TY_BURSTS])->phase == TY_SLOT_COMPLETE;
          pipe->bursts_read++) {
-        int32_t chunks = state->head.items;
+        int32_t chunks = state->commit.items;
         if (chunks < 1 || chunks > TY_BURST_CHUNKS ||
             in->next + (uint64_t)chunks - pipe->reported > in->slots ||
             pipe->bursts_read - pipe->acknowledged == TY_BURSTS)
             return false;
         for (; chunks--; in->next++) {
             ty_label *label = &in->labels[ty_slot_of(in, in->next)];
-            label->total = state->head.tag;
+            label->total = state->commit.tag;
             ty_deliver(proxy, proxy->setup.rank, from.rank->rank, &label->tag,
                        ty_pipe_tag(in->next));
         }
@@ -117,7 +117,7 @@ bool ty_read_bursts(const ty_proxy *proxy, ty_slot_ref from)
     return true;
 }
 
-/* These immediate values carry only a count, less one, so their order does not matter. */
+/* This immediate data carries only a count, less one, so its order does not matter. */
 static bool send_count(ty_proxy *proxy, ty_remote_rank *rank, int kind, int what, uint64_t count)
 {
     if (count)
@@ -131,7 +131,7 @@ static bool acknowledge(ty_proxy *proxy, ty_remote_rank *rank, int kind)
     const ty_pipe *in = &pipe->config.in;
     uint64_t bursts = pipe->bursts_read - pipe->acknowledged, first = pipe->reported;
     pipe->acknowledged = pipe->bursts_read;
-    /* With the reader's release, after its last read. */
+    /* Pairs with the reader's release, after its last read. */
     while (pipe->reported < in->next && pipe->reported - first < TY_BURST_CHUNKS &&
            __atomic_load_n(&in->freed[ty_slot_of(in, pipe->reported)], __ATOMIC_ACQUIRE) ==
                ty_pipe_tag(pipe->reported))

@@ -20,7 +20,7 @@ bool ty_pipes_are_delivered(ty_proxy *proxy);
  * with its first `bytes`. Then close it, unless it is empty. */
 bool ty_open_burst(ty_remote_rank *rank, int kind, ty_slot_ref *to);
 void ty_send_chunk(ty_proxy *proxy, ty_slot_ref to, uint64_t bytes);
-void ty_close_burst(ty_proxy *proxy, ty_slot_ref to, ty_head head);
+void ty_close_burst(ty_proxy *proxy, ty_slot_ref to, ty_commit commit);
 
 /* Each returns false if what has arrived is malformed. */
 bool ty_read_bursts(const ty_proxy *proxy, ty_slot_ref from);

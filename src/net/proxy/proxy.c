@@ -11,8 +11,8 @@
 #include "os/error.h"
 #include "os/nic_memory.h"
 
-/* In the worst case every row is a write, or several small ones. Each chunk adds a body, a head and
- * a `freed`, and each round a batch's two and a `done`. */
+/* In the worst case every row is a write, or several small ones. Each chunk adds a message body, a
+ * commit record and a credit; each round adds a body, a commit record and a `done`. */
 int32_t ty_proxy_max_incoming(const ty_window_map *map, int32_t lanes)
 {
     uint64_t peers = 2 * (uint64_t)map->remote.links, tokens = (uint64_t)map->max_tokens;
@@ -45,8 +45,8 @@ static void find_peers(ty_proxy *proxy)
     const ty_islands *islands = proxy->setup.islands;
     int32_t me = proxy->setup.rank;
     /* Starting after this rank, so that the ranks do not all write to the same one first. */
-    for (int32_t turn = 1; turn < islands->ranks; turn++) {
-        int32_t rank = (me + turn) % islands->ranks;
+    for (int32_t step = 1; step < islands->ranks; step++) {
+        int32_t rank = (me + step) % islands->ranks;
         if (!ty_crosses_network(islands, me, rank))
             continue;
         ty_remote_rank peer = {.rank = rank,
@@ -71,7 +71,7 @@ static bool make_lane_states(ty_proxy *proxy)
     size_t counters = (size_t)proxy->readers.count * (size_t)(proxy->map->local_experts + 1);
     size_t slots = lane_states * (TY_BATCH_SLOT + 1);
     size_t bursts = proxy->setup.pipe_configs ? (size_t)proxy->num_peers * TY_PIPES * TY_BURSTS : 0;
-    // NOLINTBEGIN(clang-analyzer-optin.portability.UnixAPI): a relay is behind itself
+    // NOLINTBEGIN(clang-analyzer-optin.portability.UnixAPI): there is at least one reader
     proxy->lane_states = calloc(lane_states, sizeof *proxy->lane_states);
     proxy->counters = calloc(2 * lane_states * counters, sizeof *proxy->counters);
     proxy->flushing.at = calloc(slots + bursts, sizeof(ty_slot_ref));
@@ -202,7 +202,7 @@ ty_status ty_proxy_connect(ty_proxy *proxy, const ty_proxy_address *contacts, in
 {
     ty_address addresses[TY_MAX_RANKS];
     const ty_islands *islands = proxy->setup.islands;
-    for (int32_t rank = 0; rank < proxy->map->ranks; rank++) /* an excluded rank's is not used */
+    for (int32_t rank = 0; rank < proxy->map->ranks; rank++) /* an excluded rank's is unused */
         addresses[rank] = contacts[islands->of[rank] < 0 ? proxy->setup.rank : rank].address;
     TY_TRY(proxy->transport->add_peers(proxy->transport, addresses, proxy->map->ranks));
 
@@ -220,14 +220,14 @@ ty_status ty_proxy_connect(ty_proxy *proxy, const ty_proxy_address *contacts, in
     return TY_OK;
 }
 
-bool ty_proxy_holds(const ty_proxy *proxy, uint32_t storage)
+bool ty_proxy_has_registered(const ty_proxy *proxy, uint32_t storage)
 {
     return ty_storage_region(proxy, storage) != NULL;
 }
 
 void ty_proxy_register(ty_proxy *proxy, const ty_registry_entry *entry)
 {
-    if (proxy->num_tables == TY_GPU_TABLES)
+    if (proxy->num_tables == TY_MAX_GPU_TABLES)
         return;
     ty_proxy_take_over(proxy);
     ty_table *table = &proxy->tables[proxy->num_tables];

@@ -6,30 +6,30 @@
 #include "net/proxy/thread.h"
 #include "net/transport/transport.h"
 
-/* How to reach a proxy. It must travel by a way that only the group can read. */
+/* How to reach a proxy. It holds memory keys, so only the group may see it. */
 typedef struct ty_proxy_address {
     ty_address address;
     ty_key mailboxes, nic_buffer, recv_buffer, data_rings, lookup_rings;
     uint64_t secret;
 } ty_proxy_address;
 
-/* The most writes that can be on their way to one rank, however long its proxy stays away. */
+/* The most writes that can be in flight to one rank. This sizes the completion queue. */
 int32_t ty_proxy_max_incoming(const ty_window_map *map, int32_t lanes);
 
-/* Its own host memory that the network reaches. */
+/* The size of a proxy's mailboxes. */
 uint64_t ty_proxy_bytes(const ty_window_map *map, int32_t lanes);
 
 /* Takes over the transport, even if it fails. */
 ty_status ty_proxy_create(const ty_proxy_setup *setup, ty_transport *transport,
                           ty_proxy_address *contact, ty_proxy **made);
 
-/* `contacts` is [ranks]. Says hello to every rank that this one will write to or hear from. */
+/* `contacts` is [ranks]. Queues a hello to every rank that this one exchanges writes with. */
 ty_status ty_proxy_connect(ty_proxy *proxy, const ty_proxy_address *contacts, int32_t imm_bits);
 
-/* Lets the NIC read a storage in a GPU's memory, if it can. That memory must then outlast the
- * proxy. For the rank's own thread, like the second, which tells whether it has worked. */
+/* Tries to register a storage in GPU memory with the NIC; that memory must then outlast the proxy.
+ * The second function says whether that worked. Call both from the rank's thread. */
 void ty_proxy_register(ty_proxy *proxy, const ty_registry_entry *entry);
-bool ty_proxy_holds(const ty_proxy *proxy, uint32_t storage);
+bool ty_proxy_has_registered(const ty_proxy *proxy, uint32_t storage);
 
 /* An eventfd that wakes the proxy. */
 int ty_proxy_doorbell(const ty_proxy *proxy);
@@ -37,8 +37,8 @@ int ty_proxy_doorbell(const ty_proxy *proxy);
 /* Rows sent so far, by TY_KIND_*. */
 uint64_t ty_proxy_rows(const ty_proxy *proxy, int kind);
 
-/* After the device has stopped. Waits briefly until the other proxies, not their ranks, have all
- * that was sent. NULL is allowed. */
+/* Call it after the device has stopped. Waits briefly for the peers' proxies to acknowledge all
+ * that was sent, but not for their ranks. NULL is allowed. */
 void ty_proxy_destroy(ty_proxy *proxy);
 
 #endif

@@ -7,10 +7,9 @@
 #include "net/proxy/pipes.h"
 #include "net/proxy/writes.h"
 
-/* ---- Control messages
- * -------------------------------------------------------------------------------- */
+/* ---- Control messages ------------------------------------------------------------------------ */
 
-/* A header first, then chunks in their order. */
+/* Delivers what is complete, in order: the header, then the chunks. */
 static bool deliver_completed(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane)
 {
     ty_lane_state *lane_state = &rank->lane_states[lane];
@@ -23,9 +22,9 @@ static bool deliver_completed(ty_proxy *proxy, ty_remote_rank *rank, int32_t lan
     for (; sequence->next < sequence->ring.chunks; sequence->next++) {
         ty_chunk chunk = ty_chunk_of(&sequence->ring, sequence->round, sequence->next);
         ty_slot_ref ref = {rank, lane, chunk.slot};
-        /* Another tag is that of a later chunked call, whose header it has overtaken. */
+        /* A different tag belongs to a later call, whose chunk has arrived before its header. */
         if (ty_slot_state_at(ref)->phase != TY_SLOT_COMPLETE ||
-            ty_slot_state_at(ref)->head.tag != chunk.tag)
+            ty_slot_state_at(ref)->commit.tag != chunk.tag)
             break;
         if (!ty_read_chunk(proxy, ref, &chunk))
             return false;
@@ -49,27 +48,27 @@ static bool is_complete(const ty_slot_state *state)
 #ifdef TY_TRUSTS_WRITE_ORDER /* a wrong build, to show that the tests would catch one */
     return state->phase == TY_SLOT_COUNTING;
 #else
-    return state->phase == TY_SLOT_COUNTING && state->landed == state->head.writes;
+    return state->phase == TY_SLOT_COUNTING && state->landed == state->commit.writes;
 #endif
 }
 
-static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_head)
+static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_commit)
 {
     ty_slot_state *state = ty_slot_state_at(ref);
-    if (is_head) {
+    if (is_commit) {
         if (state->phase != TY_SLOT_EMPTY)
             return false;
-        memcpy(&state->head,
-               ty_mailbox_with(proxy, TY_MAILBOXES_IN, ref.rank) + ty_head_at(proxy, ref),
-               sizeof state->head);
+        memcpy(&state->commit,
+               ty_mailbox_with(proxy, TY_MAILBOXES_IN, ref.rank) + ty_commit_offset(proxy, ref),
+               sizeof state->commit);
         state->phase = TY_SLOT_COUNTING;
     }
     state->landed++;
     if (!is_complete(state))
-        return state->phase != TY_SLOT_COUNTING || state->landed < state->head.writes;
+        return state->phase != TY_SLOT_COUNTING || state->landed < state->commit.writes;
 
     state->landed = 0;
-    if (proxy->setup.nic_buffer_on_gpu && state->head.writes > 1) {
+    if (proxy->setup.nic_buffer_on_gpu && state->commit.writes > 1) {
         state->phase = TY_SLOT_FLUSHING;
         proxy->flushing.at[proxy->flushing.count++] = ref;
     } else {
@@ -80,8 +79,8 @@ static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_head)
 
 /* ---- Releases ------------------------------------------------------------------------------- */
 
-/* One immediate value stands for all the readers behind a relay, or reaches all the writers behind
- * one. */
+/* Turns a credit into `freed` signals. In a dispatch it stands for all readers at the peer's relay.
+ * In a combine it goes to all ranks whose results this relay forwarded. */
 static bool pass_freed(const ty_proxy *proxy, ty_slot_ref ref)
 {
     ty_slot_state *state = ty_slot_state_at(ref);
@@ -101,7 +100,7 @@ static bool pass_freed(const ty_proxy *proxy, ty_slot_ref ref)
     return true;
 }
 
-/* No rank can finish a round without this one's header. */
+/* A `done` for a round whose header this rank has not yet sent is malformed. */
 static bool pass_done(const ty_proxy *proxy, ty_remote_rank *from, int32_t lane)
 {
     uint64_t round = ++from->lane_states[lane].done;
@@ -121,8 +120,8 @@ static bool is_freed(const ty_proxy *proxy, ty_slot_ref ref)
     const uint64_t *words =
         ty_remote_freed_at(proxy->map, proxy->control, ref.lane, ref.rank->rank, ref.slot);
     int32_t readers = ty_readers_of(proxy, ref.rank->lane_states[ref.lane].sequence.kind).count;
-    for (int32_t i = 0; i < readers; i++) /* with each reader's release, after its last read */
-        if (__atomic_load_n(&words[i], __ATOMIC_ACQUIRE) != ty_slot_state_at(ref)->head.tag)
+    for (int32_t i = 0; i < readers; i++) /* pairs with each reader's release */
+        if (__atomic_load_n(&words[i], __ATOMIC_ACQUIRE) != ty_slot_state_at(ref)->commit.tag)
             return false;
     return true;
 }
@@ -142,8 +141,7 @@ static bool free_chunks(ty_proxy *proxy)
     return unfreed->count < before;
 }
 
-/* ---- Close messages
- * ------------------------------------------------------------------------------ */
+/* ---- Close messages -------------------------------------------------------------------------- */
 
 static bool is_notice(const ty_proxy *proxy, int which, uint64_t notice)
 {
@@ -153,17 +151,17 @@ static bool is_notice(const ty_proxy *proxy, int which, uint64_t notice)
            (which == TY_CLOSE_FAILED ? fails : code == TY_FAULT_CLOSED);
 }
 
-/* Each takes an ack, and so memory, which a rank that repeated them could exhaust. */
+/* Refuses a repeated close message: each costs an ack, so repeats could exhaust memory. */
 static bool record_close(ty_remote_rank *rank, int32_t which)
 {
-    if (rank->heard >> which & 1)
+    if (rank->closes_seen >> which & 1)
         return false;
-    rank->heard |= 1U << which;
+    rank->closes_seen |= 1U << which;
     rank->closes |= 1U << which;
     return true;
 }
 
-/* A notice follows every signal that was sent before it. */
+/* Delivers a peer's notice of failure or closing, but only after all writes sent before it. */
 static void read_close_messages(ty_proxy *proxy, ty_remote_rank *rank)
 {
     for (int which = 0; rank->closes && !proxy->flushing.count && which < TY_CLOSE_KINDS; which++) {
@@ -181,7 +179,7 @@ static void read_close_messages(ty_proxy *proxy, ty_remote_rank *rank)
             continue;
         rank->closes &= ~(1U << which);
         if (which != TY_CLOSE_BEGUN) {
-            ty_pass_notice(proxy, rank, close_message.notice);
+            ty_deliver_notice(proxy, rank, close_message.notice);
             rank->has_notice = true;
         }
         rank->closed |= which == TY_CLOSE_DONE;
@@ -202,7 +200,7 @@ static bool take_pipe_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
         return ty_take_freed(proxy, ref);
     if (what == TY_IMM_DONE)
         return ty_take_acks(ref);
-    return ref.slot < TY_BURSTS && count_write(proxy, ref, what == TY_IMM_HEAD);
+    return ref.slot < TY_BURSTS && count_write(proxy, ref, what == TY_IMM_COMMIT);
 }
 
 static bool take_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
@@ -216,7 +214,7 @@ static bool take_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
     rank->landed += what <= TY_IMM_DONE;
     switch (what) {
     case TY_IMM_PAYLOAD:
-    case TY_IMM_HEAD: return count_write(proxy, ref, what == TY_IMM_HEAD);
+    case TY_IMM_COMMIT: return count_write(proxy, ref, what == TY_IMM_COMMIT);
     case TY_IMM_FREED: return pass_freed(proxy, ref);
     case TY_IMM_DONE: return pass_done(proxy, rank, ref.lane);
     case TY_IMM_HELLO: rank->connected = true; return true;
@@ -226,8 +224,8 @@ static bool take_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
     }
 }
 
-/* An immediate value without the secret is a stranger's, and must not harm the rank that it names.
- */
+/* Immediate data without the secret comes from outside the group. It is ignored, and is not held
+ * against the rank that it names. */
 bool ty_imm_landed(ty_proxy *proxy, uint64_t bits)
 {
     ty_imm_data imm = ty_imm_unpack(bits);
@@ -272,12 +270,12 @@ static bool start_flush(ty_proxy *proxy)
     return true;
 }
 
-/* Nothing is added while a rank's writes are backed up. So bursts grow when the link is the limit,
- * and a rank that takes no writes cannot make this one queue them without end. */
+/* Skips a peer whose writes are backed up. So bursts grow when the link is the bottleneck, and a
+ * peer that accepts no writes cannot make the queue grow without bound. */
 static bool progress_pipes(ty_proxy *proxy)
 {
     bool moved = false;
-    if (!proxy->pipe_states || proxy->close_message) /* which has counted the writes before it */
+    if (!proxy->pipe_states || proxy->close_message) /* its count of writes is final */
         return false;
     for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
         if (ty_has_open_pipes(to) && !to->first) {

@@ -6,7 +6,6 @@
 
 #include "protocol/base.h"
 
-/* A storage that far ranks may look rows up in. */
 typedef struct ty_registry_entry {
     struct ty_registry_entry *next;
     uint32_t number;
@@ -15,7 +14,7 @@ typedef struct ty_registry_entry {
     uint64_t bytes;
 } ty_registry_entry;
 
-/* It outlasts proxies. One holds the lock while it reads a storage. */
+/* It survives recoveries. A proxy holds the lock while it reads a storage. */
 typedef struct ty_storage_registry {
     pthread_mutex_t lock;
     ty_registry_entry *first;

@@ -15,7 +15,7 @@ static uint8_t *lane_mailbox_for(const ty_proxy *proxy, ty_slot_ref to)
            ty_lane_mailbox_at(proxy->map, to.lane);
 }
 
-/* These two are the previous round's until this one's header has been sent. */
+/* Both describe the previous round until this round's header has been sent. */
 static int kind_of(const ty_proxy *proxy, int32_t lane)
 {
     return (int)proxy->params[lane][TY_PARAM_KIND];
@@ -32,7 +32,7 @@ typedef struct source {
     uint64_t first, stride, row_bytes, pitch;
 } source;
 
-/* Of the command being taken. */
+/* For the command being carried out. */
 static source zero_copy_source_of(const ty_proxy *proxy)
 {
     ty_zero_copy_source zero_copy;
@@ -43,7 +43,7 @@ static source zero_copy_source_of(const ty_proxy *proxy)
                     zero_copy.row_bytes, zero_copy.pitch};
 }
 
-/* With the token as the row's number, so `first` may lie before the NIC buffer. */
+/* Rows are indexed by token, not by ring position, so `first` may be negative (it wraps). */
 static source outbox_of(const ty_proxy *proxy, int32_t lane, const ty_chunk *chunk)
 {
     uint64_t pitch = proxy->params[lane][TY_PARAM_PITCH];
@@ -61,7 +61,7 @@ static source send_ring_of(const ty_proxy *proxy, const ty_command *command)
                     pitch};
 }
 
-/* The chunk that a command names. Results are cut up as their home's tokens are. */
+/* The chunk that a command names. Results use the same chunk boundaries as their home's tokens. */
 static ty_chunk chunk_in(const ty_proxy *proxy, const ty_command *command)
 {
     ty_header home = {.tokens = command->tokens};
@@ -85,23 +85,24 @@ static void send_row(ty_proxy *proxy, ty_slot_ref to, int kind, const source *ro
     __atomic_store_n(&proxy->rows[kind], proxy->rows[kind] + 1, __ATOMIC_RELAXED);
 }
 
-/* Ends a batch or a chunk, whose items start at `items` in the lane mailbox. */
+/* Ends a batch or a chunk: sends its control message, with the commit record that counts its
+ * writes. The items start at offset `items` in the lane mailbox. */
 static void send_message(ty_proxy *proxy, ty_slot_ref to, uint64_t items, uint64_t tag)
 {
     ty_slot_state *state = ty_slot_state_at(to);
     uint64_t lane_mailbox = ty_lane_mailbox_at(proxy->map, to.lane);
-    uint64_t head = offsetof(ty_lane_mailbox, heads) + (uint64_t)to.slot * sizeof(ty_head);
+    uint64_t commit = offsetof(ty_lane_mailbox, commits) + (uint64_t)to.slot * sizeof(ty_commit);
     uint64_t body = to.slot == TY_BATCH_SLOT ? offsetof(ty_lane_mailbox, header) : items;
     uint64_t end = items + (uint64_t)state->items *
                                ty_item_bytes(kind_of(proxy, to.lane), top_k_of(proxy, to.lane));
 
-    bool one_write = to.slot == TY_BATCH_SLOT && end - head <= TY_SMALL_WRITE_BYTES;
+    bool one_write = to.slot == TY_BATCH_SLOT && end - commit <= TY_SMALL_WRITE_BYTES;
     if (!one_write)
         ty_send_from_mailbox(proxy, to, TY_IMM_PAYLOAD, lane_mailbox + body, end - body);
-    ty_head written = {tag, state->written + 1, state->items};
-    memcpy(lane_mailbox_for(proxy, to) + head, &written, sizeof written);
-    ty_send_from_mailbox(proxy, to, TY_IMM_HEAD, lane_mailbox + head,
-                         one_write ? end - head : sizeof written);
+    ty_commit written = {tag, state->written + 1, state->items};
+    memcpy(lane_mailbox_for(proxy, to) + commit, &written, sizeof written);
+    ty_send_from_mailbox(proxy, to, TY_IMM_COMMIT, lane_mailbox + commit,
+                         one_write ? end - commit : sizeof written);
     ty_end_write(to.rank);
     state->written = 0;
     state->items = 0;
@@ -139,7 +140,7 @@ static uint8_t *item_for(ty_proxy *proxy, ty_slot_ref to, const ty_chunk *chunk,
     return item;
 }
 
-/* The NIC gathers the rows, so none is copied for each of its relays. */
+/* The NIC reads each row from the outbox once for each relay, so no row is copied here. */
 static void send_tokens(ty_proxy *proxy, int32_t lane, const ty_chunk *chunk, source rows)
 {
     const ty_islands *islands = proxy->setup.islands;
@@ -233,8 +234,8 @@ static void send_header(ty_proxy *proxy, int32_t lane)
         ty_slot_ref ref = {to, lane, TY_BATCH_SLOT};
         if (dispatches)
             write_counts(proxy, ref);
-        else if (valid && kind_of(proxy, lane) ==
-                              TY_KIND_COMBINE) /* its results will be cut up as this header says */
+        /* The results that it returns will be chunked as this header says. */
+        else if (valid && kind_of(proxy, lane) == TY_KIND_COMBINE)
             to->lane_states[lane].sequence = ty_chunk_sequence_of(proxy->map, header, round);
         memcpy(lane_mailbox_for(proxy, ref) + offsetof(ty_lane_mailbox, header), header,
                sizeof *header);
@@ -244,7 +245,8 @@ static void send_header(ty_proxy *proxy, int32_t lane)
 
 static void send_done(ty_proxy *proxy, int32_t lane)
 {
-    /* With the acquire in has_room, by way of the remote rank whose header that checks. */
+    /* Pairs with the acquire in has_room, here and in the neighbours' proxies. The order between
+     * the two comes from the network: the header checked there answers the `done` sent below. */
     __atomic_store_n(&proxy->control->finished[lane], proxy->rounds[lane]++, __ATOMIC_SEQ_CST);
     for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
         if (to->is_our_relay)
@@ -254,7 +256,7 @@ static void send_done(ty_proxy *proxy, int32_t lane)
 static const ty_command *next_command(const ty_proxy *proxy)
 {
     const ty_command *command = ty_command_at(&proxy->map->remote, proxy->control, proxy->taken);
-    uint64_t end = __atomic_load_n(&command->end, __ATOMIC_ACQUIRE); /* with the device's release */
+    uint64_t end = __atomic_load_n(&command->end, __ATOMIC_ACQUIRE); /* pairs with the device */
     return (uint32_t)end == (uint32_t)proxy->taken + 1 ? command : NULL;
 }
 

@@ -1,4 +1,4 @@
-/* What a proxy is told about the pipes to remote ranks, and about the tables that they may read. */
+/* What a group gives its proxy at creation. */
 #ifndef TY_NET_PROXY_SETUP_H
 #define TY_NET_PROXY_SETUP_H
 
@@ -6,24 +6,24 @@
 #include "net/topology.h"
 #include "protocol/pipe.h"
 
-/* Chunks cross the network in bursts, each of which is counted like any control message. */
-#define TY_BURSTS 16       /* of a pipe, that may be without an ack */
-#define TY_BURST_CHUNKS 32 /* the most in a burst, and that one immediate value frees */
+/* A pipe's chunks cross the network in bursts. Each burst has a commit record of its own. */
+#define TY_BURSTS 16       /* unacknowledged ones in a pipe */
+#define TY_BURST_CHUNKS 32 /* in a burst, and in one credit */
 
 /* This rank's ends of the two pipes of one kind with one rank. */
 typedef struct ty_pipe_config {
     ty_pipe out, in;
-    uint64_t remote_offset; /* the other ring of `out`, in that rank's region */
+    uint64_t remote_offset; /* of the peer's ring that `out` is copied to */
 } ty_pipe_config;
 
-/* Such rings lie where the NIC buffer does. The proxy itself reads or writes the others. */
+/* Data rings lie in the same kind of memory as the NIC buffer. Lookup rings lie in host memory,
+ * because the proxy itself reads and writes them. */
 static inline bool ty_uses_data_ring(int kind)
 {
     return kind == TY_PIPE_SHARDS || kind == TY_PIPE_MESSAGES;
 }
 
-/* The most writes that can be on their way to a rank for two such pipes, with its close messages.
- */
+/* The most writes that can be in flight to a rank for one such pair of pipes, acks included. */
 static inline uint64_t ty_pipe_max_incoming(uint32_t slots)
 {
     return slots + TY_MIN(slots, TY_BURSTS * TY_BURST_CHUNKS) + 3 * TY_BURSTS;
@@ -37,16 +37,15 @@ typedef struct ty_proxy_setup {
     const ty_islands *islands;
     int32_t rank, lanes;
     uint64_t rounds_before, timeout_ns;
-    const int16_t *held; /* [ranks]: experts, if there is a placement table */
+    const int16_t *held; /* [ranks]: how many experts each holds; NULL without a placement table */
     uint8_t *nic_buffer;
     bool nic_buffer_on_gpu;
-    uint8_t *const *inboxes;                 /* [ranks]: those of the ranks behind this one */
+    uint8_t *const *inboxes;                 /* [ranks]: set for this relay's readers */
     ty_control_block *const *control_blocks; /* likewise */
-    /* Called after a signal from `writer`, a rank or a TY_WAKE_*. NULL for a GPU, which polls. */
+    /* Wakes a CPU rank after a signal from `writer`, a rank or a TY_WAKE_*. NULL for a GPU. */
     void (*wake)(uint8_t *inbox, int32_t writer);
-    bool has_core; /* it may spin while it waits for a GPU's commands */
-    /* If there are remote pipes. The data rings lies where the NIC buffer does, and the lookup
-     * rings with the host. */
+    bool has_core; /* the proxy has a core to itself, and may spin */
+    /* The rest is set only if there are remote pipes. */
     const ty_pipe_config *pipe_configs; /* [ranks][TY_PIPES] */
     uint8_t *data_rings, *lookup_rings;
     uint64_t data_rings_bytes, lookup_rings_bytes;

@@ -1,4 +1,4 @@
-/* A proxy's state, and what its files ask of each other. */
+/* The state of a proxy, shared by the files of this folder. */
 #ifndef TY_NET_PROXY_STATE_H
 #define TY_NET_PROXY_STATE_H
 
@@ -11,14 +11,14 @@
 
 typedef struct ty_write_request ty_write_request;
 
-/* The traffic with one rank in one slot of one lane. The protocol's releases keep it to one batch
- * or chunk at a time, each way. */
+/* The traffic with one peer in one ring slot of one lane. The `freed` and `done` signals allow only
+ * one batch or chunk in it at a time, in each direction. */
 typedef struct ty_slot_state {
     uint32_t written, landed;
-    int32_t items;        /* of the control message being written */
+    int32_t items;        /* in the control message being built */
     int32_t kind;         /* of the chunk last sent */
-    uint64_t unfreed_tag; /* and its tag, until it is freed */
-    ty_head head;         /* as it came */
+    uint64_t unfreed_tag; /* that chunk's tag, until the peer frees it */
+    ty_commit commit;     /* the incoming message's */
     enum {
         TY_SLOT_EMPTY,
         TY_SLOT_COUNTING,
@@ -28,55 +28,56 @@ typedef struct ty_slot_state {
     } phase;
 } ty_slot_state;
 
-/* The chunks that are to come from one rank in one lane. */
+/* The chunks expected from one peer in one lane. */
 typedef struct ty_chunk_sequence {
     int kind;
     uint64_t round;
     int32_t top_k;
     ty_ring ring;
-    int32_t next; /* the chunk */
+    int32_t next; /* the index of the next to deliver */
 } ty_chunk_sequence;
 
 typedef struct ty_lane_state {
     uint64_t header_round, done; /* the rounds of that rank's last header and last `done` */
     ty_chunk_sequence sequence;
-    int32_t *expected, *seen; /* as a lane mailbox's counts */
+    int32_t *expected, *seen; /* token counts, laid out as in a lane mailbox */
     ty_slot_state slots[TY_BATCH_SLOT + 1];
 } ty_lane_state;
 
-/* How far the two pipes of a pipe config are. Its `next` are the first chunks not yet sent or
- * delivered.
- */
+/* The progress of the two pipes of one kind with one peer. In `config`, `out.next` is the first
+ * chunk not yet sent, and `in.next` the first not yet delivered. */
 typedef struct ty_pipe_state {
     ty_pipe_config config;
-    uint64_t credited, bursts_sent, acks;         /* out: chunks freed, and bursts */
-    uint64_t reported, bursts_read, acknowledged; /* in: likewise */
+    uint64_t credited, bursts_sent, acks;         /* chunks credited; bursts sent and acked */
+    uint64_t reported, bursts_read, acknowledged; /* the same for the incoming pipe */
     ty_slot_state slots[TY_BURSTS];
 } ty_pipe_state;
 
-/* A remote rank that is this one's relay, that this one relays for, or that it has pipes with. */
+/* A rank on another island that this proxy is connected to. Either it receives this rank's tokens,
+ * or this rank receives its tokens, or they have pipes. On the direct route the first two always
+ * hold, since every rank is its own relay. */
 typedef struct ty_remote_rank {
     int32_t rank;
-    bool is_our_relay, we_relay; /* it is this rank's relay; this rank is its relay */
-    int32_t link;                /* this rank's number there */
+    bool is_our_relay, we_relay; /* it receives our tokens; we receive its tokens */
+    int32_t link;                /* our index among the ranks that it receives from */
     ty_key mailboxes, nic_buffer, recv_buffer, data_rings, lookup_rings;
     ty_pipe_state *pipe_states; /* [TY_PIPES], or NULL */
     ty_lane_state *lane_states; /* [lanes] */
-    int32_t token;              /* the last one listed for it */
+    int32_t token;              /* the last one added to its control message */
 
-    ty_write_request *open;         /* still taking pieces */
+    ty_write_request *open;         /* can still be extended */
     ty_write_request *first, *last; /* not yet posted */
     int32_t posted;
-    bool listed; /* among the proxy's `busy` */
+    bool is_busy; /* among the proxy's `busy` */
 
-    uint64_t written, landed; /* as ty_close_message counts them */
-    uint32_t closes;          /* bit n: that one has landed, and is waiting for its writes */
-    uint32_t heard;           /* bit n: that one has ever landed */
-    uint32_t acks;            /* bit n: it has this rank's */
+    uint64_t written, landed; /* writes, as in ty_close_message */
+    uint32_t closes;          /* bit n: TY_CLOSE_* n has come, but not all writes before it */
+    uint32_t closes_seen;     /* bit n: TY_CLOSE_* n has ever come */
+    uint32_t acks;            /* bit n: it has acknowledged our TY_CLOSE_* n */
     bool connected;
-    bool has_notice, closed; /* its notice has come; it takes no more writes */
+    bool has_notice, closed; /* it has failed or left; it accepts no more writes */
     bool lost;
-    enum { TY_FINAL_UNSENT, TY_FINAL_QUEUED, TY_FINAL_SENT } final_write; /* this rank's, to it */
+    enum { TY_FINAL_UNSENT, TY_FINAL_QUEUED, TY_FINAL_SENT } final_write; /* ours to it */
 } ty_remote_rank;
 
 typedef struct ty_slot_ref {
@@ -101,8 +102,8 @@ enum {
     TY_REGIONS
 };
 
-#define TY_GPU_TABLES 16
-static_assert(TY_REGIONS + TY_GPU_TABLES <= TY_MOST_REGIONS, "a transport takes them all");
+#define TY_MAX_GPU_TABLES 16
+static_assert(TY_REGIONS + TY_MAX_GPU_TABLES <= TY_MAX_REGIONS, "a transport takes them all");
 
 /* A storage in a GPU's memory that the NIC can read. */
 typedef struct ty_table {
@@ -117,9 +118,9 @@ struct ty_proxy {
     ty_ranks readers;
     ty_transport *transport;
     ty_region regions[TY_REGIONS];
-    ty_table tables[TY_GPU_TABLES];
+    ty_table tables[TY_MAX_GPU_TABLES];
     int32_t num_tables;
-    uint8_t *mailboxes; /* those that come in, then those that go out */
+    uint8_t *mailboxes; /* the incoming ones, then the outgoing ones */
     uint64_t secret, secret_mask;
 
     ty_remote_rank *peers;
@@ -130,38 +131,37 @@ struct ty_proxy {
     ty_pipe_state *pipe_states;
     int32_t *counters;
 
-    uint64_t taken; /* the position of the next command */
+    uint64_t taken; /* the queue position of the next command */
     uint64_t rounds[TY_MAX_LANES];
-    /* Each lane's last header. A false `done` could let the device overwrite the control block's
-     * too soon.
-     */
+    /* The round of the last header sent on each lane. A peer's `done` is checked against it, since
+     * a false one would let the device overwrite the control block's header too soon. */
     uint64_t header_round[TY_MAX_LANES];
     uint32_t params[TY_MAX_LANES][TY_PARAMS];
     uint64_t rows[TY_KINDS];
-    uint64_t failed;   /* when it said so, or 0 */
-    int close_message; /* the one whose acks it is waiting for */
+    uint64_t failed;   /* when this rank's failure was announced, or 0 */
+    int close_message; /* the TY_CLOSE_* whose acks are awaited */
 
-    ty_remote_rank *busy[TY_MAX_RANKS]; /* those with write requests to post */
+    ty_remote_rank *busy[TY_MAX_RANKS]; /* peers with write requests to post */
     int32_t num_busy, posted;
     ty_write_request *oldest, *newest; /* of those that read the send ring, or zero-copy rows */
-    int32_t zero_copy_writes;          /* how many do the latter */
+    int32_t zero_copy_writes;          /* unfinished writes from zero-copy rows */
     ty_write_request *spare;
     struct ty_request_pool *pools;
 
     ty_slot_refs flushing; /* complete, but not yet known to be in the GPU's memory */
-    int32_t in_flush;      /* how many of those the flush under way covers */
+    int32_t in_flush;      /* how many of those the posted flush covers */
     ty_write flush;
-    ty_slot_refs unfreed; /* delivered, and to be freed */
+    ty_slot_refs unfreed; /* delivered chunks whose credit is still to be returned */
 
     pthread_t thread;
-    pthread_mutex_t progress_lock; /* held by whoever takes the turns */
+    pthread_mutex_t progress_lock; /* held by whoever calls ty_proxy_progress */
     pthread_cond_t handed_back;
-    uint32_t wanted;  /* the rank has the progress lock, or is waiting for them */
-    uint64_t resumes; /* until then the thread leaves them lying */
+    uint32_t wanted;      /* the rank's thread holds the progress lock, or is waiting for it */
+    uint64_t resume_time; /* the proxy thread stays paused until this time */
     bool started;
     int doorbell;
-    uint32_t stops;  /* set by the host */
-    int32_t awaited; /* for the host: a rank whose hello is missing, or -1 */
+    uint32_t stopping; /* set by the rank's thread */
+    int32_t awaited;   /* a peer whose hello has not come yet, or -1 */
 };
 
 static inline uint64_t ty_mailbox_of(const ty_proxy *proxy, int32_t rank)
@@ -169,7 +169,7 @@ static inline uint64_t ty_mailbox_of(const ty_proxy *proxy, int32_t rank)
     return (uint64_t)rank * ty_lane_mailbox_at(proxy->map, proxy->setup.lanes);
 }
 
-/* `region` is one of the two with mailboxes. */
+/* `region` is TY_MAILBOXES_IN or TY_MAILBOXES_OUT. */
 static inline uint8_t *ty_mailbox_with(const ty_proxy *proxy, int region,
                                        const ty_remote_rank *rank)
 {
@@ -186,15 +186,15 @@ static inline ty_pipe_state *ty_pipe_state_at(ty_slot_ref ref)
     return &ref.rank->pipe_states[ref.lane - TY_FIRST_PIPE_LANE];
 }
 
-/* The offset in a mailbox. */
-static inline uint64_t ty_head_at(const ty_proxy *proxy, ty_slot_ref ref)
+/* The offset of a slot's commit record in a mailbox. */
+static inline uint64_t ty_commit_offset(const ty_proxy *proxy, ty_slot_ref ref)
 {
     uint64_t first =
         ty_is_piped(ref)
             ? offsetof(ty_peer_mailbox, bursts) +
-                  (uint64_t)(ref.lane - TY_FIRST_PIPE_LANE) * TY_BURSTS * sizeof(ty_head)
-            : ty_lane_mailbox_at(proxy->map, ref.lane) + offsetof(ty_lane_mailbox, heads);
-    return first + (uint64_t)ref.slot * sizeof(ty_head);
+                  (uint64_t)(ref.lane - TY_FIRST_PIPE_LANE) * TY_BURSTS * sizeof(ty_commit)
+            : ty_lane_mailbox_at(proxy->map, ref.lane) + offsetof(ty_lane_mailbox, commits);
+    return first + (uint64_t)ref.slot * sizeof(ty_commit);
 }
 
 static inline ty_slot_state *ty_slot_state_at(ty_slot_ref ref)
@@ -204,7 +204,8 @@ static inline ty_slot_state *ty_slot_state_at(ty_slot_ref ref)
     return &ref.rank->lane_states[ref.lane].slots[ref.slot];
 }
 
-/* Who reads a chunk that lands here: tokens are for all behind this relay, results for it alone. */
+/* Who reads an incoming chunk: tokens are for all of this relay's readers, results for this
+ * rank. */
 static inline ty_ranks ty_readers_of(const ty_proxy *proxy, int kind)
 {
     return kind == TY_KIND_DISPATCH ? proxy->readers : (ty_ranks){&proxy->setup.rank, 1};
@@ -236,7 +237,7 @@ static inline uint8_t *ty_inbox_of(const ty_proxy *proxy, int32_t reader, int32_
     return ty_inbox_lane_at(proxy->map, proxy->setup.inboxes[reader], lane);
 }
 
-/* Before a header or a `done` is delivered. */
+/* Records when a header or a `done` arrived, for the reader's wait statistics. Call it first. */
 static inline void ty_record_raise_time(const ty_proxy *proxy, int32_t reader, ty_slot_ref from,
                                         int32_t what)
 {

@@ -13,11 +13,10 @@
 
 #define EVENTS_PER_PASS 64
 #define SPIN (20 * TY_MILLISECOND) /* longer than the gap between the calls of a running model */
-#define SHORTEST_NAP 20000U
-#define RESUME_DELAY                                                                               \
-    (10 * TY_MILLISECOND)              /* that the thread takes after the rank has done its work */
-#define LINGER (2 * TY_SECOND)         /* for acks, since anything last moved */
-#define LINGER_FAILED (TY_SECOND / 10) /* some rank may well be silent then */
+#define MIN_SLEEP 20000U
+#define RESUME_DELAY (10 * TY_MILLISECOND) /* before the thread resumes after a hand-back */
+#define LINGER (2 * TY_SECOND)             /* the longest wait for acks without progress */
+#define LINGER_FAILED (TY_SECOND / 10)     /* after a failure, when a peer may never answer */
 
 static void send_close_message(ty_proxy *proxy, int which, uint64_t notice)
 {
@@ -34,13 +33,13 @@ static void send_close_message(ty_proxy *proxy, int which, uint64_t notice)
     }
 }
 
-/* The notice, if the device has failed and that is news. With the device's release of it. */
-static uint64_t fresh_failure(const ty_proxy *proxy)
+/* The device's failure notice, unless already announced. Pairs with the device's release of it. */
+static uint64_t unannounced_failure(const ty_proxy *proxy)
 {
     return proxy->failed ? 0 : __atomic_load_n(&proxy->control->notice, __ATOMIC_ACQUIRE);
 }
 
-/* A stranger's immediate values are no progress, or they could keep a proxy from leaving. */
+/* Writes from outside the group do not count as progress, or they could delay closing for ever. */
 static bool take_events(ty_proxy *proxy)
 {
     ty_event events[EVENTS_PER_PASS];
@@ -59,7 +58,8 @@ static bool take_events(ty_proxy *proxy)
 
 bool ty_proxy_progress(ty_proxy *proxy)
 {
-    uint64_t failure = fresh_failure(proxy); /* before the commands that came before it */
+    uint64_t failure =
+        unannounced_failure(proxy); /* read first, so earlier commands are sent first */
     bool moved = ty_take_commands(proxy);
     if (failure && !moved) {
         send_close_message(proxy, TY_CLOSE_FAILED, failure);
@@ -72,8 +72,8 @@ bool ty_proxy_progress(ty_proxy *proxy)
     return moved;
 }
 
-/* A CPU rings for its own commands and releases. A GPU cannot, nor can a neighbour. */
-static bool must_look_again(const ty_proxy *proxy)
+/* Whether work can appear without the doorbell ringing. Only this rank's own CPU rings it. */
+static bool must_poll(const ty_proxy *proxy)
 {
     return !proxy->setup.wake || proxy->num_busy || proxy->flushing.count ||
            (proxy->unfreed.count && proxy->readers.count > 1);
@@ -81,23 +81,23 @@ static bool must_look_again(const ty_proxy *proxy)
 
 static void wait_for_work(ty_proxy *proxy, uint64_t idle)
 {
-    if (proxy->setup.has_core && idle < (proxy->setup.wake ? SHORTEST_NAP : SPIN)) {
+    if (proxy->setup.has_core && idle < (proxy->setup.wake ? MIN_SLEEP : SPIN)) {
         sched_yield();
         return;
     }
     __atomic_store_n(&proxy->control->asleep, 1, __ATOMIC_RELAXED);
-    __atomic_thread_fence(__ATOMIC_SEQ_CST); /* with the fence in ty_cpu_ring_proxy */
-    if (!ty_has_commands(proxy) && !fresh_failure(proxy) && !ty_receive_progress(proxy)) {
-        uint64_t nap = TY_MIN(TY_MAX(idle / 8, SHORTEST_NAP), TY_MILLISECOND);
+    __atomic_thread_fence(__ATOMIC_SEQ_CST); /* pairs with the fence in ty_cpu_ring_proxy */
+    if (!ty_has_commands(proxy) && !unannounced_failure(proxy) && !ty_receive_progress(proxy)) {
+        uint64_t duration = TY_MIN(TY_MAX(idle / 8, MIN_SLEEP), TY_MILLISECOND);
         proxy->transport->sleep(proxy->transport, proxy->doorbell,
-                                must_look_again(proxy) ? nap : TY_TICK);
+                                must_poll(proxy) ? duration : TY_TICK);
     }
     __atomic_store_n(&proxy->control->asleep, 0, __ATOMIC_RELAXED);
     eventfd_t rings;
     eventfd_read(proxy->doorbell, &rings);
 }
 
-/* The bell ends a rest that began before the thread could see `wanted`. */
+/* The doorbell ends a sleep that began before the thread could see `wanted`. */
 void ty_proxy_take_over(ty_proxy *proxy)
 {
     __atomic_store_n(&proxy->wanted, 1, __ATOMIC_RELAXED);
@@ -109,7 +109,7 @@ void ty_proxy_take_over(ty_proxy *proxy)
 
 void ty_proxy_hand_back(ty_proxy *proxy, bool at_once)
 {
-    proxy->resumes = at_once ? 0 : ty_clock_now() + RESUME_DELAY;
+    proxy->resume_time = at_once ? 0 : ty_clock_now() + RESUME_DELAY;
     __atomic_store_n(&proxy->wanted, 0, __ATOMIC_RELAXED);
     pthread_mutex_unlock(&proxy->progress_lock);
     if (at_once)
@@ -123,16 +123,17 @@ bool ty_proxy_is_needed(const ty_proxy *proxy)
         in_call |= proxy->header_round[lane] == proxy->rounds[lane];
     return in_call || proxy->posted || proxy->num_busy || proxy->unfreed.count ||
            proxy->pipe_states || proxy->readers.count > 1 || ty_has_commands(proxy) ||
-           fresh_failure(proxy);
+           unannounced_failure(proxy);
 }
 
 static void await_progress_lock(ty_proxy *proxy)
 {
-    while (__atomic_load_n(&proxy->wanted, __ATOMIC_RELAXED) || proxy->resumes) {
-        uint64_t now = ty_clock_now(), end = proxy->resumes ? proxy->resumes : now + RESUME_DELAY;
+    while (__atomic_load_n(&proxy->wanted, __ATOMIC_RELAXED) || proxy->resume_time) {
+        uint64_t now = ty_clock_now(),
+                 end = proxy->resume_time ? proxy->resume_time : now + RESUME_DELAY;
         struct timespec time = {(time_t)(end / TY_SECOND), (long)(end % TY_SECOND)};
         if (now >= end)
-            proxy->resumes = 0;
+            proxy->resume_time = 0;
         else
             pthread_cond_clockwait(&proxy->handed_back, &proxy->progress_lock, CLOCK_MONOTONIC,
                                    &time);
@@ -158,18 +159,19 @@ static bool work_until(ty_proxy *proxy, goal reached, uint64_t idle_limit, uint6
     return true;
 }
 
-/* A failed rank is waiting for rows that it has lent, and some peer is not taking them. */
+/* This rank has failed and is waiting for its zero-copy writes, which some peer is not
+ * accepting. */
 static bool zero_copy_is_stuck(const ty_proxy *proxy)
 {
     return proxy->failed && proxy->zero_copy_writes &&
            ty_clock_now() - proxy->failed > LINGER_FAILED;
 }
 
-/* With the release in ty_proxy_stop, which follows the device's last command. */
+/* Pairs with the release in ty_proxy_stop, which follows the device's last command. */
 static bool is_stopped(ty_proxy *proxy)
 {
-    return __atomic_load_n(&proxy->stops, __ATOMIC_ACQUIRE) && !ty_has_commands(proxy) &&
-           !fresh_failure(proxy);
+    return __atomic_load_n(&proxy->stopping, __ATOMIC_ACQUIRE) && !ty_has_commands(proxy) &&
+           !unannounced_failure(proxy);
 }
 
 static bool should_exit(ty_proxy *proxy)
@@ -187,7 +189,7 @@ static bool is_connected(ty_proxy *proxy)
     return awaited < 0 || is_stopped(proxy);
 }
 
-/* A rank that has closed gives none, and is itself waiting for this one's last word. */
+/* A peer that has closed sends no ack. It only waits for this rank's final write. */
 static bool has_acks(ty_proxy *proxy)
 {
     for (const ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
@@ -203,8 +205,8 @@ static void serve(ty_proxy *proxy)
 {
     work_until(proxy, is_connected, UINT64_MAX, UINT64_MAX);
     work_until(proxy, should_exit, UINT64_MAX, UINT64_MAX);
-    if (proxy->zero_copy_writes) { /* a write cannot be called back, but nothing moves unless polled
-                                    */
+    /* A posted write cannot be cancelled, but it reads nothing once polling stops. */
+    if (proxy->zero_copy_writes) {
         ty_requests_abandon(proxy);
         return;
     }
@@ -257,7 +259,7 @@ void ty_proxy_stop(ty_proxy *proxy)
 {
     if (!proxy->started)
         return;
-    __atomic_store_n(&proxy->stops, 1, __ATOMIC_RELEASE); /* with the acquire in is_stopped */
+    __atomic_store_n(&proxy->stopping, 1, __ATOMIC_RELEASE); /* pairs with is_stopped */
     eventfd_write(proxy->doorbell, 1);
     pthread_join(proxy->thread, NULL);
 }

@@ -6,17 +6,16 @@
 #include "net/proxy/inbox.h"
 
 #define POOL_REQUESTS 128
-#define MOST_WRITE_BYTES                                                                           \
-    (1U << 20) /* no network gains from more, and the send ring drains sooner */
+/* Larger writes gain nothing on any network, and would hold the send ring for longer. */
+#define MAX_WRITE_BYTES (1U << 20)
 
 struct ty_write_request {
     ty_write write;
     uint64_t bytes;
     bool is_final;
     ty_write_request *next; /* in its rank's queue, or among the spare ones */
-    /* If it reads the send ring or a zero-copy source: its first order's position, and its place
-     * among such write requests.
-     */
+    /* Set if it reads the send ring or zero-copy rows. The queue cannot drain past `position`, that
+     * of its first command, until it completes. Such requests form a list by age. */
     bool holds_queue, zero_copy;
     uint64_t position;
     ty_write_request *older, *newer;
@@ -82,28 +81,27 @@ static ty_write_request *open_request(ty_proxy *proxy, ty_slot_ref to, int what,
         rank->final_write = TY_FINAL_QUEUED;
     *(rank->first ? &rank->last->next : &rank->first) = request;
     rank->last = rank->open = request;
-    if (!rank->listed)
+    if (!rank->is_busy)
         proxy->busy[proxy->num_busy++] = rank;
-    rank->listed = true;
+    rank->is_busy = true;
     rank->written += what <= TY_IMM_DONE;
-    if (what <= TY_IMM_HEAD)
+    if (what <= TY_IMM_COMMIT)
         ty_slot_state_at(to)->written++;
     return request;
 }
 
-/* Gives the write request as much of the piece as it can take, and returns how many bytes that was.
- */
+/* Adds as much of the piece as fits to the request, and returns how many bytes that was. */
 static uint64_t pack(const ty_transport *transport, ty_write_request *request,
                      const ty_piece *piece)
 {
-    uint64_t most = TY_MIN(transport->most_bytes, MOST_WRITE_BYTES);
+    uint64_t most = TY_MIN(transport->max_bytes, MAX_WRITE_BYTES);
     uint64_t bytes = TY_MIN(piece->bytes, most - request->bytes);
     ty_write *write = &request->write;
     ty_piece *last = &write->pieces[TY_MAX(write->count - 1, 0)];
     bool adjoins = last->from == piece->from && last->to == piece->to &&
                    last->from_offset + last->bytes == piece->from_offset &&
                    last->to_offset + last->bytes == piece->to_offset;
-    if (bytes == 0 || (!adjoins && write->count == transport->most_pieces))
+    if (bytes == 0 || (!adjoins && write->count == transport->max_pieces))
         return 0;
     if (!adjoins) {
         last = &write->pieces[write->count++];
@@ -164,8 +162,8 @@ void ty_end_write(ty_remote_rank *to)
     to->open = NULL;
 }
 
-/* A rank takes no more of the transport's room than it leaves, so that even several dead ones leave
- * some for the others. */
+/* A peer may use at most as many send-queue entries as remain free, so that even several dead peers
+ * cannot fill the queue. */
 static bool post_one(ty_proxy *proxy, ty_remote_rank *rank)
 {
     ty_transport *transport = proxy->transport;
@@ -173,7 +171,7 @@ static bool post_one(ty_proxy *proxy, ty_remote_rank *rank)
     bool wanted = !rank->lost && (!rank->closed || request->is_final);
     ty_posting posting = TY_POSTED;
     if (wanted) {
-        if (rank->posted >= transport->most_posted - 1 - proxy->posted) /* 1 is the flush's */
+        if (rank->posted >= transport->max_posted - 1 - proxy->posted) /* 1 is for the flush */
             return false;
         posting = transport->post(transport, &request->write);
     }
@@ -199,8 +197,8 @@ bool ty_requests_post(ty_proxy *proxy)
         for (int32_t i = 0; i < proxy->num_busy; i++) {
             ty_remote_rank *rank = proxy->busy[i];
             moved |= post_one(proxy, rank);
-            rank->listed = rank->first != NULL;
-            if (rank->listed)
+            rank->is_busy = rank->first != NULL;
+            if (rank->is_busy)
                 proxy->busy[kept++] = rank;
         }
         proxy->num_busy = kept;

@@ -8,7 +8,7 @@
 bool ty_requests_reserve(ty_proxy *proxy);
 void ty_requests_free(ty_proxy *proxy);
 
-/* Queues bytes for `to.rank`, with a TY_IMM_*. They join the last write where they can. */
+/* Queues bytes for `to.rank`, with a TY_IMM_*. They are merged into the last write if possible. */
 void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, ty_piece piece);
 /* The same, from the outgoing mailbox for that rank to the same offset in its incoming one. */
 void ty_send_from_mailbox(ty_proxy *proxy, ty_slot_ref to, int what, uint64_t offset,
@@ -23,7 +23,7 @@ bool ty_requests_post(ty_proxy *proxy);
 void ty_request_finished(ty_proxy *proxy, ty_write *write, bool failed);
 /* Tells the device how much of its command queue and send ring it may reuse. */
 void ty_requests_report(ty_proxy *proxy);
-/* Tells it that it may reuse all. The transport must never be polled again. */
+/* Releases all of both to the device. The transport must never be polled again. */
 void ty_requests_abandon(ty_proxy *proxy);
 
 #endif

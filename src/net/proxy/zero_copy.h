@@ -1,9 +1,9 @@
-/* A CPU can lend rows to its proxy, which then sends them from where they lie, if its transport
- * reads memory that is not registered. That saves a copy into the NIC buffer. Such a command has
- * TY_HAS_ZERO_COPY, and one line of the send ring, which holds a ty_zero_copy_source.
+/* If the transport can read unregistered memory, a CPU rank has its proxy send rows straight from
+ * the caller's array, which saves a copy into the NIC buffer. Such a command has TY_HAS_ZERO_COPY,
+ * and a ty_zero_copy_source in one line of the send ring.
  *
- * The rows are the lender's again when the queue has drained past the command. A proxy sees to it
- * that this happens soon after its rank has failed, whatever its peers do. */
+ * The caller may reuse the rows once the queue has drained past the command. If the rank fails, the
+ * proxy ensures that this happens soon, whatever its peers do. */
 #ifndef TY_NET_PROXY_ZERO_COPY_H
 #define TY_NET_PROXY_ZERO_COPY_H
 

@@ -73,8 +73,8 @@ int32_t ty_nearest_nic(const char *root, const char *const *names, int32_t count
 {
     place gpu, nic;
     bool located = bus && locate_gpu(root, bus, &gpu);
-    int32_t nearest[TY_MOST_NICS], ties = 0, best = 0;
-    for (int32_t index = 0; index < count && index < TY_MOST_NICS; index++) {
+    int32_t nearest[TY_MAX_NICS], ties = 0, best = 0;
+    for (int32_t index = 0; index < count && index < TY_MAX_NICS; index++) {
         int32_t score = located && locate_nic(root, names[index], &nic) ? closeness(&gpu, &nic) : 0;
         if (score > best) {
             best = score;

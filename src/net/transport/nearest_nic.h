@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#define TY_MOST_NICS 64
+#define TY_MAX_NICS 64
 
 /* Of `count` RDMA devices, the index of the nearest to the PCI device at `bus`, which may be NULL.
  * `local_rank` picks among those that are equally near. */

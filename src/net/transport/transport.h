@@ -1,5 +1,5 @@
-/* What the library asks of a network: writes into registered memory, each of which tells its target
- * that it has landed. It asks for no order at all, among writes or among their events.
+/* The interface to a network: RDMA writes with immediate data, into registered memory. Neither the
+ * writes nor their completion events need be in any order.
  *
  * One thread at a time uses a transport. Functions that return a status have called ty_fail if it
  * is not TY_OK. */
@@ -8,14 +8,14 @@
 
 #include "protocol/base.h"
 
-#define TY_MOST_PIECES 4   /* in a write, on any transport */
-#define TY_MOST_REGIONS 32 /* of a transport */
+#define TY_MAX_PIECES 4   /* in a write, on any transport */
+#define TY_MAX_REGIONS 32 /* of a transport */
 
 typedef struct ty_address {
     uint8_t bytes[64];
 } ty_address;
 
-/* What a peer needs to reach a region: a key, and the number that stands for its first byte. */
+/* What a peer needs to write to a region: its remote key, and the address of its first byte. */
 typedef struct ty_key {
     uint64_t key, base;
 } ty_key;
@@ -47,12 +47,12 @@ typedef struct ty_write {
     void *context[8]; /* the provider's; it must come first */
     int32_t peer, count;
     uint64_t imm; /* for the target's event, which keeps only the low `imm_bits` */
-    ty_piece pieces[TY_MOST_PIECES];
+    ty_piece pieces[TY_MAX_PIECES];
 } ty_write;
 
 typedef struct ty_event {
     enum {
-        TY_EVENT_LANDED, /* all pieces of somebody's write are here. Says nothing of other writes */
+        TY_EVENT_LANDED, /* an incoming write is complete; earlier ones may not be */
         TY_EVENT_SENT,   /* a write's source may be reused, or a flush is over */
         TY_EVENT_FAILED,
     } kind;
@@ -67,29 +67,29 @@ typedef struct ty_transport ty_transport;
 struct ty_transport {
     ty_address address;
     char provider[32], nic[48];
-    int32_t imm_bits;    /* 32 or 64 */
-    int32_t most_pieces; /* in a write */
-    int32_t most_posted; /* writes and flushes that may be unfinished at once */
-    uint64_t most_bytes; /* in a write */
-    bool reaches_gpu;    /* TY_REGION_ON_GPU is worth trying */
-    bool detects_exit;   /* a peer that took writes refuses them only once its process has ended */
+    int32_t imm_bits;   /* 32 or 64 */
+    int32_t max_pieces; /* in a write */
+    int32_t max_posted; /* writes and flushes that may be unfinished at once */
+    uint64_t max_bytes; /* in a write */
+    bool reaches_gpu;   /* TY_REGION_ON_GPU is worth trying */
+    bool detects_exit;  /* a connected peer refuses writes only if its process has ended */
     /* A source that spans all host memory, so that offsets are addresses. Only TCP has one. */
     const ty_region *anywhere;
 
     /* The region must stay where it is until `close`. A failure leaves the transport usable. */
     ty_status (*register_region)(ty_transport *transport, ty_region *region);
-    /* Once. `addresses` is [ranks], with this rank's own, and `peer` indexes it from then on. */
+    /* Call it once. `addresses` is [ranks], and ty_write.peer indexes it from then on. */
     ty_status (*add_peers)(ty_transport *transport, const ty_address *addresses, int32_t ranks);
 
     /* After TY_POST_AGAIN, poll and retry. For a dead peer that may go on for ever. */
     ty_posting (*post)(ty_transport *transport, ty_write *write);
-    /* Reads a byte of this rank's own `probe` back through the NIC, which pushes the writes that
-     * have landed in a GPU's memory all the way in. Of `write` only `context` is used. */
+    /* Reads a byte of this rank's own `probe` through the NIC. That makes completed incoming writes
+     * visible in GPU memory (a GPUDirect flush). Of `write` only `context` is used. */
     ty_posting (*flush)(ty_transport *transport, const ty_region *probe, ty_write *write);
     /* Returns how many. Nothing moves, in either direction, unless this is called. */
     int32_t (*poll)(ty_transport *transport, ty_event *events, int32_t most);
-    /* Returns when `poll` may have work, when `fd` can be read, or after `most_ns`. */
-    void (*sleep)(ty_transport *transport, int fd, uint64_t most_ns);
+    /* Returns when `poll` may have work, when `fd` can be read, or after `max_ns`. */
+    void (*sleep)(ty_transport *transport, int fd, uint64_t max_ns);
 
     /* Waits for nobody. Unfinished writes get no event. */
     void (*close)(ty_transport *transport);
@@ -102,7 +102,7 @@ typedef struct ty_transport_request {
     int32_t rank;
     int32_t gpu;          /* the CUDA ordinal, or -1 */
     const char *bus;      /* the GPU's PCI address, or NULL */
-    int32_t local_rank;   /* ranks of a host take turns at NICs that are equally near */
+    int32_t local_rank;   /* spreads a host's ranks over equally near NICs */
     int32_t max_incoming; /* the most TY_EVENT_LANDED that can be waiting for `poll` */
 } ty_transport_request;
 

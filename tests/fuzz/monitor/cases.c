@@ -1,6 +1,4 @@
-/* What random gossip tables do not show: a monitor amid ranks that mean well, on a network that
- * falters.
- */
+/* Cases that fuzzing misses: a monitor among correct ranks, on an unreliable network. */
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -77,7 +75,7 @@ static void lasting_refusal_is_a_death(void)
 }
 
 /* Its own connections are the likeliest to break, and it takes that for its peers' deaths. */
-static void an_evicted_is_not_believed(void)
+static void an_evicted_rank_is_not_believed(void)
 {
     const int32_t evicted = 2;
     open_case("012", hear_all);
@@ -104,7 +102,7 @@ static void another_host_is_the_one_cut_off(void)
     EXPECT(!the.monitor->evicted);
 }
 
-/* Were it to strike them off instead, they would all be evictions as soon as they heard of it. */
+/* If it evicted the others instead, they would all leave as soon as they heard of it. */
 static void a_rank_that_hears_nobody_leaves(void)
 {
     open_case("0123", hear_nobody);
@@ -114,7 +112,7 @@ static void a_rank_that_hears_nobody_leaves(void)
     ty_status status;
     do {
         agreement = stage_agreement(mine, all, true);
-        status = stage_meet(&agreement);
+        status = stage_agree(&agreement);
     } while (status != TY_OK && !the.monitor->evicted && stage_members_shrank());
     EXPECT(status == TY_PEER && ty_error_rank() == the.rank);
 }
@@ -125,8 +123,8 @@ static int always(void *context)
     return 1;
 }
 
-/* Rank 1 is late. It will take the first note, which still stands, for the first stage's, and so
- * must not find that stage's note again where it looks for the second's. */
+/* Rank 1 is late. It will take the first payload, which is still published, for the first stage's.
+ * So it must not find that stage's payload again where it looks for the second's. */
 static void an_interrupted_rank_does_not_run_ahead(void)
 {
     open_case("01", hear_all);
@@ -134,7 +132,7 @@ static void an_interrupted_rank_does_not_run_ahead(void)
     for (int32_t attempt = 0; attempt < 2; attempt++) {
         ty_agreement agreement = stage_agreement(mine, all, true);
         agreement.gives_up = always;
-        EXPECT(stage_meet(&agreement) != TY_OK);
+        EXPECT(stage_agree(&agreement) != TY_OK);
     }
     EXPECT(the.monitor->agreement <= 1);
 }
@@ -161,7 +159,7 @@ int main(int count, char **arguments)
     } cases[] = {
         {"one_refusal_is_no_death", one_refusal_is_no_death},
         {"lasting_refusal_is_a_death", lasting_refusal_is_a_death},
-        {"an_evicted_is_not_believed", an_evicted_is_not_believed},
+        {"an_evicted_rank_is_not_believed", an_evicted_rank_is_not_believed},
         {"another_host_is_the_one_cut_off", another_host_is_the_one_cut_off},
         {"a_rank_that_hears_nobody_leaves", a_rank_that_hears_nobody_leaves},
         {"an_interrupted_rank_does_not_run_ahead", an_interrupted_rank_does_not_run_ahead},

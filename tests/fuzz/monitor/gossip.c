@@ -1,10 +1,9 @@
-/* Fuzzes all that a monitor reads from the network and from its neighbours: immediate values,
- * member sets, heartbeats and payloads. Each byte of the input makes one of the other ranks'
- * choices.
+/* Fuzzes all that a monitor reads from the network and from its neighbours: immediate data, member
+ * sets, heartbeats and payloads. Each byte of the input makes one of the other ranks' choices.
  *
- * Some records are sealed with nonsense in them, and any may be torn, spoilt or misplaced on the
- * way. The monitor must keep only what its writer sealed, lose nothing that came whole, and end
- * every wait in time with an answer that names real ranks. */
+ * Some records have a valid checksum over invalid contents, and any may be torn, corrupted or
+ * misplaced on the way. The monitor must keep only what its writer published, lose nothing that
+ * came intact, and end every wait in time with an answer that names real ranks. */
 #include <stddef.h>
 #include <string.h>
 
@@ -20,11 +19,11 @@ static struct {
     uint64_t findings[TY_FINDINGS];
 } totals;
 
-/* All that a rank has ever sealed, by version. */
+/* All that a rank has ever published, by version. */
 typedef struct author {
     ty_heartbeat heartbeats[VERSIONS];
     ty_payload payloads[VERSIONS];
-    bool is_wild[VERSIONS]; /* of a heartbeat: the monitor is free to drop it */
+    bool is_invalid[VERSIONS]; /* of a heartbeat: the monitor is free to drop it */
 } author;
 
 /* How far a rank has got, and the bounds on the version of its heartbeat that the monitor holds. */
@@ -101,11 +100,11 @@ static void beat(int32_t rank, bool changes)
     if (version == VERSIONS)
         return;
     ty_heartbeat *heartbeat = &its->heartbeats[version];
-    *heartbeat = its->is_wild[before] ? (ty_heartbeat){0} : its->heartbeats[before];
+    *heartbeat = its->is_invalid[before] ? (ty_heartbeat){0} : its->heartbeats[before];
     if (changes)
         change_state(heartbeat);
-    its->is_wild[version] = changes && now_and_then(3);
-    if (its->is_wild[version])
+    its->is_invalid[version] = changes && now_and_then(3);
+    if (its->is_invalid[version])
         spoil(&heartbeat->header + 1, sizeof *heartbeat - sizeof heartbeat->header);
     ty_checksum_record(JOB, rank, version, heartbeat, sizeof *heartbeat);
     standings[rank].heartbeats = version;
@@ -166,7 +165,7 @@ static void write_table(ty_gossip_table *table, int32_t sender)
     }
 }
 
-static void make_mischief(ty_gossip_table *table, int32_t sender)
+static void misbehave(ty_gossip_table *table, int32_t sender)
 {
     int32_t rank = choose(the.ranks), other = choose(the.ranks);
     ty_heartbeat *heartbeat = ty_heartbeat_in(table, rank);
@@ -189,7 +188,7 @@ static void make_mischief(ty_gossip_table *table, int32_t sender)
     }
 }
 
-/* One without the secret, or one that names a rank with which the monitor does not correspond. */
+/* One without the secret, or one that names a rank that is not a gossip peer. */
 static uint64_t strange_imm(int32_t sender)
 {
     int32_t rank = choose(2) ? choose(the.ranks) : choose(256) * 4 + 3;
@@ -231,7 +230,7 @@ static void check_verdict(const ty_verdict *verdict)
     free(few);
 }
 
-/* As `tokenyard status` does at any moment, or a rank that has lost its patience. */
+/* As `tokenyard status` does at any moment, or a rank whose verdict is overdue. */
 static void demand_verdict(void)
 {
     ty_observations evidence = the.monitor->evidence;
@@ -275,7 +274,7 @@ static void check_own_records(void)
     EXPECT(own_payload()->header.version == monitor->payloads);
 }
 
-/* Neighbours speak for themselves. Only a rank on the member set can count on being heard. */
+/* A neighbour's records count only from its own table. Only a member is sure to be heard. */
 static void expect_heartbeats(const ty_gossip_table *table, int32_t sender)
 {
     for (int32_t rank = 0; rank < the.ranks; rank++) {
@@ -284,7 +283,7 @@ static void expect_heartbeats(const ty_gossip_table *table, int32_t sender)
         if ((the.pages[rank] && rank != sender) || !is_heartbeat_of(rank, heartbeat))
             continue;
         now->most = TY_MAX(now->most, heartbeat->header.version);
-        if (authors[rank].is_wild[heartbeat->header.version] ||
+        if (authors[rank].is_invalid[heartbeat->header.version] ||
             !ty_is_member(&the.monitor->members, sender))
             continue;
         totals.heartbeats += heartbeat->header.version > now->least;
@@ -296,8 +295,8 @@ static void expect_heartbeats(const ty_gossip_table *table, int32_t sender)
 static void check_members(uint64_t before, int32_t sender, const ty_member_set *theirs)
 {
     uint64_t after = the.monitor->members.bits[0], both = 1ULL << sender | 1ULL << the.rank;
-    bool has_say = theirs && (before & both) == both;
-    uint64_t common = has_say ? before & theirs->bits[0] : before;
+    bool is_trusted = theirs && (before & both) == both;
+    uint64_t common = is_trusted ? before & theirs->bits[0] : before;
     EXPECT((after & ~before) == 0 && (common & ~after) == 0);
     EXPECT(after == common || (common & both) != both);
     for (int32_t word = 1; word < TY_MAX_RANKS / 64; word++)
@@ -327,9 +326,9 @@ static void move(void)
     write_table(table, sender);
     ty_member_set members = table->members;
     if (now_and_then(3))
-        make_mischief(table, sender);
+        misbehave(table, sender);
     bool is_heard = the.pages[sender] || !now_and_then(8);
-    if (!the.pages[sender]) /* a transport may have only 32 bits for an immediate value */
+    if (!the.pages[sender]) /* a transport may have only 32 bits for immediate data */
         stage_land((is_heard ? stage_imm_of(sender, !now_and_then(4)) : strange_imm(sender)) |
                    (uint64_t)choose(256) << 32);
 
@@ -352,8 +351,8 @@ static void check_failure(ty_status status)
     EXPECT(!the.monitor->evicted || ty_error_rank() == the.rank);
 }
 
-/* Each of those who sat has brought those very bytes, to this very agreement. */
-static void check_minutes(const uint8_t *all, const uint8_t *mine)
+/* Each member must have published exactly those bytes, for this agreement. */
+static void check_agreement(const uint8_t *all, const uint8_t *mine)
 {
     for (int32_t rank = 0; rank < the.ranks; rank++) {
         if (!ty_is_member(&the.monitor->agreeing, rank))
@@ -381,9 +380,9 @@ static bool recover(void)
     int32_t held = 0;
     for (int32_t restarts = 0; held < 2 && !the.monitor->evicted;) {
         ty_agreement agreement = stage_agreement(mine, all, held == 0);
-        ty_status status = stage_meet(&agreement);
+        ty_status status = stage_agree(&agreement);
         if (status == TY_OK) {
-            check_minutes(all, mine);
+            check_agreement(all, mine);
             totals.agreements += __builtin_popcountll(the.monitor->agreeing.bits[0]) > 1;
             held++;
         } else {

@@ -7,7 +7,7 @@
 #include "os/clock.h"
 
 #define SECRET 0xA5A5A5A5A5A5A5A5
-#define WITH_PAYLOADS TY_MAX_RANKS /* the bit of an immediate value that follows the rank */
+#define WITH_PAYLOADS TY_MAX_RANKS /* the bit of immediate data that follows the rank */
 #define SLACK_MS 1000              /* for the steps in which time passes */
 
 stage the;
@@ -57,11 +57,11 @@ void stage_pass(uint64_t milliseconds)
 
 /* ---- The network ---------------------------------------------------------------------------- */
 
-static void wait_for_work(ty_transport *transport, int fd, uint64_t most_ns)
+static void wait_for_work(ty_transport *transport, int fd, uint64_t max_ns)
 {
     (void)transport, (void)fd;
     is_staged = true;
-    EXPECT(most_ns <= TY_SECOND);
+    EXPECT(max_ns <= TY_SECOND);
     if (the.leaves) {
         the.now_ms++;
         sched_yield();
@@ -172,7 +172,7 @@ static void lay_out(const char *hosts)
             EXPECT(the.pages[rank]);
         }
     }
-    ty_islands_sort(&the.hosts, &(ty_group_options){.ranks = the.ranks}, labels, excluded);
+    ty_islands_build(&the.hosts, &(ty_group_options){.ranks = the.ranks}, labels, excluded);
 }
 
 void stage_open(const char *hosts, int32_t rank)
@@ -243,7 +243,7 @@ ty_agreement stage_agreement(const void *mine, void *all, bool is_first)
                           .is_first = is_first};
 }
 
-ty_status stage_meet(ty_agreement *agreement)
+ty_status stage_agree(ty_agreement *agreement)
 {
     the.deadline_ms = the.now_ms + 2 * agreement->timeout_ns / TY_MILLISECOND + SLACK_MS;
     return ty_monitor_agree(the.monitor, agreement);

@@ -1,4 +1,4 @@
-/* One real watch, whose network, neighbours and clock are the test's.
+/* One real monitor, whose network, neighbours and clock are the test's.
  *
  * Its thread runs only within stage_pass, and time moves only there, so a run repeats exactly.
  * Where the library would sleep in the caller's thread, the test's `meanwhile` runs instead. */
@@ -41,7 +41,7 @@ extern stage the;
 void stage_open(const char *hosts, int32_t rank);
 void stage_close(void);
 
-/* The monitor then takes a turn. */
+/* Advances the clock, and lets the monitor tick. */
 void stage_pass(uint64_t milliseconds);
 
 /* Where the monitor reads the gossip table of a neighbour or a gossip peer. NULL for any other
@@ -56,7 +56,7 @@ ty_status stage_fail(int32_t culprit);
 
 /* `all` takes a payload from each rank. */
 ty_agreement stage_agreement(const void *mine, void *all, bool is_first);
-ty_status stage_meet(ty_agreement *agreement);
+ty_status stage_agree(ty_agreement *agreement);
 
 /* Since the last agreement began. */
 static inline bool stage_members_shrank(void)

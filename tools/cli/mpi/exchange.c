@@ -28,7 +28,7 @@ struct cli_exchange {
     const ty_cpu_path *path; /* the library's own cast, so that it is no part of the comparison */
     ty_row_format fp8;
 
-    /* A token travels as a row and a label: its choices, then its scales. */
+    /* A token is sent as a row and a label, which holds its choices and then its scales. */
     size_t row_bytes, label_bytes;
     MPI_Datatype row_type, label_type, result_type;
     uint8_t *rows_out, *rows_in, *labels_out, *labels_in;
@@ -193,7 +193,7 @@ static void pack_token(cli_exchange *x, int32_t token, const uint16_t *values, i
     }
 }
 
-static void tally(cli_exchange *x, int32_t *counts)
+static void count_experts(cli_exchange *x, int32_t *counts)
 {
     memset(counts, 0, (size_t)x->local_experts * sizeof *counts);
     for (int32_t source = 0, index = 0; source < x->ranks; source++) {
@@ -268,7 +268,7 @@ void cli_exchange_dispatch(cli_exchange *x, const int32_t *ids, const float *wei
     all_to_all(x->labels_out, &x->sent, x->labels_in, &x->arrived, x->label_type);
     all_to_all(x->rows_out, &x->sent, x->by_expert ? x->rows_in : output->rows, &x->arrived,
                x->row_type);
-    tally(x, output->counts);
+    count_experts(x, output->counts);
     if (x->by_expert)
         unpack_by_expert(x, output);
     else

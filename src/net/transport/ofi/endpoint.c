@@ -15,7 +15,7 @@
 #include "os/clock.h"
 #include "os/error.h"
 
-#define MOST_POSTED 256
+#define MAX_POSTED 256
 #define BATCH 64                     /* events in one read */
 #define RETRY_NS TY_MILLISECOND      /* no event says that a connection is ready */
 #define NAP_NS (TY_MILLISECOND / 20) /* for a queue that cannot be waited on, such as EFA's */
@@ -45,12 +45,12 @@ typedef struct endpoint {
     struct fid_av *table;
     struct fid_ep *ep;
     int wait_fd;  /* or -1 */
-    bool refused; /* a post has been put off since the last sleep */
+    bool refused; /* a post has returned TY_POST_AGAIN since the last sleep */
 
     int32_t rank, ranks, gpu;
     fi_addr_t *peers;
     int32_t registered;
-    region_entry regions[TY_MOST_REGIONS];
+    region_entry regions[TY_MAX_REGIONS];
     uint64_t sink; /* where a flush puts its byte */
     registration sink_registration;
 } endpoint;
@@ -77,7 +77,7 @@ static void release(registration *memory)
     *memory = (registration){0};
 }
 
-/* Where we may choose the key, it is what keeps strangers out. */
+/* If the provider lets us choose the key, it is random, so that outsiders cannot guess it. */
 static ty_status register_memory(endpoint *self, struct iovec span, uint64_t access, bool on_gpu,
                                  registration *memory)
 {
@@ -120,8 +120,8 @@ static ty_status register_region(ty_transport *transport, ty_region *region)
 {
     endpoint *self = (endpoint *)transport;
     bool on_gpu = region->uses & TY_REGION_ON_GPU;
-    if (self->registered == TY_MOST_REGIONS)
-        return ty_fail(TY_INVALID, -1, "a transport takes at most %d regions", TY_MOST_REGIONS);
+    if (self->registered == TY_MAX_REGIONS)
+        return ty_fail(TY_INVALID, -1, "a transport takes at most %d regions", TY_MAX_REGIONS);
     if (on_gpu && !transport->reaches_gpu)
         return ty_fail(TY_UNAVAILABLE, -1, "libfabric's '%s' on %s cannot reach GPU memory",
                        transport->provider, transport->nic);
@@ -182,12 +182,12 @@ static ty_posting post(ty_transport *transport, ty_write *write)
 {
     endpoint *self = (endpoint *)transport;
     if (write->peer < 0 || write->peer >= self->ranks || write->count < 1 ||
-        write->count > transport->most_pieces)
+        write->count > transport->max_pieces)
         return outcome(self, -FI_EINVAL, "checking a write");
 
-    struct iovec from[TY_MOST_PIECES];
-    struct fi_rma_iov to[TY_MOST_PIECES];
-    void *descriptors[TY_MOST_PIECES];
+    struct iovec from[TY_MAX_PIECES];
+    struct fi_rma_iov to[TY_MAX_PIECES];
+    void *descriptors[TY_MAX_PIECES];
     for (int32_t index = 0; index < write->count; index++) {
         const ty_piece *piece = &write->pieces[index];
         from[index] =
@@ -222,7 +222,7 @@ static ty_posting flush(ty_transport *transport, const ty_region *probe, ty_writ
     return outcome(self, result, "posting a flush");
 }
 
-/* Anything but this rank's own write or flush is a stranger's, or half of a dead peer's. */
+/* Other failed completions come from outside the group, or from a peer that died in mid-write. */
 static bool is_own(const void *context, uint64_t flags)
 {
     return context && !(flags & (FI_RECV | FI_REMOTE_WRITE | FI_REMOTE_READ));
@@ -268,18 +268,18 @@ static bool may_block(endpoint *self)
     return fi_trywait(self->fabric, &queue, 1) == FI_SUCCESS;
 }
 
-static void sleep_until_work(ty_transport *transport, int fd, uint64_t most_ns)
+static void sleep_until_work(ty_transport *transport, int fd, uint64_t max_ns)
 {
     endpoint *self = (endpoint *)transport;
     if (self->wait_fd < 0)
-        most_ns = TY_MIN(most_ns, NAP_NS);
+        max_ns = TY_MIN(max_ns, NAP_NS);
     else if (!may_block(self))
         return;
     if (self->refused)
-        most_ns = TY_MIN(most_ns, RETRY_NS);
+        max_ns = TY_MIN(max_ns, RETRY_NS);
     self->refused = false;
     struct pollfd fds[] = {{.fd = self->wait_fd, .events = POLLIN}, {.fd = fd, .events = POLLIN}};
-    struct timespec time = {(time_t)(most_ns / TY_SECOND), (long)(most_ns % TY_SECOND)};
+    struct timespec time = {(time_t)(max_ns / TY_SECOND), (long)(max_ns % TY_SECOND)};
     ppoll(fds, 2, &time, NULL);
 }
 
@@ -316,7 +316,7 @@ static ty_status open_queue(endpoint *self, const ty_fabric_choice *choice, int3
 {
     /* TCP's queue grows when it must. A NIC's overruns. */
     int32_t room =
-        self->transport.most_posted + (choice->tcp ? TY_MIN(max_incoming, 768) : max_incoming);
+        self->transport.max_posted + (choice->tcp ? TY_MIN(max_incoming, 768) : max_incoming);
     struct fi_cq_attr attributes = {
         .size = (size_t)room, .format = FI_CQ_FORMAT_DATA, .wait_obj = FI_WAIT_FD};
     if (choice->tcp && !strchr(choice->provider, ';') && self->ofi->version() < FI_VERSION(1, 20)) {
@@ -384,9 +384,9 @@ ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **tra
     size_t pieces = TY_MIN(info->tx_attr->iov_limit, info->tx_attr->rma_iov_limit);
     *self = (endpoint){
         .transport = {.imm_bits = info->domain_attr->cq_data_size >= 8 ? 64 : 32,
-                      .most_pieces = (int32_t)TY_MIN(pieces, TY_MOST_PIECES),
-                      .most_posted = (int32_t)TY_MIN(info->tx_attr->size, MOST_POSTED),
-                      .most_bytes = TY_MIN(info->ep_attr->max_msg_size, 1U << 30),
+                      .max_pieces = (int32_t)TY_MIN(pieces, TY_MAX_PIECES),
+                      .max_posted = (int32_t)TY_MIN(info->tx_attr->size, MAX_POSTED),
+                      .max_bytes = TY_MIN(info->ep_attr->max_msg_size, 1U << 30),
                       .detects_exit = choice.tcp,
                       .anywhere = choice.tcp && !(info->domain_attr->mr_mode & FI_MR_LOCAL)
                                       ? &anywhere

@@ -25,11 +25,11 @@ static const provider providers[] = {
 typedef struct offer {
     struct fi_info *list;
     int32_t count;
-    struct fi_info *infos[TY_MOST_NICS];
-    char names[TY_MOST_NICS][48];
+    struct fi_info *infos[TY_MAX_NICS];
+    char names[TY_MAX_NICS][48];
 } offer;
 
-/* The modes are those that endpoint.c honours. No order is asked for. */
+/* Sets the modes that endpoint.c supports. No ordering is requested. */
 static void fill_hints(struct fi_info *hints, bool gpu)
 {
     hints->caps = FI_RMA | FI_WRITE | FI_REMOTE_WRITE | FI_READ | FI_REMOTE_READ;
@@ -91,7 +91,7 @@ static void add_nic(offer *nics, struct fi_info *info)
     if (suffix && suffix[4] == '\0')
         *suffix = '\0';
     int32_t known = find_nic(nics, name);
-    if (known < 0 && nics->count < TY_MOST_NICS) {
+    if (known < 0 && nics->count < TY_MAX_NICS) {
         memcpy(nics->names[nics->count], name, sizeof name);
         nics->infos[nics->count++] = info;
     } else if (known >= 0 && info->addr_format == FI_SOCKADDR_IN &&
@@ -117,7 +117,7 @@ static int32_t pick(const offer *nics, const provider *which, const ty_transport
 {
     if (request->interface)
         return find_nic(nics, request->interface);
-    const char *names[TY_MOST_NICS];
+    const char *names[TY_MAX_NICS];
     for (int32_t index = 0; index < nics->count; index++)
         names[index] = nics->names[index];
     return which->tcp ? ty_outward_interface("", names, nics->count)
