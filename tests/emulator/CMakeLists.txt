@@ -33,7 +33,7 @@ set(kernel_options -O2 -fno-strict-aliasing -Wno-unknown-pragmas -Wno-shadow
 target_compile_options(emulator_objects PUBLIC -g -ftls-model=initial-exec -fcf-protection=none
                        "$<$<COMPILE_LANGUAGE:CXX>:${kernel_options}>")
 
-add_library(emulator SHARED kernels.cpp)
+add_library(emulator SHARED kernels.cpp one_island.cpp)
 target_link_libraries(emulator PRIVATE emulator_objects)
 target_link_options(emulator PRIVATE LINKER:-z,nodelete) # streams outlive dlclose
 set_target_properties(emulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1)

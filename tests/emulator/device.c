@@ -6,7 +6,7 @@
 #include "emulator.h"
 
 #define DEFAULT_SHARED_BYTES (48 << 10)
-#define MAX_KERNELS 32
+#define MAX_KERNELS 64
 
 struct CUfunc_st {
     const emu_kernel *kernel;
@@ -219,9 +219,11 @@ CUresult emu_cuModuleLoadData(CUmodule *module, const void *image)
     ENTER();
     REQUIRE(image, INVALID_VALUE);
     *module = emu_allocate(sizeof **module);
-    for (int k = 0; k < MAX_KERNELS && emu_kernels[k].name; k++)
-        (*module)->functions[k] =
-            (struct CUfunc_st){&emu_kernels[k], emu_context, DEFAULT_SHARED_BYTES};
+    int count = 0;
+    for (const emu_kernel *const *table = emu_kernel_tables; *table; table++)
+        for (const emu_kernel *kernel = *table; kernel->name && count < MAX_KERNELS; kernel++)
+            (*module)->functions[count++] =
+                (struct CUfunc_st){kernel, emu_context, DEFAULT_SHARED_BYTES};
     return CUDA_SUCCESS;
 }
 
@@ -237,8 +239,8 @@ CUresult emu_cuModuleUnload(CUmodule module)
 CUresult emu_cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name)
 {
     ENTER();
-    for (int k = 0; k < MAX_KERNELS && emu_kernels[k].name; k++) {
-        if (strcmp(emu_kernels[k].name, name) == 0) {
+    for (int k = 0; k < MAX_KERNELS && module->functions[k].kernel; k++) {
+        if (strcmp(module->functions[k].kernel->name, name) == 0) {
             *function = &module->functions[k];
             return CUDA_SUCCESS;
         }

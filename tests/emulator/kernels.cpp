@@ -1,18 +1,11 @@
-/* The library's own kernels, compiled for the host. */
-#include "ptx.h"
+/* The library's own kernels, compiled for the host. one_island.cpp adds the other variant of
+ * dispatch and combine. */
+#include "kernels.h"
 
 #include "backend/cuda/ep/histogram.cu"     /* NOLINT(bugprone-suspicious-include) */
 #include "backend/cuda/ep/kernels.cu"       /* NOLINT(bugprone-suspicious-include) */
 #include "backend/cuda/nn/kernels.cu"       /* NOLINT(bugprone-suspicious-include) */
 #include "backend/cuda/transfer/kernels.cu" /* NOLINT(bugprone-suspicious-include) */
-
-#define EMU_KERNEL(name, type) {#name, call<type, name>, sizeof(type)},
-
-template <typename Argument, void (*kernel)(Argument)> static void call(const void *argument)
-{
-    static_assert(sizeof(Argument) <= EMU_ARGUMENT_BYTES && alignof(Argument) <= 16);
-    kernel(*static_cast<const Argument *>(argument));
-}
 
 KERNEL cli_hold(uint64_t nanoseconds)
 {
@@ -21,8 +14,15 @@ KERNEL cli_hold(uint64_t nanoseconds)
         pause_ns(POLL_PAUSE_NS);
 }
 
+#define NET(name) EMU_KERNEL(name##_net, ty_task),
+#define TYPED(name, type) EMU_KERNEL(name, type),
+#define TRANSFER(name, step) EMU_KERNEL(name, ty_transfer_args),
+
 /* The benchmark's other kernel only flushes a cache, which the emulator does not have. */
-const emu_kernel emu_kernels[] = {{"cli_read_through", nullptr, 0},
-                                  EMU_KERNEL(cli_hold, uint64_t) TY_NN_KERNELS(EMU_KERNEL)
-                                      EMU_KERNEL(tokenyard_histogram, ty_routing_histogram)
-                                          TY_KERNELS(EMU_KERNEL) TY_TRANSFER_KERNELS(EMU_KERNEL){}};
+static const emu_kernel kernels[] = {{"cli_read_through", nullptr, 0},
+                                     EMU_KERNEL(cli_hold, uint64_t),
+                                     EMU_KERNEL(tokenyard_histogram, ty_routing_histogram),
+                                     TY_KERNELS(NET) TY_NN_KERNELS(TYPED)
+                                         TY_TRANSFER_KERNELS(TRANSFER){}};
+
+const emu_kernel *const emu_kernel_tables[] = {kernels, emu_one_island_kernels, nullptr};

@@ -20,8 +20,8 @@ typedef struct emu_kernel {
     size_t argument_bytes;
 } emu_kernel;
 
-/* Ends with one that has no name. */
-extern const emu_kernel emu_kernels[];
+/* Ends with NULL, and each table with a kernel that has no name. */
+extern const emu_kernel *const emu_kernel_tables[];
 
 typedef struct emu_launch {
     const emu_kernel *kernel;

@@ -114,11 +114,12 @@ static void crowding(const void *)
     {                                                                                              \
 #name, name, 0                                                                             \
     }
-const emu_kernel emu_kernels[] = {CASE(sound),      CASE(missing_barrier),
-                                  CASE(early_read), CASE(too_few_bytes),
-                                  CASE(odd_size),   CASE(unread_store),
-                                  CASE(divergence), CASE(misalignment),
-                                  CASE(crowding),   {}};
+static const emu_kernel kernels[] = {CASE(sound),      CASE(missing_barrier),
+                                     CASE(early_read), CASE(too_few_bytes),
+                                     CASE(odd_size),   CASE(unread_store),
+                                     CASE(divergence), CASE(misalignment),
+                                     CASE(crowding),   {}};
+const emu_kernel *const emu_kernel_tables[] = {kernels, nullptr};
 
 int main(int argc, char **argv)
 {
@@ -127,7 +128,7 @@ int main(int argc, char **argv)
     signal(SIGILL, _exit);
     for (uint32_t t = 0; t < THREADS; t++)
         source[t] = 1000 + t;
-    emu_launch launch = {emu_kernels, 0, BLOCKS, THREADS, BYTES + 8, {}};
+    emu_launch launch = {kernels, 0, BLOCKS, THREADS, BYTES + 8, {}};
     while (argc == 2 && launch.kernel->name && strcmp(launch.kernel->name, argv[1]) != 0)
         launch.kernel++;
     EXPECT(launch.kernel->name && emu_cuInit(0) == CUDA_SUCCESS);

@@ -54,6 +54,8 @@ typedef struct ty_launch {
     int32_t subwarp_shift;       /* log2 of the rows that a warp can gather at once */
     int32_t senders, forwarders; /* of each block's warps in a chunked call; the others receive */
     int32_t depth;               /* chunks that each of the three works on at once */
+    uint32_t grain;  /* transfers: what a warp takes at a time, in bytes or a lookup's rows */
+    int32_t helpers; /* lookups: warps that request rows of one remote rank, a power of two */
 } ty_launch;
 
 typedef struct ty_task {
@@ -67,6 +69,12 @@ typedef struct ty_task {
     };
 } ty_task;
 
+/* The shared memory that a block of so many warps needs. */
+TY_INLINE uint32_t ty_shared_bytes(const ty_launch *launch, int32_t warps)
+{
+    return launch->at.stages + (uint32_t)warps * launch->stage_bytes;
+}
+
 /* Whether a counts step starts on a chunked call's first lap. A chunk of a round that then fails is
  * harmless in a window, but a proxy would wait for the rest. */
 TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
@@ -76,13 +84,13 @@ TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
 
 /* In the order of ty_step, and then the back end's own. */
 #define TY_KERNELS(X)                                                                              \
-    X(tokenyard_dispatch_send, ty_task)                                                            \
-    X(tokenyard_dispatch_counts, ty_task)                                                          \
-    X(tokenyard_dispatch_receive, ty_task)                                                         \
-    X(tokenyard_combine_send, ty_task)                                                             \
-    X(tokenyard_combine_receive, ty_task)                                                          \
-    X(tokenyard_acquire, ty_task)                                                                  \
-    X(tokenyard_notify_close, ty_task)                                                             \
-    X(tokenyard_turn_scales, ty_task)
+    X(tokenyard_dispatch_send)                                                                     \
+    X(tokenyard_dispatch_counts)                                                                   \
+    X(tokenyard_dispatch_receive)                                                                  \
+    X(tokenyard_combine_send)                                                                      \
+    X(tokenyard_combine_receive)                                                                   \
+    X(tokenyard_acquire)                                                                           \
+    X(tokenyard_notify_close)                                                                      \
+    X(tokenyard_turn_scales)
 
 #endif

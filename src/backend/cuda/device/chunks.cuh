@@ -4,7 +4,7 @@
 
 #include "backend/cuda/device/inbox.cuh"
 
-DEVICE uint64_t *chunk_signal(const ty_task *task, uint8_t *lane, int32_t what, int32_t writer,
+DEVICE uint64_t *chunk_signal(block_task task, uint8_t *lane, int32_t what, int32_t writer,
                               const ty_chunk *chunk)
 {
     return what == TY_WAIT_READY ? &ty_ready_at(map(task), lane, writer, chunk->slot)->tag
@@ -12,13 +12,13 @@ DEVICE uint64_t *chunk_signal(const ty_task *task, uint8_t *lane, int32_t what, 
 }
 
 /* The word that carries this rank's signal towards `peer`, or NULL if that takes a command. */
-DEVICE uint64_t *signal_for(const ty_task *task, int32_t what, int32_t peer, const ty_chunk *chunk)
+DEVICE uint64_t *signal_for(block_task task, int32_t what, int32_t peer, const ty_chunk *chunk)
 {
-    const ty_rank_context *ctx = &task->ctx;
+    const ty_rank_context *ctx = task.ctx;
     if (!ty_is_remote(ctx, peer))
         return chunk_signal(task, lanes(task)[peer], what, ctx->rank, chunk);
     if (what == TY_WAIT_FREED)
-        return ty_freed_for(ctx, task->round.lane, kind_of(task), peer, chunk->slot);
+        return ty_freed_for(ctx, task.round->lane, kind_of(task), peer, chunk->slot);
     if (kind_of(task) == TY_KIND_DISPATCH || !ty_is_relayed(ctx, peer))
         return NULL;
     return ty_relay_ready_at(map(task), relay_slots_of(task, ctx->peers[peer]), chunk->slot,
@@ -38,30 +38,30 @@ DEVICE peers only(int32_t peer)
     return result;
 }
 
-DEVICE peers everyone(const ty_task *task, uint32_t flagged)
+DEVICE peers everyone(block_task task, uint32_t flagged)
 {
     peers result = {0, map(task)->ranks, flagged};
     return result;
 }
 
-DEVICE bool includes(const ty_task *task, peers set, int32_t peer)
+DEVICE bool includes(block_task task, peers set, int32_t peer)
 {
     return !set.flagged || (flags(task)[peer] & set.flagged);
 }
 
 /* Ends a warp's wait, in which each thread had peers of its own. */
-DEVICE bool all_arrived(const ty_task *task, bool arrived)
+DEVICE bool all_arrived(block_task task, bool arrived)
 {
     __syncwarp();
     fence_engine(task);
     return __all_sync(ALL, arrived);
 }
 
-DEVICE awaited chunk_from(const ty_task *task, int32_t what, int32_t peer, const ty_chunk *chunk)
+DEVICE awaited chunk_from(block_task task, int32_t what, int32_t peer, const ty_chunk *chunk)
 {
     awaited signal = {chunk_signal(task, own_lane(task), what, peer, chunk),
                       what == TY_WAIT_READY ? chunk->tag : chunk->previous,
-                      block()->round,
+                      task.block->round,
                       what,
                       peer,
                       (uint8_t)kind_of(task),
@@ -71,7 +71,7 @@ DEVICE awaited chunk_from(const ty_task *task, int32_t what, int32_t peer, const
 }
 
 /* The warp waits until a chunk is ready to read, or its slot free to write. */
-DEVICE bool await_chunk(const ty_task *task, int32_t what, peers from, const ty_chunk *chunk)
+DEVICE bool await_chunk(block_task task, int32_t what, peers from, const ty_chunk *chunk)
 {
     bool arrived = true;
     if (what == TY_WAIT_FREED && !chunk->follows)
@@ -85,7 +85,7 @@ DEVICE bool await_chunk(const ty_task *task, int32_t what, peers from, const ty_
 
 /* The warp has done its share of a chunk. The last of its warp set signals that, and returns true.
  */
-DEVICE bool signal_chunk(const ty_task *task, int32_t what, peers to, const ty_chunk *chunk,
+DEVICE bool signal_chunk(block_task task, int32_t what, peers to, const ty_chunk *chunk,
                          warp_set workers, uint32_t *counter)
 {
     fence_engine(task);
@@ -100,14 +100,19 @@ DEVICE bool signal_chunk(const ty_task *task, int32_t what, peers to, const ty_c
     return true;
 }
 
-DEVICE uint32_t *own_counter(const ty_task *task, const ty_chunk *chunk)
+DEVICE uint32_t *own_counter(block_task task, const ty_chunk *chunk)
 {
-    return task->launch.own_done + chunk->slot;
+    return task.launch->own_done + chunk->slot;
 }
 
-DEVICE uint32_t *peer_counter(const ty_task *task, int32_t peer, const ty_chunk *chunk)
+DEVICE uint32_t *peer_counter(block_task task, int32_t peer, const ty_chunk *chunk)
 {
-    return task->launch.peer_done + chunk->slot * map(task)->ranks + peer;
+    return task.launch->peer_done + chunk->slot * map(task)->ranks + peer;
+}
+
+DEVICE ty_ring ring_of(block_task task, int kind, int32_t tokens)
+{
+    return ty_ring_of(map(task), kind, task.round->room, tokens);
 }
 
 #endif

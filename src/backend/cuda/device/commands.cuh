@@ -20,7 +20,7 @@ DEVICE void refresh_drained(const ty_rank_context *ctx, uint64_t now)
 }
 
 /* Waits, for as long as the queue keeps moving, until it holds all up to `end`. */
-COLD bool await_room(const ty_rank_context *ctx, int kind, uint64_t end)
+COLD bool await_room(const ty_rank_context *ctx, int kind, uint64_t round, uint64_t end)
 {
     uint64_t since = clock_ns(), checked = since, before = 0, drained;
     while (drained = load_relaxed_system(&ctx->state->drained),
@@ -36,8 +36,7 @@ COLD bool await_room(const ty_rank_context *ctx, int kind, uint64_t end)
         bool overdue = now - since > ctx->timeout_ns;
         int32_t blocker =
             overdue ? (int32_t)load_relaxed_system(&ctx->control->blocker) : ctx->rank;
-        awaited signal = {NULL,          0,     block()->round, TY_WAIT_SEND_RING, blocker,
-                          (uint8_t)kind, false, false};
+        awaited signal = {NULL, 0, round, TY_WAIT_SEND_RING, blocker, (uint8_t)kind, false, false};
         if (!overdue && (now - since) >> CHECK_PERIOD_SHIFT)
             offer_stall(ctx, signal, since, 0);
         if (runs_out(ctx, signal, overdue ? since : clock_ns(), 0))
@@ -53,9 +52,9 @@ typedef struct reservation {
     bool granted;        /* false in all threads if the group has failed */
 } reservation;
 
-DEVICE reservation reserve(const ty_task *task, const ty_command *command, bool gives)
+DEVICE reservation reserve(block_task task, const ty_command *command, bool gives)
 {
-    const ty_rank_context *ctx = &task->ctx;
+    const ty_rank_context *ctx = task.ctx;
     uint64_t size = gives ? ty_command_size(command->lines) : 0;
     uint64_t through = (uint64_t)running_sum((int64_t)size), base = 0;
     bool granted = true;
@@ -63,7 +62,7 @@ DEVICE reservation reserve(const ty_task *task, const ty_command *command, bool 
         base = atomicAdd((unsigned long long *)&ctx->state->queued, (unsigned long long)through);
         uint64_t drained = load_acquire_system(&ctx->state->drained); /* with refresh_drained */
         granted = ty_queue_holds(&ctx->map.remote, drained, base + through) ||
-                  await_room(ctx, kind_of(task), base + through);
+                  await_room(ctx, kind_of(task), task.block->round, base + through);
     }
     __syncwarp();
     fence_engine(task);
@@ -72,19 +71,19 @@ DEVICE reservation reserve(const ty_task *task, const ty_command *command, bool 
     return place;
 }
 
-DEVICE uint8_t *send_ring_row(const ty_task *task, reservation place)
+DEVICE uint8_t *send_ring_row(block_task task, reservation place)
 {
-    return task->ctx.nic_buffer + ty_send_ring_offset(&map(task)->remote, place.start);
+    return task.ctx->nic_buffer + ty_send_ring_offset(&map(task)->remote, place.start);
 }
 
 /* All that the warp has written or acquired goes out with its commands. */
-DEVICE void hand_over(const ty_task *task, const ty_command *command, reservation place)
+DEVICE void hand_over(block_task task, const ty_command *command, reservation place)
 {
     fence_engine(task);
     __syncwarp();
     if (place.start == place.end)
         return;
-    uint64_t *to = &ty_command_at(&map(task)->remote, task->ctx.control, place.start)->end;
+    uint64_t *to = &ty_command_at(&map(task)->remote, task.ctx->control, place.start)->end;
     uint64_t words[sizeof *command / sizeof *to];
     memcpy(words, command, sizeof words);
     for (size_t i = 1; i < sizeof words / sizeof *words; i++)
@@ -94,7 +93,7 @@ DEVICE void hand_over(const ty_task *task, const ty_command *command, reservatio
 }
 
 /* One command without a row, from a whole warp. False if the group has failed. */
-DEVICE bool give_command(const ty_task *task, ty_command command)
+DEVICE bool give_command(block_task task, ty_command command)
 {
     reservation place = reserve(task, &command, lane_id() == 0);
     if (place.granted)

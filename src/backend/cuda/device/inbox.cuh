@@ -7,26 +7,26 @@
 #include "backend/cuda/device/wait.cuh"
 
 /* The inbox's counterpart of something in this round's lane of the window. */
-template <typename T> DEVICE T *in_inbox(const ty_task *task, T *in_window)
+template <typename T> DEVICE T *in_inbox(block_task task, T *in_window)
 {
-    uint8_t *lane = ty_inbox_lane_at(map(task), task->ctx.inbox, task->round.lane);
+    uint8_t *lane = ty_inbox_lane_at(map(task), task.ctx->inbox, task.round->lane);
     return (T *)(lane + ((const uint8_t *)in_window - own_lane(task)));
 }
 
 /* Whether this thread is to fetch a signal. Claims for two laps of a slot can displace each other,
  * and then several threads fetch the same. That is harmless: a signal is not replaced until all who
  * wait for it have gone on. */
-DEVICE bool claim(const ty_task *task, awaited signal)
+DEVICE bool claim(block_task task, awaited signal)
 {
-    uint64_t *word = task->launch.claims + (signal.word - (const uint64_t *)own_lane(task));
-    uint64_t name = (signal.value * TY_MAX_LANES + (uint64_t)task->round.lane) << 1 | 1;
+    uint64_t *word = task.launch->claims + (signal.word - (const uint64_t *)own_lane(task));
+    uint64_t name = (signal.value * TY_MAX_LANES + (uint64_t)task.round->lane) << 1 | 1;
     return !satisfies(load_relaxed_system(signal.word), signal) && first_to_write(word, name);
 }
 
-DEVICE bool await_proxy(const ty_task *task, awaited signal)
+DEVICE bool await_proxy(block_task task, awaited signal)
 {
     signal.word = in_inbox(task, signal.word);
-    return await(&task->ctx, signal); /* with the release in ty_deliver */
+    return await(task.ctx, signal); /* with the release in ty_deliver */
 }
 
 DEVICE void repeat(awaited signal)
@@ -36,29 +36,29 @@ DEVICE void repeat(awaited signal)
 }
 
 /* Only the thread that fetches can tell whether the remote rank is to blame. */
-DEVICE bool await_repeat(const ty_task *task, awaited signal)
+DEVICE bool await_repeat(block_task task, awaited signal)
 {
-    signal.peer = task->ctx.rank;
-    return await(&task->ctx, signal);
+    signal.peer = task.ctx->rank;
+    return await(task.ctx, signal);
 }
 
 /* A wait for many ranks goes through them twice, for neighbours and then for remote ranks. Were it
  * stuck on one of those, it would not find that the relay between them is the one missing. */
-DEVICE int32_t sweeps(const ty_task *task)
+DEVICE int32_t sweeps(block_task task)
 {
-    return ty_route(&task->ctx) ? 2 : 1;
+    return ty_route(task.ctx) ? 2 : 1;
 }
 
-DEVICE bool in_sweep(const ty_task *task, int32_t sweep, int32_t peer)
+DEVICE bool in_sweep(block_task task, int32_t sweep, int32_t peer)
 {
-    return ty_is_remote(&task->ctx, peer) == (sweep == 1);
+    return ty_is_remote(task.ctx, peer) == (sweep == 1);
 }
 
 /* Acquires `done`, `ready` or `freed` in this round's lane, from a rank near or remote. */
-DEVICE bool await_peer(const ty_task *task, awaited signal)
+DEVICE bool await_peer(block_task task, awaited signal)
 {
-    if (!ty_is_remote(&task->ctx, signal.peer))
-        return await(&task->ctx, signal);
+    if (!ty_is_remote(task.ctx, signal.peer))
+        return await(task.ctx, signal);
     if (claim(task, signal) && await_proxy(task, signal)) {
         ty_ready *ready = (ty_ready *)signal.word;
         if (signal.what == TY_WAIT_READY)
@@ -69,10 +69,10 @@ DEVICE bool await_peer(const ty_task *task, awaited signal)
 }
 
 /* The same by a whole warp, for a header and the counts that come with it. */
-DEVICE bool await_header(const ty_task *task, awaited signal)
+DEVICE bool await_header(block_task task, awaited signal)
 {
-    if (!ty_is_remote(&task->ctx, signal.peer))
-        return await(&task->ctx, signal);
+    if (!ty_is_remote(task.ctx, signal.peer))
+        return await(task.ctx, signal);
     if (__any_sync(ALL, lane_id() == 0 && claim(task, signal)) &&
         __all_sync(ALL, await_proxy(task, signal))) {
         uint32_t *word = (uint32_t *)signal.word + lane_id();

@@ -20,16 +20,15 @@ typedef struct mover {
     bool passing_loads, passing_stores; /* nobody needs these bytes again soon */
 } mover;
 
-DEVICE mover start_mover(const ty_task *task)
+DEVICE mover start_mover(block_task task)
 {
     uint32_t index = (uint32_t)shared_by_warp(warp());
     mover m = {};
-    m.stage = stages(task) + index * task->launch.stage_bytes;
-    m.barrier = &block()->barriers[index];
-    m.passing_loads = kind_of(task) == TY_KIND_COMBINE; /* each is read once */
+    m.stage = stages(task) + index * task.launch->stage_bytes;
+    m.barrier = &task.block->barriers[index];
 #if HAS_BULK
-    if (task->launch.bulk) {
-        m.stage_bytes = task->launch.stage_bytes;
+    if (task.launch->bulk) {
+        m.stage_bytes = task.launch->stage_bytes;
         if (lane_id() == 0)
             barrier_init(m.barrier);
         fence_proxy_shared(); /* with the first bulk_load, which completes on the barrier */
@@ -55,10 +54,10 @@ DEVICE void vacate_stage(mover *m)
 }
 
 /* For a block that has used all stages for something else. A barrier must follow. */
-DEVICE void fence_stages(const ty_task *task)
+DEVICE void fence_stages(block_task task)
 {
 #if HAS_BULK
-    if (task->launch.bulk)
+    if (task.launch->bulk)
         fence_proxy_shared(); /* with each warp's next bulk_load */
 #else
     (void)task;
@@ -77,10 +76,11 @@ DEVICE void land_stores(mover *m)
 }
 
 /* Before the block counts itself out. */
-DEVICE void report_link_rows(const mover *m)
+DEVICE void report_link_rows(block_task task, mover *m)
 {
     if (lane_id() == 0 && m->link_rows)
-        atomicAdd(&block()->link_rows, m->link_rows);
+        atomicAdd(&task.block->link_rows, m->link_rows);
+    m->link_rows = 0;
 }
 
 /* The same span of several rows, being read piece by piece. */
@@ -219,9 +219,9 @@ typedef struct subwarp {
     int32_t row, slot;     /* this thread's */
 } subwarp;
 
-DEVICE subwarp subwarp_of(const ty_task *task, bool several)
+DEVICE subwarp subwarp_of(block_task task, bool several)
 {
-    int32_t shift = several ? task->launch.subwarp_shift : 0;
+    int32_t shift = several ? task.launch->subwarp_shift : 0;
     subwarp result = {1 << shift, WARP >> shift, lane_id() >> (5 - shift),
                       lane_id() & (WARP - 1) >> shift};
     return result;

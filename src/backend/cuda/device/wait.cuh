@@ -58,6 +58,14 @@ COLD void give_up(const ty_rank_context *ctx, ty_fault fault, awaited signal, ui
         store_relaxed_system(&ctx->control->notice, notice);
 }
 
+COLD void log_fault(const ty_rank_context *ctx, ty_fault fault)
+{
+    uint32_t number = ctx->state->faults++;
+    ctx->report->log[number % TY_REPORT_FAULTS] = fault;
+    fence_system(); /* with the host's acquire of `faults` */
+    store_relaxed_system(&ctx->report->faults, number + 1);
+}
+
 DEVICE bool satisfies(uint64_t seen, awaited signal)
 {
     return signal.what == TY_WAIT_DONE ? ty_reached(seen, signal.value)
@@ -185,10 +193,10 @@ DEVICE bool await(const ty_rank_context *ctx, awaited signal)
 
 /* Lets the copy engine see what this thread has acquired, and the other way round what the copy
  * engine has finished be covered by this thread's next release. */
-DEVICE void fence_engine(const ty_task *task)
+DEVICE void fence_engine(block_task task)
 {
 #if HAS_BULK
-    if (task->launch.bulk)
+    if (task.launch->bulk)
         fence_proxy_global();
 #else
     (void)task;

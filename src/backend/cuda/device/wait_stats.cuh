@@ -6,14 +6,14 @@
 
 #include "backend/cuda/device/inbox.cuh"
 
-DEVICE ty_wait_stats *stats(const ty_task *task)
+DEVICE ty_wait_stats *stats(block_task task)
 {
-    return &task->ctx.state->stats;
+    return &task.ctx->state->stats;
 }
 
-DEVICE ty_open_call *open_call(const ty_task *task)
+DEVICE ty_open_call *open_call(block_task task)
 {
-    return &stats(task)->open[task->round.lane];
+    return &stats(task)->open[task.round->lane];
 }
 
 DEVICE bool keeps_books(void)
@@ -27,17 +27,17 @@ DEVICE void add_to(uint64_t *total, uint64_t amount)
     atomicAdd((unsigned long long *)total, (unsigned long long)amount);
 }
 
-DEVICE void start_clock(const ty_task *task)
+DEVICE void start_clock(block_task task)
 {
     if (blockIdx.x != 0 || threadIdx.x != blockDim.x - 1)
         return;
-    block()->started = clock_ns();
+    task.block->started = clock_ns();
     prefetch_l2(open_call(task));
     prefetch_l2(open_call(task)->late[TY_WAIT_HEADER]);
 }
 
 /* The `done` or the header of `peer` that this round needs. */
-DEVICE awaited late_signal(const ty_task *task, int32_t what, int32_t peer, uint64_t round)
+DEVICE awaited late_signal(block_task task, int32_t what, int32_t peer, uint64_t round)
 {
     bool done = what == TY_WAIT_DONE;
     awaited signal = {done ? ty_done_at(map(task), own_lane(task), peer)
@@ -53,11 +53,11 @@ DEVICE awaited late_signal(const ty_task *task, int32_t what, int32_t peer, uint
 }
 
 /* A remote signal counts from when it is in the inbox, so `signal` may be left pointing there. */
-DEVICE bool has_come(const ty_task *task, awaited *signal)
+DEVICE bool has_come(block_task task, awaited *signal)
 {
     if (satisfies(load_relaxed_system(signal->word), *signal))
         return true;
-    if (!ty_is_remote(&task->ctx, signal->peer))
+    if (!ty_is_remote(task.ctx, signal->peer))
         return false;
     signal->word = in_inbox(task, signal->word);
     return satisfies(load_relaxed_system(signal->word), *signal);
@@ -65,7 +65,7 @@ DEVICE bool has_come(const ty_task *task, awaited *signal)
 
 /* Monitors the peers `first`, `first + stride` and so on all at once, so that none is hidden behind
  * another, until they have signalled or the group has failed. It acquires nothing. */
-COLD void time_late_peers(const ty_task *task, int32_t what, uint64_t round, int32_t first,
+COLD void time_late_peers(block_task task, int32_t what, uint64_t round, int32_t first,
                           int32_t stride)
 {
     uint64_t since = clock_ns(), checked = since;
@@ -78,7 +78,7 @@ COLD void time_late_peers(const ty_task *task, int32_t what, uint64_t round, int
             awaited signal = late_signal(task, what, peer, round);
             if (has_come(task, &signal))
                 continue;
-            if (checks && should_give_up(&task->ctx, signal, since))
+            if (checks && should_give_up(task.ctx, signal, since))
                 return;
             open_call(task)->late[what][peer] = now - since;
             missing = true;
@@ -89,8 +89,7 @@ COLD void time_late_peers(const ty_task *task, int32_t what, uint64_t round, int
 }
 
 /* By a whole warp that has missed a signal. Only its first miss in block 0 is timed. */
-DEVICE void time_miss(const ty_task *task, awaited signal, int32_t first, int32_t stride,
-                      bool *timed)
+DEVICE void time_miss(block_task task, awaited signal, int32_t first, int32_t stride, bool *timed)
 {
     if (!*timed && blockIdx.x == 0)
         time_late_peers(task, signal.what, signal.round, first, stride);
@@ -105,17 +104,17 @@ DEVICE uint64_t longest_in_warp(uint64_t wait)
     return wait;
 }
 
-DEVICE void charge(const ty_task *task, int kind, int32_t peer, uint64_t late)
+DEVICE void charge(block_task task, int kind, int32_t peer, uint64_t late)
 {
     ty_wait *total = &stats(task)->totals.waits[kind][peer];
     add_to(&total->late_ns, late);
     raise_to(&total->longest_ns, late);
-    if (task->round.waits)
-        add_to((uint64_t *)task->round.waits + peer, late);
+    if (task.round->waits)
+        add_to((uint64_t *)task.round->waits + peer, late);
 }
 
 /* Moves the call's waits into the totals, and sums them up in `line`. */
-DEVICE void book_waits(const ty_task *task, int kind, bool counts, ty_call_stats *line)
+DEVICE void book_waits(block_task task, int kind, bool counts, ty_call_stats *line)
 {
     ty_open_call *call = open_call(task);
     uint64_t most_done = 0, most_header = 0, latest = 0;
@@ -137,36 +136,36 @@ DEVICE void book_waits(const ty_task *task, int kind, bool counts, ty_call_stats
 }
 
 /* Returns the tokens and slots that have come. */
-DEVICE ty_plan_head book_experts(const ty_task *task)
+DEVICE ty_plan_head book_experts(block_task task)
 {
-    const ty_plan_view *plan = &task->round.plan;
-    ty_plan_head got = {0, 0, (int32_t)block()->arrivals, 0, 0};
+    const ty_plan_view *plan = &task.round->plan;
+    ty_plan_head got = {0, 0, (int32_t)task.block->arrivals, 0, 0};
     for (int32_t e = lane_id(); e < plan->local_experts; e += WARP) {
         add_to(&stats(task)->totals.expert_rows[e], (uint64_t)counts(task)[e]);
         got.slots += counts(task)[e];
     }
     got.slots = __reduce_add_sync(ALL, got.slots);
-    if (lane_id() == 0 && !task->round.reuses) {
+    if (lane_id() == 0 && !task.round->reuses) {
         plan->head->arrivals = got.arrivals;
         plan->head->slots = got.slots;
     }
     return got;
 }
 
-DEVICE ty_call_stats *line_of_call(const ty_task *task)
+DEVICE ty_call_stats *line_of_call(block_task task)
 {
-    return &stats(task)->lines[block()->call % TY_CALL_RECORDS];
+    return &stats(task)->lines[task.block->call % TY_CALL_RECORDS];
 }
 
 /* By the warp that keeps the books, at the end of a receive half: all but the line's `end`. */
-DEVICE void book_call(const ty_task *task, int kind, bool failed)
+DEVICE void book_call(block_task task, int kind, bool failed)
 {
     ty_open_call *call = open_call(task);
-    bool moved = !failed && block()->fault.code == TY_FAULT_NONE && !task->round.discards;
+    bool moved = !failed && task.block->fault.code == TY_FAULT_NONE && !task.round->discards;
     uint64_t start = call->start, sent = call->sent, counts_ns = call->counts_ns;
     ty_plan_head rows = {};
     if (moved)
-        rows = kind == TY_KIND_DISPATCH ? book_experts(task) : *task->round.plan.head;
+        rows = kind == TY_KIND_DISPATCH ? book_experts(task) : *task.round->plan.head;
     ty_call_stats line = {0, 0, 0, 0, 0, kind, -1};
     book_waits(task, kind, !failed, &line);
     if (lane_id() != 0)
@@ -174,19 +173,19 @@ DEVICE void book_call(const ty_task *task, int kind, bool failed)
     call->counts_ns = 0;
     if (failed)
         return;
-    bool each_slot = kind == TY_KIND_COMBINE && !task->combine.one_per_rank;
+    bool each_slot = kind == TY_KIND_COMBINE && !task.combine->one_per_rank;
     ty_call_stats *to = line_of_call(task);
     to->start = start;
-    to->idle = block()->started - sent - counts_ns + line.late;
+    to->idle = task.block->started - sent - counts_ns + line.late;
     to->late = line.late;
-    to->bytes = ty_rows_moved(&rows, each_slot) * task->round.row.bytes;
+    to->bytes = ty_rows_moved(&rows, each_slot) * task.round->row.bytes;
     to->kind = kind;
     to->latest = line.latest;
     add_to(&stats(task)->totals.calls[kind], 1);
 }
 
 /* By one warp of a chunked call's last block, which has acquired what all the others have timed. */
-COLD void book_chunk_waits(const ty_task *task, bool failed)
+COLD void book_chunk_waits(block_task task, bool failed)
 {
     for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
         uint64_t wait = load_relaxed_system(&stats(task)->chunk_waits[peer]);
@@ -194,16 +193,16 @@ COLD void book_chunk_waits(const ty_task *task, bool failed)
         if (!wait || failed)
             continue;
         add_to(&stats(task)->totals.waits[kind_of(task)][peer].chunk_ns, wait);
-        if (task->round.waits)
-            add_to((uint64_t *)task->round.waits + peer, wait);
+        if (task.round->waits)
+            add_to((uint64_t *)task.round->waits + peer, wait);
     }
 }
 
 /* By one thread of a receive half's last block. */
-DEVICE void end_call(const ty_task *task)
+DEVICE void end_call(block_task task)
 {
     line_of_call(task)->end = clock_ns();
-    task->ctx.state->calls = block()->call + 1;
+    task.ctx->state->calls = task.block->call + 1;
 }
 
 #endif

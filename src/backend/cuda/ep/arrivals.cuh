@@ -3,14 +3,14 @@
 #ifndef TY_BACKEND_CUDA_EP_ARRIVALS_CUH
 #define TY_BACKEND_CUDA_EP_ARRIVALS_CUH
 
-#include "backend/cuda/ep/publish.cuh"
+#include "backend/cuda/device/mover.cuh"
 #include "backend/cuda/ep/scales.cuh"
 
 /* One warp turns each source's counts into its first row within each expert, and lays the experts
  * out. Returns the rows needed. The tables are only used if that fits, so they can be 32-bit. */
-DEVICE int64_t lay_out_experts(const ty_task *task)
+DEVICE int64_t lay_out_experts(block_task task)
 {
-    const ty_plan_view *plan = &task->round.plan;
+    const ty_plan_view *plan = &task.round->plan;
     int64_t end = 0;
     for (int32_t first = 0; first < plan->local_experts; first += WARP) {
         int32_t e = first + lane_id();
@@ -30,9 +30,9 @@ DEVICE int64_t lay_out_experts(const ty_task *task)
             offsets(task)[e] = (int32_t)(through - rows);
         }
         uint32_t over = __ballot_sync(ALL, plan->expert_stride && count > plan->expert_stride);
-        if (lane_id() == lowest_bit(over) && round_is_sound())
-            block()->fault =
-                ty_fault_of(TY_FAULT_EXPERT_ROWS, task->ctx.rank, count, plan->expert_stride, e);
+        if (lane_id() == lowest_bit(over) && round_is_sound(task))
+            task.block->fault =
+                ty_fault_of(TY_FAULT_EXPERT_ROWS, task.ctx->rank, count, plan->expert_stride, e);
         __syncwarp();
         end = __shfl_sync(ALL, (long long)through, WARP - 1);
     }
@@ -42,7 +42,7 @@ DEVICE int64_t lay_out_experts(const ty_task *task)
 }
 
 /* One warp turns each source's arrivals into its first. Returns their total. */
-DEVICE int64_t lay_out_sources(const ty_task *task)
+DEVICE int64_t lay_out_sources(block_task task)
 {
     int32_t ranks = map(task)->ranks, most = 0;
     int64_t end = 0;
@@ -58,8 +58,8 @@ DEVICE int64_t lay_out_sources(const ty_task *task)
     most = __reduce_max_sync(ALL, most);
     if (lane_id() == 0) {
         firsts(task)[ranks] = (int32_t)end;
-        block()->most_tokens = most;
-        block()->arrivals = end;
+        task.block->most_tokens = most;
+        task.block->arrivals = end;
     }
     return end;
 }
@@ -73,16 +73,16 @@ DEVICE int32_t layout_warp(void)
 }
 
 /* By the whole block, in a sound round. Leaves a fault if `capacity` rows are too few. */
-DEVICE void lay_out_arrivals(const ty_task *task, int64_t capacity)
+DEVICE void lay_out_arrivals(block_task task, int64_t capacity)
 {
-    bool by_expert = task->round.plan.layout == TY_LAYOUT_EXPERT;
+    bool by_expert = task.round->plan.layout == TY_LAYOUT_EXPERT;
     int32_t me = layout_warp();
     if (me >= 0) {
         int64_t rows = me == 0 ? lay_out_experts(task) : lay_out_sources(task);
         if (lane_id() == 0 && by_expert == (me == 0)) {
-            block()->rows = rows;
-            if (rows > capacity && round_is_sound())
-                block()->fault = ty_fault_of(TY_FAULT_ROWS, task->ctx.rank, rows, capacity, 0);
+            task.block->rows = rows;
+            if (rows > capacity && round_is_sound(task))
+                task.block->fault = ty_fault_of(TY_FAULT_ROWS, task.ctx->rank, rows, capacity, 0);
         }
     }
     __syncthreads();
@@ -90,9 +90,9 @@ DEVICE void lay_out_arrivals(const ty_task *task, int64_t capacity)
 
 /* By one block's layout warps: the counts for the caller, and the tables that a combine will need.
  */
-DEVICE void save_counts(const ty_task *task)
+DEVICE void save_counts(block_task task)
 {
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     const ty_plan_view *plan = &job->round.plan;
     int32_t me = layout_warp() * WARP + lane_id(), all = LAYOUT_WARPS * WARP,
             ranks = map(task)->ranks;
@@ -118,7 +118,7 @@ DEVICE void save_counts(const ty_task *task)
         plan->bases[i] =
             i % stride < plan->local_experts ? offsets(task)[i % stride] + bases(task)[i] : 0;
     if (me == 0)
-        plan->head->most_tokens = block()->most_tokens;
+        plan->head->most_tokens = task.block->most_tokens;
 }
 
 /* `index` counts rows in layout expert, and their slots in layout rank. */
@@ -145,9 +145,9 @@ DEVICE void label_unused(const ty_dispatch_job *job, int64_t first, int64_t end,
         job->out.origins[row] = nowhere;
 }
 
-DEVICE void pad_expert(const ty_task *task, warp_set workers, int32_t e)
+DEVICE void pad_expert(block_task task, warp_set workers, int32_t e)
 {
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     int64_t me = workers.member * WARP + lane_id(), all = (int64_t)workers.size * WARP;
     int64_t first = (int64_t)offsets(task)[e] + counts(task)[e];
     int64_t rows = ty_padded_rows(&job->round.plan, counts(task)[e]) - counts(task)[e];
@@ -163,14 +163,14 @@ DEVICE void pad_expert(const ty_task *task, warp_set workers, int32_t e)
 }
 
 /* By the whole grid: alignment padding, and the labels of all rows that hold no token. */
-DEVICE void fill_gaps(const ty_task *task)
+DEVICE void fill_gaps(block_task task)
 {
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     const ty_plan_view *plan = &job->round.plan;
     bool labels = job->out.ids || job->out.side || job->out.origins;
     warp_set grid = whole_grid();
     if (labels)
-        label_unused(job, block()->rows, job->out.capacity, grid.member * WARP + lane_id(),
+        label_unused(job, task.block->rows, job->out.capacity, grid.member * WARP + lane_id(),
                      (int64_t)grid.size * WARP);
     if (plan->alignment > 1 || (plan->expert_stride && labels)) {
         warp_subset c = warp_subset_of(grid, plan->local_experts);
@@ -180,9 +180,9 @@ DEVICE void fill_gaps(const ty_task *task)
 }
 
 /* By one warp. */
-COLD void mark_dispatch_failed(const ty_task *task)
+COLD void mark_dispatch_failed(block_task task)
 {
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     uint64_t experts = (uint64_t)job->round.plan.local_experts, word = sizeof(int32_t);
     label_unused(job, 0, job->out.capacity, (uint32_t)lane_id(), WARP);
     if (job->out.counts)
@@ -195,22 +195,22 @@ COLD void mark_dispatch_failed(const ty_task *task)
 }
 
 /* By one block: tells the host what is coming. */
-DEVICE void answer_counts(const ty_task *task)
+DEVICE void answer_counts(block_task task)
 {
-    ty_counts_result *result = &task->ctx.report->counts_results[task->round.lane];
-    bool sound = round_is_sound();
-    for (int32_t e = (int32_t)threadIdx.x; sound && e < task->round.plan.local_experts;
+    ty_counts_result *result = &task.ctx->report->counts_results[task.round->lane];
+    bool sound = round_is_sound(task);
+    for (int32_t e = (int32_t)threadIdx.x; sound && e < task.round->plan.local_experts;
          e += (int32_t)blockDim.x)
         result->counts[e] = counts(task)[e];
     __syncthreads();
     if (threadIdx.x == 0) {
-        result->fault = block()->fault;
-        if (ty_fault_is_fatal(block()->fault.code))
-            result->fault = task->ctx.report->failure;
-        result->rows = sound ? block()->rows : 0;
-        result->tokens = sound ? block()->arrivals : 0;
+        result->fault = task.block->fault;
+        if (ty_fault_is_fatal(task.block->fault.code))
+            result->fault = task.ctx->report->failure;
+        result->rows = sound ? task.block->rows : 0;
+        result->tokens = sound ? task.block->arrivals : 0;
         fence_system(); /* with the host's acquire of the ticket */
-        store_relaxed_system(&result->ticket, task->dispatch.ticket);
+        store_relaxed_system(&result->ticket, task.dispatch->ticket);
     }
 }
 

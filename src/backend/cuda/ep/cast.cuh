@@ -146,12 +146,12 @@ DEVICE void cast_steps(const ty_row_format *format, const reading *r, const uint
 }
 
 /* `part` counts bytes of the BF16 row `from`. Published rows are padded to 16. */
-DEVICE void cast_row(const ty_task *task, mover *m, const uint8_t *from, outlets to, span part)
+DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, outlets to, span part)
 {
-    const ty_row_format *format = &task->round.row;
+    const ty_row_format *format = &task.round->row;
     reading r = start_reading(m, lane_id() == 0 ? from : NULL, 0, part, CAST_STEP);
     uint32_t row_largest = format->scale_group != TY_FP8_GROUP
-                               ? largest_in_row(from, task->dispatch.input_row_bytes)
+                               ? largest_in_row(from, task.dispatch->input_row_bytes)
                                : 0;
     do {
         uint32_t base = 0, bytes = r.piece.end - r.piece.begin;

@@ -7,37 +7,37 @@
 #include "backend/cuda/ep/return.cuh"
 
 /* By the whole block, with a barrier to follow. */
-DEVICE void find_clients(const ty_task *task)
+DEVICE void find_clients(block_task task)
 {
     for (int32_t home = (int32_t)threadIdx.x; home < map(task)->ranks; home += (int32_t)blockDim.x)
-        if (task->ctx.peers[home].relay == task->ctx.rank) {
-            clients(task)[task->ctx.peers[home].number] = home;
-            atomicAdd(&block()->clients, 1);
+        if (task.ctx->peers[home].relay == task.ctx->rank) {
+            clients(task)[task.ctx->peers[home].number] = home;
+            atomicAdd(&task.block->clients, 1);
         }
 }
 
 /* The others' results came before their headers. All have waited for the home to free the slot, so
  * the relay need not; but on a later lap they are not the first to blame. */
-DEVICE bool await_neighbours(const ty_task *task, int32_t link, const ty_chunk *chunk)
+DEVICE bool await_neighbours(block_task task, int32_t link, const ty_chunk *chunk)
 {
-    const ty_rank_context *ctx = &task->ctx;
+    const ty_rank_context *ctx = task.ctx;
     bool arrived = true;
     for (int32_t peer = lane_id(); arrived && peer < map(task)->ranks; peer += WARP) {
         if (ty_is_remote(ctx, peer) || !(flags(task)[peer] & TY_HEADER_CHUNKED))
             continue;
         const uint64_t *ready = ty_relay_ready_at(map(task), own_relay_slots(task, link),
                                                   chunk->slot, ctx->peers[peer].number);
-        awaited signal = {ready, chunk->tag,      block()->round, TY_WAIT_READY,
-                          peer,  TY_KIND_COMBINE, chunk->follows, false};
+        awaited signal = {ready, chunk->tag,      task.block->round, TY_WAIT_READY,
+                          peer,  TY_KIND_COMBINE, chunk->follows,    false};
         arrived = await(ctx, signal);
     }
     return all_arrived(task, arrived);
 }
 
-DEVICE bool forward_token(const ty_task *task, mover *m, int32_t link, const ty_chunk *chunk,
+DEVICE bool forward_token(block_task task, mover *m, int32_t link, const ty_chunk *chunk,
                           int32_t place)
 {
-    const ty_combine_job *job = &task->combine;
+    const ty_combine_job *job = task.combine;
     int32_t top_k = job->round.plan.top_k, index = place * top_k + lane_id();
     result r = {NULL, 1.0F, 0.0F, {0, 0.0F, 0}};
     if (lane_id() < top_k)
@@ -55,29 +55,28 @@ DEVICE bool forward_token(const ty_task *task, mover *m, int32_t link, const ty_
     return !rows || mail_results(task, m, &r, clients(task)[link], chunk, place, job->one_per_rank);
 }
 
-DEVICE bool forward_chunk(const ty_task *task, mover *m, warp_set workers, int32_t link,
-                          int32_t index)
+DEVICE bool forward_chunk(block_task task, mover *m, warp_set workers, int32_t link, int32_t index)
 {
     int32_t home = clients(task)[link];
-    ty_ring ring = combine_ring(task, batches(task)[home]);
+    ty_ring ring = ring_of(task, TY_KIND_COMBINE, batches(task)[home]);
     if (index >= ring.chunks)
         return true;
-    ty_chunk chunk = ty_chunk_of(&ring, block()->round, index);
+    ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);
     if (!await_neighbours(task, link, &chunk))
         return false;
     for (int32_t token = chunk.first + workers.member; token < chunk.end; token += workers.size)
         if (!forward_token(task, m, link, &chunk, token - chunk.shift))
             return false;
-    uint32_t *counter = task->launch.link_done + chunk.slot * map(task)->ranks + link;
+    uint32_t *counter = task.launch->link_done + chunk.slot * map(task)->ranks + link;
     return !last_to_finish(workers, counter) ||
            give_command(task,
-                        ty_chunk_command(TY_COMMAND_RETURNED, task->round.lane, home, &chunk));
+                        ty_chunk_command(TY_COMMAND_RETURNED, task.round->lane, home, &chunk));
 }
 
-DEVICE bool forward_chunked(const ty_task *task, mover *m, warp_set forwarders)
+DEVICE bool forward_chunked(block_task task, mover *m, warp_set forwarders)
 {
-    int64_t links = block()->clients, items = links * most_chunks(task, TY_KIND_COMBINE);
-    warp_subset c = warp_subset_of(forwarders, task->launch.depth * (int32_t)links);
+    int64_t links = task.block->clients, items = links * most_chunks(task, TY_KIND_COMBINE);
+    warp_subset c = warp_subset_of(forwarders, task.launch->depth * (int32_t)links);
     for (int64_t i = c.index; i < items; i += c.subsets)
         if (!forward_chunk(task, m, c.workers, (int32_t)(i % links), (int32_t)(i / links)))
             return false;

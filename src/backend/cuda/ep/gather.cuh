@@ -3,6 +3,7 @@
 #define TY_BACKEND_CUDA_EP_GATHER_CUH
 
 #include "backend/cuda/ep/arrivals.cuh"
+#include "backend/cuda/ep/schedule.cuh"
 
 /* One listed token, as the thread of one of its top-k slots sees it. */
 typedef struct arrival {
@@ -19,20 +20,19 @@ typedef struct listing {
     ty_entry_slot slot;
 } listing;
 
-DEVICE listing load_listing(const ty_task *task, subwarp b, int32_t source, int32_t index,
-                            bool exists)
+DEVICE listing load_listing(block_task task, subwarp b, int32_t source, int32_t index, bool exists)
 {
     listing l = {};
     if (exists) {
-        uint8_t *lane = ty_lane_from(&task->ctx, task->round.lane, source);
+        uint8_t *lane = ty_lane_from(task.ctx, task.round->lane, source);
         ty_entry *listed = ty_entry_at(map(task), lane, source, index);
         l.entry = *listed;
-        l.slot = ty_entry_slots(listed)[min(b.slot, task->round.plan.top_k - 1)];
+        l.slot = ty_entry_slots(listed)[min(b.slot, task.round->plan.top_k - 1)];
     }
     return l;
 }
 
-DEVICE arrival place_arrival(const ty_task *task, subwarp b, int32_t source, listing l)
+DEVICE arrival place_arrival(block_task task, subwarp b, int32_t source, listing l)
 {
     arrival a = {l.entry.slots != 0,
                  source,
@@ -43,7 +43,7 @@ DEVICE arrival place_arrival(const ty_task *task, subwarp b, int32_t source, lis
                  0.0F,
                  false};
     if (l.entry.slots >> b.slot & 1) {
-        bool by_expert = task->round.plan.layout == TY_LAYOUT_EXPERT;
+        bool by_expert = task.round->plan.layout == TY_LAYOUT_EXPERT;
         a.expert = l.slot.expert;
         a.side = l.slot.side;
         a.row = by_expert ? offsets(task)[a.expert] + l.slot.ordinal +
@@ -54,9 +54,9 @@ DEVICE arrival place_arrival(const ty_task *task, subwarp b, int32_t source, lis
     return a;
 }
 
-DEVICE void record_arrival(const ty_task *task, subwarp b, const arrival *a)
+DEVICE void record_arrival(block_task task, subwarp b, const arrival *a)
 {
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     const ty_plan_view *plan = &job->round.plan;
     int64_t slot = (int64_t)a->index * plan->top_k + b.slot;
     if (!a->exists || b.slot >= plan->top_k)
@@ -76,10 +76,10 @@ DEVICE void record_arrival(const ty_task *task, subwarp b, const arrival *a)
 
 /* A row's threads hold several of its scales each, which for FP8 is all of them in one trip. */
 template <typename scale>
-DEVICE void gather_scales(const ty_task *task, subwarp b, const arrival *a, const scale *from)
+DEVICE void gather_scales(block_task task, subwarp b, const arrival *a, const scale *from)
 {
     enum { DEPTH = 4 };
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     uint32_t targets = ballot_in(b, a->stores) << holder_in(b);
     scale_dest mine = scale_dest_of(task, a->expert, a->row);
     int32_t count = a->exists ? job->round.row.num_scales : 0;
@@ -101,21 +101,21 @@ DEVICE void gather_scales(const ty_task *task, subwarp b, const arrival *a, cons
 }
 
 /* The small things go with a row's first slice, while that is on its way. */
-DEVICE void gather_rows(const ty_task *task, mover *m, subwarp b, int32_t source, listing l,
+DEVICE void gather_rows(block_task task, mover *m, subwarp b, int32_t source, listing l,
                         int32_t shift, span part)
 {
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     arrival a = place_arrival(task, b, source, l);
     const uint8_t *from =
-        ty_is_remote(&task->ctx, source)
-            ? ty_landed_row(&task->ctx, job->round.lane, source, job->round.row.pitch, l.entry.row)
+        ty_is_remote(task.ctx, source)
+            ? ty_landed_row(task.ctx, job->round.lane, source, job->round.row.pitch, l.entry.row)
             : ty_row_at(map(task), lanes(task)[source], job->round.row.pitch, a.token - shift);
     uint8_t *to = a.stores ? job->out.rows + (uint64_t)a.row * job->round.row.bytes : NULL;
     bool pulls = a.exists && b.slot == 0;
     reading r = start_copy(m, pulls ? from : NULL, to, part);
     if (part.begin == 0) {
         record_arrival(task, b, &a);
-        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, pulls && source != task->ctx.rank));
+        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, pulls && source != task.ctx->rank));
         if (job->round.row.scale_bytes == 4)
             gather_scales(task, b, &a, (const uint32_t *)(from + job->round.row.scales_offset));
         else
@@ -132,16 +132,16 @@ typedef struct gathering {
     listing next;
 } gathering;
 
-DEVICE listing load_own_listing(const ty_task *task, const gathering *g, int32_t i)
+DEVICE listing load_own_listing(block_task task, const gathering *g, int32_t i)
 {
     int32_t own = i + g->b.row * g->mine.stride;
     return load_listing(task, g->b, g->source, g->first + own, own < g->entries);
 }
 
-DEVICE gathering start_gathering(const ty_task *task, warp_set workers, int32_t source,
-                                 int32_t first, int32_t entries)
+DEVICE gathering start_gathering(block_task task, warp_set workers, int32_t source, int32_t first,
+                                 int32_t entries)
 {
-    gathering g = {share_of(workers, entries, task->round.row.bytes, VECTOR_BYTES),
+    gathering g = {share_of(workers, entries, task.round->row.bytes, VECTOR_BYTES),
                    subwarp_of(task, entries > workers.size),
                    source,
                    first,
@@ -152,7 +152,7 @@ DEVICE gathering start_gathering(const ty_task *task, warp_set workers, int32_t 
 }
 
 /* Each listing is loaded while the rows of the one before it are on their way. */
-DEVICE void finish_gathering(const ty_task *task, mover *m, gathering g, int32_t shift)
+DEVICE void finish_gathering(block_task task, mover *m, gathering g, int32_t shift)
 {
     for (int32_t i = g.mine.first, stride = g.b.rows * g.mine.stride; i < g.entries; i += stride) {
         listing l = g.next;
@@ -163,16 +163,16 @@ DEVICE void finish_gathering(const ty_task *task, mover *m, gathering g, int32_t
 
 /* Each source's batch has a subset. This needs only the headers, so it runs beside the layout
  * warps. */
-DEVICE gathering start_batch(const ty_task *task, warp_subset c, int32_t turn)
+DEVICE gathering start_batch(block_task task, warp_subset c, int32_t turn)
 {
-    int32_t source = task->ctx.rank + 1 + turn;
+    int32_t source = task.ctx->rank + 1 + turn;
     source -= source >= map(task)->ranks ? map(task)->ranks : 0;
     bool chunked = flags(task)[source] & TY_HEADER_CHUNKED;
     return start_gathering(task, c.workers, source, 0, chunked ? 0 : arrivals(task)[source]);
 }
 
 /* `g` is the subset's first. */
-DEVICE void gather_batches(const ty_task *task, mover *m, warp_subset c, gathering g)
+DEVICE void gather_batches(block_task task, mover *m, warp_subset c, gathering g)
 {
     for (int32_t turn = c.index + c.subsets;; turn += c.subsets) {
         finish_gathering(task, m, g, 0);
@@ -183,13 +183,13 @@ DEVICE void gather_batches(const ty_task *task, mover *m, warp_subset c, gatheri
 }
 
 /* A rank that `keeps` no rows still frees the chunk. */
-DEVICE bool gather_chunk(const ty_task *task, mover *m, warp_set workers, int32_t source,
-                         int32_t index, bool keeps)
+DEVICE bool gather_chunk(block_task task, mover *m, warp_set workers, int32_t source, int32_t index,
+                         bool keeps)
 {
-    ty_ring ring = dispatch_ring(task, batches(task)[source]);
+    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, batches(task)[source]);
     if (!(flags(task)[source] & TY_HEADER_CHUNKED) || index >= ring.chunks)
         return true;
-    ty_chunk chunk = ty_chunk_of(&ring, block()->round, index);
+    ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);
     if (!await_chunk(task, TY_WAIT_READY, only(source), &chunk))
         return false;
     int32_t entries =
@@ -203,10 +203,10 @@ DEVICE bool gather_chunk(const ty_task *task, mover *m, warp_set workers, int32_
     return true;
 }
 
-DEVICE bool gather_chunked(const ty_task *task, mover *m, warp_set receivers, bool keeps)
+DEVICE bool gather_chunked(block_task task, mover *m, warp_set receivers, bool keeps)
 {
     uint32_t ranks = (uint32_t)map(task)->ranks, chunks = most_chunks(task, TY_KIND_DISPATCH);
-    warp_subset c = warp_subset_of(receivers, task->launch.depth * (int32_t)ranks);
+    warp_subset c = warp_subset_of(receivers, task.launch->depth * (int32_t)ranks);
     m->passing_stores = true; /* the output is remote larger than the cache */
     for (item i = first_item(task, c); i.chunk < chunks; i = next_item(task, c, i))
         if (!gather_chunk(task, m, c.workers, peer_of(task, i), (int32_t)i.chunk, keeps))

@@ -2,29 +2,19 @@
 #ifndef TY_BACKEND_CUDA_EP_PUBLISH_CUH
 #define TY_BACKEND_CUDA_EP_PUBLISH_CUH
 
+#include "backend/cuda/device/chunks.cuh"
+#include "backend/cuda/device/commands.cuh"
 #include "backend/cuda/ep/cast.cuh"
-#include "backend/cuda/ep/route.cuh"
+#include "backend/cuda/ep/entries.cuh"
+#include "backend/cuda/ep/scales.cuh"
 
-DEVICE uint32_t load_scale(const ty_dispatch_job *job, const uint8_t *scales, int64_t index)
+DEVICE void publish_row(block_task task, mover *m, int32_t token, int32_t place, span part)
 {
-    return job->round.row.scale_bytes == 4 ? ((const uint32_t *)scales)[index] : scales[index];
-}
-
-DEVICE void store_scale(const ty_dispatch_job *job, uint8_t *scales, int64_t index, uint32_t scale)
-{
-    if (job->round.row.scale_bytes == 4)
-        ((uint32_t *)scales)[index] = scale;
-    else
-        scales[index] = (uint8_t)scale;
-}
-
-DEVICE void publish_row(const ty_task *task, mover *m, int32_t token, int32_t place, span part)
-{
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     const uint8_t *from = job->rows + (uint64_t)token * job->input_row_bytes;
     outlets rows = {ty_row_at(map(task), own_lane(task), job->round.row.pitch, place), NULL};
-    if (ty_route(&task->ctx))
-        rows.remote = task->ctx.nic_buffer + ty_nic_row_offset(&map(task)->remote, job->round.lane,
+    if (ty_route(task.ctx))
+        rows.remote = task.ctx->nic_buffer + ty_nic_row_offset(&map(task)->remote, job->round.lane,
                                                                job->round.row.pitch, place);
     if (job->round.row.scale_group) {
         cast_row(task, m, from, rows, part);
@@ -42,7 +32,7 @@ DEVICE void publish_row(const ty_task *task, mover *m, int32_t token, int32_t pl
     finish_copy(m, &r, to, 0);
 }
 
-DEVICE void publish_tokens(const ty_task *task, mover *m, share mine, int32_t first, int32_t end,
+DEVICE void publish_tokens(block_task task, mover *m, share mine, int32_t first, int32_t end,
                            int32_t shift)
 {
     for (int32_t token = first + mine.first; token < end; token += mine.stride)
@@ -51,27 +41,22 @@ DEVICE void publish_tokens(const ty_task *task, mover *m, share mine, int32_t fi
 }
 
 /* Asks L2 for the start of a warp's share of a batch. */
-DEVICE void prefetch_tokens(const ty_task *task, share mine)
+DEVICE void prefetch_tokens(block_task task, share mine)
 {
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     uint32_t at = mine.part.begin + (uint32_t)lane_id() * TY_LINE;
     if (mine.first < job->round.plan.tokens && at < mine.part.end)
         prefetch_l2(job->rows + (uint64_t)mine.first * job->input_row_bytes + at);
 }
 
-DEVICE ty_ring dispatch_ring(const ty_task *task, int32_t tokens)
-{
-    return ty_ring_of(map(task), TY_KIND_DISPATCH, task->round.room, tokens);
-}
-
 /* Chunks [first, end) of this home's chunked call. False if the group failed. */
-DEVICE bool publish_chunks(const ty_task *task, mover *m, warp_set senders, const ty_ring *ring,
+DEVICE bool publish_chunks(block_task task, mover *m, warp_set senders, const ty_ring *ring,
                            int32_t first, int32_t end)
 {
-    warp_subset c = warp_subset_of(senders, task->launch.depth);
+    warp_subset c = warp_subset_of(senders, task.launch->depth);
     m->passing_loads = true;
     for (int32_t index = first + c.index; index < end; index += c.subsets) {
-        ty_chunk chunk = ty_chunk_of(ring, block()->round, index);
+        ty_chunk chunk = ty_chunk_of(ring, task.block->round, index);
         if (!await_chunk(task, TY_WAIT_FREED, everyone(task, 0), &chunk))
             return false;
         if (c.workers.member == c.workers.size - 1) {
@@ -80,13 +65,13 @@ DEVICE bool publish_chunks(const ty_task *task, mover *m, warp_set senders, cons
             list_chunk(task, ring, &chunk, (int32_t *)m->stage);
         }
         share mine =
-            share_of(c.workers, chunk.end - chunk.first, task->dispatch.input_row_bytes, CAST_STEP);
+            share_of(c.workers, chunk.end - chunk.first, task.dispatch->input_row_bytes, CAST_STEP);
         publish_tokens(task, m, mine, chunk.first, chunk.end, chunk.shift);
         bool last = signal_chunk(task, TY_WAIT_READY, everyone(task, 0), &chunk, c.workers,
                                  own_counter(task, &chunk));
-        if (last && ty_route(&task->ctx) &&
+        if (last && ty_route(task.ctx) &&
             !give_command(task,
-                          ty_chunk_command(TY_COMMAND_PUBLISHED, task->round.lane, -1, &chunk)))
+                          ty_chunk_command(TY_COMMAND_PUBLISHED, task.round->lane, -1, &chunk)))
             return false;
     }
     return true;

@@ -2,20 +2,22 @@
 #ifndef TY_BACKEND_CUDA_EP_REDUCE_CUH
 #define TY_BACKEND_CUDA_EP_REDUCE_CUH
 
-#include "backend/cuda/ep/return.cuh"
+#include "backend/cuda/device/chunks.cuh"
+#include "backend/cuda/device/sum.cuh"
+#include "backend/cuda/ep/trailers.cuh"
 
 /* By the whole block, with a barrier to follow: each rank's buffer, still without its offset. */
-DEVICE void load_places(const ty_task *task)
+DEVICE void load_places(block_task task)
 {
-    const ty_combine_job *job = &task->combine;
+    const ty_combine_job *job = task.combine;
     for (int32_t rank = lane_id(); warp() == warps() - 1 && rank < map(task)->ranks; rank += WARP)
         places(task)[rank] = job->buffer ? ty_buffer_memories(job->buffer)[rank] : job->rows;
 }
 
 /* The token's slots that share one row: those of one rank, or of an island that has a relay. */
-DEVICE uint32_t slots_summed(const ty_task *task, ty_choice choice)
+DEVICE uint32_t slots_summed(block_task task, ty_choice choice)
 {
-    const ty_rank_context *ctx = &task->ctx;
+    const ty_rank_context *ctx = task.ctx;
     if (ty_route(ctx) != TY_ROUTE_RELAYED)
         return choice.slots;
     bool remote = choice.seat.rank >= 0 && ty_is_remote(ctx, choice.seat.rank);
@@ -25,23 +27,23 @@ DEVICE uint32_t slots_summed(const ty_task *task, ty_choice choice)
     return remote ? same : choice.slots;
 }
 
-DEVICE bool is_lost(const ty_task *task, ty_choice choice)
+DEVICE bool is_lost(block_task task, ty_choice choice)
 {
     return choice.seat.rank >= 0 && flags(task)[choice.seat.rank] & TY_HEADER_GONE;
 }
 
 /* The row that a choice brings to its token's sum, or NULL. */
-DEVICE const uint8_t *find_row(const ty_task *task, ty_choice choice, int32_t place)
+DEVICE const uint8_t *find_row(block_task task, ty_choice choice, int32_t place)
 {
-    const ty_combine_job *job = &task->combine;
+    const ty_combine_job *job = task.combine;
     int32_t source = choice.seat.rank, slot = place * job->round.plan.top_k + lane_id();
     bool carries = !job->one_per_rank || lane_id() == highest_bit(slots_summed(task, choice));
     if (source < 0 || !carries || is_lost(task, choice))
         return NULL;
-    if (ty_is_remote(&task->ctx, source))
-        return task->ctx.nic_buffer +
+    if (ty_is_remote(task.ctx, source))
+        return task.ctx->nic_buffer +
                ty_nic_row_offset(&map(task)->remote, job->round.lane, job->round.row.pitch, slot);
-    if (!ty_reads_in_place(job, source, task->ctx.rank))
+    if (!ty_reads_in_place(job, source, task.ctx->rank))
         return ty_row_at(map(task), own_lane(task), job->round.row.pitch, slot);
     const int32_t *first_rows = bases(task) + source * map(task)->local_experts;
     int32_t row = job->one_per_rank ? first_rows[0] + choice.position
@@ -56,37 +58,37 @@ typedef struct term {
     float weight;
 } term;
 
-DEVICE term load_term(const ty_task *task, int32_t token, int32_t end)
+DEVICE term load_term(block_task task, int32_t token, int32_t end)
 {
-    const ty_plan_view *plan = &task->round.plan;
+    const ty_plan_view *plan = &task.round->plan;
     term t = {{{-1, 0}, 0, 0, 0}, 1.0F};
     if (token < end && lane_id() < plan->top_k) {
         t.choice = plan->choices[token * plan->top_k + lane_id()];
-        if (task->combine.out.weights)
-            t.weight = task->combine.out.weights[token * plan->top_k + lane_id()];
+        if (task.combine->out.weights)
+            t.weight = task.combine->out.weights[token * plan->top_k + lane_id()];
     }
     return t;
 }
 
 /* The trailer of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
-DEVICE const float *find_trailer(const ty_task *task, ty_choice choice, const uint8_t *row)
+DEVICE const float *find_trailer(block_task task, ty_choice choice, const uint8_t *row)
 {
-    const ty_combine_job *job = &task->combine;
-    int32_t rank = task->ctx.rank;
+    const ty_combine_job *job = task.combine;
+    int32_t rank = task.ctx->rank;
     if (!ty_reads_in_place(job, choice.seat.rank, rank))
         return ty_trailer_of(&job->round.row, row);
     return ty_input_trailer(job, bases(task)[rank * map(task)->local_experts] + choice.position);
 }
 
 /* By the whole warp. */
-DEVICE float returned_side(const ty_task *task, ty_choice choice, const uint8_t *row, int32_t place)
+DEVICE float returned_side(block_task task, ty_choice choice, const uint8_t *row, int32_t place)
 {
     int32_t source = choice.seat.rank;
-    if (task->combine.round.row.trailer_bytes)
+    if (task.combine->round.row.trailer_bytes)
         return sum_trailers(task, row ? find_trailer(task, choice, row) : NULL);
     if (source < 0 || !(flags(task)[source] & TY_HEADER_SIDE))
         return 0.0F;
-    uint8_t *lane = ty_lane_from(&task->ctx, task->round.lane, source);
+    uint8_t *lane = ty_lane_from(task.ctx, task.round->lane, source);
     return ty_sides_at(map(task), lane, place)[lane_id()];
 }
 
@@ -102,10 +104,9 @@ DEVICE void discard_slots(const uint8_t *slot, span part)
     }
 }
 
-DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, int32_t place,
-                         span part)
+DEVICE void reduce_token(block_task task, mover *m, int32_t token, term t, int32_t place, span part)
 {
-    const ty_combine_job *job = &task->combine;
+    const ty_combine_job *job = task.combine;
     const ty_plan_view *plan = &job->round.plan;
     uint64_t offset = (uint64_t)token * job->round.row.bytes;
     int32_t slot = token * plan->top_k + lane_id();
@@ -117,8 +118,8 @@ DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, i
 
     int32_t source = t.choice.seat.rank;
     if (part.begin == 0 && job->buffer)
-        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, s.row && source != task->ctx.rank &&
-                                                                !ty_is_remote(&task->ctx, source)));
+        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, s.row && source != task.ctx->rank &&
+                                                                !ty_is_remote(task.ctx, source)));
     if (part.begin == 0 && job->out.side) {
         float side = returned_side(task, t.choice, s.row, place);
         if (lane_id() < plan->top_k)
@@ -130,9 +131,9 @@ DEVICE void reduce_token(const ty_task *task, mover *m, int32_t token, term t, i
             job->out.lost[token] = lost;
     }
     finish_sum(m, job->dtype, &s, rows);
-    if (m->passing_stores && task->launch.drops) {
-        bool in_slot = s.row && !ty_is_remote(&task->ctx, source) &&
-                       !ty_reads_in_place(job, source, task->ctx.rank);
+    if (m->passing_stores && task.launch->drops) {
+        bool in_slot = s.row && !ty_is_remote(task.ctx, source) &&
+                       !ty_reads_in_place(job, source, task.ctx->rank);
         __syncwarp(); /* other threads have read these lines */
         discard_slots(in_slot ? s.row : NULL, part);
     }
@@ -145,21 +146,21 @@ typedef struct reduction {
     term next;
 } reduction;
 
-DEVICE reduction plan_reduction(const ty_task *task, warp_set workers, int32_t first, int32_t end)
+DEVICE reduction plan_reduction(block_task task, warp_set workers, int32_t first, int32_t end)
 {
-    reduction r = {share_of(workers, end - first, task->round.row.bytes, VECTOR_BYTES), end, {}};
+    reduction r = {share_of(workers, end - first, task.round->row.bytes, VECTOR_BYTES), end, {}};
     r.mine.first += first;
-    if (task->round.discards || task->round.refusal.code != TY_FAULT_NONE)
+    if (task.round->discards || task.round->refusal.code != TY_FAULT_NONE)
         r.end = 0;
     return r;
 }
 
-DEVICE void start_reduction(const ty_task *task, reduction *r)
+DEVICE void start_reduction(block_task task, reduction *r)
 {
     r->next = load_term(task, r->mine.first, r->end);
 }
 
-DEVICE void finish_reduction(const ty_task *task, mover *m, reduction r, int32_t shift)
+DEVICE void finish_reduction(block_task task, mover *m, reduction r, int32_t shift)
 {
     for (int32_t token = r.mine.first; token < r.end; token += r.mine.stride) {
         term t = r.next;
@@ -168,14 +169,14 @@ DEVICE void finish_reduction(const ty_task *task, mover *m, reduction r, int32_t
     }
 }
 
-DEVICE bool reduce_chunked(const ty_task *task, mover *m, warp_set receivers)
+DEVICE bool reduce_chunked(block_task task, mover *m, warp_set receivers)
 {
-    ty_ring ring = combine_ring(task, task->round.plan.tokens);
+    ty_ring ring = ring_of(task, TY_KIND_COMBINE, task.round->plan.tokens);
     peers chunked_ranks = everyone(task, TY_HEADER_CHUNKED);
-    warp_subset c = warp_subset_of(receivers, task->launch.depth);
+    warp_subset c = warp_subset_of(receivers, task.launch->depth);
     m->passing_stores = true; /* the output is remote larger than the cache */
     for (int32_t index = c.index; index < ring.chunks; index += c.subsets) {
-        ty_chunk chunk = ty_chunk_of(&ring, block()->round, index);
+        ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);
         reduction r = plan_reduction(task, c.workers, chunk.first, chunk.end);
         start_reduction(task, &r);
         if (!await_chunk(task, TY_WAIT_READY, chunked_ranks, &chunk))
@@ -189,9 +190,9 @@ DEVICE bool reduce_chunked(const ty_task *task, mover *m, warp_set receivers)
 }
 
 /* By one warp. */
-COLD void mark_combine_failed(const ty_task *task)
+COLD void mark_combine_failed(block_task task)
 {
-    const ty_combine_job *job = &task->combine;
+    const ty_combine_job *job = task.combine;
     uint64_t tokens = (uint64_t)job->round.plan.tokens;
     zero_bytes(job->out.rows, tokens * job->round.row.bytes, (uint32_t)lane_id(), WARP);
     if (job->out.lost)

@@ -2,33 +2,50 @@
 #ifndef TY_BACKEND_CUDA_EP_RETURN_CUH
 #define TY_BACKEND_CUDA_EP_RETURN_CUH
 
-#include "backend/cuda/device/round.cuh"
+#include "backend/cuda/device/commands.cuh"
 #include "backend/cuda/device/sum.cuh"
+#include "backend/cuda/ep/schedule.cuh"
 #include "backend/cuda/ep/trailers.cuh"
 
-DEVICE ty_ring combine_ring(const ty_task *task, int32_t tokens)
-{
-    return ty_ring_of(map(task), TY_KIND_COMBINE, task->round.room, tokens);
-}
-
 /* By the whole block, with a barrier to follow. */
-DEVICE void load_firsts(const ty_task *task)
+DEVICE void load_firsts(block_task task)
 {
     int32_t first = (int32_t)threadIdx.x - WARP; /* the first warp has the plan's head to load */
     for (int32_t home = first; first >= 0 && home <= map(task)->ranks;
          home += (int32_t)blockDim.x - WARP)
-        firsts(task)[home] = task->round.plan.firsts[home];
+        firsts(task)[home] = task.round->plan.firsts[home];
+}
+
+/* The rank that an arrival came from, once `firsts` is filled in. */
+DEVICE int32_t source_of(block_task task, int32_t arrival)
+{
+    int32_t source = 0;
+    for (int32_t first = 1; first < map(task)->ranks; first += WARP) {
+        int32_t rank = first + lane_id();
+        source +=
+            __popc(__ballot_sync(ALL, rank < map(task)->ranks && firsts(task)[rank] <= arrival));
+    }
+    return source;
+}
+
+/* Visits every arrival once as `index` goes from 0 to their number, starting with those of the next
+ * rank, so that the ranks do not all turn to rank 0 first. */
+DEVICE int32_t rotated_arrival(block_task task, int32_t index)
+{
+    int32_t total = firsts(task)[map(task)->ranks];
+    int32_t after = total - firsts(task)[task.ctx->rank + 1];
+    return index < after ? index + (total - after) : index - after;
 }
 
 /* By one block: all that a home needs to find rows where they lie. */
-DEVICE void send_first_rows(const ty_task *task)
+DEVICE void send_first_rows(block_task task)
 {
-    const ty_plan_view *plan = &task->round.plan;
-    int32_t rank = task->ctx.rank, stride = map(task)->local_experts;
+    const ty_plan_view *plan = &task.round->plan;
+    int32_t rank = task.ctx->rank, stride = map(task)->local_experts;
     for (int32_t i = (int32_t)threadIdx.x; i < map(task)->ranks * stride;
          i += (int32_t)blockDim.x) {
         int32_t home = ty_div_small(i, stride);
-        if (ty_reads_in_place(&task->combine, rank, home))
+        if (ty_reads_in_place(task.combine, rank, home))
             ty_counts_at(map(task), lanes(task)[home], rank)[i - home * stride] =
                 plan->layout == TY_LAYOUT_EXPERT ? plan->bases[i] : firsts(task)[home];
     }
@@ -43,14 +60,14 @@ typedef struct result {
 
 /* Each row goes to its thread's `to`; or their sum, to that of the one thread that has a row to
  * send. */
-DEVICE void write_results(const ty_task *task, mover *m, const result *r, uint8_t *to, bool sums,
+DEVICE void write_results(block_task task, mover *m, const result *r, uint8_t *to, bool sums,
                           span part)
 {
     bool sends = r->flag.has & TY_HAS_ROW;
     if (sums) {
         uint8_t *sole = pointer_of(highest_bit(__ballot_sync(ALL, sends)), to);
         sum s = {r->row, r->weight, {NULL, NULL}, sole, false};
-        finish_sum(m, task->combine.dtype, &s, start_sum(m, &s, part));
+        finish_sum(m, task.combine->dtype, &s, start_sum(m, &s, part));
     } else {
         reading rows = start_copy(m, sends ? r->row : NULL, sends ? to : NULL, part);
         finish_copy(m, &rows, sends ? to : NULL, lane_id());
@@ -58,10 +75,10 @@ DEVICE void write_results(const ty_task *task, mover *m, const result *r, uint8_
 }
 
 /* Whole rows, by way of the send ring and the proxy. False if the group has failed. */
-DEVICE bool mail_results(const ty_task *task, mover *m, const result *r, int32_t home,
+DEVICE bool mail_results(block_task task, mover *m, const result *r, int32_t home,
                          const ty_chunk *chunk, int32_t place, bool sums)
 {
-    const ty_round *round = &task->round;
+    const ty_round *round = task.round;
     ty_command command = ty_result_command(
         round->lane, home, chunk, place * round->plan.top_k + lane_id(), r->flag, round->row.pitch);
     reservation queued = reserve(task, &command, r->flag.has);
@@ -69,7 +86,7 @@ DEVICE bool mail_results(const ty_task *task, mover *m, const result *r, int32_t
         return false;
     span whole = {0, round->row.bytes};
     write_results(task, m, r, send_ring_row(task, queued), sums, whole);
-    if (task->combine.round.row.trailer_bytes)
+    if (task.combine->round.row.trailer_bytes)
         write_trailer(task, subwarp_of(task, false), r->trailer, r->flag.has & TY_HAS_ROW,
                       send_ring_row(task, queued));
     land_stores(m);
@@ -78,26 +95,26 @@ DEVICE bool mail_results(const ty_task *task, mover *m, const result *r, int32_t
 }
 
 /* Whether results for `home` go straight to this rank's proxy. */
-DEVICE bool mails_to(const ty_task *task, int32_t home)
+DEVICE bool mails_to(block_task task, int32_t home)
 {
-    return ty_route(&task->ctx) == TY_ROUTE_DIRECT && ty_is_remote(&task->ctx, home);
+    return ty_route(task.ctx) == TY_ROUTE_DIRECT && ty_is_remote(task.ctx, home);
 }
 
 /* Leaves a slot's small things in the window of its home, or of that home's relay. Returns where
  * its row goes there. */
-DEVICE uint8_t *label_result(const ty_task *task, const result *r, int32_t home, int32_t place,
+DEVICE uint8_t *label_result(block_task task, const result *r, int32_t home, int32_t place,
                              int32_t slot, bool labels)
 {
-    int32_t index = place * task->round.plan.top_k + slot;
-    if (!ty_is_remote(&task->ctx, home)) {
+    int32_t index = place * task.round->plan.top_k + slot;
+    if (!ty_is_remote(task.ctx, home)) {
         if (labels && r->flag.has & TY_HAS_SIDE)
             ty_sides_at(map(task), lanes(task)[home], place)[slot] = r->flag.side;
-        return ty_row_at(map(task), lanes(task)[home], task->round.row.pitch, index);
+        return ty_row_at(map(task), lanes(task)[home], task.round->row.pitch, index);
     }
-    uint8_t *relay_slots = relay_slots_of(task, task->ctx.peers[home]);
+    uint8_t *relay_slots = relay_slots_of(task, task.ctx->peers[home]);
     if (labels && r->flag.has)
         *ty_slot_flag_at(map(task), relay_slots, index) = r->flag;
-    return ty_relay_row_at(map(task), relay_slots, task->round.row.pitch, index);
+    return ty_relay_row_at(map(task), relay_slots, task.round->row.pitch, index);
 }
 
 /* What the plan says of one slot of an arrival. */
@@ -105,9 +122,9 @@ typedef struct record {
     int32_t arrival, token, row; /* the row is -1 for another rank's slot */
 } record;
 
-DEVICE record load_record(const ty_task *task, subwarp b, int32_t arrival, bool exists)
+DEVICE record load_record(block_task task, subwarp b, int32_t arrival, bool exists)
 {
-    const ty_plan_view *plan = &task->round.plan;
+    const ty_plan_view *plan = &task.round->plan;
     record made = {arrival, 0, -1};
     if (exists)
         made.token = plan->arrival_tokens[arrival];
@@ -116,9 +133,9 @@ DEVICE record load_record(const ty_task *task, subwarp b, int32_t arrival, bool 
     return made;
 }
 
-DEVICE result load_result(const ty_task *task, subwarp b, record of, uint64_t tag, bool with_side)
+DEVICE result load_result(block_task task, subwarp b, record of, uint64_t tag, bool with_side)
 {
-    const ty_combine_job *job = &task->combine;
+    const ty_combine_job *job = task.combine;
     const ty_plan_view *plan = &job->round.plan;
     int32_t last = highest_bit(ballot_in(b, of.row >= 0));
     result r = {NULL, 1.0F, 0.0F, {tag, 0.0F, 0}};
@@ -140,14 +157,14 @@ DEVICE result load_result(const ty_task *task, subwarp b, record of, uint64_t ta
 }
 
 /* The small things go with a row's first slice. False if the group has failed. */
-DEVICE bool return_arrivals(const ty_task *task, mover *m, subwarp b, int32_t home, record of,
+DEVICE bool return_arrivals(block_task task, mover *m, subwarp b, int32_t home, record of,
                             const ty_chunk *chunk, span part)
 {
-    const ty_combine_job *job = &task->combine;
+    const ty_combine_job *job = task.combine;
     int32_t place = of.token - chunk->shift;
-    bool leads = part.begin == 0, moves = !ty_reads_in_place(job, task->ctx.rank, home);
+    bool leads = part.begin == 0, moves = !ty_reads_in_place(job, task.ctx->rank, home);
     result r = load_result(task, b, of, chunk->tag, leads);
-    if (leads && moves && home != task->ctx.rank)
+    if (leads && moves && home != task.ctx->rank)
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, r.flag.has & TY_HAS_ROW));
     if (mails_to(task, home))
         return mail_results(task, m, &r, home, chunk, place, job->presums);
@@ -160,24 +177,24 @@ DEVICE bool return_arrivals(const ty_task *task, mover *m, subwarp b, int32_t ho
 }
 
 /* A command covers a whole row, so rows that may be mailed are not sliced. */
-DEVICE share share_of_results(const ty_task *task, warp_set workers, int32_t rows)
+DEVICE share share_of_results(block_task task, warp_set workers, int32_t rows)
 {
-    share whole = {workers.member, workers.size, {0, task->round.row.bytes}};
-    return ty_route(&task->ctx) == TY_ROUTE_DIRECT
+    share whole = {workers.member, workers.size, {0, task.round->row.bytes}};
+    return ty_route(task.ctx) == TY_ROUTE_DIRECT
                ? whole
-               : share_of(workers, rows, task->round.row.bytes, VECTOR_BYTES);
+               : share_of(workers, rows, task.round->row.bytes, VECTOR_BYTES);
 }
 
 /* Whether a home needs nothing from this rank but its signals. */
-DEVICE bool skips_home(const ty_task *task, int32_t home)
+DEVICE bool skips_home(block_task task, int32_t home)
 {
-    return ty_reads_in_place(&task->combine, task->ctx.rank, home) && !task->combine.side;
+    return ty_reads_in_place(task.combine, task.ctx->rank, home) && !task.combine->side;
 }
 
 /* Asks L2 for the records that return_batch starts with, whose number it does not know yet. */
-DEVICE void prefetch_arrivals(const ty_task *task)
+DEVICE void prefetch_arrivals(block_task task)
 {
-    const ty_plan_view *plan = &task->round.plan;
+    const ty_plan_view *plan = &task.round->plan;
     uint64_t at = (uint64_t)(threadIdx.x * gridDim.x + blockIdx.x) * TY_LINE;
     uint64_t tokens_bytes =
         (uint64_t)((uint8_t *)plan->arrival_rows - (uint8_t *)plan->arrival_tokens);
@@ -195,14 +212,14 @@ DEVICE void prefetch_arrivals(const ty_task *task)
 }
 
 /* By the whole grid. False if the group has failed. */
-DEVICE bool return_batch(const ty_task *task, mover *m)
+DEVICE bool return_batch(block_task task, mover *m)
 {
     warp_set grid = whole_grid();
-    int32_t rank = task->ctx.rank, total = firsts(task)[map(task)->ranks];
+    int32_t rank = task.ctx->rank, total = firsts(task)[map(task)->ranks];
     if (skips_home(task, rank)) /* this rank's own come last in the rotation */
         total -= firsts(task)[rank + 1] - firsts(task)[rank];
     share mine = share_of_results(task, grid, total);
-    ty_chunk batch = ty_whole_batch(block()->round, 0);
+    ty_chunk batch = ty_whole_batch(task.block->round, 0);
     subwarp alone = subwarp_of(task, false);
     bool going = true;
     for (int32_t i = mine.first; going && i < total; i += mine.stride) {
@@ -216,11 +233,11 @@ DEVICE bool return_batch(const ty_task *task, mover *m)
 
 /* Each record is loaded while the rows of the one before it are on their way. Rows that are summed
  * or mailed take a whole warp. */
-DEVICE bool return_range(const ty_task *task, mover *m, warp_set workers, int32_t home,
+DEVICE bool return_range(block_task task, mover *m, warp_set workers, int32_t home,
                          const ty_chunk *chunk, int32_t first, int32_t end)
 {
     share mine = share_of_results(task, workers, end - first);
-    bool copies = task->combine.one_per_rank && !task->combine.presums && !mails_to(task, home);
+    bool copies = task.combine->one_per_rank && !task.combine->presums && !mails_to(task, home);
     subwarp b = subwarp_of(task, copies && end - first > workers.size);
     int32_t own = b.row * mine.stride, stride = b.rows * mine.stride;
     first += mine.first;
@@ -235,14 +252,13 @@ DEVICE bool return_range(const ty_task *task, mover *m, warp_set workers, int32_
     return true;
 }
 
-DEVICE bool return_chunk(const ty_task *task, mover *m, warp_set workers, int32_t home,
-                         int32_t index)
+DEVICE bool return_chunk(block_task task, mover *m, warp_set workers, int32_t home, int32_t index)
 {
-    ty_ring ring = combine_ring(task, batches(task)[home]);
+    ty_ring ring = ring_of(task, TY_KIND_COMBINE, batches(task)[home]);
     if (index >= ring.chunks)
         return true;
-    ty_chunk chunk = ty_chunk_of(&ring, block()->round, index);
-    const int32_t *tokens = task->round.plan.arrival_tokens;
+    ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);
+    const int32_t *tokens = task.round->plan.arrival_tokens;
     int32_t first = 0, end = 0;
     if (!skips_home(task, home)) {
         end = firsts(task)[home + 1];
@@ -256,13 +272,13 @@ DEVICE bool return_chunk(const ty_task *task, mover *m, warp_set workers, int32_
                              peer_counter(task, home, &chunk));
     return !last || !mails_to(task, home) ||
            give_command(task,
-                        ty_chunk_command(TY_COMMAND_RETURNED, task->round.lane, home, &chunk));
+                        ty_chunk_command(TY_COMMAND_RETURNED, task.round->lane, home, &chunk));
 }
 
-DEVICE bool return_chunked(const ty_task *task, mover *m, warp_set senders)
+DEVICE bool return_chunked(block_task task, mover *m, warp_set senders)
 {
     uint32_t chunks = most_chunks(task, TY_KIND_COMBINE);
-    warp_subset c = warp_subset_of(senders, task->launch.depth * map(task)->ranks);
+    warp_subset c = warp_subset_of(senders, task.launch->depth * map(task)->ranks);
     for (item i = first_item(task, c); i.chunk < chunks; i = next_item(task, c, i))
         if (!return_chunk(task, m, c.workers, peer_of(task, i), (int32_t)i.chunk))
             return false;

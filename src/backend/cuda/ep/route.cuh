@@ -8,19 +8,7 @@
 #define TY_BACKEND_CUDA_EP_ROUTE_CUH
 
 #include "backend/cuda/device/round.cuh"
-
-/* In one step a warp takes as many whole tokens as it has threads for: one thread for each slot. */
-typedef struct step {
-    int32_t tokens;      /* in a step */
-    int32_t token, slot; /* this thread's; the token counts from the step's first */
-} step;
-
-DEVICE step step_of(const ty_plan_view *plan)
-{
-    int32_t token = ty_div_small(lane_id(), plan->top_k);
-    step result = {ty_div_small(WARP, plan->top_k), token, lane_id() - token * plan->top_k};
-    return result;
-}
+#include "backend/cuda/ep/entries.cuh"
 
 DEVICE int64_t id_at(const ty_dispatch_job *job, uint32_t index)
 {
@@ -29,9 +17,9 @@ DEVICE int64_t id_at(const ty_dispatch_job *job, uint32_t index)
 }
 
 /* The number of ranks that the mask marks for a token, and the one in `slot`, if there is one. */
-DEVICE int32_t scan_mask(const ty_task *task, int32_t token, int32_t slot, ty_seat *seat)
+DEVICE int32_t scan_mask(block_task task, int32_t token, int32_t slot, ty_seat *seat)
 {
-    const uint8_t *marks = task->dispatch.mask + (int64_t)token * map(task)->ranks;
+    const uint8_t *marks = task.dispatch->mask + (int64_t)token * map(task)->ranks;
     int32_t marked = 0;
     for (int32_t rank = 0; rank < map(task)->ranks; rank++)
         if (marks[rank] && marked++ == slot)
@@ -40,43 +28,43 @@ DEVICE int32_t scan_mask(const ty_task *task, int32_t token, int32_t slot, ty_se
 }
 
 /* Where a slot of a token goes. Bad input goes nowhere, and is noted for announce_bad_input. */
-DEVICE ty_seat seat_of(const ty_task *task, int32_t token, int32_t slot, bool *bad)
+DEVICE ty_seat seat_of(block_task task, int32_t token, int32_t slot, bool *bad)
 {
-    const ty_plan_view *plan = &task->round.plan;
+    const ty_plan_view *plan = &task.round->plan;
     uint32_t index = (uint32_t)(token * plan->top_k + slot);
     ty_seat seat = {-1, 0};
-    if (task->dispatch.mask) {
+    if (task.dispatch->mask) {
         if (scan_mask(task, token, slot, &seat) <= plan->top_k)
             return seat;
     } else {
-        int64_t id = id_at(&task->dispatch, index);
+        int64_t id = id_at(task.dispatch, index);
         if (id == -1)
             return seat;
         if (id >= 0 && id < plan->num_experts)
-            return ty_seat_for(&task->ctx, plan, token, (int32_t)id);
+            return ty_seat_for(task.ctx, plan, token, (int32_t)id);
     }
-    atomicMax(&task->launch.scratch->first_bad, ~index);
+    atomicMax(&task.launch->scratch->first_bad, ~index);
     *bad = true;
     seat.rank = -1;
     return seat;
 }
 
 /* By one warp of the last block: amends the headers that draft_headers wrote. */
-COLD void announce_bad_input(const ty_task *task)
+COLD void announce_bad_input(block_task task)
 {
-    uint32_t index = ~task->launch.scratch->first_bad, top_k = (uint32_t)task->round.plan.top_k;
-    int32_t token = (int32_t)(index / top_k), rank = task->ctx.rank;
+    uint32_t index = ~task.launch->scratch->first_bad, top_k = (uint32_t)task.round->plan.top_k;
+    int32_t token = (int32_t)(index / top_k), rank = task.ctx->rank;
     ty_seat unused;
     ty_fault fault =
-        task->dispatch.mask
+        task.dispatch->mask
             ? ty_fault_of(TY_FAULT_MASK, rank, token, scan_mask(task, token, -1, &unused), top_k)
-            : ty_fault_of(TY_FAULT_ID, rank, token, index % top_k, id_at(&task->dispatch, index));
+            : ty_fault_of(TY_FAULT_ID, rank, token, index % top_k, id_at(task.dispatch, index));
     for (int32_t peer = lane_id(); peer < headers(task); peer += WARP)
         if (header_for(task, peer))
             header_for(task, peer)->fault = fault;
     __syncwarp();
     if (lane_id() == 0)
-        task->launch.scratch->first_bad = 0;
+        task.launch->scratch->first_bad = 0;
 }
 
 /* A choice, before it has been numbered. */
@@ -86,7 +74,7 @@ typedef struct draft {
     bool leads;         /* it is its token's first slot there */
 } draft;
 
-DEVICE draft draft_choice(const ty_task *task, step s, int32_t first, int32_t end, bool *bad)
+DEVICE draft draft_choice(block_task task, step s, int32_t first, int32_t end, bool *bad)
 {
     draft d = {{{-1, 0}, 0, 0, 0}, 0, false};
     if (s.token < s.tokens && first + s.token < end)
@@ -95,56 +83,13 @@ DEVICE draft draft_choice(const ty_task *task, step s, int32_t first, int32_t en
                   threads_matching((uint32_t)d.choice.seat.rank, (uint32_t)map(task)->ranks);
     if (d.choice.seat.rank >= 0) {
         d.choice.slots =
-            d.same_rank >> (lane_id() - s.slot) & ALL >> (WARP - task->round.plan.top_k);
+            d.same_rank >> (lane_id() - s.slot) & ALL >> (WARP - task.round->plan.top_k);
         d.leads = s.slot == lowest_bit(d.choice.slots);
     }
     return d;
 }
 
-DEVICE float side_at(const ty_task *task, int32_t token, int32_t slot)
-{
-    const float *side = task->dispatch.side;
-    return side ? side[token * task->round.plan.top_k + slot] : 0.0F;
-}
-
-/* For the proxy, which lists tokens with remote ranks. `index` is place * top_k + slot. */
-DEVICE void leave_route_entry(const ty_task *task, ty_choice choice, float side, int32_t index)
-{
-    ty_route_entry route_entry = {choice.seat, side};
-    if (ty_route(&task->ctx))
-        ty_route_entries_at(&map(task)->remote, task->ctx.control, task->round.lane)[index] =
-            route_entry;
-}
-
-/* Lists one slot of one token with its rank, if that is a neighbour, as entry number `index`. */
-DEVICE void list_choice(const ty_task *task, ty_choice choice, int32_t token, int32_t slot,
-                        float side, int32_t index)
-{
-    if (choice.seat.rank < 0 || ty_is_remote(&task->ctx, choice.seat.rank))
-        return;
-    ty_entry *entry = ty_entry_at(map(task), lanes(task)[choice.seat.rank], task->ctx.rank, index);
-    ty_entry_slot entry_slot = {choice.seat.local, choice.ordinal, side, 0};
-    ty_entry_slots(entry)[slot] = entry_slot;
-    if (slot == lowest_bit(choice.slots)) {
-        ty_entry head = {token, choice.slots, choice.position, 0};
-        *entry = head;
-    }
-}
-
-DEVICE void send_count(const ty_task *task, int32_t bin, int32_t count)
-{
-    int32_t local_experts = map(task)->local_experts, rank_bins = ty_rank_bin(map(task), 0);
-    int32_t rank = ty_div_small(bin, local_experts);
-    if (ty_is_remote(&task->ctx, bin < rank_bins ? rank : bin - rank_bins))
-        ty_remote_sent_at(&map(task)->remote, task->ctx.control, task->round.lane)[bin] = count;
-    else if (bin < rank_bins)
-        ty_counts_at(map(task), lanes(task)[rank], task->ctx.rank)[bin - rank * local_experts] =
-            count;
-    else
-        ty_header_at(lanes(task)[bin - rank_bins], task->ctx.rank)->arrivals = count;
-}
-
-DEVICE void count_draft(const ty_task *task, uint32_t *bins, draft d)
+DEVICE void count_draft(block_task task, uint32_t *bins, draft d)
 {
     if (d.choice.seat.rank >= 0)
         atomicAdd(&bins[ty_expert_bin(map(task), d.choice.seat)], 1U);
@@ -153,10 +98,10 @@ DEVICE void count_draft(const ty_task *task, uint32_t *bins, draft d)
 }
 
 /* Every `every`-th step of the tokens [first, end). */
-DEVICE void count_choices(const ty_task *task, uint32_t *bins, int32_t first, int32_t end,
+DEVICE void count_choices(block_task task, uint32_t *bins, int32_t first, int32_t end,
                           int32_t every, bool *bad)
 {
-    step s = step_of(&task->round.plan);
+    step s = step_of(&task.round->plan);
     for (; first < end; first += every * s.tokens)
         count_draft(task, bins, draft_choice(task, s, first, end, bad));
 }
@@ -168,22 +113,22 @@ typedef struct opening {
     float side;
 } opening;
 
-DEVICE opening open_step(const ty_task *task, step s, int32_t first, int32_t end, bool *bad)
+DEVICE opening load_step(block_task task, step s, int32_t first, int32_t end, bool *bad)
 {
     float side = side_at(task, min(first + s.token, end - 1), s.slot);
     opening o = {draft_choice(task, s, first, end, bad), side};
     return o;
 }
 
-DEVICE void number_choices(const ty_task *task, uint32_t *bins, opening o, int32_t start,
-                           int32_t end, bool lists)
+DEVICE void number_choices(block_task task, uint32_t *bins, opening o, int32_t start, int32_t end,
+                           bool lists)
 {
-    const ty_plan_view *plan = &task->round.plan;
+    const ty_plan_view *plan = &task.round->plan;
     step s = step_of(plan);
     bool bad = false;
     for (int32_t first = start; first < end; first += s.tokens) {
         if (first > start)
-            o = open_step(task, s, first, end, &bad);
+            o = load_step(task, s, first, end, &bad);
         draft d = o.d;
         bool goes = d.choice.seat.rank >= 0;
         int32_t token = first + s.token, bin = goes ? ty_expert_bin(map(task), d.choice.seat) : -1;
@@ -214,52 +159,58 @@ DEVICE void number_choices(const ty_task *task, uint32_t *bins, opening o, int32
 
 /* A planner's counters lie in the stages: those of each warp, and as -1, of all earlier planners.
  */
-DEVICE uint32_t *histogram(const ty_task *task, int32_t index)
+DEVICE uint32_t *histogram(block_task task, int32_t index)
 {
     return (uint32_t *)stages(task) + (index + 1) * ty_bins(map(task));
 }
 
 /* Shares this planner's totals with the later ones, and awaits those of the earlier ones. */
-DEVICE bool exchange_totals(const ty_task *task)
+DEVICE bool exchange_totals(block_task task)
 {
     int32_t bins = ty_bins(map(task));
-    uint64_t *planned = task->launch.scratch->planned;
-    uint64_t tag = ty_tag(block()->round, (uint32_t)task->round.lane);
+    uint64_t *planned = task.launch->scratch->planned;
+    uint64_t tag = ty_tag(task.block->round, (uint32_t)task.round->lane);
     for (int32_t bin = (int32_t)threadIdx.x; bin < bins; bin += (int32_t)blockDim.x) {
         uint32_t total = 0;
-        for (int32_t w = 0; w < task->launch.plan_warps; w++)
+        for (int32_t w = 0; w < task.launch->plan_warps; w++)
             total += histogram(task, w)[bin];
-        task->launch.totals[(int32_t)blockIdx.x * bins + bin] = total;
+        task.launch->totals[(int32_t)blockIdx.x * bins + bin] = total;
     }
     __syncthreads();
     if (threadIdx.x == blockDim.x - 1) {
         fence_device(); /* with the await below, in the later planners */
         store_relaxed_system(&planned[blockIdx.x], tag);
     }
-    awaited signal = {&planned[lane_id()], tag,  block()->round, TY_WAIT_READY, task->ctx.rank,
-                      TY_KIND_DISPATCH,    true, false};
-    if (__syncthreads_or(threadIdx.x < blockIdx.x && !await(&task->ctx, signal)))
+    awaited signal = {&planned[lane_id()],
+                      tag,
+                      task.block->round,
+                      TY_WAIT_READY,
+                      task.ctx->rank,
+                      TY_KIND_DISPATCH,
+                      true,
+                      false};
+    if (__syncthreads_or(threadIdx.x < blockIdx.x && !await(task.ctx, signal)))
         return false;
     for (int32_t bin = (int32_t)threadIdx.x; bin < bins; bin += (int32_t)blockDim.x)
         for (int32_t planner = 0; planner < (int32_t)blockIdx.x; planner++)
-            histogram(task, -1)[bin] += task->launch.totals[planner * bins + bin];
+            histogram(task, -1)[bin] += task.launch->totals[planner * bins + bin];
     return true;
 }
 
 /* Turns each warp's counts into starting values. The last planner ends up with the totals. */
-DEVICE void accumulate_counts(const ty_task *task)
+DEVICE void accumulate_counts(block_task task)
 {
     int32_t bins = ty_bins(map(task));
     for (int32_t bin = (int32_t)threadIdx.x; bin < bins; bin += (int32_t)blockDim.x) {
         uint32_t total = histogram(task, -1)[bin];
 #pragma unroll 4
-        for (int32_t w = 0; w < task->launch.plan_warps; w++) {
+        for (int32_t w = 0; w < task.launch->plan_warps; w++) {
             uint32_t count = histogram(task, w)[bin];
             histogram(task, w)[bin] = total;
             total += count;
         }
-        if ((int32_t)blockIdx.x == task->launch.planners - 1) {
-            task->round.plan.sent[bin] = (int32_t)total;
+        if ((int32_t)blockIdx.x == task.launch->planners - 1) {
+            task.round->plan.sent[bin] = (int32_t)total;
             send_count(task, bin, (int32_t)total);
         }
     }
@@ -267,9 +218,9 @@ DEVICE void accumulate_counts(const ty_task *task)
 
 /* The three parts of a planner's work, each by the whole block with a barrier to follow. The first
  * touches no global memory, and the second no window, so neither has to wait for the lane. */
-DEVICE void clear_counts(const ty_task *task)
+DEVICE void clear_counts(block_task task)
 {
-    int32_t counters = (task->launch.plan_warps + 1) * ty_bins(map(task));
+    int32_t counters = (task.launch->plan_warps + 1) * ty_bins(map(task));
     for (int32_t i = (int32_t)threadIdx.x; i < counters; i += (int32_t)blockDim.x)
         histogram(task, -1)[i] = 0;
 }
@@ -278,40 +229,40 @@ typedef struct run {
     int32_t first, end;
 } run;
 
-DEVICE run run_of(const ty_task *task, int32_t index)
+DEVICE run run_of(block_task task, int32_t index)
 {
     int32_t first =
-        ((int32_t)blockIdx.x * task->launch.plan_warps + index) * task->launch.plan_tokens;
-    run result = {first, index < task->launch.plan_warps
-                             ? min(first + task->launch.plan_tokens, task->round.plan.tokens)
+        ((int32_t)blockIdx.x * task.launch->plan_warps + index) * task.launch->plan_tokens;
+    run result = {first, index < task.launch->plan_warps
+                             ? min(first + task.launch->plan_tokens, task.round->plan.tokens)
                              : 0};
     return result;
 }
 
-DEVICE opening count_routing(const ty_task *task, bool *bad)
+DEVICE opening count_routing(block_task task, bool *bad)
 {
     int32_t me = shared_by_warp(warp());
     run own = run_of(task, me);
-    step s = step_of(&task->round.plan);
+    step s = step_of(&task.round->plan);
     opening first = {};
     if (own.first < own.end) {
-        first = open_step(task, s, own.first, own.end, bad);
+        first = load_step(task, s, own.first, own.end, bad);
         count_draft(task, histogram(task, me), first.d);
         count_choices(task, histogram(task, me), own.first + s.tokens, own.end, 1, bad);
     }
     int32_t helpers = warps() - 1; /* the last warp is waiting for the lane */
-    if (task->launch.recounts && me < helpers)
+    if (task.launch->recounts && me < helpers)
         count_choices(task, histogram(task, -1), (helpers - 1 - me) * s.tokens,
-                      min(run_of(task, 0).first, task->round.plan.tokens), helpers, bad);
+                      min(run_of(task, 0).first, task.round->plan.tokens), helpers, bad);
     return first;
 }
 
 /* A batch `lists` its tokens as well. False if the group failed. */
-DEVICE bool resolve_routing(const ty_task *task, opening first, bool lists)
+DEVICE bool resolve_routing(block_task task, opening first, bool lists)
 {
     int32_t me = shared_by_warp(warp());
     run own = run_of(task, me);
-    if (!task->launch.recounts && !exchange_totals(task))
+    if (!task.launch->recounts && !exchange_totals(task))
         return false;
     accumulate_counts(task);
     __syncthreads();
@@ -319,9 +270,9 @@ DEVICE bool resolve_routing(const ty_task *task, opening first, bool lists)
     return true;
 }
 
-DEVICE void prefetch_routing(const ty_task *task)
+DEVICE void prefetch_routing(block_task task)
 {
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     const ty_plan_view *plan = &job->round.plan;
     int32_t choice = (int32_t)threadIdx.x * 16; /* 64-bit ids fill a line with this many */
     if (job->ids && choice < plan->tokens * plan->top_k) {
@@ -329,52 +280,6 @@ DEVICE void prefetch_routing(const ty_task *task)
         if (job->side)
             prefetch_l2(job->side + choice);
     }
-}
-
-/* The same messages from a plan that is already resolved. */
-DEVICE void replay_routing(const ty_task *task, bool lists)
-{
-    const ty_plan_view *plan = &task->round.plan;
-    int32_t me = (int32_t)(blockIdx.x * blockDim.x + threadIdx.x);
-    int32_t all = task->launch.planners * (int32_t)blockDim.x;
-    for (int32_t bin = me; bin < ty_bins(map(task)); bin += all)
-        send_count(task, bin, plan->sent[bin]);
-    for (int32_t i = me; lists && i < plan->tokens * plan->top_k; i += all) {
-        ty_choice choice = plan->choices[i];
-        float side = side_at(task, 0, i);
-        list_choice(task, choice, i / plan->top_k, i % plan->top_k, side, choice.position);
-        leave_route_entry(task, choice, side, i);
-    }
-}
-
-/* One warp lists a chunk's tokens, counting each rank's in `listed`, [ranks] of shared memory. */
-DEVICE void list_chunk(const ty_task *task, const ty_ring *ring, const ty_chunk *chunk,
-                       int32_t *listed)
-{
-    const ty_plan_view *plan = &task->round.plan;
-    step s = step_of(plan);
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
-        listed[peer] = 0;
-    __syncwarp();
-    for (int32_t first = chunk->first; first < chunk->end; first += s.tokens) {
-        int32_t token = first + s.token, index = 0;
-        float side = side_at(task, min(token, chunk->end - 1), s.slot);
-        ty_choice choice = {{-1, 0}, 0, 0, 0};
-        if (s.token < s.tokens && token < chunk->end) {
-            choice = plan->choices[token * plan->top_k + s.slot];
-            leave_route_entry(task, choice, side, (token - chunk->shift) * plan->top_k + s.slot);
-        }
-        int32_t leader = choice.slots ? lane_id() - s.slot + lowest_bit(choice.slots) : 0;
-        if (choice.slots && lane_id() == leader)
-            index = atomicAdd(&listed[choice.seat.rank], 1);
-        index = __shfl_sync(ALL, index, leader);
-        list_choice(task, choice, token, s.slot, side, chunk->slot * ring->chunk_tokens + index);
-    }
-    __syncwarp();
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
-        if (!ty_is_remote(&task->ctx, peer))
-            ty_ready_at(map(task), lanes(task)[peer], task->ctx.rank, chunk->slot)->entries =
-                listed[peer];
 }
 
 #endif

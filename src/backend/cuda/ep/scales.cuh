@@ -15,14 +15,14 @@ typedef struct scale_dest {
 } scale_dest;
 
 /* The rows after the last whole tile are not tiled. */
-DEVICE int32_t tiles_filled(const ty_task *task)
+DEVICE int32_t tiles_filled(block_task task)
 {
-    return task->launch.tiles ? (int32_t)(block()->rows / WARP) : 0;
+    return task.launch->tiles ? (int32_t)(task.block->rows / WARP) : 0;
 }
 
-DEVICE scale_dest scale_dest_of(const ty_task *task, int32_t expert, int32_t row)
+DEVICE scale_dest scale_dest_of(block_task task, int32_t expert, int32_t row)
 {
-    const ty_dispatch_job *job = &task->dispatch;
+    const ty_dispatch_job *job = task.dispatch;
     bool tiled = (uint32_t)row / WARP < (uint32_t)tiles_filled(task);
     int32_t within = tiled ? row & (WARP - 1) : 0;
     scale_dest s = {ty_output_scales(job, expert, row - within),
@@ -42,6 +42,19 @@ DEVICE int64_t place_on(const ty_dispatch_job *job, scale_dest s, int32_t i)
     uint32_t place = (uint32_t)(s.lead + i);
     return s.lead < 0 ? i * job->out.scales.column_stride
                       : place / WARP * job->out.scales.column_stride + place % WARP;
+}
+
+DEVICE uint32_t load_scale(const ty_dispatch_job *job, const uint8_t *scales, int64_t index)
+{
+    return job->round.row.scale_bytes == 4 ? ((const uint32_t *)scales)[index] : scales[index];
+}
+
+DEVICE void store_scale(const ty_dispatch_job *job, uint8_t *scales, int64_t index, uint32_t scale)
+{
+    if (job->round.row.scale_bytes == 4)
+        ((uint32_t *)scales)[index] = scale;
+    else
+        scales[index] = (uint8_t)scale;
 }
 
 /* By one warp. Its stage has an odd number of words for each row, which spreads them over all

@@ -6,10 +6,10 @@
 
 /* The sum of the threads' trailers, some of which are NULL, with several loads in flight at once.
  */
-DEVICE float sum_trailers(const ty_task *task, const float *trailer)
+DEVICE float sum_trailers(block_task task, const float *trailer)
 {
     enum { DEPTH = 8 };
-    int32_t slot = min(lane_id(), task->round.plan.top_k - 1);
+    int32_t slot = min(lane_id(), task.round->plan.top_k - 1);
     float total = 0.0F;
     for (uint32_t left = __ballot_sync(ALL, trailer != NULL); left;) {
         float held[DEPTH];
@@ -27,12 +27,12 @@ DEVICE float sum_trailers(const ty_task *task, const float *trailer)
 
 /* Puts a trailer behind its row, which one of the subwarp's threads `sends` to its `to`, if any
  * does. */
-DEVICE void write_trailer(const ty_task *task, subwarp b, float value, bool sends, uint8_t *to)
+DEVICE void write_trailer(block_task task, subwarp b, float value, bool sends, uint8_t *to)
 {
     uint32_t sender = ballot_in(b, sends);
     uint8_t *row = pointer_of(holder_in(b) + max(0, highest_bit(sender)), to);
-    if (sender && b.slot < task->round.plan.top_k)
-        ty_trailer_of(&task->round.row, row)[b.slot] = value;
+    if (sender && b.slot < task.round->plan.top_k)
+        ty_trailer_of(&task.round->row, row)[b.slot] = value;
 }
 
 #endif

@@ -7,9 +7,12 @@
 #include "backend/cuda/host/nvlink.h"
 #include "backend/cuda/transfer_launch.h"
 
-#define NAME_OF(kernel, argument) #kernel,
+#define NAME_OF(kernel) #kernel,
+#define NET_NAME_OF(kernel) #kernel "_net",
+#define TRANSFER_NAME_OF(kernel, step) #kernel,
 static const char *const kernel_names[TY_KERNEL_COUNT] = {TY_KERNELS(NAME_OF)};
-static const char *const transfer_names[TY_STEP_COPY] = {TY_TRANSFER_KERNELS(NAME_OF)};
+static const char *const net_names[TY_KERNEL_COUNT] = {TY_KERNELS(NET_NAME_OF)};
+static const char *const transfer_names[TY_STEP_COPY] = {TY_TRANSFER_KERNELS(TRANSFER_NAME_OF)};
 
 static int32_t attribute(const ty_gpu *gpu, CUdevice_attribute which)
 {
@@ -94,7 +97,8 @@ static ty_status load_kernels(ty_gpu *gpu)
     gpu->shared_bytes = attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     TY_TRY(ty_gpu_hold_modules(gpu));
     for (int i = 0; i < TY_KERNEL_COUNT; i++)
-        TY_TRY(load_kernel(gpu, gpu->module, kernel_names[i], &gpu->kernels[i]));
+        TY_TRY(load_kernel(gpu, gpu->module, (gpu->one_island ? kernel_names : net_names)[i],
+                           &gpu->kernels[i]));
     for (int i = 0; i < TY_STEP_COPY; i++)
         TY_TRY(
             load_kernel(gpu, gpu->transfer_module, transfer_names[i], &gpu->transfer_kernels[i]));

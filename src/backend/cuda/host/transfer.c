@@ -36,45 +36,47 @@ static uint32_t copy_grain(const ty_launch *launch)
 
 static int32_t shape_lookup(const ty_gpu *gpu, ty_transfer_args *args, int32_t budget)
 {
-    const ty_lookup_job *job = &args->transfer.lookup;
+    const ty_lookup_job *job = &args->job.transfer.lookup;
     uint32_t fair = ty_div_up(job->count, (uint32_t)(budget * gpu->warps));
-    args->grain = TY_MAX(1, TY_MIN(TY_MIN(32, fair), LOOKUP_GRAIN / job->row_bytes));
-    int32_t blocks =
-        ty_route(&args->task.ctx) ? budget : blocks_for(ty_div_up(job->count, args->grain), budget);
-    int32_t most = TY_MIN(TY_GPU_ASKS / args->task.ctx.map.ranks, blocks * gpu->warps);
-    for (args->helpers = 1; 2 * args->helpers <= most;)
-        args->helpers *= 2;
+    args->launch.grain = TY_MAX(1, TY_MIN(TY_MIN(32, fair), LOOKUP_GRAIN / job->row_bytes));
+    int32_t blocks = ty_route(&args->job.round.ctx)
+                         ? budget
+                         : blocks_for(ty_div_up(job->count, args->launch.grain), budget);
+    int32_t most = TY_MIN(TY_GPU_ASKS / args->job.round.ctx.map.ranks, blocks * gpu->warps);
+    for (args->launch.helpers = 1; 2 * args->launch.helpers <= most;)
+        args->launch.helpers *= 2;
     return blocks;
 }
 
 static int32_t shape_messages(const ty_transfer_args *args, int32_t budget)
 {
-    uint64_t bytes = TY_MAX(args->transfer.messages.out.bytes, args->transfer.messages.in.bytes);
+    uint64_t bytes =
+        TY_MAX(args->job.transfer.messages.out.bytes, args->job.transfer.messages.in.bytes);
     return blocks_for(ty_message_chunks(bytes),
-                      args->transfer.is_remote ? TY_MIN(budget, REMOTE_BLOCKS) : budget);
+                      args->job.transfer.is_remote ? TY_MIN(budget, REMOTE_BLOCKS) : budget);
 }
 
 /* For the steps that move a round's bytes. */
 static int32_t shape_round(ty_transfer_step step, ty_transfer_args *args, int32_t budget)
 {
-    const ty_transfer *transfer = &args->transfer;
+    const ty_transfer *transfer = &args->job.transfer;
     bool sums = step == TY_STEP_SUM || step == TY_STEP_ADD;
-    args->grain = sums ? TY_TILE_BYTES : copy_grain(&args->task.launch);
+    args->launch.grain = sums ? TY_TILE_BYTES : copy_grain(&args->launch);
     if (step == TY_STEP_PUSH || step == TY_STEP_ADD)
         return budget;
-    if (step != TY_STEP_PULL && ty_route(&args->task.ctx)) {
-        args->grain = TY_CHUNK_BYTES;
+    if (step != TY_STEP_PULL && ty_route(&args->job.round.ctx)) {
+        args->launch.grain = TY_CHUNK_BYTES;
         budget = TY_MIN(budget, REMOTE_BLOCKS);
     }
     uint64_t bytes = bytes_of(transfer->collective.buckets, transfer->collective.count);
-    return blocks_for(bytes / args->grain, budget);
+    return blocks_for(bytes / args->launch.grain, budget);
 }
 
 /* Sums and lookups load into registers, and leave the shared memory to the L1 cache. */
 static shape shape_of(const ty_gpu *gpu, ty_transfer_step step, ty_transfer_args *args)
 {
-    const ty_round *round = &args->task.round;
-    ty_launch *launch = &args->task.launch;
+    const ty_round *round = &args->job.round;
+    ty_launch *launch = &args->launch;
     int32_t budget = round->sms ? round->sms : gpu->share;
     launch->bulk &= step == TY_STEP_SPREAD || step == TY_STEP_PULL || step == TY_STEP_PUSH ||
                     step == TY_STEP_PASS;
@@ -102,8 +104,7 @@ ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_tr
                                    (CUdeviceptr)job->transfer.copy.from, job->transfer.copy.bytes,
                                    stream),
                      "copying a shard");
-    ty_transfer_args args = {.task = {.launch = gpu->launch, .round = job->round},
-                             .transfer = job->transfer};
+    ty_transfer_args args = {gpu->launch, *job};
     shape s = shape_of(gpu, step, &args);
     /* These grids can follow a kernel of the caller's, and must hold no SM while that one waits. */
     bool may_lead = step == TY_STEP_PASS || step == TY_STEP_LOOKUP;

@@ -6,51 +6,51 @@
 #include "backend/cuda/device/round.cuh"
 #include "backend/cuda/transfer_launch.h"
 
-DEVICE ty_link *links(const ty_transfer_args *c)
+DEVICE ty_link *links(block_task task)
 {
-    return ty_links(c->transfer.link_table);
+    return ty_links(task.transfer->link_table);
 }
 
-DEVICE int32_t own_rank(const ty_transfer_args *c)
+DEVICE int32_t own_rank(block_task task)
 {
-    return c->task.ctx.rank;
+    return task.ctx->rank;
 }
 
-DEVICE int32_t all_ranks(const ty_transfer_args *c)
+DEVICE int32_t all_ranks(block_task task)
 {
-    return c->task.ctx.map.ranks;
+    return task.ctx->map.ranks;
 }
 
 /* By the whole block. False if the group has failed, or the round that this step is part of. */
-DEVICE bool begin_transfer(const ty_transfer_args *c, bool needs_sound_round)
+DEVICE bool begin_transfer(block_task task, bool needs_sound_round)
 {
-    prepare_block(&c->task);
+    prepare_block(task);
     return !__syncthreads_or(
-        c->task.ctx.state->failed ||
-        (needs_sound_round && c->transfer.link_table->verdict.code != TY_FAULT_NONE));
+        task.ctx->state->failed ||
+        (needs_sound_round && task.transfer->link_table->verdict.code != TY_FAULT_NONE));
 }
 
 /* The same for a step that moves a round's bytes. If it waits for nobody, the next may start. */
-DEVICE bool begin_moving(const ty_transfer_args *c)
+DEVICE bool begin_moving(block_task task)
 {
-    bool going = begin_transfer(c, true);
-    if (!ty_route(&c->task.ctx))
+    bool going = begin_transfer(task, true);
+    if (!ty_route(task.ctx))
         admit_next_kernel();
     return going;
 }
 
 /* By the whole block. True in one warp of the last, if no thread's wait has failed. That warp has
  * acquired the work of all. */
-DEVICE bool end_transfer(const ty_transfer_args *c, bool going)
+DEVICE bool end_transfer(block_task task, bool going)
 {
     bool failed = __syncthreads_or(!going);
-    return warp() == 0 && last_block(&c->task, TY_KIND_DISPATCH, &failed) && !failed;
+    return warp() == 0 && last_block(task, TY_KIND_DISPATCH, &failed) && !failed;
 }
 
-DEVICE awaited transfer_signal(const ty_transfer_args *c, int32_t what, int32_t peer,
-                               const uint64_t *word, uint64_t value)
+DEVICE awaited transfer_signal(block_task task, int32_t what, int32_t peer, const uint64_t *word,
+                               uint64_t value)
 {
-    awaited signal = {word, value, 0, what, peer, (uint8_t)kind_of(&c->task), false, false};
+    awaited signal = {word, value, 0, what, peer, (uint8_t)kind_of(task), false, false};
     return signal;
 }
 

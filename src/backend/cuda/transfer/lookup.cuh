@@ -52,19 +52,21 @@ DEVICE void deliver_rows(const ty_lookup_job *job, const uint8_t *from, uint32_t
                                (int32_t)job->num_scales, job->scales.column_stride);
 }
 
-DEVICE void read_near_rows(const ty_transfer_args *c)
+DEVICE void read_near_rows(block_task task)
 {
-    const ty_lookup_job *job = &c->transfer.lookup;
+    const ty_lookup_job *job = &task.transfer->lookup;
     round_robin r = round_robin_of(whole_grid());
-    for (uint64_t piece; take_piece(&r, ty_div_up(job->count, c->grain), &piece);) {
-        int32_t rows = (int32_t)ty_piece_bytes(job->count, c->grain, piece);
-        uint32_t position = (uint32_t)piece * c->grain + (uint32_t)min(lane_id(), rows - 1);
+    for (uint64_t piece; take_piece(&r, ty_div_up(job->count, task.launch->grain), &piece);) {
+        int32_t rows = (int32_t)ty_piece_bytes(job->count, task.launch->grain, piece);
+        uint32_t position =
+            (uint32_t)piece * task.launch->grain + (uint32_t)min(lane_id(), rows - 1);
         int64_t index = ty_index_at(job, position);
-        int32_t owner = ty_owner_of(job, all_ranks(c), index);
-        const uint8_t *storage = owner < 0 ? NULL : c->transfer.storages[owner];
-        bool is_remote = !storage && owner >= 0 && ty_is_remote_link(links(c), own_rank(c), owner);
+        int32_t owner = ty_owner_of(job, all_ranks(task), index);
+        const uint8_t *storage = owner < 0 ? NULL : task.transfer->storages[owner];
+        bool is_remote =
+            !storage && owner >= 0 && ty_is_remote_link(links(task), own_rank(task), owner);
         if (!storage && !is_remote)
-            raise_to(&c->transfer.link_table->first_bad, ~(uint64_t)position);
+            raise_to(&task.transfer->link_table->first_bad, ~(uint64_t)position);
         deliver_rows(job, storage ? storage + ty_row_offset(job, owner, index) : NULL, position,
                      !is_remote, rows);
     }
@@ -74,51 +76,51 @@ DEVICE void read_near_rows(const ty_transfer_args *c)
  */
 
 /* Those of the ask that this warp is filling. */
-DEVICE uint32_t *asked_positions(const ty_transfer_args *c)
+DEVICE uint32_t *asked_positions(block_task task)
 {
-    return (uint32_t *)(stages(&c->task) + (uint32_t)warp() * c->task.launch.stage_bytes);
+    return (uint32_t *)(stages(task) + (uint32_t)warp() * task.launch->stage_bytes);
 }
 
-DEVICE bool ask_for_rows(const ty_transfer_args *c, int32_t owner, uint64_t number, uint32_t rows)
+DEVICE bool ask_for_rows(block_task task, int32_t owner, uint64_t number, uint32_t rows)
 {
-    const ty_lookup_job *job = &c->transfer.lookup;
-    const ty_pipe *pipe = &links(c)[owner].out[TY_PIPE_ASKS];
-    ty_ask *ask = (ty_ask *)await_slot(c, owner, pipe, number);
+    const ty_lookup_job *job = &task.transfer->lookup;
+    const ty_pipe *pipe = &links(task)[owner].out[TY_PIPE_ASKS];
+    ty_ask *ask = (ty_ask *)await_slot(task, owner, pipe, number);
     if (!ask)
         return false;
     for (uint32_t row = (uint32_t)lane_id(); row < rows; row += WARP)
-        ask->offsets[row] = ty_row_offset(job, owner, ty_index_at(job, asked_positions(c)[row]));
-    label_chunk(c, pipe, number, lane_id() == 0 ? ty_fill_ask(ask, job, rows) : 0, 0);
+        ask->offsets[row] = ty_row_offset(job, owner, ty_index_at(job, asked_positions(task)[row]));
+    label_chunk(task, pipe, number, lane_id() == 0 ? ty_fill_ask(ask, job, rows) : 0, 0);
     return true;
 }
 
-DEVICE bool fetch_rows(const ty_transfer_args *c, int32_t owner, uint64_t number, uint32_t rows)
+DEVICE bool fetch_rows(block_task task, int32_t owner, uint64_t number, uint32_t rows)
 {
-    const ty_lookup_job *job = &c->transfer.lookup;
-    const ty_pipe *pipe = &links(c)[owner].in[TY_PIPE_ANSWERS];
+    const ty_lookup_job *job = &task.transfer->lookup;
+    const ty_pipe *pipe = &links(task)[owner].in[TY_PIPE_ANSWERS];
     __syncwarp();
-    if (!ask_for_rows(c, owner, number, rows) ||
-        !await_for_warp(c, label_signal(c, owner, pipe, number)))
+    if (!ask_for_rows(task, owner, number, rows) ||
+        !await_for_warp(task, label_signal(task, owner, pipe, number)))
         return false;
     bool served = __any_sync(ALL, lane_id() == 0 && label_of(pipe, number)->total);
     if (!served && lane_id() == 0)
-        atomicMax(&c->transfer.link_table->refuser, (uint32_t)owner + 1);
+        atomicMax(&task.transfer->link_table->refuser, (uint32_t)owner + 1);
     for (uint32_t first = 0; first < rows; first += WARP) {
         uint32_t row = min(first + (uint32_t)lane_id(), rows - 1);
         const uint8_t *from = chunk_in(pipe, number) + row * ty_answer_pitch(ty_stored_bytes(job));
-        deliver_rows(job, served ? from : NULL, asked_positions(c)[row], true,
+        deliver_rows(job, served ? from : NULL, asked_positions(task)[row], true,
                      (int32_t)min(rows - first, (uint32_t)WARP));
     }
-    free_slot(c, pipe, number);
+    free_slot(task, pipe, number);
     return true;
 }
 
 /* This warp makes the asks whose numbers leave `helper` over. */
-DEVICE bool fetch_from(const ty_transfer_args *c, int32_t owner, uint32_t helper)
+DEVICE bool fetch_from(block_task task, int32_t owner, uint32_t helper)
 {
-    const ty_lookup_job *job = &c->transfer.lookup;
+    const ty_lookup_job *job = &task.transfer->lookup;
     uint32_t most = ty_answer_rows(ty_stored_bytes(job)), number = 0, rows = 0;
-    uint32_t turns = (uint32_t)c->helpers - 1;
+    uint32_t turns = (uint32_t)task.launch->helpers - 1;
     for (uint32_t first = 0; first < job->count; first += WARP) {
         uint32_t position = first + (uint32_t)lane_id();
         uint32_t left = __ballot_sync(ALL, position < job->count &&
@@ -127,45 +129,46 @@ DEVICE bool fetch_from(const ty_transfer_args *c, int32_t owner, uint32_t helper
             uint32_t row = rows + (uint32_t)__popc(left & bits_below(lane_id()));
             bool fits = left >> lane_id() & 1 && row < most, is_mine = (number & turns) == helper;
             if (fits && is_mine)
-                asked_positions(c)[row] = position;
+                asked_positions(task)[row] = position;
             rows = min(rows + (uint32_t)__popc(left), most);
             left &= ~__ballot_sync(ALL, fits);
             if (rows < most)
                 break;
-            if (is_mine && !fetch_rows(c, owner, number, rows))
+            if (is_mine && !fetch_rows(task, owner, number, rows))
                 return false;
             number++;
             rows = 0;
         }
     }
     if (helper == 0 && lane_id() == 0)
-        links(c)[owner].asks = number + (rows != 0);
-    return !rows || (number & turns) != helper || fetch_rows(c, owner, number, rows);
+        links(task)[owner].asks = number + (rows != 0);
+    return !rows || (number & turns) != helper || fetch_rows(task, owner, number, rows);
 }
 
 /* A proxy sends asks in their order, so an owner's helpers have to be at work together. */
-DEVICE bool fetch_remote_rows(const ty_transfer_args *c)
+DEVICE bool fetch_remote_rows(block_task task)
 {
     warp_set grid = whole_grid();
-    int32_t subsets = grid.size / c->helpers, subset_index = grid.member / c->helpers;
-    for (int32_t turn = subset_index; subset_index < subsets && turn < all_ranks(c);
+    int32_t subsets = grid.size / task.launch->helpers,
+            subset_index = grid.member / task.launch->helpers;
+    for (int32_t turn = subset_index; subset_index < subsets && turn < all_ranks(task);
          turn += subsets) {
-        int32_t owner = (own_rank(c) + turn) % all_ranks(c);
-        if (ty_is_remote_link(links(c), own_rank(c), owner) &&
-            !fetch_from(c, owner, (uint32_t)(grid.member % c->helpers)))
+        int32_t owner = (own_rank(task) + turn) % all_ranks(task);
+        if (ty_is_remote_link(links(task), own_rank(task), owner) &&
+            !fetch_from(task, owner, (uint32_t)(grid.member % task.launch->helpers)))
             return false;
     }
     return true;
 }
 
 /* By one warp of the last block. */
-DEVICE void end_lookup(const ty_transfer_args *c)
+DEVICE void end_lookup(block_task task)
 {
-    ty_link_table *link_table = c->transfer.link_table;
-    for (int32_t peer = lane_id(); ty_route(&c->task.ctx) && peer < all_ranks(c); peer += WARP) {
-        uint64_t asks = load_relaxed_system(&links(c)[peer].asks);
-        links(c)[peer].out[TY_PIPE_ASKS].next += asks;
-        links(c)[peer].in[TY_PIPE_ANSWERS].next += asks;
+    ty_link_table *link_table = task.transfer->link_table;
+    for (int32_t peer = lane_id(); ty_route(task.ctx) && peer < all_ranks(task); peer += WARP) {
+        uint64_t asks = load_relaxed_system(&links(task)[peer].asks);
+        links(task)[peer].out[TY_PIPE_ASKS].next += asks;
+        links(task)[peer].in[TY_PIPE_ANSWERS].next += asks;
     }
     if (lane_id() != 0)
         return;
@@ -173,10 +176,9 @@ DEVICE void end_lookup(const ty_transfer_args *c)
     uint32_t refuser = load_relaxed_system(&link_table->refuser);
     link_table->first_bad = link_table->refuser = 0;
     if (first_bad)
-        log_fault(&c->task.ctx,
-                  ty_index_fault(&c->transfer.lookup, &c->task.ctx, (uint32_t)~first_bad));
+        log_fault(task.ctx, ty_index_fault(&task.transfer->lookup, task.ctx, (uint32_t)~first_bad));
     else if (refuser)
-        log_fault(&c->task.ctx, ty_fault_of(TY_FAULT_NO_STORAGE, (int32_t)refuser - 1, 0, 0, 0));
+        log_fault(task.ctx, ty_fault_of(TY_FAULT_NO_STORAGE, (int32_t)refuser - 1, 0, 0, 0));
 }
 
 #endif

@@ -7,18 +7,18 @@
 #include "backend/cuda/transfer/common.cuh"
 
 /* One thread's wait, on behalf of its warp. */
-DEVICE bool await_for_warp(const ty_transfer_args *c, awaited signal)
+DEVICE bool await_for_warp(block_task task, awaited signal)
 {
-    bool came = lane_id() != 0 || await(&c->task.ctx, signal);
+    bool came = lane_id() != 0 || await(task.ctx, signal);
     __syncwarp();
-    fence_engine(&c->task);
+    fence_engine(task);
     return __all_sync(ALL, came);
 }
 
 /* All that the warp has read and written goes before the signal. */
-DEVICE void release_for_warp(const ty_transfer_args *c, uint64_t *word, uint64_t value)
+DEVICE void release_for_warp(block_task task, uint64_t *word, uint64_t value)
 {
-    fence_engine(&c->task);
+    fence_engine(task);
     __syncwarp();
     if (lane_id() != 0)
         return;
@@ -27,36 +27,35 @@ DEVICE void release_for_warp(const ty_transfer_args *c, uint64_t *word, uint64_t
 }
 
 /* The slot to write, or NULL if the group has failed. */
-DEVICE uint8_t *await_slot(const ty_transfer_args *c, int32_t reader, const ty_pipe *pipe,
-                           uint64_t index)
+DEVICE uint8_t *await_slot(block_task task, int32_t reader, const ty_pipe *pipe, uint64_t index)
 {
     uint64_t chunk = pipe->next + index;
     uint32_t slot = ty_slot_of(pipe, chunk);
     awaited room =
-        transfer_signal(c, TY_WAIT_TAKEN, reader, &pipe->freed[slot], ty_room_tag(pipe, chunk));
-    return chunk < pipe->slots || await_for_warp(c, room) ? ty_slot_at(pipe, slot) : NULL;
+        transfer_signal(task, TY_WAIT_TAKEN, reader, &pipe->freed[slot], ty_room_tag(pipe, chunk));
+    return chunk < pipe->slots || await_for_warp(task, room) ? ty_slot_at(pipe, slot) : NULL;
 }
 
-DEVICE void label_chunk(const ty_transfer_args *c, const ty_pipe *pipe, uint64_t index,
-                        uint32_t bytes, uint64_t total)
+DEVICE void label_chunk(block_task task, const ty_pipe *pipe, uint64_t index, uint32_t bytes,
+                        uint64_t total)
 {
     ty_label *label = &pipe->labels[ty_slot_of(pipe, pipe->next + index)];
     if (lane_id() == 0) {
         label->bytes = bytes;
         label->total = total;
     }
-    release_for_warp(c, &label->tag, ty_pipe_tag(pipe->next + index));
+    release_for_warp(task, &label->tag, ty_pipe_tag(pipe->next + index));
 }
 
-DEVICE bool put_chunk(const ty_transfer_args *c, mover *m, int32_t reader, const ty_pipe *pipe,
+DEVICE bool put_chunk(block_task task, mover *m, int32_t reader, const ty_pipe *pipe,
                       uint64_t index, const uint8_t *from, uint32_t bytes, uint64_t total)
 {
-    uint8_t *slot = await_slot(c, reader, pipe, index);
+    uint8_t *slot = await_slot(task, reader, pipe, index);
     if (!slot)
         return false;
     copy_bytes(m, slot, from, bytes);
     land_stores(m);
-    label_chunk(c, pipe, index, bytes, total);
+    label_chunk(task, pipe, index, bytes, total);
     return true;
 }
 
@@ -70,10 +69,9 @@ DEVICE const uint8_t *chunk_in(const ty_pipe *pipe, uint64_t index)
     return ty_slot_at(pipe, ty_slot_of(pipe, pipe->next + index));
 }
 
-DEVICE awaited label_signal(const ty_transfer_args *c, int32_t writer, const ty_pipe *pipe,
-                            uint64_t index)
+DEVICE awaited label_signal(block_task task, int32_t writer, const ty_pipe *pipe, uint64_t index)
 {
-    return transfer_signal(c, TY_WAIT_SENT, writer, &label_of(pipe, index)->tag,
+    return transfer_signal(task, TY_WAIT_SENT, writer, &label_of(pipe, index)->tag,
                            ty_pipe_tag(pipe->next + index));
 }
 
@@ -82,18 +80,18 @@ DEVICE uint64_t *freed_word(const ty_pipe *pipe, uint64_t index)
     return &pipe->freed[ty_slot_of(pipe, pipe->next + index)];
 }
 
-DEVICE void free_slot(const ty_transfer_args *c, const ty_pipe *pipe, uint64_t index)
+DEVICE void free_slot(block_task task, const ty_pipe *pipe, uint64_t index)
 {
-    release_for_warp(c, freed_word(pipe, index), ty_pipe_tag(pipe->next + index));
+    release_for_warp(task, freed_word(pipe, index), ty_pipe_tag(pipe->next + index));
 }
 
-DEVICE bool take_chunk(const ty_transfer_args *c, mover *m, int32_t writer, const ty_pipe *pipe,
+DEVICE bool take_chunk(block_task task, mover *m, int32_t writer, const ty_pipe *pipe,
                        uint64_t index, uint8_t *to, uint32_t bytes)
 {
-    if (!await_for_warp(c, label_signal(c, writer, pipe, index)))
+    if (!await_for_warp(task, label_signal(task, writer, pipe, index)))
         return false;
     copy_bytes(m, to, chunk_in(pipe, index), bytes);
-    free_slot(c, pipe, index);
+    free_slot(task, pipe, index);
     return true;
 }
 

@@ -6,9 +6,9 @@
 #include "backend/cuda/transfer/pipes.cuh"
 #include "backend/cuda/transfer/tiles.cuh"
 
-DEVICE uint8_t *own_storage(const ty_transfer_args *c)
+DEVICE uint8_t *own_storage(block_task task)
 {
-    return c->transfer.storages[own_rank(c)];
+    return task.transfer->storages[own_rank(task)];
 }
 
 /* A warp's way through each piece for each other rank. */
@@ -19,89 +19,89 @@ typedef struct tour {
     int32_t peer;
 } tour;
 
-DEVICE tour tour_of(const ty_transfer_args *c, warp_set workers)
+DEVICE tour tour_of(block_task task, warp_set workers)
 {
-    tour result = {ty_walk_of(&c->transfer, all_ranks(c), c->grain), 0, (uint32_t)workers.member,
-                   (uint32_t)workers.size, -1};
+    tour result = {ty_walk_of(task.transfer, all_ranks(task), task.launch->grain), 0,
+                   (uint32_t)workers.member, (uint32_t)workers.size, -1};
     return result;
 }
 
 /* The order of peers differs from rank to rank and from piece to piece, so that all links are busy
  * at once, and the pieces of a few wanted peers go to all warps. */
-DEVICE bool next_stop(const ty_transfer_args *c, tour *t)
+DEVICE bool next_stop(block_task task, tour *t)
 {
-    uint32_t others = (uint32_t)all_ranks(c) - 1;
+    uint32_t others = (uint32_t)all_ranks(task) - 1;
     if (!others)
         return false;
     t->position += t->peer < 0 ? 0 : t->workers;
     t->piece += t->position / others;
     t->position %= others;
     uint32_t turn = (t->position + ((uint32_t)t->piece * 0x9E3779B1U >> 16)) % others;
-    t->peer = (int32_t)(((uint32_t)own_rank(c) + 1 + turn) % (others + 1));
-    return ty_walk_to(&t->walk, &c->transfer.collective, t->piece);
+    t->peer = (int32_t)(((uint32_t)own_rank(task) + 1 + turn) % (others + 1));
+    return ty_walk_to(&t->walk, &task.transfer->collective, t->piece);
 }
 
 /* Whether a step uses the pipes with `peer`. For a sum, each remote rank gets its own shard from
  * every other. To `spread` a shard, only its holders get it. */
-DEVICE bool sends_shard_to(const ty_transfer_args *c, bool spreads, int32_t peer)
+DEVICE bool sends_shard_to(block_task task, bool spreads, int32_t peer)
 {
-    return spreads ? links(c)[peer].holds : ty_is_remote_link(links(c), own_rank(c), peer);
+    return spreads ? links(task)[peer].holds : ty_is_remote_link(links(task), own_rank(task), peer);
 }
 
-DEVICE bool takes_shard_from(const ty_transfer_args *c, bool spreads, int32_t peer)
+DEVICE bool takes_shard_from(block_task task, bool spreads, int32_t peer)
 {
-    return ty_is_remote_link(links(c), own_rank(c), peer) &&
-           (!spreads || links(c)[peer].holder == own_rank(c));
+    return ty_is_remote_link(links(task), own_rank(task), peer) &&
+           (!spreads || links(task)[peer].holder == own_rank(task));
 }
 
-DEVICE bool send_shards(const ty_transfer_args *c, mover *m, warp_set workers, bool spreads)
+DEVICE bool send_shards(block_task task, mover *m, warp_set workers, bool spreads)
 {
-    for (tour t = tour_of(c, workers); next_stop(c, &t);) {
-        if (!sends_shard_to(c, spreads, t.peer))
+    for (tour t = tour_of(task, workers); next_stop(task, &t);) {
+        if (!sends_shard_to(task, spreads, t.peer))
             continue;
         ty_extent piece =
-            ty_piece_of(&t.walk, &c->transfer, t.piece, spreads ? own_rank(c) : t.peer);
-        if (!put_chunk(c, m, t.peer, &links(c)[t.peer].out[TY_PIPE_SHARDS], t.piece,
-                       own_storage(c) + piece.offset, (uint32_t)piece.bytes, 0))
+            ty_piece_of(&t.walk, task.transfer, t.piece, spreads ? own_rank(task) : t.peer);
+        if (!put_chunk(task, m, t.peer, &links(task)[t.peer].out[TY_PIPE_SHARDS], t.piece,
+                       own_storage(task) + piece.offset, (uint32_t)piece.bytes, 0))
             return false;
     }
     return true;
 }
 
-DEVICE bool take_shards(const ty_transfer_args *c, mover *m, warp_set workers)
+DEVICE bool take_shards(block_task task, mover *m, warp_set workers)
 {
-    for (tour t = tour_of(c, workers); next_stop(c, &t);) {
-        if (!takes_shard_from(c, true, t.peer))
+    for (tour t = tour_of(task, workers); next_stop(task, &t);) {
+        if (!takes_shard_from(task, true, t.peer))
             continue;
-        ty_extent piece = ty_piece_of(&t.walk, &c->transfer, t.piece, t.peer);
-        if (!take_chunk(c, m, t.peer, &links(c)[t.peer].in[TY_PIPE_SHARDS], t.piece,
-                        own_storage(c) + piece.offset, (uint32_t)piece.bytes))
+        ty_extent piece = ty_piece_of(&t.walk, task.transfer, t.piece, t.peer);
+        if (!take_chunk(task, m, t.peer, &links(task)[t.peer].in[TY_PIPE_SHARDS], t.piece,
+                        own_storage(task) + piece.offset, (uint32_t)piece.bytes))
             return false;
     }
     return true;
 }
 
 /* By one warp of the last block. */
-DEVICE void advance_shard_pipes(const ty_transfer_args *c, bool spreads)
+DEVICE void advance_shard_pipes(block_task task, bool spreads)
 {
-    uint64_t pieces = ty_pieces_of(&c->transfer, all_ranks(c), c->grain);
-    for (int32_t peer = lane_id(); peer < all_ranks(c); peer += WARP) {
-        if (sends_shard_to(c, spreads, peer))
-            links(c)[peer].out[TY_PIPE_SHARDS].next += pieces;
-        if (takes_shard_from(c, spreads, peer))
-            links(c)[peer].in[TY_PIPE_SHARDS].next += pieces;
+    uint64_t pieces = ty_pieces_of(task.transfer, all_ranks(task), task.launch->grain);
+    for (int32_t peer = lane_id(); peer < all_ranks(task); peer += WARP) {
+        if (sends_shard_to(task, spreads, peer))
+            links(task)[peer].out[TY_PIPE_SHARDS].next += pieces;
+        if (takes_shard_from(task, spreads, peer))
+            links(task)[peer].in[TY_PIPE_SHARDS].next += pieces;
     }
 }
 
-DEVICE void pull_shards(const ty_transfer_args *c, mover *m)
+DEVICE void pull_shards(block_task task, mover *m)
 {
-    for (tour t = tour_of(c, whole_grid()); next_stop(c, &t);) {
-        int32_t holder = links(c)[t.peer].holder;
-        if (holder < 0 || holder == own_rank(c))
+    for (tour t = tour_of(task, whole_grid()); next_stop(task, &t);) {
+        int32_t holder = links(task)[t.peer].holder;
+        if (holder < 0 || holder == own_rank(task))
             continue;
-        ty_extent piece = ty_piece_of(&t.walk, &c->transfer, t.piece, t.peer);
-        copy_bytes(m, own_storage(c) + piece.offset, c->transfer.storages[holder] + piece.offset,
-                   (uint32_t)piece.bytes);
+        ty_extent piece = ty_piece_of(&t.walk, task.transfer, t.piece, t.peer);
+        copy_bytes(m, own_storage(task) + piece.offset,
+                   task.transfer->storages[holder] + piece.offset, (uint32_t)piece.bytes);
     }
 }
 
@@ -109,40 +109,40 @@ DEVICE void pull_shards(const ty_transfer_args *c, mover *m)
 
 /* Every rank's copy of one piece. They are aligned as this rank's is, or better. */
 typedef struct shard_terms {
-    const ty_transfer_args *c;
+    block_task task;
     uint64_t piece, offset;
     int32_t count;
     uint32_t misaligned;
 } shard_terms;
 
 /* NULL unless `rank` is remote. */
-DEVICE const ty_pipe *term_pipe(const ty_transfer_args *c, int32_t rank)
+DEVICE const ty_pipe *term_pipe(block_task task, int32_t rank)
 {
     bool is_remote =
-        ty_route(&c->task.ctx) && rank < all_ranks(c) && takes_shard_from(c, false, rank);
-    return is_remote ? &links(c)[rank].in[TY_PIPE_SHARDS] : NULL;
+        ty_route(task.ctx) && rank < all_ranks(task) && takes_shard_from(task, false, rank);
+    return is_remote ? &links(task)[rank].in[TY_PIPE_SHARDS] : NULL;
 }
 
 DEVICE const uint8_t *term_at(const shard_terms *terms, int32_t rank)
 {
-    const uint8_t *storage = rank < terms->count ? terms->c->transfer.storages[rank] : NULL;
+    const uint8_t *storage = rank < terms->count ? terms->task.transfer->storages[rank] : NULL;
     if (storage)
         return storage + terms->offset;
-    const ty_pipe *pipe = term_pipe(terms->c, rank);
+    const ty_pipe *pipe = term_pipe(terms->task, rank);
     return pipe ? chunk_in(pipe, terms->piece) : NULL;
 }
 
 /* All threads look once. The host's memory is slow to poll, so only one waits at a time. */
-DEVICE bool await_terms(const ty_transfer_args *c, uint64_t piece)
+DEVICE bool await_terms(block_task task, uint64_t piece)
 {
-    for (int32_t first = 0; first < all_ranks(c); first += WARP) {
-        const ty_pipe *pipe = term_pipe(c, first + lane_id());
+    for (int32_t first = 0; first < all_ranks(task); first += WARP) {
+        const ty_pipe *pipe = term_pipe(task, first + lane_id());
         bool misses =
             pipe && load_acquire_system(&label_of(pipe, piece)->tag) != /* with ty_deliver */
                         ty_pipe_tag(pipe->next + piece);
         for (uint32_t left = __ballot_sync(ALL, misses); left; left &= left - 1) {
             int32_t rank = first + lowest_bit(left);
-            if (!await_for_warp(c, label_signal(c, rank, term_pipe(c, rank), piece)))
+            if (!await_for_warp(task, label_signal(task, rank, term_pipe(task, rank), piece)))
                 return false;
         }
     }
@@ -150,32 +150,32 @@ DEVICE bool await_terms(const ty_transfer_args *c, uint64_t piece)
     return true;
 }
 
-DEVICE void free_terms(const ty_transfer_args *c, uint64_t piece)
+DEVICE void free_terms(block_task task, uint64_t piece)
 {
     __syncwarp();
     fence_system(); /* with the acquire in the proxy's `acknowledge` */
-    for (int32_t rank = lane_id(); rank < all_ranks(c); rank += WARP) {
-        const ty_pipe *pipe = term_pipe(c, rank);
+    for (int32_t rank = lane_id(); rank < all_ranks(task); rank += WARP) {
+        const ty_pipe *pipe = term_pipe(task, rank);
         if (pipe)
             store_relaxed_system(freed_word(pipe, piece), ty_pipe_tag(pipe->next + piece));
     }
 }
 
-DEVICE bool sum_shard(const ty_transfer_args *c, warp_set workers)
+DEVICE bool sum_shard(block_task task, warp_set workers)
 {
-    const ty_collective_job *job = &c->transfer.collective;
-    bool remote = ty_route(&c->task.ctx);
-    uint8_t *own = own_storage(c);
-    ty_walk walk = ty_walk_of(&c->transfer, all_ranks(c), c->grain);
+    const ty_collective_job *job = &task.transfer->collective;
+    bool remote = ty_route(task.ctx);
+    uint8_t *own = own_storage(task);
+    ty_walk walk = ty_walk_of(task.transfer, all_ranks(task), task.launch->grain);
     for (uint64_t index = (uint64_t)workers.member; ty_walk_to(&walk, job, index);
          index += (uint64_t)workers.size) {
-        ty_extent piece = ty_piece_of(&walk, &c->transfer, index, own_rank(c));
-        shard_terms terms = {c, index, piece.offset, all_ranks(c), 0};
-        if (remote && !await_terms(c, index))
+        ty_extent piece = ty_piece_of(&walk, task.transfer, index, own_rank(task));
+        shard_terms terms = {task, index, piece.offset, all_ranks(task), 0};
+        if (remote && !await_terms(task, index))
             return false;
         sum_terms(job->dtype, &terms, job->scale, own + piece.offset, (uint32_t)piece.bytes);
         if (remote)
-            free_terms(c, index);
+            free_terms(task, index);
     }
     return true;
 }

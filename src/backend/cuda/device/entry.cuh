@@ -1,0 +1,24 @@
+/* How a kernel that has its block to itself builds its task. Only kernels include this file: device
+ * functions find their job and their shared memory through the task. */
+#ifndef TY_BACKEND_CUDA_DEVICE_ENTRY_CUH
+#define TY_BACKEND_CUDA_DEVICE_ENTRY_CUH
+
+#include "backend/cuda/device/block.cuh"
+
+/* `launch` starts the kernel's argument. Each line of that misses the constant cache once, so the
+ * warps take those misses in parallel here. No rank is negative: the test only keeps the compiler
+ * from removing the loads. */
+DEVICE block_task enter_kernel(const ty_launch *launch, const ty_round *round,
+                               const struct ty_transfer *transfer)
+{
+    enum { WORDS = 16, LINES = sizeof(ty_task) / 4 / WORDS };
+    block_task task = {launch, {round}, transfer, (ty_block *)shared_memory()};
+    int32_t seen = round->ctx.rank;
+    for (uint32_t line = (uint32_t)warp(); line < LINES; line += (uint32_t)warps())
+        seen &= ((const int32_t *)launch)[line * WORDS];
+    if (seen < 0)
+        task.block->link_rows = 0;
+    return task;
+}
+
+#endif

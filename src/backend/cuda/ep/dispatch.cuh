@@ -1,0 +1,136 @@
+/* The steps of a dispatch. Each is called by every thread of the grid, and must see all that the
+ * step before it wrote: a kernel that runs two of them needs a grid-wide barrier in between. */
+#ifndef TY_BACKEND_CUDA_EP_DISPATCH_CUH
+#define TY_BACKEND_CUDA_EP_DISPATCH_CUH
+
+#include "backend/cuda/ep/gather.cuh"
+#include "backend/cuda/ep/publish.cuh"
+#include "backend/cuda/ep/route.cuh"
+
+DEVICE void dispatch_send(block_task task, mover *m)
+{
+    bool accepted = task.round->refusal.code == TY_FAULT_NONE,
+         chunked = ty_dispatch_is_chunked(task.round);
+    bool plans = accepted && (int32_t)blockIdx.x < task.launch->planners;
+    bool resolves = plans && !task.round->reuses;
+    bool publishes = accepted && !chunked && (int32_t)blockIdx.x >= task.launch->first_publisher;
+    share mine = share_of(warp_set_of(0, warps(), task.launch->first_publisher),
+                          task.round->plan.tokens, task.dispatch->input_row_bytes, CAST_STEP);
+    if (publishes)
+        prefetch_tokens(task, mine);
+    if (resolves) {
+        prefetch_routing(task);
+        clear_counts(task);
+    }
+    prepare_block(task);
+
+    bool bad = false;
+    opening first = {};
+    if (resolves)
+        first = count_routing(task, &bad);
+    bool going = open_send(task);
+    admit_next_kernel();
+    if (going)
+        draft_headers(task, chunked ? TY_HEADER_CHUNKED : 0, 0);
+    if (going && round_is_sound(task)) {
+        if (resolves)
+            going = resolve_routing(task, first, !chunked);
+        else if (plans)
+            replay_routing(task, !chunked);
+        if (resolves && publishes) { /* the counters give the stages back */
+            fence_stages(task);
+            __syncthreads();
+        }
+        if (publishes)
+            publish_tokens(task, m, mine, 0, task.round->plan.tokens, 0);
+    }
+    bool troubled = !going || bad;
+    if (!close_send(task, TY_KIND_DISPATCH, &troubled))
+        return;
+    if (troubled)
+        announce_bad_input(task);
+    send_headers(task);
+}
+
+/* Block 0 answers the host, while a chunked call's first lap is already being published. */
+DEVICE void dispatch_counts(block_task task, mover *m)
+{
+    const ty_rank_context *ctx = task.ctx;
+    prepare_block(task);
+
+    if (blockIdx.x == 0) {
+        if (open_receive(task, true))
+            lay_out_arrivals(task, INT64_MAX);
+        answer_counts(task);
+        if (threadIdx.x == 0)
+            open_call(task)->counts_ns = clock_ns() - task.block->started;
+    }
+    if (!ty_publishes_early(ctx))
+        return;
+    for (int32_t peer = (int32_t)threadIdx.x; peer < map(task)->ranks; peer += (int32_t)blockDim.x)
+        find_lane(task, peer, ctx->windows[peer]);
+    if (threadIdx.x == 0)
+        task.block->round = ctx->state->rounds[task.round->lane];
+    const ty_header *own = ty_header_at(own_lane(task), ctx->rank);
+    if (__syncthreads_or(ctx->state->failed || own->fault.code ||
+                         !(own->flags & TY_HEADER_CHUNKED)))
+        return;
+    fence_engine(task);
+    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, task.round->plan.tokens);
+    publish_chunks(task, m, whole_grid(), &ring, 0, min(ring.chunks, ring.slots));
+}
+
+/* False if the group failed on the way. */
+DEVICE bool receive_rows(block_task task, mover *m, warp_subset gatherers)
+{
+    const ty_dispatch_job *job = task.dispatch;
+    bool gathers = layout_warp() < 0;
+    gathering batch = {};
+    if (gathers)
+        batch = start_batch(task, gatherers, gatherers.index);
+    lay_out_arrivals(task, job->round.discards ? INT64_MAX : job->out.capacity);
+    bool keeps = round_is_sound(task) && !job->round.discards;
+    if (keeps) {
+        if (gathers)
+            gather_batches(task, m, gatherers, batch);
+        else if (blockIdx.x == gridDim.x - 1)
+            save_counts(task);
+        fill_gaps(task);
+    }
+    if (task.block->chunked_ranks == 0)
+        return true;
+    role part = role_in_chunked_call(task);
+    if (!part.sends)
+        return gather_chunked(task, m, part.workers, keeps);
+    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, job->round.plan.tokens);
+    int32_t first = job->counted && ty_publishes_early(task.ctx) ? ring.slots : 0;
+    return publish_chunks(task, m, part.workers, &ring, first, ring.chunks);
+}
+
+DEVICE void dispatch_receive(block_task task, mover *m)
+{
+    warp_subset gatherers =
+        warp_subset_of(warp_set_of(0, warps() - LAYOUT_WARPS, 0), map(task)->ranks);
+    prepare_block(task);
+
+    bool failed = open_receive(task, true) && !receive_rows(task, m, gatherers);
+    if (task.launch->tiles && blockIdx.x == 0 && threadIdx.x == 0)
+        task.launch->scratch->tiles = round_is_sound(task) ? tiles_filled(task) : 0;
+    report_link_rows(task, m);
+    if (close_receive(task, TY_KIND_DISPATCH, failed, false))
+        mark_dispatch_failed(task);
+    vacate_stage(m); /* the last stores to the output drain while the round is being closed */
+}
+
+/* Follows a receive half that has left its scales in tiles. */
+DEVICE void turn_scales(block_task task)
+{
+    warp_set grid = whole_grid();
+    uint32_t *stage = (uint32_t *)(stages(task) + (uint32_t)warp() * task.launch->stage_bytes);
+    await_previous_kernel();
+    for (int32_t tile = grid.member; tile < task.launch->scratch->tiles; tile += grid.size)
+        turn_tile(task.dispatch, (uint32_t *)task.dispatch->out.scales.at + (int64_t)tile * WARP,
+                  stage);
+}
+
+#endif

@@ -1,0 +1,109 @@
+/* What a home writes to its readers' windows in a dispatch: its counts, and for each reader a list
+ * of the tokens to pull. */
+#ifndef TY_BACKEND_CUDA_EP_ENTRIES_CUH
+#define TY_BACKEND_CUDA_EP_ENTRIES_CUH
+
+#include "backend/cuda/device/block.cuh"
+
+/* In one step a warp takes as many whole tokens as it has threads for: one thread for each slot. */
+typedef struct step {
+    int32_t tokens;      /* in a step */
+    int32_t token, slot; /* this thread's; the token counts from the step's first */
+} step;
+
+DEVICE step step_of(const ty_plan_view *plan)
+{
+    int32_t token = ty_div_small(lane_id(), plan->top_k);
+    step result = {ty_div_small(WARP, plan->top_k), token, lane_id() - token * plan->top_k};
+    return result;
+}
+
+DEVICE float side_at(block_task task, int32_t token, int32_t slot)
+{
+    const float *side = task.dispatch->side;
+    return side ? side[token * task.round->plan.top_k + slot] : 0.0F;
+}
+
+/* For the proxy, which lists tokens with remote ranks. `index` is place * top_k + slot. */
+DEVICE void leave_route_entry(block_task task, ty_choice choice, float side, int32_t index)
+{
+    ty_route_entry route_entry = {choice.seat, side};
+    if (ty_route(task.ctx))
+        ty_route_entries_at(&map(task)->remote, task.ctx->control, task.round->lane)[index] =
+            route_entry;
+}
+
+/* Lists one slot of one token with its rank, if that is a neighbour, as entry number `index`. */
+DEVICE void list_choice(block_task task, ty_choice choice, int32_t token, int32_t slot, float side,
+                        int32_t index)
+{
+    if (choice.seat.rank < 0 || ty_is_remote(task.ctx, choice.seat.rank))
+        return;
+    ty_entry *entry = ty_entry_at(map(task), lanes(task)[choice.seat.rank], task.ctx->rank, index);
+    ty_entry_slot entry_slot = {choice.seat.local, choice.ordinal, side, 0};
+    ty_entry_slots(entry)[slot] = entry_slot;
+    if (slot == lowest_bit(choice.slots)) {
+        ty_entry head = {token, choice.slots, choice.position, 0};
+        *entry = head;
+    }
+}
+
+DEVICE void send_count(block_task task, int32_t bin, int32_t count)
+{
+    int32_t local_experts = map(task)->local_experts, rank_bins = ty_rank_bin(map(task), 0);
+    int32_t rank = ty_div_small(bin, local_experts);
+    if (ty_is_remote(task.ctx, bin < rank_bins ? rank : bin - rank_bins))
+        ty_remote_sent_at(&map(task)->remote, task.ctx->control, task.round->lane)[bin] = count;
+    else if (bin < rank_bins)
+        ty_counts_at(map(task), lanes(task)[rank], task.ctx->rank)[bin - rank * local_experts] =
+            count;
+    else
+        ty_header_at(lanes(task)[bin - rank_bins], task.ctx->rank)->arrivals = count;
+}
+
+/* The same messages from a plan that is already resolved. */
+DEVICE void replay_routing(block_task task, bool lists)
+{
+    const ty_plan_view *plan = &task.round->plan;
+    int32_t me = (int32_t)(blockIdx.x * blockDim.x + threadIdx.x);
+    int32_t all = task.launch->planners * (int32_t)blockDim.x;
+    for (int32_t bin = me; bin < ty_bins(map(task)); bin += all)
+        send_count(task, bin, plan->sent[bin]);
+    for (int32_t i = me; lists && i < plan->tokens * plan->top_k; i += all) {
+        ty_choice choice = plan->choices[i];
+        float side = side_at(task, 0, i);
+        list_choice(task, choice, i / plan->top_k, i % plan->top_k, side, choice.position);
+        leave_route_entry(task, choice, side, i);
+    }
+}
+
+/* One warp lists a chunk's tokens, counting each rank's in `listed`, [ranks] of shared memory. */
+DEVICE void list_chunk(block_task task, const ty_ring *ring, const ty_chunk *chunk, int32_t *listed)
+{
+    const ty_plan_view *plan = &task.round->plan;
+    step s = step_of(plan);
+    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
+        listed[peer] = 0;
+    __syncwarp();
+    for (int32_t first = chunk->first; first < chunk->end; first += s.tokens) {
+        int32_t token = first + s.token, index = 0;
+        float side = side_at(task, min(token, chunk->end - 1), s.slot);
+        ty_choice choice = {{-1, 0}, 0, 0, 0};
+        if (s.token < s.tokens && token < chunk->end) {
+            choice = plan->choices[token * plan->top_k + s.slot];
+            leave_route_entry(task, choice, side, (token - chunk->shift) * plan->top_k + s.slot);
+        }
+        int32_t leader = choice.slots ? lane_id() - s.slot + lowest_bit(choice.slots) : 0;
+        if (choice.slots && lane_id() == leader)
+            index = atomicAdd(&listed[choice.seat.rank], 1);
+        index = __shfl_sync(ALL, index, leader);
+        list_choice(task, choice, token, s.slot, side, chunk->slot * ring->chunk_tokens + index);
+    }
+    __syncwarp();
+    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
+        if (!ty_is_remote(task.ctx, peer))
+            ty_ready_at(map(task), lanes(task)[peer], task.ctx->rank, chunk->slot)->entries =
+                listed[peer];
+}
+
+#endif

@@ -1,0 +1,179 @@
+/* The steps of transfers. Those that wait for a rank to make a collective call run as one small
+ * block, so waiting for a late rank occupies almost nothing. */
+#ifndef TY_BACKEND_CUDA_TRANSFER_STEPS_CUH
+#define TY_BACKEND_CUDA_TRANSFER_STEPS_CUH
+
+#include "backend/cuda/transfer/lookup.cuh"
+#include "backend/cuda/transfer/messages.cuh"
+#include "backend/cuda/transfer/replicas.cuh"
+#include "backend/cuda/transfer/shards.cuh"
+
+/* Steps 1, 3 and 4 of a round. */
+DEVICE void open_step(block_task task)
+{
+    prepare_block(task);
+    if (!open_send(task))
+        return;
+    if (warp() == warps() - 1 && ty_has_map(kind_of(task)) &&
+        task.round->refusal.code == TY_FAULT_NONE)
+        check_map(task);
+    draft_headers(task, 0, 0);
+    __syncthreads();
+    if (warp() == 0)
+        release_headers(task);
+    open_receive(task, false);
+    if (threadIdx.x == 0)
+        task.transfer->link_table->verdict = ty_transfer_verdict(task.block->fault);
+    /* The wait statistics must not charge these waits to the lane's next call. */
+    for (int32_t peer = (int32_t)threadIdx.x; peer < all_ranks(task); peer += (int32_t)blockDim.x)
+        open_call(task)->late[TY_WAIT_DONE][peer] = open_call(task)->late[TY_WAIT_HEADER][peer] = 0;
+}
+
+/* By the first warp. */
+DEVICE void find_round(block_task task)
+{
+    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
+        find_lane(task, peer, task.ctx->windows[peer]);
+    if (lane_id() == 0)
+        task.block->round = task.ctx->state->rounds[task.round->lane];
+    __syncwarp();
+}
+
+/* The `ready` of a lane's first slot, which a transfer has no other use for. */
+DEVICE void sync_step(block_task task)
+{
+    if (!begin_transfer(task, true))
+        return;
+    find_round(task);
+    uint64_t tag = ty_tag(task.block->round, 0);
+    fence_system(); /* with the acquire in the neighbours' await, below */
+    for (int32_t peer = lane_id(); peer < all_ranks(task); peer += WARP)
+        if (ty_is_neighbour(links(task), own_rank(task), peer))
+            store_relaxed_system(&ty_ready_at(map(task), lanes(task)[peer], own_rank(task), 0)->tag,
+                                 tag);
+    __syncwarp();
+    for (int32_t peer = lane_id(); peer < all_ranks(task); peer += WARP) {
+        awaited signal = transfer_signal(
+            task, TY_WAIT_SENT, peer, &ty_ready_at(map(task), own_lane(task), peer, 0)->tag, tag);
+        signal.indirect = true;
+        if (ty_is_neighbour(links(task), own_rank(task), peer))
+            await(task.ctx, signal);
+    }
+}
+
+/* Step 6, and then the wait until the neighbours have done with this rank's storage. */
+DEVICE void close_step(block_task task)
+{
+    if (!begin_transfer(task, false))
+        return;
+    find_round(task);
+    ty_fault verdict = task.transfer->link_table->verdict;
+    bool has_shared = task.transfer->storages && verdict.code == TY_FAULT_NONE;
+    if ((has_shared && !check_buffers(task)) || !release_lane(task))
+        return;
+    if (lane_id() == 0) {
+        task.ctx->state->rounds[task.round->lane] = task.block->round + 1;
+        if (verdict.code != TY_FAULT_NONE && !task.round->quiet)
+            log_fault(task.ctx, verdict);
+    }
+    __syncwarp();
+    for (int32_t peer = lane_id(); has_shared && peer < all_ranks(task); peer += WARP)
+        if (ty_is_neighbour(links(task), own_rank(task), peer))
+            await(task.ctx, late_signal(task, TY_WAIT_DONE, peer, task.block->round + 1));
+}
+
+DEVICE void sum_step(block_task task)
+{
+    mover m = start_mover(task);
+    if (!begin_moving(task))
+        return;
+    int32_t senders = ty_route(task.ctx) ? warps() / 2 : 0;
+    bool going = shared_by_warp(warp()) < senders
+                     ? send_shards(task, &m, warp_set_of(0, senders, 0), false)
+                     : sum_shard(task, warp_set_of(senders, warps() - senders, 0));
+    if (senders && end_transfer(task, going))
+        advance_shard_pipes(task, false);
+}
+
+DEVICE void spread_step(block_task task)
+{
+    mover m = start_mover(task);
+    if (!begin_transfer(task, true))
+        return;
+    int32_t senders = warps() / 2;
+    bool going = shared_by_warp(warp()) < senders
+                     ? send_shards(task, &m, warp_set_of(0, senders, 0), true)
+                     : take_shards(task, &m, warp_set_of(senders, warps() - senders, 0));
+    land_stores(&m);
+    if (end_transfer(task, going))
+        advance_shard_pipes(task, true);
+}
+
+DEVICE void pull_step(block_task task)
+{
+    mover m = start_mover(task);
+    if (begin_moving(task))
+        pull_shards(task, &m);
+    land_stores(&m);
+}
+
+/* This is the one step that writes to another rank's storage, so a rank whose host was stopped
+ * before the launch first looks whether it has been left out. Each starts with the next rank's
+ * spares. */
+DEVICE void push_step(block_task task)
+{
+    mover m = start_mover(task);
+    if (!begin_moving(task))
+        return;
+    if (warp() == 0)
+        find_round(task);
+    if (__syncthreads_or(warp() == 0 && !check_buffers(task)))
+        return;
+    round_robin r = round_robin_of(whole_grid());
+    int32_t start = (own_rank(task) + 1) * task.transfer->replicas.spares;
+    for (int32_t lap = 0; lap < 2; lap++)
+        push_weights(task, &m, &r, lap ? 0 : start, lap ? start : all_spares(task));
+    land_stores(&m);
+}
+
+DEVICE void add_step(block_task task)
+{
+    if (begin_moving(task))
+        add_gradients(task);
+}
+
+/* A pipeline's stage may wait long for its input, and other work can have the SMs meanwhile. */
+DEVICE void expect_step(block_task task)
+{
+    const ty_pipe *in = begin_transfer(task, false) ? message_pipe(task, false) : NULL;
+    if (in)
+        await_for_warp(task, label_signal(task, task.transfer->messages.in.partner, in, 0));
+}
+
+DEVICE void pass_step(block_task task)
+{
+    mover m = start_mover(task);
+    if (!begin_transfer(task, false))
+        return;
+    ty_pipe *out = message_pipe(task, true), *in = message_pipe(task, false);
+    int32_t senders = !out ? 0 : in ? warps() / 2 : warps();
+    bool going = true;
+    if (out && shared_by_warp(warp()) < senders)
+        going = send_message(task, &m, warp_set_of(0, senders, 0), *out);
+    else if (in)
+        going = receive_message(task, &m, warp_set_of(senders, warps() - senders, 0), *in);
+    if (end_transfer(task, going) && lane_id() == 0)
+        end_messages(task, out, in);
+    land_stores(&m);
+}
+
+DEVICE void lookup_step(block_task task)
+{
+    if (!begin_transfer(task, false))
+        return;
+    read_near_rows(task);
+    if (end_transfer(task, !ty_route(task.ctx) || fetch_remote_rows(task)))
+        end_lookup(task);
+}
+
+#endif
