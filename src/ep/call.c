@@ -5,6 +5,7 @@
 #include "group/arguments.h"
 #include "group/faults.h"
 #include "os/clock.h"
+#include "protocol/rules.h"
 
 ty_status ty_call_find_lane(const ty_group *group, int32_t *lane)
 {
@@ -124,7 +125,7 @@ ty_status ty_call_fit(ty_call *call, bool needs_room)
                          pitch * (uint64_t)(call->kind == TY_KIND_COMBINE ? round->plan.top_k : 1));
     round->params[TY_PARAM_PITCH] = (uint32_t)pitch;
     round->room = room;
-    if (needs_room && !round->lent && round->plan.tokens > room)
+    if (needs_room && !ty_fits(round, round->plan.tokens))
         return refuse_openly(call, TY_FAULT_TOKENS, round->plan.tokens, room);
     return TY_OK;
 }

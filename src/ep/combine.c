@@ -2,6 +2,7 @@
 #include "compat/drop_in.h"
 #include "ep/call.h"
 #include "group/arguments.h"
+#include "protocol/rules.h"
 
 static ty_status read_sum(ty_combine_job *job, const ty_combine_input *input)
 {

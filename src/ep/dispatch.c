@@ -108,7 +108,7 @@ static ty_status read_labels(ty_dispatch_job *job, const ty_dispatch_output *out
     TY_TRY(ty_check_range("output.reserved", output->reserved, 0, 0));
     TY_TRY(ty_check_range("output.capacity", output->capacity, 0, INT32_MAX));
     TY_TRY(ty_check_aligned("output.side", output->side, sizeof(float)));
-    TY_TRY(ty_check_aligned("output.ids", output->ids, plan->id_type == TY_IDS_INT64 ? 8 : 4));
+    TY_TRY(ty_check_aligned("output.ids", output->ids, ty_id_bytes(plan->id_type)));
     TY_TRY(ty_check_aligned("output.origins", output->origins, sizeof(int32_t)));
     TY_TRY(ty_check_aligned("output.counts", output->counts, sizeof(int32_t)));
     TY_TRY(ty_check_aligned("output.offsets", output->offsets, sizeof(int32_t)));

@@ -90,7 +90,7 @@ static ty_status read_choices(ty_call *call, const ty_routing *routing)
 {
     if (!routing->mask)
         TY_TRY(ty_check_array("routing.ids", routing->ids, routing->num_tokens,
-                              routing->id_type == TY_IDS_INT64 ? 8 : 4));
+                              ty_id_bytes(routing->id_type)));
     else if (routing->ids)
         return TY_REFUSE("routing.ids and routing.mask are both given; pass one");
     else if (routing->layout != TY_LAYOUT_RANK)

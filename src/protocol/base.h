@@ -45,6 +45,17 @@ TY_INLINE uint64_t ty_align(uint64_t value, uint64_t power)
     return (value + power - 1) & ~(power - 1);
 }
 
+/* In an array of TY_IDS_* `type`. */
+TY_INLINE int64_t ty_load_id(const void *ids, int32_t type, int64_t index)
+{
+    return type == TY_IDS_INT64 ? ((const int64_t *)ids)[index] : ((const int32_t *)ids)[index];
+}
+
+TY_INLINE uint32_t ty_id_bytes(int32_t type)
+{
+    return type == TY_IDS_INT64 ? 8 : 4;
+}
+
 TY_INLINE uint32_t ty_dtype_bytes(int32_t dtype)
 {
     return dtype == TY_FP32 ? 4 : dtype == TY_BYTES ? 1 : 2;

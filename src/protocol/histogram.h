@@ -22,9 +22,7 @@ TY_INLINE int32_t ty_histogram_counters(const ty_routing_histogram *c)
 /* Or -1. */
 TY_INLINE int32_t ty_histogram_expert(const ty_routing_histogram *c, int32_t token, int32_t slot)
 {
-    int64_t at = (int64_t)token * c->top_k + slot;
-    int64_t id =
-        c->id_type == TY_IDS_INT64 ? ((const int64_t *)c->ids)[at] : ((const int32_t *)c->ids)[at];
+    int64_t id = ty_load_id(c->ids, c->id_type, (int64_t)token * c->top_k + slot);
     return id >= 0 && id < c->num_experts ? (int32_t)id : -1;
 }
 

@@ -83,13 +83,4 @@ TY_INLINE uint64_t ty_plan_lay_out_arrivals(const ty_window_map *map, int64_t ca
     return end;
 }
 
-/* An expert's rows with their padding, which never reaches into the next expert's stride. */
-TY_INLINE int64_t ty_padded_rows(const ty_plan_view *plan, int64_t count)
-{
-    int64_t padded = count;
-    if (plan->alignment > 1)
-        padded = (count + plan->alignment - 1) / plan->alignment * plan->alignment;
-    return plan->expert_stride ? TY_MIN(padded, plan->expert_stride) : padded;
-}
-
 #endif

@@ -236,18 +236,4 @@ TY_INLINE uint64_t *ty_relay_ready_at(const ty_window_map *map, uint8_t *relay_s
     return (uint64_t *)relay_slots + (slot * map->remote.fanout + number);
 }
 
-/* ---- Limits --------------------------------------------------------------------------------- */
-
-/* The tokens that a lane holds at once in a call with these rows. */
-TY_INLINE int32_t ty_call_room(const ty_window_map *map, int kind, uint64_t pitch, int32_t top_k)
-{
-    uint64_t room =
-        (uint64_t)ty_room(map, kind == TY_KIND_COMBINE ? pitch * (uint64_t)top_k : pitch);
-    if (!map->remote.route)
-        return (int32_t)room;
-    if (kind == TY_KIND_DISPATCH)
-        return (int32_t)TY_MIN(room, map->remote.link_bytes / pitch);
-    return pitch <= map->remote.widest_result ? (int32_t)room : 0;
-}
-
 #endif

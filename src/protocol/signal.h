@@ -89,11 +89,22 @@ enum {
 
 #define TY_LATE_WAITS 2 /* the first two are for a rank that is late */
 
-/* Whether a healthy rank can be withholding this signal only because it waits for a third. */
-TY_INLINE bool ty_is_indirect(int kind, int32_t what)
+/* A signal that a rank waits for, with all that it takes to report the wait's failure. */
+typedef struct ty_awaited {
+    const uint64_t *word;
+    uint64_t value;
+    uint64_t round;
+    int32_t what; /* TY_WAIT_* */
+    int32_t peer;
+    uint8_t kind;  /* TY_KIND_* */
+    bool indirect; /* a healthy peer withholds this signal while it waits for a third rank */
+    bool charged;  /* it is for a chunk, and the wait counts against the peer in the statistics */
+} ty_awaited;
+
+TY_INLINE bool ty_satisfies(uint64_t seen, ty_awaited signal)
 {
-    return what == TY_WAIT_DONE ||
-           what == (kind == TY_KIND_DISPATCH ? TY_WAIT_READY : TY_WAIT_FREED);
+    return signal.what == TY_WAIT_DONE ? ty_reached(seen, signal.value)
+                                       : ty_is_tagged(seen, signal.value);
 }
 
 enum {
@@ -197,13 +208,6 @@ TY_INLINE uint64_t ty_notice_closed(int32_t rank)
     return ty_notice_of(TY_FAULT_CLOSED, rank);
 }
 
-/* The fault of a rank that found `notice` from `peer`. */
-TY_INLINE ty_fault ty_fault_from_notice(uint64_t notice, int32_t peer, int32_t what, uint64_t round)
-{
-    int32_t code = notice >> 32 < TY_FAULT_ABORTED ? (int32_t)(notice >> 32) : TY_FAULT_LEFT;
-    return ty_fault_of(code, (int32_t)(uint32_t)notice, what, (int64_t)round, peer);
-}
-
 /* The two kinds have a word each, so that closing never hides a failure. After reading rows in
  * place, a home looks at `failed`: such a rank no longer waits before it refills its buffer. */
 typedef struct ty_notices {
@@ -218,38 +222,6 @@ TY_INLINE uint64_t *ty_notice_word(ty_notices *notices, uint64_t notice)
 TY_INLINE bool ty_is_from_member(const ty_header *header)
 {
     return !(header->flags & TY_HEADER_GONE);
-}
-
-/* The value of `param` that most ranks hold; among equals, the lowest rank's. */
-TY_INLINE uint32_t ty_common_param(const ty_header *headers, int32_t ranks, int param)
-{
-    int32_t best = 0, most = 0;
-    for (int32_t r = 0; most < ranks - r; r++) {
-        int32_t votes = 0;
-        for (int32_t other = r; other < ranks; other++)
-            votes += ty_is_from_member(&headers[other]) &&
-                     headers[other].params[param] == headers[r].params[param];
-        if (votes > most) {
-            most = votes;
-            best = r;
-        }
-    }
-    return headers[best].params[param];
-}
-
-/* The round's verdict. All ranks read the same headers, so all reach the same one. */
-TY_INLINE ty_fault ty_compare_headers(const ty_header *headers, int32_t ranks)
-{
-    for (int32_t r = 0; r < ranks; r++)
-        if (headers[r].fault.code != TY_FAULT_NONE)
-            return headers[r].fault;
-    for (int param = 0; param < TY_PARAMS; param++) {
-        uint32_t common = ty_common_param(headers, ranks, param);
-        for (int32_t r = 0; r < ranks; r++)
-            if (ty_is_from_member(&headers[r]) && headers[r].params[param] != common)
-                return ty_fault_of(TY_FAULT_MISMATCH, r, param, headers[r].params[param], common);
-    }
-    return ty_fault_of(TY_FAULT_NONE, -1, 0, 0, 0);
 }
 
 #endif

@@ -5,7 +5,7 @@
 
 #include <stddef.h>
 
-#include "protocol/job.h"
+#include "protocol/address.h"
 #include "protocol/pipe.h"
 
 /* Another rank, or this one, as transfers see it. */
@@ -42,6 +42,19 @@ TY_INLINE bool ty_is_neighbour(const ty_link *links, int32_t rank, int32_t peer)
 TY_INLINE bool ty_is_remote_link(const ty_link *links, int32_t rank, int32_t peer)
 {
     return links[peer].island >= 0 && !ty_is_neighbour(links, rank, peer);
+}
+
+/* Whether a collective uses the pipe to `peer`, and the pipe from it. A sum sends each remote rank
+ * its shard of every rank's bucket. An all-gather `spreads` this rank's shard to its holders only.
+ */
+TY_INLINE bool ty_sends_shard(const ty_link *links, int32_t rank, int32_t peer, bool spreads)
+{
+    return spreads ? links[peer].holds : ty_is_remote_link(links, rank, peer);
+}
+
+TY_INLINE bool ty_takes_shard(const ty_link *links, int32_t rank, int32_t peer, bool spreads)
+{
+    return ty_is_remote_link(links, rank, peer) && (!spreads || links[peer].holder == rank);
 }
 
 /* Bytes of a storage. */
@@ -125,6 +138,17 @@ TY_INLINE ty_fault ty_transfer_verdict(ty_fault fault)
     if (fault.code == TY_FAULT_MISMATCH)
         fault.values[0] += TY_PARAMS;
     return fault;
+}
+
+/* Neighbours synchronise within a round through the `ready` word of the lane's first slot, which a
+ * transfer has no other use for. */
+TY_INLINE ty_awaited ty_sync_signal(const ty_round *round, uint64_t number, int32_t peer)
+{
+    const uint64_t *word = &ty_ready_at(&round->ctx.map, ty_own_lane(round), peer, 0)->tag;
+    ty_awaited signal =
+        ty_awaited_of(ty_kind(round), TY_WAIT_SENT, peer, number, word, ty_tag(number, 0));
+    signal.indirect = true;
+    return signal;
 }
 
 /* ---- Collectives ---------------------------------------------------------------------------- */
@@ -240,8 +264,7 @@ TY_INLINE uint8_t *ty_replica_at(const ty_transfer *transfer, int32_t tensor, in
 
 TY_INLINE int64_t ty_index_at(const ty_lookup_job *job, uint32_t position)
 {
-    return job->id_type == TY_IDS_INT64 ? ((const int64_t *)job->indices)[position]
-                                        : ((const int32_t *)job->indices)[position];
+    return ty_load_id(job->indices, job->id_type, position);
 }
 
 /* -1 for an index out of range. */

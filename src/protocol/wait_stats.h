@@ -37,13 +37,6 @@ typedef struct ty_wait_stats {
     uint64_t chunk_waits[TY_MAX_RANKS]; /* a GPU's longest in the running chunked call */
 } ty_wait_stats;
 
-/* Whether a wait for a chunk is its writer's or its link's doing. On a later lap, an indirect
- * signal may be held up by any rank. */
-TY_INLINE bool ty_is_charged(int kind, int32_t what, const ty_chunk *chunk)
-{
-    return !chunk->follows || !ty_is_indirect(kind, what);
-}
-
 /* The rows that a rank's experts get in a dispatch, or give back in a combine. */
 TY_INLINE uint64_t ty_rows_moved(const ty_plan_head *head, bool each_slot)
 {

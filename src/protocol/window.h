@@ -150,18 +150,6 @@ TY_INLINE uint8_t *ty_row_at(const ty_window_map *map, uint8_t *lane, uint64_t p
     return lane + map->rows + (uint64_t)index * pitch;
 }
 
-/* The tokens that a lane holds at once if each takes `token_bytes`. */
-TY_INLINE int32_t ty_room(const ty_window_map *map, uint64_t token_bytes)
-{
-    return (int32_t)TY_MIN((uint64_t)map->max_tokens, map->rows_bytes / token_bytes);
-}
-
-/* Whether a whole call of `tokens` goes in chunks. */
-TY_INLINE bool ty_is_chunked(const ty_window_map *map, int32_t room, int32_t tokens)
-{
-    return tokens > TY_MIN(room, map->chunking.batch_tokens);
-}
-
 /* A home's batch, cut into chunks. Chunk c lies in slot c % slots, on lap c / slots. */
 typedef struct ty_ring {
     int32_t tokens, chunk_tokens, chunks, slots;

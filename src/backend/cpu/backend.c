@@ -85,11 +85,12 @@ static ty_status start(ty_device *device, const ty_rank_context *ctx, int32_t sh
     uint64_t ranks = (uint64_t)ctx->map.ranks, experts = (uint64_t)ctx->map.local_experts;
     void *scratch = NULL;
     TY_TRY(allocate(device,
-                    ranks * (sizeof *cpu->peers + sizeof *cpu->charges) +
+                    ranks * (sizeof *cpu->peers + sizeof *cpu->lanes + sizeof *cpu->charges) +
                         experts * sizeof *cpu->totals + ranks * experts * sizeof *cpu->bases,
                     &scratch));
     cpu->peers = scratch;
-    cpu->charges = (ty_cpu_charge *)(cpu->peers + ranks);
+    cpu->lanes = (uint8_t **)(cpu->peers + ranks);
+    cpu->charges = (ty_cpu_charge *)(cpu->lanes + ranks);
     cpu->totals = (int64_t *)(cpu->charges + ranks);
     cpu->bases = (int32_t *)(cpu->totals + experts);
     cpu->spin_ns = ty_cpu_spin_ns(ty_route(ctx) ? 2 * sharers : sharers);
@@ -155,8 +156,9 @@ static void unmap(ty_device *device, ty_mapping *mapping)
 
 static void acquire(ty_cpu *cpu, const ty_acquire_job *job)
 {
-    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &job->ctx, job->buffer->lane);
-    cpu->kind = TY_KIND_COMBINE;
+    ty_round read = {
+        .ctx = job->ctx, .lane = job->buffer->lane, .params[TY_PARAM_KIND] = TY_KIND_COMBINE};
+    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &read);
     if (job->buffer->used)
         ty_cpu_await_readers(&lane, job->buffer->round);
 }
@@ -165,8 +167,7 @@ static void acquire(ty_cpu *cpu, const ty_acquire_job *job)
 static void run_half(ty_cpu *cpu, ty_step step, const void *job)
 {
     const ty_round *round = job;
-    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &round->ctx, round->lane);
-    cpu->kind = (int)round->params[TY_PARAM_KIND];
+    ty_cpu_lane lane = ty_cpu_lane_of(cpu, round);
     ty_cpu_open_step(&lane, step);
     ty_cpu_start_driving(&lane);
     switch (step) {

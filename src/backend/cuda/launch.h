@@ -2,7 +2,7 @@
 #ifndef TY_BACKEND_CUDA_LAUNCH_H
 #define TY_BACKEND_CUDA_LAUNCH_H
 
-#include "protocol/job.h"
+#include "protocol/address.h"
 
 #define TY_MAX_WARPS 16
 #define TY_MAX_PLANNERS 32

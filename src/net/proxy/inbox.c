@@ -3,6 +3,8 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "protocol/rules.h"
+
 static const uint8_t *lane_mailbox_from(const ty_proxy *proxy, ty_slot_ref from)
 {
     return ty_mailbox_with(proxy, TY_MAILBOXES_IN, from.rank) +

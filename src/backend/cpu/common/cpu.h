@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/common/rows.h"
+#include "protocol/address.h"
 
 /* How far a receive half has come with one other rank. */
 typedef struct ty_cpu_peer {
@@ -34,12 +35,12 @@ typedef struct ty_cpu {
     bool has_lent;                      /* in this step */
     bool drives;                        /* it has taken over the proxy */
     uint64_t driven_ns;                 /* when one of its turns last got anywhere */
-    int kind;                           /* of this step */
     uint64_t passes;                    /* of all waits so far */
     ty_cpu_charge *charges;             /* [ranks] */
     ty_call_stats drafts[TY_MAX_LANES]; /* of the unfinished calls */
     /* Scratch, which no step expects to find as it left it. L is the map's local_experts. */
     ty_cpu_peer *peers; /* [ranks] */
+    uint8_t **lanes;    /* [ranks] as protocol/address.h takes them */
     int64_t *totals;    /* [L] the rows arriving for each local expert */
     int32_t *bases;     /* [ranks][L] as the plan's */
 } ty_cpu;
@@ -47,37 +48,30 @@ typedef struct ty_cpu {
 /* A lane in one round, as a step sees it. */
 typedef struct ty_cpu_lane {
     ty_cpu *cpu;
+    const ty_round *call;
     const ty_rank_context *ctx;
     const ty_window_map *map;
-    int32_t rank, ranks, index;
+    int32_t kind, rank, ranks, index;
     uint64_t round;
     uint8_t *own; /* in this rank's window */
 } ty_cpu_lane;
 
-static inline ty_cpu_lane ty_cpu_lane_of(ty_cpu *cpu, const ty_rank_context *ctx, int32_t index)
+static inline ty_cpu_lane ty_cpu_lane_of(ty_cpu *cpu, const ty_round *call)
 {
+    const ty_rank_context *ctx = &call->ctx;
+    for (int32_t rank = 0; rank < ctx->map.ranks; rank++)
+        if (ctx->windows[rank])
+            cpu->lanes[rank] = ty_lane_at(&ctx->map, ctx->windows[rank], call->lane);
     return (ty_cpu_lane){.cpu = cpu,
+                         .call = call,
                          .ctx = ctx,
                          .map = &ctx->map,
+                         .kind = ty_kind(call),
                          .rank = ctx->rank,
                          .ranks = ctx->map.ranks,
-                         .index = index,
-                         .round = ctx->state->rounds[index],
-                         .own = ty_lane_at(&ctx->map, ctx->window, index)};
-}
-
-/* The same lane in the window of `rank`. */
-static inline uint8_t *ty_cpu_lane_on(const ty_cpu_lane *lane, int32_t rank)
-{
-    return ty_lane_at(lane->map, lane->ctx->windows[rank], lane->index);
-}
-
-/* The relay slots of the remote rank `home`, at its relay. */
-static inline uint8_t *ty_cpu_relay_slots_of(const ty_cpu_lane *lane, int32_t home)
-{
-    ty_peer remote = lane->ctx->peers[home];
-    return ty_relay_slots_at(lane->map, ty_cpu_lane_on(lane, remote.relay), lane->index,
-                             remote.number);
+                         .index = call->lane,
+                         .round = ctx->state->rounds[call->lane],
+                         .own = ty_own_lane(call)};
 }
 
 /* Visits all ranks for turn = 0, 1, ..., so that no two ranks start at the same one (rule 1). */

@@ -28,8 +28,7 @@ static bool all_are_done(ty_cpu_poll *poll, void *context)
 /* A wait for every rank's `done` or header, which goes into the wait statistics. */
 static bool await_all(const ty_cpu_lane *lane, int32_t what, ty_cpu_pass pass, void *context)
 {
-    if (!ty_cpu_has_failed(lane->ctx) &&
-        pass(&(ty_cpu_poll){.lane = lane, .excused = TY_WAIT_DONE}, context))
+    if (!ty_cpu_has_failed(lane->ctx) && pass(&(ty_cpu_poll){.lane = lane}, context))
         return true;
     uint64_t since = ty_clock_now();
     if (!ty_cpu_wait(lane, pass, context))
@@ -41,7 +40,7 @@ static bool await_all(const ty_cpu_lane *lane, int32_t what, ty_cpu_pass pass, v
 static void signal_timed(const ty_cpu_lane *lane, int32_t what, int32_t reader, uint64_t *word,
                          uint64_t value)
 {
-    *ty_raised_at(lane->map, ty_cpu_lane_on(lane, reader), what, lane->rank) = ty_clock_now();
+    *ty_raised_at(lane->map, lane->cpu->lanes[reader], what, lane->rank) = ty_clock_now();
     ty_cpu_signal(lane, reader, word, value);
 }
 
@@ -55,23 +54,20 @@ void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round)
     ty_cpu_wait(lane, all_are_done, &(release){round, true});
 }
 
-ty_header ty_cpu_draft_header(const ty_cpu_lane *lane, const ty_round *round)
+ty_header ty_cpu_draft_header(const ty_cpu_lane *lane)
 {
-    ty_header header = {.tokens = round->plan.tokens, .fault = round->refusal};
-    memcpy(header.params, round->params, sizeof header.params);
-    if (round->placed)
-        header.params[TY_PARAM_PLACEMENT] = round->ctx.seat_table->name;
-    if (header.fault.code == TY_FAULT_NONE && round->reuses) {
-        header.params[TY_PARAM_PLAN] = round->plan.head->name;
-        uint64_t oldest = lane->ctx->state->oldest_plan[round->params[TY_PARAM_KIND]];
-        header.fault = ty_fault_of(ty_plan_fault(*round->plan.head, oldest), lane->rank, 0, 0, 0);
-    }
+    const ty_combine_job *combine = lane->kind == TY_KIND_COMBINE ? (const void *)lane->call : NULL;
+    ty_precheck checked = ty_precheck_call(lane->call);
+    ty_header header = {0};
+    ty_fill_header(&header, lane->call, checked.plan_name,
+                   combine ? ty_combine_flags(combine, checked.most_tokens) : 0,
+                   combine ? combine->buffer_offset : 0, &checked.fault);
     return header;
 }
 
 void ty_cpu_send_header(const ty_cpu_lane *lane, int32_t reader, const ty_header *header)
 {
-    ty_header *to = ty_header_at(ty_cpu_lane_on(lane, reader), lane->rank);
+    ty_header *to = ty_header_at(lane->cpu->lanes[reader], lane->rank);
     size_t body = offsetof(ty_header, buffer_offset);
     memcpy((uint8_t *)to + body, (const uint8_t *)header + body, sizeof *header - body);
     signal_timed(lane, TY_WAIT_HEADER, reader, &to->tag, ty_tag(lane->round, 0));
@@ -113,7 +109,7 @@ void ty_cpu_check_buffers(const ty_cpu_lane *lane)
         uint64_t notice =
             __atomic_load_n(&ty_notices_at(ctx->window, rank)->failed, __ATOMIC_RELAXED);
         if (notice && !ty_is_remote(ctx, rank)) {
-            ty_cpu_report_stall(ctx, ty_stall_of(0, rank, TY_WAIT_READY, lane->cpu->kind));
+            ty_cpu_report_stall(ctx, ty_stall_of(0, rank, TY_WAIT_READY, lane->kind));
             ty_cpu_fail(ctx, ty_fault_from_notice(notice, rank, TY_WAIT_READY, lane->round));
         }
     }
@@ -138,8 +134,7 @@ bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_faul
         int32_t rank = ty_cpu_in_turn(lane, turn);
         if (!ty_is_remote(lane->ctx, rank))
             signal_timed(lane, TY_WAIT_DONE, rank,
-                         ty_done_at(lane->map, ty_cpu_lane_on(lane, rank), lane->rank),
-                         lane->round);
+                         ty_done_at(lane->map, lane->cpu->lanes[rank], lane->rank), lane->round);
     }
     lane->ctx->state->rounds[lane->index] = lane->round + 1;
     if (fault.code != TY_FAULT_NONE && !round->quiet)
@@ -155,51 +150,20 @@ int32_t ty_cpu_cached_room(const ty_cpu_lane *lane, int32_t room, uint64_t token
     return (int32_t)TY_MIN((uint64_t)room, TY_MAX(tokens, 4));
 }
 
-void ty_cpu_send_ready(const ty_cpu_lane *lane, int32_t reader, const ty_chunk *chunk,
-                       int32_t entries)
+bool ty_cpu_signal_chunk(const ty_cpu_lane *lane, int32_t what, int32_t peer, const ty_chunk *chunk)
 {
-    ty_ready *ready = ty_ready_at(lane->map, ty_cpu_lane_on(lane, reader), lane->rank, chunk->slot);
-    ready->entries = entries;
-    ty_cpu_signal(lane, reader, &ready->tag, chunk->tag);
-}
-
-static bool has_chunk(ty_cpu_poll *poll, int32_t what, int32_t writer, const uint64_t *word,
-                      const ty_chunk *chunk)
-{
-    if (ty_cpu_has(poll, what, writer, word, what == TY_WAIT_READY ? chunk->tag : chunk->previous))
+    if (what == TY_WAIT_FREED && !chunk->followed)
         return true;
-    ty_cpu *cpu = poll->lane->cpu;
-    if (writer != poll->lane->rank && ty_is_charged(cpu->kind, what, chunk)) {
-        cpu->charges[writer].pass = cpu->passes;
-        poll->charged++;
-    }
-    return false;
+    uint64_t *word = ty_chunk_signal_to(lane->call, lane->cpu->lanes, what, peer, chunk->slot);
+    bool to_relay = what == TY_WAIT_READY && ty_is_remote(lane->ctx, peer);
+    if (word)
+        ty_cpu_signal(lane, to_relay ? lane->ctx->peers[peer].relay : peer, word, chunk->tag);
+    return word != NULL;
 }
 
-bool ty_cpu_is_ready(ty_cpu_poll *poll, int32_t writer, const ty_chunk *chunk)
+bool ty_cpu_test_chunk(ty_cpu_poll *poll, int32_t what, int32_t peer, const ty_chunk *chunk)
 {
-    const ty_ready *ready = ty_ready_at(poll->lane->map, poll->lane->own, writer, chunk->slot);
-    return has_chunk(poll, TY_WAIT_READY, writer, &ready->tag, chunk);
-}
-
-void ty_cpu_free_chunk(const ty_cpu_lane *lane, int kind, int32_t writer, const ty_chunk *chunk)
-{
-    const ty_rank_context *ctx = lane->ctx;
-    if (!chunk->followed)
-        return;
-    if (!ty_is_remote(ctx, writer)) {
-        uint8_t *there = ty_cpu_lane_on(lane, writer);
-        ty_cpu_signal(lane, writer, ty_freed_at(lane->map, there, lane->rank, chunk->slot),
-                      chunk->tag);
-        return;
-    }
-    uint64_t *freed = ty_freed_for(ctx, lane->index, kind, writer, chunk->slot);
-    __atomic_store_n(freed, chunk->tag, __ATOMIC_RELEASE); /* with the proxy's is_freed */
-    ty_cpu_ring_proxy(ctx);
-}
-
-bool ty_cpu_may_write(ty_cpu_poll *poll, int32_t reader, const ty_chunk *chunk)
-{
-    const uint64_t *freed = ty_freed_at(poll->lane->map, poll->lane->own, reader, chunk->slot);
-    return !chunk->follows || has_chunk(poll, TY_WAIT_FREED, reader, freed, chunk);
+    const ty_cpu_lane *lane = poll->lane;
+    return (what == TY_WAIT_FREED && !chunk->follows) ||
+           ty_cpu_test(poll, ty_chunk_signal_from(lane->call, lane->round, what, peer, chunk));
 }

@@ -12,9 +12,8 @@ bool ty_cpu_await_lane(const ty_cpu_lane *lane);
 /* Until the neighbours have finished the round that read a buffer. */
 void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round);
 
-/* A header with the call's parameters, and the fault if the host refused it or its plan had failed.
- */
-ty_header ty_cpu_draft_header(const ty_cpu_lane *lane, const ty_round *round);
+/* The call's header, with the fault that ty_precheck_call finds, and a combine's flags. */
+ty_header ty_cpu_draft_header(const ty_cpu_lane *lane);
 
 /* Step 3, for one neighbour, and for all remote ranks. */
 void ty_cpu_send_header(const ty_cpu_lane *lane, int32_t reader, const ty_header *header);
@@ -41,11 +40,12 @@ static inline bool ty_cpu_is_chunked(const ty_cpu_lane *lane, int32_t rank)
  * `token_bytes` for each token. The same on every rank. */
 int32_t ty_cpu_cached_room(const ty_cpu_lane *lane, int32_t room, uint64_t token_bytes);
 
-/* The signals of a chunked call. Those that come in are never waited for here. */
-void ty_cpu_send_ready(const ty_cpu_lane *lane, int32_t reader, const ty_chunk *chunk,
-                       int32_t entries);
-bool ty_cpu_is_ready(ty_cpu_poll *poll, int32_t writer, const ty_chunk *chunk);
-void ty_cpu_free_chunk(const ty_cpu_lane *lane, int kind, int32_t writer, const ty_chunk *chunk);
-bool ty_cpu_may_write(ty_cpu_poll *poll, int32_t reader, const ty_chunk *chunk);
+/* The signals of a chunk, with `what` as TY_WAIT_READY or TY_WAIT_FREED. This sends one, unless it
+ * is not needed. False if it takes a command to the proxy instead. */
+bool ty_cpu_signal_chunk(const ty_cpu_lane *lane, int32_t what, int32_t peer,
+                         const ty_chunk *chunk);
+
+/* Whether `peer` has made the chunk ready to read, or freed its slot to write. Does not wait. */
+bool ty_cpu_test_chunk(ty_cpu_poll *poll, int32_t what, int32_t peer, const ty_chunk *chunk);
 
 #endif

@@ -75,8 +75,12 @@ static void arm(uint32_t *doorbell, uint32_t awaited)
 // NOLINTNEXTLINE(readability-non-const-parameter): the store is a builtin
 void ty_cpu_signal(const ty_cpu_lane *lane, int32_t reader, uint64_t *word, uint64_t value)
 {
-    __atomic_store_n(word, value, __ATOMIC_RELEASE); /* pairs with the load in `holds` */
-    ring(lane->ctx->windows[reader], (uint32_t)lane->rank + 1);
+    /* Pairs with the load in `has_come`, or with the proxy's in is_freed and net/proxy/pipes.c. */
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+    if (ty_is_remote(lane->ctx, reader))
+        ty_cpu_ring_proxy(lane->ctx);
+    else
+        ring(lane->ctx->windows[reader], (uint32_t)lane->rank + 1);
 }
 
 void ty_cpu_leave_notice(const ty_rank_context *ctx, uint64_t notice)
@@ -84,7 +88,7 @@ void ty_cpu_leave_notice(const ty_rank_context *ctx, uint64_t notice)
     for (int32_t rank = 0; rank < ctx->map.ranks; rank++) {
         if (ty_is_remote(ctx, rank))
             continue;
-        /* Pairs with the load in ty_cpu_has: whoever finds the notice finds all earlier signals.
+        /* Pairs with the load in notice_of: whoever finds the notice finds all earlier signals.
          * The fence in `ring` also keeps later writes to a buffer behind it. */
         ty_notices *notices = ty_notices_at(ctx->windows[rank], ctx->rank);
         __atomic_store_n(ty_notice_word(notices, notice), notice, __ATOMIC_RELEASE);
@@ -124,21 +128,10 @@ bool ty_cpu_has_failed(const ty_rank_context *ctx)
     return ctx->state->failed;
 }
 
-static bool holds(int32_t what, const uint64_t *word, uint64_t value)
+static bool has_come(ty_awaited signal)
 {
-    uint64_t signal = __atomic_load_n(word, __ATOMIC_ACQUIRE); /* pairs with ty_cpu_signal */
-    return what == TY_WAIT_DONE ? ty_reached(signal, value) : ty_is_tagged(signal, value);
-}
-
-static bool is_excused(const ty_cpu_poll *poll, int32_t what)
-{
-    return what == poll->excused;
-}
-
-/* Lower is more to blame. This rank is never the cause of its own wait. */
-static uint32_t blame_order(const ty_cpu_poll *poll, int32_t writer, uint32_t hops)
-{
-    return (writer == poll->lane->rank ? TY_MAX_HOPS + 1 : hops) * TY_MAX_RANKS + (uint32_t)writer;
+    /* Pairs with the store in ty_cpu_signal. */
+    return ty_satisfies(__atomic_load_n(signal.word, __ATOMIC_ACQUIRE), signal);
 }
 
 static uint64_t notice_of(const ty_rank_context *ctx, int32_t writer)
@@ -148,43 +141,39 @@ static uint64_t notice_of(const ty_rank_context *ctx, int32_t writer)
     return failed ? failed : __atomic_load_n(&notices->closed, __ATOMIC_ACQUIRE);
 }
 
-/* The notice that makes a signal hopeless, if it has still not come. */
-static uint64_t notice_for(const ty_cpu_poll *poll, int32_t what, int32_t writer)
-{
-    const ty_rank_context *ctx = poll->lane->ctx;
-    uint64_t own = notice_of(ctx, writer);
-    return own ? own : notice_of(ctx, ty_passes_through(ctx, writer, what, is_excused(poll, what)));
-}
-
-static void note_miss(ty_cpu_poll *poll, int32_t what, int32_t writer, uint64_t notice)
+static void note_miss(ty_cpu_poll *poll, ty_awaited signal, uint64_t notice)
 {
     const ty_cpu_lane *lane = poll->lane;
-    uint32_t hops = ty_hops(lane->ctx, writer, what, is_excused(poll, what));
+    uint32_t hops = ty_hops(lane->ctx, signal);
     if (notice && poll->hopeless.code == TY_FAULT_NONE)
-        poll->hopeless = ty_fault_from_notice(notice, writer, what, lane->round);
+        poll->hopeless = ty_fault_from_notice(notice, signal.peer, signal.what, signal.round);
     if (poll->overdue.code == TY_FAULT_NONE ||
-        blame_order(poll, writer, hops) < blame_order(poll, poll->overdue.rank, poll->hops)) {
-        poll->overdue =
-            ty_fault_of(TY_FAULT_TIMEOUT, writer, what, (int64_t)lane->round, lane->rank);
+        ty_blame_order(signal.peer, hops) < ty_blame_order(poll->overdue.rank, poll->hops)) {
+        poll->overdue = ty_timeout_fault(lane->ctx, signal);
         poll->hops = hops;
     }
-    poll->last = writer;
+    if (signal.charged && signal.peer != lane->rank) {
+        lane->cpu->charges[signal.peer].pass = lane->cpu->passes;
+        poll->charged++;
+    }
+    poll->last = signal.peer;
 }
 
 void ty_cpu_miss(ty_cpu_poll *poll, int32_t what, int32_t writer)
 {
-    note_miss(poll, what, writer, 0);
+    note_miss(poll, ty_awaited_of(poll->lane->kind, what, writer, poll->lane->round, NULL, 0), 0);
 }
 
-bool ty_cpu_has(ty_cpu_poll *poll, int32_t what, int32_t writer, const uint64_t *word,
-                uint64_t value)
+bool ty_cpu_test(ty_cpu_poll *poll, ty_awaited signal)
 {
-    if (holds(what, word, value))
+    const ty_rank_context *ctx = poll->lane->ctx;
+    if (has_come(signal))
         return true;
-    uint64_t notice = notice_for(poll, what, writer);
-    if (notice && holds(what, word, value)) /* it has signalled and left since the first look */
+    uint64_t notice = notice_of(ctx, signal.peer);
+    notice = notice ? notice : notice_of(ctx, ty_forwarder(ctx, signal));
+    if (notice && has_come(signal)) /* the peer has signalled and left since the first load */
         return true;
-    note_miss(poll, what, writer, notice);
+    note_miss(poll, signal, notice);
     return false;
 }
 
@@ -259,7 +248,8 @@ static void idle(const ty_cpu_poll *poll, stall *stalled)
     if (is_hopeless || waited >= TY_MIN(patience, TY_MILLISECOND)) {
         const ty_fault *fault = is_hopeless ? &poll->hopeless : &poll->overdue;
         int32_t peer = is_hopeless ? (int32_t)fault->values[2] : fault->rank;
-        ty_cpu_report_stall(ctx, ty_stall_of(waited, peer, (int32_t)fault->values[0], cpu->kind));
+        ty_cpu_report_stall(ctx,
+                            ty_stall_of(waited, peer, (int32_t)fault->values[0], poll->lane->kind));
     }
 
     if (is_hopeless)
@@ -286,7 +276,7 @@ bool ty_cpu_wait(const ty_cpu_lane *lane, ty_cpu_pass pass, void *context)
     stall stalled = {0};
     bool finished = false;
     while (!finished && !ty_cpu_has_failed(lane->ctx)) {
-        ty_cpu_poll poll = {.lane = lane, .excused = TY_WAIT_DONE};
+        ty_cpu_poll poll = {.lane = lane};
         lane->cpu->passes++;
         finished = pass(&poll, context);
         if (!finished)

@@ -4,7 +4,7 @@
 
 #include "backend/cpu/common/cpu.h"
 
-/* Releases `value` into `word`, in the window of `reader`, and wakes that rank if it needs it. */
+/* Releases `value` into `word`, and wakes `reader`, or the proxy if that rank is remote. */
 void ty_cpu_signal(const ty_cpu_lane *lane, int32_t reader, uint64_t *word, uint64_t value);
 
 /* The back end's `wake`. */
@@ -20,8 +20,6 @@ typedef struct ty_cpu_poll {
     /* Set by the pass if a peer may be waiting for what one missed signal would let it do.
      * Otherwise this rank sleeps until the last one comes. */
     bool wakes_for_any;
-    /* The TY_WAIT_* that a healthy rank may withhold, because it is waiting for a third. */
-    int32_t excused;
     int32_t last;      /* the writer of the last signal missed */
     int32_t charged;   /* how many of those misses go into the wait statistics */
     ty_fault overdue;  /* the fault to report if the deadline has passed */
@@ -29,10 +27,16 @@ typedef struct ty_cpu_poll {
     ty_fault hopeless; /* a signal that will never come */
 } ty_cpu_poll;
 
-/* Acquires `word` if `writer` has signalled `value` there, else notes the miss. `what` is a
- * TY_WAIT_*. */
-bool ty_cpu_has(ty_cpu_poll *poll, int32_t what, int32_t writer, const uint64_t *word,
-                uint64_t value);
+/* Acquires the signal if it has come, and otherwise notes the miss. */
+bool ty_cpu_test(ty_cpu_poll *poll, ty_awaited signal);
+
+/* The same for `value` from `writer` in `word`. `what` is a TY_WAIT_*. */
+static inline bool ty_cpu_has(ty_cpu_poll *poll, int32_t what, int32_t writer, const uint64_t *word,
+                              uint64_t value)
+{
+    return ty_cpu_test(
+        poll, ty_awaited_of(poll->lane->kind, what, writer, poll->lane->round, word, value));
+}
 
 /* Notes a miss that no notice can make hopeless. */
 void ty_cpu_miss(ty_cpu_poll *poll, int32_t what, int32_t writer);

@@ -27,7 +27,7 @@ void ty_cpu_open_step(const ty_cpu_lane *lane, ty_step step)
         line->idle += now - line->end;
         return;
     }
-    *line = (ty_call_stats){.start = now, .kind = lane->cpu->kind, .latest = -1};
+    *line = (ty_call_stats){.start = now, .kind = lane->kind, .latest = -1};
     for (int what = 0; what < TY_LATE_WAITS; what++)
         memset(open_call(lane)->late[what], 0, (size_t)lane->ranks * sizeof(uint64_t));
 }

@@ -3,20 +3,10 @@
 
 #include "backend/cpu/common/wait_stats.h"
 
-/* A split call has to push everything at once, so every home's batch must fit. */
-static ty_fault check_fit(const ty_cpu_lane *lane, const ty_round *round)
-{
-    int32_t most = round->plan.head->most_tokens;
-    for (int32_t home = 0; home < lane->ranks && !round->lent && most > round->room; home++)
-        if (round->plan.batches[home] == most)
-            return ty_fault_of(TY_FAULT_TOKENS, home, most, round->room, 0);
-    return TY_CPU_NO_FAULT;
-}
-
 /* Tells `home` where its tokens' rows start among this rank's. */
 static void send_first_rows(const ty_cpu_lane *lane, const ty_plan_view *plan, int32_t home)
 {
-    int32_t *to = ty_counts_at(lane->map, ty_cpu_lane_on(lane, home), lane->rank);
+    int32_t *to = ty_counts_at(lane->map, lane->cpu->lanes[home], lane->rank);
     if (plan->layout == TY_LAYOUT_RANK)
         to[0] = plan->firsts[home];
     else
@@ -39,17 +29,12 @@ void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
     if (!ty_cpu_await_lane(lane))
         return;
 
-    ty_header header = ty_cpu_draft_header(lane, round);
-    if (header.fault.code == TY_FAULT_NONE && ty_pushes(job))
-        header.fault = check_fit(lane, round);
-    bool sound = header.fault.code == TY_FAULT_NONE, pushes = sound && ty_pushes(job);
-    bool chunked = pushes && round->lent &&
-                   ty_is_chunked(lane->map, round->room, round->plan.head->most_tokens);
-    header.flags = (chunked ? TY_HEADER_CHUNKED : 0) | (job->side ? TY_HEADER_SIDE : 0);
-    header.buffer_offset = job->buffer_offset;
+    ty_header header = ty_cpu_draft_header(lane);
+    bool sound = header.fault.code == TY_FAULT_NONE, chunked = header.flags & TY_HEADER_CHUNKED;
+    bool pushes_now = sound && !chunked && ty_pushes(job);
 
     /* Remote homes come first: theirs is the longer way, and a relay's header covers their rows. */
-    for (int32_t turn = 0; turn < lane->ranks && pushes && !chunked; turn++)
+    for (int32_t turn = 0; turn < lane->ranks && pushes_now; turn++)
         if (ty_is_remote(lane->ctx, ty_cpu_in_turn(lane, turn)))
             return_batch(lane, job, ty_cpu_in_turn(lane, turn));
     ty_cpu_mail_header(lane, &header);
@@ -59,7 +44,7 @@ void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
             continue;
         if (sound && ty_reads_in_place(job, lane->rank, home))
             send_first_rows(lane, &round->plan, home);
-        if (pushes && !chunked)
+        if (pushes_now)
             return_batch(lane, job, home);
         ty_cpu_send_header(lane, home, &header);
     }
@@ -70,21 +55,6 @@ typedef struct exchange {
     const ty_combine_job *job;
     int32_t reduced; /* chunks of this rank's own tokens */
 } exchange;
-
-static void send_returned(const ty_cpu_lane *lane, int32_t home, const ty_chunk *chunk)
-{
-    const ty_rank_context *ctx = lane->ctx;
-    if (ty_is_relayed(ctx, home)) {
-        int32_t relay = ctx->peers[home].relay;
-        uint64_t *ready = ty_relay_ready_at(lane->map, ty_cpu_relay_slots_of(lane, home),
-                                            chunk->slot, ctx->peers[lane->rank].number);
-        ty_cpu_signal(lane, relay, ready, chunk->tag);
-    } else if (ty_is_remote(ctx, home)) {
-        ty_cpu_command(lane, ty_chunk_command(TY_COMMAND_RETURNED, lane->index, home, chunk));
-    } else {
-        ty_cpu_send_ready(lane, home, chunk, 0);
-    }
-}
 
 static bool returns_chunks(const ty_cpu_lane *lane, int32_t source)
 {
@@ -99,11 +69,12 @@ static bool try_return(ty_cpu_poll *poll, const exchange *work, int32_t home)
     if (peer->chunk == peer->ring.chunks)
         return true;
     ty_chunk chunk = ty_chunk_of(&peer->ring, lane->round, peer->chunk);
-    if (!ty_cpu_may_write(poll, home, &chunk))
+    if (!ty_cpu_test_chunk(poll, TY_WAIT_FREED, home, &chunk))
         return false;
 
     ty_cpu_return(lane, work->job, home, &chunk, false);
-    send_returned(lane, home, &chunk);
+    if (!ty_cpu_signal_chunk(lane, TY_WAIT_READY, home, &chunk))
+        ty_cpu_command(lane, ty_chunk_command(TY_COMMAND_RETURNED, lane->index, home, &chunk));
     poll->moved = true;
     return ++peer->chunk == peer->ring.chunks;
 }
@@ -117,15 +88,16 @@ static bool try_forward(ty_cpu_poll *poll, const exchange *work, int32_t home)
     if (peers[home].relay != lane->rank || peer->forwarded == peer->ring.chunks)
         return true;
     ty_chunk chunk = ty_chunk_of(&peer->ring, lane->round, peer->forwarded);
-    if (!ty_cpu_may_write(poll, home, &chunk))
+    if (!ty_cpu_test_chunk(poll, TY_WAIT_FREED, home, &chunk))
         return false;
     bool ready = true;
     for (int32_t source = 0; source < lane->ranks; source++)
         if (!ty_is_remote(lane->ctx, source) && ty_cpu_is_chunked(lane, source))
-            ready &= ty_cpu_has(poll, TY_WAIT_READY, source,
-                                ty_relay_ready_at(lane->map, ty_cpu_relay_slots_of(lane, home),
-                                                  chunk.slot, peers[source].number),
-                                chunk.tag);
+            ready &= ty_cpu_has(
+                poll, TY_WAIT_READY, source,
+                ty_relay_ready_at(lane->map, ty_relay_slots_for(lane->call, lane->cpu->lanes, home),
+                                  chunk.slot, peers[source].number),
+                chunk.tag);
     if (!ready)
         return false;
 
@@ -143,7 +115,8 @@ static bool try_reduce(ty_cpu_poll *poll, exchange *work)
     ty_chunk chunk = ty_chunk_of(ring, lane->round, work->reduced);
     bool ready = true;
     for (int32_t source = 0; source < lane->ranks; source++)
-        ready &= !returns_chunks(lane, source) || ty_cpu_is_ready(poll, source, &chunk);
+        ready &=
+            !returns_chunks(lane, source) || ty_cpu_test_chunk(poll, TY_WAIT_READY, source, &chunk);
     if (!ready)
         return false;
 
@@ -151,7 +124,7 @@ static bool try_reduce(ty_cpu_poll *poll, exchange *work)
         ty_cpu_reduce(lane, work->job, &chunk);
     for (int32_t source = 0; source < lane->ranks; source++)
         if (returns_chunks(lane, source))
-            ty_cpu_free_chunk(lane, TY_KIND_COMBINE, source, &chunk);
+            ty_cpu_signal_chunk(lane, TY_WAIT_FREED, source, &chunk);
     poll->moved = true;
     return ++work->reduced == ring->chunks;
 }
@@ -160,7 +133,6 @@ static bool move_chunks(ty_cpu_poll *poll, void *work)
 {
     const ty_cpu_lane *lane = poll->lane;
     bool finished = true;
-    poll->excused = TY_WAIT_FREED;
     for (int32_t turn = 0; turn < lane->ranks && ty_cpu_is_chunked(lane, lane->rank); turn++)
         finished &= try_return(poll, work, ty_cpu_in_turn(lane, turn));
     for (int32_t turn = 0; turn < lane->ranks && ty_route(lane->ctx) == TY_ROUTE_RELAYED; turn++)

@@ -11,7 +11,7 @@ void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job)
     if (!ty_cpu_await_lane(lane))
         return;
 
-    ty_header header = ty_cpu_draft_header(lane, round);
+    ty_header header = ty_cpu_draft_header(lane);
     if (header.fault.code == TY_FAULT_NONE && !round->reuses)
         header.fault = ty_cpu_route(lane, job);
     bool sound = header.fault.code == TY_FAULT_NONE;
@@ -30,7 +30,7 @@ void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job)
         if (ty_is_remote(lane->ctx, reader))
             continue;
         if (sound) {
-            memcpy(ty_counts_at(map, ty_cpu_lane_on(lane, reader), lane->rank),
+            memcpy(ty_counts_at(map, lane->cpu->lanes[reader], lane->rank),
                    plan->sent + ty_expert_bin(map, (ty_seat){(int16_t)reader, 0}),
                    (size_t)map->local_experts * sizeof *plan->sent);
             header.arrivals = plan->sent[ty_rank_bin(map, reader)];
@@ -75,7 +75,7 @@ static bool try_publish(ty_cpu_poll *poll, exchange *work)
     ty_chunk chunk = ty_chunk_of(ring, lane->round, work->published);
     bool freed = true;
     for (int32_t reader = 0; reader < lane->ranks; reader++)
-        freed &= ty_cpu_may_write(poll, reader, &chunk);
+        freed &= ty_cpu_test_chunk(poll, TY_WAIT_FREED, reader, &chunk);
     if (!freed)
         return false;
 
@@ -87,8 +87,11 @@ static bool try_publish(ty_cpu_poll *poll, exchange *work)
         ty_cpu_command(lane, command);
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t reader = ty_cpu_in_turn(lane, turn);
-        if (!ty_is_remote(lane->ctx, reader))
-            ty_cpu_send_ready(lane, reader, &chunk, lane->cpu->peers[reader].entries);
+        if (ty_is_remote(lane->ctx, reader))
+            continue;
+        ty_ready_at(lane->map, lane->cpu->lanes[reader], lane->rank, chunk.slot)->entries =
+            lane->cpu->peers[reader].entries;
+        ty_cpu_signal_chunk(lane, TY_WAIT_READY, reader, &chunk);
     }
     poll->moved = true;
     return ++work->published == ring->chunks;
@@ -102,13 +105,13 @@ static bool try_gather(ty_cpu_poll *poll, const exchange *work, int32_t source)
         return true;
     ty_chunk chunk = ty_chunk_of(&peer->ring, lane->round, peer->chunk);
     poll->wakes_for_any |= chunk.followed;
-    if (!ty_cpu_is_ready(poll, source, &chunk))
+    if (!ty_cpu_test_chunk(poll, TY_WAIT_READY, source, &chunk))
         return false;
 
     if (work->writes)
         ty_cpu_gather(lane, work->job, source, &chunk, chunk.slot * peer->ring.chunk_tokens,
                       ty_ready_at(lane->map, lane->own, source, chunk.slot)->entries, work->bypass);
-    ty_cpu_free_chunk(lane, TY_KIND_DISPATCH, source, &chunk);
+    ty_cpu_signal_chunk(lane, TY_WAIT_FREED, source, &chunk);
     poll->moved = true;
     return ++peer->chunk == peer->ring.chunks;
 }
@@ -116,7 +119,6 @@ static bool try_gather(ty_cpu_poll *poll, const exchange *work, int32_t source)
 /* This rank gathers from itself first, while the chunk it has just published is in its cache. */
 static bool move_chunks(ty_cpu_poll *poll, void *work)
 {
-    poll->excused = TY_WAIT_READY;
     bool finished = try_publish(poll, work);
     poll->wakes_for_any = !finished;
     for (int32_t turn = 0; turn < poll->lane->ranks; turn++)
@@ -174,8 +176,5 @@ void ty_cpu_dispatch_receive(const ty_cpu_lane *lane, const ty_dispatch_job *job
 
     if (!succeeded && !round->discards)
         ty_cpu_clear_output(lane, job);
-    if (!round->reuses && round->plan.head) {
-        round->plan.head->name = succeeded ? ty_plan_name(lane->round, lane->index) : 0;
-        round->plan.head->round = lane->round;
-    }
+    ty_name_plan(round, lane->round, succeeded);
 }

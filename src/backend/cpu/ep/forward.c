@@ -7,7 +7,7 @@ static void forward_token(const ty_cpu_lane *lane, const ty_combine_job *job, in
                           const ty_chunk *chunk, int32_t place)
 {
     const ty_round *round = &job->round;
-    uint8_t *relay_slots = ty_cpu_relay_slots_of(lane, home);
+    uint8_t *relay_slots = ty_relay_slots_for(lane->call, lane->cpu->lanes, home);
     int32_t top_k = round->plan.top_k, first = place * top_k;
     const ty_slot_flag *slot_flags = ty_slot_flag_at(lane->map, relay_slots, first);
     int32_t last = top_k - 1;

@@ -21,16 +21,6 @@ static void write_row(const ty_cpu_lane *lane, const ty_dispatch_job *job, const
         job->out.origins[row] = (ty_origin){token->source, token->entry->token, slot};
 }
 
-static void write_label(const ty_dispatch_job *job, int64_t at, const ty_entry_slot *choice)
-{
-    if (job->out.side)
-        job->out.side[at] = choice->side;
-    if (job->out.ids && job->round.plan.id_type == TY_IDS_INT64)
-        ((int64_t *)job->out.ids)[at] = choice->expert;
-    else if (job->out.ids)
-        ((int32_t *)job->out.ids)[at] = choice->expert;
-}
-
 /* A token's rows are written one after the other, so only the first copy reaches into its home's
  * memory. The rest find the row in this core's cache. */
 static void deliver(const ty_cpu_lane *lane, const ty_dispatch_job *job, const arrival *token)
@@ -46,10 +36,10 @@ static void deliver(const ty_cpu_lane *lane, const ty_dispatch_job *job, const a
         const ty_entry_slot *choice = local ? &ty_entry_slots(token->entry)[slot] : &elsewhere;
         int32_t row = local ? token->index : -1;
         if (plan->layout == TY_LAYOUT_RANK) {
-            write_label(job, first_slot + slot, choice);
+            ty_label_output(job, first_slot + slot, choice->expert, choice->side);
         } else if (local) {
             row = bases[choice->expert] + choice->ordinal;
-            write_label(job, row, choice);
+            ty_label_output(job, row, choice->expert, choice->side);
             write_row(lane, job, token, slot, choice->expert, row);
         }
         if (!job->round.reuses)
@@ -64,15 +54,11 @@ static void deliver(const ty_cpu_lane *lane, const ty_dispatch_job *job, const a
 void ty_cpu_gather(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t source,
                    const ty_chunk *chunk, int32_t first_entry, int32_t entries, bool bypass)
 {
-    uint32_t pitch = job->round.row.pitch;
     bool from_input = source == lane->rank && ty_cpu_skips_outbox(job);
     for (int32_t index = first_entry; index < first_entry + entries; index++) {
         ty_entry *entry = ty_entry_at(lane->map, lane->own, source, index);
         const uint8_t *posted =
-            ty_is_remote(lane->ctx, source)
-                ? ty_landed_row(lane->ctx, lane->index, source, pitch, entry->row)
-                : ty_row_at(lane->map, ty_cpu_lane_on(lane, source), pitch,
-                            entry->token - chunk->shift);
+            ty_token_address(lane->call, lane->cpu->lanes, source, *entry, chunk->shift);
         arrival token = {
             .source = source,
             .index = lane->cpu->peers[source].first_arrival + entry->position,

@@ -4,7 +4,7 @@
 ty_cpu_demand ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan)
 {
     ty_cpu_demand demand = {.fault = TY_CPU_NO_FAULT};
-    int64_t *totals = lane->cpu->totals, stride = plan->expert_stride;
+    int64_t *totals = lane->cpu->totals;
     memset(totals, 0, (size_t)plan->local_experts * sizeof *totals);
     for (int32_t source = 0; source < lane->ranks; source++) {
         const int32_t *counts = ty_counts_at(lane->map, lane->own, source);
@@ -17,10 +17,10 @@ ty_cpu_demand ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan)
         return demand;
     }
     for (int32_t expert = 0; expert < plan->local_experts; expert++) {
-        demand.rows += stride ? stride : ty_padded_rows(plan, totals[expert]);
-        if (stride && totals[expert] > stride && demand.fault.code == TY_FAULT_NONE)
-            demand.fault =
-                ty_fault_of(TY_FAULT_EXPERT_ROWS, lane->rank, totals[expert], stride, expert);
+        demand.rows += ty_expert_span(plan, totals[expert]);
+        if (ty_outgrows_stride(plan, totals[expert]) && demand.fault.code == TY_FAULT_NONE)
+            demand.fault = ty_fault_of(TY_FAULT_EXPERT_ROWS, lane->rank, totals[expert],
+                                       plan->expert_stride, expert);
     }
     return demand;
 }
@@ -37,8 +37,7 @@ static void mark_vacant(const ty_dispatch_job *job, int64_t first, int64_t end)
 {
     const ty_plan_view *plan = &job->round.plan;
     size_t slots = plan->layout == TY_LAYOUT_RANK ? (size_t)plan->top_k : 1;
-    size_t id_bytes = plan->id_type == TY_IDS_INT64 ? sizeof(int64_t) : sizeof(int32_t);
-    fill(job->out.ids, slots * id_bytes, first, end, 0xFF);
+    fill(job->out.ids, slots * ty_id_bytes(plan->id_type), first, end, 0xFF);
     fill(job->out.origins, sizeof(ty_origin), first, end, 0xFF);
     fill(job->out.side, slots * sizeof(float), first, end, 0);
 }
@@ -59,7 +58,7 @@ static void place_experts(const ty_cpu_lane *lane, const ty_dispatch_job *job)
     int64_t first = 0;
     for (int32_t expert = 0; expert < plan->local_experts; expert++) {
         int64_t count = lane->cpu->totals[expert], padded = ty_padded_rows(plan, count);
-        int64_t end = first + (plan->expert_stride ? plan->expert_stride : padded);
+        int64_t end = first + ty_expert_span(plan, count);
         bases[expert] = (int32_t)first;
         if (job->out.offsets)
             job->out.offsets[expert] = (int32_t)first;

@@ -37,8 +37,8 @@ static audience list_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, 
             continue;
         }
         int32_t index = first_entry + lane->cpu->peers[reader].entries++;
-        write_entry(job, ty_entry_at(lane->map, ty_cpu_lane_on(lane, reader), lane->rank, index),
-                    token, choice);
+        write_entry(job, ty_entry_at(lane->map, lane->cpu->lanes[reader], lane->rank, index), token,
+                    choice);
         *(reader == lane->rank && ty_cpu_skips_outbox(job) ? &readers.own : &readers.near) = true;
     }
     return readers;
@@ -82,14 +82,13 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
                     int32_t first_entry)
 {
     const ty_cpu_path *path = lane->cpu->path;
-    uint32_t pitch = job->round.row.pitch;
     bool bypass = ty_cpu_should_bypass(chunk->end - chunk->first, job->round.row.bytes);
 
     for (int32_t rank = 0; rank < lane->ranks; rank++)
         lane->cpu->peers[rank].entries = 0;
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         int32_t place = token - chunk->shift;
-        uint8_t *outbox = ty_row_at(lane->map, lane->own, pitch, place);
+        uint8_t *outbox = ty_own_row(lane->call, place);
         audience readers = list_token(lane, job, token, first_entry);
         if (readers.near)
             write_row(path, job, token, outbox, bypass);
@@ -97,10 +96,9 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
             write_scales(job, token, outbox);
         if (!readers.remote || ty_cpu_skips_nic_buffer(lane, job, chunk))
             continue;
-        uint8_t *nic_buffer = lane->ctx->nic_buffer +
-                              ty_nic_row_offset(&lane->map->remote, lane->index, pitch, place);
+        uint8_t *nic_buffer = ty_nic_row(lane->call, place);
         if (readers.near && job->round.row.scale_group)
-            path->copy(nic_buffer, outbox, pitch, bypass);
+            path->copy(nic_buffer, outbox, job->round.row.pitch, bypass);
         else
             write_row(path, job, token, nic_buffer, bypass);
     }

@@ -7,29 +7,11 @@ static const uint8_t *find_row(const ty_cpu_lane *lane, const ty_combine_job *jo
 {
     int32_t source = choice->seat.rank;
     if (ty_is_remote(lane->ctx, source) && ty_cpu_results_land(lane, job))
-        return ty_landed_row(lane->ctx, lane->index, source, job->round.row.pitch,
-                             slot / job->round.plan.top_k);
-    if (ty_is_remote(lane->ctx, source))
-        return lane->ctx->nic_buffer +
-               ty_nic_row_offset(&lane->map->remote, lane->index, job->round.row.pitch, slot);
-    if (!ty_reads_in_place(job, source, lane->rank))
-        return ty_row_at(lane->map, lane->own, job->round.row.pitch, slot);
-
-    const int32_t *firsts = ty_counts_at(lane->map, lane->own, source);
-    int32_t row = job->round.plan.layout == TY_LAYOUT_RANK
-                      ? firsts[0] + choice->position
-                      : firsts[choice->seat.local] + choice->ordinal;
-    lane->ctx->state->link_rows[TY_KIND_COMBINE] += source != lane->rank;
-    return lane->cpu->peers[source].in_place + (size_t)row * job->round.row.bytes;
-}
-
-/* The trailer of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
-static const float *find_trailer(const ty_cpu_lane *lane, const ty_combine_job *job,
-                                 const ty_choice *choice, const uint8_t *row)
-{
-    if (!ty_reads_in_place(job, choice->seat.rank, lane->rank))
-        return ty_trailer_of(&job->round.row, row);
-    return ty_input_trailer(job, job->round.plan.firsts[lane->rank] + choice->position);
+        return ty_received_row(lane->call, source, slot / job->round.plan.top_k);
+    lane->ctx->state->link_rows[TY_KIND_COMBINE] +=
+        source != lane->rank && ty_reads_in_place(job, source, lane->rank);
+    return ty_result_address(job, ty_counts_at(lane->map, lane->own, 0),
+                             lane->cpu->peers[source].in_place, *choice, slot);
 }
 
 /* With one row for each rank, or for each island that has a relay: whether it is in this slot. */
@@ -81,7 +63,9 @@ static void sum_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_
         ty_cpu_add_term(&addends.rows, row,
                         job->out.weights ? job->out.weights[first + slot] : 1.0F);
         if (job->round.row.trailer_bytes)
-            ty_cpu_add_trailer(&addends, find_trailer(lane, job, choice, row));
+            ty_cpu_add_trailer(
+                &addends,
+                ty_result_trailer(job, ty_counts_at(lane->map, lane->own, 0), *choice, row));
     }
     lane->cpu->path->sum(job->out.rows + offset, &addends.rows, job->round.row.bytes, bypass);
     if (job->round.row.trailer_bytes && job->out.side)

@@ -42,28 +42,23 @@ static bool needs_relay(const ty_cpu_lane *lane, const ty_combine_job *job, int3
 static void push(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_chunk *chunk,
                  const result *r, bool bypass)
 {
-    const ty_window_map *map = lane->map;
-    uint32_t pitch = job->round.row.pitch;
+    uint8_t *const *lanes = lane->cpu->lanes;
     int32_t index = r->place * job->round.plan.top_k + r->slot;
-    bool has_row = r->flag.has & TY_HAS_ROW;
+    bool has_row = r->flag.has & TY_HAS_ROW, remote = ty_is_remote(lane->ctx, r->home);
     lane->ctx->state->link_rows[TY_KIND_COMBINE] += has_row && r->home != lane->rank;
 
-    if (!ty_is_remote(lane->ctx, r->home)) {
-        uint8_t *there = ty_cpu_lane_on(lane, r->home);
-        if (r->flag.has & TY_HAS_SIDE)
-            ty_sides_at(map, there, r->place)[r->slot] = r->flag.side;
-        if (has_row)
-            ty_cpu_make_row(lane, job, ty_row_at(map, there, pitch, index), &r->addends,
-                            job->presums, bypass);
-    } else if (needs_relay(lane, job, r->home, chunk)) {
-        uint8_t *relay_slots = ty_cpu_relay_slots_of(lane, r->home);
-        *ty_slot_flag_at(map, relay_slots, index) = r->flag;
-        if (has_row)
-            ty_cpu_make_row(lane, job, ty_relay_row_at(map, relay_slots, pitch, index), &r->addends,
-                            job->presums, bypass);
-    } else {
+    if (remote && !needs_relay(lane, job, r->home, chunk)) {
         ty_cpu_send_result(lane, job, r->home, chunk, index, r->flag, &r->addends, job->presums);
+        return;
     }
+    if (remote)
+        *ty_slot_flag_at(lane->map, ty_relay_slots_for(lane->call, lanes, r->home), index) =
+            r->flag;
+    else if (r->flag.has & TY_HAS_SIDE)
+        ty_sides_at(lane->map, lanes[r->home], r->place)[r->slot] = r->flag.side;
+    if (has_row)
+        ty_cpu_make_row(lane, job, ty_return_slot(lane->call, lanes, r->home, index), &r->addends,
+                        job->presums, bypass);
 }
 
 static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
@@ -95,8 +90,7 @@ static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, i
             r.flag.has = TY_HAS_ROW;
         if (job->side) {
             r.flag.has |= TY_HAS_SIDE;
-            r.flag.side =
-                job->side[plan->layout == TY_LAYOUT_RANK ? row * plan->top_k + r.slot : row];
+            r.flag.side = *ty_input_side(job, arrival, r.slot, row);
         }
         if (r.flag.has)
             push(lane, job, chunk, &r, bypass);

@@ -1,16 +1,10 @@
 /* A pipe's two ends, and messages, which need no more. */
 #include "backend/cpu/transfer/transfer.h"
 
-// NOLINTNEXTLINE(readability-non-const-parameter): the store is a builtin
 static void signal_peer(ty_cpu_poll *poll, int32_t peer, uint64_t *word, uint64_t tag)
 {
     poll->moved = true;
-    if (!ty_is_remote(poll->lane->ctx, peer)) {
-        ty_cpu_signal(poll->lane, peer, word, tag);
-        return;
-    }
-    __atomic_store_n(word, tag, __ATOMIC_RELEASE); /* with the acquires in net/proxy/pipes.c */
-    ty_cpu_ring_proxy(poll->lane->ctx);
+    ty_cpu_signal(poll->lane, peer, word, tag);
 }
 
 uint8_t *ty_cpu_room_in(ty_cpu_poll *poll, int32_t reader, const ty_pipe *pipe)

@@ -65,7 +65,7 @@ static bool sum_piece(ty_cpu_poll *poll, collecting *c)
     ty_cpu_sum_many(lane->cpu->path, c->own + piece.offset,
                     &(ty_cpu_many){job->dtype, count, terms, job->scale}, piece.bytes);
     for (int32_t rank = 0; rank < lane->ranks; rank++)
-        if (ty_is_remote_link(c->links, lane->rank, rank))
+        if (ty_takes_shard(c->links, lane->rank, rank, false))
             ty_cpu_free_slot(poll, rank, &c->links[rank].in[TY_PIPE_SHARDS]);
     return true;
 }
@@ -78,7 +78,7 @@ static bool sum_some(ty_cpu_poll *poll, void *context)
     poll->wakes_for_any = true;
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t rank = ty_cpu_in_turn(lane, turn);
-        if (ty_is_remote_link(c->links, lane->rank, rank))
+        if (ty_sends_shard(c->links, lane->rank, rank, false))
             all &= send_shard(poll, c, rank, rank);
     }
     while (c->summed < c->pieces && sum_piece(poll, c))
@@ -113,9 +113,9 @@ static bool spread_some(ty_cpu_poll *poll, void *context)
     poll->wakes_for_any = true;
     for (int32_t turn = 1; turn < lane->ranks; turn++) {
         int32_t rank = ty_cpu_in_turn(lane, turn);
-        if (c->links[rank].holds)
+        if (ty_sends_shard(c->links, lane->rank, rank, true))
             all &= send_shard(poll, c, rank, lane->rank);
-        if (c->links[rank].holder == lane->rank)
+        if (ty_takes_shard(c->links, lane->rank, rank, true))
             all &= take_shard(poll, c, rank);
     }
     return all;

@@ -16,8 +16,8 @@ static void open_round(const ty_cpu_lane *lane, const ty_transfer_job *job)
 {
     if (!ty_cpu_await_lane(lane))
         return;
-    ty_header header = ty_cpu_draft_header(lane, &job->round);
-    if (ty_has_map(lane->cpu->kind))
+    ty_header header = ty_cpu_draft_header(lane);
+    if (ty_has_map(lane->kind))
         check_map(lane, &job->transfer, &header);
     ty_cpu_mail_header(lane, &header);
     for (int32_t turn = 0; turn < lane->ranks && !lane->ctx->state->failed; turn++)
@@ -30,12 +30,9 @@ static bool all_have_met(ty_cpu_poll *poll, void *links)
 {
     const ty_cpu_lane *lane = poll->lane;
     bool all = true;
-    poll->excused = TY_WAIT_SENT;
     for (int32_t rank = 0; rank < lane->ranks; rank++)
         if (ty_is_neighbour(links, lane->rank, rank))
-            all &= ty_cpu_has(poll, TY_WAIT_SENT, rank,
-                              &ty_ready_at(lane->map, lane->own, rank, 0)->tag,
-                              ty_tag(lane->round, 0));
+            all &= ty_cpu_test(poll, ty_sync_signal(lane->call, lane->round, rank));
     return all;
 }
 
@@ -45,7 +42,7 @@ static void sync_neighbours(const ty_cpu_lane *lane, const ty_transfer *transfer
     const ty_chunk whole = {.tag = ty_tag(lane->round, 0)};
     for (int32_t turn = 0; turn < lane->ranks; turn++)
         if (ty_is_neighbour(links, lane->rank, ty_cpu_in_turn(lane, turn)))
-            ty_cpu_send_ready(lane, ty_cpu_in_turn(lane, turn), &whole, 0);
+            ty_cpu_signal_chunk(lane, TY_WAIT_READY, ty_cpu_in_turn(lane, turn), &whole);
     ty_cpu_wait(lane, all_have_met, links);
 }
 
@@ -74,8 +71,7 @@ static void work(const ty_cpu_lane *lane, ty_transfer_step step, const ty_transf
 void ty_cpu_transfer(ty_cpu *cpu, ty_transfer_step step, const ty_transfer_job *job)
 {
     const ty_transfer *transfer = &job->transfer;
-    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &job->round.ctx, job->round.lane);
-    cpu->kind = (int)job->round.params[TY_PARAM_KIND];
+    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &job->round);
     if (ty_cpu_has_failed(lane.ctx))
         return;
     if (step == TY_STEP_OPEN || step == TY_STEP_CLOSE)

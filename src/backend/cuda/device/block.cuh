@@ -43,14 +43,9 @@ DEVICE const ty_window_map *map(block_task task)
     return &task.ctx->map;
 }
 
-DEVICE int kind_of(block_task task)
-{
-    return (int)task.round->params[TY_PARAM_KIND];
-}
-
 DEVICE uint8_t *own_lane(block_task task)
 {
-    return ty_lane_at(map(task), task.ctx->window, task.round->lane);
+    return ty_own_lane(task.round);
 }
 
 DEVICE void find_lane(block_task task, int32_t peer, uint8_t *window)
@@ -62,12 +57,6 @@ DEVICE void find_lane(block_task task, int32_t peer, uint8_t *window)
 DEVICE bool round_is_sound(block_task task)
 {
     return task.block->fault.code == TY_FAULT_NONE;
-}
-
-/* The relay slots of a remote rank, at its relay. */
-DEVICE uint8_t *relay_slots_of(block_task task, ty_peer home)
-{
-    return ty_relay_slots_at(map(task), lanes(task)[home.relay], task.round->lane, home.number);
 }
 
 DEVICE uint8_t *own_relay_slots(block_task task, int32_t link)

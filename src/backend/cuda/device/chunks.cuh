@@ -4,27 +4,6 @@
 
 #include "backend/cuda/device/inbox.cuh"
 
-DEVICE uint64_t *chunk_signal(block_task task, uint8_t *lane, int32_t what, int32_t writer,
-                              const ty_chunk *chunk)
-{
-    return what == TY_WAIT_READY ? &ty_ready_at(map(task), lane, writer, chunk->slot)->tag
-                                 : ty_freed_at(map(task), lane, writer, chunk->slot);
-}
-
-/* The word that carries this rank's signal towards `peer`, or NULL if that takes a command. */
-DEVICE uint64_t *signal_for(block_task task, int32_t what, int32_t peer, const ty_chunk *chunk)
-{
-    const ty_rank_context *ctx = task.ctx;
-    if (!ty_is_remote(ctx, peer))
-        return chunk_signal(task, lanes(task)[peer], what, ctx->rank, chunk);
-    if (what == TY_WAIT_FREED)
-        return ty_freed_for(ctx, task.round->lane, kind_of(task), peer, chunk->slot);
-    if (kind_of(task) == TY_KIND_DISPATCH || !ty_is_relayed(ctx, peer))
-        return NULL;
-    return ty_relay_ready_at(map(task), relay_slots_of(task, ctx->peers[peer]), chunk->slot,
-                             ctx->peers[ctx->rank].number);
-}
-
 /* Chunk signals concern a range of peers: those in it whose header has all the bits of `flagged`.
  */
 typedef struct peers {
@@ -57,19 +36,6 @@ DEVICE bool all_arrived(block_task task, bool arrived)
     return __all_sync(ALL, arrived);
 }
 
-DEVICE awaited chunk_from(block_task task, int32_t what, int32_t peer, const ty_chunk *chunk)
-{
-    awaited signal = {chunk_signal(task, own_lane(task), what, peer, chunk),
-                      what == TY_WAIT_READY ? chunk->tag : chunk->previous,
-                      task.block->round,
-                      what,
-                      peer,
-                      (uint8_t)kind_of(task),
-                      ty_is_indirect(kind_of(task), what),
-                      ty_is_charged(kind_of(task), what, chunk)};
-    return signal;
-}
-
 /* The warp waits until a chunk is ready to read, or its slot free to write. */
 DEVICE bool await_chunk(block_task task, int32_t what, peers from, const ty_chunk *chunk)
 {
@@ -79,7 +45,8 @@ DEVICE bool await_chunk(block_task task, int32_t what, peers from, const ty_chun
     for (int32_t sweep = 0; sweep < sweeps(task); sweep++)
         for (int32_t peer = from.first + lane_id(); arrived && peer < from.end; peer += WARP)
             if (includes(task, from, peer) && in_sweep(task, sweep, peer))
-                arrived = await_peer(task, chunk_from(task, what, peer, chunk));
+                arrived = await_peer(
+                    task, ty_chunk_signal_from(task.round, task.block->round, what, peer, chunk));
     return all_arrived(task, arrived);
 }
 
@@ -93,7 +60,9 @@ DEVICE bool signal_chunk(block_task task, int32_t what, peers to, const ty_chunk
         return false;
     fence_system(); /* with await_chunk and await_neighbours, and a proxy's is_freed */
     for (int32_t peer = to.first + lane_id(); peer < to.end; peer += WARP) {
-        uint64_t *word = includes(task, to, peer) ? signal_for(task, what, peer, chunk) : NULL;
+        uint64_t *word = includes(task, to, peer)
+                             ? ty_chunk_signal_to(task.round, lanes(task), what, peer, chunk->slot)
+                             : NULL;
         if (word)
             store_relaxed_system(word, chunk->tag);
     }

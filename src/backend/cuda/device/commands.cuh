@@ -36,7 +36,7 @@ COLD bool await_room(const ty_rank_context *ctx, int kind, uint64_t round, uint6
         bool overdue = now - since > ctx->timeout_ns;
         int32_t blocker =
             overdue ? (int32_t)load_relaxed_system(&ctx->control->blocker) : ctx->rank;
-        awaited signal = {NULL, 0, round, TY_WAIT_SEND_RING, blocker, (uint8_t)kind, false, false};
+        ty_awaited signal = ty_awaited_of(kind, TY_WAIT_SEND_RING, blocker, round, NULL, 0);
         if (!overdue && (now - since) >> CHECK_PERIOD_SHIFT)
             offer_stall(ctx, signal, since, 0);
         if (runs_out(ctx, signal, overdue ? since : clock_ns(), 0))
@@ -62,7 +62,7 @@ DEVICE reservation reserve(block_task task, const ty_command *command, bool give
         base = atomicAdd((unsigned long long *)&ctx->state->queued, (unsigned long long)through);
         uint64_t drained = load_acquire_system(&ctx->state->drained); /* with refresh_drained */
         granted = ty_queue_holds(&ctx->map.remote, drained, base + through) ||
-                  await_room(ctx, kind_of(task), task.block->round, base + through);
+                  await_room(ctx, ty_kind(task.round), task.block->round, base + through);
     }
     __syncwarp();
     fence_engine(task);

@@ -33,17 +33,9 @@ DEVICE void draft_headers(block_task task, uint32_t header_flags, uint64_t buffe
         return;
     for (int32_t peer = lane_id(); peer < headers(task); peer += WARP) {
         ty_header *header = header_for(task, peer);
-        if (!header)
-            continue;
-        header->buffer_offset = buffer_offset;
-        for (int param = 0; param < TY_PARAMS; param++)
-            header->params[param] =
-                param == TY_PARAM_PLAN ? task.block->plan_name : task.round->params[param];
-        if (task.round->placed)
-            header->params[TY_PARAM_PLACEMENT] = task.ctx->seat_table->name;
-        header->tokens = task.round->plan.tokens;
-        header->flags = header_flags;
-        header->fault = task.block->fault;
+        if (header)
+            ty_fill_header(header, task.round, task.block->plan_name, header_flags, buffer_offset,
+                           &task.block->fault);
     }
 }
 
@@ -74,8 +66,8 @@ DEVICE uint32_t read_header(block_task task, int32_t peer, bool with_counts, boo
     uint32_t ours = ((const uint32_t *)ty_header_at(own_lane(task), ctx->rank))[lane_id()];
     uint64_t seen = load_acquire_system(&header->tag); /* with the fence in release_headers */
 
-    awaited signal = late_signal(task, TY_WAIT_HEADER, peer, round);
-    if (__any_sync(ALL, failed || !satisfies(seen, signal))) {
+    ty_awaited signal = late_signal(task, TY_WAIT_HEADER, peer, round);
+    if (__any_sync(ALL, failed || !ty_satisfies(seen, signal))) {
         if (__any_sync(ALL, failed))
             return GROUP_FAILED;
         time_miss(task, signal, warp() + lane_id() * warps(), WARP * warps(), timed);
@@ -101,8 +93,8 @@ DEVICE uint32_t read_header(block_task task, int32_t peer, bool with_counts, boo
     } else if (lane_id() == HEADER_WORD(arrivals)) {
         arrivals(task)[peer] = (int32_t)word;
     } else if (lane_id() == HEADER_WORD(flags)) {
-        bool chunked = kind_of(task) == TY_KIND_COMBINE ? ty_returns_chunks(ctx, peer, word)
-                                                        : word & TY_HEADER_CHUNKED;
+        bool chunked = ty_kind(task.round) == TY_KIND_COMBINE ? ty_returns_chunks(ctx, peer, word)
+                                                              : word & TY_HEADER_CHUNKED;
         flags(task)[peer] = (word & ~TY_HEADER_CHUNKED) | (chunked ? TY_HEADER_CHUNKED : 0);
         if (chunked)
             atomicAdd(&task.block->chunked_ranks, 1);

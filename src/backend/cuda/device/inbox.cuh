@@ -16,27 +16,27 @@ template <typename T> DEVICE T *in_inbox(block_task task, T *in_window)
 /* Whether this thread is to fetch a signal. Claims for two laps of a slot can displace each other,
  * and then several threads fetch the same. That is harmless: a signal is not replaced until all who
  * wait for it have gone on. */
-DEVICE bool claim(block_task task, awaited signal)
+DEVICE bool claim(block_task task, ty_awaited signal)
 {
     uint64_t *word = task.launch->claims + (signal.word - (const uint64_t *)own_lane(task));
     uint64_t name = (signal.value * TY_MAX_LANES + (uint64_t)task.round->lane) << 1 | 1;
-    return !satisfies(load_relaxed_system(signal.word), signal) && first_to_write(word, name);
+    return !ty_satisfies(load_relaxed_system(signal.word), signal) && first_to_write(word, name);
 }
 
-DEVICE bool await_proxy(block_task task, awaited signal)
+DEVICE bool await_proxy(block_task task, ty_awaited signal)
 {
     signal.word = in_inbox(task, signal.word);
     return await(task.ctx, signal); /* with the release in ty_deliver */
 }
 
-DEVICE void repeat(awaited signal)
+DEVICE void repeat(ty_awaited signal)
 {
     fence_device(); /* with the acquire in await_repeat */
     store_relaxed_system((uint64_t *)signal.word, signal.value);
 }
 
 /* Only the thread that fetches can tell whether the remote rank is to blame. */
-DEVICE bool await_repeat(block_task task, awaited signal)
+DEVICE bool await_repeat(block_task task, ty_awaited signal)
 {
     signal.peer = task.ctx->rank;
     return await(task.ctx, signal);
@@ -55,7 +55,7 @@ DEVICE bool in_sweep(block_task task, int32_t sweep, int32_t peer)
 }
 
 /* Acquires `done`, `ready` or `freed` in this round's lane, from a rank near or remote. */
-DEVICE bool await_peer(block_task task, awaited signal)
+DEVICE bool await_peer(block_task task, ty_awaited signal)
 {
     if (!ty_is_remote(task.ctx, signal.peer))
         return await(task.ctx, signal);
@@ -69,7 +69,7 @@ DEVICE bool await_peer(block_task task, awaited signal)
 }
 
 /* The same by a whole warp, for a header and the counts that come with it. */
-DEVICE bool await_header(block_task task, awaited signal)
+DEVICE bool await_header(block_task task, ty_awaited signal)
 {
     if (!ty_is_remote(task.ctx, signal.peer))
         return await(task.ctx, signal);

@@ -23,23 +23,6 @@ DEVICE void prepare_block(block_task task)
     start_clock(task);
 }
 
-/* What this rank has to confess before it has looked at any token. */
-DEVICE ty_fault opening_fault(block_task task, ty_plan_head head, uint64_t oldest)
-{
-    const ty_round *round = task.round;
-    if (round->refusal.code != TY_FAULT_NONE || !round->reuses)
-        return round->refusal;
-    if (ty_plan_fault(head, oldest) != TY_FAULT_NONE)
-        return ty_fault_of(ty_plan_fault(head, oldest), task.ctx->rank, 0, 0, 0);
-    if (round->lent || head.most_tokens <= round->room || kind_of(task) == TY_KIND_DISPATCH ||
-        !ty_pushes(task.combine))
-        return round->refusal;
-    int32_t culprit = 0;
-    while (round->plan.batches[culprit] != head.most_tokens)
-        culprit++;
-    return ty_fault_of(TY_FAULT_TOKENS, culprit, head.most_tokens, round->room, 0);
-}
-
 /* Each thread of a warp awaits one rank's `done`, and fills in the tables for it. */
 DEVICE bool await_done(block_task task, int32_t peer, bool *timed)
 {
@@ -51,10 +34,10 @@ DEVICE bool await_done(block_task task, int32_t peer, bool *timed)
     uint32_t failed = ctx->state->failed;
     uint64_t seen = load_acquire_system(done); /* with the fence in release_lane */
 
-    awaited signal = late_signal(task, TY_WAIT_DONE, peer, round);
-    if (__any_sync(ALL, !failed && !satisfies(seen, signal)))
+    ty_awaited signal = late_signal(task, TY_WAIT_DONE, peer, round);
+    if (__any_sync(ALL, !failed && !ty_satisfies(seen, signal)))
         time_miss(task, signal, lane_id(), WARP, timed);
-    bool came = !failed && (satisfies(seen, signal) || await_peer(task, signal));
+    bool came = !failed && (ty_satisfies(seen, signal) || await_peer(task, signal));
     find_lane(task, peer, window);
     if (peer == 0)
         task.block->round = round;
@@ -73,15 +56,10 @@ DEVICE bool open_send(block_task task)
             failed |= !await_done(task, has_peer ? peer : task.ctx->rank, &timed);
         }
     if (threadIdx.x == 0) {
-        ty_plan_head head = {};
-        uint64_t oldest = 0;
-        if (task.round->reuses && task.round->refusal.code == TY_FAULT_NONE) {
-            head = *task.round->plan.head;
-            oldest = task.ctx->state->oldest_plan[kind_of(task)];
-        }
-        task.block->plan_name = head.name;
-        task.block->most_tokens = head.most_tokens;
-        task.block->fault = opening_fault(task, head, oldest);
+        ty_precheck checked = ty_precheck_call(task.round);
+        task.block->plan_name = checked.plan_name;
+        task.block->most_tokens = checked.most_tokens;
+        task.block->fault = checked.fault;
     }
     failed = __syncthreads_or(failed);
     fence_engine(task);
@@ -176,11 +154,8 @@ DEVICE bool close_receive(block_task task, int kind, bool failed, bool read_buff
             if (mark && !round->quiet)
                 log_fault(task.ctx, task.block->fault);
         }
-        if (lane_id() == 0 && kind == TY_KIND_DISPATCH && !round->reuses && round->plan.head) {
-            round->plan.head->name =
-                mark || round->discards ? 0 : ty_plan_name(task.block->round, round->lane);
-            round->plan.head->round = task.block->round;
-        }
+        if (lane_id() == 0 && kind == TY_KIND_DISPATCH)
+            ty_name_plan(round, task.block->round, !mark && !round->discards);
         if (task.block->chunked_ranks)
             book_chunk_waits(task, failed);
     }

@@ -19,18 +19,7 @@ COLD void leave_notices(const ty_rank_context *ctx, uint64_t notice)
     fence_system(); /* with the fence in release_lane: the notice comes before any refill */
 }
 
-typedef struct awaited {
-    const uint64_t *word;
-    uint64_t value;
-    uint64_t round;
-    int32_t what; /* TY_WAIT_* */
-    int32_t peer;
-    uint8_t kind;  /* TY_KIND_* */
-    bool indirect; /* a healthy peer withholds this signal while it waits for a third rank */
-    bool charged;  /* it is for a chunk, and goes into the wait statistics */
-} awaited;
-
-DEVICE void report_stall(const ty_rank_context *ctx, awaited signal, uint64_t waited)
+DEVICE void report_stall(const ty_rank_context *ctx, ty_awaited signal, uint64_t waited)
 {
     int32_t peer = signal.what == TY_WAIT_SEND_RING
                        ? (int32_t)load_relaxed_system(&ctx->control->blocker)
@@ -41,7 +30,7 @@ DEVICE void report_stall(const ty_rank_context *ctx, awaited signal, uint64_t wa
 }
 
 /* Fails the group. The first thread to do so tells the host and the peers why. */
-COLD void give_up(const ty_rank_context *ctx, ty_fault fault, awaited signal, uint64_t waited)
+COLD void give_up(const ty_rank_context *ctx, ty_fault fault, ty_awaited signal, uint64_t waited)
 {
     if (atomicExch(&ctx->state->failed, 1U) != 0)
         return;
@@ -66,12 +55,6 @@ COLD void log_fault(const ty_rank_context *ctx, ty_fault fault)
     store_relaxed_system(&ctx->report->faults, number + 1);
 }
 
-DEVICE bool satisfies(uint64_t seen, awaited signal)
-{
-    return signal.what == TY_WAIT_DONE ? ty_reached(seen, signal.value)
-                                       : ty_is_tagged(seen, signal.value);
-}
-
 /* Thousands of warps reading the host's memory would queue for milliseconds. This picks one to read
  * for all. */
 DEVICE bool first_to_write(uint64_t *word, uint64_t value)
@@ -88,10 +71,10 @@ DEVICE uint64_t notice_of(const ty_rank_context *ctx, int32_t peer)
 
 /* Of all the waits that have lasted, the one most to blame reports, once a period. The state's
  * `stalling` holds its period and its innocence, and lapses if it is not renewed. */
-COLD void offer_stall(const ty_rank_context *ctx, awaited signal, uint64_t since, uint32_t hops)
+COLD void offer_stall(const ty_rank_context *ctx, ty_awaited signal, uint64_t since, uint32_t hops)
 {
     uint64_t now = clock_ns(), period = now >> CHECK_PERIOD_SHIFT;
-    uint64_t blame_order = hops * TY_MAX_RANKS + (uint32_t)signal.peer;
+    uint64_t blame_order = ty_blame_order(signal.peer, hops);
     uint64_t held = load_relaxed_system(&ctx->state->stalling);
     int64_t age = (int64_t)(period - (held >> 16));
     bool takes = age > STALL_LEASE || blame_order < (held & 0xFFFF) ||
@@ -121,7 +104,7 @@ DEVICE void hear_news(const ty_rank_context *ctx)
 }
 
 /* Ends a wait that the host has aborted, or that has outlasted its patience. */
-COLD bool runs_out(const ty_rank_context *ctx, awaited signal, uint64_t since, uint32_t hops)
+COLD bool runs_out(const ty_rank_context *ctx, ty_awaited signal, uint64_t since, uint32_t hops)
 {
     uint64_t now = clock_ns();
     bool looks = first_to_write(&ctx->state->looked, now >> CHECK_PERIOD_SHIFT);
@@ -130,26 +113,21 @@ COLD bool runs_out(const ty_rank_context *ctx, awaited signal, uint64_t since, u
     if (looks && load_relaxed_system(&ctx->report->abort))
         give_up(ctx, ty_fault_of(TY_FAULT_ABORTED, ctx->rank, 0, 0, 0), signal, now - since);
     else if ((int64_t)(now - since) > (int64_t)ty_wait_limit_ns(ctx, hops))
-        give_up(ctx,
-                ty_fault_of(TY_FAULT_TIMEOUT, signal.peer, signal.what, (int64_t)signal.round,
-                            ctx->rank),
-                signal, now - since);
+        give_up(ctx, ty_timeout_fault(ctx, signal), signal, now - since);
     return load_relaxed_system(&ctx->state->failed);
 }
 
-COLD bool should_give_up(const ty_rank_context *ctx, awaited signal, uint64_t since)
+COLD bool should_give_up(const ty_rank_context *ctx, ty_awaited signal, uint64_t since)
 {
     if (load_relaxed_system(&ctx->state->failed))
         return true;
-    int32_t via = ty_passes_through(ctx, signal.peer, signal.what, signal.indirect);
+    int32_t via = ty_forwarder(ctx, signal);
     uint64_t notice = notice_of(ctx, signal.peer);
     if (!notice && via != signal.peer)
         notice = notice_of(ctx, via);
-    if (satisfies(load_acquire_system(signal.word), signal))
+    if (ty_satisfies(load_acquire_system(signal.word), signal))
         return false;
-    uint32_t hops = signal.peer == ctx->rank /* which is never to blame */
-                        ? TY_MAX_HOPS + 1
-                        : ty_hops(ctx, signal.peer, signal.what, signal.indirect);
+    uint32_t hops = ty_hops(ctx, signal);
     if (!notice) {
         offer_stall(ctx, signal, since, hops);
         return runs_out(ctx, signal, since, hops);
@@ -166,10 +144,10 @@ DEVICE void raise_to(uint64_t *most, uint64_t value)
 }
 
 /* An acquire empties the SM's L1 cache, which other warps are using, so this polls without. */
-COLD bool keep_polling(const ty_rank_context *ctx, awaited signal)
+COLD bool keep_polling(const ty_rank_context *ctx, ty_awaited signal)
 {
     uint64_t since = clock_ns(), checked = since, now = since;
-    while (!satisfies(load_relaxed_system(signal.word), signal)) {
+    while (!ty_satisfies(load_relaxed_system(signal.word), signal)) {
         pause_ns(POLL_PAUSE_NS);
         now = clock_ns();
         if ((now - checked) >> CHECK_PERIOD_SHIFT) {
@@ -186,9 +164,9 @@ COLD bool keep_polling(const ty_rank_context *ctx, awaited signal)
 
 /* Acquires a signal, with the fence_system that its writer put before it. False if the group has
  * failed instead. */
-DEVICE bool await(const ty_rank_context *ctx, awaited signal)
+DEVICE bool await(const ty_rank_context *ctx, ty_awaited signal)
 {
-    return satisfies(load_acquire_system(signal.word), signal) || keep_polling(ctx, signal);
+    return ty_satisfies(load_acquire_system(signal.word), signal) || keep_polling(ctx, signal);
 }
 
 /* Lets the copy engine see what this thread has acquired, and the other way round what the copy

@@ -37,30 +37,24 @@ DEVICE void start_clock(block_task task)
 }
 
 /* The `done` or the header of `peer` that this round needs. */
-DEVICE awaited late_signal(block_task task, int32_t what, int32_t peer, uint64_t round)
+DEVICE ty_awaited late_signal(block_task task, int32_t what, int32_t peer, uint64_t round)
 {
     bool done = what == TY_WAIT_DONE;
-    awaited signal = {done ? ty_done_at(map(task), own_lane(task), peer)
-                           : &ty_header_at(own_lane(task), peer)->tag,
-                      done ? round - 1 : ty_tag(round, 0),
-                      round,
-                      what,
-                      peer,
-                      (uint8_t)kind_of(task),
-                      done,
-                      false};
-    return signal;
+    const uint64_t *word = done ? ty_done_at(map(task), own_lane(task), peer)
+                                : &ty_header_at(own_lane(task), peer)->tag;
+    return ty_awaited_of(ty_kind(task.round), what, peer, round, word,
+                         done ? round - 1 : ty_tag(round, 0));
 }
 
 /* A remote signal counts from when it is in the inbox, so `signal` may be left pointing there. */
-DEVICE bool has_come(block_task task, awaited *signal)
+DEVICE bool has_come(block_task task, ty_awaited *signal)
 {
-    if (satisfies(load_relaxed_system(signal->word), *signal))
+    if (ty_satisfies(load_relaxed_system(signal->word), *signal))
         return true;
     if (!ty_is_remote(task.ctx, signal->peer))
         return false;
     signal->word = in_inbox(task, signal->word);
-    return satisfies(load_relaxed_system(signal->word), *signal);
+    return ty_satisfies(load_relaxed_system(signal->word), *signal);
 }
 
 /* Monitors the peers `first`, `first + stride` and so on all at once, so that none is hidden behind
@@ -75,7 +69,7 @@ COLD void time_late_peers(block_task task, int32_t what, uint64_t round, int32_t
         checked = checks ? now : checked;
         missing = false;
         for (int32_t peer = first; peer < map(task)->ranks; peer += stride) {
-            awaited signal = late_signal(task, what, peer, round);
+            ty_awaited signal = late_signal(task, what, peer, round);
             if (has_come(task, &signal))
                 continue;
             if (checks && should_give_up(task.ctx, signal, since))
@@ -89,7 +83,8 @@ COLD void time_late_peers(block_task task, int32_t what, uint64_t round, int32_t
 }
 
 /* By a whole warp that has missed a signal. Only its first miss in block 0 is timed. */
-DEVICE void time_miss(block_task task, awaited signal, int32_t first, int32_t stride, bool *timed)
+DEVICE void time_miss(block_task task, ty_awaited signal, int32_t first, int32_t stride,
+                      bool *timed)
 {
     if (!*timed && blockIdx.x == 0)
         time_late_peers(task, signal.what, signal.round, first, stride);
@@ -192,7 +187,7 @@ COLD void book_chunk_waits(block_task task, bool failed)
         stats(task)->chunk_waits[peer] = 0;
         if (!wait || failed)
             continue;
-        add_to(&stats(task)->totals.waits[kind_of(task)][peer].chunk_ns, wait);
+        add_to(&stats(task)->totals.waits[ty_kind(task.round)][peer].chunk_ns, wait);
         if (task.round->waits)
             add_to((uint64_t *)task.round->waits + peer, wait);
     }

@@ -21,15 +21,13 @@ DEVICE int64_t lay_out_experts(block_task task)
             *base = (int32_t)count;
             count += sent;
         }
-        int64_t rows = e >= plan->local_experts ? 0
-                       : plan->expert_stride    ? plan->expert_stride
-                                                : ty_padded_rows(plan, count);
+        int64_t rows = e >= plan->local_experts ? 0 : ty_expert_span(plan, count);
         int64_t through = end + running_sum(rows);
         if (e < plan->local_experts) {
             counts(task)[e] = (int32_t)count;
             offsets(task)[e] = (int32_t)(through - rows);
         }
-        uint32_t over = __ballot_sync(ALL, plan->expert_stride && count > plan->expert_stride);
+        uint32_t over = __ballot_sync(ALL, ty_outgrows_stride(plan, count));
         if (lane_id() == lowest_bit(over) && round_is_sound(task))
             task.block->fault =
                 ty_fault_of(TY_FAULT_EXPERT_ROWS, task.ctx->rank, count, plan->expert_stride, e);
@@ -121,17 +119,6 @@ DEVICE void save_counts(block_task task)
         plan->head->most_tokens = task.block->most_tokens;
 }
 
-/* `index` counts rows in layout expert, and their slots in layout rank. */
-DEVICE void label_slot(const ty_dispatch_job *job, int64_t index, int32_t expert, float side)
-{
-    if (job->out.side)
-        job->out.side[index] = side;
-    if (job->out.ids && job->round.plan.id_type == TY_IDS_INT64)
-        ((int64_t *)job->out.ids)[index] = expert;
-    else if (job->out.ids)
-        ((int32_t *)job->out.ids)[index] = expert;
-}
-
 /* Rows [first, end) hold no token. `me` of `all` threads share them. */
 DEVICE void label_unused(const ty_dispatch_job *job, int64_t first, int64_t end, int64_t me,
                          int64_t all)
@@ -140,7 +127,7 @@ DEVICE void label_unused(const ty_dispatch_job *job, int64_t first, int64_t end,
     ty_origin nowhere = {-1, -1, -1};
     for (int64_t i = first * slots + me; (job->out.ids || job->out.side) && i < end * slots;
          i += all)
-        label_slot(job, i, -1, 0.0F);
+        ty_label_output(job, i, -1, 0.0F);
     for (int64_t row = first + me; job->out.origins && row < end; row += all)
         job->out.origins[row] = nowhere;
 }

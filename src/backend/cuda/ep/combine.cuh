@@ -19,13 +19,11 @@ DEVICE void combine_send(block_task task, mover *m)
         load_firsts(task);
     bool going = open_send(task);
     admit_next_kernel();
-    bool chunked = job->round.lent && ty_pushes(job) &&
-                   ty_is_chunked(map(task), job->round.room, task.block->most_tokens);
+    uint32_t header_flags = ty_combine_flags(job, task.block->most_tokens);
     if (going)
-        draft_headers(task, (chunked ? TY_HEADER_CHUNKED : 0) | (job->side ? TY_HEADER_SIDE : 0),
-                      job->buffer ? job->buffer_offset : 0);
+        draft_headers(task, header_flags, job->buffer_offset);
     if (going && round_is_sound(task)) {
-        if (!chunked && ty_pushes(job))
+        if (!(header_flags & TY_HEADER_CHUNKED) && ty_pushes(job))
             going = return_batch(task, m);
         if (blockIdx.x == gridDim.x - 1 && ty_reads_in_place(job, task.ctx->rank, task.ctx->rank))
             send_first_rows(task);
@@ -87,14 +85,8 @@ DEVICE void acquire_buffer(const ty_acquire_job *job)
         return;
     uint8_t *lane = ty_lane_at(&ctx->map, ctx->window, offered.lane);
     for (int32_t peer = (int32_t)threadIdx.x; peer < ctx->map.ranks; peer += (int32_t)blockDim.x) {
-        awaited signal = {ty_done_at(&ctx->map, lane, peer),
-                          offered.round,
-                          offered.round,
-                          TY_WAIT_DONE,
-                          peer,
-                          TY_KIND_COMBINE,
-                          true,
-                          false};
+        ty_awaited signal = ty_awaited_of(TY_KIND_COMBINE, TY_WAIT_DONE, peer, offered.round,
+                                          ty_done_at(&ctx->map, lane, peer), offered.round);
         if (!ty_is_remote(ctx, peer))
             await(ctx, signal);
     }

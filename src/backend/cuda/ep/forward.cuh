@@ -27,8 +27,9 @@ DEVICE bool await_neighbours(block_task task, int32_t link, const ty_chunk *chun
             continue;
         const uint64_t *ready = ty_relay_ready_at(map(task), own_relay_slots(task, link),
                                                   chunk->slot, ctx->peers[peer].number);
-        awaited signal = {ready, chunk->tag,      task.block->round, TY_WAIT_READY,
-                          peer,  TY_KIND_COMBINE, chunk->follows,    false};
+        ty_awaited signal = ty_awaited_of(TY_KIND_COMBINE, TY_WAIT_READY, peer, task.block->round,
+                                          ready, chunk->tag);
+        signal.indirect = chunk->follows;
         arrived = await(ctx, signal);
     }
     return all_arrived(task, arrived);

@@ -24,7 +24,7 @@ DEVICE listing load_listing(block_task task, subwarp b, int32_t source, int32_t 
 {
     listing l = {};
     if (exists) {
-        uint8_t *lane = ty_lane_from(task.ctx, task.round->lane, source);
+        uint8_t *lane = ty_lane_from(task.round, source);
         ty_entry *listed = ty_entry_at(map(task), lane, source, index);
         l.entry = *listed;
         l.slot = ty_entry_slots(listed)[min(b.slot, task.round->plan.top_k - 1)];
@@ -67,7 +67,7 @@ DEVICE void record_arrival(block_task task, subwarp b, const arrival *a)
             plan->arrival_tokens[a->index] = a->token;
     }
     if (plan->layout == TY_LAYOUT_RANK || a->stores)
-        label_slot(job, plan->layout == TY_LAYOUT_RANK ? slot : a->row, a->expert, a->side);
+        ty_label_output(job, plan->layout == TY_LAYOUT_RANK ? slot : a->row, a->expert, a->side);
     if (job->out.origins && a->stores) {
         ty_origin origin = {a->source, a->token, b.slot};
         job->out.origins[a->row] = origin;
@@ -106,10 +106,7 @@ DEVICE void gather_rows(block_task task, mover *m, subwarp b, int32_t source, li
 {
     const ty_dispatch_job *job = task.dispatch;
     arrival a = place_arrival(task, b, source, l);
-    const uint8_t *from =
-        ty_is_remote(task.ctx, source)
-            ? ty_landed_row(task.ctx, job->round.lane, source, job->round.row.pitch, l.entry.row)
-            : ty_row_at(map(task), lanes(task)[source], job->round.row.pitch, a.token - shift);
+    const uint8_t *from = ty_token_address(task.round, lanes(task), source, l.entry, shift);
     uint8_t *to = a.stores ? job->out.rows + (uint64_t)a.row * job->round.row.bytes : NULL;
     bool pulls = a.exists && b.slot == 0;
     reading r = start_copy(m, pulls ? from : NULL, to, part);

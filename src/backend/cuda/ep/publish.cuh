@@ -12,10 +12,8 @@ DEVICE void publish_row(block_task task, mover *m, int32_t token, int32_t place,
 {
     const ty_dispatch_job *job = task.dispatch;
     const uint8_t *from = job->rows + (uint64_t)token * job->input_row_bytes;
-    outlets rows = {ty_row_at(map(task), own_lane(task), job->round.row.pitch, place), NULL};
-    if (ty_route(task.ctx))
-        rows.remote = task.ctx->nic_buffer + ty_nic_row_offset(&map(task)->remote, job->round.lane,
-                                                               job->round.row.pitch, place);
+    outlets rows = {ty_own_row(task.round, place),
+                    ty_route(task.ctx) ? ty_nic_row(task.round, place) : NULL};
     if (job->round.row.scale_group) {
         cast_row(task, m, from, rows, part);
         return;

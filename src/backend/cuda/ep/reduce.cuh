@@ -40,16 +40,8 @@ DEVICE const uint8_t *find_row(block_task task, ty_choice choice, int32_t place)
     bool carries = !job->one_per_rank || lane_id() == highest_bit(slots_summed(task, choice));
     if (source < 0 || !carries || is_lost(task, choice))
         return NULL;
-    if (ty_is_remote(task.ctx, source))
-        return task.ctx->nic_buffer +
-               ty_nic_row_offset(&map(task)->remote, job->round.lane, job->round.row.pitch, slot);
-    if (!ty_reads_in_place(job, source, task.ctx->rank))
-        return ty_row_at(map(task), own_lane(task), job->round.row.pitch, slot);
-    const int32_t *first_rows = bases(task) + source * map(task)->local_experts;
-    int32_t row = job->one_per_rank ? first_rows[0] + choice.position
-                                    : first_rows[choice.seat.local] + choice.ordinal;
-    return places(task)[source] + buffer_offsets(task)[source] +
-           (uint64_t)row * job->round.row.bytes;
+    const uint8_t *rows = places(task)[source] + buffer_offsets(task)[source];
+    return ty_result_address(job, bases(task), rows, choice, slot);
 }
 
 /* One slot of a token. These depend on no peer, so they are loaded ahead of their use. */
@@ -70,26 +62,16 @@ DEVICE term load_term(block_task task, int32_t token, int32_t end)
     return t;
 }
 
-/* The trailer of the `row` that find_row gave for a choice. Only this rank's own lie apart. */
-DEVICE const float *find_trailer(block_task task, ty_choice choice, const uint8_t *row)
-{
-    const ty_combine_job *job = task.combine;
-    int32_t rank = task.ctx->rank;
-    if (!ty_reads_in_place(job, choice.seat.rank, rank))
-        return ty_trailer_of(&job->round.row, row);
-    return ty_input_trailer(job, bases(task)[rank * map(task)->local_experts] + choice.position);
-}
-
 /* By the whole warp. */
 DEVICE float returned_side(block_task task, ty_choice choice, const uint8_t *row, int32_t place)
 {
     int32_t source = choice.seat.rank;
     if (task.combine->round.row.trailer_bytes)
-        return sum_trailers(task, row ? find_trailer(task, choice, row) : NULL);
+        return sum_trailers(task,
+                            row ? ty_result_trailer(task.combine, bases(task), choice, row) : NULL);
     if (source < 0 || !(flags(task)[source] & TY_HEADER_SIDE))
         return 0.0F;
-    uint8_t *lane = ty_lane_from(task.ctx, task.round->lane, source);
-    return ty_sides_at(map(task), lane, place)[lane_id()];
+    return ty_sides_at(map(task), ty_lane_from(task.round, source), place)[lane_id()];
 }
 
 /* Return slots are read once. `slot` is this thread's, or NULL. The next `freed` or `done` releases

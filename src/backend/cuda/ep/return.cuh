@@ -106,15 +106,13 @@ DEVICE uint8_t *label_result(block_task task, const result *r, int32_t home, int
                              int32_t slot, bool labels)
 {
     int32_t index = place * task.round->plan.top_k + slot;
-    if (!ty_is_remote(task.ctx, home)) {
-        if (labels && r->flag.has & TY_HAS_SIDE)
-            ty_sides_at(map(task), lanes(task)[home], place)[slot] = r->flag.side;
-        return ty_row_at(map(task), lanes(task)[home], task.round->row.pitch, index);
-    }
-    uint8_t *relay_slots = relay_slots_of(task, task.ctx->peers[home]);
-    if (labels && r->flag.has)
-        *ty_slot_flag_at(map(task), relay_slots, index) = r->flag;
-    return ty_relay_row_at(map(task), relay_slots, task.round->row.pitch, index);
+    bool relayed = ty_is_remote(task.ctx, home);
+    if (labels && !relayed && r->flag.has & TY_HAS_SIDE)
+        ty_sides_at(map(task), lanes(task)[home], place)[slot] = r->flag.side;
+    if (labels && relayed && r->flag.has)
+        *ty_slot_flag_at(map(task), ty_relay_slots_for(task.round, lanes(task), home), index) =
+            r->flag;
+    return ty_return_slot(task.round, lanes(task), home, index);
 }
 
 /* What the plan says of one slot of an arrival. */
@@ -149,9 +147,8 @@ DEVICE result load_result(block_task task, subwarp b, record of, uint64_t tag, b
     if (!job->one_per_rank || b.slot == last)
         r.flag.has = TY_HAS_ROW;
     if (job->side && with_side) {
-        int64_t slot = (int64_t)of.arrival * plan->top_k + b.slot;
         r.flag.has |= TY_HAS_SIDE;
-        r.flag.side = job->side[plan->layout == TY_LAYOUT_RANK ? slot : of.row];
+        r.flag.side = *ty_input_side(job, of.arrival, b.slot, of.row);
     }
     return r;
 }

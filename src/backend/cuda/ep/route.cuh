@@ -10,40 +10,13 @@
 #include "backend/cuda/device/round.cuh"
 #include "backend/cuda/ep/entries.cuh"
 
-DEVICE int64_t id_at(const ty_dispatch_job *job, uint32_t index)
-{
-    return job->round.plan.id_type == TY_IDS_INT64 ? ((const int64_t *)job->ids)[index]
-                                                   : ((const int32_t *)job->ids)[index];
-}
-
-/* The number of ranks that the mask marks for a token, and the one in `slot`, if there is one. */
-DEVICE int32_t scan_mask(block_task task, int32_t token, int32_t slot, ty_seat *seat)
-{
-    const uint8_t *marks = task.dispatch->mask + (int64_t)token * map(task)->ranks;
-    int32_t marked = 0;
-    for (int32_t rank = 0; rank < map(task)->ranks; rank++)
-        if (marks[rank] && marked++ == slot)
-            seat->rank = (int16_t)rank;
-    return marked;
-}
-
 /* Where a slot of a token goes. Bad input goes nowhere, and is noted for announce_bad_input. */
 DEVICE ty_seat seat_of(block_task task, int32_t token, int32_t slot, bool *bad)
 {
-    const ty_plan_view *plan = &task.round->plan;
-    uint32_t index = (uint32_t)(token * plan->top_k + slot);
     ty_seat seat = {-1, 0};
-    if (task.dispatch->mask) {
-        if (scan_mask(task, token, slot, &seat) <= plan->top_k)
-            return seat;
-    } else {
-        int64_t id = id_at(task.dispatch, index);
-        if (id == -1)
-            return seat;
-        if (id >= 0 && id < plan->num_experts)
-            return ty_seat_for(task.ctx, plan, token, (int32_t)id);
-    }
-    atomicMax(&task.launch->scratch->first_bad, ~index);
+    if (ty_choose_seat(task.dispatch, token, slot, &seat))
+        return seat;
+    atomicMax(&task.launch->scratch->first_bad, ~(uint32_t)(token * task.round->plan.top_k + slot));
     *bad = true;
     seat.rank = -1;
     return seat;
@@ -53,12 +26,8 @@ DEVICE ty_seat seat_of(block_task task, int32_t token, int32_t slot, bool *bad)
 COLD void announce_bad_input(block_task task)
 {
     uint32_t index = ~task.launch->scratch->first_bad, top_k = (uint32_t)task.round->plan.top_k;
-    int32_t token = (int32_t)(index / top_k), rank = task.ctx->rank;
-    ty_seat unused;
     ty_fault fault =
-        task.dispatch->mask
-            ? ty_fault_of(TY_FAULT_MASK, rank, token, scan_mask(task, token, -1, &unused), top_k)
-            : ty_fault_of(TY_FAULT_ID, rank, token, index % top_k, id_at(task.dispatch, index));
+        ty_routing_fault(task.dispatch, (int32_t)(index / top_k), (int32_t)(index % top_k));
     for (int32_t peer = lane_id(); peer < headers(task); peer += WARP)
         if (header_for(task, peer))
             header_for(task, peer)->fault = fault;
@@ -181,14 +150,8 @@ DEVICE bool exchange_totals(block_task task)
         fence_device(); /* with the await below, in the later planners */
         store_relaxed_system(&planned[blockIdx.x], tag);
     }
-    awaited signal = {&planned[lane_id()],
-                      tag,
-                      task.block->round,
-                      TY_WAIT_READY,
-                      task.ctx->rank,
-                      TY_KIND_DISPATCH,
-                      true,
-                      false};
+    ty_awaited signal = ty_awaited_of(TY_KIND_DISPATCH, TY_WAIT_READY, task.ctx->rank,
+                                      task.block->round, &planned[lane_id()], tag);
     if (__syncthreads_or(threadIdx.x < blockIdx.x && !await(task.ctx, signal)))
         return false;
     for (int32_t bin = (int32_t)threadIdx.x; bin < bins; bin += (int32_t)blockDim.x)
@@ -276,7 +239,7 @@ DEVICE void prefetch_routing(block_task task)
     const ty_plan_view *plan = &job->round.plan;
     int32_t choice = (int32_t)threadIdx.x * 16; /* 64-bit ids fill a line with this many */
     if (job->ids && choice < plan->tokens * plan->top_k) {
-        prefetch_l2((const uint8_t *)job->ids + choice * (plan->id_type == TY_IDS_INT64 ? 8 : 4));
+        prefetch_l2((const uint8_t *)job->ids + choice * ty_id_bytes(plan->id_type));
         if (job->side)
             prefetch_l2(job->side + choice);
     }

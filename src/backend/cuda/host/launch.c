@@ -199,7 +199,7 @@ static bool tiles_scales(const ty_task *task)
 static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task)
 {
     ty_round *round = &task->round;
-    int kind = (int)round->params[TY_PARAM_KIND];
+    int kind = ty_kind(round);
     int32_t budget = round->sms ? round->sms : gpu->share;
     if (round->refusal.code != TY_FAULT_NONE)
         return 1;

@@ -47,11 +47,10 @@ DEVICE bool end_transfer(block_task task, bool going)
     return warp() == 0 && last_block(task, TY_KIND_DISPATCH, &failed) && !failed;
 }
 
-DEVICE awaited transfer_signal(block_task task, int32_t what, int32_t peer, const uint64_t *word,
-                               uint64_t value)
+DEVICE ty_awaited transfer_signal(block_task task, int32_t what, int32_t peer, const uint64_t *word,
+                                  uint64_t value)
 {
-    awaited signal = {word, value, 0, what, peer, (uint8_t)kind_of(task), false, false};
-    return signal;
+    return ty_awaited_of(ty_kind(task.round), what, peer, 0, word, value);
 }
 
 /* Its stores may still be under way on return. */

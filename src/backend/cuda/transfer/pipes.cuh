@@ -7,7 +7,7 @@
 #include "backend/cuda/transfer/common.cuh"
 
 /* One thread's wait, on behalf of its warp. */
-DEVICE bool await_for_warp(block_task task, awaited signal)
+DEVICE bool await_for_warp(block_task task, ty_awaited signal)
 {
     bool came = lane_id() != 0 || await(task.ctx, signal);
     __syncwarp();
@@ -31,7 +31,7 @@ DEVICE uint8_t *await_slot(block_task task, int32_t reader, const ty_pipe *pipe,
 {
     uint64_t chunk = pipe->next + index;
     uint32_t slot = ty_slot_of(pipe, chunk);
-    awaited room =
+    ty_awaited room =
         transfer_signal(task, TY_WAIT_TAKEN, reader, &pipe->freed[slot], ty_room_tag(pipe, chunk));
     return chunk < pipe->slots || await_for_warp(task, room) ? ty_slot_at(pipe, slot) : NULL;
 }
@@ -69,7 +69,7 @@ DEVICE const uint8_t *chunk_in(const ty_pipe *pipe, uint64_t index)
     return ty_slot_at(pipe, ty_slot_of(pipe, pipe->next + index));
 }
 
-DEVICE awaited label_signal(block_task task, int32_t writer, const ty_pipe *pipe, uint64_t index)
+DEVICE ty_awaited label_signal(block_task task, int32_t writer, const ty_pipe *pipe, uint64_t index)
 {
     return transfer_signal(task, TY_WAIT_SENT, writer, &label_of(pipe, index)->tag,
                            ty_pipe_tag(pipe->next + index));

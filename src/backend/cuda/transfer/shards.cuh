@@ -41,23 +41,10 @@ DEVICE bool next_stop(block_task task, tour *t)
     return ty_walk_to(&t->walk, &task.transfer->collective, t->piece);
 }
 
-/* Whether a step uses the pipes with `peer`. For a sum, each remote rank gets its own shard from
- * every other. To `spread` a shard, only its holders get it. */
-DEVICE bool sends_shard_to(block_task task, bool spreads, int32_t peer)
-{
-    return spreads ? links(task)[peer].holds : ty_is_remote_link(links(task), own_rank(task), peer);
-}
-
-DEVICE bool takes_shard_from(block_task task, bool spreads, int32_t peer)
-{
-    return ty_is_remote_link(links(task), own_rank(task), peer) &&
-           (!spreads || links(task)[peer].holder == own_rank(task));
-}
-
 DEVICE bool send_shards(block_task task, mover *m, warp_set workers, bool spreads)
 {
     for (tour t = tour_of(task, workers); next_stop(task, &t);) {
-        if (!sends_shard_to(task, spreads, t.peer))
+        if (!ty_sends_shard(links(task), own_rank(task), t.peer, spreads))
             continue;
         ty_extent piece =
             ty_piece_of(&t.walk, task.transfer, t.piece, spreads ? own_rank(task) : t.peer);
@@ -71,7 +58,7 @@ DEVICE bool send_shards(block_task task, mover *m, warp_set workers, bool spread
 DEVICE bool take_shards(block_task task, mover *m, warp_set workers)
 {
     for (tour t = tour_of(task, workers); next_stop(task, &t);) {
-        if (!takes_shard_from(task, true, t.peer))
+        if (!ty_takes_shard(links(task), own_rank(task), t.peer, true))
             continue;
         ty_extent piece = ty_piece_of(&t.walk, task.transfer, t.piece, t.peer);
         if (!take_chunk(task, m, t.peer, &links(task)[t.peer].in[TY_PIPE_SHARDS], t.piece,
@@ -86,9 +73,9 @@ DEVICE void advance_shard_pipes(block_task task, bool spreads)
 {
     uint64_t pieces = ty_pieces_of(task.transfer, all_ranks(task), task.launch->grain);
     for (int32_t peer = lane_id(); peer < all_ranks(task); peer += WARP) {
-        if (sends_shard_to(task, spreads, peer))
+        if (ty_sends_shard(links(task), own_rank(task), peer, spreads))
             links(task)[peer].out[TY_PIPE_SHARDS].next += pieces;
-        if (takes_shard_from(task, spreads, peer))
+        if (ty_takes_shard(links(task), own_rank(task), peer, spreads))
             links(task)[peer].in[TY_PIPE_SHARDS].next += pieces;
     }
 }
@@ -118,8 +105,8 @@ typedef struct shard_terms {
 /* NULL unless `rank` is remote. */
 DEVICE const ty_pipe *term_pipe(block_task task, int32_t rank)
 {
-    bool is_remote =
-        ty_route(task.ctx) && rank < all_ranks(task) && takes_shard_from(task, false, rank);
+    bool is_remote = ty_route(task.ctx) && rank < all_ranks(task) &&
+                     ty_takes_shard(links(task), own_rank(task), rank, false);
     return is_remote ? &links(task)[rank].in[TY_PIPE_SHARDS] : NULL;
 }
 

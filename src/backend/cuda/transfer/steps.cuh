@@ -14,7 +14,7 @@ DEVICE void open_step(block_task task)
     prepare_block(task);
     if (!open_send(task))
         return;
-    if (warp() == warps() - 1 && ty_has_map(kind_of(task)) &&
+    if (warp() == warps() - 1 && ty_has_map(ty_kind(task.round)) &&
         task.round->refusal.code == TY_FAULT_NONE)
         check_map(task);
     draft_headers(task, 0, 0);
@@ -39,7 +39,7 @@ DEVICE void find_round(block_task task)
     __syncwarp();
 }
 
-/* The `ready` of a lane's first slot, which a transfer has no other use for. */
+/* A barrier among neighbours: see ty_sync_signal. */
 DEVICE void sync_step(block_task task)
 {
     if (!begin_transfer(task, true))
@@ -52,13 +52,9 @@ DEVICE void sync_step(block_task task)
             store_relaxed_system(&ty_ready_at(map(task), lanes(task)[peer], own_rank(task), 0)->tag,
                                  tag);
     __syncwarp();
-    for (int32_t peer = lane_id(); peer < all_ranks(task); peer += WARP) {
-        awaited signal = transfer_signal(
-            task, TY_WAIT_SENT, peer, &ty_ready_at(map(task), own_lane(task), peer, 0)->tag, tag);
-        signal.indirect = true;
+    for (int32_t peer = lane_id(); peer < all_ranks(task); peer += WARP)
         if (ty_is_neighbour(links(task), own_rank(task), peer))
-            await(task.ctx, signal);
-    }
+            await(task.ctx, ty_sync_signal(task.round, task.block->round, peer));
 }
 
 /* Step 6, and then the wait until the neighbours have done with this rank's storage. */

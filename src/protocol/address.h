@@ -1,0 +1,195 @@
+/* Where a call's tokens, results and signals lie, for both back ends. These only compute addresses.
+ *
+ * `lanes` is a table, by rank, of this round's lane in each neighbour's window. A token's `place`
+ * is its position in its home's ring, and a return slot's `index` is place * top_k + slot. */
+#ifndef TY_PROTOCOL_ADDRESS_H
+#define TY_PROTOCOL_ADDRESS_H
+
+#include <stddef.h>
+
+#include "protocol/rules.h"
+
+TY_INLINE uint8_t *ty_own_lane(const ty_round *round)
+{
+    return ty_lane_at(&round->ctx.map, round->ctx.window, round->lane);
+}
+
+/* The lane in which this rank finds what `writer` has sent it. */
+TY_INLINE uint8_t *ty_lane_from(const ty_round *round, int32_t writer)
+{
+    const ty_rank_context *ctx = &round->ctx;
+    return ty_is_remote(ctx, writer) ? ty_inbox_lane_at(&ctx->map, ctx->inbox, round->lane)
+                                     : ty_own_lane(round);
+}
+
+/* A row of this rank's outbox in a dispatch, or one of its return slots in a combine. */
+TY_INLINE uint8_t *ty_own_row(const ty_round *round, int32_t index)
+{
+    return ty_row_at(&round->ctx.map, ty_own_lane(round), round->row.pitch, index);
+}
+
+/* The same for remote ranks, in the NIC buffer. */
+TY_INLINE uint8_t *ty_nic_row(const ty_round *round, int32_t index)
+{
+    const ty_rank_context *ctx = &round->ctx;
+    return ctx->nic_buffer +
+           ty_nic_row_offset(&ctx->map.remote, round->lane, round->row.pitch, index);
+}
+
+/* A row in the receive buffer of the remote rank `source`, which lies with its relay. */
+TY_INLINE const uint8_t *ty_received_row(const ty_round *round, int32_t source, int32_t row)
+{
+    const ty_rank_context *ctx = &round->ctx;
+    ty_peer peer = ctx->peers[source];
+    return ctx->nic_buffers[peer.relay] +
+           ty_recv_buffer_offset(&ctx->map.remote, round->lane, peer.number, round->row.pitch, row);
+}
+
+/* ---- Tokens ---- */
+
+/* Where to pull a token that `source` has listed for this rank. `shift` is its chunk's. */
+TY_INLINE const uint8_t *ty_token_address(const ty_round *round, uint8_t *const *lanes,
+                                          int32_t source, ty_entry entry, int32_t shift)
+{
+    return ty_is_remote(&round->ctx, source)
+               ? ty_received_row(round, source, entry.row)
+               : ty_row_at(&round->ctx.map, lanes[source], round->row.pitch, entry.token - shift);
+}
+
+/* The first scale of output row `row`, which belongs to local expert `expert`. */
+TY_INLINE uint8_t *ty_output_scales(const ty_dispatch_job *job, int32_t expert, int64_t row)
+{
+    const ty_scales *scales = &job->out.scales;
+    int64_t stride = job->round.plan.expert_stride;
+    int64_t index = (row - expert * stride) * scales->row_stride;
+    return scales->at +
+           (index + (stride ? expert * scales->expert_stride : 0)) * job->round.row.scale_bytes;
+}
+
+/* ---- Results, on the expert's rank ---- */
+
+/* Whether `home` reads the rows of `source` where they lie. One of the two is this rank. */
+TY_INLINE bool ty_reads_in_place(const ty_combine_job *job, int32_t source, int32_t home)
+{
+    const ty_rank_context *ctx = &job->round.ctx;
+    if (source == home)
+        return job->buffer || (job->round.lent && !job->presums);
+    return job->buffer && !ty_is_remote(ctx, source) && !ty_is_remote(ctx, home);
+}
+
+/* The trailer of the caller's row number `row`. */
+TY_INLINE const float *ty_input_trailer(const ty_combine_job *job, int64_t row)
+{
+    return job->trailers + row * job->round.plan.top_k;
+}
+
+/* The side value for one top-k slot of an arrival, whose result is the caller's row `row`. */
+TY_INLINE const float *ty_input_side(const ty_combine_job *job, int64_t arrival, int32_t slot,
+                                     int64_t row)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    return job->side + (plan->layout == TY_LAYOUT_RANK ? arrival * plan->top_k + slot : row);
+}
+
+/* The relay slots for the remote rank `home`, in the window of its relay. */
+TY_INLINE uint8_t *ty_relay_slots_for(const ty_round *round, uint8_t *const *lanes, int32_t home)
+{
+    ty_peer peer = round->ctx.peers[home];
+    return ty_relay_slots_at(&round->ctx.map, lanes[peer.relay], round->lane, peer.number);
+}
+
+/* Where to push a result: to a neighbour's return slot, or to a remote home's relay. A result that
+ * takes the direct route goes to the send ring instead, with a command. */
+TY_INLINE uint8_t *ty_return_slot(const ty_round *round, uint8_t *const *lanes, int32_t home,
+                                  int32_t index)
+{
+    const ty_window_map *map = &round->ctx.map;
+    return ty_is_remote(&round->ctx, home)
+               ? ty_relay_row_at(map, ty_relay_slots_for(round, lanes, home), round->row.pitch,
+                                 index)
+               : ty_row_at(map, lanes[home], round->row.pitch, index);
+}
+
+/* ---- Results, at home. `first_rows` is [ranks][L]: what every rank wrote to ty_counts_at ---- */
+
+/* Which of its own rows the expert's rank has for a choice. */
+TY_INLINE int32_t ty_in_place_row(const ty_combine_job *job, const int32_t *first_rows,
+                                  ty_choice choice)
+{
+    const int32_t *firsts = first_rows + choice.seat.rank * job->round.ctx.map.local_experts;
+    return job->one_per_rank ? firsts[0] + choice.position
+                             : firsts[choice.seat.local] + choice.ordinal;
+}
+
+/* Where to read the result of a choice whose return slot is `index`. `rows` is where the expert's
+ * rank has its rows, which matters only if they are read in place. */
+TY_INLINE const uint8_t *ty_result_address(const ty_combine_job *job, const int32_t *first_rows,
+                                           const uint8_t *rows, ty_choice choice, int32_t index)
+{
+    const ty_round *round = &job->round;
+    if (ty_is_remote(&round->ctx, choice.seat.rank))
+        return ty_nic_row(round, index);
+    if (!ty_reads_in_place(job, choice.seat.rank, round->ctx.rank))
+        return ty_own_row(round, index);
+    return rows + (uint64_t)ty_in_place_row(job, first_rows, choice) * round->row.bytes;
+}
+
+/* The trailer of the `result` of a choice. A call with trailers has no buffer, so only this rank's
+ * own rows can be read in place, and their trailers are still in the caller's array. */
+TY_INLINE const float *ty_result_trailer(const ty_combine_job *job, const int32_t *first_rows,
+                                         ty_choice choice, const uint8_t *result)
+{
+    return ty_reads_in_place(job, choice.seat.rank, job->round.ctx.rank)
+               ? ty_input_trailer(job, ty_in_place_row(job, first_rows, choice))
+               : ty_trailer_of(&job->round.row, result);
+}
+
+/* ---- Signals. For a chunk's, `what` is TY_WAIT_READY or TY_WAIT_FREED ---- */
+
+/* Where the notices of `writer` come. */
+TY_INLINE const ty_notices *ty_notices_from(const ty_rank_context *ctx, int32_t writer)
+{
+    return ty_notices_at(ty_is_remote(ctx, writer) ? ctx->inbox : ctx->window, writer);
+}
+
+TY_INLINE uint64_t *ty_chunk_word(const ty_window_map *map, uint8_t *lane, int32_t what,
+                                  int32_t writer, int32_t slot)
+{
+    return what == TY_WAIT_READY ? &ty_ready_at(map, lane, writer, slot)->tag
+                                 : ty_freed_at(map, lane, writer, slot);
+}
+
+/* What to wait for from `peer`, in round `number`, before reading or writing a chunk. */
+TY_INLINE ty_awaited ty_chunk_signal_from(const ty_round *round, uint64_t number, int32_t what,
+                                          int32_t peer, const ty_chunk *chunk)
+{
+    const uint64_t *word =
+        ty_chunk_word(&round->ctx.map, ty_own_lane(round), what, peer, chunk->slot);
+    ty_awaited signal = ty_awaited_of(ty_kind(round), what, peer, number, word,
+                                      what == TY_WAIT_READY ? chunk->tag : chunk->previous);
+    signal.charged = ty_is_charged(ty_kind(round), what, chunk);
+    return signal;
+}
+
+/* Where to write a chunk's signal for `peer`, or NULL if that takes a command to the proxy. `freed`
+ * for a remote rank goes to the control block of the proxy that delivered the chunk. */
+TY_INLINE uint64_t *ty_chunk_signal_to(const ty_round *round, uint8_t *const *lanes, int32_t what,
+                                       int32_t peer, int32_t slot)
+{
+    const ty_rank_context *ctx = &round->ctx;
+    if (!ty_is_remote(ctx, peer))
+        return ty_chunk_word(&ctx->map, lanes[peer], what, ctx->rank, slot);
+    bool combines = ty_kind(round) == TY_KIND_COMBINE;
+    if (what == TY_WAIT_FREED && combines)
+        return ty_remote_freed_at(&ctx->map, ctx->control, round->lane, peer, slot);
+    if (what == TY_WAIT_FREED)
+        return ty_remote_freed_at(&ctx->map, ctx->control_blocks[ctx->peers[peer].relay],
+                                  round->lane, peer, slot) +
+               ctx->peers[ctx->rank].number;
+    if (!combines || !ty_is_relayed(ctx, peer))
+        return NULL;
+    return ty_relay_ready_at(&ctx->map, ty_relay_slots_for(round, lanes, peer), slot,
+                             ctx->peers[ctx->rank].number);
+}
+
+#endif

@@ -1,0 +1,265 @@
+/* The rules of a round, stated once for the host and both back ends: what fits, what is chunked,
+ * which input is bad, and whom a failed wait blames. None of these writes anything that is shared.
+ */
+#ifndef TY_PROTOCOL_RULES_H
+#define TY_PROTOCOL_RULES_H
+
+#include "protocol/job.h"
+
+/* ---- What fits ---- */
+
+/* The tokens that a lane holds at once. A token takes one row in a dispatch, and a return slot for
+ * each of its choices in a combine. Between islands, the NIC buffer must hold the rows too. */
+TY_INLINE int32_t ty_call_room(const ty_window_map *map, int kind, uint64_t pitch, int32_t top_k)
+{
+    uint64_t token_bytes = kind == TY_KIND_COMBINE ? pitch * (uint64_t)top_k : pitch;
+    uint64_t room = TY_MIN((uint64_t)map->max_tokens, map->rows_bytes / token_bytes);
+    if (!map->remote.route)
+        return (int32_t)room;
+    if (kind == TY_KIND_DISPATCH)
+        return (int32_t)TY_MIN(room, map->remote.link_bytes / pitch);
+    return pitch <= map->remote.widest_result ? (int32_t)room : 0;
+}
+
+/* Lent rows can go in chunks, so any number fit. Others must all be in the window at once. */
+TY_INLINE bool ty_fits(const ty_round *round, int32_t tokens)
+{
+    return round->lent || tokens <= round->room;
+}
+
+/* An expert's rows with their padding, which never reaches into the next expert's stride. */
+TY_INLINE int64_t ty_padded_rows(const ty_plan_view *plan, int64_t count)
+{
+    int64_t padded = count;
+    if (plan->alignment > 1)
+        padded = (count + plan->alignment - 1) / plan->alignment * plan->alignment;
+    return plan->expert_stride ? TY_MIN(padded, plan->expert_stride) : padded;
+}
+
+/* The output rows from the first of an expert with `count` tokens to the first of the next. */
+TY_INLINE int64_t ty_expert_span(const ty_plan_view *plan, int64_t count)
+{
+    return plan->expert_stride ? plan->expert_stride : ty_padded_rows(plan, count);
+}
+
+TY_INLINE bool ty_outgrows_stride(const ty_plan_view *plan, int64_t count)
+{
+    return plan->expert_stride && count > plan->expert_stride;
+}
+
+/* ---- What is chunked ---- */
+
+TY_INLINE bool ty_is_chunked(const ty_round *round, int32_t tokens)
+{
+    return round->lent && tokens > TY_MIN(round->room, round->ctx.map.chunking.batch_tokens);
+}
+
+/* A dispatch is chunked if this rank's own batch is large. */
+TY_INLINE bool ty_dispatch_is_chunked(const ty_round *round)
+{
+    return ty_is_chunked(round, round->plan.tokens);
+}
+
+/* Whether this rank has anything to push in a combine, apart from its header. */
+TY_INLINE bool ty_pushes(const ty_combine_job *job)
+{
+    return !job->buffer || job->side || ty_route(&job->round.ctx);
+}
+
+/* A combine is chunked if it pushes anything and any home's batch is large. */
+TY_INLINE uint32_t ty_combine_flags(const ty_combine_job *job, int32_t most_tokens)
+{
+    bool chunked = ty_pushes(job) && ty_is_chunked(&job->round, most_tokens);
+    return (chunked ? TY_HEADER_CHUNKED : 0) | (job->side ? TY_HEADER_SIDE : 0);
+}
+
+/* Whether chunks of this rank's results come from `source`, whose header has these flags. A relay
+ * sends its island's in chunks, however they came to it. */
+TY_INLINE bool ty_returns_chunks(const ty_rank_context *ctx, int32_t source, uint32_t flags)
+{
+    return ty_is_relayed(ctx, source) ? ctx->peers[source].answers != 0
+                                      : (flags & TY_HEADER_CHUNKED) != 0;
+}
+
+/* ---- Which input is bad ---- */
+
+/* What a send half knows before it reads any token. */
+typedef struct ty_precheck {
+    ty_fault fault;      /* for its header */
+    uint32_t plan_name;  /* of the plan that it reuses, or zero */
+    int32_t most_tokens; /* the largest batch in that plan; zero after a fault */
+} ty_precheck;
+
+TY_INLINE ty_precheck ty_precheck_call(const ty_round *round)
+{
+    ty_precheck result = {round->refusal, 0, 0};
+    if (round->refusal.code != TY_FAULT_NONE || !round->reuses)
+        return result;
+    ty_plan_head head = *round->plan.head;
+    bool is_old = !ty_reached(head.round, round->ctx.state->oldest_plan[ty_kind(round)]);
+    result.plan_name = head.name;
+    if (is_old || head.name == 0) {
+        int32_t code = head.name ? TY_FAULT_OLD_PLAN : TY_FAULT_FAILED_PLAN;
+        result.fault = ty_fault_of(code, round->ctx.rank, 0, 0, 0);
+    } else if (ty_fits(round, head.most_tokens) || ty_kind(round) != TY_KIND_COMBINE ||
+               !ty_pushes((const ty_combine_job *)round)) {
+        result.most_tokens = head.most_tokens;
+    } else { /* a combine fills its homes' windows, so the home with the largest batch is blamed */
+        int32_t home = 0;
+        while (round->plan.batches[home] != head.most_tokens)
+            home++;
+        result.fault = ty_fault_of(TY_FAULT_TOKENS, home, head.most_tokens, round->room, 0);
+    }
+    return result;
+}
+
+/* Counts the ranks that a token's mask marks. The one that takes top-k `slot` goes to `seat`. */
+TY_INLINE int32_t ty_scan_mask(const ty_dispatch_job *job, int32_t token, int32_t slot,
+                               ty_seat *seat)
+{
+    int32_t ranks = job->round.ctx.map.ranks, marked = 0;
+    const uint8_t *marks = job->mask + (int64_t)token * ranks;
+    for (int32_t rank = 0; rank < ranks; rank++)
+        if (marks[rank] && marked++ == slot)
+            seat->rank = (int16_t)rank;
+    return marked;
+}
+
+/* Sets `seat` to where one top-k slot of a token goes, or leaves it if the slot is empty. False if
+ * the id is out of range, or the mask marks more than top-k ranks. */
+TY_INLINE bool ty_choose_seat(const ty_dispatch_job *job, int32_t token, int32_t slot,
+                              ty_seat *seat)
+{
+    const ty_rank_context *ctx = &job->round.ctx;
+    const ty_plan_view *plan = &job->round.plan;
+    if (job->mask)
+        return ty_scan_mask(job, token, slot, seat) <= plan->top_k;
+    int64_t id = ty_load_id(job->ids, plan->id_type, (uint32_t)(token * plan->top_k + slot));
+    if (id < 0 || id >= plan->num_experts)
+        return id == -1;
+    uint32_t turn = (uint32_t)token * (uint32_t)ctx->map.ranks + (uint32_t)ctx->rank;
+    *seat = ctx->seat_table ? ty_seat_in(ctx->seat_table, (int32_t)id, turn)
+                            : ty_contiguous_seat(plan->num_experts, ctx->map.ranks, (int32_t)id);
+    return true;
+}
+
+/* Why ty_choose_seat failed. */
+TY_INLINE ty_fault ty_routing_fault(const ty_dispatch_job *job, int32_t token, int32_t slot)
+{
+    int32_t rank = job->round.ctx.rank, top_k = job->round.plan.top_k;
+    ty_seat unused;
+    if (job->mask)
+        return ty_fault_of(TY_FAULT_MASK, rank, token, ty_scan_mask(job, token, -1, &unused),
+                           top_k);
+    int64_t id = ty_load_id(job->ids, job->round.plan.id_type, (int64_t)token * top_k + slot);
+    return ty_fault_of(TY_FAULT_ID, rank, token, slot, id);
+}
+
+/* The value of `param` that most ranks hold; among equals, the lowest rank's. */
+TY_INLINE uint32_t ty_common_param(const ty_header *headers, int32_t ranks, int param)
+{
+    int32_t best = 0, most = 0;
+    for (int32_t r = 0; most < ranks - r; r++) {
+        int32_t votes = 0;
+        for (int32_t other = r; other < ranks; other++)
+            votes += ty_is_from_member(&headers[other]) &&
+                     headers[other].params[param] == headers[r].params[param];
+        if (votes > most) {
+            most = votes;
+            best = r;
+        }
+    }
+    return headers[best].params[param];
+}
+
+/* The round's verdict. All ranks read the same headers, so all reach the same one. */
+TY_INLINE ty_fault ty_compare_headers(const ty_header *headers, int32_t ranks)
+{
+    for (int32_t r = 0; r < ranks; r++)
+        if (headers[r].fault.code != TY_FAULT_NONE)
+            return headers[r].fault;
+    for (int param = 0; param < TY_PARAMS; param++) {
+        uint32_t common = ty_common_param(headers, ranks, param);
+        for (int32_t r = 0; r < ranks; r++)
+            if (ty_is_from_member(&headers[r]) && headers[r].params[param] != common)
+                return ty_fault_of(TY_FAULT_MISMATCH, r, param, headers[r].params[param], common);
+    }
+    return ty_fault_of(TY_FAULT_NONE, -1, 0, 0, 0);
+}
+
+/* ---- Whom a failed wait blames ---- */
+
+/* Whether a healthy rank can be withholding this signal only because it waits for a third. */
+TY_INLINE bool ty_is_indirect(int kind, int32_t what)
+{
+    return what == TY_WAIT_DONE || (what == TY_WAIT_READY && kind == TY_KIND_DISPATCH) ||
+           (what == TY_WAIT_FREED && kind != TY_KIND_DISPATCH);
+}
+
+TY_INLINE ty_awaited ty_awaited_of(int kind, int32_t what, int32_t peer, uint64_t round,
+                                   const uint64_t *word, uint64_t value)
+{
+    ty_awaited signal = {word, value, round, what, peer, (uint8_t)kind, ty_is_indirect(kind, what),
+                         false};
+    return signal;
+}
+
+/* The relay that forwards a signal to this rank, or its writer if none does. A wait is hopeless
+ * once either has left a notice. Headers, `done` and the signals about a remote rank's tokens go
+ * through its relay. Signals about this rank's own tokens come straight to this rank's proxy. */
+TY_INLINE int32_t ty_forwarder(const ty_rank_context *ctx, ty_awaited signal)
+{
+    int32_t writer = signal.peer;
+    bool relayed = ty_is_remote(ctx, writer) && (signal.what == TY_WAIT_HEADER || signal.indirect);
+    return relayed && ctx->peers[writer].relay != ctx->rank ? ctx->peers[writer].relay : writer;
+}
+
+#define TY_MAX_HOPS 3
+
+/* How many healthy ranks may stand between a wait and the rank that causes it: the writer itself if
+ * the signal is indirect, a relay that waits for its neighbours' results, and a forwarder. A rank
+ * is never the cause of a wait for its own signal, so that counts as more than any other. */
+TY_INLINE uint32_t ty_hops(const ty_rank_context *ctx, ty_awaited signal)
+{
+    if (signal.peer == ctx->rank && signal.what != TY_WAIT_SEND_RING)
+        return TY_MAX_HOPS + 1;
+    bool behind_relay = signal.indirect
+                            ? ty_route(ctx) == TY_ROUTE_RELAYED
+                            : signal.what == TY_WAIT_READY && ty_is_relayed(ctx, signal.peer);
+    return (uint32_t)signal.indirect + behind_relay + (ty_forwarder(ctx, signal) != signal.peer);
+}
+
+/* Of several missing signals, the one that orders lowest is blamed. Fits in 16 bits. */
+TY_INLINE uint32_t ty_blame_order(int32_t peer, uint32_t hops)
+{
+    return hops * TY_MAX_RANKS + (uint32_t)peer;
+}
+
+/* A wait lasts a little longer for each rank that may stand between it and the culprit, so that the
+ * notice of a direct wait reaches it in time. */
+TY_INLINE uint64_t ty_wait_limit_ns(const ty_rank_context *ctx, uint32_t hops)
+{
+    return ctx->timeout_ns + hops * TY_MIN(ctx->timeout_ns / 8, 500000000U);
+}
+
+TY_INLINE ty_fault ty_timeout_fault(const ty_rank_context *ctx, ty_awaited signal)
+{
+    return ty_fault_of(TY_FAULT_TIMEOUT, signal.peer, signal.what, (int64_t)signal.round,
+                       ctx->rank);
+}
+
+/* The fault of a rank that found `notice` from `peer`. */
+TY_INLINE ty_fault ty_fault_from_notice(uint64_t notice, int32_t peer, int32_t what, uint64_t round)
+{
+    int32_t code = notice >> 32 < TY_FAULT_ABORTED ? (int32_t)(notice >> 32) : TY_FAULT_LEFT;
+    return ty_fault_of(code, (int32_t)(uint32_t)notice, what, (int64_t)round, peer);
+}
+
+/* Whether a wait for a chunk is its writer's or its link's doing. On a later lap, an indirect
+ * signal may be held up by any rank. */
+TY_INLINE bool ty_is_charged(int kind, int32_t what, const ty_chunk *chunk)
+{
+    return !chunk->follows || !ty_is_indirect(kind, what);
+}
+
+#endif
