@@ -27,8 +27,9 @@ typedef struct ty_device {
     uint8_t identity[16]; /* equal for ranks that share a GPU; zero for a CPU */
     char bus[16];         /* a GPU's PCI address */
     ty_report *report;    /* zeroed; the same address serves the host and the device */
-    bool may_lend; /* set by the host code: the proxy takes net/proxy/zero_copy.h's commands */
-    /* Likewise, if each rank has a core but its proxy has none: a CPU may take its turns. */
+    bool zero_copy;       /* set by the group: the proxy accepts net/proxy/zero_copy.h's commands */
+    /* Set by the group if the proxy has no core of its own. A CPU rank then polls it during calls.
+     */
     struct ty_proxy *proxy;
 } ty_device;
 

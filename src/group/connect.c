@@ -195,7 +195,7 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
     info->network_memory = *on_gpu ? TY_MEMORY_DEVICE : TY_MEMORY_HOST;
     memcpy(info->network_provider, transport->provider, sizeof info->network_provider);
     memcpy(info->network_interface, transport->nic, sizeof info->network_interface);
-    group->device->may_lend = transport->anywhere != NULL;
+    group->device->zero_copy = transport->anywhere != NULL;
     ty_proxy_setup setup = setup_of(group, network);
     ty_pipes_fill_proxy_setup(group, &setup);
     ty_proxy_address contact = {0};

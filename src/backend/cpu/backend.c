@@ -109,7 +109,7 @@ static ty_status restart(ty_device *device)
 {
     ty_cpu *cpu = (ty_cpu *)device;
     cpu->zero_copy_end = 0;
-    cpu->has_lent = false;
+    cpu->zero_copy_pending = false;
     return TY_OK;
 }
 

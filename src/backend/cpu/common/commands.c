@@ -2,19 +2,16 @@
 
 #include <stddef.h>
 
-#include "backend/cpu/common/progress.h"
-#include "os/clock.h"
-
 /* Results wake the proxy only this often, so that it can send them in large writes. */
 #define LINES_PER_RING ((256U << 10) / TY_LINE)
 
 /* With the proxy's release, after the NIC has read what is to be overwritten. */
-static uint64_t drained(const ty_rank_context *ctx)
+uint64_t ty_cpu_drained(const ty_rank_context *ctx)
 {
     return __atomic_load_n(&ctx->control->drained, __ATOMIC_ACQUIRE);
 }
 
-static bool miss_the_proxy(ty_cpu_poll *poll)
+bool ty_cpu_miss_proxy(ty_cpu_poll *poll)
 {
     const ty_rank_context *ctx = poll->lane->ctx;
     ty_cpu_ring_proxy(ctx);
@@ -27,8 +24,8 @@ static bool miss_the_proxy(ty_cpu_poll *poll)
 static bool has_room(ty_cpu_poll *poll, void *end)
 {
     const ty_rank_context *ctx = poll->lane->ctx;
-    return ty_queue_holds(&ctx->map.remote, drained(ctx), *(const uint64_t *)end) ||
-           miss_the_proxy(poll);
+    return ty_queue_holds(&ctx->map.remote, ty_cpu_drained(ctx), *(const uint64_t *)end) ||
+           ty_cpu_miss_proxy(poll);
 }
 
 uint8_t *ty_cpu_reserve(const ty_cpu_lane *lane, const ty_command *command)
@@ -40,7 +37,7 @@ uint8_t *ty_cpu_reserve(const ty_cpu_lane *lane, const ty_command *command)
                : NULL;
 }
 
-void ty_cpu_hand_over(const ty_cpu_lane *lane, ty_command command)
+void ty_cpu_submit(const ty_cpu_lane *lane, ty_command command)
 {
     const ty_rank_context *ctx = lane->ctx;
     uint64_t start = ctx->state->queued, end = start + ty_command_size(command.lines);
@@ -57,41 +54,5 @@ void ty_cpu_hand_over(const ty_cpu_lane *lane, ty_command command)
 void ty_cpu_command(const ty_cpu_lane *lane, ty_command command)
 {
     if (ty_cpu_reserve(lane, &command))
-        ty_cpu_hand_over(lane, command);
-}
-
-void ty_cpu_lend(const ty_cpu_lane *lane, ty_command command, const ty_round *round,
-                 const uint8_t *rows)
-{
-    command.has |= TY_HAS_ZERO_COPY;
-    command.lines = 1;
-    uint8_t *line = ty_cpu_reserve(lane, &command);
-    if (!line)
-        return;
-    memcpy(line, &(ty_zero_copy_source){rows, round->row.bytes, round->row.pitch},
-           sizeof(ty_zero_copy_source));
-    ty_cpu_hand_over(lane, command);
-    lane->cpu->zero_copy_end = lane->ctx->state->queued;
-    lane->cpu->has_lent = true;
-}
-
-static bool is_repaid(const ty_cpu_lane *lane)
-{
-    return ty_reached(drained(lane->ctx), lane->cpu->zero_copy_end);
-}
-
-static bool await_repayment(ty_cpu_poll *poll, void *unused)
-{
-    (void)unused;
-    return is_repaid(poll->lane) || miss_the_proxy(poll);
-}
-
-void ty_cpu_reclaim(const ty_cpu_lane *lane)
-{
-    if (lane->cpu->has_lent && !ty_cpu_wait(lane, await_repayment, NULL)) {
-        ty_cpu_stop_driving(lane->cpu);
-        while (!is_repaid(lane))
-            ty_clock_sleep(TY_MILLISECOND);
-    }
-    lane->cpu->has_lent = false;
+        ty_cpu_submit(lane, command);
 }

@@ -32,7 +32,7 @@ typedef struct ty_cpu {
     uint64_t spin_ns;                   /* how long a wait polls before it sleeps */
     uint64_t asked_ns;                  /* when `interrupted` was last called */
     uint64_t zero_copy_end;             /* where the last command with a zero-copy source ends */
-    bool has_lent;                      /* in this step */
+    bool zero_copy_pending;             /* in this step */
     bool drives;                        /* it has taken over the proxy */
     uint64_t driven_ns;                 /* when one of its turns last got anywhere */
     uint64_t passes;                    /* of all waits so far */

@@ -3,6 +3,7 @@
 #define TY_BACKEND_CPU_EP_COMBINE_H
 
 #include "backend/cpu/common/round.h"
+#include "backend/cpu/common/zero_copy.h"
 
 /* Results to add up, and their trailers if the call has any. */
 typedef struct ty_cpu_addends {
@@ -44,14 +45,6 @@ void ty_cpu_reduce(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_
 /* Sends on the results that this relay's island has for a chunk of the remote rank `home`. */
 void ty_cpu_forward(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
                     const ty_chunk *chunk);
-
-/* Whether remote results go to their sender's receive buffer instead of the return slots. There the
- * rows of consecutive tokens adjoin, and travel in one write. */
-static inline bool ty_cpu_results_land(const ty_cpu_lane *lane, const ty_combine_job *job)
-{
-    return job->one_per_rank && ty_route(lane->ctx) == TY_ROUTE_DIRECT &&
-           (uint64_t)job->round.room * job->round.row.pitch <= lane->map->remote.link_bytes;
-}
 
 /* Writes the sum of the rows if it `adds`, and otherwise the only one, as it is. Then the trailer.
  */

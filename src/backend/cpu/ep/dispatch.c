@@ -81,8 +81,8 @@ static bool try_publish(ty_cpu_poll *poll, exchange *work)
 
     ty_cpu_publish(lane, work->job, &chunk, chunk.slot * ring->chunk_tokens);
     ty_command command = ty_chunk_command(TY_COMMAND_PUBLISHED, lane->index, -1, &chunk);
-    if (ty_cpu_skips_nic_buffer(lane, work->job, &chunk))
-        ty_cpu_lend(lane, command, &work->job->round, work->job->rows);
+    if (ty_cpu_can_zero_copy(lane, &chunk))
+        ty_cpu_zero_copy(lane, command, work->job->rows);
     else if (ty_route(lane->ctx))
         ty_cpu_command(lane, command);
     for (int32_t turn = 0; turn < lane->ranks; turn++) {

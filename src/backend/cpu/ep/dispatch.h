@@ -3,6 +3,7 @@
 #define TY_BACKEND_CPU_EP_DISPATCH_H
 
 #include "backend/cpu/common/round.h"
+#include "backend/cpu/common/zero_copy.h"
 
 /* ---- The home: route.c and publish.c ---- */
 
@@ -18,13 +19,6 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
 static inline bool ty_cpu_skips_outbox(const ty_dispatch_job *job)
 {
     return job->round.lent && !job->round.row.scale_group;
-}
-
-/* Whether the proxy does so too. A row and its scales would be two pieces of a write. */
-static inline bool ty_cpu_skips_nic_buffer(const ty_cpu_lane *lane, const ty_dispatch_job *job,
-                                           const ty_chunk *chunk)
-{
-    return ty_cpu_skips_outbox(job) && !job->round.row.num_scales && ty_cpu_may_lend(lane, chunk);
 }
 
 /* ---- The expert's rank: place.c and gather.c ---- */

@@ -94,7 +94,7 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
             write_row(path, job, token, outbox, bypass);
         else if (readers.own)
             write_scales(job, token, outbox);
-        if (!readers.remote || ty_cpu_skips_nic_buffer(lane, job, chunk))
+        if (!readers.remote || ty_cpu_can_zero_copy(lane, chunk))
             continue;
         uint8_t *nic_buffer = ty_nic_row(lane->call, place);
         if (readers.near && job->round.row.scale_group)

@@ -15,17 +15,17 @@ void ty_cpu_send_result(const ty_cpu_lane *lane, const ty_combine_job *job, int3
     ty_command command =
         ty_result_command(lane->index, home, chunk, index, flag, job->round.row.pitch);
     bool has_row = flag.has & TY_HAS_ROW;
-    command.has |= ty_cpu_results_land(lane, job) ? TY_HAS_RECV_BUFFER : 0;
+    command.has |= ty_cpu_returns_to_recv_buffer(lane, job) ? TY_HAS_RECV_BUFFER : 0;
     command.top_k = (uint16_t)job->round.params[TY_PARAM_TOP_K];
-    if (has_row && !adds && !job->round.row.trailer_bytes && ty_cpu_may_lend(lane, chunk)) {
-        ty_cpu_lend(lane, command, &job->round, addends->rows.rows[0]);
+    if (has_row && !adds && ty_cpu_can_zero_copy(lane, chunk)) {
+        ty_cpu_zero_copy(lane, command, addends->rows.rows[0]);
         return;
     }
     uint8_t *to = ty_cpu_reserve(lane, &command);
     if (to && has_row)
         ty_cpu_make_row(lane, job, to, addends, adds, false);
     if (to)
-        ty_cpu_hand_over(lane, command);
+        ty_cpu_submit(lane, command);
 }
 
 /* A relay need not hand its own results to itself, unless they are to be added to a neighbour's.
