@@ -31,7 +31,7 @@ foreach(code IN LISTS TY_CUDA_ARCHS)
 endforeach()
 
 function(embed_kernels name source one_island)
-  set(source ${PROJECT_SOURCE_DIR}/src/backend/cuda/${source})
+  set(source ${PROJECT_SOURCE_DIR}/src/${source})
   set(fatbin ${PROJECT_BINARY_DIR}/kernels${name}.fatbin)
   add_custom_command(
     OUTPUT ${fatbin}
@@ -48,11 +48,11 @@ function(embed_kernels name source one_island)
 endfunction()
 
 # Dispatch and combine are compiled twice, so that one island pays nothing for the network.
-embed_kernels(0 ep/kernels.cu 0)
-embed_kernels(1 ep/kernels.cu 1)
-embed_kernels(TRANSFERS transfer/kernels.cu 0)
-embed_kernels(HISTOGRAM ep/histogram.cu 0)
-embed_kernels(NN nn/kernels.cu 0)
+embed_kernels(0 backend/cuda/ep/kernels.cu 0)
+embed_kernels(1 backend/cuda/ep/kernels.cu 1)
+embed_kernels(TRANSFERS backend/cuda/transfer/kernels.cu 0)
+embed_kernels(HISTOGRAM compat/histogram.cu 0)
+embed_kernels(NN backend/cuda/nn/kernels.cu 0)
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/backend/cuda/host/*.c)
 list(FILTER host_sources EXCLUDE REGEX "/absent.c$")

@@ -4,7 +4,6 @@
 #define TY_BACKEND_BACKEND_H
 
 #include "backend/hooks.h"
-#include "protocol/histogram.h"
 #include "protocol/transfer.h"
 
 /* With this, GPUs on other hosts of an NVLink domain can map a piece of TY_MEMORY_FABRIC. */
@@ -70,7 +69,6 @@ typedef struct ty_backend {
     int32_t memories[2]; /* the TY_MEMORY_* to try, best first; zero for none */
 
     ty_status (*query)(int32_t index, ty_device_info *info);
-    ty_status (*count_routing)(int32_t index, const ty_routing_histogram *histogram, void *stream);
     /* Keeps what it needs of the options. */
     ty_status (*open)(const ty_group_options *options, const ty_hooks *hooks, ty_device **device);
     /* Readies the steps, once the map is known and the windows exist. `sharers` counts the ranks on

@@ -3,7 +3,7 @@
 #ifndef TY_COMPAT_DROP_IN_H
 #define TY_COMPAT_DROP_IN_H
 
-#include "protocol/histogram.h"
+#include "compat/histogram.h"
 
 /* A flag of a combine in layout rank, without a buffer. Each slot's side value is summed over all
  * of the token's ranks, and not taken from that slot's alone. All ranks must agree on it. Every row

@@ -2,10 +2,10 @@
  * dispatch and combine. */
 #include "kernels.h"
 
-#include "backend/cuda/ep/histogram.cu"     /* NOLINT(bugprone-suspicious-include) */
 #include "backend/cuda/ep/kernels.cu"       /* NOLINT(bugprone-suspicious-include) */
 #include "backend/cuda/nn/kernels.cu"       /* NOLINT(bugprone-suspicious-include) */
 #include "backend/cuda/transfer/kernels.cu" /* NOLINT(bugprone-suspicious-include) */
+#include "compat/histogram.cu"              /* NOLINT(bugprone-suspicious-include) */
 
 KERNEL cli_hold(uint64_t nanoseconds)
 {

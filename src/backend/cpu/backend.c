@@ -239,7 +239,6 @@ const ty_backend ty_cpu_backend = {
     .chunking = {.batch_tokens = 32, .chunk_tokens = {256, 256}, .ring_tokens = {1024, 1024}},
     .memories = {TY_MEMORY_HOST},
     .query = query,
-    .count_routing = ty_cpu_count_routing,
     .open = open_device,
     .start = start,
     .stop = stop,

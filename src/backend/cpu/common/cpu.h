@@ -92,6 +92,4 @@ void ty_cpu_dispatch_receive(const ty_cpu_lane *lane, const ty_dispatch_job *job
 void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job);
 void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job);
 
-ty_status ty_cpu_count_routing(int32_t index, const ty_routing_histogram *histogram, void *stream);
-
 #endif

@@ -16,12 +16,6 @@ static ty_status query(int32_t index, ty_device_info *info)
     return absent();
 }
 
-static ty_status count_routing(int32_t index, const ty_routing_histogram *histogram, void *stream)
-{
-    (void)index, (void)histogram, (void)stream;
-    return absent();
-}
-
 static ty_status open_device(const ty_group_options *options, const ty_hooks *hooks,
                              ty_device **device)
 {
@@ -41,5 +35,4 @@ ty_status ty_gpu_clear(int32_t index, const ty_clear *clear, void *stream)
     return absent();
 }
 
-const ty_backend ty_cuda_backend = {
-    .query = query, .count_routing = count_routing, .open = open_device};
+const ty_backend ty_cuda_backend = {.query = query, .open = open_device};

@@ -293,7 +293,6 @@ const ty_backend ty_cuda_backend = {
     .chunking = {.batch_tokens = 256, .chunk_tokens = {128, 128}, .ring_tokens = {2048, 2048}},
     .memories = {TY_MEMORY_DEVICE, TY_MEMORY_HOST},
     .query = query,
-    .count_routing = ty_gpu_count_routing,
     .open = open_gpu,
     .start = start,
     .stop = stop,

@@ -78,9 +78,6 @@ static inline ty_status ty_gpu_leave(const ty_gpu *gpu, CUcontext theirs, ty_sta
 /* backend.c: finds the driver and the GPU, and fills in its `info`. Needs no context. */
 ty_status ty_gpu_describe(ty_gpu *gpu, int32_t index);
 
-/* histogram.c */
-ty_status ty_gpu_count_routing(int32_t index, const ty_routing_histogram *histogram, void *stream);
-
 /* memory.c: these are the back end's functions of the same names. */
 ty_status ty_gpu_create(ty_device *device, int32_t memory, uint64_t bytes, uint64_t reach,
                         ty_mapping *mapping, int *fd);

@@ -1,6 +1,6 @@
 /* A kernel that runs without a group. It waits for no other rank. */
 #include "backend/cuda/device/ptx.cuh"
-#include "protocol/histogram.h"
+#include "compat/histogram.h"
 
 /* A thread for each choice. A block's tokens are its own, so it can clear their rows first. */
 DEVICE void count_tokens(const ty_routing_histogram *histogram, int32_t *counts, int32_t first,

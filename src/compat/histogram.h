@@ -1,6 +1,6 @@
 /* A count of where a batch of tokens would go, with experts in their default places. */
-#ifndef TY_PROTOCOL_HISTOGRAM_H
-#define TY_PROTOCOL_HISTOGRAM_H
+#ifndef TY_COMPAT_HISTOGRAM_H
+#define TY_COMPAT_HISTOGRAM_H
 
 #include "protocol/seats.h"
 
