@@ -1,5 +1,6 @@
-/* The line between the host code, which knows no device, and the back ends, which know no policy.
- * Functions that return a status have called ty_fail if it is not TY_OK. */
+/* The interface between the host code, which checks arguments and builds jobs, and the back ends,
+ * which run them. The rules that both back ends follow are in protocol/rules.h. Functions that
+ * return a status have called ty_fail if it is not TY_OK. */
 #ifndef TY_BACKEND_BACKEND_H
 #define TY_BACKEND_BACKEND_H
 
@@ -40,7 +41,7 @@ enum {
 
 typedef enum ty_step {
     TY_STEP_DISPATCH_SEND,   /* these three take a ty_dispatch_job */
-    TY_STEP_DISPATCH_COUNTS, /* answers in report->tallies[lane], even if the group has failed */
+    TY_STEP_DISPATCH_COUNTS, /* answers in report->counts_results, even if the group has failed */
     TY_STEP_DISPATCH_RECEIVE,
     TY_STEP_COMBINE_SEND, /* these two take a ty_combine_job */
     TY_STEP_COMBINE_RECEIVE,

@@ -1,4 +1,4 @@
-/* Ways into corners that the public options cannot reach, for the tests and the benchmark. They are
+/* Settings that the public options do not offer, for the tests and the benchmark. They are
  * not exported from the shared library. Zero is the normal behaviour. */
 #ifndef TY_BACKEND_HOOKS_H
 #define TY_BACKEND_HOOKS_H
@@ -15,7 +15,7 @@ typedef struct ty_hooks {
     bool fail_peer_access;  /* this rank cannot map its peers' TY_MEMORY_DEVICE */
     int32_t island;         /* ranks that differ in this share no memory */
     bool as_hosts;          /* and are treated as hosts, which NVLink may join after all */
-    bool drives;            /* a CPU takes its proxy's turns, however many cores there are */
+    bool drives;            /* a CPU rank polls its proxy itself, however many cores there are */
     /* Opens the proxy's transport in place of ty_fabric_open. */
     ty_status (*open_transport)(const ty_transport_request *request, uint64_t seed,
                                 ty_transport **transport);

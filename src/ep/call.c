@@ -76,7 +76,7 @@ ty_status ty_call_read_row(ty_call *call, ty_call_input *input, int32_t last_dty
 }
 
 /* Refuses the input for a reason that the other ranks can be told, numbers and all. */
-static ty_status refuse_openly(ty_call *call, int32_t code, int64_t a, int64_t b)
+static ty_status refuse_with_fault(ty_call *call, int32_t code, int64_t a, int64_t b)
 {
     ty_round *round = &call->job.round;
     round->refusal = ty_fault_of(code, round->ctx.rank, a, b, 0);
@@ -90,7 +90,7 @@ static int32_t default_budget(const ty_group *group, int32_t tokens)
     return small && !group->options.sms ? group->most_sms : group->info.sms;
 }
 
-ty_status ty_call_read_manner(ty_call *call, const ty_call_input *input)
+ty_status ty_call_read_options(ty_call *call, const ty_call_input *input)
 {
     ty_round *round = &call->job.round;
     if (input->flags & ~(uint32_t)(TY_LEND | TY_ABANDON))
@@ -100,7 +100,7 @@ ty_status ty_call_read_manner(ty_call *call, const ty_call_input *input)
     if (!call->resolves && call->plan->state == TY_PLAN_EMPTY)
         return TY_REFUSE("the plan is empty: dispatch with a routing first");
     if (!call->resolves && call->plan->state == TY_PLAN_FAILED)
-        return refuse_openly(call, TY_FAULT_FAILED_PLAN, 0, 0);
+        return refuse_with_fault(call, TY_FAULT_FAILED_PLAN, 0, 0);
     TY_TRY(ty_check_range("input.sms", input->sms, 0, INT32_MAX));
     round->sms = input->sms ? TY_MIN(input->sms, call->group->most_sms)
                             : default_budget(call->group, round->plan.tokens);
@@ -126,11 +126,11 @@ ty_status ty_call_fit(ty_call *call, bool needs_room)
     round->params[TY_PARAM_PITCH] = (uint32_t)pitch;
     round->room = room;
     if (needs_room && !ty_fits(round, round->plan.tokens))
-        return refuse_openly(call, TY_FAULT_TOKENS, round->plan.tokens, room);
+        return refuse_with_fault(call, TY_FAULT_TOKENS, round->plan.tokens, room);
     return TY_OK;
 }
 
-void ty_call_condemn(ty_call *call, ty_status status)
+void ty_call_set_error(ty_call *call, ty_status status)
 {
     if (call->job.round.quiet)
         return;
@@ -165,7 +165,7 @@ ty_status ty_call_send(ty_call *call, ty_status verdict, bool whole, void *strea
 {
     ty_round *round = &call->job.round;
     if (verdict != TY_OK) {
-        ty_call_condemn(call, verdict);
+        ty_call_set_error(call, verdict);
         if (round->refusal.code == TY_FAULT_NONE)
             round->refusal = ty_fault_of(TY_FAULT_ARGUMENT, round->ctx.rank, 0, 0, 0);
         /* Bad input must not spoil a plan that the call was only to follow. */
@@ -210,7 +210,7 @@ static bool knows_outcome(const ty_call *call)
 ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream)
 {
     if (verdict != TY_OK) {
-        ty_call_condemn(call, verdict);
+        ty_call_set_error(call, verdict);
         call->job.round.discards = true;
     }
     ty_status status = finish(call, stream);

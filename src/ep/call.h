@@ -3,10 +3,11 @@
  *     ty_call_begin, read the input into the job, ty_call_send,
  *     then read the output into the job, ty_call_receive.
  *
- * Rule 9 is kept here: whatever reading finds wrong, both steps run. */
-#include "group/health.h"
+ * Both steps run even if the arguments are bad, so that no rank falls a round behind. */
 #ifndef TY_EP_CALL_H
 #define TY_EP_CALL_H
+
+#include "group/health.h"
 
 /* The lowest that is free. Every rank makes the same calls, so all find the same, or none. */
 ty_status ty_call_find_lane(const ty_group *group, int32_t *lane);
@@ -25,7 +26,7 @@ typedef struct ty_call_input {
 ty_status ty_call_read_row(ty_call *call, ty_call_input *input, int32_t last_dtype);
 
 /* Reads the flags and the budget, and checks that there is a plan to follow. */
-ty_status ty_call_read_manner(ty_call *call, const ty_call_input *input);
+ty_status ty_call_read_options(ty_call *call, const ty_call_input *input);
 
 /* Checks that rows of the call's format fit the window. If the call `needs_room`, all its tokens
  * must fit at once, unless they are lent. */
@@ -38,7 +39,7 @@ ty_status ty_call_send(ty_call *call, ty_status verdict, bool whole, void *strea
 ty_status ty_call_check_pending(const ty_call *call);
 
 /* Makes the thread's last error the outcome of the call, unless it already has one. */
-void ty_call_condemn(ty_call *call, ty_status status);
+void ty_call_set_error(ty_call *call, ty_status status);
 
 /* `verdict` is how reading the output went. Ends the call. */
 ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream);

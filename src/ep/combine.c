@@ -64,7 +64,7 @@ static ty_status read_input(ty_call *call, const ty_combine_input *given)
     ty_call_input common = {input.flags & ~TY_ADD_SIDE, input.hidden, input.dtype, input.sms};
     TY_TRY(ty_call_read_row(call, &common, TY_FP32));
     job->dtype = common.dtype;
-    TY_TRY(ty_call_read_manner(call, &common));
+    TY_TRY(ty_call_read_options(call, &common));
     TY_TRY(read_sum(job, &input));
 
     TY_TRY(ty_check_array("input.rows", input.rows, call->shape.rows, ty_dtype_bytes(job->dtype)));

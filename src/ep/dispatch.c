@@ -81,7 +81,7 @@ static ty_status read_input(ty_call *call, const ty_dispatch_input *given)
     ty_dispatch_input input;
     TY_TRY(ty_read_struct("input", given, &input, sizeof input));
     ty_call_input common = {input.flags, input.hidden, input.dtype, input.sms};
-    TY_TRY(ty_call_read_manner(call, &common));
+    TY_TRY(ty_call_read_options(call, &common));
     TY_TRY(ty_call_read_row(call, &common, TY_BYTES));
     TY_TRY(ty_check_range("input.reserved", input.reserved, 0, 0));
     TY_TRY(ty_check_range("input.cast", input.cast, TY_CAST_NONE, TY_CAST_FP8_PER_TOKEN));
@@ -223,7 +223,7 @@ ty_status ty_dispatch(ty_plan *plan, const ty_routing *routing, const ty_dispatc
     return ty_dispatch_receive(call, output, stream);
 }
 
-/* Runs the call's one counts step. If the round has failed, the call is condemned. */
+/* Runs the call's one counts step. If the round has failed, that becomes the call's error. */
 static ty_status run_counts(ty_call *call, const ty_counts_result *result, void *stream)
 {
     ty_group *group = call->group;
@@ -236,7 +236,7 @@ static ty_status run_counts(ty_call *call, const ty_counts_result *result, void 
         return ty_health_fail(group, status);
     TY_TRY(ty_health_check(group));
     if (result->fault.code != TY_FAULT_NONE)
-        ty_call_condemn(call, ty_fail_fault(&group->ctx, &result->fault));
+        ty_call_set_error(call, ty_fail_fault(&group->ctx, &result->fault));
     call->shape.rows = result->rows;
     return TY_OK;
 }

@@ -116,7 +116,7 @@ static void carry_over(const ty_group *group, bool admits, const ty_state *old, 
 static ty_status reset_state(ty_group *group, bool admits)
 {
     ty_report *report = group->ctx.report;
-    report->failed = report->news = 0;
+    report->failed = report->exits_version = 0;
     report->stall = 0;
     memset(report->exited, 0, sizeof report->exited);
     group->faults_taken = report->faults;

@@ -77,7 +77,7 @@ static void tell_device_of_exits(ty_monitor *monitor)
             continue;
         __atomic_store_n(&report->exited[rank], 1, __ATOMIC_RELAXED);
         /* Pairs with the acquire in the slow path of the device's wait. */
-        __atomic_store_n(&report->news, report->news + 1, __ATOMIC_RELEASE);
+        __atomic_store_n(&report->exits_version, report->exits_version + 1, __ATOMIC_RELEASE);
     }
 }
 

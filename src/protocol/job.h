@@ -53,17 +53,17 @@ typedef struct ty_round {
     ty_rank_context ctx;
     int32_t lane;
     int32_t sms;   /* the budget asked for; 0 for all of this rank's share */
-    bool lent;     /* TY_LEND */
-    bool reuses;   /* the plan is resolved: the back end puts its name in TY_PARAM_PLAN */
-    bool placed;   /* the rank context's seating is the call's: likewise, for TY_PARAM_PLACEMENT */
+    bool lent;     /* TY_LEND: the input stays valid until the receive half ends */
+    bool reuses;   /* the call follows an existing plan, whose name goes in TY_PARAM_PLAN */
+    bool placed;   /* the call has its own seat table, whose name goes in TY_PARAM_PLACEMENT */
     bool quiet;    /* receive half: the host reports this round's fault itself, so log none */
-    bool discards; /* receive half: there is no usable output; play the part, write nothing */
+    bool discards; /* receive half: the output is unusable; signal as usual, but write none */
     uint32_t params[TY_PARAMS];
     /* The host refused the input. The send half announces this and touches no array. The receive
      * half marks the outputs as failed, as it does for any fault, and the plan if it has a head. */
     ty_fault refusal;
     ty_row_format row; /* on the wire, and in the output */
-    int32_t room;      /* ty_room, for this call's rows */
+    int32_t room;      /* ty_call_room, for this call's rows */
     ty_plan_view plan;
     int64_t *waits; /* receive half: the caller's, or NULL */
 } ty_round;
@@ -142,11 +142,11 @@ TY_INLINE void ty_label_output(const ty_dispatch_job *job, int64_t index, int32_
 typedef struct ty_combine_job {
     ty_round round;
     int32_t dtype;
-    /* How rows come home. If `presums`, a rank adds its rows of a token up on the way. With that,
-     * or in layout rank, a token gets `one_per_rank`, in its last slot there; else one in every
-     * slot. Rows that are not presummed may be read where they lie: by all homes if there is a
-     * `buffer`, and by their own rank if they are lent. Such rows are not pushed; side values
-     * always are. */
+    /* If `presums`, a rank adds up its rows of a token before it returns them. Then, and in layout
+     * rank, a token gets `one_per_rank`, in the slot of its last choice on that rank. Otherwise it
+     * gets a row in every slot. Rows that are not presummed are read in place instead of being
+     * pushed: by all homes if there is a `buffer`, and by their own rank if they are lent. Side
+     * values are always pushed. */
     bool presums, one_per_rank;
     /* Send half. A chunked call reads these in the receive half. */
     const uint8_t *rows;

@@ -67,7 +67,7 @@ TY_INLINE uint32_t ty_piece_bytes(uint64_t total, uint32_t grain, uint64_t index
     return index * grain < total ? (uint32_t)TY_MIN(total - index * grain, (uint64_t)grain) : 0;
 }
 
-/* ---- Lookups between islands. The owner's proxy answers ask n with chunk n ---- */
+/* ---- Lookups between islands. An ask is a request for rows. Chunk n answers ask n ---- */
 
 #define TY_ASK_ROWS 254
 #define TY_GPU_ASKS 256 /* that a GPU has unanswered, or one for each rank if those are more */

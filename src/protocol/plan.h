@@ -1,4 +1,4 @@
-/* A plan in the device's memory. No other rank reads it.
+/* A plan, which is a resolved routing, in the device's memory. No other rank reads it.
  *
  * The home's side says where each choice of each token goes. The expert's side says which rows each
  * arriving token took. Both follow from prefix sums alone, which is why order is deterministic. */

@@ -1,12 +1,11 @@
 /* How a device deals with ranks on other islands, which are "remote". It never touches the network:
  * a host thread, its proxy, does. They share two regions:
  *
- *   the NIC buffer   rows, where the NIC can reach them
+ *   the NIC buffer      rows, where the NIC can reach them
  *   the control block   host memory: the device's commands to its proxy, and what those refer to
  *
  * The proxy puts a remote rank's signals, once it has checked them, in the inbox. That is laid out
- * like a window without rows, and on a CPU it is the window. docs/design.md tells the whole story.
- */
+ * like a window without rows, and on a CPU it is the window. See docs/design.md. */
 #ifndef TY_PROTOCOL_REMOTE_H
 #define TY_PROTOCOL_REMOTE_H
 
@@ -18,12 +17,11 @@ typedef struct ty_peer {
     /* The neighbour at whose NIC buffer that rank's tokens land, or -1 if it is a neighbour itself.
      * On the direct route every rank is its own relay. */
     int16_t relay;
-    /* Remote: its number among the ranks of that relay. Near: its number among those behind a
-     * relay.
+    /* A remote rank's index among its relay's links; a neighbour's among the ranks behind a relay.
      */
     int16_t number;
-    int16_t
-        answers; /* it is this rank's relay on its island, and so sends it that island's results */
+    /* It is this rank's relay on its island, and so returns that island's results. */
+    int16_t answers;
 } ty_peer;
 
 /* One slot of a published token. The proxy makes remote ranks' entries from these. */
@@ -35,20 +33,17 @@ typedef struct ty_route_entry {
 enum {
     TY_HAS_ROW = 1 << 0,
     TY_HAS_SIDE = 1 << 1,
-    TY_HAS_RECV_BUFFER =
-        1 << 2, /* the row goes to its token's place in the sender's receive buffer */
+    TY_HAS_RECV_BUFFER = 1 << 2, /* the row goes to the receive buffer, not a return slot */
 };
 
-/* A relay knows no routing. A neighbour that fills one of its slots says so, with the chunk's tag.
- */
+/* A relay does not know the routing, so a neighbour flags each relay slot that it fills. */
 typedef struct ty_slot_flag {
     alignas(16) uint64_t tag;
     float side;
     uint32_t has; /* TY_HAS_* */
 } ty_slot_flag;
 
-/* ---- Commands ---------------------------------------------------------------------------------
- */
+/* ---- Commands ---- */
 
 enum {
     TY_COMMAND_HEADER, /* to all: the control block's header, with a dispatch's counts and batch */
@@ -66,8 +61,7 @@ typedef struct ty_command {
     uint8_t slot; /* of the chunk, or TY_BATCH_SLOT */
     uint8_t has;  /* TY_HAS_* */
     int16_t peer;
-    uint16_t
-        top_k; /* with TY_HAS_RECV_BUFFER. A batch's results come before its header's parameters */
+    uint16_t top_k; /* with TY_HAS_RECV_BUFFER, since a batch's results precede its header */
     int32_t index;
     union {
         int32_t first;  /* of a result: the place of its chunk's first token */
@@ -82,7 +76,7 @@ TY_INLINE uint64_t ty_command_size(uint32_t lines)
     return (uint64_t)lines << 32 | 1;
 }
 
-/* Whether all up to `end` may be written, once the proxy is through with all before `drained`.
+/* Whether all up to `end` may be written, once the proxy has finished all before `drained`.
  * One line stays spare: the send ring skips one when the low half of the position wraps. */
 TY_INLINE bool ty_queue_holds(const ty_remote_map *remote, uint64_t drained, uint64_t end)
 {
@@ -122,8 +116,7 @@ TY_INLINE ty_command ty_result_command(int32_t lane, int32_t home, const ty_chun
 /* Reasons to wake a sleeping CPU, other than a signal from some rank. */
 enum { TY_WAKE_FOR_ANY = -1, TY_WAKE_FOR_SEND_RING = TY_MAX_RANKS };
 
-/* ---- The control block
- * ------------------------------------------------------------------------------- */
+/* ---- The control block ---- */
 
 /* Its start. The commands follow, then the lanes, then a GPU's inbox. */
 typedef struct ty_control_block {
@@ -133,7 +126,7 @@ typedef struct ty_control_block {
     uint64_t finished[TY_MAX_LANES]; /* each lane's last `done`, for the neighbours' proxies */
     /* Written by the device. */
     alignas(TY_LINE) uint64_t notice; /* of this rank's failure */
-    alignas(TY_LINE) uint32_t asleep; /* set by the proxy; a CPU clears it and rings */
+    alignas(TY_LINE) uint32_t asleep; /* set by the proxy; a CPU clears it and wakes the proxy */
 } ty_control_block;
 
 TY_INLINE ty_command *ty_command_at(const ty_remote_map *remote, ty_control_block *control,
@@ -180,8 +173,7 @@ TY_INLINE uint8_t *ty_inbox_lane_at(const ty_window_map *map, uint8_t *inbox, in
     return inbox + map->first_lane + (uint64_t)lane * map->remote.inbox_lane_bytes;
 }
 
-/* ---- The NIC buffer. These give offsets, which is what a remote write needs too
- * -------------------- */
+/* ---- The NIC buffer. These give offsets, which is what a remote write needs too ---- */
 
 /* As ty_row_at: the outbox for remote readers in a dispatch, their return slots in a combine. */
 TY_INLINE uint64_t ty_nic_row_offset(const ty_remote_map *remote, int32_t lane, uint64_t pitch,
@@ -205,9 +197,7 @@ TY_INLINE uint64_t ty_send_ring_offset(const ty_remote_map *remote, uint64_t sta
     return remote->send_ring + (start >> 32 & (remote->send_ring_lines - 1)) * TY_LINE;
 }
 
-/* ---- A relay's relay slots: return slots for each of its remote ranks. Likewise, they end its
- * window ----
- */
+/* ---- Relay slots: return slots for each of a relay's links, at the end of its window ---- */
 
 /* `lane` is the relay's lane of that `index`. */
 TY_INLINE uint8_t *ty_relay_slots_at(const ty_window_map *map, uint8_t *lane, int32_t index,

@@ -1,4 +1,5 @@
-/* What ranks say to each other. docs/design.md tells in which order they say it. */
+/* The flags, headers and routing entries that ranks write to each other. docs/design.md gives their
+ * order. */
 #ifndef TY_PROTOCOL_SIGNAL_H
 #define TY_PROTOCOL_SIGNAL_H
 
@@ -11,7 +12,8 @@ TY_INLINE uint64_t ty_tag(uint64_t round, uint32_t lap)
     return round << 20 | 1U << 19 | (lap & ((1U << 19) - 1));
 }
 
-/* Stands in an excluded rank's words, and answers every wait. No ty_tag equals it. */
+/* The host writes this to an excluded rank's flags. It satisfies every wait. No ty_tag equals it.
+ */
 #define TY_TAG_GONE 1U
 
 TY_INLINE bool ty_is_tagged(uint64_t signal, uint64_t tag)
@@ -34,7 +36,7 @@ TY_INLINE uint32_t ty_plan_name(uint64_t round, int32_t lane)
 
 enum { TY_KIND_DISPATCH = 0, TY_KIND_COMBINE = 1, TY_KINDS };
 
-/* Transfers, of which the wait statistics know nothing. The first ones are rounds too. */
+/* Transfers, which the wait statistics leave out. The first ones are rounds too. */
 enum {
     TY_KIND_BARRIER = TY_KINDS,
     TY_KIND_ALL_GATHER,
@@ -53,8 +55,8 @@ enum {
     "dispatch", "combine", "barrier", "all-gather", "reduce-scatter", "all-reduce",                \
         "weight prefetch", "gradient reduction", "send", "receive", "lookup"
 
-/* What all ranks of a round must agree on, most telling first. Parameters that do not apply are
- * zero. */
+/* What all ranks of a round must agree on, in the order that mismatches are reported. Parameters
+ * that do not apply are zero. */
 enum {
     TY_PARAM_KIND,
     TY_PARAM_PLAN,      /* the name of the plan reused; zero for a fresh routing */
@@ -120,10 +122,10 @@ enum {
     TY_FAULT_OLD_PLAN,     /* it came before a recovery */
     /* Found by comparing headers, by every rank alike. */
     TY_FAULT_MISMATCH, /* parameter, that rank's value, the others' value */
-    /* This rank's own, in a receive half. It still plays its part, and the others succeed. */
+    /* This rank's own, in a receive half. It still signals, so the others succeed. */
     TY_FAULT_ROWS,        /* rows needed, capacity */
     TY_FAULT_EXPERT_ROWS, /* rows needed, expert stride, local expert */
-    /* Likewise, in a transfer that is no round. */
+    /* Likewise, in a transfer that is not a round. */
     TY_FAULT_SIZE,       /* bytes sent, bytes expected */
     TY_FAULT_INDEX,      /* position, index, the table's rows */
     TY_FAULT_LOST_INDEX, /* position, index: that rank is excluded */
@@ -195,14 +197,14 @@ typedef struct ty_entry_slot {
     int32_t unused;
 } ty_entry_slot;
 
-/* A rank that stops leaves a notice with everyone. Whoever finds it waiting for that rank
- * stops too, and passes the blame on unchanged. Zero is no notice. */
+/* A rank that fails or closes writes a notice to every rank. A rank that finds one while it waits
+ * for the writer fails too, and names the same culprit. Zero is no notice. */
 TY_INLINE uint64_t ty_notice_of(int32_t code, int32_t culprit)
 {
     return (uint64_t)code << 32 | (uint32_t)culprit;
 }
 
-/* The notice of a group destroyed in good order. */
+/* The notice of a group that was destroyed without a failure. */
 TY_INLINE uint64_t ty_notice_closed(int32_t rank)
 {
     return ty_notice_of(TY_FAULT_CLOSED, rank);

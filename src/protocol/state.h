@@ -1,5 +1,4 @@
-/* A rank's state on its device, and the report through which the device and its host communicate.
- */
+/* A rank's state on its device, and the report that the device shares with its host. */
 #ifndef TY_PROTOCOL_STATE_H
 #define TY_PROTOCOL_STATE_H
 
@@ -14,11 +13,11 @@ typedef struct ty_state {
     uint64_t link_rows[TY_KINDS];
     uint64_t oldest_plan[TY_KINDS]; /* the first round whose plan such a call may follow */
     uint64_t queued;                /* the end of its proxy's queue */
-    uint64_t drained,
-        asked;         /* a GPU's copy of the control block's `drained`, and when it was made */
-    uint64_t looked;   /* when a GPU last read the report's `abort`, which is slow to reach */
-    uint64_t stalling; /* which of a GPU's waits writes the report's `stall`: see wait.cuh */
-    uint32_t news;     /* the report's, when it was last acted on */
+    uint64_t drained;               /* a GPU's copy of the control block's `drained` */
+    uint64_t drained_at;            /* when that copy was made */
+    uint64_t abort_read_at; /* when a GPU last read the report's `abort`, which is slow to reach */
+    uint64_t stall_owner;   /* which of a GPU's waits writes the report's `stall`: see wait.cuh */
+    uint32_t exits_version; /* the report's, when it was last acted on */
     ty_wait_stats stats;
 } ty_state;
 
@@ -67,8 +66,8 @@ TY_INLINE ty_stall ty_stall_of(uint64_t waited_ns, int32_t peer, int32_t what, i
 typedef struct ty_report {
     /* Written by the host. */
     uint32_t abort;               /* end all waits */
-    uint32_t news;                /* changes, with a release, after `exited` has */
-    uint8_t exited[TY_MAX_RANKS]; /* the device leaves itself ty_notice_closed from these */
+    uint32_t exits_version;       /* changes, with a release, after `exited` has */
+    uint8_t exited[TY_MAX_RANKS]; /* the device treats these ranks as closed */
     /* Written by the device. */
     uint64_t stall;                 /* a ty_stall */
     uint64_t calls;                 /* how many it had finished when it last stalled or failed */

@@ -120,7 +120,7 @@ typedef struct ty_transfer_job {
     ty_transfer transfer;
 } ty_transfer_job;
 
-/* ---- Rounds --------------------------------------------------------------------------------- */
+/* ---- Rounds ---- */
 
 /* A transfer's parameters take the places of a dispatch's. */
 enum {
@@ -151,7 +151,7 @@ TY_INLINE ty_awaited ty_sync_signal(const ty_round *round, uint64_t number, int3
     return signal;
 }
 
-/* ---- Collectives ---------------------------------------------------------------------------- */
+/* ---- Collectives ---- */
 
 /* Every shard of a bucket is cut into equally many pieces, of which the last may be short or empty,
  * and the pieces of all buckets are numbered in a row. This walks up through those numbers. */
@@ -206,7 +206,7 @@ TY_INLINE ty_extent ty_piece_of(const ty_walk *walk, const ty_transfer *transfer
     return result;
 }
 
-/* ---- Replicas ------------------------------------------------------------------------------- */
+/* ---- Replicas ---- */
 
 TY_INLINE bool ty_has_map(int kind)
 {
@@ -260,7 +260,7 @@ TY_INLINE uint8_t *ty_replica_at(const ty_transfer *transfer, int32_t tensor, in
            (uint64_t)(spare % job->spares) * job->replicas[tensor].bytes;
 }
 
-/* ---- Lookups -------------------------------------------------------------------------------- */
+/* ---- Lookups ---- */
 
 TY_INLINE int64_t ty_index_at(const ty_lookup_job *job, uint32_t position)
 {

@@ -1,11 +1,11 @@
-/* Where a rank's time goes. Its device keeps this wait statistics, so graphs are counted too, and
- * no other rank reads it. Times are nanoseconds on the device's clock. */
+/* Where a rank's time goes. Its device keeps these statistics, so graphs are counted too. No other
+ * rank reads them. Times are nanoseconds on the device's clock. */
 #ifndef TY_PROTOCOL_WAIT_STATS_H
 #define TY_PROTOCOL_WAIT_STATS_H
 
 #include "protocol/plan.h"
 
-/* Call n lies at n % TY_CALL_RECORDS. The spare lines are for calls made while the host reads. */
+/* Call n lies at n % TY_CALL_RECORDS. The spare records are for calls made while the host reads. */
 #define TY_CALL_RECORDS (2 * TY_MAX_RECORDS)
 
 typedef struct ty_call_stats {

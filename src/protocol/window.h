@@ -26,7 +26,7 @@ typedef struct ty_remote_map {
     uint32_t commands, send_ring_lines; /* powers of two */
     int32_t lanes;
     uint64_t relay_slots_bytes, slot_flags,
-        relay_rows; /* a set of relay slots's size, and offsets within it */
+        relay_rows; /* one link's relay slots: size, and offsets */
     uint64_t recv_buffer, link_bytes, nic_buffer_lane_bytes, send_ring, widest_result, probe,
         nic_buffer_bytes;
     uint64_t route_entries, freed, control_lane_bytes, first_control_lane, inbox, inbox_lane_bytes,

@@ -12,7 +12,7 @@
 typedef struct ty_scratch {
     uint32_t blocks;    /* that have finished */
     uint32_t first_bad; /* the complement of the lowest bad token * top_k + slot; else zero */
-    int64_t tiles;      /* of scales, that the last receive half has left to be turned over */
+    int64_t tiles;      /* of scales, that the last receive half has left to be transposed */
     uint64_t planned[TY_MAX_PLANNERS]; /* a tag, released after that planner's totals */
 } ty_scratch;
 
@@ -27,7 +27,7 @@ typedef struct ty_block {
     uint32_t plan_name;
     int32_t most_tokens;
     int32_t chunked_ranks; /* ranks whose header says that they go in chunks */
-    int32_t clients;       /* remote ranks that this one forwards results to */
+    int32_t relayed_ranks; /* remote ranks that this one forwards results to */
     uint32_t link_rows;
 } ty_block;
 
@@ -40,7 +40,7 @@ typedef struct ty_launch {
     uint64_t *claims;    /* one for each word of a lane's signals: see inbox.cuh */
     struct {             /* offsets in shared memory; block.cuh says what each holds */
         uint32_t lanes, places, buffer_offsets, firsts, arrivals, batches, flags, counts, offsets,
-            bases, clients, stages;
+            bases, relayed_ranks, stages;
     } at;
     uint32_t stage_bytes;
     bool bulk;           /* use the bulk copy engine */
@@ -91,6 +91,6 @@ TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
     X(tokenyard_combine_receive)                                                                   \
     X(tokenyard_acquire)                                                                           \
     X(tokenyard_notify_close)                                                                      \
-    X(tokenyard_turn_scales)
+    X(tokenyard_transpose_scales)
 
 #endif

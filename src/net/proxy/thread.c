@@ -86,7 +86,7 @@ static void wait_for_work(ty_proxy *proxy, uint64_t idle)
         return;
     }
     __atomic_store_n(&proxy->control->asleep, 1, __ATOMIC_RELAXED);
-    __atomic_thread_fence(__ATOMIC_SEQ_CST); /* pairs with the fence in ty_cpu_ring_proxy */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST); /* pairs with the fence in ty_cpu_wake_proxy */
     if (!ty_has_commands(proxy) && !unannounced_failure(proxy) && !ty_receive_progress(proxy)) {
         uint64_t duration = TY_MIN(TY_MAX(idle / 8, MIN_SLEEP), TY_MILLISECOND);
         proxy->transport->sleep(proxy->transport, proxy->doorbell,

@@ -14,7 +14,7 @@ uint64_t ty_cpu_drained(const ty_rank_context *ctx)
 bool ty_cpu_miss_proxy(ty_cpu_poll *poll)
 {
     const ty_rank_context *ctx = poll->lane->ctx;
-    ty_cpu_ring_proxy(ctx);
+    ty_cpu_wake_proxy(ctx);
     ty_cpu_miss(poll, TY_WAIT_SEND_RING,
                 (int32_t)__atomic_load_n(&ctx->control->blocker, __ATOMIC_RELAXED));
     poll->last = TY_WAKE_FOR_SEND_RING;
@@ -48,7 +48,7 @@ void ty_cpu_submit(const ty_cpu_lane *lane, ty_command command)
     ctx->state->queued = end;
     if (command.what != TY_COMMAND_RESULT ||
         (start >> 32) / LINES_PER_RING != (end >> 32) / LINES_PER_RING)
-        ty_cpu_ring_proxy(ctx);
+        ty_cpu_wake_proxy(ctx);
 }
 
 void ty_cpu_command(const ty_cpu_lane *lane, ty_command command)

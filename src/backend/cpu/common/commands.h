@@ -1,4 +1,4 @@
-/* Giving commands to the proxy. */
+/* Queueing commands for the proxy thread. */
 #ifndef TY_BACKEND_CPU_COMMON_COMMANDS_H
 #define TY_BACKEND_CPU_COMMON_COMMANDS_H
 
@@ -8,7 +8,7 @@
  * has failed. */
 uint8_t *ty_cpu_reserve(const ty_cpu_lane *lane, const ty_command *command);
 
-/* Hands over the command last reserved for. */
+/* Submits the command last reserved for. */
 void ty_cpu_submit(const ty_cpu_lane *lane, ty_command command);
 
 /* Both at once, for a command that has no row. */

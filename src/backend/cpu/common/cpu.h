@@ -29,15 +29,15 @@ typedef struct ty_cpu {
     const ty_cpu_path *path;
     ty_interrupted_fn interrupted;
     void *context;
-    uint64_t spin_ns;                   /* how long a wait polls before it sleeps */
-    uint64_t asked_ns;                  /* when `interrupted` was last called */
-    uint64_t zero_copy_end;             /* where the last command with a zero-copy source ends */
-    bool zero_copy_pending;             /* in this step */
-    bool drives;                        /* it has taken over the proxy */
-    uint64_t driven_ns;                 /* when one of its turns last got anywhere */
-    uint64_t passes;                    /* of all waits so far */
-    ty_cpu_charge *charges;             /* [ranks] */
-    ty_call_stats drafts[TY_MAX_LANES]; /* of the unfinished calls */
+    uint64_t spin_ns;       /* how long a wait polls before it sleeps */
+    uint64_t asked_ns;      /* when `interrupted` was last called */
+    uint64_t zero_copy_end; /* where the last command with a zero-copy source ends */
+    bool zero_copy_pending; /* in this step */
+    bool drives;            /* it has taken over the proxy */
+    uint64_t driven_ns;     /* when its polling of the proxy last made progress */
+    uint64_t passes;        /* of all waits so far */
+    ty_cpu_charge *charges; /* [ranks] */
+    ty_call_stats open_calls[TY_MAX_LANES]; /* of the unfinished calls */
     /* Scratch, which no step expects to find as it left it. L is the map's local_experts. */
     ty_cpu_peer *peers; /* [ranks] */
     uint8_t **lanes;    /* [ranks] as protocol/address.h takes them */

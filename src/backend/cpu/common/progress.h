@@ -1,5 +1,5 @@
-/* A rank that has one core for itself and its proxy takes the proxy's turns during its steps.
- * For any other, these do nothing. */
+/* A rank that has one core for itself and its proxy runs the proxy's progress loop during its
+ * steps. For any other rank, these do nothing. */
 #ifndef TY_BACKEND_CPU_COMMON_PROGRESS_H
 #define TY_BACKEND_CPU_COMMON_PROGRESS_H
 
@@ -7,7 +7,8 @@
 
 void ty_cpu_start_driving(const ty_cpu_lane *lane);
 
-/* One turn, in a wait. A network that stays quiet is left to the thread, until the rank `moved`. */
+/* One iteration, during a wait. A network that stays quiet is left to the thread, until the rank
+ * `moved`. */
 void ty_cpu_drive(const ty_cpu_lane *lane, bool moved);
 
 /* Before the rank sleeps. */

@@ -55,7 +55,7 @@ void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round)
     ty_cpu_wait(lane, all_are_done, &(release){round, true});
 }
 
-ty_header ty_cpu_draft_header(const ty_cpu_lane *lane)
+ty_header ty_cpu_make_header(const ty_cpu_lane *lane)
 {
     const ty_combine_job *combine = lane->kind == TY_KIND_COMBINE ? (const void *)lane->call : NULL;
     ty_precheck checked = ty_precheck_call(lane->call);
@@ -74,7 +74,7 @@ void ty_cpu_send_header(const ty_cpu_lane *lane, int32_t reader, const ty_header
     signal_timed(lane, TY_WAIT_HEADER, reader, &to->tag, ty_tag(lane->round, 0));
 }
 
-void ty_cpu_mail_header(const ty_cpu_lane *lane, const ty_header *header)
+void ty_cpu_queue_header(const ty_cpu_lane *lane, const ty_header *header)
 {
     if (!ty_route(lane->ctx))
         return;
@@ -93,7 +93,7 @@ static bool all_headers_came(ty_cpu_poll *poll, void *unused)
     return all;
 }
 
-ty_fault ty_cpu_judge_round(const ty_cpu_lane *lane)
+ty_fault ty_cpu_await_headers(const ty_cpu_lane *lane)
 {
     if (!await_all(lane, TY_WAIT_HEADER, all_headers_came, NULL))
         return lane->ctx->report->failure;

@@ -13,14 +13,14 @@ bool ty_cpu_await_lane(const ty_cpu_lane *lane);
 void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round);
 
 /* The call's header, with the fault that ty_precheck_call finds, and a combine's flags. */
-ty_header ty_cpu_draft_header(const ty_cpu_lane *lane);
+ty_header ty_cpu_make_header(const ty_cpu_lane *lane);
 
 /* Step 3, for one neighbour, and for all remote ranks. */
 void ty_cpu_send_header(const ty_cpu_lane *lane, int32_t reader, const ty_header *header);
-void ty_cpu_mail_header(const ty_cpu_lane *lane, const ty_header *header);
+void ty_cpu_queue_header(const ty_cpu_lane *lane, const ty_header *header);
 
 /* Step 4. If the group has failed, that is the verdict. */
-ty_fault ty_cpu_judge_round(const ty_cpu_lane *lane);
+ty_fault ty_cpu_await_headers(const ty_cpu_lane *lane);
 
 /* Fails the group if a rank may have refilled its buffer while this one was reading it. */
 void ty_cpu_check_buffers(const ty_cpu_lane *lane);

@@ -49,7 +49,7 @@ static void ring(uint8_t *window, uint32_t caller)
     uint32_t awaited = __atomic_load_n(doorbell, __ATOMIC_RELAXED);
     if (awaited == AWAKE || (awaited != caller && awaited != ANYONE && caller != ANYONE))
         return;
-    /* Of several callers, only the one that silences the bell pays for the system call. */
+    /* Of several callers, only the one that clears the doorbell pays for the system call. */
     if (__atomic_exchange_n(doorbell, AWAKE, __ATOMIC_SEQ_CST) != AWAKE)
         syscall(SYS_futex, doorbell, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
@@ -59,7 +59,7 @@ void ty_cpu_wake(uint8_t *window, int32_t writer)
     ring(window, writer == TY_WAKE_FOR_ANY ? ANYONE : (uint32_t)writer + 1);
 }
 
-void ty_cpu_ring_proxy(const ty_rank_context *ctx)
+void ty_cpu_wake_proxy(const ty_rank_context *ctx)
 {
     __atomic_thread_fence(__ATOMIC_SEQ_CST); /* with the fence in the proxy's `rest` */
     if (__atomic_exchange_n(&ctx->control->asleep, 0, __ATOMIC_RELAXED))
@@ -78,7 +78,7 @@ void ty_cpu_signal(const ty_cpu_lane *lane, int32_t reader, uint64_t *word, uint
     /* Pairs with the load in `has_come`, or with the proxy's in is_freed and net/proxy/pipes.c. */
     __atomic_store_n(word, value, __ATOMIC_RELEASE);
     if (ty_is_remote(lane->ctx, reader))
-        ty_cpu_ring_proxy(lane->ctx);
+        ty_cpu_wake_proxy(lane->ctx);
     else
         ring(lane->ctx->windows[reader], (uint32_t)lane->rank + 1);
 }
@@ -112,7 +112,7 @@ void ty_cpu_fail(const ty_rank_context *ctx, ty_fault fault)
     ty_cpu_leave_notice(ctx, notice);
     if (ty_route(ctx)) {
         __atomic_store_n(&ctx->control->notice, notice, __ATOMIC_RELEASE); /* with fresh_failure */
-        ty_cpu_ring_proxy(ctx);
+        ty_cpu_wake_proxy(ctx);
     }
 }
 
@@ -145,11 +145,11 @@ static void note_miss(ty_cpu_poll *poll, ty_awaited signal, uint64_t notice)
 {
     const ty_cpu_lane *lane = poll->lane;
     uint32_t hops = ty_hops(lane->ctx, signal);
-    if (notice && poll->hopeless.code == TY_FAULT_NONE)
-        poll->hopeless = ty_fault_from_notice(notice, signal.peer, signal.what, signal.round);
-    if (poll->overdue.code == TY_FAULT_NONE ||
-        ty_blame_order(signal.peer, hops) < ty_blame_order(poll->overdue.rank, poll->hops)) {
-        poll->overdue = ty_timeout_fault(lane->ctx, signal);
+    if (notice && poll->peer_failure.code == TY_FAULT_NONE)
+        poll->peer_failure = ty_fault_from_notice(notice, signal.peer, signal.what, signal.round);
+    if (poll->timeout_fault.code == TY_FAULT_NONE ||
+        ty_blame_order(signal.peer, hops) < ty_blame_order(poll->timeout_fault.rank, poll->hops)) {
+        poll->timeout_fault = ty_timeout_fault(lane->ctx, signal);
         poll->hops = hops;
     }
     if (signal.charged && signal.peer != lane->rank) {
@@ -186,14 +186,14 @@ static bool is_interrupted(ty_cpu *cpu, uint64_t now)
     return cpu->interrupted(cpu->context) != 0;
 }
 
-/* Leaves this rank the notices that the ranks which have exited could not. False if there is no
- * news. */
-static bool hear_news(const ty_rank_context *ctx)
+/* Writes a notice on behalf of each rank that has exited. False if no more have. */
+static bool import_exits(const ty_rank_context *ctx)
 {
-    uint32_t news = __atomic_load_n(&ctx->report->news, __ATOMIC_ACQUIRE); /* with the host's */
-    if (news == ctx->state->news)
+    uint32_t exits_version =
+        __atomic_load_n(&ctx->report->exits_version, __ATOMIC_ACQUIRE); /* with the host's */
+    if (exits_version == ctx->state->exits_version)
         return false;
-    ctx->state->news = news;
+    ctx->state->exits_version = exits_version;
     for (int32_t rank = 0; rank < ctx->map.ranks; rank++)
         if (__atomic_load_n(&ctx->report->exited[rank], __ATOMIC_RELAXED))
             __atomic_store_n((uint64_t *)&ty_notices_from(ctx, rank)->closed,
@@ -233,7 +233,7 @@ static void doze(const ty_cpu_poll *poll, stall *stalled, uint64_t most_ns)
     arm(doorbell, awaited);
 }
 
-/* Passes some time after a pass that got nowhere, unless the wait must end. */
+/* Spins or sleeps after a pass that made no progress, unless the wait must end. */
 static void idle(const ty_cpu_poll *poll, stall *stalled)
 {
     const ty_rank_context *ctx = poll->lane->ctx;
@@ -243,24 +243,24 @@ static void idle(const ty_cpu_poll *poll, stall *stalled)
         stalled->since_ns = now;
     uint64_t waited = now - stalled->since_ns, patience = ty_wait_limit_ns(ctx, poll->hops);
 
-    bool is_hopeless = poll->hopeless.code != TY_FAULT_NONE;
+    bool is_hopeless = poll->peer_failure.code != TY_FAULT_NONE;
     charge(poll, -1, waited);
     if (is_hopeless || waited >= TY_MIN(patience, TY_MILLISECOND)) {
-        const ty_fault *fault = is_hopeless ? &poll->hopeless : &poll->overdue;
+        const ty_fault *fault = is_hopeless ? &poll->peer_failure : &poll->timeout_fault;
         int32_t peer = is_hopeless ? (int32_t)fault->values[2] : fault->rank;
         ty_cpu_report_stall(ctx,
                             ty_stall_of(waited, peer, (int32_t)fault->values[0], poll->lane->kind));
     }
 
     if (is_hopeless)
-        ty_cpu_fail(ctx, poll->hopeless);
+        ty_cpu_fail(ctx, poll->peer_failure);
     else if (waited >= patience)
-        ty_cpu_fail(ctx, poll->overdue);
+        ty_cpu_fail(ctx, poll->timeout_fault);
     else if (waited < cpu->spin_ns)
         relax();
     else if (is_interrupted(cpu, now))
         ty_cpu_fail(ctx, aborted(ctx));
-    else if (!hear_news(ctx) && !cpu->drives)
+    else if (!import_exits(ctx) && !cpu->drives)
         doze(poll, stalled, patience - waited);
 }
 

@@ -11,7 +11,7 @@ void ty_cpu_signal(const ty_cpu_lane *lane, int32_t reader, uint64_t *word, uint
 void ty_cpu_wake(uint8_t *window, int32_t writer);
 
 /* After a command, a release or a notice in this rank's control block. */
-void ty_cpu_ring_proxy(const ty_rank_context *ctx);
+void ty_cpu_wake_proxy(const ty_rank_context *ctx);
 
 /* What one pass over the awaited signals found. */
 typedef struct ty_cpu_poll {
@@ -20,11 +20,11 @@ typedef struct ty_cpu_poll {
     /* Set by the pass if a peer may be waiting for what one missed signal would let it do.
      * Otherwise this rank sleeps until the last one comes. */
     bool wakes_for_any;
-    int32_t last;      /* the writer of the last signal missed */
-    int32_t charged;   /* how many of those misses go into the wait statistics */
-    ty_fault overdue;  /* the fault to report if the deadline has passed */
-    uint32_t hops;     /* and its ty_wait_limit_ns */
-    ty_fault hopeless; /* a signal that will never come */
+    int32_t last;           /* the writer of the last signal missed */
+    int32_t charged;        /* how many of those misses go into the wait statistics */
+    ty_fault timeout_fault; /* the fault to report if the deadline has passed */
+    uint32_t hops;          /* and its ty_wait_limit_ns */
+    ty_fault peer_failure;  /* a signal that will never come */
 } ty_cpu_poll;
 
 /* Acquires the signal if it has come, and otherwise notes the miss. */
@@ -38,7 +38,7 @@ static inline bool ty_cpu_has(ty_cpu_poll *poll, int32_t what, int32_t writer, c
         poll, ty_awaited_of(poll->lane->kind, what, writer, poll->lane->round, word, value));
 }
 
-/* Notes a miss that no notice can make hopeless. */
+/* Notes a miss that does not depend on the writer's notices. */
 void ty_cpu_miss(ty_cpu_poll *poll, int32_t what, int32_t writer);
 
 /* Does what it can without waiting, and says whether that was all. */

@@ -11,7 +11,7 @@ static ty_open_call *open_call(const ty_cpu_lane *lane)
 
 static ty_call_stats *draft(const ty_cpu_lane *lane)
 {
-    return &lane->cpu->drafts[lane->index];
+    return &lane->cpu->open_calls[lane->index];
 }
 
 static bool sends(ty_step step)
@@ -44,7 +44,7 @@ void ty_cpu_time_late_peers(const ty_cpu_lane *lane, int32_t what, uint64_t sinc
     draft(lane)->idle += now - since;
 }
 
-void ty_cpu_book_dispatch(const ty_cpu_lane *lane, const ty_round *round, int64_t arrivals)
+void ty_cpu_record_dispatch(const ty_cpu_lane *lane, const ty_round *round, int64_t arrivals)
 {
     const ty_plan_view *plan = &round->plan;
     int64_t slots = 0;
@@ -59,7 +59,7 @@ void ty_cpu_book_dispatch(const ty_cpu_lane *lane, const ty_round *round, int64_
     draft(lane)->bytes = (uint64_t)arrivals * round->row.bytes;
 }
 
-void ty_cpu_book_combine(const ty_cpu_lane *lane, const ty_combine_job *job)
+void ty_cpu_record_combine(const ty_cpu_lane *lane, const ty_combine_job *job)
 {
     draft(lane)->bytes =
         ty_rows_moved(job->round.plan.head, !job->one_per_rank) * job->round.row.bytes;

@@ -12,7 +12,7 @@ void ty_cpu_close_step(const ty_cpu_lane *lane, ty_step step, const ty_round *ro
 void ty_cpu_time_late_peers(const ty_cpu_lane *lane, int32_t what, uint64_t since);
 
 /* In a receive half that has moved the rows of this plan. */
-void ty_cpu_book_dispatch(const ty_cpu_lane *lane, const ty_round *round, int64_t arrivals);
-void ty_cpu_book_combine(const ty_cpu_lane *lane, const ty_combine_job *job);
+void ty_cpu_record_dispatch(const ty_cpu_lane *lane, const ty_round *round, int64_t arrivals);
+void ty_cpu_record_combine(const ty_cpu_lane *lane, const ty_combine_job *job);
 
 #endif

@@ -29,7 +29,7 @@ void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
     if (!ty_cpu_await_lane(lane))
         return;
 
-    ty_header header = ty_cpu_draft_header(lane);
+    ty_header header = ty_cpu_make_header(lane);
     bool sound = header.fault.code == TY_FAULT_NONE, chunked = header.flags & TY_HEADER_CHUNKED;
     bool pushes_now = sound && !chunked && ty_pushes(job);
 
@@ -37,7 +37,7 @@ void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
     for (int32_t turn = 0; turn < lane->ranks && pushes_now; turn++)
         if (ty_is_remote(lane->ctx, ty_cpu_in_turn(lane, turn)))
             return_batch(lane, job, ty_cpu_in_turn(lane, turn));
-    ty_cpu_mail_header(lane, &header);
+    ty_cpu_queue_header(lane, &header);
     for (int32_t turn = 0; turn < lane->ranks && !lane->ctx->state->failed; turn++) {
         int32_t home = ty_cpu_in_turn(lane, turn);
         if (ty_is_remote(lane->ctx, home))
@@ -175,11 +175,11 @@ static void exchange_rows(const ty_cpu_lane *lane, const ty_combine_job *job)
 void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job)
 {
     const ty_round *round = &job->round;
-    ty_fault fault = ty_cpu_judge_round(lane);
+    ty_fault fault = ty_cpu_await_headers(lane);
     if (fault.code == TY_FAULT_NONE) {
         exchange_rows(lane, job);
         if (!round->discards)
-            ty_cpu_book_combine(lane, job);
+            ty_cpu_record_combine(lane, job);
         if (job->buffer) {
             /* Ranks receive in the same order, so this round's `done` covers all earlier ones. */
             *job->buffer = (ty_buffer_state){.round = lane->round, .lane = lane->index, .used = 1};

@@ -11,7 +11,7 @@ void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job)
     if (!ty_cpu_await_lane(lane))
         return;
 
-    ty_header header = ty_cpu_draft_header(lane);
+    ty_header header = ty_cpu_make_header(lane);
     if (header.fault.code == TY_FAULT_NONE && !round->reuses)
         header.fault = ty_cpu_route(lane, job);
     bool sound = header.fault.code == TY_FAULT_NONE;
@@ -24,7 +24,7 @@ void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job)
     if (sound && ty_route(lane->ctx))
         memcpy(ty_remote_sent_at(&map->remote, lane->ctx->control, lane->index), plan->sent,
                (size_t)ty_bins(map) * sizeof *plan->sent);
-    ty_cpu_mail_header(lane, &header);
+    ty_cpu_queue_header(lane, &header);
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t reader = ty_cpu_in_turn(lane, turn);
         if (ty_is_remote(lane->ctx, reader))
@@ -43,7 +43,7 @@ void ty_cpu_dispatch_counts(const ty_cpu_lane *lane, const ty_dispatch_job *job)
 {
     const ty_plan_view *plan = &job->round.plan;
     ty_counts_result *result = &lane->ctx->report->counts_results[lane->index];
-    ty_cpu_demand demand = {.fault = ty_cpu_judge_round(lane)};
+    ty_cpu_totals demand = {.fault = ty_cpu_await_headers(lane)};
     bool counted = demand.fault.code == TY_FAULT_NONE;
     if (counted)
         demand = ty_cpu_add_up(lane, plan);
@@ -149,7 +149,7 @@ static void exchange_rows(const ty_cpu_lane *lane, exchange *work)
 static ty_fault receive_rows(const ty_cpu_lane *lane, const ty_dispatch_job *job)
 {
     exchange work = {.job = job};
-    ty_cpu_demand demand = {.fault = TY_CPU_NO_FAULT};
+    ty_cpu_totals demand = {.fault = TY_CPU_NO_FAULT};
     if (!job->round.discards) {
         demand = ty_cpu_add_up(lane, &job->round.plan);
         if (demand.fault.code == TY_FAULT_NONE && demand.rows > job->out.capacity)
@@ -159,7 +159,7 @@ static ty_fault receive_rows(const ty_cpu_lane *lane, const ty_dispatch_job *job
     }
     if (work.writes) {
         ty_cpu_place(lane, job, &demand);
-        ty_cpu_book_dispatch(lane, &job->round, demand.tokens);
+        ty_cpu_record_dispatch(lane, &job->round, demand.tokens);
         work.bypass = ty_cpu_should_bypass(demand.rows, job->round.row.bytes);
     }
     exchange_rows(lane, &work);
@@ -169,7 +169,7 @@ static ty_fault receive_rows(const ty_cpu_lane *lane, const ty_dispatch_job *job
 void ty_cpu_dispatch_receive(const ty_cpu_lane *lane, const ty_dispatch_job *job)
 {
     const ty_round *round = &job->round;
-    ty_fault fault = ty_cpu_judge_round(lane);
+    ty_fault fault = ty_cpu_await_headers(lane);
     if (fault.code == TY_FAULT_NONE)
         fault = receive_rows(lane, job);
     bool succeeded = ty_cpu_finish_round(lane, round, fault) && !round->discards;

@@ -24,17 +24,17 @@ static inline bool ty_cpu_skips_outbox(const ty_dispatch_job *job)
 /* ---- The expert's rank: place.c and gather.c ---- */
 
 /* What the headers and counts of a round add up to. */
-typedef struct ty_cpu_demand {
+typedef struct ty_cpu_totals {
     int64_t rows, tokens;
     ty_fault fault; /* an expert that outgrows its stride */
-} ty_cpu_demand;
+} ty_cpu_totals;
 
 /* Also leaves each local expert's count in the scratch `totals`. */
-ty_cpu_demand ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan);
+ty_cpu_totals ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan);
 
 /* Given those totals and an output that holds them: gives every source its rows, in the scratch and
  * in a fresh plan, and writes all of the output but the rows that hold tokens. */
-void ty_cpu_place(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_cpu_demand *demand);
+void ty_cpu_place(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_cpu_totals *demand);
 
 /* Leaves the output as that of a failed call. */
 void ty_cpu_clear_output(const ty_cpu_lane *lane, const ty_dispatch_job *job);

@@ -1,6 +1,4 @@
-/* Forward: a relay sends its island's results on to a remote home, added up if there is one per
- * rank.
- */
+/* Forward: a relay sends its island's results to a remote home, summed if `one_per_rank`. */
 #include "backend/cpu/ep/combine.h"
 
 static void forward_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,

@@ -1,9 +1,9 @@
 /* From the counts of a dispatch to the rows of its output, before any token moves (rule 3). */
 #include "backend/cpu/ep/dispatch.h"
 
-ty_cpu_demand ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan)
+ty_cpu_totals ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan)
 {
-    ty_cpu_demand demand = {.fault = TY_CPU_NO_FAULT};
+    ty_cpu_totals demand = {.fault = TY_CPU_NO_FAULT};
     int64_t *totals = lane->cpu->totals;
     memset(totals, 0, (size_t)plan->local_experts * sizeof *totals);
     for (int32_t source = 0; source < lane->ranks; source++) {
@@ -92,7 +92,7 @@ static void record_sources(const ty_cpu_lane *lane, const ty_plan_view *plan, in
                (size_t)lane->ranks * (size_t)lane->map->local_experts * sizeof *plan->bases);
 }
 
-void ty_cpu_place(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_cpu_demand *demand)
+void ty_cpu_place(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_cpu_totals *demand)
 {
     const ty_plan_view *plan = &job->round.plan;
     for (int32_t source = 0, first = 0; source < lane->ranks; source++) {

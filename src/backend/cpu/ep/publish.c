@@ -18,15 +18,15 @@ static void write_entry(const ty_dispatch_job *job, ty_entry *entry, int32_t tok
 }
 
 /* Who will look for a token's row in an outbox. This rank may want only its scales. */
-typedef struct audience {
+typedef struct token_readers {
     bool near, remote, own;
-} audience;
+} token_readers;
 
-static audience list_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t token,
-                           int32_t first_entry)
+static token_readers list_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t token,
+                                int32_t first_entry)
 {
     const ty_plan_view *plan = &job->round.plan;
-    audience readers = {0};
+    token_readers readers = {0};
     for (int32_t slot = 0; slot < plan->top_k; slot++) {
         const ty_choice *choice = &plan->choices[(int64_t)token * plan->top_k + slot];
         int32_t reader = choice->seat.rank;
@@ -89,7 +89,7 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         int32_t place = token - chunk->shift;
         uint8_t *outbox = ty_own_row(lane->call, place);
-        audience readers = list_token(lane, job, token, first_entry);
+        token_readers readers = list_token(lane, job, token, first_entry);
         if (readers.near)
             write_row(path, job, token, outbox, bypass);
         else if (readers.own)

@@ -58,7 +58,7 @@ void ty_cpu_free_slot(ty_cpu_poll *poll, int32_t writer, ty_pipe *pipe)
     signal_peer(poll, writer, freed, ty_pipe_tag(pipe->next++));
 }
 
-/* ---- Messages ------------------------------------------------------------------------------- */
+/* ---- Messages ---- */
 
 #define TURN_CHUNKS 8 /* that one direction moves before the other has its turn */
 

@@ -16,14 +16,14 @@ static void open_round(const ty_cpu_lane *lane, const ty_transfer_job *job)
 {
     if (!ty_cpu_await_lane(lane))
         return;
-    ty_header header = ty_cpu_draft_header(lane);
+    ty_header header = ty_cpu_make_header(lane);
     if (ty_has_map(lane->kind))
         check_map(lane, &job->transfer, &header);
-    ty_cpu_mail_header(lane, &header);
+    ty_cpu_queue_header(lane, &header);
     for (int32_t turn = 0; turn < lane->ranks && !lane->ctx->state->failed; turn++)
         if (!ty_is_remote(lane->ctx, ty_cpu_in_turn(lane, turn)))
             ty_cpu_send_header(lane, ty_cpu_in_turn(lane, turn), &header);
-    job->transfer.link_table->verdict = ty_transfer_verdict(ty_cpu_judge_round(lane));
+    job->transfer.link_table->verdict = ty_transfer_verdict(ty_cpu_await_headers(lane));
 }
 
 static bool all_have_met(ty_cpu_poll *poll, void *links)

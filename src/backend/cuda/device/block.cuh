@@ -35,7 +35,7 @@ TABLE(uint32_t, flags)          /* [ranks] TY_HEADER_* */
 TABLE(int32_t, counts)          /* [L] the rows of each local expert */
 TABLE(int32_t, offsets)         /* [L + 1] and its first row */
 TABLE(int32_t, bases)           /* [ranks][L] what ty_counts_at held; in a dispatch, its prefixes */
-TABLE(int32_t, clients)         /* [links] the remote ranks that this one relays for */
+TABLE(int32_t, relayed_ranks)   /* [links] the remote ranks that this one relays for */
 TABLE(uint8_t, stages)          /* [warps][stage_bytes] */
 
 DEVICE const ty_window_map *map(block_task task)
@@ -54,7 +54,7 @@ DEVICE void find_lane(block_task task, int32_t peer, uint8_t *window)
         lanes(task)[peer] = ty_lane_at(map(task), window, task.round->lane);
 }
 
-DEVICE bool round_is_sound(block_task task)
+DEVICE bool round_ok(block_task task)
 {
     return task.block->fault.code == TY_FAULT_NONE;
 }

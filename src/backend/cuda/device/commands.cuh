@@ -1,6 +1,6 @@
-/* Giving commands to the proxy. A warp reserves places in the queue, one for each of its threads
- * that has a command, fills their rows in the send ring, and hands them over. The proxy takes them
- * in the order of their places, so a warp must wait for nothing else in between. */
+/* Queueing commands for the proxy thread. A warp reserves places in the queue, one for each of its
+ * threads that has a command, fills their rows in the send ring, and submits them. The proxy takes
+ * them in the order of their places, so a warp must wait for nothing else in between. */
 #ifndef TY_BACKEND_CUDA_DEVICE_COMMANDS_CUH
 #define TY_BACKEND_CUDA_DEVICE_COMMANDS_CUH
 
@@ -12,7 +12,7 @@
 
 DEVICE void refresh_drained(const ty_rank_context *ctx, uint64_t now)
 {
-    if (!first_to_write(&ctx->state->asked, now >> DRAIN_PERIOD_SHIFT))
+    if (!first_to_write(&ctx->state->drained_at, now >> DRAIN_PERIOD_SHIFT))
         return;
     uint64_t drained = load_acquire_system(&ctx->control->drained); /* with ty_requests_report */
     fence_device(); /* with the acquire in reserve */
@@ -39,7 +39,7 @@ COLD bool await_room(const ty_rank_context *ctx, int kind, uint64_t round, uint6
         ty_awaited signal = ty_awaited_of(kind, TY_WAIT_SEND_RING, blocker, round, NULL, 0);
         if (!overdue && (now - since) >> CHECK_PERIOD_SHIFT)
             offer_stall(ctx, signal, since, 0);
-        if (runs_out(ctx, signal, overdue ? since : clock_ns(), 0))
+        if (aborted_or_timed_out(ctx, signal, overdue ? since : clock_ns(), 0))
             return false;
     }
     fence_system(); /* acquires what refresh_drained released */
@@ -48,7 +48,7 @@ COLD bool await_room(const ty_rank_context *ctx, int kind, uint64_t round, uint6
 
 /* A thread's place in the queue. */
 typedef struct reservation {
-    uint64_t start, end; /* equal if it has no order */
+    uint64_t start, end; /* equal if it has no command */
     bool granted;        /* false in all threads if the group has failed */
 } reservation;
 
@@ -77,7 +77,7 @@ DEVICE uint8_t *send_ring_row(block_task task, reservation place)
 }
 
 /* All that the warp has written or acquired goes out with its commands. */
-DEVICE void hand_over(block_task task, const ty_command *command, reservation place)
+DEVICE void submit(block_task task, const ty_command *command, reservation place)
 {
     fence_engine(task);
     __syncwarp();
@@ -93,11 +93,11 @@ DEVICE void hand_over(block_task task, const ty_command *command, reservation pl
 }
 
 /* One command without a row, from a whole warp. False if the group has failed. */
-DEVICE bool give_command(block_task task, ty_command command)
+DEVICE bool submit_command(block_task task, ty_command command)
 {
     reservation place = reserve(task, &command, lane_id() == 0);
     if (place.granted)
-        hand_over(task, &command, place);
+        submit(task, &command, place);
     return place.granted;
 }
 

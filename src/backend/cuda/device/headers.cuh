@@ -27,7 +27,7 @@ DEVICE ty_header *header_for(block_task task, int32_t peer)
 }
 
 /* One warp writes the headers early, all but their tags and `arrivals`. */
-DEVICE void draft_headers(block_task task, uint32_t header_flags, uint64_t buffer_offset)
+DEVICE void write_headers(block_task task, uint32_t header_flags, uint64_t buffer_offset)
 {
     if (blockIdx.x != gridDim.x - 1 || warp() != warps() - 1)
         return;
@@ -43,7 +43,7 @@ DEVICE void draft_headers(block_task task, uint32_t header_flags, uint64_t buffe
 DEVICE void release_headers(block_task task)
 {
     if (ty_route(task.ctx) &&
-        !give_command(task, ty_command_of(TY_COMMAND_HEADER, task.round->lane)))
+        !submit_command(task, ty_command_of(TY_COMMAND_HEADER, task.round->lane)))
         return;
     fence_system(); /* with the acquire in read_header */
     for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
@@ -105,7 +105,7 @@ DEVICE uint32_t read_header(block_task task, int32_t peer, bool with_counts, boo
     return differs && seen != TY_TAG_GONE ? HEADERS_DIFFER : 0;
 }
 
-COLD void judge_headers(block_task task)
+COLD void compare_headers(block_task task)
 {
     task.block->fault = ty_compare_headers(ty_header_at(own_lane(task), 0), map(task)->ranks);
 }
@@ -118,7 +118,7 @@ DEVICE bool open_receive(block_task task, bool with_counts)
     /* Blocks start at different ranks, and so fetch different remote headers at once. */
     int32_t ranks = map(task)->ranks, start = (int32_t)blockIdx.x * warps();
     for (int32_t sweep = 0; sweep < sweeps(task); sweep++)
-        for (int32_t i = shared_by_warp(warp()); i < ranks; i += warps()) {
+        for (int32_t i = warp_uniform(warp()); i < ranks; i += warps()) {
             int32_t peer = sweep ? (start + i) % ranks : i;
             if (in_sweep(task, sweep, peer))
                 findings |= read_header(task, peer, with_counts, &timed);
@@ -128,7 +128,7 @@ DEVICE bool open_receive(block_task task, bool with_counts)
         if (threadIdx.x == 0 && failed)
             task.block->fault.code = TY_FAULT_ABORTED; /* the report has the real cause */
         else if (threadIdx.x == 0)
-            judge_headers(task);
+            compare_headers(task);
         __syncthreads();
         return false;
     }

@@ -1,6 +1,6 @@
 /* Signals from other islands. The proxy leaves them in the inbox, which is the host's memory and
  * slow to poll. So the first thread to miss one in the window claims it, fetches it from the inbox,
- * and repeats it in the window, where all the others wait as they would for a neighbour's. */
+ * and republishes it in the window, where all the others wait as they would for a neighbour's. */
 #ifndef TY_BACKEND_CUDA_DEVICE_INBOX_CUH
 #define TY_BACKEND_CUDA_DEVICE_INBOX_CUH
 
@@ -29,14 +29,14 @@ DEVICE bool await_proxy(block_task task, ty_awaited signal)
     return await(task.ctx, signal); /* with the release in ty_deliver */
 }
 
-DEVICE void repeat(ty_awaited signal)
+DEVICE void republish(ty_awaited signal)
 {
-    fence_device(); /* with the acquire in await_repeat */
+    fence_device(); /* with the acquire in await_republished */
     store_relaxed_system((uint64_t *)signal.word, signal.value);
 }
 
 /* Only the thread that fetches can tell whether the remote rank is to blame. */
-DEVICE bool await_repeat(block_task task, ty_awaited signal)
+DEVICE bool await_republished(block_task task, ty_awaited signal)
 {
     signal.peer = task.ctx->rank;
     return await(task.ctx, signal);
@@ -54,7 +54,7 @@ DEVICE bool in_sweep(block_task task, int32_t sweep, int32_t peer)
     return ty_is_remote(task.ctx, peer) == (sweep == 1);
 }
 
-/* Acquires `done`, `ready` or `freed` in this round's lane, from a rank near or remote. */
+/* Acquires `done`, `ready` or `freed` in this round's lane, from a neighbour or a remote rank. */
 DEVICE bool await_peer(block_task task, ty_awaited signal)
 {
     if (!ty_is_remote(task.ctx, signal.peer))
@@ -63,9 +63,9 @@ DEVICE bool await_peer(block_task task, ty_awaited signal)
         ty_ready *ready = (ty_ready *)signal.word;
         if (signal.what == TY_WAIT_READY)
             ready->entries = in_inbox(task, ready)->entries;
-        repeat(signal);
+        republish(signal);
     }
-    return await_repeat(task, signal);
+    return await_republished(task, signal);
 }
 
 /* The same by a whole warp, for a header and the counts that come with it. */
@@ -84,9 +84,9 @@ DEVICE bool await_header(block_task task, ty_awaited signal)
             *word = fetched;
         __syncwarp();
         if (lane_id() == 0)
-            repeat(signal);
+            republish(signal);
     }
-    return await_repeat(task, signal);
+    return await_republished(task, signal);
 }
 
 #endif

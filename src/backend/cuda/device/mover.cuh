@@ -1,4 +1,4 @@
-/* How a warp moves rows. Each thread may name a row of its own, which suits a token's top-k slots.
+/* How a warp copies rows. Each thread may name a row of its own, which suits a token's top-k slots.
  *
  * With the bulk copy engine, rows pass through the warp's stage in shared memory, a piece of each
  * at a time. The warp waits for each piece, and the block's other warps keep the memory system busy
@@ -16,13 +16,13 @@ typedef struct mover {
     uint32_t stage_bytes; /* zero without the engine */
     uint32_t parity;      /* of the barrier's current phase */
     uint32_t link_rows;
-    bool touched; /* ordinary accesses have used the stage since the engine did */
-    bool passing_loads, passing_stores; /* nobody needs these bytes again soon */
+    bool touched;                   /* ordinary accesses have used the stage since the engine did */
+    bool evict_loads, evict_stores; /* nobody needs these bytes again soon */
 } mover;
 
 DEVICE mover start_mover(block_task task)
 {
-    uint32_t index = (uint32_t)shared_by_warp(warp());
+    uint32_t index = (uint32_t)warp_uniform(warp());
     mover m = {};
     m.stage = stages(task) + index * task.launch->stage_bytes;
     m.barrier = &task.block->barriers[index];
@@ -38,7 +38,7 @@ DEVICE mover start_mover(block_task task)
 }
 
 /* Makes the stage safe to overwrite, by the engine or otherwise. */
-DEVICE void vacate_stage(mover *m)
+DEVICE void free_stage(mover *m)
 {
 #if HAS_BULK
     if (m->stage_bytes) {
@@ -65,7 +65,7 @@ DEVICE void fence_stages(block_task task)
 }
 
 /* Waits until the rows have been written. A fence_engine and a release must follow. */
-DEVICE void land_stores(mover *m)
+DEVICE void wait_for_stores(mover *m)
 {
 #if HAS_BULK
     if (m->stage_bytes)
@@ -75,7 +75,7 @@ DEVICE void land_stores(mover *m)
 #endif
 }
 
-/* Before the block counts itself out. */
+/* Before last_block. */
 DEVICE void report_link_rows(block_task task, mover *m)
 {
     if (lane_id() == 0 && m->link_rows)
@@ -106,13 +106,12 @@ DEVICE void request_piece(mover *m, reading *r, uint32_t begin)
 #if HAS_BULK
     if (r->piece_bytes) {
         uint32_t bytes = r->piece.end - begin;
-        vacate_stage(m);
+        free_stage(m);
         if (lane_id() == 0)
             barrier_expect(m->barrier, bytes * (uint32_t)__popc(r->rows));
         __syncwarp();
         if (r->from)
-            bulk_load(staged(m, r, lane_id()), r->from + begin, bytes, m->barrier,
-                      m->passing_loads);
+            bulk_load(staged(m, r, lane_id()), r->from + begin, bytes, m->barrier, m->evict_loads);
     }
 #else
     (void)m;
@@ -175,7 +174,7 @@ DEVICE void spread_words(const uint8_t *from, uint8_t *to, uint32_t targets, spa
     }
 }
 
-DEVICE void copy_plainly(const reading *r, uint8_t *to, int32_t holder)
+DEVICE void copy_with_loads(const reading *r, uint8_t *to, int32_t holder)
 {
     for (uint32_t left = r->rows; left; left &= left - 1) {
         const uint8_t *from = pointer_of(lowest_bit(left), r->from);
@@ -203,14 +202,14 @@ DEVICE void finish_copy(mover *m, reading *r, uint8_t *to, int32_t holder)
             await_piece(m);
             if (to)
                 bulk_store(to + r->piece.begin, staged(m, r, holder), r->piece.end - r->piece.begin,
-                           m->passing_stores);
+                           m->evict_stores);
         } while (next_piece(m, r));
         return;
     }
 #else
     (void)m;
 #endif
-    copy_plainly(r, to, holder);
+    copy_with_loads(r, to, holder);
 }
 
 /* Short rows are copied several at a time, each by its own few threads, to keep the stage full. */

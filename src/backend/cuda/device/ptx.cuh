@@ -126,10 +126,10 @@ DEVICE uint32_t shared_address(const void *pointer)
 }
 
 /* L2's policy for a copy: data that nobody needs again soon should be the first to go. */
-DEVICE uint64_t cache_policy(bool passing)
+DEVICE uint64_t cache_policy(bool evict_first)
 {
     uint64_t policy;
-    if (passing)
+    if (evict_first)
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     else
         asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
@@ -166,19 +166,20 @@ DEVICE void barrier_wait(uint64_t *barrier, uint32_t parity)
 }
 
 DEVICE void bulk_load(void *shared, const void *global, uint32_t bytes, uint64_t *barrier,
-                      bool passing)
+                      bool evict_first)
 {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
-                 "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy(passing))
+                 "l"(global), "r"(bytes), "r"(shared_address(barrier)),
+                 "l"(cache_policy(evict_first))
                  : "memory");
 }
 
-DEVICE void bulk_store(void *global, const void *shared, uint32_t bytes, bool passing)
+DEVICE void bulk_store(void *global, const void *shared, uint32_t bytes, bool evict_first)
 {
     asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
                  "cp.async.bulk.commit_group;" ::"l"(global),
-                 "r"(shared_address(shared)), "r"(bytes), "l"(cache_policy(passing))
+                 "r"(shared_address(shared)), "r"(bytes), "l"(cache_policy(evict_first))
                  : "memory");
 }
 

@@ -11,7 +11,7 @@ DEVICE void prepare_block(block_task task)
     if (threadIdx.x == 0) {
         task.block->fault.code = TY_FAULT_NONE;
         task.block->chunked_ranks = 0;
-        task.block->clients = 0;
+        task.block->relayed_ranks = 0;
         task.block->link_rows = 0;
         prefetch_l2(task.ctx->state);
         prefetch_l2(task.ctx->windows);
@@ -66,11 +66,11 @@ DEVICE bool open_send(block_task task)
     return !failed;
 }
 
-/* Counts the block out, by its first warp, and tells whether it is the last. In that one,
- * `troubled` says on return whether any block was. */
-DEVICE bool last_block(block_task task, int kind, bool *troubled)
+/* The first warp counts its block as finished, and learns whether it is the last. In that block,
+ * `any_error` then covers all blocks. */
+DEVICE bool last_block(block_task task, int kind, bool *any_error)
 {
-    uint32_t mine = *troubled ? 0x10001 : 1, all = mine;
+    uint32_t mine = *any_error ? 0x10001 : 1, all = mine;
     if (lane_id() == 0) {
         if (gridDim.x > 1)
             all += add_acq_rel_device(&task.launch->scratch->blocks, mine);
@@ -82,21 +82,21 @@ DEVICE bool last_block(block_task task, int kind, bool *troubled)
     }
     __syncwarp();
     all = __shfl_sync(ALL, all, 0);
-    *troubled = all >> 16;
+    *any_error = all >> 16;
     return (all & 0xFFFF) == gridDim.x;
 }
 
-/* Ends this block's part in a send half. `troubled` says on entry whether this thread met bad input
- * or a failed group, and on return whether any did. Returns true in the one warp of the grid that
- * must then call send_headers. */
-DEVICE bool close_send(block_task task, int kind, bool *troubled)
+/* Ends this block's part in a send half. `any_error` says on entry whether this thread met bad
+ * input or a failed group, and on return whether any did. Returns true in the one warp of the grid
+ * that must then call send_headers. */
+DEVICE bool close_send(block_task task, int kind, bool *any_error)
 {
     fence_engine(task);
-    *troubled = __syncthreads_or(*troubled);
-    if (keeps_books() && lane_id() == 0)
+    *any_error = __syncthreads_or(*any_error);
+    if (is_stats_warp() && lane_id() == 0)
         open_call(task)->start = task.block->started;
-    return warp() == 0 && last_block(task, kind, troubled) &&
-           !(*troubled && task.ctx->state->failed);
+    return warp() == 0 && last_block(task, kind, any_error) &&
+           !(*any_error && task.ctx->state->failed);
 }
 
 DEVICE void send_headers(block_task task)
@@ -106,15 +106,16 @@ DEVICE void send_headers(block_task task)
         open_call(task)->sent = clock_ns();
 }
 
-/* After reading in place: whether every rank was still keeping its buffer for us. */
+/* After reading in place: whether no rank has failed, and so may have overwritten its buffer. */
 DEVICE bool check_buffers(block_task task)
 {
     bool spoiled = false;
     for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
         uint64_t notice = load_acquire_system(&ty_notices_at(task.ctx->window, peer)->failed);
         if (notice) {
-            give_up(task.ctx, ty_fault_from_notice(notice, peer, TY_WAIT_DONE, task.block->round),
-                    late_signal(task, TY_WAIT_DONE, peer, task.block->round), 0);
+            fail_group(task.ctx,
+                       ty_fault_from_notice(notice, peer, TY_WAIT_DONE, task.block->round),
+                       late_signal(task, TY_WAIT_DONE, peer, task.block->round), 0);
             spoiled = true;
         }
     }
@@ -125,7 +126,7 @@ DEVICE bool check_buffers(block_task task)
 DEVICE bool release_lane(block_task task)
 {
     const ty_rank_context *ctx = task.ctx;
-    if (ty_route(ctx) && !give_command(task, ty_command_of(TY_COMMAND_DONE, task.round->lane)))
+    if (ty_route(ctx) && !submit_command(task, ty_command_of(TY_COMMAND_DONE, task.round->lane)))
         return false;
     fence_system(); /* with await_done, tokenyard_acquire, and leave_notices' last fence */
     for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
@@ -143,11 +144,11 @@ DEVICE bool close_receive(block_task task, int kind, bool failed, bool read_buff
     bool mark = false;
     fence_engine(task);
     failed = __syncthreads_or(failed || ty_fault_is_fatal(task.block->fault.code));
-    if (keeps_books())
-        book_call(task, kind, failed);
+    if (is_stats_warp())
+        record_call(task, kind, failed);
     if (warp() == 0 && last_block(task, kind, &failed)) {
         failed = failed || !release_lane(task) || (read_buffers && !check_buffers(task));
-        mark = failed || !round_is_sound(task);
+        mark = failed || !round_ok(task);
         if (lane_id() == 0 && !failed) {
             task.ctx->state->rounds[round->lane] = task.block->round + 1;
             end_call(task);
@@ -157,7 +158,7 @@ DEVICE bool close_receive(block_task task, int kind, bool failed, bool read_buff
         if (lane_id() == 0 && kind == TY_KIND_DISPATCH)
             ty_name_plan(round, task.block->round, !mark && !round->discards);
         if (task.block->chunked_ranks)
-            book_chunk_waits(task, failed);
+            record_chunk_waits(task, failed);
     }
     return mark && !round->discards;
 }

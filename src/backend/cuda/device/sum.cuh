@@ -12,7 +12,7 @@ typedef struct sum {
     float weight;
     const uint8_t *bias[2]; /* the same in all threads; each may be NULL */
     uint8_t *to;
-    bool passing; /* nobody needs the result again soon */
+    bool evict_first; /* nobody needs the result again soon */
 } sum;
 
 DEVICE void add_word(int32_t dtype, float2 *total, float weight, uint32_t word)
@@ -49,7 +49,7 @@ DEVICE void store_totals(int32_t dtype, const sum *s, uint32_t at, const totals 
 {
     uint4 vector = make_uint4(narrow(dtype, t->words[0]), narrow(dtype, t->words[1]),
                               narrow(dtype, t->words[2]), narrow(dtype, t->words[3]));
-    if (s->passing)
+    if (s->evict_first)
         __stcs((uint4 *)(s->to + at), vector);
     else
         *(uint4 *)(s->to + at) = vector;
@@ -141,7 +141,7 @@ DEVICE void sum_elements(int32_t dtype, const sum *s, const reading *r)
     }
 }
 
-/* Asks for the first piece. The warp is free to do small things while that is on its way. */
+/* Asks for the first piece. The warp can do other work while that is on its way. */
 DEVICE reading start_sum(mover *m, const sum *s, span part)
 {
     uintptr_t others = (uintptr_t)s->bias[0] | (uintptr_t)s->bias[1] | (uintptr_t)s->to;

@@ -1,4 +1,4 @@
-/* Waiting for a signal, and giving up (rules 2, 10 and 11). */
+/* Waiting for a signal, with a deadline. See rules 2, 10 and 11 in docs/design.md. */
 #ifndef TY_BACKEND_CUDA_DEVICE_WAIT_CUH
 #define TY_BACKEND_CUDA_DEVICE_WAIT_CUH
 
@@ -30,7 +30,7 @@ DEVICE void report_stall(const ty_rank_context *ctx, ty_awaited signal, uint64_t
 }
 
 /* Fails the group. The first thread to do so tells the host and the peers why. */
-COLD void give_up(const ty_rank_context *ctx, ty_fault fault, ty_awaited signal, uint64_t waited)
+COLD void fail_group(const ty_rank_context *ctx, ty_fault fault, ty_awaited signal, uint64_t waited)
 {
     if (atomicExch(&ctx->state->failed, 1U) != 0)
         return;
@@ -70,29 +70,29 @@ DEVICE uint64_t notice_of(const ty_rank_context *ctx, int32_t peer)
 }
 
 /* Of all the waits that have lasted, the one most to blame reports, once a period. The state's
- * `stalling` holds its period and its innocence, and lapses if it is not renewed. */
+ * `stall_owner` holds that period and its ty_blame_order, and expires if it is not renewed. */
 COLD void offer_stall(const ty_rank_context *ctx, ty_awaited signal, uint64_t since, uint32_t hops)
 {
     uint64_t now = clock_ns(), period = now >> CHECK_PERIOD_SHIFT;
     uint64_t blame_order = ty_blame_order(signal.peer, hops);
-    uint64_t held = load_relaxed_system(&ctx->state->stalling);
+    uint64_t held = load_relaxed_system(&ctx->state->stall_owner);
     int64_t age = (int64_t)(period - (held >> 16));
     bool takes = age > STALL_LEASE || blame_order < (held & 0xFFFF) ||
                  (blame_order == (held & 0xFFFF) && age > 0);
     bool too_soon = hops > TY_MAX_HOPS && (now - since) >> CHECK_PERIOD_SHIFT < STALL_LEASE;
     if (takes && !too_soon &&
-        atomicCAS((unsigned long long *)&ctx->state->stalling, (unsigned long long)held,
+        atomicCAS((unsigned long long *)&ctx->state->stall_owner, (unsigned long long)held,
                   (unsigned long long)(period << 16 | blame_order)) == held)
         report_stall(ctx, signal, now - since);
 }
 
-/* Leaves this rank the notices that the ranks which have exited could not. */
-DEVICE void hear_news(const ty_rank_context *ctx)
+/* Writes a notice on behalf of each rank whose process the host has seen exit. */
+DEVICE void import_exits(const ty_rank_context *ctx)
 {
-    uint32_t news = load_relaxed_system(&ctx->report->news);
-    if (news == load_relaxed_system(&ctx->state->news))
+    uint32_t exits_version = load_relaxed_system(&ctx->report->exits_version);
+    if (exits_version == load_relaxed_system(&ctx->state->exits_version))
         return;
-    fence_system(); /* with the host's release of `news` */
+    fence_system(); /* with the host's release of `exits_version` */
     for (int32_t first = 0; first < ctx->map.ranks; first += 8) {
         uint64_t exited = load_relaxed_system((const uint64_t *)(ctx->report->exited + first));
         for (int32_t rank = first; exited; rank++, exited >>= 8)
@@ -100,20 +100,21 @@ DEVICE void hear_news(const ty_rank_context *ctx)
                 store_relaxed_system((uint64_t *)&ty_notices_from(ctx, rank)->closed,
                                      ty_notice_closed(rank));
     }
-    store_relaxed_system(&ctx->state->news, news);
+    store_relaxed_system(&ctx->state->exits_version, exits_version);
 }
 
-/* Ends a wait that the host has aborted, or that has outlasted its patience. */
-COLD bool runs_out(const ty_rank_context *ctx, ty_awaited signal, uint64_t since, uint32_t hops)
+/* Ends a wait that the host has aborted, or that has passed its deadline. */
+COLD bool aborted_or_timed_out(const ty_rank_context *ctx, ty_awaited signal, uint64_t since,
+                               uint32_t hops)
 {
     uint64_t now = clock_ns();
-    bool looks = first_to_write(&ctx->state->looked, now >> CHECK_PERIOD_SHIFT);
+    bool looks = first_to_write(&ctx->state->abort_read_at, now >> CHECK_PERIOD_SHIFT);
     if (looks)
-        hear_news(ctx);
+        import_exits(ctx);
     if (looks && load_relaxed_system(&ctx->report->abort))
-        give_up(ctx, ty_fault_of(TY_FAULT_ABORTED, ctx->rank, 0, 0, 0), signal, now - since);
+        fail_group(ctx, ty_fault_of(TY_FAULT_ABORTED, ctx->rank, 0, 0, 0), signal, now - since);
     else if ((int64_t)(now - since) > (int64_t)ty_wait_limit_ns(ctx, hops))
-        give_up(ctx, ty_timeout_fault(ctx, signal), signal, now - since);
+        fail_group(ctx, ty_timeout_fault(ctx, signal), signal, now - since);
     return load_relaxed_system(&ctx->state->failed);
 }
 
@@ -130,10 +131,10 @@ COLD bool should_give_up(const ty_rank_context *ctx, ty_awaited signal, uint64_t
     uint32_t hops = ty_hops(ctx, signal);
     if (!notice) {
         offer_stall(ctx, signal, since, hops);
-        return runs_out(ctx, signal, since, hops);
+        return aborted_or_timed_out(ctx, signal, since, hops);
     }
-    give_up(ctx, ty_fault_from_notice(notice, signal.peer, signal.what, signal.round), signal,
-            clock_ns() - since);
+    fail_group(ctx, ty_fault_from_notice(notice, signal.peer, signal.what, signal.round), signal,
+               clock_ns() - since);
     return true;
 }
 

@@ -1,6 +1,6 @@
 /* Keeping the wait statistics without holding a call up. Block 0 times the waits for late ranks,
- * since every block waits for the same signals and it starts first. One of its warps does the books
- * while the first is busy counting the block out. */
+ * since every block waits for the same signals and it starts first. Its second warp writes the
+ * records, while the first updates the block counter. */
 #ifndef TY_BACKEND_CUDA_DEVICE_WAIT_STATS_CUH
 #define TY_BACKEND_CUDA_DEVICE_WAIT_STATS_CUH
 
@@ -16,7 +16,7 @@ DEVICE ty_open_call *open_call(block_task task)
     return &stats(task)->open[task.round->lane];
 }
 
-DEVICE bool keeps_books(void)
+DEVICE bool is_stats_warp(void)
 {
     return blockIdx.x == 0 && warp() == 1;
 }
@@ -57,7 +57,7 @@ DEVICE bool has_come(block_task task, ty_awaited *signal)
     return ty_satisfies(load_relaxed_system(signal->word), *signal);
 }
 
-/* Monitors the peers `first`, `first + stride` and so on all at once, so that none is hidden behind
+/* Polls the peers `first`, `first + stride` and so on all at once, so that none is hidden behind
  * another, until they have signalled or the group has failed. It acquires nothing. */
 COLD void time_late_peers(block_task task, int32_t what, uint64_t round, int32_t first,
                           int32_t stride)
@@ -109,7 +109,7 @@ DEVICE void charge(block_task task, int kind, int32_t peer, uint64_t late)
 }
 
 /* Moves the call's waits into the totals, and sums them up in `line`. */
-DEVICE void book_waits(block_task task, int kind, bool counts, ty_call_stats *line)
+DEVICE void record_waits(block_task task, int kind, bool counts, ty_call_stats *line)
 {
     ty_open_call *call = open_call(task);
     uint64_t most_done = 0, most_header = 0, latest = 0;
@@ -131,7 +131,7 @@ DEVICE void book_waits(block_task task, int kind, bool counts, ty_call_stats *li
 }
 
 /* Returns the tokens and slots that have come. */
-DEVICE ty_plan_head book_experts(block_task task)
+DEVICE ty_plan_head record_expert_rows(block_task task)
 {
     const ty_plan_view *plan = &task.round->plan;
     ty_plan_head got = {0, 0, (int32_t)task.block->arrivals, 0, 0};
@@ -147,29 +147,29 @@ DEVICE ty_plan_head book_experts(block_task task)
     return got;
 }
 
-DEVICE ty_call_stats *line_of_call(block_task task)
+DEVICE ty_call_stats *call_record(block_task task)
 {
     return &stats(task)->lines[task.block->call % TY_CALL_RECORDS];
 }
 
-/* By the warp that keeps the books, at the end of a receive half: all but the line's `end`. */
-DEVICE void book_call(block_task task, int kind, bool failed)
+/* By the statistics warp, at the end of a receive half: all of the record but `end`. */
+DEVICE void record_call(block_task task, int kind, bool failed)
 {
     ty_open_call *call = open_call(task);
     bool moved = !failed && task.block->fault.code == TY_FAULT_NONE && !task.round->discards;
     uint64_t start = call->start, sent = call->sent, counts_ns = call->counts_ns;
     ty_plan_head rows = {};
     if (moved)
-        rows = kind == TY_KIND_DISPATCH ? book_experts(task) : *task.round->plan.head;
+        rows = kind == TY_KIND_DISPATCH ? record_expert_rows(task) : *task.round->plan.head;
     ty_call_stats line = {0, 0, 0, 0, 0, kind, -1};
-    book_waits(task, kind, !failed, &line);
+    record_waits(task, kind, !failed, &line);
     if (lane_id() != 0)
         return;
     call->counts_ns = 0;
     if (failed)
         return;
     bool each_slot = kind == TY_KIND_COMBINE && !task.combine->one_per_rank;
-    ty_call_stats *to = line_of_call(task);
+    ty_call_stats *to = call_record(task);
     to->start = start;
     to->idle = task.block->started - sent - counts_ns + line.late;
     to->late = line.late;
@@ -180,7 +180,7 @@ DEVICE void book_call(block_task task, int kind, bool failed)
 }
 
 /* By one warp of a chunked call's last block, which has acquired what all the others have timed. */
-COLD void book_chunk_waits(block_task task, bool failed)
+COLD void record_chunk_waits(block_task task, bool failed)
 {
     for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
         uint64_t wait = load_relaxed_system(&stats(task)->chunk_waits[peer]);
@@ -196,7 +196,7 @@ COLD void book_chunk_waits(block_task task, bool failed)
 /* By one thread of a receive half's last block. */
 DEVICE void end_call(block_task task)
 {
-    line_of_call(task)->end = clock_ns();
+    call_record(task)->end = clock_ns();
     task.ctx->state->calls = task.block->call + 1;
 }
 

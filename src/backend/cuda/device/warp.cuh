@@ -8,7 +8,7 @@
 #define WARP 32
 #define ALL 0xFFFFFFFFU
 
-/* "Lane" belongs to the protocol, so a thread's place in its warp is its "thread" here. */
+/* A thread's index in its warp. Everywhere else, a "lane" is one of the window's. */
 DEVICE int32_t lane_id(void)
 {
     return (int32_t)(threadIdx.x % WARP);
@@ -21,7 +21,7 @@ DEVICE int32_t warp(void)
 
 /* A value that all threads share. The compiler then knows that branches on it keep the warp
  * together, and can hold what follows from it in one register for all. */
-DEVICE int32_t shared_by_warp(int32_t value)
+DEVICE int32_t warp_uniform(int32_t value)
 {
     return __shfl_sync(ALL, value, 0);
 }
@@ -97,7 +97,7 @@ typedef struct warp_set {
 DEVICE warp_set warp_set_of(int32_t first, int32_t count, int32_t block)
 {
     int32_t blocks = (int32_t)gridDim.x - block;
-    warp_set result = {(shared_by_warp(warp()) - first) * blocks + (int32_t)blockIdx.x - block,
+    warp_set result = {(warp_uniform(warp()) - first) * blocks + (int32_t)blockIdx.x - block,
                        count * blocks};
     return result;
 }
@@ -122,8 +122,8 @@ DEVICE warp_subset warp_subset_of(warp_set whole, int32_t wanted)
     return result;
 }
 
-/* Counts this warp out, and tells whether it is its warp set's last. That one has acquired the work
- * of all the others, so its next release covers theirs too. */
+/* Counts this warp as finished, and tells whether it is the last of its set. That one has acquired
+ * the work of all the others, so its next release covers theirs too. */
 DEVICE bool last_to_finish(warp_set workers, uint32_t *counter)
 {
     bool last = workers.size == 1;
@@ -142,9 +142,7 @@ typedef struct span {
     uint32_t begin, end;
 } span;
 
-/* A warp set's share of some rows. If there are fewer rows than warps, each warp gets a slice of
- * one.
- */
+/* A warp set's share of some rows. With fewer rows than warps, each gets a slice of one. */
 typedef struct share {
     int32_t first, stride; /* this warp's rows */
     span part;             /* and its bytes of each */
@@ -156,7 +154,8 @@ DEVICE share share_of(warp_set workers, int32_t rows, uint32_t row_bytes, uint32
     int32_t grains = (int32_t)ty_div_up(row_bytes, grain);
     int32_t wanted = max(1, ty_div_small(workers.size, max(1, rows)));
     int32_t each = ty_div_small(grains + wanted - 1, wanted);
-    /* Slice by slice, so that the first slices, which carry a row's small things, go to all SMs. */
+    /* Slice by slice, so that the first slices, which also carry a row's scales and labels, go to
+     * all SMs. */
     int32_t slice = wanted > 1 ? ty_div_small(workers.member, max(1, rows)) : 0;
     uint32_t begin = (uint32_t)(slice * each) * grain;
     share result = {begin < row_bytes ? workers.member - slice * rows : rows,

@@ -28,7 +28,7 @@ DEVICE int64_t lay_out_experts(block_task task)
             offsets(task)[e] = (int32_t)(through - rows);
         }
         uint32_t over = __ballot_sync(ALL, ty_outgrows_stride(plan, count));
-        if (lane_id() == lowest_bit(over) && round_is_sound(task))
+        if (lane_id() == lowest_bit(over) && round_ok(task))
             task.block->fault =
                 ty_fault_of(TY_FAULT_EXPERT_ROWS, task.ctx->rank, count, plan->expert_stride, e);
         __syncwarp();
@@ -67,10 +67,10 @@ DEVICE int64_t lay_out_sources(block_task task)
 
 DEVICE int32_t layout_warp(void)
 {
-    return shared_by_warp(warp()) - (warps() - LAYOUT_WARPS);
+    return warp_uniform(warp()) - (warps() - LAYOUT_WARPS);
 }
 
-/* By the whole block, in a sound round. Leaves a fault if `capacity` rows are too few. */
+/* By the whole block, in a round without a fault. Leaves a fault if `capacity` rows are too few. */
 DEVICE void lay_out_arrivals(block_task task, int64_t capacity)
 {
     bool by_expert = task.round->plan.layout == TY_LAYOUT_EXPERT;
@@ -79,7 +79,7 @@ DEVICE void lay_out_arrivals(block_task task, int64_t capacity)
         int64_t rows = me == 0 ? lay_out_experts(task) : lay_out_sources(task);
         if (lane_id() == 0 && by_expert == (me == 0)) {
             task.block->rows = rows;
-            if (rows > capacity && round_is_sound(task))
+            if (rows > capacity && round_ok(task))
                 task.block->fault = ty_fault_of(TY_FAULT_ROWS, task.ctx->rank, rows, capacity, 0);
         }
     }
@@ -185,7 +185,7 @@ COLD void mark_dispatch_failed(block_task task)
 DEVICE void answer_counts(block_task task)
 {
     ty_counts_result *result = &task.ctx->report->counts_results[task.round->lane];
-    bool sound = round_is_sound(task);
+    bool sound = round_ok(task);
     for (int32_t e = (int32_t)threadIdx.x; sound && e < task.round->plan.local_experts;
          e += (int32_t)blockDim.x)
         result->counts[e] = counts(task)[e];

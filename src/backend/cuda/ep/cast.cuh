@@ -92,12 +92,12 @@ DEVICE void store_group_scale(const ty_row_format *format, uint8_t *row, uint32_
 }
 
 /* Where a token is published: in the outbox, and for remote ranks in the NIC buffer, or NULL. */
-typedef struct outlets {
+typedef struct publish_targets {
     uint8_t *near, *remote;
-} outlets;
+} publish_targets;
 
-/* The largest magnitude in this thread's group, in the step that is its `duty`. */
-template <int STEPS> DEVICE uint32_t largest_in_step(const channels *c, int32_t duty)
+/* The largest magnitude in this thread's group, in step `own_step`. */
+template <int STEPS> DEVICE uint32_t largest_in_step(const channels *c, int32_t own_step)
 {
     if (STEPS == 1)
         return largest_in_group(largest_of(c));
@@ -105,32 +105,32 @@ template <int STEPS> DEVICE uint32_t largest_in_step(const channels *c, int32_t 
 #pragma unroll
     for (int i = 0; i + 1 < STEPS; i += 2) {
         uint32_t both = largest_in_group(largest_of(&c[i]) | largest_of(&c[i + 1]) << 16);
-        halves = duty / 2 == i / 2 ? both : halves;
+        halves = own_step / 2 == i / 2 ? both : halves;
     }
-    return halves >> (duty % 2 * 16) & 0xFFFFU;
+    return halves >> (own_step % 2 * 16) & 0xFFFFU;
 }
 
 /* A scale costs as much as the cast of its channels, so a group's threads take one step's each.
  * Several steps must be whole and aligned. */
 template <int STEPS>
 DEVICE void cast_steps(const ty_row_format *format, const reading *r, const uint8_t *piece,
-                       uint32_t base, uint32_t row_largest, outlets to)
+                       uint32_t base, uint32_t row_largest, publish_targets to)
 {
     uint32_t bytes = r->piece.end - r->piece.begin,
              at = base + (uint32_t)lane_id() * CAST_THREAD_BYTES;
     uint32_t channel = (r->piece.begin + at) / 2;
-    int32_t duty = lane_id() % STEPS;
+    int32_t own_step = lane_id() % STEPS;
     channels c[STEPS];
 #pragma unroll
     for (int i = 0; i < STEPS; i++)
         c[i] = load_channels(piece, at + i * CAST_STEP, STEPS > 1 ? UINT32_MAX : bytes,
                              STEPS > 1 || !r->misaligned);
     ty_fp8_scale scale =
-        ty_fp8_scale_of(max(row_largest, largest_in_step<STEPS>(c, duty)), format->scale_type);
+        ty_fp8_scale_of(max(row_largest, largest_in_step<STEPS>(c, own_step)), format->scale_type);
 #pragma unroll
     for (int i = 0; i < STEPS; i++) {
         uint4 cast = cast_channels(
-            &c[i], STEPS > 1 ? __shfl_sync(ALL, scale.multiplier, lane_id() - duty + i)
+            &c[i], STEPS > 1 ? __shfl_sync(ALL, scale.multiplier, lane_id() - own_step + i)
                              : scale.multiplier);
         if (STEPS > 1 || at < bytes)
             *(uint4 *)(to.near + channel + i * CAST_STEP / 2) = cast;
@@ -139,14 +139,14 @@ DEVICE void cast_steps(const ty_row_format *format, const reading *r, const uint
     }
     if (lane_id() % CAST_GROUP_THREADS >= STEPS)
         return;
-    uint32_t group = (channel + (uint32_t)duty * CAST_STEP / 2) / TY_FP8_GROUP;
+    uint32_t group = (channel + (uint32_t)own_step * CAST_STEP / 2) / TY_FP8_GROUP;
     store_group_scale(format, to.near, group, scale.scale);
     if (to.remote)
         store_group_scale(format, to.remote, group, scale.scale);
 }
 
 /* `part` counts bytes of the BF16 row `from`. Published rows are padded to 16. */
-DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, outlets to, span part)
+DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, publish_targets to, span part)
 {
     const ty_row_format *format = &task.round->row;
     reading r = start_reading(m, lane_id() == 0 ? from : NULL, 0, part, CAST_STEP);

@@ -10,7 +10,7 @@ DEVICE void combine_send(block_task task, mover *m)
 {
     const ty_combine_job *job = task.combine;
     bool accepted = job->round.refusal.code == TY_FAULT_NONE;
-    m->passing_loads = true; /* each result is read once */
+    m->evict_loads = true; /* each result is read once */
     if (accepted)
         prefetch_arrivals(task);
     prepare_block(task);
@@ -21,16 +21,16 @@ DEVICE void combine_send(block_task task, mover *m)
     admit_next_kernel();
     uint32_t header_flags = ty_combine_flags(job, task.block->most_tokens);
     if (going)
-        draft_headers(task, header_flags, job->buffer_offset);
-    if (going && round_is_sound(task)) {
+        write_headers(task, header_flags, job->buffer_offset);
+    if (going && round_ok(task)) {
         if (!(header_flags & TY_HEADER_CHUNKED) && ty_pushes(job))
             going = return_batch(task, m);
         if (blockIdx.x == gridDim.x - 1 && ty_reads_in_place(job, task.ctx->rank, task.ctx->rank))
             send_first_rows(task);
     }
     report_link_rows(task, m);
-    bool troubled = !going;
-    if (close_send(task, TY_KIND_COMBINE, &troubled))
+    bool any_error = !going;
+    if (close_send(task, TY_KIND_COMBINE, &any_error))
         send_headers(task);
 }
 
@@ -43,7 +43,7 @@ DEVICE bool receive_results(block_task task, mover *m, reduction batch)
     }
     load_firsts(task);
     if (ty_route(task.ctx) == TY_ROUTE_RELAYED)
-        find_clients(task);
+        find_relayed_ranks(task);
     __syncthreads();
     role part = role_in_chunked_call(task);
     if (part.forwards)
@@ -57,7 +57,7 @@ DEVICE void combine_receive(block_task task, mover *m)
     const ty_combine_job *job = task.combine;
     bool accepted = job->round.refusal.code == TY_FAULT_NONE;
     bool in_place = accepted && ty_reads_in_place(job, task.ctx->rank, task.ctx->rank);
-    m->passing_loads = true;
+    m->evict_loads = true;
     reduction batch = plan_reduction(task, whole_grid(), 0, job->round.plan.tokens);
     prepare_block(task);
 

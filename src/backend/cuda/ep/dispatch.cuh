@@ -25,14 +25,14 @@ DEVICE void dispatch_send(block_task task, mover *m)
     prepare_block(task);
 
     bool bad = false;
-    opening first = {};
+    loaded_step first = {};
     if (resolves)
         first = count_routing(task, &bad);
     bool going = open_send(task);
     admit_next_kernel();
     if (going)
-        draft_headers(task, chunked ? TY_HEADER_CHUNKED : 0, 0);
-    if (going && round_is_sound(task)) {
+        write_headers(task, chunked ? TY_HEADER_CHUNKED : 0, 0);
+    if (going && round_ok(task)) {
         if (resolves)
             going = resolve_routing(task, first, !chunked);
         else if (plans)
@@ -44,10 +44,10 @@ DEVICE void dispatch_send(block_task task, mover *m)
         if (publishes)
             publish_tokens(task, m, mine, 0, task.round->plan.tokens, 0);
     }
-    bool troubled = !going || bad;
-    if (!close_send(task, TY_KIND_DISPATCH, &troubled))
+    bool any_error = !going || bad;
+    if (!close_send(task, TY_KIND_DISPATCH, &any_error))
         return;
-    if (troubled)
+    if (any_error)
         announce_bad_input(task);
     send_headers(task);
 }
@@ -89,7 +89,7 @@ DEVICE bool receive_rows(block_task task, mover *m, warp_subset gatherers)
     if (gathers)
         batch = start_batch(task, gatherers, gatherers.index);
     lay_out_arrivals(task, job->round.discards ? INT64_MAX : job->out.capacity);
-    bool keeps = round_is_sound(task) && !job->round.discards;
+    bool keeps = round_ok(task) && !job->round.discards;
     if (keeps) {
         if (gathers)
             gather_batches(task, m, gatherers, batch);
@@ -115,22 +115,22 @@ DEVICE void dispatch_receive(block_task task, mover *m)
 
     bool failed = open_receive(task, true) && !receive_rows(task, m, gatherers);
     if (task.launch->tiles && blockIdx.x == 0 && threadIdx.x == 0)
-        task.launch->scratch->tiles = round_is_sound(task) ? tiles_filled(task) : 0;
+        task.launch->scratch->tiles = round_ok(task) ? tiles_filled(task) : 0;
     report_link_rows(task, m);
     if (close_receive(task, TY_KIND_DISPATCH, failed, false))
         mark_dispatch_failed(task);
-    vacate_stage(m); /* the last stores to the output drain while the round is being closed */
+    free_stage(m); /* the last stores to the output drain while the round is being closed */
 }
 
 /* Follows a receive half that has left its scales in tiles. */
-DEVICE void turn_scales(block_task task)
+DEVICE void transpose_scales(block_task task)
 {
     warp_set grid = whole_grid();
     uint32_t *stage = (uint32_t *)(stages(task) + (uint32_t)warp() * task.launch->stage_bytes);
     await_previous_kernel();
     for (int32_t tile = grid.member; tile < task.launch->scratch->tiles; tile += grid.size)
-        turn_tile(task.dispatch, (uint32_t *)task.dispatch->out.scales.at + (int64_t)tile * WARP,
-                  stage);
+        transpose_tile(task.dispatch,
+                       (uint32_t *)task.dispatch->out.scales.at + (int64_t)tile * WARP, stage);
 }
 
 #endif

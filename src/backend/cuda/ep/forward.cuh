@@ -1,18 +1,16 @@
-/* Forward: a relay sends its island's results on to remote homes, added up if there is one per
- * rank.
- */
+/* Forward: a relay sends its island's results to remote homes, summed if `one_per_rank`. */
 #ifndef TY_BACKEND_CUDA_EP_FORWARD_CUH
 #define TY_BACKEND_CUDA_EP_FORWARD_CUH
 
 #include "backend/cuda/ep/return.cuh"
 
 /* By the whole block, with a barrier to follow. */
-DEVICE void find_clients(block_task task)
+DEVICE void find_relayed_ranks(block_task task)
 {
     for (int32_t home = (int32_t)threadIdx.x; home < map(task)->ranks; home += (int32_t)blockDim.x)
         if (task.ctx->peers[home].relay == task.ctx->rank) {
-            clients(task)[task.ctx->peers[home].number] = home;
-            atomicAdd(&task.block->clients, 1);
+            relayed_ranks(task)[task.ctx->peers[home].number] = home;
+            atomicAdd(&task.block->relayed_ranks, 1);
         }
 }
 
@@ -53,12 +51,13 @@ DEVICE bool forward_token(block_task task, mover *m, int32_t link, const ty_chun
     uint32_t rows = __ballot_sync(ALL, r.row != NULL);
     if (job->one_per_rank && lane_id() != highest_bit(rows))
         r.flag.has &= ~(uint32_t)TY_HAS_ROW;
-    return !rows || mail_results(task, m, &r, clients(task)[link], chunk, place, job->one_per_rank);
+    return !rows ||
+           queue_results(task, m, &r, relayed_ranks(task)[link], chunk, place, job->one_per_rank);
 }
 
 DEVICE bool forward_chunk(block_task task, mover *m, warp_set workers, int32_t link, int32_t index)
 {
-    int32_t home = clients(task)[link];
+    int32_t home = relayed_ranks(task)[link];
     ty_ring ring = ring_of(task, TY_KIND_COMBINE, batches(task)[home]);
     if (index >= ring.chunks)
         return true;
@@ -70,13 +69,13 @@ DEVICE bool forward_chunk(block_task task, mover *m, warp_set workers, int32_t l
             return false;
     uint32_t *counter = task.launch->link_done + chunk.slot * map(task)->ranks + link;
     return !last_to_finish(workers, counter) ||
-           give_command(task,
-                        ty_chunk_command(TY_COMMAND_RETURNED, task.round->lane, home, &chunk));
+           submit_command(task,
+                          ty_chunk_command(TY_COMMAND_RETURNED, task.round->lane, home, &chunk));
 }
 
 DEVICE bool forward_chunked(block_task task, mover *m, warp_set forwarders)
 {
-    int64_t links = task.block->clients, items = links * most_chunks(task, TY_KIND_COMBINE);
+    int64_t links = task.block->relayed_ranks, items = links * most_chunks(task, TY_KIND_COMBINE);
     warp_subset c = warp_subset_of(forwarders, task.launch->depth * (int32_t)links);
     for (int64_t i = c.index; i < items; i += c.subsets)
         if (!forward_chunk(task, m, c.workers, (int32_t)(i % links), (int32_t)(i / links)))

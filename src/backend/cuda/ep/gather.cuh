@@ -15,14 +15,15 @@ typedef struct arrival {
 } arrival;
 
 /* What the source wrote, before anything is made of it. */
-typedef struct listing {
+typedef struct received_entry {
     ty_entry entry;
     ty_entry_slot slot;
-} listing;
+} received_entry;
 
-DEVICE listing load_listing(block_task task, subwarp b, int32_t source, int32_t index, bool exists)
+DEVICE received_entry load_entry(block_task task, subwarp b, int32_t source, int32_t index,
+                                 bool exists)
 {
-    listing l = {};
+    received_entry l = {};
     if (exists) {
         uint8_t *lane = ty_lane_from(task.round, source);
         ty_entry *listed = ty_entry_at(map(task), lane, source, index);
@@ -32,7 +33,7 @@ DEVICE listing load_listing(block_task task, subwarp b, int32_t source, int32_t 
     return l;
 }
 
-DEVICE arrival place_arrival(block_task task, subwarp b, int32_t source, listing l)
+DEVICE arrival place_arrival(block_task task, subwarp b, int32_t source, received_entry l)
 {
     arrival a = {l.entry.slots != 0,
                  source,
@@ -100,8 +101,8 @@ DEVICE void gather_scales(block_task task, subwarp b, const arrival *a, const sc
     }
 }
 
-/* The small things go with a row's first slice, while that is on its way. */
-DEVICE void gather_rows(block_task task, mover *m, subwarp b, int32_t source, listing l,
+/* Scales and labels go with a row's first slice, while that is on its way. */
+DEVICE void gather_rows(block_task task, mover *m, subwarp b, int32_t source, received_entry l,
                         int32_t shift, span part)
 {
     const ty_dispatch_job *job = task.dispatch;
@@ -126,13 +127,13 @@ typedef struct gathering {
     share mine;
     subwarp b;
     int32_t source, first, entries;
-    listing next;
+    received_entry next;
 } gathering;
 
-DEVICE listing load_own_listing(block_task task, const gathering *g, int32_t i)
+DEVICE received_entry load_own_entry(block_task task, const gathering *g, int32_t i)
 {
     int32_t own = i + g->b.row * g->mine.stride;
-    return load_listing(task, g->b, g->source, g->first + own, own < g->entries);
+    return load_entry(task, g->b, g->source, g->first + own, own < g->entries);
 }
 
 DEVICE gathering start_gathering(block_task task, warp_set workers, int32_t source, int32_t first,
@@ -144,16 +145,16 @@ DEVICE gathering start_gathering(block_task task, warp_set workers, int32_t sour
                    first,
                    entries,
                    {}};
-    g.next = load_own_listing(task, &g, g.mine.first);
+    g.next = load_own_entry(task, &g, g.mine.first);
     return g;
 }
 
-/* Each listing is loaded while the rows of the one before it are on their way. */
+/* Each entry is loaded while the rows of the one before it are on their way. */
 DEVICE void finish_gathering(block_task task, mover *m, gathering g, int32_t shift)
 {
     for (int32_t i = g.mine.first, stride = g.b.rows * g.mine.stride; i < g.entries; i += stride) {
-        listing l = g.next;
-        g.next = load_own_listing(task, &g, i + stride);
+        received_entry l = g.next;
+        g.next = load_own_entry(task, &g, i + stride);
         gather_rows(task, m, g.b, g.source, l, shift, g.mine.part);
     }
 }
@@ -204,7 +205,7 @@ DEVICE bool gather_chunked(block_task task, mover *m, warp_set receivers, bool k
 {
     uint32_t ranks = (uint32_t)map(task)->ranks, chunks = most_chunks(task, TY_KIND_DISPATCH);
     warp_subset c = warp_subset_of(receivers, task.launch->depth * (int32_t)ranks);
-    m->passing_stores = true; /* the output is remote larger than the cache */
+    m->evict_stores = true; /* the output is far larger than the cache */
     for (item i = first_item(task, c); i.chunk < chunks; i = next_item(task, c, i))
         if (!gather_chunk(task, m, c.workers, peer_of(task, i), (int32_t)i.chunk, keeps))
             return false;

@@ -24,9 +24,9 @@ STEP_KERNEL(tokenyard_dispatch_receive, dispatch_receive)
 STEP_KERNEL(tokenyard_combine_send, combine_send)
 STEP_KERNEL(tokenyard_combine_receive, combine_receive)
 
-KERNEL VARIANT(tokenyard_turn_scales)(ARGUMENT ty_task argument)
+KERNEL VARIANT(tokenyard_transpose_scales)(ARGUMENT ty_task argument)
 {
-    turn_scales(enter_kernel(&argument.launch, &argument.round, NULL));
+    transpose_scales(enter_kernel(&argument.launch, &argument.round, NULL));
 }
 
 KERNEL VARIANT(tokenyard_acquire)(ARGUMENT ty_task argument)

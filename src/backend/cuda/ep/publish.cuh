@@ -12,8 +12,8 @@ DEVICE void publish_row(block_task task, mover *m, int32_t token, int32_t place,
 {
     const ty_dispatch_job *job = task.dispatch;
     const uint8_t *from = job->rows + (uint64_t)token * job->input_row_bytes;
-    outlets rows = {ty_own_row(task.round, place),
-                    ty_route(task.ctx) ? ty_nic_row(task.round, place) : NULL};
+    publish_targets rows = {ty_own_row(task.round, place),
+                            ty_route(task.ctx) ? ty_nic_row(task.round, place) : NULL};
     if (job->round.row.scale_group) {
         cast_row(task, m, from, rows, part);
         return;
@@ -35,7 +35,7 @@ DEVICE void publish_tokens(block_task task, mover *m, share mine, int32_t first,
 {
     for (int32_t token = first + mine.first; token < end; token += mine.stride)
         publish_row(task, m, token, token - shift, mine.part);
-    land_stores(m);
+    wait_for_stores(m);
 }
 
 /* Asks L2 for the start of a warp's share of a batch. */
@@ -52,13 +52,13 @@ DEVICE bool publish_chunks(block_task task, mover *m, warp_set senders, const ty
                            int32_t first, int32_t end)
 {
     warp_subset c = warp_subset_of(senders, task.launch->depth);
-    m->passing_loads = true;
+    m->evict_loads = true;
     for (int32_t index = first + c.index; index < end; index += c.subsets) {
         ty_chunk chunk = ty_chunk_of(ring, task.block->round, index);
         if (!await_chunk(task, TY_WAIT_FREED, everyone(task, 0), &chunk))
             return false;
         if (c.workers.member == c.workers.size - 1) {
-            vacate_stage(m);
+            free_stage(m);
             m->touched = true;
             list_chunk(task, ring, &chunk, (int32_t *)m->stage);
         }
@@ -68,8 +68,8 @@ DEVICE bool publish_chunks(block_task task, mover *m, warp_set senders, const ty
         bool last = signal_chunk(task, TY_WAIT_READY, everyone(task, 0), &chunk, c.workers,
                                  own_counter(task, &chunk));
         if (last && ty_route(task.ctx) &&
-            !give_command(task,
-                          ty_chunk_command(TY_COMMAND_PUBLISHED, task.round->lane, -1, &chunk)))
+            !submit_command(task,
+                            ty_chunk_command(TY_COMMAND_PUBLISHED, task.round->lane, -1, &chunk)))
             return false;
     }
     return true;

@@ -92,7 +92,7 @@ DEVICE void reduce_token(block_task task, mover *m, int32_t token, term t, int32
     const ty_plan_view *plan = &job->round.plan;
     uint64_t offset = (uint64_t)token * job->round.row.bytes;
     int32_t slot = token * plan->top_k + lane_id();
-    sum s = {NULL, t.weight, {NULL, NULL}, job->out.rows + offset, m->passing_stores};
+    sum s = {NULL, t.weight, {NULL, NULL}, job->out.rows + offset, m->evict_stores};
     s.row = find_row(task, t.choice, place);
     for (int b = 0; b < 2; b++)
         s.bias[b] = job->out.bias[b] ? job->out.bias[b] + offset : NULL;
@@ -113,7 +113,7 @@ DEVICE void reduce_token(block_task task, mover *m, int32_t token, term t, int32
             job->out.lost[token] = lost;
     }
     finish_sum(m, job->dtype, &s, rows);
-    if (m->passing_stores && task.launch->drops) {
+    if (m->evict_stores && task.launch->drops) {
         bool in_slot = s.row && !ty_is_remote(task.ctx, source) &&
                        !ty_reads_in_place(job, source, task.ctx->rank);
         __syncwarp(); /* other threads have read these lines */
@@ -156,7 +156,7 @@ DEVICE bool reduce_chunked(block_task task, mover *m, warp_set receivers)
     ty_ring ring = ring_of(task, TY_KIND_COMBINE, task.round->plan.tokens);
     peers chunked_ranks = everyone(task, TY_HEADER_CHUNKED);
     warp_subset c = warp_subset_of(receivers, task.launch->depth);
-    m->passing_stores = true; /* the output is remote larger than the cache */
+    m->evict_stores = true; /* the output is far larger than the cache */
     for (int32_t index = c.index; index < ring.chunks; index += c.subsets) {
         ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);
         reduction r = plan_reduction(task, c.workers, chunk.first, chunk.end);

@@ -75,8 +75,8 @@ DEVICE void write_results(block_task task, mover *m, const result *r, uint8_t *t
 }
 
 /* Whole rows, by way of the send ring and the proxy. False if the group has failed. */
-DEVICE bool mail_results(block_task task, mover *m, const result *r, int32_t home,
-                         const ty_chunk *chunk, int32_t place, bool sums)
+DEVICE bool queue_results(block_task task, mover *m, const result *r, int32_t home,
+                          const ty_chunk *chunk, int32_t place, bool sums)
 {
     const ty_round *round = task.round;
     ty_command command = ty_result_command(
@@ -89,19 +89,19 @@ DEVICE bool mail_results(block_task task, mover *m, const result *r, int32_t hom
     if (task.combine->round.row.trailer_bytes)
         write_trailer(task, subwarp_of(task, false), r->trailer, r->flag.has & TY_HAS_ROW,
                       send_ring_row(task, queued));
-    land_stores(m);
-    hand_over(task, &command, queued);
+    wait_for_stores(m);
+    submit(task, &command, queued);
     return true;
 }
 
 /* Whether results for `home` go straight to this rank's proxy. */
-DEVICE bool mails_to(block_task task, int32_t home)
+DEVICE bool goes_to_proxy(block_task task, int32_t home)
 {
     return ty_route(task.ctx) == TY_ROUTE_DIRECT && ty_is_remote(task.ctx, home);
 }
 
-/* Leaves a slot's small things in the window of its home, or of that home's relay. Returns where
- * its row goes there. */
+/* Writes a slot's side value and flag in the window of its home, or of that home's relay. Returns
+ * where its row goes there. */
 DEVICE uint8_t *label_result(block_task task, const result *r, int32_t home, int32_t place,
                              int32_t slot, bool labels)
 {
@@ -153,7 +153,7 @@ DEVICE result load_result(block_task task, subwarp b, record of, uint64_t tag, b
     return r;
 }
 
-/* The small things go with a row's first slice. False if the group has failed. */
+/* Side values and flags go with a row's first slice. False if the group has failed. */
 DEVICE bool return_arrivals(block_task task, mover *m, subwarp b, int32_t home, record of,
                             const ty_chunk *chunk, span part)
 {
@@ -163,8 +163,8 @@ DEVICE bool return_arrivals(block_task task, mover *m, subwarp b, int32_t home, 
     result r = load_result(task, b, of, chunk->tag, leads);
     if (leads && moves && home != task.ctx->rank)
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, r.flag.has & TY_HAS_ROW));
-    if (mails_to(task, home))
-        return mail_results(task, m, &r, home, chunk, place, job->presums);
+    if (goes_to_proxy(task, home))
+        return queue_results(task, m, &r, home, chunk, place, job->presums);
     uint8_t *to = label_result(task, &r, home, place, b.slot, leads);
     if (moves)
         write_results(task, m, &r, to, job->presums, part);
@@ -173,7 +173,7 @@ DEVICE bool return_arrivals(block_task task, mover *m, subwarp b, int32_t home, 
     return true;
 }
 
-/* A command covers a whole row, so rows that may be mailed are not sliced. */
+/* A command covers a whole row, so rows that may go to the proxy are not sliced. */
 DEVICE share share_of_results(block_task task, warp_set workers, int32_t rows)
 {
     share whole = {workers.member, workers.size, {0, task.round->row.bytes}};
@@ -224,17 +224,18 @@ DEVICE bool return_batch(block_task task, mover *m)
         going = return_arrivals(task, m, alone, source_of(task, index),
                                 load_record(task, alone, index, true), &batch, mine.part);
     }
-    land_stores(m);
+    wait_for_stores(m);
     return going;
 }
 
 /* Each record is loaded while the rows of the one before it are on their way. Rows that are summed
- * or mailed take a whole warp. */
+ * or queued for the proxy take a whole warp. */
 DEVICE bool return_range(block_task task, mover *m, warp_set workers, int32_t home,
                          const ty_chunk *chunk, int32_t first, int32_t end)
 {
     share mine = share_of_results(task, workers, end - first);
-    bool copies = task.combine->one_per_rank && !task.combine->presums && !mails_to(task, home);
+    bool copies =
+        task.combine->one_per_rank && !task.combine->presums && !goes_to_proxy(task, home);
     subwarp b = subwarp_of(task, copies && end - first > workers.size);
     int32_t own = b.row * mine.stride, stride = b.rows * mine.stride;
     first += mine.first;
@@ -245,7 +246,7 @@ DEVICE bool return_range(block_task task, mover *m, warp_set workers, int32_t ho
         if (!return_arrivals(task, m, b, home, of, chunk, mine.part))
             return false;
     }
-    land_stores(m);
+    wait_for_stores(m);
     return true;
 }
 
@@ -267,9 +268,9 @@ DEVICE bool return_chunk(block_task task, mover *m, warp_set workers, int32_t ho
         return false;
     bool last = signal_chunk(task, TY_WAIT_READY, only(home), &chunk, workers,
                              peer_counter(task, home, &chunk));
-    return !last || !mails_to(task, home) ||
-           give_command(task,
-                        ty_chunk_command(TY_COMMAND_RETURNED, task.round->lane, home, &chunk));
+    return !last || !goes_to_proxy(task, home) ||
+           submit_command(task,
+                          ty_chunk_command(TY_COMMAND_RETURNED, task.round->lane, home, &chunk));
 }
 
 DEVICE bool return_chunked(block_task task, mover *m, warp_set senders)

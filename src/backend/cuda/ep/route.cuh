@@ -22,7 +22,7 @@ DEVICE ty_seat seat_of(block_task task, int32_t token, int32_t slot, bool *bad)
     return seat;
 }
 
-/* By one warp of the last block: amends the headers that draft_headers wrote. */
+/* By one warp of the last block: amends the headers that write_headers wrote. */
 COLD void announce_bad_input(block_task task)
 {
     uint32_t index = ~task.launch->scratch->first_bad, top_k = (uint32_t)task.round->plan.top_k;
@@ -37,15 +37,15 @@ COLD void announce_bad_input(block_task task)
 }
 
 /* A choice, before it has been numbered. */
-typedef struct draft {
+typedef struct raw_choice {
     ty_choice choice;
     uint32_t same_rank; /* the threads of this step that go to the same rank */
     bool leads;         /* it is its token's first slot there */
-} draft;
+} raw_choice;
 
-DEVICE draft draft_choice(block_task task, step s, int32_t first, int32_t end, bool *bad)
+DEVICE raw_choice load_choice(block_task task, step s, int32_t first, int32_t end, bool *bad)
 {
-    draft d = {{{-1, 0}, 0, 0, 0}, 0, false};
+    raw_choice d = {{{-1, 0}, 0, 0, 0}, 0, false};
     if (s.token < s.tokens && first + s.token < end)
         d.choice.seat = seat_of(task, first + s.token, s.slot, bad);
     d.same_rank = __ballot_sync(ALL, d.choice.seat.rank >= 0) &
@@ -58,7 +58,7 @@ DEVICE draft draft_choice(block_task task, step s, int32_t first, int32_t end, b
     return d;
 }
 
-DEVICE void count_draft(block_task task, uint32_t *bins, draft d)
+DEVICE void count_choice(block_task task, uint32_t *bins, raw_choice d)
 {
     if (d.choice.seat.rank >= 0)
         atomicAdd(&bins[ty_expert_bin(map(task), d.choice.seat)], 1U);
@@ -72,25 +72,25 @@ DEVICE void count_choices(block_task task, uint32_t *bins, int32_t first, int32_
 {
     step s = step_of(&task.round->plan);
     for (; first < end; first += every * s.tokens)
-        count_draft(task, bins, draft_choice(task, s, first, end, bad));
+        count_choice(task, bins, load_choice(task, s, first, end, bad));
 }
 
 /* A step, ready to be numbered. A warp keeps its first from the count: in a small batch it has no
  * other. */
-typedef struct opening {
-    draft d;
+typedef struct loaded_step {
+    raw_choice d;
     float side;
-} opening;
+} loaded_step;
 
-DEVICE opening load_step(block_task task, step s, int32_t first, int32_t end, bool *bad)
+DEVICE loaded_step load_step(block_task task, step s, int32_t first, int32_t end, bool *bad)
 {
     float side = side_at(task, min(first + s.token, end - 1), s.slot);
-    opening o = {draft_choice(task, s, first, end, bad), side};
+    loaded_step o = {load_choice(task, s, first, end, bad), side};
     return o;
 }
 
-DEVICE void number_choices(block_task task, uint32_t *bins, opening o, int32_t start, int32_t end,
-                           bool lists)
+DEVICE void number_choices(block_task task, uint32_t *bins, loaded_step o, int32_t start,
+                           int32_t end, bool lists)
 {
     const ty_plan_view *plan = &task.round->plan;
     step s = step_of(plan);
@@ -98,7 +98,7 @@ DEVICE void number_choices(block_task task, uint32_t *bins, opening o, int32_t s
     for (int32_t first = start; first < end; first += s.tokens) {
         if (first > start)
             o = load_step(task, s, first, end, &bad);
-        draft d = o.d;
+        raw_choice d = o.d;
         bool goes = d.choice.seat.rank >= 0;
         int32_t token = first + s.token, bin = goes ? ty_expert_bin(map(task), d.choice.seat) : -1;
         int32_t rank_bin = ty_rank_bin(map(task), d.choice.seat.rank);
@@ -202,15 +202,15 @@ DEVICE run run_of(block_task task, int32_t index)
     return result;
 }
 
-DEVICE opening count_routing(block_task task, bool *bad)
+DEVICE loaded_step count_routing(block_task task, bool *bad)
 {
-    int32_t me = shared_by_warp(warp());
+    int32_t me = warp_uniform(warp());
     run own = run_of(task, me);
     step s = step_of(&task.round->plan);
-    opening first = {};
+    loaded_step first = {};
     if (own.first < own.end) {
         first = load_step(task, s, own.first, own.end, bad);
-        count_draft(task, histogram(task, me), first.d);
+        count_choice(task, histogram(task, me), first.d);
         count_choices(task, histogram(task, me), own.first + s.tokens, own.end, 1, bad);
     }
     int32_t helpers = warps() - 1; /* the last warp is waiting for the lane */
@@ -221,9 +221,9 @@ DEVICE opening count_routing(block_task task, bool *bad)
 }
 
 /* A batch `lists` its tokens as well. False if the group failed. */
-DEVICE bool resolve_routing(block_task task, opening first, bool lists)
+DEVICE bool resolve_routing(block_task task, loaded_step first, bool lists)
 {
-    int32_t me = shared_by_warp(warp());
+    int32_t me = warp_uniform(warp());
     run own = run_of(task, me);
     if (!task.launch->recounts && !exchange_totals(task))
         return false;

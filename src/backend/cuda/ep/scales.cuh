@@ -2,7 +2,7 @@
  *
  * In column-major order each scale of a row lies in a line of its own, and a chunked call's
  * half-written lines would push its rings out of L2. So a chunked call fills each tile of 32 rows
- * in row-major order, and a kernel of its own turns the tiles over where they lie. */
+ * in row-major order, and a kernel of its own transposes the tiles in place. */
 #ifndef TY_BACKEND_CUDA_EP_SCALES_CUH
 #define TY_BACKEND_CUDA_EP_SCALES_CUH
 
@@ -60,7 +60,7 @@ DEVICE void store_scale(const ty_dispatch_job *job, uint8_t *scales, int64_t ind
 /* By one warp. Its stage has an odd number of words for each row, which spreads them over all
  * banks.
  */
-DEVICE void turn_tile(const ty_dispatch_job *job, uint32_t *tile, uint32_t *stage)
+DEVICE void transpose_tile(const ty_dispatch_job *job, uint32_t *tile, uint32_t *stage)
 {
     enum { DEPTH = 32 };
     int32_t scales = job->round.row.num_scales, pitch = scales | 1;

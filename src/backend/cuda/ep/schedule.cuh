@@ -15,8 +15,9 @@ typedef struct role {
 DEVICE role role_in_chunked_call(block_task task)
 {
     int32_t senders = flags(task)[task.ctx->rank] & TY_HEADER_CHUNKED ? task.launch->senders : 0;
-    int32_t forwarders = ty_route(task.ctx) && task.block->clients ? task.launch->forwarders : 0;
-    int32_t me = shared_by_warp(warp()), others = senders + forwarders;
+    int32_t forwarders =
+        ty_route(task.ctx) && task.block->relayed_ranks ? task.launch->forwarders : 0;
+    int32_t me = warp_uniform(warp()), others = senders + forwarders;
     role part = {me < senders, forwarders && me >= senders && me < others, {}};
     part.workers = part.sends      ? warp_set_of(0, senders, 0)
                    : part.forwards ? warp_set_of(senders, forwarders, 0)
@@ -24,9 +25,8 @@ DEVICE role role_in_chunked_call(block_task task)
     return part;
 }
 
-/* Where a rank works on its peers' chunked calls, subsets take turns at items: one chunk of one
- * peer each.
- */
+/* Where a rank works on its peers' chunked calls, subsets take items round-robin. An item is one
+ * chunk of one peer. */
 typedef struct item {
     uint32_t chunk, position;
 } item;

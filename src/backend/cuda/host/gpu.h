@@ -1,4 +1,4 @@
-/* One rank's hold on its GPU, shared by the files of the CUDA back end. */
+/* One rank's state for its GPU, shared by the files of the CUDA back end. */
 #ifndef TY_BACKEND_CUDA_HOST_GPU_H
 #define TY_BACKEND_CUDA_HOST_GPU_H
 
@@ -7,7 +7,7 @@
 #include "backend/cuda/launch.h"
 #include "os/error.h"
 
-enum { TY_STEP_NOTIFY_CLOSE = TY_STEPS, TY_STEP_TURN_SCALES, TY_KERNEL_COUNT };
+enum { TY_STEP_NOTIFY_CLOSE = TY_STEPS, TY_STEP_TRANSPOSE_SCALES, TY_KERNEL_COUNT };
 
 /* The end of this rank's latest step, among eager calls or within one capture. */
 typedef struct ty_last_launch {

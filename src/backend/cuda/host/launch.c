@@ -54,7 +54,7 @@ static void lay_out_tables(ty_launch *launch, const ty_window_map *map)
     launch->at.counts = take(&end, map->local_experts, sizeof(int32_t));
     launch->at.offsets = take(&end, map->local_experts + 1, sizeof(int32_t));
     launch->at.bases = take(&end, map->ranks * map->local_experts, sizeof(int32_t));
-    launch->at.clients = take(&end, most_links(map), sizeof(int32_t));
+    launch->at.relayed_ranks = take(&end, most_links(map), sizeof(int32_t));
     launch->at.stages = (uint32_t)ty_align(end, TY_LINE);
 }
 
@@ -111,7 +111,7 @@ static void set_chunking(const ty_gpu *gpu, ty_round *round, int kind)
 {
     ty_chunking *chunking = &round->ctx.map.chunking;
     int64_t token_bytes = round->row.pitch;
-    if (kind == TY_KIND_COMBINE) /* without tails, which would cost a chunk its round size */
+    if (kind == TY_KIND_COMBINE) /* without trailers, so that chunk sizes stay round */
         token_bytes = (int64_t)round->row.trailer_offset * round->plan.top_k;
     int64_t ring_bytes = tuning.rings_kb[kind] * 1024LL / TY_MAX(2, gpu->colocated);
     int32_t *ring = &chunking->ring_tokens[kind], *chunk = &chunking->chunk_tokens[kind];
@@ -257,6 +257,7 @@ ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
                  "launching a kernel"));
     if (!task.launch.tiles)
         return TY_OK;
-    return TY_CU(gpu, cuLaunchKernelEx(&config, gpu->kernels[TY_STEP_TURN_SCALES], arguments, NULL),
+    return TY_CU(gpu,
+                 cuLaunchKernelEx(&config, gpu->kernels[TY_STEP_TRANSPOSE_SCALES], arguments, NULL),
                  "launching a kernel");
 }

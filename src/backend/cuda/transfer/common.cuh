@@ -22,12 +22,12 @@ DEVICE int32_t all_ranks(block_task task)
 }
 
 /* By the whole block. False if the group has failed, or the round that this step is part of. */
-DEVICE bool begin_transfer(block_task task, bool needs_sound_round)
+DEVICE bool begin_transfer(block_task task, bool needs_round_ok)
 {
     prepare_block(task);
     return !__syncthreads_or(
         task.ctx->state->failed ||
-        (needs_sound_round && task.transfer->link_table->verdict.code != TY_FAULT_NONE));
+        (needs_round_ok && task.transfer->link_table->verdict.code != TY_FAULT_NONE));
 }
 
 /* The same for a step that moves a round's bytes. If it waits for nobody, the next may start. */

@@ -72,8 +72,7 @@ DEVICE void read_near_rows(block_task task)
     }
 }
 
-/* ---- Remote rows -------------------------------------------------------------------------------
- */
+/* ---- Remote rows ---- */
 
 /* Those of the ask that this warp is filling. */
 DEVICE uint32_t *asked_positions(block_task task)
@@ -115,7 +114,7 @@ DEVICE bool fetch_rows(block_task task, int32_t owner, uint64_t number, uint32_t
     return true;
 }
 
-/* This warp makes the asks whose numbers leave `helper` over. */
+/* This warp makes the asks whose number modulo the helpers is `helper`. */
 DEVICE bool fetch_from(block_task task, int32_t owner, uint32_t helper)
 {
     const ty_lookup_job *job = &task.transfer->lookup;

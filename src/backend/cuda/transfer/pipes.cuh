@@ -54,7 +54,7 @@ DEVICE bool put_chunk(block_task task, mover *m, int32_t reader, const ty_pipe *
     if (!slot)
         return false;
     copy_bytes(m, slot, from, bytes);
-    land_stores(m);
+    wait_for_stores(m);
     label_chunk(task, pipe, index, bytes, total);
     return true;
 }

@@ -15,7 +15,7 @@ DEVICE int32_t original_in(block_task task, int32_t spare)
     return ty_original_in(task.transfer, task.ctx, spare);
 }
 
-/* By one warp, before the headers are drafted. */
+/* By one warp, before the headers are written. */
 DEVICE void check_map(block_task task)
 {
     uint32_t checksum = 0;

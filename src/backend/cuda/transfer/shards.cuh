@@ -92,7 +92,7 @@ DEVICE void pull_shards(block_task task, mover *m)
     }
 }
 
-/* ---- Sums ----------------------------------------------------------------------------------- */
+/* ---- Sums ---- */
 
 /* Every rank's copy of one piece. They are aligned as this rank's is, or better. */
 typedef struct shard_terms {

@@ -17,7 +17,7 @@ DEVICE void open_step(block_task task)
     if (warp() == warps() - 1 && ty_has_map(ty_kind(task.round)) &&
         task.round->refusal.code == TY_FAULT_NONE)
         check_map(task);
-    draft_headers(task, 0, 0);
+    write_headers(task, 0, 0);
     __syncthreads();
     if (warp() == 0)
         release_headers(task);
@@ -57,7 +57,7 @@ DEVICE void sync_step(block_task task)
             await(task.ctx, ty_sync_signal(task.round, task.block->round, peer));
 }
 
-/* Step 6, and then the wait until the neighbours have done with this rank's storage. */
+/* Step 6, and then the wait until the neighbours have finished with this rank's storage. */
 DEVICE void close_step(block_task task)
 {
     if (!begin_transfer(task, false))
@@ -84,7 +84,7 @@ DEVICE void sum_step(block_task task)
     if (!begin_moving(task))
         return;
     int32_t senders = ty_route(task.ctx) ? warps() / 2 : 0;
-    bool going = shared_by_warp(warp()) < senders
+    bool going = warp_uniform(warp()) < senders
                      ? send_shards(task, &m, warp_set_of(0, senders, 0), false)
                      : sum_shard(task, warp_set_of(senders, warps() - senders, 0));
     if (senders && end_transfer(task, going))
@@ -97,10 +97,10 @@ DEVICE void spread_step(block_task task)
     if (!begin_transfer(task, true))
         return;
     int32_t senders = warps() / 2;
-    bool going = shared_by_warp(warp()) < senders
+    bool going = warp_uniform(warp()) < senders
                      ? send_shards(task, &m, warp_set_of(0, senders, 0), true)
                      : take_shards(task, &m, warp_set_of(senders, warps() - senders, 0));
-    land_stores(&m);
+    wait_for_stores(&m);
     if (end_transfer(task, going))
         advance_shard_pipes(task, true);
 }
@@ -110,7 +110,7 @@ DEVICE void pull_step(block_task task)
     mover m = start_mover(task);
     if (begin_moving(task))
         pull_shards(task, &m);
-    land_stores(&m);
+    wait_for_stores(&m);
 }
 
 /* This is the one step that writes to another rank's storage, so a rank whose host was stopped
@@ -129,7 +129,7 @@ DEVICE void push_step(block_task task)
     int32_t start = (own_rank(task) + 1) * task.transfer->replicas.spares;
     for (int32_t lap = 0; lap < 2; lap++)
         push_weights(task, &m, &r, lap ? 0 : start, lap ? start : all_spares(task));
-    land_stores(&m);
+    wait_for_stores(&m);
 }
 
 DEVICE void add_step(block_task task)
@@ -154,13 +154,13 @@ DEVICE void pass_step(block_task task)
     ty_pipe *out = message_pipe(task, true), *in = message_pipe(task, false);
     int32_t senders = !out ? 0 : in ? warps() / 2 : warps();
     bool going = true;
-    if (out && shared_by_warp(warp()) < senders)
+    if (out && warp_uniform(warp()) < senders)
         going = send_message(task, &m, warp_set_of(0, senders, 0), *out);
     else if (in)
         going = receive_message(task, &m, warp_set_of(senders, warps() - senders, 0), *in);
     if (end_transfer(task, going) && lane_id() == 0)
         end_messages(task, out, in);
-    land_stores(&m);
+    wait_for_stores(&m);
 }
 
 DEVICE void lookup_step(block_task task)
