@@ -61,7 +61,7 @@ void ty_cpu_wake(uint8_t *window, int32_t writer)
 
 void ty_cpu_wake_proxy(const ty_rank_context *ctx)
 {
-    __atomic_thread_fence(__ATOMIC_SEQ_CST); /* with the fence in the proxy's `rest` */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST); /* with the fence in the proxy's wait_for_work */
     if (__atomic_exchange_n(&ctx->control->asleep, 0, __ATOMIC_RELAXED))
         eventfd_write(ctx->proxy_doorbell, 1);
 }
@@ -111,7 +111,8 @@ void ty_cpu_fail(const ty_rank_context *ctx, ty_fault fault)
     uint64_t notice = ty_notice_of(fault.code, fault.rank);
     ty_cpu_leave_notice(ctx, notice);
     if (ty_route(ctx)) {
-        __atomic_store_n(&ctx->control->notice, notice, __ATOMIC_RELEASE); /* with fresh_failure */
+        __atomic_store_n(&ctx->control->notice, notice,
+                         __ATOMIC_RELEASE); /* with unannounced_failure */
         ty_cpu_wake_proxy(ctx);
     }
 }

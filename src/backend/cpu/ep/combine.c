@@ -1,5 +1,5 @@
 /* The halves of a combine. */
-#include "backend/cpu/ep/combine.h"
+#include "backend/cpu/ep/results.h"
 
 #include "backend/cpu/common/wait_stats.h"
 

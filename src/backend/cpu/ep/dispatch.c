@@ -1,5 +1,5 @@
 /* The halves of a dispatch, and the counts step between them. */
-#include "backend/cpu/ep/dispatch.h"
+#include "backend/cpu/ep/tokens.h"
 
 #include "backend/cpu/common/wait_stats.h"
 

@@ -1,5 +1,5 @@
 /* Forward: a relay sends its island's results to a remote home, summed if `one_per_rank`. */
-#include "backend/cpu/ep/combine.h"
+#include "backend/cpu/ep/results.h"
 
 static void forward_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
                           const ty_chunk *chunk, int32_t place)

@@ -1,5 +1,5 @@
 /* Gather: an expert's rank pulls each listed token straight to its rows in the output. */
-#include "backend/cpu/ep/dispatch.h"
+#include "backend/cpu/ep/tokens.h"
 
 /* One listed token. */
 typedef struct arrival {

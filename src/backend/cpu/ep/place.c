@@ -1,5 +1,5 @@
 /* From the counts of a dispatch to the rows of its output, before any token moves (rule 3). */
-#include "backend/cpu/ep/dispatch.h"
+#include "backend/cpu/ep/tokens.h"
 
 ty_cpu_totals ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan)
 {

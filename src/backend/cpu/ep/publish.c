@@ -1,5 +1,5 @@
 /* Publish: a home puts its tokens in its outbox, and tells each reader which ones to pull. */
-#include "backend/cpu/ep/dispatch.h"
+#include "backend/cpu/ep/tokens.h"
 
 static void write_entry(const ty_dispatch_job *job, ty_entry *entry, int32_t token,
                         const ty_choice *last)

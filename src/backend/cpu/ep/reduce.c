@@ -1,5 +1,5 @@
 /* Reduce: a home sums each token's rows, from its return slots or from where they lie. */
-#include "backend/cpu/ep/combine.h"
+#include "backend/cpu/ep/results.h"
 
 /* The result for `choice`, whose return slot is `slot`. */
 static const uint8_t *find_row(const ty_cpu_lane *lane, const ty_combine_job *job,

@@ -1,5 +1,5 @@
 /* Return: an expert's rank pushes its results towards the return slots of each token's home. */
-#include "backend/cpu/ep/combine.h"
+#include "backend/cpu/ep/results.h"
 
 /* One slot of one token, on its way home. */
 typedef struct result {

@@ -1,5 +1,5 @@
 /* The home's side of a plan. One pass in token order makes every counter a prefix sum (rule 3). */
-#include "backend/cpu/ep/dispatch.h"
+#include "backend/cpu/ep/tokens.h"
 
 /* Numbers one token's seated choices. `slots_on` is all zeros before and after. */
 static void number(const ty_window_map *map, const ty_plan_view *plan, ty_choice *choices,

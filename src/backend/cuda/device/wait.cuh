@@ -43,7 +43,7 @@ COLD void fail_group(const ty_rank_context *ctx, ty_fault fault, ty_awaited sign
     store_relaxed_system(&ctx->report->failed, 1U);
     uint64_t notice = ty_notice_of(fault.code, fault.rank);
     leave_notices(ctx, notice);
-    if (ty_route(ctx)) /* leave_notices' fence pairs with the proxy's fresh_failure */
+    if (ty_route(ctx)) /* leave_notices' fence pairs with the proxy's unannounced_failure */
         store_relaxed_system(&ctx->control->notice, notice);
 }
 

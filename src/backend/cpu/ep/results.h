@@ -1,6 +1,6 @@
 /* The parts of a combine, which combine.c puts in order. */
-#ifndef TY_BACKEND_CPU_EP_COMBINE_H
-#define TY_BACKEND_CPU_EP_COMBINE_H
+#ifndef TY_BACKEND_CPU_EP_RESULTS_H
+#define TY_BACKEND_CPU_EP_RESULTS_H
 
 #include "backend/cpu/common/round.h"
 #include "backend/cpu/common/zero_copy.h"

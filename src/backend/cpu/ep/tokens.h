@@ -1,6 +1,6 @@
 /* The parts of a dispatch, which dispatch.c puts in order. */
-#ifndef TY_BACKEND_CPU_EP_DISPATCH_H
-#define TY_BACKEND_CPU_EP_DISPATCH_H
+#ifndef TY_BACKEND_CPU_EP_TOKENS_H
+#define TY_BACKEND_CPU_EP_TOKENS_H
 
 #include "backend/cpu/common/round.h"
 #include "backend/cpu/common/zero_copy.h"
