@@ -24,6 +24,12 @@ CASE(disagree_at_creation)
         EXPECT(t, TY_MISMATCH, ODD, "rank %d %s", ODD, odd[i].words);
         REQUIRE(!t->group);
     }
+    /* Ranks that join compare only the placement's hash. */
+    ty_group_options options =
+        test_options(t, (test_group){.placement = t->rank == ODD ? placement : NULL});
+    options.joins = 1;
+    test_create(t, &options, (ty_hooks){0});
+    EXPECT(t, TY_MISMATCH, ODD, "rank %d another placement", ODD);
     OPEN(t);
     RUN(t);
 }

@@ -232,9 +232,9 @@ static void check_link_rows(const trip *p, ty_group_stats before, ty_group_stats
     rig_traffic pushed = rig_count_rows(plan, RIG_ANY_RANK, plan->rank, returns_each_slot(p));
     rig_traffic read = rig_count_rows(plan, plan->rank, RIG_ANY_RANK, returns_each_slot(p));
     require_rows(p, "dispatch_link_rows", after.dispatch_link_rows - before.dispatch_link_rows,
-                 pulled.near + pulled.far);
+                 pulled.local + pulled.remote);
     require_rows(p, "combine_link_rows", after.combine_link_rows - before.combine_link_rows,
-                 (home_reads ? read.near : pushed.near) + pushed.far);
+                 (home_reads ? read.local : pushed.local) + pushed.remote);
 }
 
 /* Which rank of an island relays a row is the library's affair, so there the island answers. */

@@ -226,7 +226,7 @@ static cli_traffic count_traffic(cli_rank *rank, int which)
                          .link_rows = out ? stats.dispatch_link_rows : stats.combine_link_rows,
                          .network_rows = network_rows,
                          .own_bytes = rows.own * row_bytes,
-                         .island_bytes = rows.near * row_bytes,
+                         .island_bytes = rows.local * row_bytes,
                          .network_bytes = network_rows * row_bytes};
 }
 

@@ -43,8 +43,8 @@ void rig_plan_destroy(rig_plan *plan);
 /* Rows that one call moves. */
 typedef struct rig_traffic {
     uint64_t own;     /* that stay on their rank */
-    uint64_t near;    /* between two ranks of an island */
-    uint64_t far;     /* between ranks of different islands */
+    uint64_t local;   /* between two ranks of an island */
+    uint64_t remote;  /* between ranks of different islands */
     uint64_t network; /* that cross for those: as many, or fewer if relayed */
 } rig_traffic;
 

@@ -14,9 +14,9 @@ static void count_token(rig_traffic *rows, const rig_plan *plan, int32_t home, i
         if (rank == home) {
             rows->own++;
         } else if (island == island_of(plan, home)) {
-            rows->near++;
+            rows->local++;
         } else {
-            rows->far++;
+            rows->remote++;
             rows->network += !shared || slot == last_slot_in(plan, token, island);
         }
     }

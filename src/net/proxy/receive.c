@@ -81,7 +81,7 @@ static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_commit)
 
 /* Turns a credit into `freed` signals. In a dispatch it stands for all readers at the peer's relay.
  * In a combine it goes to all ranks whose results this relay forwarded. */
-static bool pass_freed(const ty_proxy *proxy, ty_slot_ref ref)
+static bool deliver_freed(const ty_proxy *proxy, ty_slot_ref ref)
 {
     ty_slot_state *state = ty_slot_state_at(ref);
     bool dispatched = state->kind == TY_KIND_DISPATCH;
@@ -101,7 +101,7 @@ static bool pass_freed(const ty_proxy *proxy, ty_slot_ref ref)
 }
 
 /* A `done` for a round whose header this rank has not yet sent is malformed. */
-static bool pass_done(const ty_proxy *proxy, ty_remote_rank *from, int32_t lane)
+static bool deliver_done(const ty_proxy *proxy, ty_remote_rank *from, int32_t lane)
 {
     uint64_t round = ++from->lane_states[lane].done;
     if (!from->we_relay || !ty_reached(proxy->header_round[lane], round))
@@ -215,8 +215,8 @@ static bool take_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
     switch (what) {
     case TY_IMM_PAYLOAD:
     case TY_IMM_COMMIT: return count_write(proxy, ref, what == TY_IMM_COMMIT);
-    case TY_IMM_FREED: return pass_freed(proxy, ref);
-    case TY_IMM_DONE: return pass_done(proxy, rank, ref.lane);
+    case TY_IMM_FREED: return deliver_freed(proxy, ref);
+    case TY_IMM_DONE: return deliver_done(proxy, rank, ref.lane);
     case TY_IMM_HELLO: rank->connected = true; return true;
     case TY_IMM_CLOSE: return record_close(rank, ref.slot);
     case TY_IMM_ACK: rank->acks |= 1U << ref.slot; return true;
