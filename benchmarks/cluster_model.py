@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 HIDDEN, TOP_K = 7168, 8
 GROUPS, CHOSEN_GROUPS = 8, 4  # of `--routing grouped`
 ROW_BYTES = {"dispatch": HIDDEN + HIDDEN // 128 * 4, "combine": HIDDEN * 2}
-# The library's, on a GPU: src/net/layout.c, src/backend/cuda/host/backend.c and src/net/transport/transport.h.
+# The library's, on a GPU: see net/layout.c, backend/cuda/host/backend.c and transport.h in src/.
 RELAYED_LANE_BYTES, LEAST_RING_TOKENS = 384 << 20, 8
 BATCH_TOKENS, CHUNK_TOKENS, RING_TOKENS = 256, 128, 2048
 ROWS_PER_WRITE = 4
@@ -39,7 +39,7 @@ class Job:
 
     @property
     def contacts(self) -> int:
-        """The far ranks that one rank writes to."""
+        """The remote ranks that one rank writes to."""
         far_ranks = self.ranks - self.island_ranks
         return far_ranks // self.island_ranks if self.route == "relayed" else far_ranks
 
@@ -49,7 +49,7 @@ class Links:
     network_gbs: float
     island_gbs: float
     round_trip_us: float
-    write_us: float  # of the courier's time, to post a write and to take one in
+    write_us: float  # of the proxy's time, to post a write and to take one in
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Cost:
     round_trips: int
 
     def microseconds(self, links: Links) -> float:
-        """The links, the courier and the rings work side by side, so the slowest counts."""
+        """The links, the proxy and the rings work side by side, so the slowest counts."""
         return links.round_trip_us + max(
             self.network_bytes / links.network_gbs / 1e3,
             self.island_bytes / links.island_gbs / 1e3,
@@ -106,11 +106,11 @@ def ring_of(job: Job) -> tuple[int, int]:
 
 def writes_of(job: Job, call: str, rows: float) -> int:
     chunks, slots = ring_of(job)
-    letters = 2  # the header and `done`
+    signals = 2  # the header and `done`
     if chunks > 1:  # a head for each, a dispatch's list of tokens, and `freed` if a later one waits
-        letters += chunks * (2 if call == "dispatch" else 1) + chunks - slots
-    cargo = max(rows / ROWS_PER_WRITE, min(rows, job.contacts * chunks))
-    return job.contacts * letters + round(cargo)
+        signals += chunks * (2 if call == "dispatch" else 1) + chunks - slots
+    row_writes = max(rows / ROWS_PER_WRITE, min(rows, job.contacts * chunks))
+    return job.contacts * signals + round(row_writes)
 
 
 def cost_of(job: Job, call: str) -> Cost:

@@ -244,7 +244,7 @@ def loading(world, **options):
         for _ in range(2):
             for _ in loader:
                 case.round_trip(group)
-        time.sleep(0.3 * world.rank)  # so that rank 0 waits, and its watch has a look
+        time.sleep(0.3 * world.rank)  # so that rank 0 waits, and its monitor ticks
         case.round_trip(group)
 
 
