@@ -46,6 +46,7 @@ lint: needs-lint $(VENV)/ready
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	$(PYTHON) tools/check_layers.py
 	clang-format --dry-run --Werror $(SOURCES)
 	cmake -S . -B $(BUILD)/lint $(CMAKE_FLAGS) -DTY_PYTHON=ON -DPython_ROOT_DIR=$(abspath $(VENV))
 	run-clang-tidy -quiet -p $(BUILD)/lint -j $(JOBS) > $(BUILD)/clang-tidy.log 2>&1 || \

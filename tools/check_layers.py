@@ -8,6 +8,7 @@ import graphlib
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 # Lowest first. A file may depend on its own layer and on those before it.
@@ -31,7 +32,7 @@ SUFFIXES = {".c", ".h", ".cu", ".cuh"}
 COMMENT_OR_STRING = re.compile(r'/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 # clang-format starts a definition in the first column, and puts a function's brace there too.
-FUNCTION = re.compile(r"^(?!static)\w[^;{}()]*?\b(\w+)\([^;{}]*\)\n\{", re.MULTILINE)
+FUNCTION = re.compile(r"^(?![\w ]*\bstatic\b)\w[^;{}()]*?\b(\w+)\([^;{}]*\)\n\{", re.MULTILINE)
 BODY = re.compile(r"(?:^|= )\{.*?^\}", re.MULTILINE | re.DOTALL)
 NAME = re.compile(r"(?<![.>])\b\w+")
 
@@ -65,16 +66,19 @@ def layer_of(file: Path) -> int:
     sys.exit(f"{file} is in no layer: add its folder to LAYERS in {__file__}")
 
 
-def find_cycle(graph: Graph, node_of: dict[Path, Path]) -> list[Path]:
-    """A cycle among the nodes that the files belong to, each depending on the next."""
+def find_cycles(graph: Graph, node_of: dict[Path, Path]) -> Iterator[list[Path]]:
+    """Cycles among the nodes that the files belong to, each node depending on the next."""
     nodes: Graph = defaultdict(set)
     for file, needs in graph.items():
         nodes[node_of[file]] |= {node_of[need] for need in needs} - {node_of[file]}
-    try:
-        graphlib.TopologicalSorter(nodes).prepare()
-    except graphlib.CycleError as error:
-        return list(reversed(error.args[1]))
-    return []
+    while True:
+        try:
+            graphlib.TopologicalSorter({node: sorted(nodes[node]) for node in nodes}).prepare()
+            return
+        except graphlib.CycleError as error:
+            cycle = list(reversed(error.args[1]))
+        yield cycle
+        nodes[cycle[0]].remove(cycle[1])
 
 
 def main() -> None:
@@ -90,7 +94,7 @@ def main() -> None:
     modules = {file: file.with_suffix("") for file in graph}
     folders = {file: file.parent for file in graph}
     for kind, node_of in ("modules", modules), ("folders", folders):
-        if cycle := find_cycle(graph, node_of):
+        for cycle in find_cycles(graph, node_of):
             problems.append(f"a cycle of {kind}: " + " -> ".join(map(str, cycle)))
     sys.exit("\n".join(problems) or 0)
 

@@ -61,7 +61,7 @@ typedef struct ext_call {
     uint32_t tensors, foreign;
 } ext_call;
 
-/* ---- call.c ---- */
+/* ---- run.c ---- */
 
 extern PyType_Spec ext_call_spec;
 

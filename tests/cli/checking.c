@@ -1,6 +1,7 @@
 /* The benchmark's "nothing wrong" means something: it notices unwritten and damaged outputs. */
 #include "../expect.h"
 #include "cli/rank.h"
+#include "cli/survey.h"
 
 enum { TOKENS = 5, HIDDEN = 200 };
 

@@ -84,8 +84,8 @@ set(core "basics_*" "drop_in_*" "overlap_*" "graphs_*" "random_*" "transfers_*")
 add_emulated(direct "SEED=5" ${suite} --islands 2 --route direct --shuffle 5 ${core})
 add_emulated(relayed "SEED=6" ${suite} --islands 3 --scatter --route relayed --shuffle 6 ${core}
              "waiting_in_*" survival_of_graphs)
-# Here the dock lies in the GPU's memory, which writes reach only with a flush.
-add_emulated(dock_on_gpu "SEED=7" ${suite} --shuffle 7 --as-gpu "islands_*")
+# Here the NIC buffer lies in the GPU's memory, which writes reach only with a flush.
+add_emulated(nic_buffer_on_gpu "SEED=7" ${suite} --shuffle 7 --as-gpu "islands_*")
 add_emulated(pipes_on_gpu "SEED=8;WARPS=16" ${suite} --islands 2 --shuffle 8 --as-gpu "transfers_*")
 add_emulated(fabric_handles "FABRIC=1" ${suite} --processes "fabric_handles_*")
 

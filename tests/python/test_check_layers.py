@@ -25,6 +25,8 @@ def test_dependencies_in_one_direction_pass(tmp_path):
         "src/os/a.h": "",
         "src/os/a.c": '#include "os/a.h"\n' + function("a", "/* not b() */ a"),
         "src/net/b.c": '#include "os/a.h"\n' + function("b", "a"),
+        "src/os/c.c": "INLINE static " + function("same", "same"),
+        "src/os/d.c": "INLINE static " + function("same", "same"),
     }
     result = check(tmp_path, files)
     assert (result.returncode, result.stderr) == (0, "")

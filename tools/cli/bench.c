@@ -3,6 +3,7 @@
 #include "cli/baseline.h"
 #include "cli/launch.h"
 #include "cli/report.h"
+#include "cli/survey.h"
 
 static void print_notes(const cli_workload *workload, const cli_machine *machine,
                         const cli_result *result)

@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 
 #include "cli/measure.h"
+#include "cli/survey.h"
 #include "net/transport/transport.h"
 
 #define LABEL "  %-15s"

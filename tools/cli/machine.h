@@ -21,9 +21,4 @@ typedef struct cli_machine {
     bool mps;                     /* processes can share a GPU without taking time slices */
 } cli_machine;
 
-void cli_machine_survey(cli_machine *machine);
-
-/* Adds the GPUs. That starts CUDA, which a process that will fork ranks must leave to a child. */
-bool cli_machine_survey_gpus(cli_machine *machine, bool in_child);
-
 #endif

@@ -5,6 +5,7 @@
 
 #include "cli/flags.h"
 #include "cli/options.h"
+#include "cli/survey.h"
 #include "cli/transfers.h"
 
 #define MOST_MEGABYTES 4096

@@ -2,7 +2,7 @@
 #ifndef RIG_INPUTS_H
 #define RIG_INPUTS_H
 
-#include "rig/reference.h"
+#include "rig/calls.h"
 
 /* A token as its home holds it, and the scales that come with it if it is not cast. */
 void rig_token_row(void *row, const rig_dispatch *dispatch, int32_t token);

@@ -6,34 +6,9 @@
 #ifndef RIG_REFERENCE_H
 #define RIG_REFERENCE_H
 
-#include <stdbool.h>
-
-#include "rig/numbers.h"
+#include "rig/calls.h"
 
 /* ---- Routing -------------------------------------------------------------------------------- */
-
-/* Every rank's choices. A mask is written as the first expert of each marked rank, ascending. */
-typedef struct rig_routing {
-    int32_t ranks, top_k, num_experts;
-    int32_t layout, alignment, expert_stride; /* as in ty_routing; the last two may be 0 */
-    const int32_t *placement;                 /* or NULL */
-    const int32_t *firsts;    /* [ranks + 1]: rank r has tokens firsts[r] up to firsts[r + 1] */
-    const int32_t *ids;       /* [firsts[ranks]][top_k] */
-    const float *weights;     /* like `ids`, optional: dispatch's side and combine's weights */
-    const int32_t *island_of; /* [ranks], or NULL for one island */
-    int32_t route;            /* TY_ROUTE_*, if there are several */
-} rig_routing;
-
-/* A routing as one rank sees it. It borrows the routing's arrays. */
-typedef struct rig_plan {
-    rig_routing routing;
-    int32_t rank, tokens, local_experts;
-    int32_t *expert_rank, *expert_local;       /* [num_experts] */
-    int64_t rows;                              /* the exact capacity */
-    int64_t arrivals;                          /* tokens arriving, each counted once */
-    int32_t *counts, *offsets, *source_counts; /* as in ty_dispatch_output */
-    ty_origin *origins;                        /* [rows]; all -1 where no token lies */
-} rig_plan;
 
 void rig_plan_create(rig_plan *plan, const rig_routing *routing, int32_t rank);
 void rig_plan_destroy(rig_plan *plan);
@@ -65,15 +40,6 @@ typedef struct rig_verdict {
 
 /* ---- Dispatch ------------------------------------------------------------------------------- */
 
-typedef struct rig_dispatch {
-    uint64_t seed;
-    int32_t hidden, dtype, cast, scale_format;
-    int32_t num_scales, scale_bytes; /* without a cast; both may be 0 */
-    int32_t id_type;
-    bool side;   /* the input has side values; if not, the output's are zero */
-    bool exotic; /* some rows hold zeros, 448, denormals, the largest numbers, Inf and NaN */
-} rig_dispatch;
-
 /* The shape of a row and its scales, as they arrive. */
 size_t rig_row_bytes(const rig_dispatch *dispatch);
 int32_t rig_row_scales(const rig_dispatch *dispatch);
@@ -89,17 +55,6 @@ void rig_dispatch_check(const rig_plan *plan, const rig_dispatch *dispatch,
                         const ty_dispatch_output *output, rig_verdict *verdict);
 
 /* ---- Combine -------------------------------------------------------------------------------- */
-
-typedef struct rig_combine {
-    uint64_t seed;
-    int32_t hidden, dtype, sum;
-    bool weights, row_weights, bias[2], side; /* which inputs the call has */
-    bool adds_side; /* in layout rank: all of a row's side values count, and are summed */
-    bool exotic;
-    /* Experts return a token as a dispatch with this seed, hidden, dtype and `exotic` brought it,
-     * so that dispatch's output can be the input. Otherwise each row has numbers of its own. */
-    bool echo;
-} rig_combine;
 
 /* Writes this rank's inputs through those of these that are not NULL: input's `rows`, `row_weights`
  * and `side`, of plan->rows rows, and output's `weights` and `bias`. Rows that hold no token are

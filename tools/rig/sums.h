@@ -2,7 +2,7 @@
 #ifndef RIG_SUMS_H
 #define RIG_SUMS_H
 
-#include "rig/reference.h"
+#include "rig/calls.h"
 
 #define RIG_SUM_SCRATCH_ROWS 4
 

@@ -1,4 +1,5 @@
 /* How many rows a routing puts on each kind of link. */
+#include "rig/reference.h"
 #include "rig/slots.h"
 
 static void count_token(rig_traffic *rows, const rig_plan *plan, int32_t home, int32_t token,

@@ -1,6 +1,6 @@
 /* Neighbours' rows are read where they lie. Each remote owner is asked for its rows in the order of
  * their positions, so walking the indices again tells where the answers go. */
-#include "backend/cpu/transfer/transfer.h"
+#include "backend/cpu/transfer/pipes.h"
 
 #define AHEAD 8 /* rows that are asked into the cache before their turn */
 

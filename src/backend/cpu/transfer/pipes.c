@@ -1,5 +1,5 @@
 /* A pipe's two ends, and messages, which need no more. */
-#include "backend/cpu/transfer/transfer.h"
+#include "backend/cpu/transfer/pipes.h"
 
 static void signal_peer(ty_cpu_poll *poll, int32_t peer, uint64_t *word, uint64_t tag)
 {

@@ -1,5 +1,5 @@
 /* An owner's part in prefetching weights and in reducing gradients. */
-#include "backend/cpu/transfer/transfer.h"
+#include "backend/cpu/transfer/steps.h"
 
 #define GRAIN (256U << 10)
 

@@ -1,6 +1,6 @@
 /* The steps of collectives. Neighbours' shards are read where they lie, and remote ones go through
  * pipes, a piece to a chunk. */
-#include "backend/cpu/transfer/transfer.h"
+#include "backend/cpu/transfer/pipes.h"
 
 typedef struct collecting {
     const ty_transfer *transfer;

@@ -2,6 +2,7 @@
 #include "backend/cpu/transfer/transfer.h"
 
 #include "backend/cpu/common/progress.h"
+#include "backend/cpu/transfer/steps.h"
 
 static void check_map(const ty_cpu_lane *lane, const ty_transfer *transfer, ty_header *header)
 {

@@ -1,4 +1,4 @@
-#include "cli/machine.h"
+#include "cli/survey.h"
 
 #include <sched.h>
 #include <stdio.h>
