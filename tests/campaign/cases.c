@@ -1,4 +1,4 @@
-/* The jobs that are not left to chance. */
+/* The jobs that are fixed, not drawn at random. */
 #include "trial.h"
 
 #define MOST_CASES 64
@@ -10,44 +10,45 @@ typedef struct list {
 } list;
 
 /* Without a route, 4 ranks on one host. Otherwise 2 hosts of `ranks` / 2. */
-static job *add_case(list *l, int ranks, int route, blow b)
+static job *add_case(list *l, int ranks, int route, fault b)
 {
-    bool is_prompt = b.harm == KILL || b.harm == KILL_HOST;
+    bool is_prompt = b.kind == KILL || b.kind == KILL_HOST;
     job *j = &l->jobs[l->count];
     *j = plain_job(ranks, route ? ranks / 2 : 0, route, is_prompt ? 60 : l->timeout);
     j->seed = (uint64_t)l->count++;
-    j->wired = b.harm == CUT || b.harm == CUT_HOST;
+    j->wired = b.kind == CUT || b.kind == CUT_HOST;
     j->island_ranks = j->wired ? 0 : j->island_ranks;
-    add_blow(j, b);
+    add_fault(j, b);
     return j;
 }
 
 static void add_deaths(list *l)
 {
     for (int call = 2; call < 4; call++) { /* publish, gather, return and reduce */
-        add_case(l, 4, 0, (blow){KILL, 2, call, .moment = IN_SEND});
-        add_case(l, 4, 0, (blow){KILL, 2, call, .moment = IN_RECEIVE});
+        add_case(l, 4, 0, (fault){KILL, 2, call, .moment = IN_SEND});
+        add_case(l, 4, 0, (fault){KILL, 2, call, .moment = IN_RECEIVE});
     }
-    add_case(l, 4, 0, (blow){STOP, 2, 3, IN_SEND, .sequel = WAKE});
-    add_case(l, 4, 0, (blow){STOP, 2, 3, IN_SEND, .sequel = WAKE})->streams = true;
-    add_case(l, 4, 0, (blow){STOP, 2, 3, IN_RECEIVE, .sequel = WAKE})->in_place = true;
-    add_case(l, 4, 0, (blow){SKIP, 3, 2, .sequel = WAKE_AND_ADMIT});
-    add_case(l, 6, 0, (blow){.harm = DISORDER, .victim = 3, .call = 2})->streams = true;
+    add_case(l, 4, 0, (fault){STOP, 2, 3, IN_SEND, .follow_up = WAKE});
+    add_case(l, 4, 0, (fault){STOP, 2, 3, IN_SEND, .follow_up = WAKE})->streams = true;
+    add_case(l, 4, 0, (fault){STOP, 2, 3, IN_RECEIVE, .follow_up = WAKE})->in_place = true;
+    add_case(l, 4, 0, (fault){SKIP, 3, 2, .follow_up = WAKE_AND_ADMIT});
+    add_case(l, 6, 0, (fault){.kind = DISORDER, .victim = 3, .call = 2})->streams = true;
 }
 
-static void add_sequels(list *l, int route)
+static void add_follow_ups(list *l, int route)
 {
-    add_case(l, 4, route, (blow){KILL, 1, 3, .sequel = REPLACE})->in_place = true;
-    add_case(l, 4, route, (blow){KILL, 0, 2, .sequel = RECOVER_REPLACE})->in_place = true;
-    add_case(l, 4, route, (blow){KILL, 2, 2, .sequel = SECOND_DEATH, .second = 0});
-    add_case(l, 4, route, (blow){KILL, 2, 3, .sequel = SECOND_DEATH, .second = 1, .delay = 0.01});
+    add_case(l, 4, route, (fault){KILL, 1, 3, .follow_up = REPLACE})->in_place = true;
+    add_case(l, 4, route, (fault){KILL, 0, 2, .follow_up = RECOVER_REPLACE})->in_place = true;
+    add_case(l, 4, route, (fault){KILL, 2, 2, .follow_up = SECOND_DEATH, .second = 0});
+    add_case(l, 4, route,
+             (fault){KILL, 2, 3, .follow_up = SECOND_DEATH, .second = 1, .delay = 0.01});
 
-    job *j = add_case(l, 6, route, (blow){.harm = KILL, .victim = 4, .call = 1});
+    job *j = add_case(l, 6, route, (fault){.kind = KILL, .victim = 4, .call = 1});
     j->timeout = l->timeout;
-    add_blow(j, (blow){STOP, 3, 6, .moment = IN_SEND});
-    add_blow(j, (blow){KILL, 5, 11, .moment = IN_RECEIVE}); /* the last of its host */
-    add_blow(j, (blow){.harm = SKIP, .victim = 0, .call = 16});
-    add_blow(j, (blow){KILL, 2, 21, .moment = IN_SEND});
+    add_fault(j, (fault){STOP, 3, 6, .moment = IN_SEND});
+    add_fault(j, (fault){KILL, 5, 11, .moment = IN_RECEIVE}); /* the last of its host */
+    add_fault(j, (fault){.kind = SKIP, .victim = 0, .call = 16});
+    add_fault(j, (fault){KILL, 2, 21, .moment = IN_SEND});
 }
 
 bool list_case(int index, bool wired, double timeout, job *j)
@@ -55,15 +56,15 @@ bool list_case(int index, bool wired, double timeout, job *j)
     static list l;
     l = (list){.timeout = timeout};
     add_deaths(&l);
-    add_sequels(&l, 0);
+    add_follow_ups(&l, 0);
     for (int route = TY_ROUTE_DIRECT; route <= TY_ROUTE_RELAYED; route++) {
-        add_sequels(&l, route);
-        add_case(&l, 8, route, (blow){.harm = KILL_HOST, .victim = 5, .call = 2});
+        add_follow_ups(&l, route);
+        add_case(&l, 8, route, (fault){.kind = KILL_HOST, .victim = 5, .call = 2});
     }
     for (int route = TY_ROUTE_DIRECT; wired && route <= TY_ROUTE_RELAYED; route++) {
-        add_case(&l, 8, route, (blow){.harm = CUT, .victim = 5, .call = 2});
-        add_case(&l, 8, route, (blow){CUT, 5, 3, .moment = IN_RECEIVE})->streams = true;
-        add_case(&l, 8, route, (blow){.harm = CUT_HOST, .victim = 5, .call = 2});
+        add_case(&l, 8, route, (fault){.kind = CUT, .victim = 5, .call = 2});
+        add_case(&l, 8, route, (fault){CUT, 5, 3, .moment = IN_RECEIVE})->streams = true;
+        add_case(&l, 8, route, (fault){.kind = CUT_HOST, .victim = 5, .call = 2});
     }
     if (index < l.count)
         *j = l.jobs[index];

@@ -1,4 +1,4 @@
-/* A job whose ranks are processes, the faults that it is to suffer, and what its ranks report.
+/* A job whose ranks are processes, the faults that it is to be given, and what its ranks report.
  *
  * Calls are numbered from 0: even ones dispatch, and odd ones combine. Sets of ranks are bits. */
 #ifndef CAMPAIGN_JOB_H
@@ -11,13 +11,13 @@
 #include "tokenyard.h"
 
 #define MOST_RANKS 16
-#define MOST_BLOWS 6
-#define MOST_SETBACKS (MOST_BLOWS + 2)
+#define MOST_FAULTS 6
+#define MOST_FAILURES (MOST_FAULTS + 2)
 #define MESSAGE_BYTES 512
 
 typedef uint32_t rank_set;
 
-typedef enum harm {
+typedef enum fault_kind {
     KILL,
     STOP,
     SKIP,       /* it lives, but goes no further */
@@ -26,13 +26,13 @@ typedef enum harm {
     CUT,
     KILL_HOST,
     CUT_HOST,
-    HARMS
-} harm;
+    FAULT_KINDS
+} fault_kind;
 
-/* Within a half, the blow falls when the library touches a page of the caller's. */
+/* Within a half, the fault is injected when the library touches a page of the caller's. */
 typedef enum moment { BEFORE, IN_SEND, BETWEEN, IN_RECEIVE, MOMENTS } moment;
 
-typedef enum sequel {
+typedef enum follow_up {
     RECOVER,
     WAKE,                /* the victim goes on once the others have recovered */
     WAKE_AND_ADMIT,      /* and they take it back */
@@ -41,17 +41,17 @@ typedef enum sequel {
     EXPEL,               /* the others ask for the victim to be left out */
     SECOND_DEATH,        /* another rank dies during the recovery */
     WAKE_BEFORE_TIMEOUT, /* the test itself wakes the victim, and nothing fails */
-    SEQUELS
-} sequel;
+    FOLLOW_UPS
+} follow_up;
 
-typedef struct blow {
-    harm harm;
+typedef struct fault {
+    fault_kind kind;
     int victim, call;
     moment moment;
-    sequel sequel;
+    follow_up follow_up;
     int second;   /* the rank of a second death */
     double delay; /* of that death, in seconds after the rank has begun to recover */
-} blow;
+} fault;
 
 typedef struct job {
     uint64_t seed;
@@ -62,14 +62,14 @@ typedef struct job {
     bool streams, split, in_place;
     int calls;
     double timeout;
-    double lateness; /* the most that a rank dawdles before one of its calls */
+    double lateness; /* the most that a rank sleeps before one of its calls */
     bool exits;      /* ranks exit after their last call without destroying the group */
-    int num_blows;
-    blow blows[MOST_BLOWS];
+    int num_faults;
+    fault faults[MOST_FAULTS];
 } job;
 
 /* A call that failed, and the recovery after it. */
-typedef struct setback {
+typedef struct failure {
     ty_status status;
     int32_t rank;
     ty_cause cause;
@@ -77,31 +77,31 @@ typedef struct setback {
     double failed, recovered; /* when */
     rank_set excluded;        /* afterwards */
     int resumed;              /* the call that it went back to */
-} setback;
+} failure;
 
-typedef struct diary {
-    setback setbacks[MOST_SETBACKS];
-    _Atomic int num_setbacks; /* whose recovery is over */
+typedef struct rank_log {
+    failure failures[MOST_FAILURES];
+    _Atomic int num_failures; /* whose recovery is over */
     _Atomic int call;
     _Atomic bool finished, left_out;
     int lost_slots;
     char complaint[2 * MESSAGE_BYTES]; /* the first thing that it found wrong */
-} diary;
+} rank_log;
 
 /* The memory that all processes of a trial share. */
-typedef struct stage {
-    diary diaries[MOST_RANKS], newcomer;
+typedef struct trial_state {
+    rank_log logs[MOST_RANKS], newcomer;
     _Atomic pid_t pids[MOST_RANKS];
-    _Atomic double struck[MOST_BLOWS]; /* when */
-    _Atomic int sprung;                /* blows that fell within a half */
+    _Atomic double injected_at[MOST_FAULTS]; /* when */
+    _Atomic int trapped;                     /* faults injected within a half */
     _Atomic rank_set cut, woken;
     _Atomic bool holds;    /* ranks do not make their last call while this is set */
     _Atomic int admission; /* the call with which the group goes on after one, or 0 */
     struct {
         _Atomic int round;
         uint8_t bytes[2][1024];
-    } seats[2][MOST_RANKS]; /* for the all-gathers of the creation, and of an admission */
-} stage;
+    } slots[2][MOST_RANKS]; /* for the all-gathers of the creation, and of an admission */
+} trial_state;
 
 static inline bool has(rank_set set, int rank)
 {
@@ -121,14 +121,15 @@ static inline rank_set host_set(const job *j, int rank)
     return set & all_of(j);
 }
 
-static inline rank_set victims_of(const job *j, const blow *b)
+static inline rank_set victims_of(const job *j, const fault *b)
 {
-    return b->harm == KILL_HOST || b->harm == CUT_HOST ? host_set(j, b->victim) : 1U << b->victim;
+    return b->kind == KILL_HOST || b->kind == CUT_HOST ? host_set(j, b->victim) : 1U << b->victim;
 }
 
-static inline bool admits(const blow *b)
+static inline bool admits(const fault *b)
 {
-    return b->sequel == WAKE_AND_ADMIT || b->sequel == REPLACE || b->sequel == RECOVER_REPLACE;
+    return b->follow_up == WAKE_AND_ADMIT || b->follow_up == REPLACE ||
+           b->follow_up == RECOVER_REPLACE;
 }
 
 #endif

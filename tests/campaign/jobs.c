@@ -1,4 +1,4 @@
-/* Making up jobs, and describing them. */
+/* Drawing random jobs, and describing them. */
 #include <inttypes.h>
 
 #include "rig/numbers.h"
@@ -6,8 +6,8 @@
 
 #define PATIENT_TIMEOUT 60 /* where nothing may depend on a timeout */
 
-const char *const harm_names[HARMS] = {"kill",     "stop", "skip",      "wrong call",
-                                       "disorder", "cut",  "kill host", "cut host"};
+const char *const fault_names[FAULT_KINDS] = {"kill",     "stop", "skip",      "wrong call",
+                                              "disorder", "cut",  "kill host", "cut host"};
 
 job plain_job(int ranks, int island_ranks, int route, double timeout)
 {
@@ -19,10 +19,10 @@ job plain_job(int ranks, int island_ranks, int route, double timeout)
     return j;
 }
 
-/* Survivors may finish the call of a blow and the next, and an admission skips some more. */
-void add_blow(job *j, blow b)
+/* Survivors may finish the call of a fault and the next, and an admission skips some more. */
+void add_fault(job *j, fault b)
 {
-    j->blows[j->num_blows++] = b;
+    j->faults[j->num_faults++] = b;
     j->calls = (b.call | 1) + 7;
     j->split |= b.moment == BETWEEN;
 }
@@ -52,10 +52,10 @@ static job draw_job(uint64_t *random, bool several_hosts, bool wired, double tim
     return j;
 }
 
-static sequel draw_sequel(uint64_t *random, harm what)
+static follow_up draw_follow_up(uint64_t *random, fault_kind what)
 {
-    static const sequel of_death[] = {RECOVER, RECOVER, REPLACE, RECOVER_REPLACE, SECOND_DEATH};
-    static const sequel of_sleep[] = {RECOVER, WAKE, WAKE, WAKE_AND_ADMIT, SECOND_DEATH};
+    static const follow_up of_death[] = {RECOVER, RECOVER, REPLACE, RECOVER_REPLACE, SECOND_DEATH};
+    static const follow_up of_sleep[] = {RECOVER, WAKE, WAKE, WAKE_AND_ADMIT, SECOND_DEATH};
     int choice = rig_below(random, 5);
     return what == KILL                             ? of_death[choice]
            : what == STOP || what == SKIP           ? of_sleep[choice]
@@ -65,32 +65,33 @@ static sequel draw_sequel(uint64_t *random, harm what)
 
 job draw_faulty_job(uint64_t seed, bool wired, double timeout)
 {
-    static const harm harms[] = {KILL,       KILL,     KILL,      STOP, STOP, SKIP,    SKIP,
-                                 WRONG_CALL, DISORDER, KILL_HOST, CUT,  CUT,  CUT_HOST};
+    static const fault_kind harms[] = {KILL,       KILL,     KILL,      STOP, STOP, SKIP,    SKIP,
+                                       WRONG_CALL, DISORDER, KILL_HOST, CUT,  CUT,  CUT_HOST};
     uint64_t random = rig_derive(seed, 0);
-    harm what = harms[rig_below(&random, (int)(sizeof harms / sizeof *harms) - (wired ? 0 : 3))];
+    fault_kind what =
+        harms[rig_below(&random, (int)(sizeof harms / sizeof *harms) - (wired ? 0 : 3))];
     bool cuts = what == CUT || what == CUT_HOST;
     bool several_hosts = rig_below(&random, 2) || cuts || what == KILL_HOST;
     bool is_prompt = what == KILL || what == KILL_HOST || what == WRONG_CALL;
     job j = draw_job(&random, several_hosts, (rig_below(&random, 3) == 0 && wired) || cuts,
                      is_prompt ? PATIENT_TIMEOUT : timeout);
     j.seed = seed;
-    blow b = {.harm = what, .victim = rig_below(&random, j.ranks)};
+    fault b = {.kind = what, .victim = rig_below(&random, j.ranks)};
     b.call = rig_below(&random, 6);
     b.moment = (moment)rig_below(&random, MOMENTS);
-    b.sequel = draw_sequel(&random, what);
+    b.follow_up = draw_follow_up(&random, what);
     b.second = (b.victim + 1 + rig_below(&random, j.ranks - 1)) % j.ranks;
     b.delay = 0.0001 * (1 << rig_below(&random, 12));
     b.delay *= 1 + rig_below(&random, 100) / 100.0;
 
     int size = __builtin_popcount(host_set(&j, b.victim));
     if (cuts && (size == 1 || 2 * size > j.ranks))
-        b.harm = size == 1 ? CUT_HOST : CUT;
+        b.kind = size == 1 ? CUT_HOST : CUT;
     if (what == WRONG_CALL || what == DISORDER)
         b.moment = BEFORE;
     if (what == DISORDER || (what == WRONG_CALL && b.call == 0))
         b.call += 2 - b.call % 2;
-    add_blow(&j, b);
+    add_fault(&j, b);
     return j;
 }
 
@@ -111,7 +112,7 @@ void describe_job(const job *j, FILE *to)
 {
     static const char *const moments[] = {"before", "in the send half of", "in the middle of",
                                           "in the receive half of"};
-    static const char *const sequels[] = {
+    static const char *const follow_ups[] = {
         "recover", "wake",         "wake and admit", "replace", "recover and replace",
         "expel",   "second death", "wake in time"};
     (void)fprintf(to, "seed %" PRIu64 ": hosts ", j->seed);
@@ -123,10 +124,10 @@ void describe_job(const job *j, FILE *to)
                                                 : ", relayed",
                   j->split ? "split" : "whole", j->streams ? "streams" : "batches",
                   j->in_place ? " in place" : "");
-    for (const blow *b = j->blows; b < j->blows + j->num_blows; b++) {
-        (void)fprintf(to, "; %s: rank %d %s call %d, %s", harm_names[b->harm], b->victim,
-                      moments[b->moment], b->call, sequels[b->sequel]);
-        if (b->sequel == SECOND_DEATH)
+    for (const fault *b = j->faults; b < j->faults + j->num_faults; b++) {
+        (void)fprintf(to, "; %s: rank %d %s call %d, %s", fault_names[b->kind], b->victim,
+                      moments[b->moment], b->call, follow_ups[b->follow_up]);
+        if (b->follow_up == SECOND_DEATH)
             (void)fprintf(to, " of rank %d after %.1f ms", b->second, 1000 * b->delay);
     }
     (void)fputc('\n', to);

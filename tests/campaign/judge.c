@@ -4,37 +4,37 @@
 
 #include "trial.h"
 
-static const ty_cause causes[HARMS] = {
+static const ty_cause causes[FAULT_KINDS] = {
     [KILL] = TY_CAUSE_EXITED,         [STOP] = TY_CAUSE_FROZEN,       [SKIP] = TY_CAUSE_ABSENT,
     [WRONG_CALL] = TY_CAUSE_MISMATCH, [DISORDER] = TY_CAUSE_MISMATCH, [CUT] = TY_CAUSE_LINK,
     [KILL_HOST] = TY_CAUSE_EXITED,    [CUT_HOST] = TY_CAUSE_LINK};
 
-static const char *const phrases[HARMS] = {
+static const char *const phrases[FAULT_KINDS] = {
     [KILL] = "has exited",      [STOP] = "is frozen",         [SKIP] = "is alive, but",
     [WRONG_CALL] = "disagrees", [DISORDER] = "another order", [CUT] = "the link of rank",
     [KILL_HOST] = "has exited", [CUT_HOST] = "either"};
 
-/* The ranks that a blow takes out of the group. */
-static rank_set losses_of(const job *j, const blow *b)
+/* The ranks that a fault takes out of the group. */
+static rank_set losses_of(const job *j, const fault *b)
 {
-    bool is_harmless = b->harm == WRONG_CALL || b->harm == DISORDER;
-    return is_harmless && b->sequel != EXPEL ? 0 : victims_of(j, b);
+    bool keeps_rank = b->kind == WRONG_CALL || b->kind == DISORDER;
+    return keeps_rank && b->follow_up != EXPEL ? 0 : victims_of(j, b);
 }
 
 /* With nobody else on its host, a frozen rank cannot be told from one that is cut off. */
-static harm as_seen(const job *j, const blow *b, rank_set members)
+static fault_kind as_seen(const job *j, const fault *b, rank_set members)
 {
     bool is_alone = (host_set(j, b->victim) & members) == 1U << b->victim;
-    return b->harm == STOP && is_alone ? CUT_HOST : b->harm;
+    return b->kind == STOP && is_alone ? CUT_HOST : b->kind;
 }
 
 /* A victim's message may begin by saying that it has been left out. */
-static void check_verdict(trial *t, const blow *b, harm seen, int rank, const setback *s,
-                          const setback *first)
+static void check_verdict(trial *t, const fault *b, fault_kind seen, int rank, const failure *s,
+                          const failure *first)
 {
     char name[32];
     snprintf(name, sizeof name, "rank %d ", s->rank);
-    if (s->status != (b->harm == WRONG_CALL ? TY_MISMATCH : TY_PEER) || s->cause != causes[seen] ||
+    if (s->status != (b->kind == WRONG_CALL ? TY_MISMATCH : TY_PEER) || s->cause != causes[seen] ||
         s->rank < 0 || !has(victims_of(t->job, b), s->rank))
         trial_fail(t, "rank %d has the wrong status, rank or cause", rank);
     if (!strstr(s->message, phrases[seen]) || !strstr(s->message, name))
@@ -46,40 +46,40 @@ static void check_verdict(trial *t, const blow *b, harm seen, int rank, const se
 
 /* A rank that was cut off alone hears the verdict from its neighbours. A whole host makes its own.
  */
-static void check_victim(trial *t, int index, int rank, rank_set members, const setback *first)
+static void check_victim(trial *t, int index, int rank, rank_set members, const failure *first)
 {
-    const blow *b = &t->job->blows[index];
-    const diary *d = &t->shared->diaries[rank];
-    const setback *s = &d->setbacks[index];
-    harm seen = as_seen(t->job, b, members);
+    const fault *b = &t->job->faults[index];
+    const rank_log *d = &t->shared->logs[rank];
+    const failure *s = &d->failures[index];
+    fault_kind seen = as_seen(t->job, b, members);
     rank_set victims = victims_of(t->job, b) & members;
     bool is_half =
-        b->harm == CUT_HOST && 2 * __builtin_popcount(victims) >= __builtin_popcount(members);
-    bool wakes = b->sequel == WAKE || b->sequel == WAKE_AND_ADMIT;
-    if (b->harm == KILL || b->harm == KILL_HOST || ((b->harm == STOP || b->harm == SKIP) && !wakes))
+        b->kind == CUT_HOST && 2 * __builtin_popcount(victims) >= __builtin_popcount(members);
+    bool wakes = b->follow_up == WAKE || b->follow_up == WAKE_AND_ADMIT;
+    if (b->kind == KILL || b->kind == KILL_HOST || ((b->kind == STOP || b->kind == SKIP) && !wakes))
         return;
-    if (d->num_setbacks != index + 1 || (is_half ? !d->finished : !d->left_out))
+    if (d->num_failures != index + 1 || (is_half ? !d->finished : !d->left_out))
         trial_fail(t, "rank %d should have %s", rank, is_half ? "gone on" : "been left out");
-    if (b->harm == CUT_HOST && (s->cause != TY_CAUSE_LINK || !strstr(s->message, "either") ||
+    if (b->kind == CUT_HOST && (s->cause != TY_CAUSE_LINK || !strstr(s->message, "either") ||
                                 has(victims, s->rank) == is_half))
         trial_fail(t, "rank %d does not know that its host may be cut off", rank);
     if (wakes && (s->status != TY_PEER || s->rank != rank || s->cause != causes[seen]))
         trial_fail(t, "rank %d does not know that it was at fault", rank);
-    if (b->harm != CUT_HOST && !wakes)
+    if (b->kind != CUT_HOST && !wakes)
         check_verdict(t, b, seen, rank, s, first);
 }
 
 /* A second death may come before a survivor has heard of the first, or after it has recovered. */
 static void check_second_death(trial *t, int index, rank_set members, rank_set gone)
 {
-    const blow *b = &t->job->blows[index];
+    const fault *b = &t->job->faults[index];
     for (int rank = 0; rank < t->job->ranks; rank++) {
-        const diary *d = &t->shared->diaries[rank];
+        const rank_log *d = &t->shared->logs[rank];
         if (!has(members & ~gone, rank))
             continue;
-        const setback *last = &d->setbacks[d->num_setbacks - 1];
-        bool again = d->num_setbacks == index + 2;
-        if (d->num_setbacks > index + 2 || last->excluded != (all_of(t->job) & ~(members & ~gone)))
+        const failure *last = &d->failures[d->num_failures - 1];
+        bool again = d->num_failures == index + 2;
+        if (d->num_failures > index + 2 || last->excluded != (all_of(t->job) & ~(members & ~gone)))
             trial_fail(t, "rank %d has not left out just the dead", rank);
         if (again && (last->rank != b->second || last->cause != TY_CAUSE_EXITED))
             trial_fail(t, "rank %d blames another for the second death", rank);
@@ -87,33 +87,33 @@ static void check_second_death(trial *t, int index, rank_set members, rank_set g
 }
 
 /* Returns the members afterwards. */
-static rank_set judge_blow(trial *t, int index, rank_set members, outcome *result)
+static rank_set judge_fault(trial *t, int index, rank_set members, outcome *result)
 {
     const job *j = t->job;
-    const blow *b = &j->blows[index];
-    rank_set gone = losses_of(j, b) | (b->sequel == SECOND_DEATH ? 1U << b->second : 0);
+    const fault *b = &j->faults[index];
+    rank_set gone = losses_of(j, b) | (b->follow_up == SECOND_DEATH ? 1U << b->second : 0);
     rank_set survivors = members & ~gone;
-    const setback *first = &t->shared->diaries[__builtin_ctz(survivors)].setbacks[index];
-    harm seen = as_seen(j, b, members);
+    const failure *first = &t->shared->logs[__builtin_ctz(survivors)].failures[index];
+    fault_kind seen = as_seen(j, b, members);
     timing *time = &result->timings[index];
     double failed = 0, recovered = 0;
     for (int rank = 0; rank < j->ranks; rank++) {
-        const setback *s = &t->shared->diaries[rank].setbacks[index];
+        const failure *s = &t->shared->logs[rank].failures[index];
         if (has(members & losses_of(j, b), rank))
             check_victim(t, index, rank, members, first);
         if (!has(survivors, rank))
             continue;
         check_verdict(t, b, seen, rank, s, first);
-        bool is_plain = b->sequel != REPLACE && b->sequel != SECOND_DEATH;
+        bool is_plain = b->follow_up != REPLACE && b->follow_up != SECOND_DEATH;
         if (is_plain && (s->excluded != (all_of(j) & ~survivors) || s->resumed != first->resumed))
             trial_fail(t, "rank %d goes on with the wrong ranks, or from another call", rank);
         double *latency = j->host_of[rank] == j->host_of[b->victim] ? &time->near : &time->far;
-        *latency = fmax(*latency, s->failed - t->shared->struck[index]);
+        *latency = fmax(*latency, s->failed - t->shared->injected_at[index]);
         failed = fmax(failed, s->failed);
         recovered = fmax(recovered, s->recovered);
     }
-    time->recovery = b->sequel == REPLACE || !gone ? 0 : recovered - failed;
-    if (b->sequel == SECOND_DEATH)
+    time->recovery = b->follow_up == REPLACE || !gone ? 0 : recovered - failed;
+    if (b->follow_up == SECOND_DEATH)
         check_second_death(t, index, members, gone);
     if (index == 0)
         memcpy(result->message, first->message, sizeof result->message);
@@ -125,20 +125,20 @@ void judge_trial(trial *t, outcome *result)
     const job *j = t->job;
     rank_set members = all_of(j);
     int failures = 0, most = 0, replaced = -1;
-    for (const blow *b = j->blows; b < j->blows + j->num_blows; b++) {
-        if (b->sequel == WAKE_BEFORE_TIMEOUT)
+    for (const fault *b = j->faults; b < j->faults + j->num_faults; b++) {
+        if (b->follow_up == WAKE_BEFORE_TIMEOUT)
             continue;
-        members = judge_blow(t, failures++, members, result);
-        most += b->sequel == SECOND_DEATH ? 2 : 1;
-        replaced = admits(b) && b->sequel != WAKE_AND_ADMIT ? b->victim : replaced;
+        members = judge_fault(t, failures++, members, result);
+        most += b->follow_up == SECOND_DEATH ? 2 : 1;
+        replaced = admits(b) && b->follow_up != WAKE_AND_ADMIT ? b->victim : replaced;
     }
     for (int rank = 0; rank < j->ranks; rank++) {
-        const diary *d = rank == replaced ? &t->shared->newcomer : &t->shared->diaries[rank];
-        if (has(members, rank) && (!d->finished || d->num_setbacks > most))
+        const rank_log *d = rank == replaced ? &t->shared->newcomer : &t->shared->logs[rank];
+        if (has(members, rank) && (!d->finished || d->num_failures > most))
             trial_fail(t, "rank %d has not finished, or has failed too often", rank);
         result->lost_slots += d->lost_slots;
     }
     if (members != all_of(j) && !result->lost_slots)
         trial_fail(t, "no token has lost a contribution");
-    result->sprung = t->shared->sprung;
+    result->trapped = t->shared->trapped;
 }

@@ -138,15 +138,15 @@ static int compare(const void *a, const void *b)
 }
 
 /* Of one column of the timings. Returns the longest. */
-static double print_spread(const campaign *c, int count, harm what, int column)
+static double print_spread(const campaign *c, int count, fault_kind what, int column)
 {
-    double *times = rig_calloc((size_t)count * MOST_BLOWS, sizeof *times);
+    double *times = rig_calloc((size_t)count * MOST_FAULTS, sizeof *times);
     size_t n = 0;
     for (int i = 0; i < count; i++)
-        for (int b = 0; b < c->jobs[i].num_blows; b++) {
+        for (int b = 0; b < c->jobs[i].num_faults; b++) {
             const timing *t = &c->outcomes[i].timings[b];
             times[n] = column == 0 ? t->near : column == 1 ? t->far : t->recovery;
-            n += c->jobs[i].blows[b].harm == what && times[n] > 0;
+            n += c->jobs[i].faults[b].kind == what && times[n] > 0;
         }
     qsort(times, n, sizeof *times, compare);
     double longest = n ? times[n - 1] : 0;
@@ -161,21 +161,21 @@ static double print_spread(const campaign *c, int count, harm what, int column)
 /* Returns the longest that an exit went unreported. */
 static double summarise(const campaign *c, int count)
 {
-    int blows[HARMS] = {0}, total = 0, sprung = 0, lost = 0;
+    int faults[FAULT_KINDS] = {0}, total = 0, trapped = 0, lost = 0;
     for (int i = 0; i < count; i++) {
-        for (int b = 0; b < c->jobs[i].num_blows; b++, total++)
-            blows[c->jobs[i].blows[b].harm]++;
-        sprung += c->outcomes[i].sprung;
+        for (int b = 0; b < c->jobs[i].num_faults; b++, total++)
+            faults[c->jobs[i].faults[b].kind]++;
+        trapped += c->outcomes[i].trapped;
         lost += c->outcomes[i].lost_slots;
     }
     if (!total)
         return 0;
-    printf("%d faults, %d of them within a half; %d slots lost\n", total, sprung, lost);
+    printf("%d faults, %d of them within a half; %d slots lost\n", total, trapped, lost);
     printf("seconds, median and longest:\n%18s  %15s  %15s  %15s\n", "", "told, its host",
            "told, others", "recovery");
     double slowest = 0;
-    for (harm what = 0; what < HARMS; what++) {
-        printf("%-12s %5d", harm_names[what], blows[what]);
+    for (fault_kind what = 0; what < FAULT_KINDS; what++) {
+        printf("%-12s %5d", fault_names[what], faults[what]);
         for (int column = 0; column < 3; column++) {
             double longest = print_spread(c, count, what, column);
             if ((what == KILL || what == KILL_HOST) && column < 2 && longest > slowest)
@@ -206,7 +206,7 @@ int main(int argc, char **argv)
     pid_t spinners[MOST_LOAD] = {0};
     for (int i = 0; i < c.load; i++)
         if ((spinners[i] = spawn()) == 0)
-            for (make_way_for_wires();;)
+            for (lower_priority();;)
                 (void)rig_seconds();
     double began = rig_seconds();
     int failed = run_trials(&c, count);

@@ -5,17 +5,17 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "blow.h"
 #include "hosts/spaces.h"
+#include "inject.h"
 #include "rig/numbers.h"
 #include "rig/ranks.h"
 
 static struct {
     const job *job;
-    stage *shared;
-    diary *diary;
+    trial_state *shared;
+    rank_log *rank_log;
     int rank, call;
-    bool admitting; /* chooses the all-gather's seats */
+    bool admitting; /* chooses the all-gather's slots */
     layer layer;
 } self;
 
@@ -23,7 +23,7 @@ void complain(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(self.diary->complaint, sizeof self.diary->complaint, format, arguments);
+    vsnprintf(self.rank_log->complaint, sizeof self.rank_log->complaint, format, arguments);
     va_end(arguments);
     _exit(1);
 }
@@ -37,16 +37,16 @@ void require(ty_status status, const char *doing)
 static int all_gather(void *context, const void *mine, void *all, size_t bytes)
 {
     (void)context;
-    __auto_type seats = self.shared->seats[self.admitting];
-    int round = seats[self.rank].round + 1;
-    if (bytes > sizeof seats->bytes[0])
+    __auto_type slots = self.shared->slots[self.admitting];
+    int round = slots[self.rank].round + 1;
+    if (bytes > sizeof slots->bytes[0])
         return 1;
-    memcpy(seats[self.rank].bytes[round % 2], mine, bytes);
-    seats[self.rank].round = round;
+    memcpy(slots[self.rank].bytes[round % 2], mine, bytes);
+    slots[self.rank].round = round;
     for (int rank = 0; rank < self.job->ranks; rank++) {
-        for (int naps = 1; seats[rank].round < round; naps++)
+        for (int naps = 1; slots[rank].round < round; naps++)
             rig_sleep(0.0005 * (naps < 20 ? naps : 20));
-        memcpy((uint8_t *)all + (size_t)rank * bytes, seats[rank].bytes[round % 2], bytes);
+        memcpy((uint8_t *)all + (size_t)rank * bytes, slots[rank].bytes[round % 2], bytes);
     }
     return 0;
 }
@@ -83,7 +83,7 @@ static ty_group_info read_info(void)
 }
 
 /* Every rank combines with a plan from before the admission; a newcomer's is empty. */
-static void check_old_plan(const blow *b)
+static void check_old_plan(const fault *b)
 {
     ty_status status = layer_call(&self.layer, (b->call - 1) | 1, NULL);
     bool has_say = b->victim != 0 && self.rank != b->victim; /* the lowest rank's fault counts */
@@ -93,7 +93,7 @@ static void check_old_plan(const blow *b)
     self.call = self.shared->admission;
 }
 
-static void admit(const blow *b)
+static void admit(const fault *b)
 {
     self.shared->admission = (b->call | 1) + 3;
     self.admitting = true;
@@ -104,15 +104,15 @@ static void admit(const blow *b)
 }
 
 /* False if this rank has been left out. */
-static bool recover(const blow *b)
+static bool recover(const fault *b)
 {
     int32_t victim = b->victim;
-    bool dies = b->sequel == SECOND_DEATH && b->second == self.rank;
+    bool dies = b->follow_up == SECOND_DEATH && b->second == self.rank;
     if (dies)
         die_after(b->delay);
     ty_status status = ty_group_recover(
         self.layer.group, &TY_INIT(ty_recovery, .excluded = &victim,
-                                   .num_excluded = b->sequel == EXPEL && victim != self.rank));
+                                   .num_excluded = b->follow_up == EXPEL && victim != self.rank));
     while (dies) // NOLINT(bugprone-infinite-loop)
         pause();
     if (status == TY_PEER && ty_error_rank() == self.rank)
@@ -122,33 +122,33 @@ static bool recover(const blow *b)
     return true;
 }
 
-/* The last that has fallen. */
-static const blow *latest_blow(void)
+/* The last that was injected. */
+static const fault *latest_fault(void)
 {
-    const blow *latest = NULL;
-    for (int i = 0; i < self.job->num_blows; i++)
-        latest = self.shared->struck[i] > 0 ? &self.job->blows[i] : latest;
+    const fault *latest = NULL;
+    for (int i = 0; i < self.job->num_faults; i++)
+        latest = self.shared->injected_at[i] > 0 ? &self.job->faults[i] : latest;
     return latest;
 }
 
 /* False if this rank has no more to do. */
 static bool overcome(ty_status status)
 {
-    const blow *b = latest_blow();
-    if (!b || self.diary->num_setbacks == MOST_SETBACKS)
+    const fault *b = latest_fault();
+    if (!b || self.rank_log->num_failures == MOST_FAILURES)
         complain("call %d failed for no reason: %s", self.call, ty_error_message());
-    setback *s = &self.diary->setbacks[self.diary->num_setbacks];
-    *s = (setback){status, ty_error_rank(), ty_error_cause(), .failed = rig_seconds()};
+    failure *s = &self.rank_log->failures[self.rank_log->num_failures];
+    *s = (failure){status, ty_error_rank(), ty_error_cause(), .failed = rig_seconds()};
     snprintf(s->message, sizeof s->message, "%s", ty_error_message());
 
-    bool goes_on = status == TY_MISMATCH && b->sequel != EXPEL;
-    bool stays = goes_on || b->sequel == REPLACE || recover(b);
+    bool goes_on = status == TY_MISMATCH && b->follow_up != EXPEL;
+    bool stays = goes_on || b->follow_up == REPLACE || recover(b);
     s->recovered = rig_seconds();
     s->excluded = self.layer.excluded;
     s->resumed = self.call;
-    self.diary->num_setbacks++;
-    self.diary->left_out = !stays;
-    if (stays && b->sequel == RECOVER_REPLACE)
+    self.rank_log->num_failures++;
+    self.rank_log->left_out = !stays;
+    if (stays && b->follow_up == RECOVER_REPLACE)
         require(layer_call(&self.layer, self.call, NULL), "the call after a recovery");
     if (admits(b))
         admit(b);
@@ -163,27 +163,27 @@ static ty_status make_call(void)
         rig_sleep(j->lateness * rig_below(&random, 1001) / 1000);
     while (self.call == j->calls - 1 && self.shared->holds && !has(self.shared->woken, self.rank))
         rig_sleep(0.005);
-    self.diary->call = self.call;
-    for (int i = 0; i < j->num_blows; i++)
-        if (j->blows[i].victim == self.rank && j->blows[i].call == self.call &&
-            self.shared->struck[i] == 0)
-            return call_and_suffer(&self.layer, self.shared, i);
+    self.rank_log->call = self.call;
+    for (int i = 0; i < j->num_faults; i++)
+        if (j->faults[i].victim == self.rank && j->faults[i].call == self.call &&
+            self.shared->injected_at[i] == 0)
+            return call_with_fault(&self.layer, self.shared, i);
     return layer_call(&self.layer, self.call, NULL);
 }
 
-void rank_live(const job *j, stage *shared, int rank, bool newcomer)
+void rank_main(const job *j, trial_state *shared, int rank, bool newcomer)
 {
     self.job = j;
     self.shared = shared;
     self.rank = rank;
-    self.diary = newcomer ? &shared->newcomer : &shared->diaries[rank];
+    self.rank_log = newcomer ? &shared->newcomer : &shared->logs[rank];
     while (newcomer && !shared->admission)
         rig_sleep(0.01);
     create(newcomer);
     if (read_info().islands != j->hosts)
         complain("the group has %d islands, not %d", read_info().islands, j->hosts);
     if (newcomer)
-        check_old_plan(latest_blow());
+        check_old_plan(latest_fault());
 
     for (bool stays = true; stays && self.call < j->calls;) {
         ty_status status = make_call();
@@ -192,8 +192,8 @@ void rank_live(const job *j, stage *shared, int rank, bool newcomer)
         else
             stays = overcome(status);
     }
-    self.diary->lost_slots = self.layer.lost_slots;
-    self.diary->finished = self.call == j->calls;
+    self.rank_log->lost_slots = self.layer.lost_slots;
+    self.rank_log->finished = self.call == j->calls;
     if (!j->exits)
         ty_group_destroy(self.layer.group);
     _exit(0);

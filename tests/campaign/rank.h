@@ -5,6 +5,6 @@
 #include "job.h"
 
 /* A `newcomer` waits for the job's admission, and replaces the rank. */
-_Noreturn void rank_live(const job *j, stage *shared, int rank, bool newcomer);
+_Noreturn void rank_main(const job *j, trial_state *shared, int rank, bool newcomer);
 
 #endif

@@ -54,7 +54,7 @@ static void await_answer(trial *t, const char *command, int count, int code,
             printf("%s", verbose ? a.text : "");
             return;
         }
-        if (!trial_tend(t) || rig_seconds() - t->began > 30)
+        if (!trial_poll(t) || rig_seconds() - t->began > 0.9 * t->job->timeout)
             trial_fail(t, "status exits with %d, or lacks '%s':\n%s", a.code,
                        *missing ? *missing : "", a.text);
     }
@@ -77,11 +77,11 @@ static void try_bad_arguments(const char *command, bool verbose)
 void try_status(int index, const char *command, bool verbose)
 {
     static const struct {
-        harm harm; /* of rank 2, or HARMS */
+        fault_kind kind; /* of rank 2, or FAULT_KINDS */
         int island_ranks, asked;
         const char *phrases[6];
     } cases[STATUS_CASES - 1] = {
-        {HARMS, 0, 4, {"of 4 ranks", "running", "dispatch", "combine", "no stall"}},
+        {FAULT_KINDS, 0, 4, {"of 4 ranks", "running", "dispatch", "combine", "no stall"}},
         {SKIP, 0, 4, {"for rank 2", "unfinished", "combine 4 stalled", "is alive, but"}},
         {STOP, 0, 4, {"frozen for", "combine 4 stalled", "rank 2 (host", "is frozen"}},
         {SKIP, 2, 2, {"combine 4 stalled", "rank 2 (host", "is alive, but"}},
@@ -92,9 +92,9 @@ void try_status(int index, const char *command, bool verbose)
         return;
     }
     job j = plain_job(4, cases[index].island_ranks, TY_ROUTE_RELAYED, 60);
-    bool stalls = cases[index].harm != HARMS;
+    bool stalls = cases[index].kind != FAULT_KINDS;
     if (stalls)
-        add_blow(&j, (blow){cases[index].harm, 2, 3, .sequel = WAKE_BEFORE_TIMEOUT});
+        add_fault(&j, (fault){cases[index].kind, 2, 3, .follow_up = WAKE_BEFORE_TIMEOUT});
     trial t;
     trial_start(&t, &j, true);
     await_answer(&t, command, cases[index].asked, stalls, cases[index].phrases, verbose);

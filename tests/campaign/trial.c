@@ -27,13 +27,13 @@ static void end_processes(trial *t)
             waitpid(t->pids[i], NULL, 0);
 }
 
-static void print_diary(const trial *t, int rank)
+static void print_log(const trial *t, int rank)
 {
-    const diary *d = &t->shared->diaries[rank];
+    const rank_log *d = &t->shared->logs[rank];
     printf("    rank %d: in call %d%s", rank, d->call, d->left_out ? ", left out" : "");
-    for (int i = 0; i < MOST_SETBACKS && d->setbacks[i].status; i++) {
-        const setback *s = &d->setbacks[i];
-        bool repeats = rank > 0 && !strcmp(s->message, d[-1].setbacks[i].message);
+    for (int i = 0; i < MOST_FAILURES && d->failures[i].status; i++) {
+        const failure *s = &d->failures[i];
+        bool repeats = rank > 0 && !strcmp(s->message, d[-1].failures[i].message);
         printf("; at %.2f s, rank %d, %s (%s), then call %d without %#x", s->failed - t->began,
                s->rank, ty_cause_name(s->cause), repeats ? "likewise" : s->message, s->resumed,
                s->excluded);
@@ -53,7 +53,7 @@ void trial_fail(trial *t, const char *format, ...)
     va_end(arguments);
     printf("\n");
     for (int rank = 0; rank < t->job->ranks; rank++)
-        print_diary(t, rank);
+        print_log(t, rank);
     exit(1);
 }
 
@@ -79,7 +79,7 @@ static void start_rank(trial *t, const int *spaces, int rank, bool newcomer)
                           unshare(CLONE_NEWUTS) != 0 || sethostname(host, (size_t)length) != 0))
         _exit(2);
     t->shared->pids[rank] = newcomer ? t->shared->pids[rank] : getpid();
-    rank_live(t->job, t->shared, rank, newcomer);
+    rank_main(t->job, t->shared, rank, newcomer);
 }
 
 static void lay_wire(trial *t, int *spaces)
@@ -97,21 +97,21 @@ static void lay_wire(trial *t, int *spaces)
         wire_run(&w, -1);
 }
 
-void make_way_for_wires(void)
+void lower_priority(void)
 {
     setpriority(PRIO_PROCESS, 0, 15);
 }
 
 void trial_start(trial *t, const job *j, bool holds)
 {
-    *t = (trial){.job = j, .shared = rig_share(sizeof(stage)), .began = rig_seconds()};
+    *t = (trial){.job = j, .shared = rig_share(sizeof(trial_state)), .began = rig_seconds()};
     int spaces[MOST_RANKS] = {0};
     if (j->wired)
         lay_wire(t, spaces);
-    make_way_for_wires();
-    for (const blow *b = j->blows; b < j->blows + j->num_blows; b++) {
-        holds |= b->sequel == WAKE;
-        if (b->sequel == REPLACE || b->sequel == RECOVER_REPLACE)
+    lower_priority();
+    for (const fault *b = j->faults; b < j->faults + j->num_faults; b++) {
+        holds |= b->follow_up == WAKE;
+        if (b->follow_up == REPLACE || b->follow_up == RECOVER_REPLACE)
             start_rank(t, spaces, b->victim, true);
     }
     t->shared->holds = holds;
@@ -125,7 +125,7 @@ static void reap(trial *t, int index)
     if (!t->pids[index] || waitpid(t->pids[index], &status, WNOHANG) <= 0)
         return;
     t->pids[index] = 0;
-    const diary *d = index == NEWCOMER ? &t->shared->newcomer : &t->shared->diaries[index];
+    const rank_log *d = index == NEWCOMER ? &t->shared->newcomer : &t->shared->logs[index];
     if (d->complaint[0])
         trial_fail(t, "rank %d: %s", index, d->complaint);
     if (status != 0 && !(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL))
@@ -135,16 +135,16 @@ static void reap(trial *t, int index)
 static rank_set left_asleep(const trial *t)
 {
     rank_set asleep = 0;
-    for (int i = 0; i < t->job->num_blows; i++) {
-        const blow *b = &t->job->blows[i];
-        bool sleeps = b->harm == STOP || b->harm == SKIP;
-        if (sleeps && t->shared->struck[i] > 0 && !has(t->shared->woken, b->victim))
+    for (int i = 0; i < t->job->num_faults; i++) {
+        const fault *b = &t->job->faults[i];
+        bool sleeps = b->kind == STOP || b->kind == SKIP;
+        if (sleeps && t->shared->injected_at[i] > 0 && !has(t->shared->woken, b->victim))
             asleep |= 1U << b->victim;
     }
     return asleep;
 }
 
-bool trial_tend(trial *t)
+bool trial_poll(trial *t)
 {
     bool waits = false;
     for (int i = 0; i <= NEWCOMER; i++) {
@@ -164,16 +164,16 @@ void trial_wake(trial *t, int rank)
         kill(t->pids[rank], SIGCONT);
 }
 
-/* Only a job's last blow may have a victim that wakes. The others make calls meanwhile, and stay
+/* Only a job's last fault may have a victim that wakes. The others make calls meanwhile, and stay
  * until it has found out. */
 static void tend_sleeper(trial *t)
 {
     const job *j = t->job;
-    const blow *b = &j->blows[j->num_blows - 1];
-    if (b->sequel != WAKE && b->sequel != WAKE_AND_ADMIT)
+    const fault *b = &j->faults[j->num_faults - 1];
+    if (b->follow_up != WAKE && b->follow_up != WAKE_AND_ADMIT)
         return;
     for (int rank = 0; rank < j->ranks; rank++)
-        if (has(left_asleep(t), b->victim) && t->shared->diaries[rank].num_setbacks >= j->num_blows)
+        if (has(left_asleep(t), b->victim) && t->shared->logs[rank].num_failures >= j->num_faults)
             trial_wake(t, b->victim);
     if (!t->pids[b->victim])
         t->shared->holds = false;
@@ -181,8 +181,8 @@ static void tend_sleeper(trial *t)
 
 void trial_finish(trial *t, outcome *result)
 {
-    while (trial_tend(t))
-        if (t->job->num_blows)
+    while (trial_poll(t))
+        if (t->job->num_faults)
             tend_sleeper(t);
     end_processes(t);
     for (int i = 0; i <= WIRE; i++)

@@ -11,31 +11,31 @@
 
 typedef struct trial {
     const job *job;
-    stage *shared;
+    trial_state *shared;
     pid_t pids[MOST_RANKS + 2]; /* the ranks, a newcomer and the wire; 0 once they have ended */
     double began;
 } trial;
 
-/* What a trial has measured of each blow, in seconds; zero if there was no such thing. */
+/* What a trial has measured of each fault, in seconds; zero if there was no such thing. */
 typedef struct timing {
     double near, far; /* until the last survivor on the victim's host, and on another, failed */
     double recovery;  /* from the last failure until the last survivor went on */
 } timing;
 
 typedef struct outcome {
-    timing timings[MOST_BLOWS];
-    int sprung, lost_slots;
-    char message[MESSAGE_BYTES]; /* the first blow's */
+    timing timings[MOST_FAULTS];
+    int trapped, lost_slots;
+    char message[MESSAGE_BYTES]; /* the first fault's */
 } outcome;
 
 /* ---- trial.c ---- */
 
 /* Lowers this process's priority. A real network does not share its cores with the ranks. */
-void make_way_for_wires(void);
+void lower_priority(void);
 
 void trial_start(trial *t, const job *j, bool holds);
 /* Reaps the ranks that have ended and waits a moment. False if none is left to wait for. */
-bool trial_tend(trial *t);
+bool trial_poll(trial *t);
 void trial_wake(trial *t, int rank);
 /* Lets the job run to its end, and judges it. */
 void trial_finish(trial *t, outcome *result);
@@ -47,19 +47,19 @@ void judge_trial(trial *t, outcome *result);
 
 /* ---- jobs.c ---- */
 
-extern const char *const harm_names[HARMS];
+extern const char *const fault_names[FAULT_KINDS];
 
 /* `wired` is whether network namespaces may be used. */
 job draw_faulty_job(uint64_t seed, bool wired, double timeout);
 job draw_healthy_job(uint64_t seed, bool wired);
-/* Runs of `island_ranks` ranks, and no blows. */
+/* Runs of `island_ranks` ranks, and no faults. */
 job plain_job(int ranks, int island_ranks, int route, double timeout);
-void add_blow(job *j, blow b);
+void add_fault(job *j, fault b);
 void describe_job(const job *j, FILE *to);
 
 /* ---- cases.c ---- */
 
-/* The jobs that are not left to chance. False if there are not so many. */
+/* The jobs that are fixed, not drawn at random. False if there are not so many. */
 bool list_case(int index, bool wired, double timeout, job *j);
 
 /* ---- status.c ---- */

@@ -111,7 +111,7 @@ CASE(disagree_about_the_plan)
     trip_dispatch(mixed);
     expect_mismatch(mixed, false, ODD, "plan");
 
-    /* Neither plan has come to harm. */
+    /* Neither plan is damaged. */
     RUN(t, .replays = plans[0]);
     RUN(t, .replays = plans[1]);
 }

@@ -67,7 +67,7 @@ static void draw_loads(double *loads, int32_t count, uint64_t *state)
         loads[id] = floor(1000 * pow(-log((1 + rig_below(state, 10000)) / 10001.0), 1.3));
 }
 
-CASE(balance_evens_out_lopsided_layers, .traits = TEAMLESS | CPU_ONLY)
+CASE(balance_evens_out_lopsided_layers, .traits = STANDALONE | PURE)
 {
     uint64_t state = test_run.seed;
     double loads[128];
@@ -92,7 +92,7 @@ CASE(balance_evens_out_lopsided_layers, .traits = TEAMLESS | CPU_ONLY)
     }
 }
 
-CASE(balance_of_any_shape, .traits = TEAMLESS | CPU_ONLY)
+CASE(balance_of_any_shape, .traits = STANDALONE | PURE)
 {
     uint64_t state = test_run.seed;
     for (int32_t trial = 0; trial < test_rounds(400, 60); trial++) {
@@ -128,16 +128,16 @@ static void require_refusal(ty_balance_input in, const char *words)
     REQUIRE(strstr(ty_error_message(), words) && experts[0] == 7);
 }
 
-CASE(balance_bad_input, .traits = TEAMLESS | CPU_ONLY)
+CASE(balance_bad_input, .traits = STANDALONE | PURE)
 {
-#define WISH(...) TY_INIT(ty_balance_input, .ranks = 2, .num_experts = 4, __VA_ARGS__)
+#define INPUT(...) TY_INIT(ty_balance_input, .ranks = 2, .num_experts = 4, __VA_ARGS__)
     const double even[] = {1, 1, 1, 1};
-    require_refusal(WISH(.loads = NULL), "input.loads is NULL");
-    require_refusal(WISH(.loads = (double[]){1, 1, -3, 1}), "loads[2] is -3");
-    require_refusal(WISH(.loads = (double[]){1, NAN, 1, 1}), "loads[1] is nan");
-    require_refusal(WISH(.loads = even, .tolerance = 0.05), "tolerance is 0.05");
-    require_refusal(WISH(.loads = even, .spare_experts = 5000), "spare_experts is 5000");
-    require_refusal(WISH(.loads = even, .current = (int32_t[]){0, 1, 9, 3}), "current[2] is 9");
-    require_refusal(WISH(.loads = even, .min_replicas = 2, .spare_experts = 1), "too few seats");
-    require_refusal(WISH(.loads = even, .excluded = (uint8_t[]){1, 1}), "too few seats");
+    require_refusal(INPUT(.loads = NULL), "input.loads is NULL");
+    require_refusal(INPUT(.loads = (double[]){1, 1, -3, 1}), "loads[2] is -3");
+    require_refusal(INPUT(.loads = (double[]){1, NAN, 1, 1}), "loads[1] is nan");
+    require_refusal(INPUT(.loads = even, .tolerance = 0.05), "tolerance is 0.05");
+    require_refusal(INPUT(.loads = even, .spare_experts = 5000), "spare_experts is 5000");
+    require_refusal(INPUT(.loads = even, .current = (int32_t[]){0, 1, 9, 3}), "current[2] is 9");
+    require_refusal(INPUT(.loads = even, .min_replicas = 2, .spare_experts = 1), "too few seats");
+    require_refusal(INPUT(.loads = even, .excluded = (uint8_t[]){1, 1}), "too few seats");
 }

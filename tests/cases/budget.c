@@ -17,9 +17,8 @@ static int32_t budget_of(ty_traffic traffic, const char *reason)
     return budget.sms;
 }
 
-CASE(budget_unknown_bandwidths, .ranks = {1})
+CASE(budget_unknown_bandwidths, .traits = STANDALONE | PURE)
 {
-    (void)t;
     REQUIRE_EQUAL(budget_of(TRAFFIC(.ranks = 16, .hosts = 2), "and the network are unknown"), 132);
     REQUIRE_EQUAL(budget_of(TRAFFIC(.ranks = 8), "NVLink's bandwidth is unknown"), 132);
     REQUIRE_EQUAL(budget_of(TRAFFIC(.ranks = 1, .link_gbs = 450), "no link"), 132);
@@ -28,9 +27,8 @@ CASE(budget_unknown_bandwidths, .ranks = {1})
     REQUIRE_EQUAL(budget_of(TRAFFIC(.ranks = 2, .hosts = 2, .link_gbs = 450), "unknown"), 132);
 }
 
-CASE(budget_follows_the_slowest_link, .ranks = {1})
+CASE(budget_follows_the_slowest_link, .traits = STANDALONE | PURE)
 {
-    (void)t;
     /* 7 rows in 8 cross, so 514 GB/s arrive: 20.6 SMs, and 25.7 with the headroom. */
     REQUIRE_EQUAL(budget_of(TRAFFIC(.ranks = 8, .link_gbs = 450), "NVLink, at 450"), 26);
     REQUIRE_EQUAL(budget_of(TRAFFIC(.ranks = 2, .link_gbs = 450), "900 GB/s"), 46);
@@ -44,9 +42,8 @@ CASE(budget_follows_the_slowest_link, .ranks = {1})
     REQUIRE_EQUAL(budget_of(TRAFFIC(.ranks = 2, .link_gbs = 1.7e308), "NVLink"), 132);
 }
 
-CASE(budget_stays_within_the_device, .ranks = {1})
+CASE(budget_stays_within_the_device, .traits = STANDALONE | PURE)
 {
-    (void)t;
     for (int32_t ranks = 1; ranks <= TY_MAX_RANKS; ranks += ranks / 2 + 1) {
         for (int32_t experts = 1; experts <= TY_MAX_EXPERTS; experts *= 7) {
             ty_traffic traffic =
@@ -59,7 +56,7 @@ CASE(budget_stays_within_the_device, .ranks = {1})
     }
 }
 
-CASE(budget_refuses_nonsense, .ranks = {1})
+CASE(budget_refuses_nonsense, .traits = STANDALONE | PURE)
 {
     const struct {
         ty_traffic traffic;
@@ -70,7 +67,6 @@ CASE(budget_refuses_nonsense, .ranks = {1})
         {TRAFFIC(.ranks = 2, .link_gbs = -1), "traffic.link_gbs is -1"},
         {TRAFFIC(.ranks = 2, .network_gbs = NAN), "traffic.network_gbs is nan"},
     };
-    (void)t;
     for (size_t i = 0; i < sizeof mistakes / sizeof *mistakes; i++) {
         ty_budget budget = {.size = sizeof budget};
         REQUIRE_EQUAL(ty_sm_budget(&mistakes[i].traffic, &budget), TY_INVALID);

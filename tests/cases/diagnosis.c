@@ -104,7 +104,7 @@ static uint32_t accused(job *j, int32_t kind, double least_delay, double most_de
     return ranks;
 }
 
-CASE(diagnosis_accuses_nobody_healthy, .traits = TEAMLESS)
+CASE(diagnosis_accuses_nobody_healthy, .traits = STANDALONE | PURE)
 {
     for (int32_t seed = 0; seed < 400; seed++) {
         job *j = job_of(3 + seed % 14, 1 + seed % 3, seed % 5 * DELAY);
@@ -117,7 +117,7 @@ CASE(diagnosis_accuses_nobody_healthy, .traits = TEAMLESS)
     }
 }
 
-CASE(diagnosis_names_late_ranks, .traits = TEAMLESS)
+CASE(diagnosis_names_late_ranks, .traits = STANDALONE | PURE)
 {
     const struct {
         int32_t ranks, islands;
@@ -137,7 +137,7 @@ CASE(diagnosis_names_late_ranks, .traits = TEAMLESS)
     }
 }
 
-CASE(diagnosis_names_a_slow_link, .traits = TEAMLESS)
+CASE(diagnosis_names_a_slow_link, .traits = STANDALONE | PURE)
 {
     for (int32_t ranks = 3; ranks <= 8; ranks++)
         for (int32_t both_ways = 0; both_ways < 2; both_ways++) {
@@ -162,7 +162,7 @@ CASE(diagnosis_names_a_slow_link, .traits = TEAMLESS)
     REQUIRE_EQUAL(accused(j, TY_FINDING_SLOW_LINK, DELAY, DELAY), 1U << 1);
 }
 
-CASE(diagnosis_names_a_busy_expert, .traits = TEAMLESS)
+CASE(diagnosis_names_a_busy_expert, .traits = STANDALONE | PURE)
 {
     for (int kind = 0; kind < TY_KINDS; kind++) {
         job *j = job_of(3, 1, 0);
@@ -176,7 +176,7 @@ CASE(diagnosis_names_a_busy_expert, .traits = TEAMLESS)
     }
 }
 
-CASE(diagnosis_checks_its_arguments, .traits = TEAMLESS)
+CASE(diagnosis_checks_its_arguments, .traits = STANDALONE | PURE)
 {
     job *j = job_of(3, 1, 0);
     diagnose(j, 1);

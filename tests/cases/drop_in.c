@@ -51,7 +51,7 @@ static void check_histogram(const ty_routing_histogram *histogram, const int64_t
         REQUIRE_EQUAL(counts[i], want[i]);
 }
 
-static void take_census(test *t, int32_t tokens)
+static void count_and_check(test *t, int32_t tokens)
 {
     size_t choices = (size_t)tokens * TOP_K;
     test_array arrays[] = {test_array_create(t, choices * sizeof(int64_t), 0, 0xA5, true),
@@ -78,9 +78,9 @@ static void take_census(test *t, int32_t tokens)
         test_array_destroy(t, &arrays[i]);
 }
 
-CASE(drop_in_census, .ranks = {1})
+CASE(drop_in_histogram, .ranks = {1})
 {
     static const int32_t batches[] = {0, 1, 130, 5001};
     for (int32_t i = 0; i < COUNT(batches); i++)
-        take_census(t, batches[i]);
+        count_and_check(t, batches[i]);
 }

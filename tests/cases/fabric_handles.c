@@ -9,12 +9,12 @@ static void sum_in_storage(test *t)
 {
     store s = store_create(t, 50000, 0);
     store_fill(&s, TY_BF16);
-    muster m;
-    muster_prepare(&m, &s, ALL_REDUCE, 1, 8);
+    collective_case m;
+    collective_case_prepare(&m, &s, ALL_REDUCE, 1, 8);
     test_begin(t);
-    muster_call(&m, t->streams[0]);
+    collective_case_call(&m, t->streams[0]);
     test_settle(t);
-    muster_check(&m);
+    collective_case_check(&m);
     store_forget(&s);
     if (t->islands > 1)
         return;

@@ -21,7 +21,7 @@ CASE(graphs_replay, .ranks = {1, 4}, .traits = CONCURRENT)
     replay(t, recording_make(t, p, NULL), test_rounds(101, 6));
 }
 
-CASE(graphs_of_every_manner, .ranks = {1, 4}, .traits = CONCURRENT)
+CASE(graphs_of_every_mode, .ranks = {1, 4}, .traits = CONCURRENT)
 {
     int32_t times = test_rounds(6, 3);
     OPEN(t, .buffer_bytes = 1 << 20);

@@ -198,7 +198,7 @@ static void create_by_variables(rig_rank *self)
     ty_group_destroy(alone.group);
 }
 
-CASE(islands_from_the_environment, .traits = NETWORK | TEAMLESS)
+CASE(islands_from_the_environment, .traits = NETWORK | STANDALONE)
 {
     static char *const settings[][3] = {{"2", "relayed", NULL},
                                         {"2", "scenic", "TOKENYARD_ROUTE scenic"},
@@ -220,7 +220,7 @@ static void leave(test *t)
     t->group = NULL;
 }
 
-static double patience(bool for_a_leaver)
+static double timeout_for(bool for_a_leaver)
 {
     return for_a_leaver ? 2 * test_run.timeout : test_size(1, 2);
 }
@@ -235,7 +235,7 @@ static void expect_named(test *t, int32_t culprit, bool has_left, double start)
 /* After a trip that went well, one rank makes no more calls. */
 static void lose_a_far_rank(test *t, bool leaves)
 {
-    OPEN(t, .timeout = patience(leaves));
+    OPEN(t, .timeout = timeout_for(leaves));
     trip *p = TRIP(t, .tokens = 100);
     trip_make(p);
     if (t->rank == FAR && leaves)
@@ -261,7 +261,7 @@ static void far_rank_leaves(test *t)
     lose_a_far_rank(t, true);
 }
 
-CASE(islands_far_rank_sleeps, .traits = ISLANDS)
+CASE(islands_far_rank_sleeps, .traits = ISLANDS | TIMED)
 {
     cut_in_two(t);
     on_both_routes(t, far_rank_sleeps);
@@ -281,7 +281,7 @@ static void lose_the_relay(test *t, bool leaves)
     int32_t ids[TOKENS][2];
     cut_in_two(t);
     t->network.route = TY_ROUTE_RELAYED;
-    OPEN(t, .timeout = patience(leaves));
+    OPEN(t, .timeout = timeout_for(leaves));
     trip *p = TRIP(t, .batches = batches, .ids = always(ids, TOKENS, 12, 13),
                    .sum = TY_SUM_PER_RANK, .combine_mode = SPLIT);
     trip_make(p);
@@ -304,7 +304,7 @@ static void lose_the_relay(test *t, bool leaves)
     t->has_failed = true;
 }
 
-CASE(islands_relay_sleeps, .traits = ISLANDS)
+CASE(islands_relay_sleeps, .traits = ISLANDS | TIMED)
 {
     lose_the_relay(t, false);
 }
@@ -325,7 +325,7 @@ static void freeze_the_home(test *t)
     REQUIRE(rig_all_gather(t->self, &mine, pids, sizeof mine) == 0);
     cut_in_two(t);
     t->network.shuffle = 0;
-    OPEN(t, .hidden = 1 << 17, .max_tokens = MANY, .timeout = patience(false));
+    OPEN(t, .hidden = 1 << 17, .max_tokens = MANY, .timeout = timeout_for(false));
     trip *p = TRIP(t, .batches = batches, .ids = always(ids, MANY, 8, 9), .hidden = 8,
                    .result_hidden = 1 << 17);
     test_begin(t);
@@ -353,7 +353,7 @@ static void perform_freeze(rig_rank *self)
     test_perform(self, &(test_case){.name = "frozen", .body = freeze_the_home}, NULL);
 }
 
-CASE(islands_failed_call_gives_its_input_back, .traits = ISLANDS | TEAMLESS | CPU_ONLY)
+CASE(islands_failed_call_gives_its_input_back, .traits = ISLANDS | STANDALONE | CPU_ONLY | TIMED)
 {
     char message[RIG_MESSAGE_BYTES];
     if (!rig_run(2, true, perform_freeze, NULL, message))

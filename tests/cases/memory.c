@@ -122,7 +122,7 @@ CASE(install_without_the_device)
 }
 
 /* Whether there is no back end, no driver or no GPU, the message says what to do. */
-CASE(install_without_a_gpu, .traits = TEAMLESS)
+CASE(install_without_a_gpu, .traits = STANDALONE)
 {
     REQUIRE(setenv("CUDA_VISIBLE_DEVICES", "", 1) == 0);
     ty_group_options options =

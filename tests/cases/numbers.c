@@ -71,7 +71,7 @@ CASE(numbers_sums_of_strange_rows)
 
 enum { ALL_TOKENS = 48, HIDDEN = 512 };
 
-/* Each token's sum as the first team to get there found it. */
+/* Each token's sum as the first run to get there found it. */
 typedef struct witness {
     bool known;
     uint8_t bytes[HIDDEN * sizeof(float)];
@@ -116,7 +116,7 @@ static double e4m3_value(int32_t code)
     return code < 8 ? ldexp(code, -9) : ldexp(8 + code % 8, code / 8 - 10);
 }
 
-CASE(reference_rounds_to_nearest_even, .traits = TEAMLESS)
+CASE(reference_rounds_to_nearest_even, .traits = STANDALONE | PURE)
 {
     for (uint16_t bits = 0; bits < 0x7F80; bits++) {
         float value = 0;

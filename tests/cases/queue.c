@@ -21,7 +21,7 @@ static uint32_t fill_without_overlap(uint64_t drained, uint32_t lines)
     return rows;
 }
 
-CASE(queue_survives_wrapping, .traits = TEAMLESS)
+CASE(queue_survives_wrapping, .traits = STANDALONE | PURE)
 {
     static const uint64_t starts[] = {0, 77ULL << 32, 0xFFFFFFFFULL << 32};
     for (int32_t i = 0; i < COUNT(starts); i++)

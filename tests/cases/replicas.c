@@ -29,7 +29,7 @@ static ty_placement *place(test *t, const int32_t *seats)
 
 #define RUN_PLACED(t, ...) RUN(t, .placement = placement, .seats = seats, __VA_ARGS__)
 
-CASE(replicas_in_every_manner, .ranks = {1, 3, 4})
+CASE(replicas_in_every_mode, .ranks = {1, 3, 4})
 {
     int32_t seats[MOST_SEATS] = {0};
     OPEN(t, .spare_experts = 3, .top_k = 4, .buffer_bytes = 1 << 20);
@@ -90,7 +90,7 @@ static int32_t count_lost(const trip *p)
 {
     int32_t lost = 0;
     for (int32_t i = p->firsts[p->t->rank] * 2; i < p->firsts[p->t->rank + 1] * 2; i++)
-        lost += p->wished[i] >= 0 && p->ids[i] < 0;
+        lost += p->given_ids[i] >= 0 && p->ids[i] < 0;
     return test_is_gone(p->t, p->t->rank) ? 0 : lost;
 }
 

@@ -81,14 +81,14 @@ static void time_one_late_source(test *t, int32_t local_experts, int32_t capacit
     test_close(t);
 }
 
-CASE(slow_ranks_wait_is_never_a_sum, .traits = CONCURRENT)
+CASE(slow_ranks_wait_is_never_a_sum, .traits = CONCURRENT | TIMED)
 {
     time_one_late_source(t, 1, EXACT);
     time_one_late_source(t, MOST_EXPERTS, COUNTED);
 }
 
 /* An emulated block has four warps, so one of them awaits both of the late ranks. */
-CASE(slow_ranks_hide_nobody, .ranks = {6}, .traits = CONCURRENT)
+CASE(slow_ranks_hide_nobody, .ranks = {6}, .traits = CONCURRENT | TIMED)
 {
     OPEN(t, .num_experts = t->ranks, .hidden = 16);
     trip *p = TRIP(t, .tokens = 1);
@@ -105,7 +105,7 @@ CASE(slow_ranks_hide_nobody, .ranks = {6}, .traits = CONCURRENT)
 }
 
 /* The slow rank's header comes in time, and its chunks do not. */
-CASE(slow_ranks_in_a_stream, .traits = CONCURRENT)
+CASE(slow_ranks_in_a_stream, .traits = CONCURRENT | TIMED)
 {
     OPEN(t, .hidden = 16, .max_tokens = 512, .hooks.chunking.batch_tokens = 8);
     trip *p = TRIP(t, .tokens = 24, .dispatch_mode = LENT);
@@ -124,7 +124,7 @@ CASE(slow_ranks_in_a_stream, .traits = CONCURRENT)
     }
 }
 
-CASE(slow_ranks_ledger_counts_replays, .ranks = {1, 3}, .traits = CONCURRENT)
+CASE(slow_ranks_profile_counts_replays, .ranks = {1, 3}, .traits = CONCURRENT)
 {
     OPEN(t, .hidden = 16, .num_experts = 7);
     trip *p = TRIP(t, .tokens = 5, .choices = SKEWED);

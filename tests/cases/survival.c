@@ -7,7 +7,7 @@
 
 #define EXPECT_CAUSE(t, want) REQUIRE_EQUAL((t)->error.cause, want)
 
-static void run_every_manner(test *t)
+static void run_every_mode(test *t)
 {
     RUN(t, .side = true, .side_back = true, .choices = ROUGH, .biases = 1);
     RUN(t, .dispatch_mode = SPLIT, .combine_mode = SPLIT, .capacity = COUNTED,
@@ -19,7 +19,7 @@ static void run_every_manner(test *t)
     RUN(t, .in_place = true);
 }
 
-CASE(survival_without_a_sleeper, .traits = CONCURRENT)
+CASE(survival_without_a_sleeper, .traits = CONCURRENT | TIMED)
 {
     OPEN(t, .timeout = test_size(1, 2), .buffer_bytes = 1 << 20);
     trip *p = TRIP(t, .tokens = 200);
@@ -36,13 +36,13 @@ CASE(survival_without_a_sleeper, .traits = CONCURRENT)
         test_note(t, ty_group_check(t->group));
         EXPECT(t, TY_PEER, 2, "left out");
     }
-    run_every_manner(t);
+    run_every_mode(t);
     test_admit_all(t);
-    run_every_manner(t);
+    run_every_mode(t);
 }
 
 /* It sends twice before it receives, which takes another lane than the others' second call. */
-CASE(survival_of_calls_in_another_order, .traits = CONCURRENT)
+CASE(survival_of_calls_in_another_order, .traits = CONCURRENT | TIMED)
 {
     OPEN(t, .timeout = test_size(1, 2));
     trip *first = TRIP(t, .dispatch_mode = SPLIT), *second = TRIP(t, .dispatch_mode = SPLIT);
@@ -176,7 +176,7 @@ CASE(survival_of_a_replacement, .traits = CONCURRENT)
     test_settle(t);
     EXPECT(t, TY_INVALID, ANY_RANK, "plan old");
     trip_check_failed_combine(p);
-    run_every_manner(t);
+    run_every_mode(t);
 
     ty_buffer *another = NULL;
     OK(ty_buffer_create(t->group, 100, &another));
@@ -305,8 +305,8 @@ CASE(survival_joins_a_recovery_from_making_a_buffer, .ranks = {3}, .traits = CON
     RUN(t, .side = true);
 }
 
-/* The first meeting fails at once, for the rank that has left. The wish must outlast that. */
-CASE(survival_waits_as_long_as_asked, .ranks = {4}, .traits = CONCURRENT)
+/* The first agreement fails at once, as a rank has left. The timeout asked for must still hold. */
+CASE(survival_waits_as_long_as_asked, .ranks = {4}, .traits = CONCURRENT | TIMED)
 {
     OPEN(t);
     test_settle(t);

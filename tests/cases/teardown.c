@@ -237,7 +237,7 @@ static void perform_death(rig_rank *self)
 }
 
 /* Nothing that the ranks held has a name, and their folder for temporary files stays empty. */
-CASE(teardown_by_kill_9, .traits = TEAMLESS | CONCURRENT)
+CASE(teardown_by_kill_9, .traits = STANDALONE | CONCURRENT)
 {
     char folder[] = P_tmpdir "/suite-XXXXXX", message[RIG_MESSAGE_BYTES];
     REQUIRE(mkdtemp(folder));

@@ -118,20 +118,20 @@ CASE(transfers_message_arguments, .ranks = {3})
     }
     /* Nothing was sent, or this would find an empty message first. */
     for (int sends = 1; sends >= 0; sends--) {
-        post p = post_prepare(t, sends, partner, 1, 64, 0);
+        message_case p = message_case_prepare(t, sends, partner, 1, 64, 0);
         test_begin(t);
-        post_call(&p, t->streams[0]);
+        message_case_call(&p, t->streams[0]);
         test_settle(t);
-        post_check(&p);
-        post_destroy(&p);
+        message_case_check(&p);
+        message_case_destroy(&p);
     }
 }
 
 #define REFUSE_LOOKUP(change, words)                                                               \
     do {                                                                                           \
-        query bad = q;                                                                             \
+        lookup_case bad = q;                                                                       \
         bad.change;                                                                                \
-        query_call(&bad, t->streams[0]);                                                           \
+        lookup_case_call(&bad, t->streams[0]);                                                     \
         EXPECT(t, TY_INVALID, ANY_RANK, words);                                                    \
     } while (0)
 
@@ -140,9 +140,9 @@ CASE(transfers_lookup_arguments, .ranks = {2})
     OPEN(t, .uses = TY_USE_LOOKUPS);
     store s = store_create(t, 6800, TY_MEMORY_HOST);
     store_fill(&s, TY_BYTES);
-    query q;
-    query_prepare(&q, &s, (ty_lookup_input){.row_bytes = 64, .num_scales = 1, .num_tokens = 9}, 0,
-                  false);
+    lookup_case q;
+    lookup_case_prepare(
+        &q, &s, (ty_lookup_input){.row_bytes = 64, .num_scales = 1, .num_tokens = 9}, 0, false);
     test_begin(t);
     REFUSE_LOOKUP(input.row_bytes = 0, "row_bytes 0");
     REFUSE_LOOKUP(input.row_bytes = TY_MAX_ROW_BYTES, "num_scales 1");
@@ -158,10 +158,10 @@ CASE(transfers_lookup_arguments, .ranks = {2})
     REFUSE_LOOKUP(output.rows = NULL, "output.rows NULL");
     REFUSE_LOOKUP(output.scales = NULL, "output.scales NULL");
     REFUSE_LOOKUP(output.scale_row_stride = -1, "scale_row_stride -1");
-    query_call(&q, t->streams[0]);
+    lookup_case_call(&q, t->streams[0]);
     test_settle(t);
-    query_check(&q, 0);
-    query_destroy(&q);
+    lookup_case_check(&q, 0);
+    lookup_case_destroy(&q);
     store_forget(&s);
 }
 
@@ -177,16 +177,16 @@ static void expect_round(test *t, ty_status status, bool is_refusal, const char 
 /* A failed sum writes nothing. */
 #define SPOIL_SUM(change, status, words)                                                           \
     do {                                                                                           \
-        muster bad = m;                                                                            \
+        collective_case bad = m;                                                                   \
         bad.collective.buckets = bad.buckets;                                                      \
         if (t->rank == ODD)                                                                        \
             bad.change;                                                                            \
         test_begin(t);                                                                             \
-        muster_call(&bad, t->streams[0]);                                                          \
+        collective_case_call(&bad, t->streams[0]);                                                 \
         expect_round(t, status, (status) == TY_INVALID, words);                                    \
     } while (0)
 
-static void refuse_sums(test *t, const store *s, muster m)
+static void refuse_sums(test *t, const store *s, collective_case m)
 {
     SPOIL_SUM(collective.flags = TY_ABANDON, TY_INVALID, "abandoned");
     SPOIL_SUM(collective.flags = TY_LEND, TY_INVALID, "flags 0x1");
@@ -207,8 +207,8 @@ CASE(transfers_collective_arguments, .traits = CONCURRENT)
     OPEN(t, .uses = TY_USE_COLLECTIVES);
     store s = store_create(t, 4096, 0), other = store_create(t, 4096, 0);
     store_fill(&s, TY_FP32);
-    muster m;
-    muster_prepare(&m, &s, REDUCE_SCATTER, 2, 4);
+    collective_case m;
+    collective_case_prepare(&m, &s, REDUCE_SCATTER, 2, 4);
     m.buckets[0] = (ty_bucket){s.at + 2048, 1024, NULL};
     m.buckets[1] = (ty_bucket){s.at, 512, NULL};
     refuse_sums(t, &s, m);
@@ -230,14 +230,15 @@ CASE(transfers_collective_arguments, .traits = CONCURRENT)
     expect_round(t, TY_MISMATCH, false, "barrier all-reduce");
 
     test_begin(t);
-    muster_call(&m, t->streams[0]);
+    collective_case_call(&m, t->streams[0]);
     test_settle(t);
-    muster_check(&m);
+    collective_case_check(&m);
     store_forget(&other);
     store_forget(&s);
 }
 
-static void spoil_map(copies *c, int32_t entry, int32_t id, ty_status status, const char *words)
+static void spoil_map(replica_case *c, int32_t entry, int32_t id, ty_status status,
+                      const char *words)
 {
     test *t = c->store->t;
     int32_t *map = c->map.host, was = map[entry];
@@ -250,9 +251,9 @@ static void spoil_map(copies *c, int32_t entry, int32_t id, ty_status status, co
     test_array_upload(t, &c->map);
 }
 
-#define SPOIL_COPIES(change, status, words)                                                        \
+#define SPOIL_REPLICAS(change, status, words)                                                      \
     do {                                                                                           \
-        copies bad = c;                                                                            \
+        replica_case bad = c;                                                                      \
         bad.replicas.tensors = bad.tensors;                                                        \
         if (t->rank == ODD)                                                                        \
             bad.change;                                                                            \
@@ -266,15 +267,15 @@ CASE(transfers_replica_arguments, .traits = CONCURRENT)
     OPEN(t);
     store s = store_create(t, 4096, 0);
     store_fill(&s, TY_FP32);
-    copies c;
-    copies_prepare(&c, &s, 3, 2, 2, 4);
-    SPOIL_COPIES(replicas.experts = 0, TY_INVALID, "experts 0");
-    SPOIL_COPIES(replicas.spares = 9999, TY_INVALID, "spares 9999");
-    SPOIL_COPIES(replicas.num_tensors = 17, TY_INVALID, "num_tensors 17");
-    SPOIL_COPIES(replicas.map = NULL, TY_INVALID, "map NULL");
-    SPOIL_COPIES(tensors[1].originals = NULL, TY_INVALID, "tensors[1].originals NULL");
-    SPOIL_COPIES(tensors[1].bytes = 2048, TY_INVALID, "tensors[1].replicas 4096 storage");
-    SPOIL_COPIES(tensors[0].bytes = 16, TY_MISMATCH, "bytes");
+    replica_case c;
+    replica_case_prepare(&c, &s, 3, 2, 2, 4);
+    SPOIL_REPLICAS(replicas.experts = 0, TY_INVALID, "experts 0");
+    SPOIL_REPLICAS(replicas.spares = 9999, TY_INVALID, "spares 9999");
+    SPOIL_REPLICAS(replicas.num_tensors = 17, TY_INVALID, "num_tensors 17");
+    SPOIL_REPLICAS(replicas.map = NULL, TY_INVALID, "map NULL");
+    SPOIL_REPLICAS(tensors[1].originals = NULL, TY_INVALID, "tensors[1].originals NULL");
+    SPOIL_REPLICAS(tensors[1].bytes = 2048, TY_INVALID, "tensors[1].replicas 4096 storage");
+    SPOIL_REPLICAS(tensors[0].bytes = 16, TY_MISMATCH, "bytes");
     spoil_map(&c, 3, 12, TY_INVALID, "map[1][1] 12");
     spoil_map(&c, 6, -2, TY_INVALID, "map[3][0] -2");
     spoil_map(&c, 0, ((int32_t *)c.map.host)[0] == 0, TY_MISMATCH, "map's checksum");
@@ -284,7 +285,7 @@ CASE(transfers_replica_arguments, .traits = CONCURRENT)
     test_begin(t);
     OK(ty_reduce_gradients(s.storage, &c.replicas, t->streams[0]));
     test_settle(t);
-    copies_check_gradients(&c);
-    copies_destroy(&c);
+    replica_case_check_gradients(&c);
+    replica_case_destroy(&c);
     store_forget(&s);
 }

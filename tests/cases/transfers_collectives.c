@@ -6,23 +6,23 @@
 #include "harness/trip.h"
 #include "rig/numbers.h"
 
-static void run(muster *m)
+static void run(collective_case *m)
 {
     test *t = m->store->t;
     test_begin(t);
     test_jitter(t, 0.003);
-    muster_call(m, t->streams[0]);
+    collective_case_call(m, t->streams[0]);
     test_settle(t);
     EXPECT_NO_ERROR(t);
-    muster_check(m);
+    collective_case_check(m);
 }
 
 static void run_each_kind(store *s, int32_t dtype, int32_t buckets, size_t grain)
 {
     for (int kind = 0; kind < COLLECTIVES; kind++) {
-        muster m;
+        collective_case m;
         store_fill(s, kind == ALL_GATHER ? TY_BYTES : dtype);
-        muster_prepare(&m, s, kind, buckets, grain);
+        collective_case_prepare(&m, s, kind, buckets, grain);
         m.collective.sms = rig_below(&s->t->own_random, 3);
         m.collective.scale = kind != ALL_GATHER && rig_below(&s->t->random, 2) ? -0.3F : 0;
         run(&m);
@@ -92,8 +92,8 @@ CASE(transfers_gather_from_outside, .traits = CONCURRENT)
     OPEN(t, .uses = TY_USE_COLLECTIVES);
     store s = store_create(t, 100000, 0);
     store_fill(&s, TY_BYTES);
-    muster m;
-    muster_prepare(&m, &s, ALL_GATHER, 2, 1);
+    collective_case m;
+    collective_case_prepare(&m, &s, ALL_GATHER, 2, 1);
     size_t width = m.buckets[1].bytes / (size_t)t->ranks;
     uint8_t *place = (uint8_t *)m.buckets[1].data + width * (size_t)t->rank;
     test_array shard = test_array_create(t, width, 3, 0, true);
@@ -114,17 +114,17 @@ CASE(transfers_collectives_leave_the_host_free, .ranks = {2}, .traits = CONCURRE
     OPEN(t, .uses = TY_USE_COLLECTIVES);
     store stores[] = {store_create(t, 4096, 0), store_create(t, 4096, TY_MEMORY_HOST)};
     for (int32_t i = 0; i < 2 * COLLECTIVES; i++) {
-        muster m;
+        collective_case m;
         store_fill(&stores[i % 2], TY_FP32);
-        muster_prepare(&m, &stores[i % 2], i / 2, 1, 16);
+        collective_case_prepare(&m, &stores[i % 2], i / 2, 1, 16);
         test_begin(t);
         while (atomic_load(returned) != i * t->ranks + t->rank)
             rig_sleep(0.001);
-        muster_call(&m, t->streams[0]);
+        collective_case_call(&m, t->streams[0]);
         atomic_fetch_add(returned, 1);
         test_settle(t);
         EXPECT_NO_ERROR(t);
-        muster_check(&m);
+        collective_case_check(&m);
     }
     store_forget(&stores[1]);
     store_forget(&stores[0]);
@@ -137,19 +137,19 @@ CASE(transfers_collectives_back_to_back, .traits = CONCURRENT)
     enum { BYTES = 65536, ROUNDS = 12 };
     OPEN(t, .uses = TY_USE_COLLECTIVES, .hooks.rounds_before = UINT64_MAX - 3);
     store s = store_create(t, BYTES, 0), rounds[ROUNDS];
-    muster musters[ROUNDS];
+    collective_case collective_cases[ROUNDS];
     uint8_t *kept = t->device->allocate((size_t)ROUNDS * BYTES);
     for (int32_t i = 0; i < ROUNDS; i++) {
         store_fill(&s, TY_FP32);
         rounds[i] = s;
-        muster_prepare(&musters[i], &rounds[i], i % COLLECTIVES, 2, 4);
+        collective_case_prepare(&collective_cases[i], &rounds[i], i % COLLECTIVES, 2, 4);
         t->device->copy(kept + (size_t)i * BYTES, s.at, BYTES, t->streams[0]);
     }
     test_begin(t);
     for (int32_t i = 0; i < ROUNDS; i++) {
         test_jitter(t, 0.002);
         t->device->copy(s.at, kept + (size_t)i * BYTES, BYTES, t->streams[0]);
-        muster_call(&musters[i], t->streams[0]);
+        collective_case_call(&collective_cases[i], t->streams[0]);
         t->device->copy(kept + (size_t)i * BYTES, s.at, BYTES, t->streams[0]);
     }
     test_settle(t);
@@ -157,7 +157,7 @@ CASE(transfers_collectives_back_to_back, .traits = CONCURRENT)
         store_contents(&rounds[i], t->rank, 0, BYTES, s.expected);
         t->device->copy(s.at, kept + (size_t)i * BYTES, BYTES, t->streams[0]);
         t->device->synchronize(t->streams[0]);
-        muster_check(&musters[i]);
+        collective_case_check(&collective_cases[i]);
     }
     t->device->release(kept);
     store_forget(&s);
@@ -204,12 +204,12 @@ CASE(transfers_among_dispatches, .traits = CONCURRENT)
     OPEN(t, .uses = TY_USE_COLLECTIVES);
     store s = store_create(t, 50000, 0);
     store_fill(&s, TY_BF16);
-    muster m;
-    muster_prepare(&m, &s, ALL_REDUCE, 1, 8);
+    collective_case m;
+    collective_case_prepare(&m, &s, ALL_REDUCE, 1, 8);
     trip *p = TRIP(t), *q = TRIP(t), *large = TRIP(t, .tokens = 200);
     test_begin(t);
     trip_dispatch_send(p);
-    muster_call(&m, t->streams[0]);
+    collective_case_call(&m, t->streams[0]);
     trip_dispatch_send(q);
     REQUIRE_EQUAL(ty_barrier(t->group, t->streams[0]), TY_BUSY);
     trip_dispatch_receive(p);
@@ -218,7 +218,7 @@ CASE(transfers_among_dispatches, .traits = CONCURRENT)
     trip_call(large);
     OK(ty_barrier(t->group, t->streams[0]));
     test_settle(t);
-    muster_check(&m);
+    collective_case_check(&m);
     trip_check_dispatch(p);
     trip_check_dispatch(q);
     trip_check(large);
@@ -280,9 +280,9 @@ static void copy_and_add(store *s, int32_t dtype, int32_t experts, int32_t spare
 {
     test *t = s->t;
     for (int adds = 0; adds < 2; adds++) {
-        copies c;
+        replica_case c;
         store_fill(s, adds ? dtype : TY_BYTES);
-        copies_prepare(&c, s, experts, spares, tensors, grain);
+        replica_case_prepare(&c, s, experts, spares, tensors, grain);
         c.replicas.sms = rig_below(&t->own_random, 3);
         test_begin(t);
         test_jitter(t, 0.003);
@@ -290,8 +290,8 @@ static void copy_and_add(store *s, int32_t dtype, int32_t experts, int32_t spare
                                                                         t->streams[0]));
         test_settle(t);
         EXPECT_NO_ERROR(t);
-        (adds ? copies_check_gradients : copies_check_weights)(&c);
-        copies_destroy(&c);
+        (adds ? replica_case_check_gradients : replica_case_check_weights)(&c);
+        replica_case_destroy(&c);
     }
 }
 

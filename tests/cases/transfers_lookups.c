@@ -11,14 +11,14 @@ static store open_table(test *t, size_t bytes, int32_t memory)
 
 static void look_up(store *s, ty_lookup_input shape, size_t offset, bool column_major)
 {
-    query q;
-    query_prepare(&q, s, shape, offset, column_major);
+    lookup_case q;
+    lookup_case_prepare(&q, s, shape, offset, column_major);
     test_begin(s->t);
-    query_call(&q, s->t->streams[0]);
+    lookup_case_call(&q, s->t->streams[0]);
     test_settle(s->t);
     EXPECT_NO_ERROR(s->t);
-    query_check(&q, 0);
-    query_destroy(&q);
+    lookup_case_check(&q, 0);
+    lookup_case_destroy(&q);
 }
 
 #define SHAPE(...) ((ty_lookup_input){__VA_ARGS__})
@@ -65,23 +65,24 @@ CASE(transfers_lookups_need_no_owner, .ranks = {3})
     enum { LAYERS = 3 };
     OPEN(t, .uses = TY_USE_LOOKUPS);
     store stores[] = {open_table(t, 60000, 0), open_table(t, 300000, TY_MEMORY_HOST)};
-    query layers[LAYERS];
+    lookup_case layers[LAYERS];
     int64_t tokens = t->rank == 0 ? 300 : 0;
-    query_prepare(&layers[0], &stores[0], SHAPE(.row_bytes = 512, .num_tokens = tokens), 0, false);
-    query_prepare(&layers[1], &stores[0], SHAPE(.row_bytes = 96, .num_tokens = tokens), 30000,
-                  false);
-    query_prepare(&layers[2], &stores[1], SHAPE(.row_bytes = 16384, .num_tokens = tokens), 0,
-                  false);
+    lookup_case_prepare(&layers[0], &stores[0], SHAPE(.row_bytes = 512, .num_tokens = tokens), 0,
+                        false);
+    lookup_case_prepare(&layers[1], &stores[0], SHAPE(.row_bytes = 96, .num_tokens = tokens), 30000,
+                        false);
+    lookup_case_prepare(&layers[2], &stores[1], SHAPE(.row_bytes = 16384, .num_tokens = tokens), 0,
+                        false);
     int64_t rows = layers[2].input.table_rows;
     for (int64_t i = 0; i < tokens; i++)
-        query_set(&layers[2], i, 2 * rows + i % rows);
+        lookup_case_set(&layers[2], i, 2 * rows + i % rows);
     test_begin(t);
     for (int32_t i = 0; t->rank == 0 && i < 2 * LAYERS; i++)
-        query_call(&layers[i % LAYERS], t->streams[i % 2]);
+        lookup_case_call(&layers[i % LAYERS], t->streams[i % 2]);
     test_settle(t);
     for (int32_t i = 0; i < LAYERS; i++) {
-        query_check(&layers[i], 0);
-        query_destroy(&layers[i]);
+        lookup_case_check(&layers[i], 0);
+        lookup_case_destroy(&layers[i]);
     }
     store_forget(&stores[1]);
     store_forget(&stores[0]);
@@ -93,21 +94,21 @@ CASE(transfers_lookup_out_of_range)
     store s = open_table(t, 6400, 0);
     const int64_t bad[] = {400, -1, INT32_MIN, INT64_MAX, (1LL << 32) + 5};
     for (int32_t i = 0; i < COUNT(bad); i++) {
-        query q;
-        query_prepare(&q, &s,
-                      SHAPE(.row_bytes = 60, .num_scales = 1, .num_tokens = 90, .id_type = i > 2),
-                      0, false);
+        lookup_case q;
+        lookup_case_prepare(
+            &q, &s, SHAPE(.row_bytes = 60, .num_scales = 1, .num_tokens = 90, .id_type = i > 2), 0,
+            false);
         if (t->rank == 1) {
-            query_set(&q, 37, bad[i]);
-            query_set(&q, 88, 12345);
+            lookup_case_set(&q, 37, bad[i]);
+            lookup_case_set(&q, 88, 12345);
         }
         test_begin(t);
-        query_call(&q, t->streams[0]);
+        lookup_case_call(&q, t->streams[0]);
         test_settle(t);
         if (t->rank == 1)
             EXPECT(t, TY_INVALID, 1, "position 37 %lld 400", (long long)bad[i]);
-        query_check(&q, 0);
-        query_destroy(&q);
+        lookup_case_check(&q, 0);
+        lookup_case_destroy(&q);
         look_up(&s, SHAPE(.row_bytes = 64, .num_tokens = 20), 0, false);
     }
     store_forget(&s);
@@ -118,19 +119,19 @@ CASE(transfers_lookup_in_a_destroyed_storage, .ranks = {2})
 {
     OPEN(t, .uses = TY_USE_LOOKUPS);
     store s = open_table(t, 6400, 0), other = open_table(t, 6400, 0);
-    query q;
-    query_prepare(&q, &s, SHAPE(.row_bytes = 64, .num_tokens = 50), 0, false);
+    lookup_case q;
+    lookup_case_prepare(&q, &s, SHAPE(.row_bytes = 64, .num_tokens = 50), 0, false);
     if (t->rank == 1)
         ty_storage_destroy(s.storage);
     test_begin(t);
     if (t->rank == 0)
-        query_call(&q, t->streams[0]);
+        lookup_case_call(&q, t->streams[0]);
     test_settle(t);
     if (t->rank == 0 && t->islands > 1)
         EXPECT(t, TY_INVALID, 1, "rank 1 destroyed storage");
     if (t->rank == 0)
-        query_check(&q, t->islands > 1 ? 2 : 0);
-    query_destroy(&q);
+        lookup_case_check(&q, t->islands > 1 ? 2 : 0);
+    lookup_case_destroy(&q);
     look_up(&other, SHAPE(.row_bytes = 64, .num_tokens = 50), 0, false);
     store_forget(&other);
     store_forget(&s);

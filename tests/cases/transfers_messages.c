@@ -14,26 +14,28 @@ static int32_t previous_rank(const test *t)
     return (t->rank + t->ranks - 1) % t->ranks;
 }
 
-static void check_and_destroy(post *posts, int32_t count)
+static void check_and_destroy(message_case *messages, int32_t count)
 {
-    for (post *p = posts; p < posts + count; p++) {
+    for (message_case *p = messages; p < messages + count; p++) {
         EXPECT_NO_ERROR(p->t);
-        post_check(p);
-        post_destroy(p);
+        message_case_check(p);
+        message_case_destroy(p);
     }
 }
 
 static void swap(test *t, size_t out_bytes, size_t in_bytes, size_t skew, int32_t sms)
 {
     uint64_t name = rig_random(&t->random);
-    post posts[] = {post_prepare(t, true, next_rank(t), name, out_bytes, skew),
-                    post_prepare(t, false, previous_rank(t), name, in_bytes, skew)};
-    posts[0].message.sms = posts[1].message.sms = sms;
+    message_case messages[] = {
+        message_case_prepare(t, true, next_rank(t), name, out_bytes, skew),
+        message_case_prepare(t, false, previous_rank(t), name, in_bytes, skew)};
+    messages[0].message.sms = messages[1].message.sms = sms;
     test_begin(t);
     test_jitter(t, 0.003);
-    test_note(t, ty_send_receive(t->group, &posts[0].message, &posts[1].message, t->streams[0]));
+    test_note(t,
+              ty_send_receive(t->group, &messages[0].message, &messages[1].message, t->streams[0]));
     test_settle(t);
-    check_and_destroy(posts, 2);
+    check_and_destroy(messages, 2);
 }
 
 CASE(transfers_messages_round_a_ring, .ranks = {1, 2, 5}, .traits = CONCURRENT)
@@ -56,17 +58,17 @@ CASE(transfers_messages_wait_in_order)
     enum { AHEAD = 40, BYTES = 40000 };
     OPEN(t, .message_bytes = BYTES, .messages = AHEAD);
     for (int32_t lap = 0; lap < 3; lap++) {
-        post out[AHEAD], in[AHEAD];
+        message_case out[AHEAD], in[AHEAD];
         for (int32_t i = 0; i < AHEAD; i++) {
             uint64_t name = rig_random(&t->random);
             size_t bytes = lap == 1 ? (size_t)rig_below(&t->random, BYTES) / 16 * 16 : BYTES;
-            out[i] = post_prepare(t, true, (t->rank + 1 + lap) % t->ranks, name, bytes, 0);
-            in[i] = post_prepare(t, false, (t->rank + 3 - lap) % t->ranks, name, bytes, 0);
+            out[i] = message_case_prepare(t, true, (t->rank + 1 + lap) % t->ranks, name, bytes, 0);
+            in[i] = message_case_prepare(t, false, (t->rank + 3 - lap) % t->ranks, name, bytes, 0);
         }
         for (int receives = 0; receives < 2; receives++) {
             test_begin(t);
             for (int32_t i = 0; i < AHEAD; i++)
-                post_call(receives ? &in[i] : &out[i], t->streams[i % 2]);
+                message_case_call(receives ? &in[i] : &out[i], t->streams[i % 2]);
             test_settle(t);
         }
         check_and_destroy(out, AHEAD);
@@ -80,7 +82,7 @@ CASE(transfers_messages_between_any_ranks, .ranks = {3, 6}, .traits = CONCURRENT
     enum { MESSAGES = 30 };
     OPEN(t, .message_bytes = 1, .messages = 3);
     for (int32_t round = 0; round < test_rounds(6, 1); round++) {
-        post posts[MESSAGES];
+        message_case messages[MESSAGES];
         int32_t count = 0;
         for (int32_t i = 0; i < MESSAGES; i++) {
             int32_t from = rig_below(&t->random, t->ranks);
@@ -88,16 +90,16 @@ CASE(transfers_messages_between_any_ranks, .ranks = {3, 6}, .traits = CONCURRENT
             size_t bytes = (size_t)rig_below(&t->random, 16 << rig_below(&t->random, 12)) * 16;
             uint64_t name = rig_random(&t->random);
             if (t->rank == from || t->rank == to)
-                posts[count++] =
-                    post_prepare(t, t->rank == from, from + to - t->rank, name, bytes, 0);
+                messages[count++] =
+                    message_case_prepare(t, t->rank == from, from + to - t->rank, name, bytes, 0);
         }
         test_begin(t);
         for (int32_t i = 0; i < count; i++) {
             test_jitter(t, 0.002);
-            post_call(&posts[i], t->streams[0]);
+            message_case_call(&messages[i], t->streams[0]);
         }
         test_settle(t);
-        check_and_destroy(posts, count);
+        check_and_destroy(messages, count);
     }
 }
 
@@ -106,15 +108,16 @@ CASE(transfers_message_of_another_size, .ranks = {2}, .traits = CONCURRENT)
     static const size_t sizes[][2] = {{64, 32}, {32, 64}, {9 * CHUNK, 100}, {0, 9 * CHUNK}, {7, 0}};
     OPEN(t, .message_bytes = CHUNK);
     for (int32_t i = 0; i < COUNT(sizes); i++) {
-        post p = post_prepare(t, t->rank == 0, 1 - t->rank, 1, sizes[i][t->rank], 0);
+        message_case p =
+            message_case_prepare(t, t->rank == 0, 1 - t->rank, 1, sizes[i][t->rank], 0);
         test_begin(t);
-        post_call(&p, t->streams[0]);
+        message_case_call(&p, t->streams[0]);
         test_settle(t);
         if (t->rank == 1) {
             EXPECT(t, TY_MISMATCH, 0, "%zu %zu dropped", sizes[i][0], sizes[i][1]);
-            post_check_untouched(&p);
+            message_case_check_untouched(&p);
         }
-        post_destroy(&p);
+        message_case_destroy(&p);
         swap(t, 3 * CHUNK, 3 * CHUNK, 0, 0);
     }
 }
@@ -124,23 +127,23 @@ CASE(transfers_messages_outlive_their_sender, .ranks = {2})
 {
     enum { AHEAD = 24 };
     OPEN(t, .message_bytes = 3 * CHUNK, .messages = AHEAD);
-    post posts[AHEAD];
+    message_case messages[AHEAD];
     for (int32_t i = 0; i < AHEAD; i++)
-        posts[i] =
-            post_prepare(t, t->rank == 0, 1 - t->rank, (uint64_t)i, 3 * CHUNK - (size_t)i * 16, 0);
+        messages[i] = message_case_prepare(t, t->rank == 0, 1 - t->rank, (uint64_t)i,
+                                           3 * CHUNK - (size_t)i * 16, 0);
     test_begin(t);
     if (t->rank == 0) {
         for (int32_t i = 0; i < AHEAD; i++)
-            post_call(&posts[i], t->streams[0]);
+            message_case_call(&messages[i], t->streams[0]);
         test_wait(t);
         ty_group_destroy(t->group);
         t->group = NULL;
     }
     test_settle(t);
     for (int32_t i = 0; t->rank == 1 && i < AHEAD; i++)
-        post_call(&posts[i], t->streams[0]);
+        message_case_call(&messages[i], t->streams[0]);
     test_settle(t);
-    check_and_destroy(posts, AHEAD);
+    check_and_destroy(messages, AHEAD);
     test_begin(t);
     if (t->rank == 1) {
         test_note(t, ty_receive(t->group, &TY_INIT(ty_message, .partner = 0), t->streams[0]));

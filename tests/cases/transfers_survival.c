@@ -23,17 +23,17 @@ static void expect_absence(test *t, const char *words)
     EXPECT(t, TY_PEER, SLEEPER, "rank 2");
 }
 
-CASE(transfers_name_an_absent_rank, .traits = CONCURRENT)
+CASE(transfers_name_an_absent_rank, .traits = CONCURRENT | TIMED)
 {
     for (int kind = 0; kind < COLLECTIVES; kind += 2) {
         OPEN(t, .uses = TY_USE_COLLECTIVES, .timeout = test_size(1, 2));
         store s = store_create(t, 4096, 0);
         store_fill(&s, TY_FP32);
-        muster m;
-        muster_prepare(&m, &s, kind, 1, 4);
+        collective_case m;
+        collective_case_prepare(&m, &s, kind, 1, 4);
         test_begin(t);
         if (t->rank != SLEEPER)
-            muster_call(&m, t->streams[0]);
+            collective_case_call(&m, t->streams[0]);
         expect_absence(t, kind == ALL_GATHER ? "all-gather made call" : "all-reduce made call");
         store_forget(&s);
         test_close(t);
@@ -41,27 +41,27 @@ CASE(transfers_name_an_absent_rank, .traits = CONCURRENT)
 }
 
 /* The pipeline runs 2, 3, 0, 1, and stages that only wait for another are not to blame. */
-CASE(transfers_name_a_stage_that_does_not_send, .traits = CONCURRENT)
+CASE(transfers_name_a_stage_that_does_not_send, .traits = CONCURRENT | TIMED)
 {
     OPEN(t, .message_bytes = ROOM, .timeout = test_size(1, 2));
-    post p = post_prepare(t, false, (t->rank + 3) % 4, 1, 100, 0);
+    message_case p = message_case_prepare(t, false, (t->rank + 3) % 4, 1, 100, 0);
     test_begin(t);
     if (t->rank != SLEEPER)
-        post_call(&p, t->streams[0]);
+        message_case_call(&p, t->streams[0]);
     expect_absence(t, "receive stalled sent its part");
-    post_check_untouched(&p);
-    post_destroy(&p);
+    message_case_check_untouched(&p);
+    message_case_destroy(&p);
 }
 
-CASE(transfers_name_a_stage_that_does_not_receive, .traits = CONCURRENT)
+CASE(transfers_name_a_stage_that_does_not_receive, .traits = CONCURRENT | TIMED)
 {
     OPEN(t, .message_bytes = ROOM, .timeout = test_size(1, 2));
-    post p = post_prepare(t, true, SLEEPER, 1, (size_t)3 * ROOM, 0);
+    message_case p = message_case_prepare(t, true, SLEEPER, 1, (size_t)3 * ROOM, 0);
     test_begin(t);
     if (t->rank != SLEEPER)
-        post_call(&p, t->streams[0]);
+        message_case_call(&p, t->streams[0]);
     expect_absence(t, "send stalled received");
-    post_destroy(&p);
+    message_case_destroy(&p);
 }
 
 CASE(transfers_disagree_with_a_dispatch, .traits = CONCURRENT)
@@ -82,15 +82,15 @@ CASE(transfers_disagree_with_a_dispatch, .traits = CONCURRENT)
 
 /* ---- Death ---------------------------------------------------------------------------------- */
 
-typedef struct fate {
+typedef struct fault {
     int signal;
     bool looks_up; /* instead of receiving */
     int32_t island_ranks;
-} fate;
+} fault;
 
 static ty_group *join(rig_rank *self, ty_storage **storage, void **memory)
 {
-    const fate *f = self->argument;
+    const fault *f = self->argument;
     ty_group *group = NULL;
     OK(ty_group_create(&TY_INIT(ty_group_options, .rank = self->rank, .ranks = self->ranks,
                                 .timeout = 1, .all_gather = rig_all_gather, .context = self,
@@ -103,10 +103,10 @@ static ty_group *join(rig_rank *self, ty_storage **storage, void **memory)
     return group;
 }
 
-/* A child plays the victim's part, since the death of a rank would end the whole team. */
+/* A child plays the victim's part, since the death of a rank would end all the others. */
 static void be_the_victim(rig_rank *self)
 {
-    const fate *f = self->argument;
+    const fault *f = self->argument;
     ty_storage *storage = NULL;
     void *memory = NULL;
     int status = 0;
@@ -127,7 +127,7 @@ static void be_the_victim(rig_rank *self)
 
 static void outlive(rig_rank *self)
 {
-    const fate *f = self->argument;
+    const fault *f = self->argument;
     if (self->rank == SLEEPER) {
         be_the_victim(self);
         return;
@@ -162,60 +162,60 @@ static void outlive(rig_rank *self)
     ty_group_destroy(group);
 }
 
-CASE(transfers_outlive_a_process, .traits = TEAMLESS | CONCURRENT | CPU_ONLY)
+CASE(transfers_outlive_a_process, .traits = STANDALONE | CONCURRENT | CPU_ONLY | TIMED)
 {
-    fate fates[] = {
+    fault faults[] = {
         {SIGKILL, false, 0}, {SIGSTOP, false, 0}, {SIGKILL, false, 2}, {SIGSTOP, true, 2}};
     char message[RIG_MESSAGE_BYTES];
     const char *why = NULL;
-    for (int32_t i = 0; i < (islands_available(&why) ? COUNT(fates) : 2); i++)
-        if (!rig_run(3, true, outlive, &fates[i], message))
-            rig_fail("fate %d: %s", i, message);
+    for (int32_t i = 0; i < (islands_available(&why) ? COUNT(faults) : 2); i++)
+        if (!rig_run(3, true, outlive, &faults[i], message))
+            rig_fail("fault %d: %s", i, message);
 }
 
 /* ---- Recovery ------------------------------------------------------------------------------- */
 
 /* One of each transfer. Their arrays stay, so that a graph can hold them. */
-typedef struct programme {
+typedef struct transfer_mix {
     test *t;
     store stores[COLLECTIVES], spares, table;
-    muster musters[COLLECTIVES];
-    copies copies;
-    query query;
-    post out, in;
+    collective_case collectives[COLLECTIVES];
+    replica_case copies;
+    lookup_case lookup;
+    message_case out, in;
     rig_graph *graph;
-} programme;
+} transfer_mix;
 
-static void perform(programme *p)
+static void perform(transfer_mix *p)
 {
     test *t = p->t;
     void *stream = t->streams[0];
     test_note(t, ty_barrier(t->group, stream));
     for (int kind = 0; kind < COLLECTIVES; kind++)
-        muster_call(&p->musters[kind], stream);
+        collective_case_call(&p->collectives[kind], stream);
     test_note(t, ty_prefetch_weights(p->spares.storage, &p->copies.replicas, stream));
-    query_call(&p->query, stream);
+    lookup_case_call(&p->lookup, stream);
     if (t->rank < 2)
         test_note(t, ty_send_receive(t->group, &p->out.message, &p->in.message, stream));
 }
 
-static void prepare(programme *p, test *t)
+static void prepare(transfer_mix *p, test *t)
 {
     OPEN(t, .uses = ALL_USES, .message_bytes = ROOM);
-    *p = (programme){.t = t, .spares = store_create(t, 30000, 0)};
+    *p = (transfer_mix){.t = t, .spares = store_create(t, 30000, 0)};
     p->table = store_create(t, 30000, test_info(t).network_memory);
     for (int kind = 0; kind < COLLECTIVES; kind++) {
         p->stores[kind] = store_create(t, 150000, 0);
         store_fill(&p->stores[kind], TY_BF16);
-        muster_prepare(&p->musters[kind], &p->stores[kind], kind, 2, 8);
+        collective_case_prepare(&p->collectives[kind], &p->stores[kind], kind, 2, 8);
     }
     store_fill(&p->spares, TY_BYTES);
     store_fill(&p->table, TY_BYTES);
-    copies_prepare(&p->copies, &p->spares, 2, 3, 2, 16);
-    query_prepare(&p->query, &p->table, (ty_lookup_input){.row_bytes = 128, .num_tokens = 60}, 0,
-                  false);
-    p->out = post_prepare(t, true, t->rank == 0, 1, (size_t)5 * ROOM, 0);
-    p->in = post_prepare(t, false, t->rank == 0, 1, (size_t)5 * ROOM, 0);
+    replica_case_prepare(&p->copies, &p->spares, 2, 3, 2, 16);
+    lookup_case_prepare(&p->lookup, &p->table,
+                        (ty_lookup_input){.row_bytes = 128, .num_tokens = 60}, 0, false);
+    p->out = message_case_prepare(t, true, t->rank == 0, 1, (size_t)5 * ROOM, 0);
+    p->in = message_case_prepare(t, false, t->rank == 0, 1, (size_t)5 * ROOM, 0);
     test_begin(t);
     if (t->device->capture_begin) {
         t->device->capture_begin(t->streams[0]);
@@ -226,7 +226,7 @@ static void prepare(programme *p, test *t)
 }
 
 /* The table is never refilled, so it shows that a storage keeps its contents. */
-static void reset(programme *p)
+static void reset(transfer_mix *p)
 {
     test *t = p->t;
     for (int kind = 0; kind < COLLECTIVES; kind++)
@@ -234,10 +234,10 @@ static void reset(programme *p)
     store_contents(&p->spares, t->rank, 0, p->spares.bytes, p->spares.expected);
     t->device->copy(p->spares.at, p->spares.expected, p->spares.bytes, t->streams[0]);
     t->device->fill(p->in.array.at, 0, p->in.array.bytes, t->streams[0]);
-    t->device->fill(p->query.rows.at, 1, p->query.rows.bytes, t->streams[0]);
+    t->device->fill(p->lookup.rows.at, 1, p->lookup.rows.bytes, t->streams[0]);
 }
 
-static void play(programme *p)
+static void play(transfer_mix *p)
 {
     test *t = p->t;
     for (int from_graph = 0; from_graph <= (p->graph != NULL); from_graph++) {
@@ -254,22 +254,22 @@ static void play(programme *p)
             EXPECT(t, TY_INVALID, ANY_RANK, "index excluded");
         EXPECT_NO_ERROR(t);
         for (int kind = 0; kind < COLLECTIVES; kind++)
-            muster_check(&p->musters[kind]);
-        copies_check_weights(&p->copies);
-        query_check(&p->query, t->gone);
+            collective_case_check(&p->collectives[kind]);
+        replica_case_check_weights(&p->copies);
+        lookup_case_check(&p->lookup, t->gone);
         if (t->rank < 2)
-            post_check(&p->in);
+            message_case_check(&p->in);
     }
 }
 
-static void discard(programme *p)
+static void discard(transfer_mix *p)
 {
     if (p->graph)
         p->t->device->graph_destroy(p->graph);
-    post_destroy(&p->in);
-    post_destroy(&p->out);
-    query_destroy(&p->query);
-    copies_destroy(&p->copies);
+    message_case_destroy(&p->in);
+    message_case_destroy(&p->out);
+    lookup_case_destroy(&p->lookup);
+    replica_case_destroy(&p->copies);
     store_forget(&p->table);
     store_forget(&p->spares);
     for (int kind = 0; kind < COLLECTIVES; kind++)
@@ -278,7 +278,7 @@ static void discard(programme *p)
 
 CASE(transfers_survive_in_graphs, .ranks = {5}, .traits = CONCURRENT)
 {
-    programme p;
+    transfer_mix p;
     prepare(&p, t);
     play(&p);
     play(&p);
@@ -294,25 +294,25 @@ CASE(transfers_survive_in_graphs, .ranks = {5}, .traits = CONCURRENT)
 CASE(transfers_recovery_drops_messages, .ranks = {3}, .traits = CONCURRENT)
 {
     OPEN(t, .message_bytes = ROOM);
-    post early = post_prepare(t, true, (t->rank + 1) % 3, 1, 100, 0);
-    post late = post_prepare(t, t->rank == 0, t->rank == 0, 2, 200, 0);
+    message_case early = message_case_prepare(t, true, (t->rank + 1) % 3, 1, 100, 0);
+    message_case late = message_case_prepare(t, t->rank == 0, t->rank == 0, 2, 200, 0);
     rig_graph *graph = NULL;
     test_begin(t);
     if (t->device->capture_begin) {
         t->device->capture_begin(t->streams[0]);
-        post_call(&early, t->streams[0]);
+        message_case_call(&early, t->streams[0]);
         graph = t->device->capture_end(t->streams[0]);
     }
     test_begin(t);
-    post_call(&early, t->streams[0]);
+    message_case_call(&early, t->streams[0]);
     test_exclude(t, 2);
     if (t->rank < 2)
-        post_call(&late, t->streams[0]);
+        message_case_call(&late, t->streams[0]);
     test_settle(t);
     EXPECT_NO_ERROR(t);
     if (t->rank == 1) {
-        post_check(&late);
-        post_call(&early, t->streams[0]);
+        message_case_check(&late);
+        message_case_call(&early, t->streams[0]);
         EXPECT(t, TY_INVALID, 2, "rank 2 excluded");
     }
     if (t->rank == 1 && graph) {
@@ -323,8 +323,8 @@ CASE(transfers_recovery_drops_messages, .ranks = {3}, .traits = CONCURRENT)
     test_settle(t);
     if (graph)
         t->device->graph_destroy(graph);
-    post_destroy(&late);
-    post_destroy(&early);
+    message_case_destroy(&late);
+    message_case_destroy(&early);
 }
 
 /* Such a storage is not shared again, but must still forget the rank that has gone. */
@@ -333,20 +333,20 @@ CASE(transfers_recovery_with_a_storage_half_destroyed, .ranks = {3}, .traits = C
     OPEN(t, .uses = TY_USE_LOOKUPS);
     store s = store_create(t, 640, TY_MEMORY_HOST);
     store_fill(&s, TY_BYTES);
-    query q;
-    query_prepare(&q, &s, (ty_lookup_input){.row_bytes = 64, .num_tokens = 2}, 0, false);
+    lookup_case q;
+    lookup_case_prepare(&q, &s, (ty_lookup_input){.row_bytes = 64, .num_tokens = 2}, 0, false);
     test_settle(t);
     if (t->rank == 1)
         ty_storage_destroy(s.storage);
     test_exclude(t, 2);
     if (t->rank == 0) {
-        query_call(&q, t->streams[0]);
+        lookup_case_call(&q, t->streams[0]);
         test_wait(t);
         EXPECT(t, TY_INVALID, 2, "position 1 29 excluded");
-        query_check(&q, t->gone);
+        lookup_case_check(&q, t->gone);
     }
     test_settle(t);
-    query_destroy(&q);
+    lookup_case_destroy(&q);
     store_forget(&s);
 }
 
@@ -366,11 +366,11 @@ CASE(transfers_with_a_replacement, .traits = CONCURRENT)
         s = store_create(t, 70000, TY_MEMORY_HOST);
     }
     store_fill(&s, TY_FP16);
-    muster m;
-    muster_prepare(&m, &s, ALL_REDUCE, 1, 8);
+    collective_case m;
+    collective_case_prepare(&m, &s, ALL_REDUCE, 1, 8);
     test_begin(t);
-    muster_call(&m, t->streams[0]);
+    collective_case_call(&m, t->streams[0]);
     test_settle(t);
-    muster_check(&m);
+    collective_case_check(&m);
     store_forget(&s);
 }

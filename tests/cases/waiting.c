@@ -6,7 +6,7 @@
 
 #define SLEEPER 2
 
-CASE(waiting_for_a_slow_rank, .traits = CONCURRENT)
+CASE(waiting_for_a_slow_rank, .traits = CONCURRENT | TIMED)
 {
     OPEN(t, .timeout = 10);
     trip *p = TRIP(t);
@@ -29,7 +29,7 @@ static void expect_failed_group(trip *p, ty_status status, int32_t rank, const c
 }
 
 /* The sleeper makes only its `part` of the call, and wakes when the others have given up. */
-static void outwait(trip *p, void (*call)(trip *p), void (*part)(trip *p))
+static void wait_for_timeout(trip *p, void (*call)(trip *p), void (*part)(trip *p))
 {
     test *t = p->t;
     test_begin(t);
@@ -50,11 +50,11 @@ static double short_timeout(void)
     return test_size(1, 2);
 }
 
-CASE(waiting_ends_with_a_name, .traits = CONCURRENT)
+CASE(waiting_ends_with_a_name, .traits = CONCURRENT | TIMED)
 {
     OPEN(t, .timeout = short_timeout());
     trip *p = TRIP(t);
-    outwait(p, trip_dispatch, NULL);
+    wait_for_timeout(p, trip_dispatch, NULL);
 
     /* The latecomer may find a whole batch waiting for it, but gets no further. */
     test_begin(t);
@@ -70,20 +70,20 @@ CASE(waiting_ends_with_a_name, .traits = CONCURRENT)
 }
 
 /* Here ranks also wait for each other, and must not blame a rank that is only waiting too. */
-CASE(waiting_in_a_dispatch_stream, .traits = CONCURRENT)
+CASE(waiting_in_a_dispatch_stream, .traits = CONCURRENT | TIMED)
 {
     OPEN(t, .timeout = short_timeout());
-    outwait(TRIP(t, .tokens = 200), trip_dispatch, trip_dispatch_send);
+    wait_for_timeout(TRIP(t, .tokens = 200), trip_dispatch, trip_dispatch_send);
 }
 
-CASE(waiting_in_a_combine_stream, .traits = CONCURRENT)
+CASE(waiting_in_a_combine_stream, .traits = CONCURRENT | TIMED)
 {
     OPEN(t, .timeout = short_timeout());
     trip *p = TRIP(t, .tokens = 200);
     test_begin(t);
     trip_dispatch(p);
     test_settle(t);
-    outwait(p, trip_combine, trip_combine_send);
+    wait_for_timeout(p, trip_combine, trip_combine_send);
 }
 
 /* ---- Calling a wait off ---------------------------------------------------------------------- */

@@ -30,8 +30,10 @@ bool islands_available(const char **why)
 {
     static char message[RIG_MESSAGE_BYTES];
     static bool asked;
+    /* Loading libfabric takes a third of a second, which workers are spared if it happens in this
+     * process. But it may start CUDA, which a worker could then not use. */
     if (!asked)
-        rig_run(2, true, try_network, NULL, message);
+        rig_run(2, test_run.device == TY_DEVICE_CUDA, try_network, NULL, message);
     asked = true;
     *why = strstr(message, "unavailable: ");
     return !*why;
@@ -69,11 +71,11 @@ void islands_add_options(const test *t, ty_group_options *options)
 /* The first ranks found an island each. The others join one, and favour the first. */
 static int32_t scattered_island(const test *t)
 {
-    uint64_t dice = rig_derive(rig_derive(test_run.seed, (uint64_t)t->ranks), (uint64_t)t->rank);
+    uint64_t rng = rig_derive(rig_derive(test_run.seed, (uint64_t)t->ranks), (uint64_t)t->rank);
     int32_t islands = t->network.islands;
     if (t->rank <= islands)
         return t->rank % islands;
-    return rig_below(&dice, 1 + rig_below(&dice, islands));
+    return rig_below(&rng, 1 + rig_below(&rng, islands));
 }
 
 void islands_add_hooks(const test *t, ty_hooks *hooks)

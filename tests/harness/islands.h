@@ -4,7 +4,7 @@
 
 #include "harness/test.h"
 
-/* Whether this machine can join islands. Asks once, in other processes. If not, `why` says why. */
+/* Whether this machine can join islands. Tries once. If not, `why` says why. */
 bool islands_available(const char **why);
 
 /* With --hosts, moves the calling rank to its own. */

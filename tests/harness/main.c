@@ -31,19 +31,22 @@ static const char usage[] =
     "  --provider NAME    libfabric's provider\n"
     "  --shuffle SEED     delay and shuffle the network's writes\n"
     "  --as-gpu           the shuffling transport reaches the emulated GPU's memory\n"
-    "  --drive            CPU ranks take their couriers' turns, as they do with one core each\n"
+    "  --drive            CPU ranks do the proxy thread's work, as with one core each\n"
     "  --hosts            spread the ranks over the hosts that tests/hosts/hosts has made\n"
     "  --quick            fewer rounds and smaller shapes, for slow tools\n"
     "  --slow             also run the slow cases\n"
+    "  --with TRAIT       only the cases that have it: pure, timed or network\n"
+    "  --without TRAIT    only the others\n"
     "  --seed N           other random numbers; default 1\n"
     "  --rounds N         this many rounds in cases that repeat\n"
     "  --timeout SECONDS  the groups' timeout\n"
     "  --give-up N        stop after this many failures\n"
     "  --list             name the cases\n"
     "A case is named in full, or by the start of its name and a '*'.\n"
-    "Exits with 77 if the machine lacks the device, the path or the network.\n";
+    "Exits with 77 if the machine lacks the device, the path or the network.\n"
+    "Fails if, for any other reason, no case runs.\n";
 
-/* One case with one team size. */
+/* One case with one number of ranks. */
 typedef struct job {
     const test_case *definition;
     int32_t ranks;
@@ -61,6 +64,7 @@ typedef struct progress {
 static const test_case *cases[MOST_JOBS];
 static job jobs[MOST_JOBS];
 static int32_t case_count, job_count, skipped, give_up = MOST_JOBS;
+static bool lacks_network; /* and a case was skipped for that */
 static progress *now;
 
 void test_register(const test_case *definition)
@@ -94,9 +98,9 @@ static void pass(void)
     now->job++;
 }
 
-static bool is_teamless(const job *j)
+static bool is_standalone(const job *j)
 {
-    return j->definition->traits & TEAMLESS;
+    return j->definition->traits & STANDALONE;
 }
 
 typedef struct span {
@@ -107,7 +111,7 @@ static void perform_jobs(rig_rank *self)
 {
     const span *range = self->argument;
     for (const job *j = &jobs[range->first]; j < &jobs[range->end]; j++) {
-        if (is_teamless(j))
+        if (is_standalone(j))
             j->definition->body(NULL);
         else
             test_perform(self, j->definition, j->shared);
@@ -117,11 +121,11 @@ static void perform_jobs(rig_rank *self)
     }
 }
 
-/* A CUDA context costs half a second, so there workers and teams take all the jobs they can. */
+/* A CUDA context costs half a second, so there a worker takes all the jobs that it can. */
 static bool can_follow(int32_t index)
 {
-    return test_run.device == TY_DEVICE_CUDA && index < job_count && !is_teamless(&jobs[index]) &&
-           !is_teamless(&jobs[index - 1]);
+    return test_run.device == TY_DEVICE_CUDA && index < job_count && !is_standalone(&jobs[index]) &&
+           !is_standalone(&jobs[index - 1]);
 }
 
 static _Noreturn void work(int32_t first)
@@ -131,7 +135,7 @@ static _Noreturn void work(int32_t first)
         span range = {first, first + 1};
         while (can_follow(range.end) && jobs[range.end].ranks == jobs[first].ranks)
             range.end++;
-        bool processes = test_run.processes && !is_teamless(&jobs[first]);
+        bool processes = test_run.processes && !is_standalone(&jobs[first]);
         if (!rig_run(jobs[first].ranks, processes, perform_jobs, &range, now->failure))
             _exit(1);
         first = range.end;
@@ -205,9 +209,11 @@ static const char *reason_to_skip(const job *j)
     if (traits & CPU_ONLY && cuda)
         return "needs --device cpu";
     const char *why = NULL;
-    if (traits & NETWORK && !islands_available(&why))
+    if (traits & NETWORK && !islands_available(&why)) {
+        lacks_network = true;
         return why;
-    if (traits & CONCURRENT && test_run.turns && (j->ranks > 1 || is_teamless(j)))
+    }
+    if (traits & CONCURRENT && test_run.turns && (j->ranks > 1 || is_standalone(j)))
         return "cannot take turns";
     if (cuda && test_run.processes && j->ranks > 8)
         return "too many processes for one GPU";
@@ -216,10 +222,12 @@ static const char *reason_to_skip(const job *j)
 
 static void add_jobs(const test_case *definition)
 {
+    if (~definition->traits & test_run.with || definition->traits & test_run.without)
+        return;
     void *shared = rig_share(TEST_SHARED_BYTES);
     for (int32_t i = 0; i == 0 || (i < COUNT(definition->ranks) && definition->ranks[i]); i++) {
         job j = {definition, definition->ranks[i] ? definition->ranks[i] : 4, shared};
-        j.ranks = is_teamless(&j) ? 1 : j.ranks;
+        j.ranks = is_standalone(&j) ? 1 : j.ranks;
         const char *reason = reason_to_skip(&j);
         if (reason) {
             print_job("skip", &j);
@@ -239,14 +247,15 @@ static bool matches(const char *pattern, const char *name)
                                                 : strcmp(pattern, name) == 0;
 }
 
-/* Teamless jobs first, then by team size, keeping the order otherwise: fewer contexts that way. */
+/* A stable sort, standalone jobs first and then by ranks, so that fewer contexts are made. */
 static void group_jobs(void)
 {
     for (int32_t i = 1; i < job_count; i++) {
         job moved = jobs[i];
         int32_t at = i;
-        for (; at > 0 && !is_teamless(&jobs[at - 1]); at--) {
-            if (!is_teamless(&moved) && (!test_run.processes || jobs[at - 1].ranks <= moved.ranks))
+        for (; at > 0 && !is_standalone(&jobs[at - 1]); at--) {
+            if (!is_standalone(&moved) &&
+                (!test_run.processes || jobs[at - 1].ranks <= moved.ranks))
                 break;
             jobs[at] = jobs[at - 1];
         }
@@ -265,11 +274,14 @@ static void choose_jobs(char **names, int32_t count)
     for (int32_t c = 0; count == 0 && c < case_count; c++)
         add_jobs(cases[c]);
     for (int32_t n = 0; n < count; n++) {
-        int32_t before = job_count + skipped;
-        for (int32_t c = 0; c < case_count; c++)
-            if (matches(names[n], cases[c]->name))
+        bool found = false;
+        for (int32_t c = 0; c < case_count; c++) {
+            if (matches(names[n], cases[c]->name)) {
+                found = true;
                 add_jobs(cases[c]);
-        if (job_count + skipped == before)
+            }
+        }
+        if (!found)
             refuse("no such case", names[n]);
     }
     if (test_run.device == TY_DEVICE_CUDA)
@@ -301,34 +313,48 @@ static int32_t route_named(const char *name)
     return strcmp(name, "direct") == 0 ? TY_ROUTE_DIRECT : TY_ROUTE_RELAYED;
 }
 
+static unsigned trait_named(const char *name)
+{
+    if (strcmp(name, "pure") == 0)
+        return PURE;
+    if (strcmp(name, "timed") == 0)
+        return TIMED;
+    if (strcmp(name, "network") != 0)
+        refuse("no such trait", name);
+    return NETWORK;
+}
+
+static const struct option long_options[] = {{"device", 1, 0, 'd'},
+                                             {"path", 1, 0, 'p'},
+                                             {"processes", 0, 0, 'P'},
+                                             {"host-windows", 0, 0, 'w'},
+                                             {"turns", 0, 0, 't'},
+                                             {"quick", 0, 0, 'q'},
+                                             {"slow", 0, 0, 's'},
+                                             {"seed", 1, 0, 'S'},
+                                             {"rounds", 1, 0, 'r'},
+                                             {"timeout", 1, 0, 'T'},
+                                             {"give-up", 1, 0, 'g'},
+                                             {"list", 0, 0, 'l'},
+                                             {"help", 0, 0, 'h'},
+                                             {"gpus", 1, 0, 'G'},
+                                             {"islands", 1, 0, 'i'},
+                                             {"scatter", 0, 0, 'c'},
+                                             {"route", 1, 0, 'R'},
+                                             {"provider", 1, 0, 'v'},
+                                             {"shuffle", 1, 0, 'u'},
+                                             {"as-gpu", 0, 0, 'a'},
+                                             {"drive", 0, 0, 'D'},
+                                             {"hosts", 0, 0, 'H'},
+                                             {"with", 1, 0, 'W'},
+                                             {"without", 1, 0, 'O'},
+                                             {0}};
+
 static void parse(int argc, char **argv)
 {
-    static const struct option options[] = {{"device", 1, 0, 'd'},
-                                            {"path", 1, 0, 'p'},
-                                            {"processes", 0, 0, 'P'},
-                                            {"host-windows", 0, 0, 'w'},
-                                            {"turns", 0, 0, 't'},
-                                            {"quick", 0, 0, 'q'},
-                                            {"slow", 0, 0, 's'},
-                                            {"seed", 1, 0, 'S'},
-                                            {"rounds", 1, 0, 'r'},
-                                            {"timeout", 1, 0, 'T'},
-                                            {"give-up", 1, 0, 'g'},
-                                            {"list", 0, 0, 'l'},
-                                            {"help", 0, 0, 'h'},
-                                            {"gpus", 1, 0, 'G'},
-                                            {"islands", 1, 0, 'i'},
-                                            {"scatter", 0, 0, 'c'},
-                                            {"route", 1, 0, 'R'},
-                                            {"provider", 1, 0, 'v'},
-                                            {"shuffle", 1, 0, 'u'},
-                                            {"as-gpu", 0, 0, 'a'},
-                                            {"drive", 0, 0, 'D'},
-                                            {"hosts", 0, 0, 'H'},
-                                            {0}};
     test_run.seed = 1;
     test_run.gpus = 1;
-    for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
+    for (int option; (option = getopt_long(argc, argv, "", long_options, NULL)) != -1;) {
         switch (option) {
         case 'd': test_run.device = device_named(optarg); break;
         case 'p': test_run.path = optarg; break;
@@ -350,6 +376,8 @@ static void parse(int argc, char **argv)
         case 'D': test_run.network.drives = true; break;
         case 'a': test_run.network.as_gpu = true; break;
         case 'H': test_run.hosts = true; break;
+        case 'W': test_run.with |= trait_named(optarg); break;
+        case 'O': test_run.without |= trait_named(optarg); break;
         case 'l':
             for (int32_t c = 0; c < case_count; c++)
                 puts(cases[c]->name);
@@ -367,15 +395,15 @@ static void parse(int argc, char **argv)
         test_run.timeout = test_run.device == TY_DEVICE_CUDA && !test_run.quick ? 4 : 30;
 }
 
-typedef struct survey {
+typedef struct device_probe {
     ty_status status;
     ty_device_info info;
-} survey;
+} device_probe;
 
 /* Only creating a group tells whether a path can be had. */
 static void try_device(rig_rank *self)
 {
-    survey *found = self->argument;
+    device_probe *found = self->argument;
     found->info.size = sizeof found->info;
     found->status = ty_device_query(test_run.device, test_run.gpus - 1, &found->info);
     if (found->status == TY_OK && test_run.path) {
@@ -392,7 +420,7 @@ static void try_device(rig_rank *self)
 
 static void require_device(void)
 {
-    survey *found = rig_share(sizeof *found);
+    device_probe *found = rig_share(sizeof *found);
     char message[RIG_MESSAGE_BYTES];
     if (!rig_run(1, true, try_device, found, message)) {
         puts(message);
@@ -414,6 +442,10 @@ int main(int argc, char **argv)
     parse(argc, argv);
     require_device();
     choose_jobs(argv + optind, argc - optind);
+    if (job_count == 0) {
+        printf("no case can run: %d skipped\n", skipped);
+        return lacks_network ? EXIT_SKIPPED : 1;
+    }
     now = rig_share(sizeof *now);
     int32_t failed = run_jobs();
     printf("%d passed, %d failed, %d skipped\n", now->passed, failed, skipped);

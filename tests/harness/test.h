@@ -42,6 +42,7 @@ typedef struct test_settings {
     int32_t gpus; /* rank r takes GPU r % gpus */
     const char *path;
     bool processes, host_windows, slow, quick, turns;
+    unsigned with, without; /* traits that select cases */
     uint64_t seed;
     int32_t rounds; /* if not 0, replaces each case's own number */
     double timeout; /* of groups */
@@ -62,10 +63,11 @@ enum {
     CONCURRENT = 1 << 0, /* ranks' kernels have to run at once: --turns keeps only a lone rank */
     CUDA_ONLY = 1 << 1,
     SLOW = 1 << 2,
-    TEAMLESS =
-        1 << 3,       /* runs once in a fresh process, with `t` NULL, and may start its own ranks */
-    NETWORK = 1 << 4, /* makes islands of its own */
+    STANDALONE = 1 << 3, /* runs once in a fresh process, with `t` NULL; may start its own ranks */
+    NETWORK = 1 << 4,    /* makes islands of its own */
     CPU_ONLY = 1 << 5,
+    PURE = 1 << 6,  /* makes no group, so it needs no more than one run in one setting */
+    TIMED = 1 << 7, /* mostly sleeps, and needs a core soon after it wakes */
 };
 
 #define TEST_SHARED_BYTES (1 << 20)
@@ -109,7 +111,7 @@ struct test {
     void *streams[2];
     uint64_t random;       /* the same on every rank, as long as all draw alike */
     uint64_t own_random;   /* this rank's alone */
-    void *shared;          /* TEST_SHARED_BYTES, zeroed once for all of the case's team sizes */
+    void *shared;          /* TEST_SHARED_BYTES, zeroed once for all of the case's runs */
     bool turns;            /* ranks run their halves one after another; change it before OPEN */
     test_network network;  /* the command line's; likewise */
     atomic_bool interrupt; /* what the group's `interrupted` callback answers */
@@ -172,9 +174,9 @@ void test_switch_device(test *t, int32_t kind);
 
 /* Ends the preparing phase. */
 void test_begin(test *t);
-/* Ends the calling phase: waits for this rank's work, collects its errors, and meets the others. */
+/* Ends the calling phase: waits for this rank's work, collects its errors, ends in a barrier. */
 void test_settle(test *t);
-/* The same without the meeting. Not collective. */
+/* The same without the barrier. Not collective. */
 void test_wait(test *t);
 
 /* Not collective: keeps a status for EXPECT. A CPU reports from the call and a GPU some time later,

@@ -23,14 +23,15 @@ static void require_array(test *t, const test_array *array, const void *expected
 
 /* ---- Messages ------------------------------------------------------------------------------- */
 
-post post_prepare(test *t, bool sends, int32_t partner, uint64_t name, size_t bytes, size_t skew)
+message_case message_case_prepare(test *t, bool sends, int32_t partner, uint64_t name, size_t bytes,
+                                  size_t skew)
 {
     int32_t from = sends ? t->rank : partner, to = sends ? partner : t->rank;
-    post p = {t,
-              sends,
-              rig_derive(name, (uint64_t)from << 32 | (uint64_t)to),
-              poisoned(t, bytes, skew),
-              {0}};
+    message_case p = {t,
+                      sends,
+                      rig_derive(name, (uint64_t)from << 32 | (uint64_t)to),
+                      poisoned(t, bytes, skew),
+                      {0}};
     p.message = TY_INIT(ty_message, .partner = partner, .data = p.array.at, .bytes = bytes);
     if (sends)
         test_sequence(p.seed, TY_BYTES, 0, bytes, p.array.host);
@@ -38,12 +39,12 @@ post post_prepare(test *t, bool sends, int32_t partner, uint64_t name, size_t by
     return p;
 }
 
-void post_call(const post *p, void *stream)
+void message_case_call(const message_case *p, void *stream)
 {
     test_note(p->t, (p->sends ? ty_send : ty_receive)(p->t->group, &p->message, stream));
 }
 
-void post_check(const post *p)
+void message_case_check(const message_case *p)
 {
     uint8_t *expected = rig_calloc(p->array.bytes + 1, 1);
     test_sequence(p->seed, TY_BYTES, 0, p->array.bytes, expected);
@@ -51,25 +52,25 @@ void post_check(const post *p)
     free(expected);
 }
 
-void post_check_untouched(const post *p)
+void message_case_check_untouched(const message_case *p)
 {
     test_array_download(p->t, &p->array);
     REQUIRE(test_array_differs(&p->array, POISON) < 0 && test_array_guards_hold(&p->array));
 }
 
-void post_destroy(post *p)
+void message_case_destroy(message_case *p)
 {
     test_array_destroy(p->t, &p->array);
 }
 
 /* ---- Collectives ---------------------------------------------------------------------------- */
 
-void muster_prepare(muster *m, store *s, int kind, int32_t buckets, size_t grain)
+void collective_case_prepare(collective_case *m, store *s, int kind, int32_t buckets, size_t grain)
 {
     test *t = s->t;
     size_t step = grain * rig_dtype_bytes(s->dtype), room = s->bytes / (size_t)buckets / step;
     size_t shards = kind == ALL_REDUCE ? 1 : (size_t)t->ranks;
-    *m = (muster){.store = s, .kind = kind};
+    *m = (collective_case){.store = s, .kind = kind};
     for (int32_t i = 0; i < buckets; i++) {
         size_t gap = (size_t)rig_below(&t->random, 4), most = (room - gap) / shards;
         size_t width = i % 5 == 4 ? 0 : most - (size_t)rig_below(&t->random, (int32_t)most / 2 + 1);
@@ -81,14 +82,14 @@ void muster_prepare(muster *m, store *s, int kind, int32_t buckets, size_t grain
         TY_INIT(ty_collective, .dtype = s->dtype, .num_buckets = buckets, .buckets = m->buckets);
 }
 
-void muster_call(const muster *m, void *stream)
+void collective_case_call(const collective_case *m, void *stream)
 {
     static ty_status (*const calls[COLLECTIVES])(ty_storage *, const ty_collective *, void *) = {
         ty_all_gather, ty_reduce_scatter, ty_all_reduce};
     test_note(m->store->t, calls[m->kind](m->store->storage, &m->collective, stream));
 }
 
-static void expect_sum(const muster *m, size_t offset, size_t bytes)
+static void expect_sum(const collective_case *m, size_t offset, size_t bytes)
 {
     const store *s = m->store;
     size_t count = bytes / rig_dtype_bytes(s->dtype);
@@ -107,7 +108,7 @@ static void expect_sum(const muster *m, size_t offset, size_t bytes)
     free(total);
 }
 
-void muster_check(const muster *m)
+void collective_case_check(const collective_case *m)
 {
     static const char *const names[COLLECTIVES] = {"all-gather", "reduce-scatter", "all-reduce"};
     const store *s = m->store;
@@ -128,13 +129,13 @@ void muster_check(const muster *m)
 /* ---- Replicas ------------------------------------------------------------------------------- */
 
 /* Experts are numbered as in the map. */
-static void original_contents(const copies *c, int32_t tensor, int32_t expert, void *to)
+static void original_contents(const replica_case *c, int32_t tensor, int32_t expert, void *to)
 {
     uint64_t seed = rig_derive(~c->store->seed, (uint64_t)expert << 8 | (uint64_t)tensor);
     test_sequence(seed, c->store->dtype, 0, c->tensors[tensor].bytes, to);
 }
 
-static void draw_map(copies *c)
+static void draw_map(replica_case *c)
 {
     test *t = c->store->t;
     int32_t *map = c->map.host, experts = c->replicas.experts, spares = c->replicas.spares;
@@ -147,12 +148,13 @@ static void draw_map(copies *c)
     test_array_upload(t, &c->map);
 }
 
-void copies_prepare(copies *c, store *s, int32_t experts, int32_t spares, int32_t tensors,
-                    size_t grain)
+void replica_case_prepare(replica_case *c, store *s, int32_t experts, int32_t spares,
+                          int32_t tensors, size_t grain)
 {
     test *t = s->t;
     size_t step = grain * rig_dtype_bytes(s->dtype), room = s->bytes / (size_t)tensors / step;
-    *c = (copies){.store = s, .map = poisoned(t, (size_t)(t->ranks * spares) * sizeof(int32_t), 0)};
+    *c = (replica_case){.store = s,
+                        .map = poisoned(t, (size_t)(t->ranks * spares) * sizeof(int32_t), 0)};
     for (int32_t i = 0; i < tensors; i++) {
         size_t most = (room - 1) / (size_t)spares;
         size_t bytes = (most - (size_t)rig_below(&t->random, (int32_t)most / 2 + 1)) * step;
@@ -169,14 +171,15 @@ void copies_prepare(copies *c, store *s, int32_t experts, int32_t spares, int32_
     draw_map(c);
 }
 
-static size_t replica_offset(const copies *c, int32_t tensor, int32_t spare)
+static size_t replica_offset(const replica_case *c, int32_t tensor, int32_t spare)
 {
     const ty_expert_tensor *its = &c->tensors[tensor];
     return (size_t)((uint8_t *)its->replicas - c->store->at) + (size_t)spare * its->bytes;
 }
 
 /* An original without replicas keeps its very bits. */
-static void expect_original(const copies *c, int32_t tensor, int32_t expert, bool adds, uint8_t *to)
+static void expect_original(const replica_case *c, int32_t tensor, int32_t expert, bool adds,
+                            uint8_t *to)
 {
     const store *s = c->store;
     size_t bytes = c->tensors[tensor].bytes, count = bytes / rig_dtype_bytes(s->dtype);
@@ -196,7 +199,7 @@ static void expect_original(const copies *c, int32_t tensor, int32_t expert, boo
     free(total);
 }
 
-static void check_originals(const copies *c, bool adds)
+static void check_originals(const replica_case *c, bool adds)
 {
     test *t = c->store->t;
     for (int32_t i = 0; i < c->replicas.num_tensors; i++) {
@@ -209,7 +212,7 @@ static void check_originals(const copies *c, bool adds)
     }
 }
 
-void copies_check_weights(copies *c)
+void replica_case_check_weights(replica_case *c)
 {
     const test *t = c->store->t;
     for (int32_t spare = 0; spare < c->replicas.spares; spare++) {
@@ -223,13 +226,13 @@ void copies_check_weights(copies *c)
     check_originals(c, false);
 }
 
-void copies_check_gradients(copies *c)
+void replica_case_check_gradients(replica_case *c)
 {
     store_check(c->store, "the replicas' gradients");
     check_originals(c, true);
 }
 
-void copies_destroy(copies *c)
+void replica_case_destroy(replica_case *c)
 {
     for (int32_t i = 0; i < TY_MAX_TENSORS; i++)
         test_array_destroy(c->store->t, &c->originals[i]);
@@ -249,7 +252,7 @@ static int64_t per_token(const ty_lookup_input *input)
     return input->per_token ? input->per_token : 1;
 }
 
-static void write_index(query *q, int64_t position, int64_t index)
+static void write_index(lookup_case *q, int64_t position, int64_t index)
 {
     if (q->input.id_type == TY_IDS_INT64)
         ((int64_t *)q->indices.host)[position] = index;
@@ -257,21 +260,22 @@ static void write_index(query *q, int64_t position, int64_t index)
         ((int32_t *)q->indices.host)[position] = (int32_t)index;
 }
 
-void query_set(query *q, int64_t position, int64_t index)
+void lookup_case_set(lookup_case *q, int64_t position, int64_t index)
 {
     write_index(q, position, index);
     test_array_upload(q->store->t, &q->indices);
 }
 
-void query_prepare(query *q, store *s, ty_lookup_input shape, size_t offset, bool column_major)
+void lookup_case_prepare(lookup_case *q, store *s, ty_lookup_input shape, size_t offset,
+                         bool column_major)
 {
     test *t = s->t;
     size_t count = (size_t)(shape.num_tokens * per_token(&shape));
-    *q = (query){.store = s,
-                 .indices = poisoned(t, count * (shape.id_type == TY_IDS_INT64 ? 8 : 4), 0),
-                 .rows = poisoned(t, count * (size_t)shape.row_bytes, offset % 16),
-                 .scales = poisoned(t, count * (size_t)shape.num_scales * 4, 4),
-                 .input = shape};
+    *q = (lookup_case){.store = s,
+                       .indices = poisoned(t, count * (shape.id_type == TY_IDS_INT64 ? 8 : 4), 0),
+                       .rows = poisoned(t, count * (size_t)shape.row_bytes, offset % 16),
+                       .scales = poisoned(t, count * (size_t)shape.num_scales * 4, 4),
+                       .input = shape};
     q->input.size = sizeof q->input;
     q->input.table = s->at + offset;
     q->input.table_rows = (int64_t)((s->bytes - offset) / stride_of(&shape));
@@ -288,12 +292,12 @@ void query_prepare(query *q, store *s, ty_lookup_input shape, size_t offset, boo
     test_array_upload(t, &q->scales);
 }
 
-void query_call(const query *q, void *stream)
+void lookup_case_call(const lookup_case *q, void *stream)
 {
     test_note(q->store->t, ty_lookup(q->store->storage, &q->input, &q->output, stream));
 }
 
-void query_check(const query *q, uint64_t absent)
+void lookup_case_check(const lookup_case *q, uint64_t absent)
 {
     const ty_lookup_input *in = &q->input;
     const store *s = q->store;
@@ -322,7 +326,7 @@ void query_check(const query *q, uint64_t absent)
     free(rows);
 }
 
-void query_destroy(query *q)
+void lookup_case_destroy(lookup_case *q)
 {
     test_array_destroy(q->store->t, &q->scales);
     test_array_destroy(q->store->t, &q->rows);

@@ -72,8 +72,7 @@ struct trip {
 
     /* The reference's side. */
     int32_t *firsts, *ids;
-    int32_t
-        *wished; /* `ids`, as the library gets them: experts rather than seats, and none left out */
+    int32_t *given_ids; /* as the library gets them: experts, not seats, and none left out */
     rig_plan expected;
     rig_dispatch dispatch;
     rig_combine combine;

@@ -144,12 +144,12 @@ static void check_lost(const trip *p)
 {
     const rig_routing *routing = &p->expected.routing;
     const uint32_t *lost = p->arrays[SUM_LOST].host;
-    const int32_t *wished = p->s.replays ? p->s.replays->wished : p->wished;
+    const int32_t *given_ids = p->s.replays ? p->s.replays->given_ids : p->given_ids;
     int32_t at = routing->firsts[p->t->rank] * routing->top_k;
     for (int32_t token = 0; lost && token < p->expected.tokens; token++) {
         uint32_t slots = 0;
         for (int32_t slot = 0; slot < routing->top_k; slot++, at++)
-            slots |= (uint32_t)(wished[at] >= 0 && routing->ids[at] < 0) << slot;
+            slots |= (uint32_t)(given_ids[at] >= 0 && routing->ids[at] < 0) << slot;
         if (lost[token] != slots)
             trip_fail(p, "token %d has lost slots %#x, not %#x", token, lost[token], slots);
     }

@@ -132,8 +132,8 @@ static void route(trip *p)
     for (size_t token = 0; s->mask && token < tokens; token++)
         reduce_to_ranks(p->ids + token * top_k, &p->expected);
     size_t bytes = tokens * top_k * sizeof(int32_t);
-    free(p->wished);
-    p->wished = memcpy(rig_calloc(1, bytes), p->ids, bytes);
+    free(p->given_ids);
+    p->given_ids = memcpy(rig_calloc(1, bytes), p->ids, bytes);
     if (s->placement)
         seat_choices(p, &routing);
     trip_apply_exclusions(p);
@@ -357,7 +357,7 @@ static void write_ids(trip *p)
     const rig_plan *plan = &p->expected;
     const test_array *array = &p->arrays[IN_IDS];
     int64_t top_k = plan->routing.top_k;
-    const int32_t *ids = p->wished;
+    const int32_t *ids = p->given_ids;
     if (!array->host)
         return;
     ids += plan->routing.firsts[plan->rank] * top_k;
@@ -472,6 +472,6 @@ void trip_destroy(trip *p)
     rig_plan_destroy(&p->expected);
     free(p->firsts);
     free(p->ids);
-    free(p->wished);
+    free(p->given_ids);
     free(p);
 }

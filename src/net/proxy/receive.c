@@ -43,13 +43,14 @@ static void complete_slot(ty_proxy *proxy, ty_slot_ref ref)
         ty_drop_peer(proxy, ref.rank, TY_FAULT_GARBLED);
 }
 
-static bool is_complete(const ty_slot_state *state)
+static bool is_complete(ty_slot_ref ref)
 {
+    const ty_slot_state *state = ty_slot_state_at(ref);
 #ifdef TY_TRUSTS_WRITE_ORDER /* a wrong build, to show that the tests would catch one */
-    return state->phase == TY_SLOT_COUNTING;
-#else
-    return state->phase == TY_SLOT_COUNTING && state->landed == state->commit.writes;
+    if (ref.slot == TY_BATCH_SLOT)
+        return state->phase == TY_SLOT_COUNTING;
 #endif
+    return state->phase == TY_SLOT_COUNTING && state->landed == state->commit.writes;
 }
 
 static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_commit)
@@ -64,7 +65,7 @@ static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_commit)
         state->phase = TY_SLOT_COUNTING;
     }
     state->landed++;
-    if (!is_complete(state))
+    if (!is_complete(ref))
         return state->phase != TY_SLOT_COUNTING || state->landed < state->commit.writes;
 
     state->landed = 0;

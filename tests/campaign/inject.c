@@ -1,4 +1,4 @@
-#include "blow.h"
+#include "inject.h"
 
 #include <signal.h>
 #include <sys/mman.h>
@@ -9,22 +9,22 @@
 
 static struct {
     const job *job;
-    const blow *blow; /* NULL once it has fallen */
-    stage *shared;
+    const fault *fault; /* NULL once it is injected */
+    trial_state *shared;
     uint8_t *page; /* the trap, if it is set */
     size_t page_bytes;
 } pending;
 
-static void fall(void)
+static void inject(void)
 {
-    const blow *b = pending.blow;
-    stage *shared = pending.shared;
-    pending.blow = NULL;
+    const fault *b = pending.fault;
+    trial_state *shared = pending.shared;
+    pending.fault = NULL;
     if (pending.page)
         mprotect(pending.page, pending.page_bytes, PROT_READ | PROT_WRITE);
     pending.page = NULL;
-    shared->struck[b - pending.job->blows] = rig_seconds();
-    switch (b->harm) {
+    shared->injected_at[b - pending.job->faults] = rig_seconds();
+    switch (b->kind) {
     case KILL: kill(getpid(), SIGKILL); break;
     case STOP: kill(getpid(), SIGSTOP); break;
     case KILL_HOST:
@@ -50,8 +50,8 @@ static void on_trap(int number, siginfo_t *info, void *context)
         (void)signal(number, SIG_DFL);
         return;
     }
-    pending.shared->sprung++;
-    fall();
+    pending.shared->trapped++;
+    inject();
 }
 
 /* A third of the way into the array. */
@@ -65,26 +65,26 @@ static void set_trap(const array *a)
         complain("cannot set a trap");
 }
 
-/* A blow whose moment the call does not have falls after it. */
+/* A fault whose moment the call does not have is injected after it. */
 static void at_moment(moment now, const array *next)
 {
-    if (!pending.blow || (now != pending.blow->moment && now != MOMENTS))
+    if (!pending.fault || (now != pending.fault->moment && now != MOMENTS))
         return;
     if (next)
         set_trap(next);
     else
-        fall();
+        inject();
 }
 
-ty_status call_and_suffer(layer *l, stage *shared, int index)
+ty_status call_with_fault(layer *l, trial_state *shared, int index)
 {
-    const blow *b = pending.blow = &l->job->blows[index];
+    const fault *b = pending.fault = &l->job->faults[index];
     pending.job = l->job;
     pending.shared = shared;
     at_moment(BEFORE, NULL);
-    if (b->harm == WRONG_CALL) /* with the other step's plan, which nobody goes back to */
+    if (b->kind == WRONG_CALL) /* with the other step's plan, which nobody goes back to */
         return layer_call(l, b->call % 2 ? b->call + 1 : b->call - 1, NULL);
-    if (b->harm != DISORDER)
+    if (b->kind != DISORDER)
         return layer_call(l, b->call, at_moment);
     require(layer_send(l, b->call), "a send half");
     return layer_call(l, b->call + 2, NULL);
