@@ -1,7 +1,15 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 from ranks import Pool
+
+
+def pytest_addoption(parser):
+    build = Path(__file__).parents[1] / "build/test"
+    parser.addoption("--build", type=Path, default=build, help="the CMake build for tests/cli")
+    parser.addoption("--wheel", type=Path, help="for test_wheel, which otherwise builds one")
 
 
 @pytest.fixture(scope="session")
