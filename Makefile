@@ -1,10 +1,12 @@
 # A short way into the CMake project.
 #
-#   make           the library and the command, in build/
-#   make bench     the main job, on a GPU if there is one; ARGS="--tokens 4096" adds flags
-#   make test      installs what is missing, then lint, the C tests, the same under sanitizers,
-#                  and the Python tests, in a virtual environment of their own
-#   make lint      make format      make install [PREFIX=/usr/local]      make clean
+#   make             the library and the command, in build/
+#   make bench       the main job, on a GPU if there is one; ARGS="--tokens 4096" adds flags
+#   make test        installs what is missing, lints, and runs each test once where it matters
+#   make test-full   the same with every test in every setting, and on the newest PyTorch too
+#   make format      make install [PREFIX=/usr/local]      make clean
+#
+# CONTRIBUTING.md lists the steps of the tests, each of which is a target too.
 
 BUILD ?= build
 JOBS ?= $(shell nproc)
@@ -12,13 +14,16 @@ PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
 PYTHON ?= python3
 VENV ?= $(BUILD)/venv
+NEWEST_VENV ?= $(BUILD)/venv-newest
 MAKEFLAGS += --no-print-directory
+# Without cached bytecode, each import of PyTorch takes several times as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 SOURCES = $(shell find include src tools tests examples -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
-CTEST = ctest --output-on-failure --no-tests=error
 
-.PHONY: all bench test check check-sanitized check-python lint format install clean configure everything
-.NOTPARALLEL:
+.PHONY: all bench install clean format configure test test-full configure-test build-test \
+	build-sanitized wheel lint lint-style lint-types lint-c check check-sanitized check-python \
+	check-newest
 
 all: configure
 	cmake --build $(BUILD) -j $(JOBS) --target tokenyard tokenyard_static tokenyard_command
@@ -26,52 +31,136 @@ all: configure
 bench: all
 	$(BUILD)/tokenyard bench $(ARGS)
 
-# Each step can also be run by itself.
-test: needs-test lint check check-sanitized check-python
-
-check: everything
-	$(CTEST) --test-dir $(BUILD)
-
-# The sanitizers see only host code, and the model's checks have none.
-check-sanitized: needs-build
-	cmake -S . -B $(BUILD)/sanitized $(CMAKE_FLAGS) -DTY_CUDA=OFF -DTY_SANITIZE=address,undefined
-	cmake --build $(BUILD)/sanitized -j $(JOBS)
-	$(CTEST) --test-dir $(BUILD)/sanitized --exclude-regex '^model' --label-exclude slow
-
-check-python: $(VENV)/ready
-	$(VENV)/bin/pip install -q --no-deps --force-reinstall -Cbuild-dir=$(BUILD)/wheel . ./deep_ep
-	$(VENV)/bin/pytest tests/python tests/deep_ep
-
-lint: needs-lint $(VENV)/ready
-	$(VENV)/bin/ruff check
-	$(VENV)/bin/ruff format --check
-	$(VENV)/bin/mypy
-	$(PYTHON) tools/check_layers.py
-	clang-format --dry-run --Werror $(SOURCES)
-	cmake -S . -B $(BUILD)/lint $(CMAKE_FLAGS) -DTY_PYTHON=ON -DPython_ROOT_DIR=$(abspath $(VENV))
-	run-clang-tidy -quiet -p $(BUILD)/lint -j $(JOBS) > $(BUILD)/clang-tidy.log 2>&1 || \
-		{ grep -v -e '^clang-tidy' -e ' generated\.$$' $(BUILD)/clang-tidy.log; exit 1; }
-
-format: needs-lint $(VENV)/ready
-	clang-format -i $(SOURCES)
-	$(VENV)/bin/ruff format
-
 install: all
 	cmake --install $(BUILD) --prefix $(PREFIX)
 
 clean:
 	rm -rf $(BUILD)
 
+format: needs-lint $(VENV)/ready
+	clang-format -i $(SOURCES)
+	$(VENV)/bin/ruff format
+
 configure: needs-build
 	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
 
-everything: configure
-	cmake --build $(BUILD) -j $(JOBS)
+# ---- All tests ----------------------------------------------------------------------------------
 
-$(VENV)/ready: pyproject.toml | needs-python
-	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q 'pip>=25.1'
-	$(VENV)/bin/pip install -q --group test
+STEPS = lint check-python check check-sanitized
+
+test: needs-test
+	@$(MAKE) -j --output-sync=line TOGETHER=1 $(STEPS)
+
+test-full: needs-test
+	@$(MAKE) -j --output-sync=line --keep-going TOGETHER=1 FULL=1 $(STEPS) check-newest
+
+# Tests have deadlines, so their steps take turns. Linters and builds that are needed only later use
+# the time that the tests leave idle, and give way to them at once.
+ifdef TOGETHER
+IDLE := $(shell chrt --idle 0 true 2>/dev/null && echo chrt --idle 0 || echo nice -n 19)
+IN_TURN = flock -o $(BUILD)
+SHARING_A_TURN = flock -o --shared $(BUILD)
+endif
+
+# ---- Builds for the tests -----------------------------------------------------------------------
+
+# Kernels are compiled for this machine's GPU only. Without one they never run, so their machine
+# code is not optimised, which would take most of the time. The wheel has all architectures.
+GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
+	sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/sm_\1\2/p' | sort -u | paste -sd ';')
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING \
+	$(if $(shell command -v ccache),$(foreach l,C CXX,-DCMAKE_$l_COMPILER_LAUNCHER=ccache))
+
+configure-test: needs-test
+	$(CONFIGURE) -B $(BUILD)/test '-DTY_CUDA_ARCHS=$(or $(GPU),sm_90)' -DTY_PYTHON=ON \
+		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(CMAKE_FLAGS)
+
+build-test: configure-test
+	$(if $(GPU),,NVCC_APPEND_FLAGS=-Xptxas=-O0) $(IN_TURN) cmake --build $(BUILD)/test -j $(JOBS)
+	cmake --install $(BUILD)/test --component python --prefix python
+
+# The sanitizers see only host code.
+build-sanitized: needs-test
+	$(CONFIGURE) -B $(BUILD)/sanitized $(CMAKE_FLAGS) -DTY_CUDA=OFF \
+		-DTY_SANITIZE=address,undefined -DCMAKE_C_FLAGS_RELEASE=-O1
+	$(IDLE) cmake --build $(BUILD)/sanitized -j $(JOBS)
+
+# Made from a source distribution, as a release is. Both environments import it from installed/.
+wheel: needs-test $(VENV)/ready
+	rm -rf $(BUILD)/dist $(BUILD)/installed && mkdir -p $(BUILD)
+	$(IDLE) $(VENV)/bin/python -m build --no-isolation -o $(BUILD)/dist > $(BUILD)/wheel.log 2>&1 || \
+		{ cat $(BUILD)/wheel.log; exit 1; }
+	$(VENV)/bin/pip install -q --no-deps --target $(BUILD)/installed $(BUILD)/dist/*.whl ./deep_ep
+
+# ---- Lint ---------------------------------------------------------------------------------------
+
+lint: lint-style lint-types lint-c
+
+lint-style: needs-lint $(VENV)/ready
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/python tools/check_layers.py
+	@clang-format --dry-run --Werror $(SOURCES)
+
+lint-types: $(VENV)/ready
+	$(IDLE) $(VENV)/bin/mypy
+
+# Every check runs on every file. The static analyzer takes most of the time, so without FULL it
+# follows fewer paths through each function.
+SHALLOW = $(addprefix -extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=10000)
+
+lint-c: configure-test
+	$(IDLE) run-clang-tidy -quiet -p $(BUILD)/test -j $(JOBS) $(if $(FULL),,$(SHALLOW)) \
+		> $(BUILD)/clang-tidy.log 2>&1 || \
+		{ grep -v -e '^clang-tidy' -e ' generated\.$$' $(BUILD)/clang-tidy.log; exit 1; }
+
+# ---- C tests. tests/CMakeLists.txt explains the labels ------------------------------------------
+
+# $(call ctest,DIRECTORY,LABELS TO LEAVE OUT,FLAGS): first the tests that sleep, then the others.
+CTEST = $(IN_TURN) ctest --output-on-failure
+define ctest
+	$(CTEST) --test-dir $1 $3 -j $$((2 * $(JOBS))) -L timed -LE '$2'
+	$(CTEST) --test-dir $1 $3 -j $$((1 + $(JOBS))) -LE 'timed|$2' --no-tests=error
+endef
+
+# Without FULL, this runs only what the sanitized build cannot, and the CPU's optimised loops.
+check: build-test
+ifdef FULL
+	$(call ctest,$(BUILD)/test,short)
+else
+	$(call ctest,$(BUILD)/test,full|slow,-R '^(cuda|emulator|model|cpu_avx|cpu_portable)')
+endif
+
+check-sanitized: build-sanitized
+	$(call ctest,$(BUILD)/sanitized,$(if $(FULL),short,full)|slow,-E ^model)
+
+# ---- Python tests -------------------------------------------------------------------------------
+
+IN_PLACE = PYTHONPATH=$(abspath python):$(abspath deep_ep/src)
+INSTALLED = PYTHONPATH=$(abspath $(BUILD)/installed) PATH=$(abspath $(BUILD)/installed/bin):"$$PATH"
+PYTEST = bin/pytest -q --durations=5
+
+ifdef FULL
+check-python: build-test build-sanitized wheel
+	$(INSTALLED) $(SHARING_A_TURN) $(VENV)/$(PYTEST) --build=$(BUILD)/test \
+		--wheel="$$(ls $(BUILD)/dist/*.whl)"
+	$(INSTALLED) $(SHARING_A_TURN) $(VENV)/$(PYTEST) --build=$(BUILD)/sanitized tests/cli
+else
+check-python: build-test $(VENV)/ready
+	$(IN_PLACE) $(IN_TURN) $(VENV)/$(PYTEST) --build=$(BUILD)/test -m 'not slow'
+endif
+
+check-newest: wheel $(NEWEST_VENV)/ready
+	$(INSTALLED) $(SHARING_A_TURN) $(NEWEST_VENV)/$(PYTEST) tests/python/test_nn*
+
+# ---- What the machine needs ---------------------------------------------------------------------
+
+$(VENV)/ready: GROUP = test
+$(NEWEST_VENV)/ready: GROUP = test-newest
+$(VENV)/ready $(NEWEST_VENV)/ready: pyproject.toml | needs-python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q 'pip>=25.1'
+	$(@D)/bin/pip install -q --no-compile --group $(GROUP)
 	touch $@
 
 needs-%:

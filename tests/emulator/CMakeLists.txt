@@ -60,36 +60,56 @@ add_selftest(divergence "threads 3 to 3: __syncthreads")
 add_selftest(misalignment "misaligned access")
 add_selftest(crowding "wrong: polls")
 
-function(add_emulated name settings)
-  add_test(NAME emulator.${name} COMMAND ${ARGN})
+function(emulator_environment settings)
   list(TRANSFORM settings PREPEND TY_EMULATOR_)
-  set_tests_properties(emulator.${name} PROPERTIES TIMEOUT 900
-                       ENVIRONMENT "LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR};${settings}")
+  set(environment LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR} ${settings} PARENT_SCOPE)
 endfunction()
 
-set(suite suite --device cuda --quick)
-add_emulated(bulk "" ${suite} --path bulk)
-add_emulated(vector "SEED=1" ${suite} --path vector --seed 2 "basics_*" "random_*" shapes_row_tails
-             "transfers_*")
-add_emulated(host_windows "SEED=2" ${suite} --host-windows --processes "basics_*" "overlap_*"
-             "transfers_*")
-add_emulated(full_blocks "WARPS=32;SMS=8" ${suite} --seed 3 basics_whole basics_streams "ids_*")
-add_emulated(several_gpus "DEVICES=3;SMS=6" ${suite} --gpus 3 "basics_*" "graphs_*" "teardown_*"
-             "transfers_*")
+# Further arguments are those of add_suite.
+function(add_emulated name settings)
+  emulator_environment("${settings}")
+  add_suite(emulator.${name} --device cuda --quick ${ARGN} ENVIRONMENT ${environment})
+endfunction()
+
+add_emulated(bulk "" --path bulk)
+add_emulated(vector "SEED=1" --path vector --seed 2 "basics_*" "random_*" shapes_row_tails
+             "transfers_*" LABELS full)
+add_emulated(vector_short "SEED=1" --path vector --seed 2 "basics_*" shapes_row_tails
+             transfers_collectives UNSPLIT LABELS short)
+add_emulated(host_windows "SEED=2" --host-windows --processes "basics_*" "overlap_*" "transfers_*"
+             LABELS full)
+add_emulated(full_blocks "WARPS=32;SMS=8" --seed 3 basics_whole basics_streams "ids_*"
+             UNSPLIT LABELS full)
+add_emulated(several_gpus "DEVICES=3;SMS=6" --gpus 3 "basics_*" "graphs_*" "teardown_*"
+             "transfers_*" LABELS full)
+add_emulated(several_gpus_short "DEVICES=3;SMS=6" --gpus 3 basics_whole
+             transfers_lookups_between_gpus UNSPLIT LABELS short)
 # Four warps have stages so large that they would hold almost any row whole.
-add_emulated(small_stages "SHARED_KB=12" ${suite} --seed 4 "random_*" shapes_long_rows shapes_top_k
-             "transfers_*")
+add_emulated(small_stages "SHARED_KB=12" --seed 4 "random_*" shapes_long_rows shapes_top_k
+             "transfers_*" LABELS full)
 
 set(core "basics_*" "drop_in_*" "overlap_*" "graphs_*" "random_*" "transfers_*")
-add_emulated(direct "SEED=5" ${suite} --islands 2 --route direct --shuffle 5 ${core})
-add_emulated(relayed "SEED=6" ${suite} --islands 3 --scatter --route relayed --shuffle 6 ${core}
-             "waiting_in_*" survival_of_graphs)
+set(short basics_whole basics_halves basics_streams transfers_collectives UNSPLIT LABELS short)
+set(direct --islands 2 --route direct --shuffle 5)
+set(relayed --islands 3 --scatter --route relayed --shuffle 6)
+add_emulated(direct "SEED=5" ${direct} ${core} LABELS full)
+add_emulated(direct_short "SEED=5" ${direct} ${short})
+add_emulated(relayed "SEED=6" ${relayed} ${core} "waiting_in_*" survival_of_graphs LABELS full)
+add_emulated(relayed_short "SEED=6" ${relayed} ${short})
 # Here the NIC buffer lies in the GPU's memory, which writes reach only with a flush.
-add_emulated(nic_buffer_on_gpu "SEED=7" ${suite} --shuffle 7 --as-gpu "islands_*")
-add_emulated(pipes_on_gpu "SEED=8;WARPS=16" ${suite} --islands 2 --shuffle 8 --as-gpu "transfers_*")
-add_emulated(fabric_handles "FABRIC=1" ${suite} --processes "fabric_handles_*")
+add_emulated(nic_buffer_on_gpu "SEED=7" --shuffle 7 --as-gpu "islands_*" LABELS full)
+add_emulated(pipes_on_gpu "SEED=8;WARPS=16" --islands 2 --shuffle 8 --as-gpu "transfers_*"
+             LABELS full)
+add_emulated(fabric_handles "FABRIC=1" --processes "fabric_handles_*" UNSPLIT)
 
 # The benchmark spreads its ranks over all GPUs, and fails if any element is wrong.
-set(bench tokenyard_command bench --device cuda --ranks 3 --hidden 1152 --experts 16 --iterations 1)
-add_emulated(no_peer_access "DEVICES=2;PEER_ACCESS=0" ${bench} --tokens 300)
-add_emulated(many_sms "SMS=132;WARPS=16" ${bench} --tokens 24)
+function(add_emulated_bench name settings tokens)
+  emulator_environment("${settings}")
+  add_test(NAME emulator.${name}
+           COMMAND tokenyard_command bench --device cuda --ranks 3 --hidden 1152 --experts 16
+                   --iterations 1 --tokens ${tokens})
+  set_tests_properties(emulator.${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}"
+                       LABELS full)
+endfunction()
+add_emulated_bench(no_peer_access "DEVICES=2;PEER_ACCESS=0" 300)
+add_emulated_bench(many_sms "SMS=132;WARPS=16" 24)

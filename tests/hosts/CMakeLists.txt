@@ -10,6 +10,7 @@ foreach(route direct relayed)
                    "basics_*" overlap_two_batches graphs_replay shapes_60_experts)
   set_tests_properties(hosts.${route} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
 endforeach()
+set_tests_properties(hosts.direct PROPERTIES LABELS full)
 
 # The benchmark on two hosts that nobody has told it about. The flags are Open MPI's.
 if(TARGET tokenyard_mpi AND TY_HAS_FABRIC)

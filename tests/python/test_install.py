@@ -73,9 +73,17 @@ def install_and_try(folder, requirement, device, **variables):
     return packages
 
 
-def test_wheel(source, tmp_path):
+@pytest.fixture
+def wheel(request, tmp_path):
+    if given := request.config.getoption("--wheel"):
+        return given.resolve()
+    source = request.getfixturevalue("source")
     run(sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, cwd=source)
-    (wheel,) = tmp_path.glob("tokenyard-*-cp310-abi3-*.whl")
+    return next(tmp_path.glob("*.whl"))
+
+
+def test_wheel(wheel, tmp_path):
+    assert wheel.match("tokenyard-*-cp310-abi3-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"tokenyard/py.typed", "tokenyard/_native.pyi"} <= set(names)
     assert not [name for name in names if name.startswith(("lib/", "include/", "deep_ep"))]
