@@ -2,7 +2,8 @@
 
 from tokenyard._calls.pending import Counts, PendingCombine, PendingDispatch
 from tokenyard._calls.routed import Outputs, Plan, Routed
-from tokenyard._diagnostics.diagnosis import Diagnosis, Finding
+from tokenyard._diagnostics.diagnosis import Diagnosis
+from tokenyard._diagnostics.profile import Finding
 from tokenyard._errors import (
     AbortedError,
     ArgumentError,

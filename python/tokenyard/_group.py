@@ -1,6 +1,7 @@
-"""The group, and its two calls."""
+"""The group: its creation, dispatch and combine, recovery and teardown."""
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, overload
@@ -12,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from tokenyard._calls import autograd, tracing
-from tokenyard._calls.all_gather import RowGather
+from tokenyard._calls.all_gather import gather_rows
 from tokenyard._calls.arguments import (
     Bias,
     Capacity,
@@ -24,23 +25,15 @@ from tokenyard._calls.arguments import (
     Sum,
     Tokens,
 )
-from tokenyard._calls.pending import PendingCombine, PendingDispatch, uncompiled
-from tokenyard._calls.routed import Outputs, Plan, Routed, Shape
+from tokenyard._calls.pending import PendingCombine, PendingDispatch
+from tokenyard._calls.routed import Outputs, Plan, Routed
 from tokenyard._diagnostics.diagnosis import Diagnosis
 from tokenyard._diagnostics.profile import Profile
 from tokenyard._errors import ArgumentError, ArgumentTypeError, Error
 from tokenyard._runtime import lifetime
 from tokenyard._runtime.buffer import Buffer
-from tokenyard._runtime.limits import (
-    MEMORIES,
-    ROUTES,
-    Limits,
-    Route,
-    Transfers,
-    resolve,
-    seconds,
-    some_ranks,
-)
+from tokenyard._runtime.checks import is_capturing, seconds, some_ranks, uncompiled
+from tokenyard._runtime.limits import MEMORIES, ROUTES, Limits, Route, resolve
 from tokenyard._runtime.placement import Placement, Placements, Seating, Seats
 from tokenyard._runtime.rendezvous import join
 from tokenyard._transfers.messages import Messenger
@@ -104,6 +97,8 @@ class Group(Messenger):
     TOKENYARD_INTERFACE, where those are set.
     """
 
+    _guards_weights = True
+
     def __init__(
         self,
         process_group: Any = None,
@@ -132,51 +127,48 @@ class Group(Messenger):
         network_provider: str | None = None,
         network_interface: str | None = None,
     ) -> None:
-        team = self._team = join(process_group, join_timeout)
-        with team.together():
-            self.device: torch.device = resolve(device)
-            transfers = Transfers.checked(
-                team.ranks, message_bytes, messages, partners, collectives, lookups
-            )
+        bootstrap = self._bootstrap = join(process_group, join_timeout)
+        with bootstrap.fail_together():
+            self.device = resolve(device)
             limits = Limits.checked(
-                team.ranks, hidden, dtype, num_experts, top_k, max_tokens, lanes, route,
-                island_ranks, spare_experts, placement, transfers,
+                bootstrap.ranks, hidden, dtype, num_experts, top_k, max_tokens, lanes, route,
+                island_ranks, spare_experts, placement, message_bytes, messages, partners,
+                collectives, lookups,
             )  # fmt: skip
             options = lifetime.options(
                 self.device, timeout, sms, window_memory, network_provider, network_interface
             )
         self._owner: lifetime.Owner | None = lifetime.Owner(
-            team, joins, self.device, limits, options
+            bootstrap, joins, self.device, limits, options
         )
         self._native = self._owner.native
         info = self._native.info()
 
-        self.rank: int = team.rank
-        self.ranks: int = team.ranks
+        self.rank = bootstrap.rank
+        self.ranks = bootstrap.ranks
         self.hidden: int = limits.hidden
         self.dtype: torch.dtype = dtype
-        self.num_experts: int = limits.num_experts
-        self.top_k: int = limits.top_k
-        self.max_tokens: int = limits.max_tokens
+        self.num_experts = limits.num_experts
+        self.top_k = limits.top_k
+        self.max_tokens = limits.max_tokens
         self.split_tokens: int = info["split_tokens"]
-        """That a split call holds without `lend`: `max_tokens`, or fewer on the relayed route."""
+        """The tokens that a split call holds without `lend`. At most `max_tokens`."""
         self.lanes: int = limits.lanes
         self.timeout: float = timeout
         self.local_experts: tuple[int, ...] = info["local_experts"]
         """The global ids of this rank's experts, ascending: local expert `e` is the `e`-th."""
-        self.num_local_experts: int = len(self.local_experts)
-        self.spare_experts: int = limits.spare_experts
+        self.num_local_experts = len(self.local_experts)
+        self.spare_experts = limits.spare_experts
         seating = Seating(self.ranks, self.num_experts, self.spare_experts)
         self._placements = Placements(
             self._native, self.device, self.rank, seating, self.local_experts
         )
         self._handle = self._owner.handle
-        self._guards_weights = True
         self._read_state()
 
     def _read_state(self) -> None:
-        """What a recovery may change."""
-        info, members = self._native.info(), self._team.members
+        """Reads the attributes that a recovery may change."""
+        info, members = self._native.info(), self._bootstrap.members
         self.excluded: tuple[int, ...] = tuple(sorted(set(range(self.ranks)).difference(members)))
         """The ranks that the group goes on without."""
         self.calls_ahead: int = info["calls_ahead"]
@@ -199,18 +191,17 @@ class Group(Messenger):
         self.network_interface: str | None = info["network_interface"] or None
         self.network_memory: str | None = MEMORIES[info["network_memory"]]
         """Where the NIC reads and writes rows: "device" or "host"."""
-        self._plan_words: tuple[int, ...] = info["plan_words"]
-        self._choices_at: int = info["choices_at"]
+        self._plan_words, self._choice_words = info["plan_words"], info["choice_words"]
 
     @property
     def process_group(self) -> ProcessGroup | None:
         """The `torch.distributed` group that this was made from or last admitted with, if any."""
-        return self._team.process_group
+        return self._bootstrap.process_group
 
     @property
     def _mesh(self) -> DeviceMesh | None:
         """The mesh that `process_group` was given as, if any."""
-        return self._team.mesh
+        return self._bootstrap.mesh
 
     def dispatch(
         self,
@@ -266,16 +257,10 @@ class Group(Messenger):
             cast, scale_format, scales, sms, placement, self._guards_weights, False,
             is_grad_enabled(),
         )  # fmt: skip
+        target = (capacity, column_major_scales, out, None, waits)
         if is_compiling():
-            return tracing.dispatch(
-                self, Tokens(*source), capacity, column_major_scales, out, waits
-            )
-        target = (capacity, column_major_scales, out, False, waits)
-        fields, tracked = self._native.dispatch(source, target)
-        routed = Routed(*fields)
-        if tracked:
-            autograd.track_dispatch(routed, Tokens(*source))
-        return routed
+            return tracing.dispatch(self, Tokens(*source), target)
+        return autograd.routed_from(self._native.dispatch(source, target), source)
 
     def _dispatch_in_layer(self, tokens: Tokens, capacity: Capacity) -> Routed:
         """A dispatch that every rank follows with its combine, and with the weights unchanged.
@@ -283,9 +268,8 @@ class Group(Messenger):
         If it fails on this rank, it abandons that combine, so the ranks stay in step.
         """
         tokens = tokens._replace(in_layer=True, grad=is_grad_enabled())
-        if is_compiling():
-            return tracing.dispatch(self, tokens, capacity, False, None, None)
-        return tracing._dispatch_eagerly(self, tokens, (capacity, False, None, False, None))
+        dispatch = tracing.dispatch if is_compiling() else tracing.dispatch_eagerly
+        return dispatch(self, tokens, (capacity, False, None, None, None))
 
     @overload
     def combine(
@@ -392,7 +376,7 @@ class Group(Messenger):
             cast, scale_format, scales, sms, placement, self._guards_weights, False,
             is_grad_enabled(),
         )  # fmt: skip
-        return PendingDispatch(self._native, self._native.dispatch_send(source, lend), source)
+        return PendingDispatch(self._native.dispatch_send(source, lend), source)
 
     @uncompiled
     def combine_send(
@@ -409,62 +393,17 @@ class Group(Messenger):
     ) -> PendingCombine:
         """The first half of `combine`, on the same terms as `dispatch_send`."""
         source = (expert_outputs, routed, sum, weights, side, buffer, sms, is_grad_enabled())
-        return PendingCombine(self._native, self._native.combine_send(source, lend), source)
+        return PendingCombine(self._native.combine_send(source, lend), source)
 
     def abandon(self) -> None:
-        """Stands in for a dispatch, combine or collective transfer that this rank cannot make.
+        """Takes the place of a dispatch, combine or collective transfer that this rank cannot make.
 
         That call raises `ArgumentError` on the other ranks, and the next one works.
         """
         self._native.abandon()
 
-    def worst_case_rows(
-        self,
-        tokens: int = 0,
-        *,
-        top_k: int | None = None,
-        layout: Layout = "expert",
-        alignment: int = 1,
-        num_experts: int | None = None,
-        placement: Placement | None = None,
-    ) -> int:
-        """The capacity that "worst_case" stands for, on a rank that sends `tokens`.
-
-        No routing exceeds it if no rank sends more than `max_tokens`, or more than this one.
-        """
-        if layout not in ("expert", "rank"):
-            raise ArgumentError(f"layout is {layout!r}, but must be 'expert' or 'rank'")
-        if alignment < 1:
-            raise ArgumentError(f"alignment is {alignment}, but must be at least 1")
-        windows = max(1, (tokens + self.max_tokens - 1) // self.max_tokens)
-        rows = self.ranks * self.max_tokens
-        if layout == "expert":
-            experts = self._count_local(num_experts, placement)
-            pairs = rows * (top_k or self.top_k) if experts else 0
-            rows = (pairs + min(pairs, experts) * (alignment - 1)) // alignment * alignment
-        return rows * windows
-
-    def destinations(self, routed: Plan) -> Tensor:
-        """int16 [tokens, top_k, 2]: the rank and the local expert that each of this rank's choices
-        went to, or a rank of -1. It is a view of the plan, so do not write to it."""
-        shape, routing, arrivals = Shape(*routed._state[0]), *routed._state[1:]
-        if shape.group != self._handle:
-            raise ArgumentError("routed came from another group")
-        if routing is None:
-            base, each = self._plan_words[2:]
-            routing = arrivals[(base + each * shape.capacity + 3) // 4 * 4 :]
-        choices = routing[self._choices_at :][: 4 * shape.tokens * shape.top_k]
-        return choices.view(torch.int16).view(shape.tokens, shape.top_k, 8)[..., :2]
-
-    def _count_local(self, num_experts: int | None, placement: Placement | None) -> int:
-        if placement is not None:
-            return self.num_local_experts + self.spare_experts
-        if num_experts is None or num_experts == self.num_experts:
-            return self.num_local_experts
-        return (num_experts + self.ranks - 1 - self.rank) // self.ranks
-
     def placement(self, experts: Seats | None = None) -> Placement:
-        """Seats one layer's experts, with replicas. Not collective, but the ranks must agree.
+        """Assigns one layer's experts to seats. Not collective, but the ranks must agree.
 
         Args:
             experts: for each seat of each rank in turn, an expert or -1, as `balance` plans them.
@@ -478,7 +417,7 @@ class Group(Messenger):
         The first calls of a rank that has joined are not collective: they give it the buffers that
         the group already has, oldest first.
         """
-        return Buffer(self._owner, self.rank, nbytes)
+        return Buffer(self._owner, nbytes)
 
     def create_storage(self, nbytes: int | Storage, *, memory: Memory = None) -> Storage:
         """Collective: memory for collectives, replicas and tables, of the same size on all ranks.
@@ -487,7 +426,7 @@ class Group(Messenger):
             nbytes: or another group's storage on this device, to share its memory and its tensors.
             memory: by default `window_memory`. A table for several islands must be in "host".
         """
-        return Storage(self._owner, self.rank, self.ranks, nbytes, memory)
+        return Storage(self._owner, nbytes, memory)
 
     @uncompiled
     def barrier(self) -> None:
@@ -511,15 +450,15 @@ class Group(Messenger):
 
         It first acts as `synchronize`, and covers the calls since the last `reset`.
         """
-        team = self._team
-        with team.together():
+        bootstrap = self._bootstrap
+        with bootstrap.fail_together():
             self.synchronize()
-            mine = Profile(*self._native.profile(False)), self._placements.sitters()
-        reports = map(pickle.loads, team.all_gather(pickle.dumps(mine)))
+            mine = Profile(*self._native.profile(False)), self._placements.history()
+        reports = map(pickle.loads, bootstrap.all_gather(pickle.dumps(mine)))
         if reset:
-            self._native.profile(True)  # only now, as survivors gather with calls of the group
-            self._placements.forget()
-        return Diagnosis(dict(zip(team.members, reports, strict=True)), self.island_of)
+            self._native.profile(True)  # last, since the gather may itself be a dispatch
+            self._placements.reset_history()
+        return Diagnosis(dict(zip(bootstrap.members, reports, strict=True)), self.island_of)
 
     def recover(self, exclude: Iterable[int] = (), *, timeout: float | None = None) -> None:
         """Collective among the survivors of a failure, who go on without the ranks at fault.
@@ -529,15 +468,17 @@ class Group(Messenger):
         combine, but have no replay and so no backward pass.
 
         Args:
-            exclude: more ranks to leave out, even of a healthy group. One rank's word is enough.
+            exclude: more ranks to leave out, even of a healthy group. Any one rank may name them.
             timeout: the seconds to wait for a rank that is alive; by default the group's and 10.
         """
         ranks = some_ranks("exclude", exclude, self.ranks)
         patience = 0.0 if timeout is None else min(seconds("timeout", timeout), _FOR_EVER)
-        self._settle()
+        self._drain()
         self._native.recover(ranks, patience)
-        gather = RowGather(self._native, self.ranks, self.hidden * self.dtype.itemsize, self.device)
-        self._team = self._team._replace(members=self._native.members(), all_gather=gather)
+        width = self.hidden * self.dtype.itemsize
+        gather = functools.partial(gather_rows, self._native, self.ranks, width, self.device)
+        members = self._native.info()["members"]
+        self._bootstrap = self._bootstrap._replace(members=members, all_gather=gather)
         self._read_state()
 
     def admit(self, process_group: Any = None, *, join_timeout: float = 300.0) -> None:
@@ -547,21 +488,22 @@ class Group(Messenger):
         that create a `Group` with `joins`. If one does not come, nothing changes. Otherwise this
         acts as `recover`, except that earlier plans are refused.
         """
-        team = join(process_group, join_timeout)
-        with team.together():
-            if (team.rank, team.ranks) != (self.rank, self.ranks):
+        bootstrap = join(process_group, join_timeout)
+        with bootstrap.fail_together():
+            if (bootstrap.rank, bootstrap.ranks) != (self.rank, self.ranks):
                 raise ArgumentError(
-                    f"this is rank {team.rank} of {team.ranks} in process_group, but {self.rank} "
-                    f"of {self.ranks} in the group; to leave ranks out, pass a Rendezvous"
+                    f"this is rank {bootstrap.rank} of {bootstrap.ranks} in process_group, but "
+                    f"{self.rank} of {self.ranks} in the group; to leave ranks out, pass a "
+                    "Rendezvous"
                 )
-            self._settle()
-        self._native.admit(team.gather_joined)
-        self._team = team
+            self._drain()
+        self._native.admit(bootstrap.gather_joined)
+        self._bootstrap = bootstrap
         self._read_state()
 
-    def _settle(self) -> None:
-        """Calls that are queued get to finish, if they can."""
-        if lifetime.is_capturing(self.device):
+    def _drain(self) -> None:
+        """Waits for the queued calls, and ignores their errors."""
+        if is_capturing(self.device):
             raise ArgumentError("cannot change a group's ranks during the capture of a graph")
         with contextlib.suppress(Error):
             self.synchronize()

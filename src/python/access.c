@@ -1,4 +1,4 @@
-/* What every method needs of its group: the lock, the current stream and handles. */
+/* What every method needs of its group: the lock and the current stream. */
 #include "extension.h"
 
 #define LOCK_TICK_MICROSECONDS 50000
@@ -46,7 +46,7 @@ static bool wrap_stream(ext_group *group, void *stream)
         return true;
     Py_XDECREF(group->stream_object);
     group->stream_object =
-        PyObject_CallMethod(ext.cuda, "current_stream", "i", group->device.index);
+        PyObject_CallMethod(ext.accelerator, "current_stream", "i", group->device.index);
     group->wrapped_stream = stream;
     return group->stream_object != NULL;
 }
@@ -62,8 +62,14 @@ bool ext_record_stream(ext_group *self, PyObject *tensor, void *stream)
 
 bool ext_check_group(ext_group *self, ty_status status)
 {
-    self->failure_told |= status == TY_PEER || status == TY_ABORTED || status == TY_SYSTEM;
+    self->failure_reported |= status == TY_PEER || status == TY_ABORTED || status == TY_SYSTEM;
     return ext_check(status);
+}
+
+PyObject *ext_leave_with(ext_group *self, ty_status status)
+{
+    ext_leave(self);
+    return ext_check_group(self, status) ? Py_NewRef(Py_None) : NULL;
 }
 
 bool ext_is_capturing(void *stream, bool *capturing)
@@ -76,23 +82,6 @@ bool ext_is_capturing(void *stream, bool *capturing)
     *capturing = answer == Py_True;
     Py_DECREF(answer);
     return true;
-}
-
-PyObject *ext_wrap_handle(ext_group *self, void *object, const char *kind)
-{
-    PyObject *handle = PyCapsule_New(object, kind, NULL);
-    if (handle)
-        PyCapsule_SetContext(handle, self);
-    return handle;
-}
-
-void *ext_unwrap_handle(ext_group *self, PyObject *handle, const char *kind)
-{
-    if (PyCapsule_IsValid(handle, kind) && PyCapsule_GetContext(handle) == self)
-        return PyCapsule_GetPointer(handle, kind);
-    ext_raise("ArgumentError", self->options.rank, "the %s %s", kind,
-              handle == Py_None ? "is closed" : "belongs to another group");
-    return NULL;
 }
 
 /* The current stream may hold the launch of a graph, which the library does not see. If there are

@@ -1,4 +1,4 @@
-/* Exceptions and tuples. */
+/* Exceptions, addresses and tuples. */
 #include "extension.h"
 
 /* Takes over a reference to an exception, or NULL after another. */
@@ -47,21 +47,28 @@ bool ext_check(ty_status status)
            ext_raise(class_of(status), ty_error_rank(), "%s", ty_error_message());
 }
 
-ext_exception ext_set_aside(void)
+ext_exception ext_save_exception(void)
 {
     ext_exception exception;
     PyErr_Fetch(&exception.type, &exception.value, &exception.traceback);
     return exception;
 }
 
-PyObject *ext_raise_again(ext_exception *exception)
+PyObject *ext_restore_exception(ext_exception *exception)
 {
-    ext_exception newer = ext_set_aside();
+    ext_exception newer = ext_save_exception();
     PyErr_Restore(exception->type, exception->value, exception->traceback);
     if (newer.type)
         PyErr_Restore(newer.type, newer.value, newer.traceback);
     *exception = (ext_exception){0};
     return NULL;
+}
+
+int ext_read_address(PyObject *number, void *pointer)
+{
+    void *address = PyLong_AsVoidPtr(number);
+    memcpy(pointer, &address, sizeof address);
+    return address || !PyErr_Occurred();
 }
 
 bool ext_unpack(PyObject *tuple, size_t count, PyObject **items)

@@ -1,6 +1,7 @@
 /* The output of a dispatch. Each allocation costs microseconds, so all that is small shares one:
  * the arrivals' memory, then the routing's unless it had to be made earlier, then the labels. */
 #include "call.h"
+#include "protocol/format.h"
 
 /* Column-major scales start each column on 16 bytes, as the copy engine wants them. */
 #define COLUMN_ALIGNMENT 4
@@ -78,7 +79,7 @@ static bool read_capacity(ext_call *call, PyObject *asked, ext_arrivals *arrival
 
 bool ext_read_arrivals(ext_call *call, PyObject *target, ext_arrivals *arrivals)
 {
-    enum { CAPACITY, COLUMN_MAJOR, OUT, APART, WAITS, ITEMS };
+    enum { CAPACITY, COLUMN_MAJOR, OUT, SEPARATE, WAITS, ITEMS };
     PyObject *items[ITEMS];
     *arrivals = (ext_arrivals){.capacity = EXT_ANY};
     EXT_TRY(ext_unpack(target, ITEMS, items) && read_out(call, items[OUT], arrivals));
@@ -86,7 +87,7 @@ bool ext_read_arrivals(ext_call *call, PyObject *target, ext_arrivals *arrivals)
     int column_major = PyObject_IsTrue(items[COLUMN_MAJOR]);
     EXT_TRY(column_major >= 0);
     arrivals->column_major = column_major;
-    arrivals->apart = items[APART] == Py_True;
+    EXT_TRY(ext_read_number(call, "separate", items[SEPARATE], 0, INT32_MAX, &arrivals->separate));
     bool has_scales = call->input.dispatch.cast || call->scales.object;
     if (!has_scales && (column_major || arrivals->given.scales != Py_None))
         return EXT_REFUSE(call, "column_major_scales and out.scales need a cast, or scales");
@@ -155,8 +156,7 @@ static bool prepare_scales(ext_call *call, ext_arrivals *arrivals)
     int64_t sizes[] = {arrivals->capacity, input->num_scales};
     if (input->cast) {
         bool packed = input->scale_format == TY_SCALES_UE8M0;
-        int64_t count = input->cast == TY_CAST_FP8_PER_128 ? round_up(input->hidden, 128) / 128 : 1;
-        sizes[1] = packed ? round_up(count, 4) / 4 : count;
+        sizes[1] = ty_cast_format(input->hidden, input->cast, input->scale_format).num_scales;
         like = call->group->likes[packed ? EXT_LIKE_INT32 : EXT_LIKE_FLOAT];
         type = packed ? EXT_INT32 : EXT_FP32;
     }
@@ -209,8 +209,8 @@ static ext_expected describe_label(const ext_call *call, int label)
     }
 }
 
-/* Finds a label its place, which may be at the `end` of the shared allocation. A replay keeps its
- * plan's labels, but for the weights. */
+/* Puts a label in the caller's tensor, in a new one, or at the `end` of the shared allocation. A
+ * replay reuses those of its plan that it is not asked for, except for the weights. */
 static bool prepare_label(ext_call *call, ext_arrivals *arrivals, int label, int64_t *end)
 {
     ext_expected expected = describe_label(call, label);
@@ -221,12 +221,12 @@ static bool prepare_label(ext_call *call, ext_arrivals *arrivals, int label, int
         return given == Py_None || EXT_REFUSE(call, "out.offsets needs layout 'expert'");
     if (given != Py_None)
         return ext_read(call, given, &expected, &arrivals->labels[label]);
-    if (call->state && label != EXT_WEIGHTS)
+    /* Callers pass these on to autograd, and a call that waits anyway can afford to allocate. */
+    bool per_slot = (arrivals->waits || arrivals->separate == EXT_SEPARATE_SLOTS) &&
+                    label <= (call->shape.by_rank ? EXT_IDS : EXT_WEIGHTS);
+    if (call->state && label != EXT_WEIGHTS && !per_slot)
         return true;
-
-    /* Callers hand these on, and a call that waits anyway can afford their allocations. */
-    bool handed_on = arrivals->waits && label <= (call->shape.by_rank ? EXT_IDS : EXT_WEIGHTS);
-    if (call->state || arrivals->apart || handed_on) {
+    if (call->state || per_slot || arrivals->separate == EXT_SEPARATE_ALL) {
         int like = expected.types == EXT_FP32    ? EXT_LIKE_FLOAT
                    : expected.types == EXT_INT64 ? EXT_LIKE_INT64
                                                  : EXT_LIKE_INT32;
@@ -262,7 +262,8 @@ bool ext_prepare_arrivals(ext_call *call, ext_arrivals *arrivals)
         call->shape.capacity = arrivals->capacity;
         call->shape.dense = call->counts.size && call->counts.rows == arrivals->capacity &&
                             !call->shape.expert_stride;
-        EXT_TRY(!arrivals->apart || call->routing_memory.object || ext_allocate_routing(call));
+        EXT_TRY(arrivals->separate != EXT_SEPARATE_ALL || call->routing_memory.object ||
+                ext_allocate_routing(call));
     }
     int64_t words = ext_words_for(&group->arrival_words, arrivals->capacity);
     output->memory_bytes = (uint64_t)words * sizeof(int32_t);

@@ -4,7 +4,7 @@
 
 #include "extension.h"
 
-/* All that the host knows of a plan. Python holds it as a tuple, in the order of _routed.Shape. */
+/* All that the host knows of a plan. Python holds it as a tuple, in the order of its Shape. */
 typedef struct ext_shape {
     int32_t group, tokens, top_k, num_experts, local_experts, id_bytes, by_rank, alignment;
     int32_t expert_stride, masked, capacity, dense, on_default_stream, placement;
@@ -43,8 +43,9 @@ typedef struct ext_call {
     bool ended;            /* the library has finished the round, or refused to start it */
     ext_shape shape;
     ty_routing routing;
-    bool has_shortcut; /* tensor.c has found that it may take it, in this half */
-    bool returns_side; /* a combine was given a side payload */
+    bool allocates_fast;   /* tensor.c has found, in this half, that Inductor's allocator serves */
+    bool returns_side;     /* a combine was given a side payload */
+    const char *side_name; /* what errors call that payload, if not "side" */
     ext_tensor rows, weights, scales, routing_memory, arrival_memory;
     PyObject *state, *labels; /* of the plan that the call follows, if any */
     union {
@@ -70,38 +71,39 @@ extern PyType_Spec ext_call_spec;
 #define EXT_REFUSE_TYPE(call, ...)                                                                 \
     ext_raise("ArgumentTypeError", (call)->group->options.rank, __VA_ARGS__)
 
-/* What tells a dispatch from a combine. Each function starts with the group locked. */
-typedef struct ext_verbs {
+/* The steps in which a dispatch and a combine differ. Each runs with the group locked. */
+typedef struct ext_steps {
     bool (*read_source)(ext_call *call, PyObject *source);
     PyObject *(*whole)(ext_call *call, PyObject *target);
     bool (*send)(ext_call *call, uint32_t flags);
-    /* Halves that play the round's part and move nothing. */
+    PyObject *(*receive)(ext_call *call, PyObject *target);
+    PyObject *(*counts)(ext_call *call, PyObject *unused); /* NULL for a combine */
+    /* Halves that take part in the round, but move no rows. */
     ty_status (*send_nothing)(ty_plan *plan, void *stream, ty_call **pending);
     ty_status (*receive_nothing)(ty_call *pending, void *stream);
-} ext_verbs;
+} ext_steps;
 
-/* The bodies of the methods: (source, target), (source, lend) and (call, target). */
-PyObject *ext_run_whole(const ext_verbs *verbs, ext_group *self, PyObject *const *arguments,
+extern const ext_steps ext_combine_steps;
+
+/* The bodies of the methods that take (source, target), (source, lend) and nothing. */
+PyObject *ext_run_whole(const ext_steps *steps, ext_group *self, PyObject *const *arguments,
                         Py_ssize_t count);
-PyObject *ext_run_send(const ext_verbs *verbs, ext_group *self, PyObject *const *arguments,
+PyObject *ext_run_send(const ext_steps *steps, ext_group *self, PyObject *const *arguments,
                        Py_ssize_t count);
-PyObject *ext_run_receive(const ext_verbs *verbs,
-                          PyObject *(*step)(ext_call *call, PyObject *target), ext_group *self,
-                          PyObject *const *arguments, Py_ssize_t count);
-PyObject *ext_run_abandon(const ext_verbs *verbs, ext_group *self);
+PyObject *ext_run_abandon(const ext_steps *steps, ext_group *self);
 
-/* Comes just before the library's call. Tells the allocator which memory this stream will use. */
+/* Call just before the library. Tells PyTorch's allocator which memory this stream will use. */
 bool ext_launching(ext_call *call);
 
-/* Comes after a send half. */
+/* Call after a send half. */
 static inline bool ext_sent(ext_call *call, ty_status status)
 {
     call->ended = status != TY_OK;
     return ext_check_group(call->group, status);
 }
 
-/* Comes after a call's end. Raises its error, or else an earlier one that the GPU has found. A
- * layer's dispatch leaves those to its combine, which it would otherwise skip on this rank alone.
+/* Call after a receive half. Raises its error, or else an earlier one that the GPU has found. A
+ * layer's dispatch leaves earlier errors to its combine, so that this rank still makes that call.
  */
 bool ext_finished(ext_call *call, ty_status status);
 
@@ -200,13 +202,17 @@ bool ext_open_plan(ext_call *call, ty_plan **plan);
 
 /* ---- arrivals.c ---- */
 
+/* The labels of a dispatch: its small output arrays, which describe the rows. */
 enum { EXT_WEIGHTS, EXT_IDS, EXT_ORIGINS, EXT_COUNTS, EXT_OFFSETS, EXT_SOURCE_COUNTS, EXT_LABELS };
 
-/* Where a dispatch is to land. */
+/* Which labels get a tensor of their own. The rest lie in the plan's memory. */
+enum { EXT_SEPARATE_NONE, EXT_SEPARATE_SLOTS /* weights and ids */, EXT_SEPARATE_ALL };
+
+/* The outputs of a dispatch. */
 typedef struct ext_arrivals {
     bool waits; /* for the counts */
     bool column_major;
-    bool apart;       /* no two arrays may share a tensor */
+    int32_t separate; /* EXT_SEPARATE_* */
     int32_t capacity; /* EXT_ANY until the counts have come */
     struct {
         PyObject *rows, *scales, *labels[EXT_LABELS];

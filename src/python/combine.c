@@ -1,8 +1,7 @@
-/* Combine. */
+/* Combine: reads its inputs, prepares its outputs, and calls the library. */
 #include "call.h"
-#include "compat/drop_in.h"
 
-/* The items of an _arguments.Results. */
+/* The items of Python's Results. */
 enum { EXPERT_OUTPUTS, PLAN, SUM, WEIGHTS, SIDE, BUFFER, SMS, GRAD, ITEMS };
 
 static bool check_weights_unchanged(ext_call *call, PyObject *plan)
@@ -49,7 +48,7 @@ static bool read_weights(ext_call *call, PyObject *plan, PyObject *given)
 static bool read_side(ext_call *call, PyObject *given)
 {
     const ext_shape *shape = &call->shape;
-    ext_expected expected = {call->input.combine.flags & TY_ADD_SIDE ? "topk_weights" : "side",
+    ext_expected expected = {call->side_name ? call->side_name : "side",
                              EXT_FLOAT_INPUT,
                              EXT_FLOATS,
                              1 + shape->by_rank,
@@ -71,7 +70,8 @@ static bool read_buffer(ext_call *call, PyObject *buffer)
         PyErr_Clear();
         return EXT_REFUSE_TYPE(call, "buffer must be a Buffer, but is a %R", Py_TYPE(buffer));
     }
-    return ext_read_buffer(call->group, handle, &call->input.combine.buffer);
+    return (call->input.combine.buffer = ext_unwrap_handle(call->group, handle, EXT_BUFFER)) !=
+           NULL;
 }
 
 static bool read_source(ext_call *call, PyObject *source)
@@ -102,12 +102,6 @@ static bool read_source(ext_call *call, PyObject *source)
     EXT_TRY(ext_read_word(call, "sum", items[SUM], sums, &input->sum));
     EXT_TRY(read_weights(call, items[PLAN], items[WEIGHTS]) && read_side(call, items[SIDE]));
     return ext_read_number(call, "sms", items[SMS], 1, INT32_MAX, &input->sms);
-}
-
-static bool read_source_adding_side(ext_call *call, PyObject *source)
-{
-    call->input.combine.flags = TY_ADD_SIDE;
-    return read_source(call, source);
 }
 
 /* One tensor or a pair of them. */
@@ -222,26 +216,15 @@ static ty_status receive_nothing(ty_call *pending, void *stream)
     return ty_combine_receive(pending, NULL, stream);
 }
 
-static const ext_verbs verbs = {read_source, whole, send, send_nothing, receive_nothing};
+const ext_steps ext_combine_steps = {read_source, whole,        send,           receive,
+                                     NULL,        send_nothing, receive_nothing};
 
 PyObject *ext_combine(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
 {
-    return ext_run_whole(&verbs, self, arguments, count);
-}
-
-PyObject *ext_combine_adding_side(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
-{
-    ext_verbs adding = verbs;
-    adding.read_source = read_source_adding_side;
-    return ext_run_whole(&adding, self, arguments, count);
+    return ext_run_whole(&ext_combine_steps, self, arguments, count);
 }
 
 PyObject *ext_combine_send(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
 {
-    return ext_run_send(&verbs, self, arguments, count);
-}
-
-PyObject *ext_combine_receive(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
-{
-    return ext_run_receive(&verbs, receive, self, arguments, count);
+    return ext_run_send(&ext_combine_steps, self, arguments, count);
 }

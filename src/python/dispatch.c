@@ -1,7 +1,7 @@
-/* Dispatch. */
+/* Dispatch: reads its inputs, and calls the library. arrivals.c prepares its outputs. */
 #include "call.h"
 
-/* The items of an _arguments.Tokens. */
+/* The items of Python's Tokens. */
 enum {
     X,
     TOPK_IDX,
@@ -37,9 +37,7 @@ static bool read_placement(ext_call *call, PyObject *const *items, ext_shape *sh
         PyErr_Clear();
         return EXT_REFUSE_TYPE(call, "placement must be a Placement, but is a %R", Py_TYPE(given));
     }
-    ty_placement *placement;
-    EXT_TRY(ext_read_placement(call->group, handle, &placement));
-    call->routing.placement = placement;
+    EXT_TRY(call->routing.placement = ext_unwrap_handle(call->group, handle, EXT_PLACEMENT));
     shape->placement = true;
     shape->local_experts += call->group->options.spare_experts;
     return true;
@@ -250,7 +248,7 @@ static bool wait_for_counts(ext_call *call)
     return call->host_counts != NULL;
 }
 
-static PyObject *tell_counts(ext_call *call, PyObject *unused)
+static PyObject *return_counts(ext_call *call, PyObject *unused)
 {
     (void)unused;
     EXT_TRY(wait_for_counts(call));
@@ -265,14 +263,15 @@ static PyObject *write_result(ext_call *call, const ext_arrivals *arrivals)
     PyObject *labels = state ? ext_keep(call, ext_write_labels(call, arrivals)) : NULL;
     EXT_TRY(labels);
     PyObject *home_weights = call->shape.by_rank ? NULL : call->weights.object;
-    PyObject *fields = Py_BuildValue(
-        "OOOOOOOLi", arrivals->rows.object, ext_or_none(arrivals->scales.object), state, labels,
-        ext_or_none(home_weights), ext_or_none(call->weights_version),
-        ext_or_none(call->host_counts), (long long)call->counts.tokens, call->input.dispatch.cast);
+    PyObject *fields =
+        Py_BuildValue("OOOOOOOOLi", state, labels, ext_or_none(home_weights),
+                      ext_or_none(call->weights_version), ext_or_none(call->host_counts), Py_None,
+                      arrivals->rows.object, ext_or_none(arrivals->scales.object),
+                      (long long)call->counts.tokens, call->input.dispatch.cast);
     return ext_keep(call, fields) ? ext_pair_with_grad(call, fields) : NULL;
 }
 
-static PyObject *land(ext_call *call, ext_arrivals *arrivals)
+static PyObject *receive_rows(ext_call *call, ext_arrivals *arrivals)
 {
     ty_status status;
     EXT_TRY(!arrivals->waits || wait_for_counts(call));
@@ -286,7 +285,7 @@ static PyObject *land(ext_call *call, ext_arrivals *arrivals)
 static PyObject *receive(ext_call *call, PyObject *target)
 {
     ext_arrivals arrivals;
-    return ext_read_arrivals(call, target, &arrivals) ? land(call, &arrivals) : NULL;
+    return ext_read_arrivals(call, target, &arrivals) ? receive_rows(call, &arrivals) : NULL;
 }
 
 static PyObject *whole(ext_call *call, PyObject *target)
@@ -294,7 +293,7 @@ static PyObject *whole(ext_call *call, PyObject *target)
     ext_arrivals arrivals;
     EXT_TRY(ext_read_arrivals(call, target, &arrivals));
     if (arrivals.waits)
-        return send(call, TY_LEND) ? land(call, &arrivals) : NULL;
+        return send(call, TY_LEND) ? receive_rows(call, &arrivals) : NULL;
 
     ty_plan *plan;
     ty_status status;
@@ -316,31 +315,22 @@ static ty_status receive_nothing(ty_call *pending, void *stream)
     return ty_dispatch_receive(pending, NULL, stream);
 }
 
-static const ext_verbs verbs = {read_source, whole, send, send_nothing, receive_nothing};
+static const ext_steps steps = {read_source,   whole,        send,           receive,
+                                return_counts, send_nothing, receive_nothing};
 
 PyObject *ext_dispatch(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
 {
-    return ext_run_whole(&verbs, self, arguments, count);
+    return ext_run_whole(&steps, self, arguments, count);
 }
 
 PyObject *ext_dispatch_send(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
 {
-    return ext_run_send(&verbs, self, arguments, count);
+    return ext_run_send(&steps, self, arguments, count);
 }
 
-PyObject *ext_dispatch_counts(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
-{
-    return ext_run_receive(&verbs, tell_counts, self, arguments, count);
-}
-
-PyObject *ext_dispatch_receive(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
-{
-    return ext_run_receive(&verbs, receive, self, arguments, count);
-}
-
-/* Peers blame a rank's bad input before they compare the kinds of their calls. */
+/* This can stand in for a call of any kind: peers report bad input before they compare kinds. */
 PyObject *ext_abandon(ext_group *self, PyObject *unused)
 {
     (void)unused;
-    return ext_run_abandon(&verbs, self);
+    return ext_run_abandon(&steps, self);
 }

@@ -25,6 +25,11 @@
         PyEval_RestoreThread(thread);                                                              \
     } while (0)
 
+#define EXT_METHOD(name, function, flags)                                                          \
+    {                                                                                              \
+        name, (PyCFunction)(void (*)(void))(function), flags, NULL                                 \
+    }
+
 #define EXT_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
 /* ---- module.c ---- */
@@ -39,7 +44,7 @@
 /* Set at import, and constant from then on. */
 extern struct ext_constants {
     const dl_exchange *exchange;
-    PyObject *tensor_type, *call_type, *errors, *cuda;
+    PyObject *tensor_type, *call_type, *errors, *cuda, *accelerator;
 #define EXT_DECLARE(name) PyObject *name##_name;
     EXT_NAMES(EXT_DECLARE)
 } ext;
@@ -52,15 +57,18 @@ bool ext_raise(const char *kind, int32_t rank, const char *format, ...);
 /* Turns a status into an exception, unless a callback has left one, such as KeyboardInterrupt. */
 bool ext_check(ty_status status);
 
-/* An exception, set aside while the round that it spoiled is played out. */
+/* An exception, saved while this rank completes the round in which it was raised. */
 typedef struct ext_exception {
     PyObject *type, *value, *traceback;
 } ext_exception;
 
-ext_exception ext_set_aside(void);
+ext_exception ext_save_exception(void);
 
 /* Raises it again, unless another has come since. Returns NULL. */
-PyObject *ext_raise_again(ext_exception *exception);
+PyObject *ext_restore_exception(ext_exception *exception);
+
+/* A converter for PyArg_ParseTuple's format O&, from an integer to a pointer. */
+int ext_read_address(PyObject *number, void *pointer);
 
 /* Borrows the items of a tuple that must have `count` of them. */
 bool ext_unpack(PyObject *tuple, size_t count, PyObject **items);
@@ -68,7 +76,7 @@ PyObject *ext_tuple_of(const int32_t *numbers, int32_t count);
 
 /* ---- group.c ---- */
 
-/* Empty tensors on the group's device, which stand for the dtypes of those to be allocated. */
+/* Empty tensors on the group's device, one for each dtype that the extension allocates. */
 enum { EXT_LIKE_INT32, EXT_LIKE_INT64, EXT_LIKE_FLOAT, EXT_LIKE_FP8, EXT_LIKES };
 
 /* A plan's memory takes at most base + each * count 32-bit words. Unlike the library's exact sizes,
@@ -83,25 +91,25 @@ typedef struct ext_group {
     ty_group_options options;
     ty_group_info info;
     dl_device device;
-    int32_t handle; /* its name among this process's groups */
+    int32_t handle; /* the number by which operators refer to it */
     ext_words routing_words, arrival_words;
     PyObject *all_gather, *likes[EXT_LIKES];
     struct {
         PyObject *empty_strided, *current_device, *is_deterministic;
-    } shortcut; /* see tensor.c */
+    } allocator; /* Inductor's; see tensor.c */
     PyThread_type_lock lock;
     unsigned long holder; /* the thread that has the lock, or 0 */
     uint32_t recoveries;  /* and admissions; each drops the calls between their halves */
     bool closed;
-    bool failure_told;    /* the user has seen the error that failed the group */
-    void *last_stream;    /* of the latest call, which follows all earlier ones */
-    void *wrapped_stream; /* these two cache torch.cuda.current_stream() */
+    bool failure_reported; /* the user has seen the error that failed the group */
+    void *last_stream;     /* of the latest call, which follows all earlier ones */
+    void *wrapped_stream;  /* these two cache torch.cuda.current_stream() */
     PyObject *stream_object;
 } ext_group;
 
 extern PyType_Spec ext_group_spec;
 
-/* Reads a _machine.Limits. The caller frees `options->placement`; `partners` is borrowed. */
+/* Reads a Python Limits. The caller frees `options->placement`; `partners` is borrowed. */
 bool ext_read_limits(PyObject *limits, ty_group_options *options);
 
 /* ---- access.c ---- */
@@ -113,10 +121,13 @@ bool ext_find_stream(const ext_group *self, void **stream);
 bool ext_enter(ext_group *self, void **stream);
 void ext_leave(ext_group *self);
 
+/* Ends a method that has no result: unlocks, and returns None or raises. */
+PyObject *ext_leave_with(ext_group *self, ty_status status);
+
 /* Tells PyTorch's allocator that the current stream, which is `stream`, uses a tensor. */
 bool ext_record_stream(ext_group *self, PyObject *tensor, void *stream);
 
-/* ext_check, for a status that may be the group's failure. */
+/* ext_check, which also records whether the group's failure has now been reported. */
 bool ext_check_group(ext_group *self, ty_status status);
 
 /* The default stream is NULL, as is a CPU's, and cannot be captured. */
@@ -125,52 +136,29 @@ bool ext_is_capturing(void *stream, bool *capturing);
 /* Waits for `stream` and for the group's latest call, with the lock held. */
 ty_status ext_drain(ext_group *self, void *stream);
 
-/* Python holds the group's buffers and the like as capsules, which it closes by dropping them.
- * `kind` is a constant, and their name in a refusal. */
-PyObject *ext_wrap_handle(ext_group *self, void *object, const char *kind);
-void *ext_unwrap_handle(ext_group *self, PyObject *handle, const char *kind);
+/* ---- handles.c ---- */
 
-/* ---- Methods of the group in other files ---- */
+typedef enum ext_kind { EXT_BUFFER, EXT_PLACEMENT, EXT_STORAGE } ext_kind;
 
-typedef PyObject *ext_method(ext_group *self, PyObject *const *arguments, Py_ssize_t count);
+/* Python holds these objects as capsules, and passes None for one that it has closed. */
+PyObject *ext_wrap_handle(ext_group *self, void *object, ext_kind kind);
+void *ext_unwrap_handle(ext_group *self, PyObject *handle, ext_kind kind);
 
-ext_method ext_dispatch, ext_dispatch_send, ext_dispatch_counts, ext_dispatch_receive;
-ext_method ext_combine, ext_combine_adding_side, ext_combine_send, ext_combine_receive;
-PyObject *ext_abandon(ext_group *self, PyObject *unused);
-PyObject *ext_buffer_create(ext_group *self, PyObject *arguments);
-PyObject *ext_buffer_acquire(ext_group *self, PyObject *handle);
-PyObject *ext_buffer_destroy(ext_group *self, PyObject *handle);
+/* ---- Methods of the group, and functions of the module ---- */
 
-PyObject *ext_placement_create(ext_group *self, PyObject *arguments);
-PyObject *ext_placement_set(ext_group *self, PyObject *arguments);
-PyObject *ext_placement_destroy(ext_group *self, PyObject *handle);
+typedef PyObject *ext_fast_method(ext_group *self, PyObject *const *arguments, Py_ssize_t count);
+typedef PyObject *ext_method(ext_group *self, PyObject *arguments);
+typedef PyObject *ext_function(PyObject *module, PyObject *arguments);
 
-PyObject *ext_storage_create(ext_group *self, PyObject *arguments);
-PyObject *ext_storage_destroy(ext_group *self, PyObject *handle);
+ext_fast_method ext_dispatch, ext_dispatch_send, ext_combine, ext_combine_send;
+ext_method ext_abandon, ext_recover, ext_admit, ext_profile;
+ext_method ext_buffer_create, ext_buffer_acquire, ext_storage_create, ext_destroy_handle;
+ext_method ext_placement_create, ext_placement_set;
+ext_method ext_pass_messages, ext_barrier, ext_collective, ext_replicas, ext_lookup;
+ext_function ext_balance, ext_diagnose, ext_swiglu, ext_clear;
 
-typedef PyObject *ext_transfer(ext_group *self, PyObject *arguments);
-
-ext_transfer ext_pass_messages, ext_barrier, ext_all_gather, ext_reduce_scatter, ext_all_reduce;
-ext_transfer ext_prefetch_weights, ext_reduce_gradients, ext_lookup;
-
-PyObject *ext_recover(ext_group *self, PyObject *arguments);
-PyObject *ext_admit(ext_group *self, PyObject *gather);
-
-PyObject *ext_profile(ext_group *self, PyObject *reset);
-PyObject *ext_members(ext_group *self, PyObject *unused); /* the ranks that are not excluded */
-
-/* Functions of the module. */
-PyObject *ext_balance(PyObject *module, PyObject *arguments);
-PyObject *ext_diagnose(PyObject *module, PyObject *arguments);
-PyObject *ext_swiglu(PyObject *module, PyObject *arguments);
-PyObject *ext_clear(PyObject *module, PyObject *arguments);
-
-/* These read the `_handle` of the Python object. */
-bool ext_read_placement(ext_group *self, PyObject *handle, ty_placement **placement);
-bool ext_read_buffer(ext_group *self, PyObject *handle, ty_buffer **buffer);
-bool ext_read_storage(ext_group *self, PyObject *handle, ty_storage **storage);
-
-/* A tensor of bytes that keeps `owner` alive. */
-PyObject *ext_wrap_memory(const ext_group *self, void *memory, int64_t bytes, PyObject *owner);
+/* drop_in.c, for the deep_ep package alone. */
+ext_fast_method ext_combine_adding_side;
+ext_function ext_count_routing;
 
 #endif

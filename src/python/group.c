@@ -1,5 +1,6 @@
-/* The group's type: its creation, its health, its destruction and its table of methods. */
+/* The Group type: creation, queries, teardown and the table of methods. */
 #include "extension.h"
+#include "protocol/plan.h"
 
 /* The library calls these two without the GIL. An exception stays set until it has returned. */
 static int all_gather(void *context, const void *mine, void *all, size_t bytes)
@@ -32,7 +33,7 @@ bool ext_read_limits(PyObject *limits, ty_group_options *options)
     PyObject *placement;
     unsigned long long message_bytes;
     Py_ssize_t partner_bytes;
-    EXT_TRY(PyArg_ParseTuple(limits, "iiiiiiiiiO(IKiz#)", &options->hidden, &options->dtype,
+    EXT_TRY(PyArg_ParseTuple(limits, "iiiiiiiiiOIKiz#", &options->hidden, &options->dtype,
                              &options->num_experts, &options->top_k, &options->max_tokens,
                              &options->lanes, &options->route, &options->island_ranks,
                              &options->spare_experts, &placement, &options->uses, &message_bytes,
@@ -53,7 +54,8 @@ bool ext_read_limits(PyObject *limits, ty_group_options *options)
 /* The library's sizes rise in steps, whose pattern repeats well within this count. */
 enum { PERIOD = 1024 };
 
-static ext_words bound(const uint64_t bytes[PERIOD + 1])
+/* The least linear bound on sizes that were sampled for the counts 0 to PERIOD. */
+static ext_words linear_bound(const uint64_t bytes[PERIOD + 1])
 {
     ext_words words = {.each = (int64_t)(bytes[PERIOD] - bytes[0] + 4 * PERIOD - 1) / (4 * PERIOD)};
     for (int64_t count = 0; count < PERIOD; count++) {
@@ -70,25 +72,25 @@ static void measure_plans(ext_group *self)
         routing[count] = ty_routing_memory_size(self->group, count);
         arrival[count] = ty_arrival_memory_size(self->group, count);
     }
-    self->routing_words = bound(routing);
-    self->arrival_words = bound(arrival);
+    self->routing_words = linear_bound(routing);
+    self->arrival_words = linear_bound(arrival);
 }
 
 static bool create(ext_group *self, PyObject *arguments)
 {
     ty_group_options *options = &self->options;
-    PyObject *gather, *limits, *likes, *items[EXT_LIKES], *shortcut[3];
+    PyObject *gather, *limits, *likes, *items[EXT_LIKES], *allocator[3];
     EXT_TRY(PyArg_ParseTuple(
         arguments, "i(iipO)O(pidiizz)O(OOO)", &self->handle, &options->rank, &options->ranks,
         &options->joins, &gather, &limits, &options->device, &options->device_index,
         &options->timeout, &options->sms, &options->window_memory, &options->network_provider,
-        &options->network_interface, &likes, &shortcut[0], &shortcut[1], &shortcut[2]));
+        &options->network_interface, &likes, &allocator[0], &allocator[1], &allocator[2]));
     EXT_TRY(ext_unpack(likes, EXT_LIKES, items) && ext_read_limits(limits, options));
     for (int like = 0; like < EXT_LIKES; like++)
         self->likes[like] = Py_NewRef(items[like]);
-    self->shortcut.empty_strided = Py_NewRef(shortcut[0]);
-    self->shortcut.current_device = Py_NewRef(shortcut[1]);
-    self->shortcut.is_deterministic = Py_NewRef(shortcut[2]);
+    self->allocator.empty_strided = Py_NewRef(allocator[0]);
+    self->allocator.current_device = Py_NewRef(allocator[1]);
+    self->allocator.is_deterministic = Py_NewRef(allocator[2]);
     self->all_gather = Py_NewRef(gather);
     self->device = (dl_device){options->device ? DL_CUDA : DL_CPU, options->device_index};
     EXT_TRY((self->lock = PyThread_allocate_lock()) || PyErr_NoMemory());
@@ -118,16 +120,16 @@ static PyObject *group_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
     return self;
 }
 
-/* Only Python knows when it is safe to destroy the library's group. One that it left, as a forked
- * child does, stays. */
+/* This does not destroy the library's group: only Python knows when that is safe, and in a forked
+ * child it never is. */
 static void group_dealloc(ext_group *self)
 {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     for (int like = 0; like < EXT_LIKES; like++)
         Py_XDECREF(self->likes[like]);
-    Py_XDECREF(self->shortcut.empty_strided);
-    Py_XDECREF(self->shortcut.current_device);
-    Py_XDECREF(self->shortcut.is_deterministic);
+    Py_XDECREF(self->allocator.empty_strided);
+    Py_XDECREF(self->allocator.current_device);
+    Py_XDECREF(self->allocator.is_deterministic);
     Py_XDECREF(self->all_gather);
     Py_XDECREF(self->stream_object);
     PyMem_Free((void *)self->options.placement);
@@ -145,18 +147,24 @@ static PyObject *info(ext_group *self, PyObject *unused)
     EXT_TRY(ext_enter(self, &stream));
     PyObject *experts = ext_tuple_of(i->local_experts, i->num_local_experts);
     PyObject *island_of = experts ? ext_tuple_of(i->island_of, self->options.ranks) : NULL;
+    int32_t members[TY_MAX_RANKS], count = 0;
+    for (int32_t rank = 0; rank < self->options.ranks; rank++)
+        if (!i->excluded || !i->excluded[rank])
+            members[count++] = rank;
     ext_leave(self);
     const ext_words *routing = &self->routing_words, *arrival = &self->arrival_words;
 #define FIELD(name) #name, i->name
     return Py_BuildValue(
-        "{sN sN si si si si si si si si ss ss ss sK sK s(LLLL) sK}", "local_experts", experts,
-        "island_of", island_of, FIELD(sms), FIELD(calls_ahead), FIELD(ranks_on_device),
-        FIELD(window_memory), FIELD(split_tokens), FIELD(islands), FIELD(route),
-        FIELD(network_memory), FIELD(path), FIELD(network_provider), FIELD(network_interface),
-        "window_bytes", (unsigned long long)i->window_bytes, "calls_kept",
-        (unsigned long long)i->calls_kept, "plan_words", (long long)routing->base,
-        (long long)routing->each, (long long)arrival->base, (long long)arrival->each, "choices_at",
-        (unsigned long long)ty_routing_memory_size(self->group, 0) / sizeof(int32_t));
+        "{sN sN sN si si si si si si si si ss ss ss sK sK s(LLLL) s(ii)}", "local_experts", experts,
+        "island_of", island_of, "members", island_of ? ext_tuple_of(members, count) : NULL,
+        FIELD(sms), FIELD(calls_ahead), FIELD(ranks_on_device), FIELD(window_memory),
+        FIELD(split_tokens), FIELD(islands), FIELD(route), FIELD(network_memory), FIELD(path),
+        FIELD(network_provider), FIELD(network_interface), "window_bytes",
+        (unsigned long long)i->window_bytes, "calls_kept", (unsigned long long)i->calls_kept,
+        "plan_words", (long long)routing->base, (long long)routing->each, (long long)arrival->base,
+        (long long)arrival->each, "choice_words",
+        (int)(ty_routing_memory_size(self->group, 0) / sizeof(int32_t)),
+        (int)(sizeof(ty_choice) / sizeof(int32_t)));
 }
 
 static PyObject *stats(ext_group *self, PyObject *unused)
@@ -180,9 +188,7 @@ static PyObject *check(ext_group *self, PyObject *unused)
     (void)unused;
     void *stream;
     EXT_TRY(ext_enter(self, &stream));
-    ty_status status = ty_group_check(self->group);
-    ext_leave(self);
-    return ext_check_group(self, status) ? Py_NewRef(Py_None) : NULL;
+    return ext_leave_with(self, ty_group_check(self->group));
 }
 
 static PyObject *synchronize(ext_group *self, PyObject *unused)
@@ -190,9 +196,7 @@ static PyObject *synchronize(ext_group *self, PyObject *unused)
     (void)unused;
     void *stream;
     EXT_TRY(ext_enter(self, &stream));
-    ty_status status = ext_drain(self, stream);
-    ext_leave(self);
-    return ext_check_group(self, status) ? Py_NewRef(Py_None) : NULL;
+    return ext_leave_with(self, ext_drain(self, stream));
 }
 
 /* Takes no lock: the GIL keeps `destroy` from coming in between. */
@@ -203,8 +207,9 @@ static PyObject *abort_group(ext_group *self, PyObject *unused)
     Py_RETURN_NONE;
 }
 
-/* Refuses all later calls, and ends one that is under way. */
-static PyObject *shut(ext_group *self, PyObject *unused)
+/* Refuses all later calls, and aborts one that is under way. Returns whether that one is this
+ * thread's own, as it may be in a signal handler. */
+static PyObject *refuse_calls(ext_group *self, PyObject *unused)
 {
     (void)unused;
     self->closed = true;
@@ -220,9 +225,7 @@ static PyObject *finish(ext_group *self, PyObject *unused)
     void *stream;
     EXT_TRY(ext_find_stream(self, &stream) && ext_lock(self));
     ty_status status = self->group ? ext_drain(self, stream) : TY_OK;
-    ext_leave(self);
-    bool news = !self->failure_told && status != TY_ABORTED;
-    return ext_check_group(self, news ? status : TY_OK) ? Py_NewRef(Py_None) : NULL;
+    return ext_leave_with(self, self->failure_reported || status == TY_ABORTED ? TY_OK : status);
 }
 
 static PyObject *destroy(ext_group *self, PyObject *unused)
@@ -237,7 +240,7 @@ static PyObject *destroy(ext_group *self, PyObject *unused)
     Py_RETURN_NONE;
 }
 
-/* In a forked child, which has none of the library's threads, nor one that held the lock. */
+/* For a forked child, in which neither the library's threads nor the lock's holder exist. */
 static PyObject *disown(ext_group *self, PyObject *unused)
 {
     (void)unused;
@@ -250,50 +253,36 @@ static PyObject *disown(ext_group *self, PyObject *unused)
     Py_RETURN_NONE;
 }
 
-#define METHOD(name, function, flags)                                                              \
-    {                                                                                              \
-        name, (PyCFunction)(void (*)(void))(function), flags, NULL                                 \
-    }
-
 static PyMethodDef methods[] = {
-    METHOD("dispatch", ext_dispatch, METH_FASTCALL),
-    METHOD("dispatch_send", ext_dispatch_send, METH_FASTCALL),
-    METHOD("dispatch_counts", ext_dispatch_counts, METH_FASTCALL),
-    METHOD("dispatch_receive", ext_dispatch_receive, METH_FASTCALL),
-    METHOD("combine", ext_combine, METH_FASTCALL),
-    METHOD("combine_adding_side", ext_combine_adding_side, METH_FASTCALL),
-    METHOD("combine_send", ext_combine_send, METH_FASTCALL),
-    METHOD("combine_receive", ext_combine_receive, METH_FASTCALL),
-    METHOD("abandon", ext_abandon, METH_NOARGS),
-    METHOD("buffer_create", ext_buffer_create, METH_VARARGS),
-    METHOD("buffer_acquire", ext_buffer_acquire, METH_O),
-    METHOD("buffer_destroy", ext_buffer_destroy, METH_O),
-    METHOD("placement_create", ext_placement_create, METH_VARARGS),
-    METHOD("placement_set", ext_placement_set, METH_VARARGS),
-    METHOD("placement_destroy", ext_placement_destroy, METH_O),
-    METHOD("storage_create", ext_storage_create, METH_VARARGS),
-    METHOD("storage_destroy", ext_storage_destroy, METH_O),
-    METHOD("pass_messages", ext_pass_messages, METH_VARARGS),
-    METHOD("barrier", ext_barrier, METH_NOARGS),
-    METHOD("all_gather", ext_all_gather, METH_VARARGS),
-    METHOD("reduce_scatter", ext_reduce_scatter, METH_VARARGS),
-    METHOD("all_reduce", ext_all_reduce, METH_VARARGS),
-    METHOD("prefetch_weights", ext_prefetch_weights, METH_VARARGS),
-    METHOD("reduce_gradients", ext_reduce_gradients, METH_VARARGS),
-    METHOD("lookup", ext_lookup, METH_VARARGS),
-    METHOD("info", info, METH_NOARGS),
-    METHOD("stats", stats, METH_NOARGS),
-    METHOD("profile", ext_profile, METH_O),
-    METHOD("members", ext_members, METH_NOARGS),
-    METHOD("recover", ext_recover, METH_VARARGS),
-    METHOD("admit", ext_admit, METH_O),
-    METHOD("check", check, METH_NOARGS),
-    METHOD("synchronize", synchronize, METH_NOARGS),
-    METHOD("abort", abort_group, METH_NOARGS),
-    METHOD("shut", shut, METH_NOARGS),
-    METHOD("finish", finish, METH_NOARGS),
-    METHOD("destroy", destroy, METH_NOARGS),
-    METHOD("disown", disown, METH_NOARGS),
+    EXT_METHOD("dispatch", ext_dispatch, METH_FASTCALL),
+    EXT_METHOD("dispatch_send", ext_dispatch_send, METH_FASTCALL),
+    EXT_METHOD("combine", ext_combine, METH_FASTCALL),
+    EXT_METHOD("combine_adding_side", ext_combine_adding_side, METH_FASTCALL),
+    EXT_METHOD("combine_send", ext_combine_send, METH_FASTCALL),
+    EXT_METHOD("abandon", ext_abandon, METH_NOARGS),
+    EXT_METHOD("buffer_create", ext_buffer_create, METH_VARARGS),
+    EXT_METHOD("buffer_acquire", ext_buffer_acquire, METH_O),
+    EXT_METHOD("placement_create", ext_placement_create, METH_VARARGS),
+    EXT_METHOD("placement_set", ext_placement_set, METH_VARARGS),
+    EXT_METHOD("storage_create", ext_storage_create, METH_VARARGS),
+    EXT_METHOD("destroy_handle", ext_destroy_handle, METH_O),
+    EXT_METHOD("pass_messages", ext_pass_messages, METH_VARARGS),
+    EXT_METHOD("barrier", ext_barrier, METH_NOARGS),
+    EXT_METHOD("collective", ext_collective, METH_VARARGS),
+    EXT_METHOD("replicas", ext_replicas, METH_VARARGS),
+    EXT_METHOD("lookup", ext_lookup, METH_VARARGS),
+    EXT_METHOD("info", info, METH_NOARGS),
+    EXT_METHOD("stats", stats, METH_NOARGS),
+    EXT_METHOD("profile", ext_profile, METH_O),
+    EXT_METHOD("recover", ext_recover, METH_VARARGS),
+    EXT_METHOD("admit", ext_admit, METH_O),
+    EXT_METHOD("check", check, METH_NOARGS),
+    EXT_METHOD("synchronize", synchronize, METH_NOARGS),
+    EXT_METHOD("abort", abort_group, METH_NOARGS),
+    EXT_METHOD("refuse_calls", refuse_calls, METH_NOARGS),
+    EXT_METHOD("finish", finish, METH_NOARGS),
+    EXT_METHOD("destroy", destroy, METH_NOARGS),
+    EXT_METHOD("disown", disown, METH_NOARGS),
     {0},
 };
 

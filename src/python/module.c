@@ -1,8 +1,6 @@
 /* The module, and its functions that need no group. */
-#include <string.h>
-
 #include "call.h"
-#include "compat/drop_in.h"
+#include "protocol/format.h"
 
 struct ext_constants ext;
 
@@ -42,28 +40,13 @@ static PyObject *window_size(PyObject *module, PyObject *arguments)
     return sized ? PyLong_FromUnsignedLongLong(bytes) : NULL;
 }
 
-/* Takes bare addresses: tokenyard._drop_in has checked the tensors. */
-static PyObject *take_census(PyObject *module, PyObject *arguments)
+/* The items in a row of a cast's scales. */
+static PyObject *count_scales(PyObject *module, PyObject *arguments)
 {
     (void)module;
-    ty_routing_histogram c = {0};
-    int device, index, wide;
-    unsigned long long stream, ids, counts, in_rank;
-    const char *island_of;
-    Py_ssize_t bytes;
-    EXT_TRY(PyArg_ParseTuple(arguments, "(piK)(Kiip)(iiy#)(KK)", &device, &index, &stream, &ids,
-                             &c.tokens, &c.top_k, &wide, &c.num_experts, &c.islands, &island_of,
-                             &bytes, &counts, &in_rank));
-    c.ranks = (int32_t)(TY_MIN((size_t)bytes, sizeof c.island_of) / sizeof *c.island_of);
-    memcpy(c.island_of, island_of, (size_t)c.ranks * sizeof *c.island_of);
-    c.id_type = wide ? TY_IDS_INT64 : TY_IDS_INT32;
-    c.ids = (const void *)ids;
-    c.counts = (int32_t *)counts;
-    c.in_rank = (uint8_t *)in_rank;
-    ty_status status;
-    EXT_WITHOUT_GIL(status = ty_count_routing(device, index, &c, (void *)stream));
-    EXT_TRY(ext_check(status));
-    Py_RETURN_NONE;
+    int hidden, cast, scale_format;
+    EXT_TRY(PyArg_ParseTuple(arguments, "iii", &hidden, &cast, &scale_format));
+    return PyLong_FromLong(ty_cast_format(hidden, cast, scale_format).num_scales);
 }
 
 static bool find_torch(void)
@@ -73,6 +56,7 @@ static bool find_torch(void)
     ext.tensor_type = PyObject_GetAttrString(torch, "Tensor");
     Py_DECREF(torch);
     EXT_TRY(ext.tensor_type && (ext.cuda = PyImport_ImportModule("torch.cuda")));
+    EXT_TRY(ext.accelerator = PyImport_ImportModule("torch.accelerator"));
 
     /* The table lives as long as the process. */
     PyObject *capsule = PyObject_GetAttrString(ext.tensor_type, "__dlpack_c_exchange_api__");
@@ -104,11 +88,12 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyMethodDef functions[] = {
         {"balance", ext_balance, METH_VARARGS, NULL},
         {"clear", ext_clear, METH_VARARGS, NULL},
+        {"count_routing", ext_count_routing, METH_VARARGS, NULL},
+        {"count_scales", count_scales, METH_VARARGS, NULL},
         {"device_info", device_info, METH_VARARGS, NULL},
         {"diagnose", ext_diagnose, METH_VARARGS, NULL},
         {"sm_budget", sm_budget, METH_VARARGS, NULL},
         {"swiglu", ext_swiglu, METH_VARARGS, NULL},
-        {"take_census", take_census, METH_VARARGS, NULL},
         {"window_size", window_size, METH_VARARGS, NULL},
         {0},
     };

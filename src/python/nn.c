@@ -1,18 +1,8 @@
 /* The kernels of tokenyard.nn. These take bare addresses: Python has checked the tensors. */
-#include <string.h>
-
 #include "backend/cuda/nn.h"
 #include "extension.h"
 
-/* For PyArg_ParseTuple's "O&". */
-static int read_address(PyObject *number, void *address)
-{
-    void *value = PyLong_AsVoidPtr(number);
-    memcpy(address, &value, sizeof value);
-    return value || !PyErr_Occurred();
-}
-
-#define ADDRESS(pointer) read_address, &(pointer)
+#define ADDRESS(pointer) ext_read_address, &(pointer)
 
 PyObject *ext_swiglu(PyObject *module, PyObject *arguments)
 {

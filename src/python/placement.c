@@ -1,13 +1,6 @@
 /* Placements, and their planner. Python passes every array as the bytes of its C type. */
 #include "extension.h"
 
-static const char kind[] = "placement";
-
-bool ext_read_placement(ext_group *self, PyObject *handle, ty_placement **placement)
-{
-    return (*placement = ext_unwrap_handle(self, handle, kind)) != NULL;
-}
-
 static bool fills_seats(const ty_group_options *options, Py_ssize_t bytes)
 {
     Py_ssize_t seats = options->num_experts + (Py_ssize_t)options->ranks * options->spare_experts;
@@ -26,7 +19,7 @@ PyObject *ext_placement_create(ext_group *self, PyObject *arguments)
     EXT_TRY(fills_seats(&self->options, bytes) && ext_enter(self, &stream));
     EXT_WITHOUT_GIL(status = ty_placement_create(self->group, experts, &placement));
     ext_leave(self);
-    return ext_check_group(self, status) ? ext_wrap_handle(self, placement, kind) : NULL;
+    return ext_check_group(self, status) ? ext_wrap_handle(self, placement, EXT_PLACEMENT) : NULL;
 }
 
 PyObject *ext_placement_set(ext_group *self, PyObject *arguments)
@@ -35,28 +28,13 @@ PyObject *ext_placement_set(ext_group *self, PyObject *arguments)
     const int32_t *experts;
     Py_ssize_t bytes;
     void *stream;
-    ty_placement *placement;
     ty_status status = TY_OK;
     EXT_TRY(PyArg_ParseTuple(arguments, "Oy#", &handle, &experts, &bytes));
     EXT_TRY(fills_seats(&self->options, bytes) && ext_enter(self, &stream));
-    if (ext_read_placement(self, handle, &placement) && (status = ext_drain(self, stream)) == TY_OK)
+    ty_placement *placement = ext_unwrap_handle(self, handle, EXT_PLACEMENT);
+    if (placement && (status = ext_drain(self, stream)) == TY_OK)
         EXT_WITHOUT_GIL(status = ty_placement_set(placement, experts, stream));
-    ext_leave(self);
-    return ext_check_group(self, status) ? Py_NewRef(Py_None) : NULL;
-}
-
-PyObject *ext_placement_destroy(ext_group *self, PyObject *handle)
-{
-    void *stream;
-    ty_placement *placement;
-    EXT_TRY(ext_enter(self, &stream));
-    bool known = ext_read_placement(self, handle, &placement);
-    if (known) {
-        PyCapsule_SetContext(handle, NULL);
-        EXT_WITHOUT_GIL(ty_placement_destroy(placement));
-    }
-    ext_leave(self);
-    return known ? Py_NewRef(Py_None) : NULL;
+    return ext_leave_with(self, status);
 }
 
 PyObject *ext_balance(PyObject *module, PyObject *arguments)

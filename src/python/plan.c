@@ -60,7 +60,7 @@ bool ext_read_plan(ext_call *call, const char *name, PyObject *plan)
     EXT_TRY(ext_read(call, items[2], &memory, &call->arrival_memory));
     ext_describe_routing(call);
     ext_place_routing(call);
-    /* For these two, any address will do. */
+    /* A restored plan only tests these two for NULL. */
     call->routing.mask = call->shape.masked ? call->routing.memory : NULL;
     call->routing.placement = call->shape.placement ? call->routing.memory : NULL;
     return true;

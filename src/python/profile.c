@@ -1,5 +1,5 @@
-/* Profiles and their diagnosis. Python holds a profile as a _profile.Profile: its numbers, then
- * the library's arrays as bytes. */
+/* Profiles and their diagnosis. Python holds a profile as a Profile: its numbers, then the
+ * library's arrays as bytes. */
 #include "extension.h"
 
 static PyObject *bytes_of(const void *array, int32_t count, size_t size)
@@ -13,11 +13,11 @@ typedef struct arrays {
     ty_record records[TY_MAX_RECORDS];
 } arrays;
 
-static PyObject *take_profile(ext_group *self, arrays *room, bool resets)
+static PyObject *take_profile(ext_group *self, arrays *memory, bool resets)
 {
     ty_profile p =
-        TY_INIT(ty_profile, .dispatch_waits = room->waits[0], .combine_waits = room->waits[1],
-                .expert_rows = room->expert_rows, .records = room->records);
+        TY_INIT(ty_profile, .dispatch_waits = memory->waits[0], .combine_waits = memory->waits[1],
+                .expert_rows = memory->expert_rows, .records = memory->records);
     int32_t ranks = self->options.ranks;
     void *stream;
     ty_status status;
@@ -39,25 +39,10 @@ PyObject *ext_profile(ext_group *self, PyObject *reset)
 {
     int resets = PyObject_IsTrue(reset);
     EXT_TRY(resets >= 0);
-    arrays *room = PyMem_Malloc(sizeof *room);
-    PyObject *profile = room ? take_profile(self, room, resets) : PyErr_NoMemory();
-    PyMem_Free(room);
+    arrays *memory = PyMem_Malloc(sizeof *memory);
+    PyObject *profile = memory ? take_profile(self, memory, resets) : PyErr_NoMemory();
+    PyMem_Free(memory);
     return profile;
-}
-
-PyObject *ext_members(ext_group *self, PyObject *unused)
-{
-    (void)unused;
-    ty_group_info info = {.size = sizeof info};
-    int32_t members[TY_MAX_RANKS], count = 0;
-    void *stream;
-    EXT_TRY(ext_enter(self, &stream));
-    ty_status status = ty_group_get_info(self->group, &info);
-    for (int32_t rank = 0; status == TY_OK && rank < self->options.ranks; rank++)
-        if (!info.excluded || !info.excluded[rank])
-            members[count++] = rank;
-    ext_leave(self);
-    return ext_check(status) ? ext_tuple_of(members, count) : NULL;
 }
 
 /* Borrows the bytes, which Python aligns for any of these arrays. */
@@ -77,8 +62,8 @@ static bool read_profile(PyObject *given, Py_ssize_t ranks, ty_profile *p)
            ext_raise("ArgumentError", -1, "a profile is not one of %zd ranks", ranks);
 }
 
-static PyObject *judge(PyObject *given, PyObject *islands, ty_profile *profiles,
-                       ty_finding *findings)
+static PyObject *find_troubles(PyObject *given, PyObject *islands, ty_profile *profiles,
+                               ty_finding *findings)
 {
     int32_t island_of[TY_MAX_RANKS], ranks = (int32_t)PyTuple_Size(given), count = 0;
     for (int32_t rank = 0; rank < ranks; rank++) {
@@ -102,7 +87,7 @@ PyObject *ext_diagnose(PyObject *module, PyObject *arguments)
     ty_profile *profiles = PyMem_Calloc(ranks, sizeof *profiles);
     ty_finding *findings = PyMem_Calloc(2 * ranks, sizeof *findings);
     PyObject *found =
-        profiles && findings ? judge(given, islands, profiles, findings) : PyErr_NoMemory();
+        profiles && findings ? find_troubles(given, islands, profiles, findings) : PyErr_NoMemory();
     PyMem_Free(findings);
     PyMem_Free(profiles);
     return found;

@@ -1,11 +1,11 @@
 /* Going on without some ranks, or with new ones. */
 #include "extension.h"
 
-/* Whatever has come of it, the library has dropped the calls that were between their halves. */
-static PyObject *conclude(ext_group *self, ty_status status)
+/* Whether or not it succeeded, the library has dropped the calls that were between their halves. */
+static PyObject *end_recovery(ext_group *self, ty_status status)
 {
     self->recoveries++;
-    self->failure_told = status != TY_OK;
+    self->failure_reported = status != TY_OK;
     if (status == TY_OK)
         status = ty_group_get_info(self->group, &self->info);
     ext_leave(self);
@@ -26,7 +26,7 @@ PyObject *ext_recover(ext_group *self, PyObject *arguments)
     ty_status status;
     EXT_TRY(ext_enter(self, &stream));
     EXT_WITHOUT_GIL(status = ty_group_recover(self->group, &recovery));
-    return conclude(self, status);
+    return end_recovery(self, status);
 }
 
 PyObject *ext_admit(ext_group *self, PyObject *gather)
@@ -37,5 +37,5 @@ PyObject *ext_admit(ext_group *self, PyObject *gather)
     Py_DECREF(self->all_gather);
     self->all_gather = Py_NewRef(gather);
     EXT_WITHOUT_GIL(status = ty_group_admit(self->group, self->options.all_gather, self));
-    return conclude(self, status);
+    return end_recovery(self, status);
 }

@@ -1,16 +1,16 @@
-/* The course of a call, whole or in halves. Whatever goes wrong on this rank, the round is played
- * to its end, so that no peer is left waiting. */
+/* Runs a call, whole or in halves. If it fails on this rank, the rank still completes the round, so
+ * that no peer is left waiting. */
 #include "call.h"
 
 /* A call between its halves. */
 typedef struct split_call {
     PyObject ob_base;
-    const ext_verbs *verbs;
+    const ext_steps *steps;
     uint32_t recoveries; /* the group's, when it was sent */
     ext_call call;
 } split_call;
 
-static void let_go(ext_call *call)
+static void drop_references(ext_call *call)
 {
     while (call->kept_count > 0) {
         call->kept_count--;
@@ -97,22 +97,22 @@ bool ext_read_waits(ext_call *call, PyObject *object, int64_t **waits)
     return true;
 }
 
-static bool send_nothing(const ext_verbs *verbs, ext_call *call)
+static bool send_nothing(const ext_steps *steps, ext_call *call)
 {
     ty_plan *plan;
     EXT_TRY(ext_check(ty_plan_create(call->group->group, &plan)));
     ty_status status;
     call->group->last_stream = call->stream;
-    EXT_WITHOUT_GIL(status = verbs->send_nothing(plan, call->stream, &call->pending));
+    EXT_WITHOUT_GIL(status = steps->send_nothing(plan, call->stream, &call->pending));
     ty_plan_destroy(plan);
     return ext_check_group(call->group, status);
 }
 
-/* Its status only repeats that the call has failed. A failure of the group will be told again. */
-static void receive_nothing(const ext_verbs *verbs, ext_call *call)
+/* The status is dropped: the call has already raised, and a later call reports a failed group. */
+static void receive_nothing(const ext_steps *steps, ext_call *call)
 {
     call->group->last_stream = call->stream;
-    EXT_WITHOUT_GIL(verbs->receive_nothing(call->pending, call->stream));
+    EXT_WITHOUT_GIL(steps->receive_nothing(call->pending, call->stream));
     call->pending = NULL;
     call->ended = true;
 }
@@ -125,25 +125,25 @@ static bool raised(const char *kind, const ext_exception *exception)
     return matches;
 }
 
-static void abandon_round(const ext_verbs *verbs, ext_call *call)
+static void abandon_round(const ext_steps *steps, ext_call *call)
 {
-    if (call->pending || send_nothing(verbs, call))
-        receive_nothing(verbs, call);
+    if (call->pending || send_nothing(steps, call))
+        receive_nothing(steps, call);
     else if (PyErr_ExceptionMatches(PyExc_Exception))
         PyErr_Clear();
 }
 
 /* Completes the round of a call that has raised. A layer's dispatch may have failed on this rank
  * alone, so it also abandons the combine that the peers go on to. */
-static void give_up(const ext_verbs *verbs, ext_call *call)
+static void abandon_after_error(const ext_steps *steps, ext_call *call)
 {
-    ext_exception cause = ext_set_aside();
+    ext_exception cause = ext_save_exception();
     if (!call->ended)
-        abandon_round(verbs, call);
+        abandon_round(steps, call);
     if (call->in_layer && !PyErr_Occurred() && !raised("BusyError", &cause) &&
         !raised("PeerError", &cause))
-        abandon_round(verbs, call);
-    ext_raise_again(&cause);
+        abandon_round(steps, call);
+    ext_restore_exception(&cause);
 }
 
 static bool takes_two(Py_ssize_t count)
@@ -151,55 +151,55 @@ static bool takes_two(Py_ssize_t count)
     return count == 2 || ext_raise("ArgumentTypeError", -1, "expected 2 arguments, got %zd", count);
 }
 
-PyObject *ext_run_whole(const ext_verbs *verbs, ext_group *self, PyObject *const *arguments,
+PyObject *ext_run_whole(const ext_steps *steps, ext_group *self, PyObject *const *arguments,
                         Py_ssize_t count)
 {
     ext_call call = {.group = self};
     EXT_TRY(takes_two(count) && ext_enter(self, &call.stream));
     PyObject *result = NULL;
-    if (verbs->read_source(&call, arguments[0]))
-        result = verbs->whole(&call, arguments[1]);
+    if (steps->read_source(&call, arguments[0]))
+        result = steps->whole(&call, arguments[1]);
     if (!result)
-        give_up(verbs, &call);
+        abandon_after_error(steps, &call);
     ext_leave(self);
-    let_go(&call);
+    drop_references(&call);
     return result;
 }
 
-PyObject *ext_run_abandon(const ext_verbs *verbs, ext_group *self)
+PyObject *ext_run_abandon(const ext_steps *steps, ext_group *self)
 {
     ext_call call = {.group = self};
     EXT_TRY(ext_enter(self, &call.stream));
-    if (send_nothing(verbs, &call))
-        receive_nothing(verbs, &call);
+    if (send_nothing(steps, &call))
+        receive_nothing(steps, &call);
     ext_leave(self);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-/* Fails only if it started nothing: peers that hold a lane expect this rank to hold it too. */
-static bool send(const ext_verbs *verbs, ext_call *call, PyObject *source, PyObject *lend)
+/* Bad input still takes a lane, as it does on the peers, and is raised by the receive half. */
+static bool send(const ext_steps *steps, ext_call *call, PyObject *source, PyObject *lend)
 {
     int lends = PyObject_IsTrue(lend);
-    if (lends >= 0 && verbs->read_source(call, source) && verbs->send(call, lends ? TY_LEND : 0))
+    if (lends >= 0 && steps->read_source(call, source) && steps->send(call, lends ? TY_LEND : 0))
         return true;
     EXT_TRY(!call->ended);
-    call->refusal = ext_set_aside();
-    return send_nothing(verbs, call);
+    call->refusal = ext_save_exception();
+    return send_nothing(steps, call);
 }
 
-PyObject *ext_run_send(const ext_verbs *verbs, ext_group *self, PyObject *const *arguments,
+PyObject *ext_run_send(const ext_steps *steps, ext_group *self, PyObject *const *arguments,
                        Py_ssize_t count)
 {
     EXT_TRY(takes_two(count));
     PyObject *object = PyType_GenericAlloc((PyTypeObject *)ext.call_type, 0);
     EXT_TRY(object);
     split_call *split = (split_call *)object;
-    split->verbs = verbs;
+    split->steps = steps;
     split->call.group = (ext_group *)Py_NewRef((PyObject *)self);
     bool sent = ext_enter(self, &split->call.stream);
     if (sent) {
         split->recoveries = self->recoveries;
-        sent = send(verbs, &split->call, arguments[0], arguments[1]);
+        sent = send(steps, &split->call, arguments[0], arguments[1]);
         ext_leave(self);
     }
     if (!sent)
@@ -207,7 +207,7 @@ PyObject *ext_run_send(const ext_verbs *verbs, ext_group *self, PyObject *const 
     return object;
 }
 
-/* Its lane may hold another call by now. */
+/* A recovery drops pending calls, so this one's lane may hold another by now. */
 static bool was_dropped(const split_call *split)
 {
     return split->recoveries != split->call.group->recoveries;
@@ -230,52 +230,62 @@ static PyObject *resume(split_call *split, PyObject *(*step)(ext_call *, PyObjec
     if (stream != call->stream)
         call->foreign = call->tensors;
     call->stream = stream;
-    call->has_shortcut = false;
-    PyObject *result = call->refusal.type ? ext_raise_again(&call->refusal) : step(call, target);
+    call->allocates_fast = false;
+    PyObject *result =
+        call->refusal.type ? ext_restore_exception(&call->refusal) : step(call, target);
     if (!result)
-        give_up(split->verbs, call);
+        abandon_after_error(split->steps, call);
     return result;
 }
 
-PyObject *ext_run_receive(const ext_verbs *verbs,
-                          PyObject *(*step)(ext_call *call, PyObject *target), ext_group *self,
-                          PyObject *const *arguments, Py_ssize_t count)
+static PyObject *run_step(split_call *split, PyObject *(*step)(ext_call *, PyObject *),
+                          PyObject *target)
 {
-    EXT_TRY(takes_two(count));
-    split_call *split = (split_call *)arguments[0];
-    if (!Py_IS_TYPE(arguments[0], (PyTypeObject *)ext.call_type) || split->verbs != verbs ||
-        split->call.group != self)
-        return PyErr_Format(PyExc_TypeError, "%R is not such a call of this group", arguments[0]);
+    ext_group *self = split->call.group;
     void *stream;
     EXT_TRY(ext_enter(self, &stream));
-    PyObject *result = resume(split, step, arguments[1], stream);
+    PyObject *result = resume(split, step, target, stream);
     ext_leave(self);
     if (split->call.ended)
-        let_go(&split->call);
+        drop_references(&split->call);
     return result;
 }
 
-/* A receive half cannot run from here: ranks would not agree on when. */
+static PyObject *split_receive(split_call *split, PyObject *target)
+{
+    return run_step(split, split->steps->receive, target);
+}
+
+static PyObject *split_counts(split_call *split, PyObject *unused)
+{
+    return split->steps->counts ? run_step(split, split->steps->counts, unused)
+                                : PyErr_Format(PyExc_TypeError, "a combine has no counts");
+}
+
+/* This cannot run the receive half, since ranks collect their garbage at different times. */
 static void split_dealloc(split_call *split)
 {
     PyTypeObject *type = Py_TYPE((PyObject *)split);
     ext_call *call = &split->call;
-    ext_exception current = ext_set_aside();
+    ext_exception current = ext_save_exception();
     if (call->pending && !was_dropped(split) && !call->group->closed &&
-        !call->group->failure_told &&
+        !call->group->failure_reported &&
         PyErr_WarnEx(PyExc_RuntimeWarning,
                      "a tokenyard call was sent and never received, so its lane stays busy", 1) < 0)
         PyErr_WriteUnraisable(NULL);
-    ext_raise_again(&call->refusal);
+    ext_restore_exception(&call->refusal);
     PyErr_Clear();
-    let_go(call);
+    drop_references(call);
     Py_DECREF((PyObject *)call->group);
     PyObject_Free(split);
     Py_DECREF(type);
-    ext_raise_again(&current);
+    ext_restore_exception(&current);
 }
 
-static PyType_Slot slots[] = {{Py_tp_dealloc, split_dealloc}, {0}};
+static PyMethodDef methods[] = {EXT_METHOD("receive", split_receive, METH_O),
+                                EXT_METHOD("counts", split_counts, METH_NOARGS),
+                                {0}};
+static PyType_Slot slots[] = {{Py_tp_dealloc, split_dealloc}, {Py_tp_methods, methods}, {0}};
 
 PyType_Spec ext_call_spec = {"tokenyard._native.Call", sizeof(split_call), 0,
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};

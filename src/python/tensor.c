@@ -77,7 +77,7 @@ bool ext_adopt(ext_call *call, PyObject *object, ext_tensor *tensor)
 }
 
 /* The answer of a function that takes nothing and returns a small number, or -1 after an error. */
-static long ask(PyObject *function)
+static long call_for_number(PyObject *function)
 {
     PyObject *answer = PyObject_CallNoArgs(function);
     long number = answer ? PyLong_AsLong(answer) : -1;
@@ -85,25 +85,26 @@ static long ask(PyObject *function)
     return number;
 }
 
-/* Compiled graphs allocate through a shortcut past PyTorch's dispatcher, in half the time. It knows
- * only the current GPU, and does not fill memory as deterministic mode wants. */
-static bool may_take_shortcut(ext_call *call)
+/* Inductor's allocator bypasses PyTorch's dispatcher, and takes half the time. It serves only the
+ * current GPU, and does not fill memory as deterministic mode requires. */
+static bool may_allocate_fast(ext_call *call)
 {
     const ext_group *group = call->group;
-    call->has_shortcut =
-        call->has_shortcut || (ask(group->shortcut.current_device) == group->device.index &&
-                               ask(group->shortcut.is_deterministic) == 0);
-    return call->has_shortcut;
+    call->allocates_fast =
+        call->allocates_fast ||
+        (call_for_number(group->allocator.current_device) == group->device.index &&
+         call_for_number(group->allocator.is_deterministic) == 0);
+    return call->allocates_fast;
 }
 
 static PyObject *new_empty(ext_call *call, PyObject *like, int32_t dimensions, const int64_t *sizes)
 {
     long long rows = sizes[0], columns = sizes[dimensions - 1];
-    if (!may_take_shortcut(call)) {
+    if (!may_allocate_fast(call)) {
         EXT_TRY(!PyErr_Occurred());
         return PyObject_CallMethod(like, "new_empty", dimensions > 1 ? "LL" : "L", rows, columns);
     }
-    PyObject *empty = call->group->shortcut.empty_strided,
+    PyObject *empty = call->group->allocator.empty_strided,
              *dtype = PyObject_GetAttr(like, ext.dtype_name);
     EXT_TRY(dtype);
     return dimensions > 1

@@ -21,15 +21,7 @@ static PyObject *end(ext_group *self, ty_status status)
 {
     if (status == TY_OK && !PyErr_Occurred())
         status = ty_group_check(self->group);
-    ext_leave(self);
-    return ext_check_group(self, status) ? Py_NewRef(Py_None) : NULL;
-}
-
-/* A converter for the format O&. */
-static int read_address(PyObject *number, void *address)
-{
-    *(void **)address = PyLong_AsVoidPtr(number);
-    return !PyErr_Occurred();
+    return ext_leave_with(self, status);
 }
 
 /* Reads (partner, address, bytes). None leaves the size 0. */
@@ -39,8 +31,8 @@ static int read_message(PyObject *given, void *result)
     unsigned long long bytes;
     if (given == Py_None)
         return true;
-    EXT_TRY(
-        PyArg_ParseTuple(given, "iO&K", &message->partner, read_address, &message->data, &bytes));
+    EXT_TRY(PyArg_ParseTuple(given, "iO&K", &message->partner, ext_read_address, &message->data,
+                             &bytes));
     message->size = sizeof *message;
     message->bytes = bytes;
     return true;
@@ -73,67 +65,45 @@ PyObject *ext_barrier(ext_group *self, PyObject *unused)
     return end(self, status);
 }
 
-typedef ty_status collective_call(ty_storage *, const ty_collective *, void *);
-typedef ty_status replicas_call(ty_storage *, const ty_replicas *, void *);
-
-static PyObject *collect(collective_call *call, ext_group *self, PyObject *arguments)
+/* The first argument is an index into `calls`. */
+PyObject *ext_collective(ext_group *self, PyObject *arguments)
 {
+    static ty_status (*const calls[])(ty_storage *, const ty_collective *,
+                                      void *) = {ty_all_gather, ty_reduce_scatter, ty_all_reduce};
+    unsigned which;
     ty_collective c = {.size = sizeof c};
     PyObject *handle, *tensors;
     Py_ssize_t bytes;
     void *stream;
-    ty_storage *storage;
     ty_status status = TY_OK;
-    EXT_TRY(PyArg_ParseTuple(arguments, "Oy#ifiO!", &handle, &c.buckets, &bytes, &c.dtype, &c.scale,
-                             &c.sms, &PyTuple_Type, &tensors));
+    EXT_TRY(PyArg_ParseTuple(arguments, "IOy#ifiO!", &which, &handle, &c.buckets, &bytes, &c.dtype,
+                             &c.scale, &c.sms, &PyTuple_Type, &tensors));
     c.num_buckets = (int32_t)((size_t)bytes / sizeof *c.buckets);
     EXT_TRY(begin(self, tensors, &stream));
-    if (ext_read_storage(self, handle, &storage))
-        EXT_WITHOUT_GIL(status = call(storage, &c, stream));
+    ty_storage *storage = ext_unwrap_handle(self, handle, EXT_STORAGE);
+    if (storage)
+        EXT_WITHOUT_GIL(status = calls[which % EXT_COUNT(calls)](storage, &c, stream));
     return end(self, status);
 }
 
-PyObject *ext_all_gather(ext_group *self, PyObject *arguments)
+PyObject *ext_replicas(ext_group *self, PyObject *arguments)
 {
-    return collect(ty_all_gather, self, arguments);
-}
-
-PyObject *ext_reduce_scatter(ext_group *self, PyObject *arguments)
-{
-    return collect(ty_reduce_scatter, self, arguments);
-}
-
-PyObject *ext_all_reduce(ext_group *self, PyObject *arguments)
-{
-    return collect(ty_all_reduce, self, arguments);
-}
-
-static PyObject *serve(replicas_call *call, ext_group *self, PyObject *arguments)
-{
+    int reduces;
     ty_replicas r = {.size = sizeof r};
     PyObject *handle, *tensors;
     Py_ssize_t bytes;
     void *stream;
-    ty_storage *storage;
     ty_status status = TY_OK;
-    EXT_TRY(PyArg_ParseTuple(arguments, "Oy#iiO&iiO!", &handle, &r.tensors, &bytes, &r.experts,
-                             &r.spares, read_address, &r.map, &r.dtype, &r.sms, &PyTuple_Type,
-                             &tensors));
+    EXT_TRY(PyArg_ParseTuple(arguments, "pOy#iiO&iiO!", &reduces, &handle, &r.tensors, &bytes,
+                             &r.experts, &r.spares, ext_read_address, &r.map, &r.dtype, &r.sms,
+                             &PyTuple_Type, &tensors));
     r.num_tensors = (int32_t)((size_t)bytes / sizeof *r.tensors);
     EXT_TRY(begin(self, tensors, &stream));
-    if (ext_read_storage(self, handle, &storage))
-        EXT_WITHOUT_GIL(status = call(storage, &r, stream));
+    ty_storage *storage = ext_unwrap_handle(self, handle, EXT_STORAGE);
+    if (storage)
+        EXT_WITHOUT_GIL(
+            status = (reduces ? ty_reduce_gradients : ty_prefetch_weights)(storage, &r, stream));
     return end(self, status);
-}
-
-PyObject *ext_prefetch_weights(ext_group *self, PyObject *arguments)
-{
-    return serve(ty_prefetch_weights, self, arguments);
-}
-
-PyObject *ext_reduce_gradients(ext_group *self, PyObject *arguments)
-{
-    return serve(ty_reduce_gradients, self, arguments);
 }
 
 PyObject *ext_lookup(ext_group *self, PyObject *arguments)
@@ -143,20 +113,20 @@ PyObject *ext_lookup(ext_group *self, PyObject *arguments)
     long long rows, tokens, per_token, strides[2];
     PyObject *handle, *tensors;
     void *stream;
-    ty_storage *storage;
     ty_status status = TY_OK;
-    EXT_TRY(PyArg_ParseTuple(arguments, "O(O&Liii)(O&LLp)O&(O&LL)iO!", &handle, read_address,
+    EXT_TRY(PyArg_ParseTuple(arguments, "O(O&Liii)(O&LLp)O&(O&LL)iO!", &handle, ext_read_address,
                              &in.table, &rows, &in.row_bytes, &in.num_scales, &in.row_stride,
-                             read_address, &in.indices, &tokens, &per_token, &in.id_type,
-                             read_address, &out.rows, read_address, &out.scales, &strides[0],
-                             &strides[1], &in.sms, &PyTuple_Type, &tensors));
+                             ext_read_address, &in.indices, &tokens, &per_token, &in.id_type,
+                             ext_read_address, &out.rows, ext_read_address, &out.scales,
+                             &strides[0], &strides[1], &in.sms, &PyTuple_Type, &tensors));
     in.table_rows = rows;
     in.num_tokens = tokens;
     in.per_token = per_token;
     out.scale_row_stride = strides[0];
     out.scale_column_stride = strides[1];
     EXT_TRY(begin(self, tensors, &stream));
-    if (ext_read_storage(self, handle, &storage))
+    ty_storage *storage = ext_unwrap_handle(self, handle, EXT_STORAGE);
+    if (storage)
         EXT_WITHOUT_GIL(status = ty_lookup(storage, &in, &out, stream));
     return end(self, status);
 }

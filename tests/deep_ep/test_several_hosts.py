@@ -10,7 +10,7 @@ import test_low_latency_mode as low_latency
 import test_normal_mode as normal
 from contract import CAP, Traffic, close, layout_of, normal_dispatch, same
 from deep_ep._common.islands import Islands
-from tokenyard._drop_in import take_census
+from tokenyard._drop_in import count_routing
 
 STREAMED = [1500, 5, 0, 700]
 
@@ -130,7 +130,7 @@ def test_ranks_dealt_out_over_hosts_form_no_grid():
     islands = Islands((0, 1, 0, 1))
     assert (islands.physical(), islands.logical(hybrid=True)) == ((2, 2), (1, 4))
     ids = torch.tensor([[0, 0, 2], [2, 1, -1]], dtype=torch.int32).T
-    assert take_census(ids, 4, islands.of).per_island.tolist() == [3, 1]
+    assert count_routing(ids, 4, islands.of)[2].tolist() == [3, 1]
 
 
 def test_nobody_leaves_a_barrier_before_all_have_entered(run):

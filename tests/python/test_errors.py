@@ -178,6 +178,31 @@ def test_a_layer_works_again_after_an_error_on_one_rank(ranks, device, backend):
     ranks.run(2, device, overflow_in_a_layer, backend)
 
 
+def overflow_behind_a_router(world):
+    def moe(**options):
+        torch.manual_seed(0)
+        return tokenyard.nn.MoE(group, 8, **options)
+
+    with world.group(**SMALL, dtype=torch.float32) as group:
+        tight, roomy = moe(decode_capacity=6), moe()
+        x = Case(world, group, [8, 8], dtype=torch.float32).batch.x
+        with pytest.raises((tokenyard.CapacityError, ArgumentError)) as failed:
+            tight(x[:1].repeat(8 * (world.rank == 0), 1))
+            group.synchronize()
+        with contextlib.suppress(tokenyard.CapacityError, ArgumentError):
+            group.synchronize()  # a GPU reports the dispatch and the combine one by one
+        few = x[:1].requires_grad_()
+        results = [
+            (y := layer(few), *torch.autograd.grad(y.sum(), few)) for layer in (tight, roomy)
+        ]
+        torch.testing.assert_close(*results)
+        return failed.type
+
+
+def test_a_moe_trains_on_after_a_capacity_error(ranks, device):
+    assert tokenyard.CapacityError in ranks.run(2, device, overflow_behind_a_router)
+
+
 def bad_questions(world):
     with world.group(**SMALL) as group:
         failure(group, ArgumentError, "layout is 'row'", group.worst_case_rows, layout="row")

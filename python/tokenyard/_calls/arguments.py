@@ -1,7 +1,7 @@
-"""A call's arguments, as the extension takes them: what goes out, and where the result lands.
+"""A call's arguments as the extension takes them: a tuple of inputs, and one of output options.
 
-They are plain tuples, the cheapest thing to build. The extension checks every item, since it is
-the one that can keep the peers in step when an item is bad.
+Tuples are the cheapest thing to build. The extension checks every item, since it is what keeps the
+peers in step when one is bad.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -20,9 +20,12 @@ CombineOut = Tensor | tuple[Tensor, Tensor] | None
 Combined = Tensor | tuple[Tensor, Tensor]
 Packed = tuple[Any, ...]
 
+SEPARATE_SLOTS, SEPARATE_ALL = 1, 2
+"""Which labels get tensors of their own: the weights and ids, or all. None is the fewest."""
+
 
 class Tokens(NamedTuple):
-    """A dispatch's source. Its target is (capacity, column_major_scales, out, apart, waits)."""
+    """A dispatch's source. Its target is (capacity, column_major_scales, out, separate, waits)."""
 
     x: Tensor
     topk_idx: Tensor | None = None

@@ -4,8 +4,8 @@ The weights' gradient is found beside the experts, as that of `routed.weights`, 
 the side payload of the dispatch's backward. So a layer's backward takes two rounds, like its
 forward.
 
-If any input of a call needs a gradient, its backward plays the same rounds whichever it is, since
-on a peer it may be another. The plan is always among the saved tensors, so a checkpoint repeats the
+If any input of a call needs a gradient, its backward runs the same rounds whichever input that is,
+since a peer's may differ. The plan is always among the saved tensors, so a checkpoint repeats the
 same calls on every rank.
 """
 
@@ -36,7 +36,7 @@ def _send_home(rows: Tensor, side: Tensor | None, plan: Packed, sms: int | None)
 
 
 def _no_rows(like: Tensor, count: int) -> Tensor:
-    """The least that a round can carry, for one that is played only for its side payload."""
+    """The narrowest rows, for a round that is run only for its side payload."""
     return like.new_zeros((count, 1), dtype=torch.float32)
 
 
@@ -91,14 +91,6 @@ def _straight_through_backward(ctx: Any, *gradients: Tensor | None) -> Gradients
     return grad_x, grad_weights, *(None,) * 5
 
 
-torch.library.register_autograd(
-    ops.straight_through,
-    _straight_through_backward,
-    setup_context=_set_up_straight_through,
-    lib=ops.library,
-)
-
-
 class _Dispatched(torch.autograd.Function):
     """Records a call that has already been made. Its `anchor` always requires grad."""
 
@@ -133,6 +125,14 @@ def track_dispatch(routed: Routed, tokens: Tokens) -> None:
         # An operator's output need not start at version 0, which `track_combine` relies on.
         row_weights = routed._link.clone() if tokens.cast else routed._link
         routed._labels = (row_weights, *routed._labels[1:])
+
+
+def routed_from(result: tuple[Packed, bool], source: Packed) -> Routed:
+    """Wraps what the extension's dispatch returned, and tells autograd of it if need be."""
+    routed = Routed(*result[0])
+    if result[1]:
+        track_dispatch(routed, Tokens(*source))
+    return routed
 
 
 # ---- Combine ----
@@ -176,7 +176,7 @@ def _weigh(grad: Tensor, plan: Packed, sms: int | None, *saved: Tensor) -> Gradi
     dots = torch.where(origins[:, 0] >= 0, dots, 0)  # experts may leave garbage in spare rows
     grad_weights, grad_row_weights = None, dots
     if row_weights is None:
-        # The weights were given at home, so they must make the trip by themselves.
+        # The weights were given to the combine, so they need a round each way of their own.
         _, row_weights = _send_out(_no_rows(grad, weights.shape[0]), weights, plan, sms)
         _, grad_weights = _send_home(_no_rows(grad, rows.shape[0]), dots, plan, sms)
         grad_row_weights = None
@@ -224,12 +224,12 @@ def track_combine(result: Any, results: Results, bias: Bias) -> Combined:
     return sums if results.side is None else (sums, side)
 
 
-for _name, _set_up, _backward in (
-    ("dispatch", _set_up_dispatch, _dispatch_operator_backward),
-    ("replay", _set_up_dispatch, _dispatch_operator_backward),
-    ("combine", _set_up_combine, _combine_backward),
+for _operators, _set_up, _backward in (
+    ((ops.dispatch, ops.replay), _set_up_dispatch, _dispatch_operator_backward),
+    ((ops.combine,), _set_up_combine, _combine_backward),
+    ((torch.ops.tokenyard.straight_through,), _set_up_straight_through, _straight_through_backward),
 ):
-    for _overload in (_name, f"{_name}.repeatable"):
+    for _overload in (getattr(op, name) for op in _operators for name in op.overloads()):
         torch.library.register_autograd(
-            f"tokenyard::{_overload}", _backward, setup_context=_set_up, lib=ops.library
+            _overload, _backward, setup_context=_set_up, lib=ops.library
         )

@@ -1,6 +1,6 @@
 """The two calls as PyTorch operators, for compiled graphs and for backward passes.
 
-A plan travels as its shape and its two memories. An output that a call lacks is an empty tensor.
+A plan is passed as its shape and its two memories. An output that a call lacks is an empty tensor.
 """
 
 import threading
@@ -13,8 +13,9 @@ from torch._compile import _disable_dynamo
 from torch._library.effects import EffectType
 
 from tokenyard import _native
-from tokenyard._calls.arguments import Packed, Results, Tokens
+from tokenyard._calls.arguments import SEPARATE_ALL, Packed, Results, Tokens
 from tokenyard._calls.routed import WEIGHTS, Plan, Shape
+from tokenyard._calls.sizes import cast_scales, plan_words
 from tokenyard._runtime.lifetime import find
 from tokenyard._runtime.placement import find as find_placement
 
@@ -45,6 +46,10 @@ def _or_empty(like: Tensor, dtype: torch.dtype, tensor: Tensor | None) -> Tensor
     return like.new_empty(0, dtype=dtype) if tensor is None else tensor
 
 
+def _plan(routing: Tensor | None, arrivals: Tensor, fields: Sequence[int]) -> Plan:
+    return Plan((tuple(fields), routing, arrivals), (None,) * 6, None, None, None, None)
+
+
 def _tokens(inputs: Packed, shape: Shape, encoding: Packed) -> Tokens:
     x, weights, scales, choices = inputs
     cast, scale_format, _, zeroed, in_layer, sms = encoding
@@ -63,72 +68,52 @@ def _count(*arguments: Any) -> Tensor:
     capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
     call = native.dispatch_send(_tokens(arguments[:4], shape, arguments[6:]), True)
     if exact or not capturing:
-        rows, _, _ = native.dispatch_counts(call, None)
+        rows, _, _ = call.counts()
     _sent[shape.group, threading.get_ident()] = call
     return torch.empty((rows, 0), dtype=torch.int32, device=x.device)
 
 
 def _dispatch(*arguments: Any) -> tuple[Tensor, ...]:
     x, shape, encoding = arguments[0], Shape(*arguments[4]), arguments[6:]
-    native, target = find(shape.group), (shape.capacity, encoding[2], None, True, None)
+    native, target = find(shape.group), (shape.capacity, encoding[2], None, SEPARATE_ALL, None)
     # A checkpoint may repeat this without its `count`, whose answer it has kept.
     if call := _sent.pop((shape.group, threading.get_ident()), None):
-        result, _ = native.dispatch_receive(call, target)
+        result, _ = call.receive(target)
     else:
         result, _ = native.dispatch(_tokens(arguments[:4], shape, encoding), target)
-    rows, row_scales, (_, routing, arrivals), (row_weights, *labels), *_ = result
+    (_, routing, arrivals), (row_weights, *labels), *_, rows, row_scales, _, _ = result
     floats = [_or_empty(x, torch.float32, tensor) for tensor in (row_scales, row_weights)]
     integers = [_or_empty(x, torch.int32, label) for label in labels]
     return (rows, *floats, *integers, routing, arrivals)
 
 
-def _replay(
-    x: Tensor,
-    weights: Tensor | None,
-    scales: Tensor | None,
-    routing: Tensor | None,
-    arrivals: Tensor,
-    fields: Sequence[int],
-    *encoding: Any,
-) -> tuple[Tensor, ...]:
-    cast, scale_format, column_major, zeroed, in_layer, sms = encoding
+def _replay(x: Tensor, weights: Tensor | None, scales: Tensor | None, *rest: Any) -> Packed:
+    plan = _plan(*rest[:3])
+    cast, scale_format, column_major, zeroed, in_layer, sms = rest[3:]
     source = Tokens(
-        x, None, weights, replay=Plan((tuple(fields), routing, arrivals)), cast=cast,
-        scale_format=scale_format, scales=scales, sms=sms, in_layer=in_layer, grad=zeroed,
+        x, None, weights, replay=plan, cast=cast, scale_format=scale_format, scales=scales,
+        sms=sms, in_layer=in_layer, grad=zeroed,
     )  # fmt: skip
-    result, _ = find(fields[0]).dispatch(source, (None, column_major, None, True, None))
-    rows, row_scales, _, labels, *_ = result
+    result, _ = find(plan._state[0][0]).dispatch(
+        source, (None, column_major, None, SEPARATE_ALL, None)
+    )
+    _, labels, *_, rows, row_scales, _, _ = result
     return (rows, *(_or_empty(x, torch.float32, t) for t in (row_scales, labels[WEIGHTS])))
 
 
-def _combine(
-    rows: Tensor,
-    weights: Tensor | None,
-    row_weights: Tensor | None,
-    side: Tensor | None,
-    bias0: Tensor | None,
-    bias1: Tensor | None,
-    link: Tensor | None,
-    origins: Tensor | None,
-    routing: Tensor | None,
-    arrivals: Tensor,
-    fields: Sequence[int],
-    sum: str,
-    sms: int | None,
-) -> tuple[Tensor, Tensor]:
+def _combine(rows: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     """`link` and `origins` serve only the backward pass, as do `row_weights` with sum exact."""
-    plan = Plan((tuple(fields), routing, arrivals))
+    weights, row_weights, side, bias0, bias1, _link, _origins, *state, sum, sms = rest
+    plan = _plan(*state)
     source = Results(rows, plan, sum, weights if sum == "exact" else row_weights, side, sms=sms)
-    result, _ = find(fields[0]).combine(source, ((bias0, bias1), None, None, None))
+    result, _ = find(plan._state[0][0]).combine(source, ((bias0, bias1), None, None, None))
     return result if isinstance(result, tuple) else (result, _or_empty(rows, torch.float32, None))
 
 
 def _fake_scales(x: Tensor, scales: Tensor | None, shape: Shape, *encoding: Any) -> Tensor:
     cast, scale_format, column_major = encoding[:3]
     if cast:
-        columns, dtype = (x.shape[1] + 127) // 128 if cast == "fp8_per_128" else 1, torch.float32
-        if scale_format == "ue8m0":
-            columns, dtype = (columns + 3) // 4, torch.int32
+        columns, dtype = cast_scales(x.shape[1], cast, scale_format)
     elif scales is not None:
         columns, dtype = scales.shape[1], scales.dtype
     else:
@@ -143,25 +128,13 @@ def _fake_scales(x: Tensor, scales: Tensor | None, shape: Shape, *encoding: Any)
     return x.new_empty_strided(sizes, (columns * pitch, 1, pitch), dtype=dtype)
 
 
-def _per_slot(shape: Shape) -> tuple[int, ...]:
-    return (shape.capacity, shape.top_k) if shape.by_rank else (shape.capacity,)
-
-
-def _fake_replay(
-    x: Tensor,
-    weights: Tensor | None,
-    scales: Tensor | None,
-    routing: Tensor | None,
-    arrivals: Tensor | None,
-    fields: Sequence[int],
-    *encoding: Any,
-) -> tuple[Tensor, ...]:
-    shape = Shape(*fields)
+def _fake_replay(x: Tensor, weights: Tensor | None, scales: Tensor | None, *rest: Any) -> Packed:
+    shape, encoding = Shape(*rest[2]), rest[3:]
     dtype = torch.float8_e4m3fn if encoding[0] else x.dtype
     return (
         x.new_empty((shape.capacity, x.shape[1]), dtype=dtype),
         _fake_scales(x, scales, shape, *encoding),
-        x.new_empty((0,) if weights is None else _per_slot(shape), dtype=torch.float32),
+        x.new_empty((0,) if weights is None else shape.per_slot(), dtype=torch.float32),
     )
 
 
@@ -169,28 +142,19 @@ def _fake_count(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty((torch.library.get_ctx().new_dynamic_size(), 0), dtype=torch.int32)
 
 
-def _fake_dispatch(
-    x: Tensor,
-    weights: Tensor | None,
-    scales: Tensor | None,
-    choices: Tensor,
-    fields: Sequence[int],
-    sizes: Sequence[int],
-    *encoding: Any,
-) -> tuple[Tensor, ...]:
-    shape = Shape(*fields)
-    ranks, routing_base, routing_each, arrival_base, arrival_each = sizes
+def _fake_dispatch(x: Tensor, weights: Tensor | None, scales: Tensor | None, *rest: Any) -> Packed:
+    shape, (ranks, *bounds), encoding = Shape(*rest[1]), rest[2], rest[3:]
     int32_sizes = [
         (shape.capacity, 3),
         (shape.local_experts,),
         (0 if shape.by_rank else shape.local_experts + 1,),
         (ranks,),
-        ((routing_base + routing_each * x.shape[0] + 3) // 4 * 4,),
-        ((arrival_base + arrival_each * shape.capacity + 3) // 4 * 4,),
+        (plan_words(bounds[:2], x.shape[0]),),
+        (plan_words(bounds[2:], shape.capacity),),
     ]
     return (
         *_fake_replay(x, weights, scales, None, None, shape, *encoding),
-        x.new_empty(_per_slot(shape), dtype=torch.int64 if shape.id_bytes == 8 else torch.int32),
+        x.new_empty(shape.per_slot(), dtype=torch.int64 if shape.id_bytes == 8 else torch.int32),
         *(x.new_empty(size, dtype=torch.int32) for size in int32_sizes),
     )
 

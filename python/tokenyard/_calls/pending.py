@@ -1,30 +1,15 @@
 """Calls between their send half and their receive half."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
-from torch import Tensor, compiler
+from torch import Tensor
 
 from tokenyard import _native
 from tokenyard._calls import autograd
-from tokenyard._calls.arguments import Bias, Capacity, CombineOut, Packed, Results, Tokens
+from tokenyard._calls.arguments import Bias, Capacity, CombineOut, Packed, Results
 from tokenyard._calls.routed import Outputs, Routed
 from tokenyard._errors import ArgumentError
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-def uncompiled(method: Callable[P, R]) -> Callable[P, R]:
-    """`torch.compiler.disable`, which as a decorator would take seconds to import the compiler."""
-
-    @functools.wraps(method)
-    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-        plain = compiler.disable(method) if compiler.is_compiling() else method
-        return plain(*arguments, **keywords)
-
-    return call
+from tokenyard._runtime.checks import uncompiled
 
 
 class Counts(NamedTuple):
@@ -38,16 +23,15 @@ class Counts(NamedTuple):
 
 
 class _Pending:
-    __slots__ = ("_call", "_native", "_source", "_versions")
+    __slots__ = ("_call", "_source", "_versions")
 
-    def __init__(self, native: _native.Group, call: _native.Call, source: Packed) -> None:
-        self._native = native
+    def __init__(self, call: _native.Call, source: Packed) -> None:
         self._call = call
         self._source = source if source[-1] else ()  # only autograd needs it again
         self._versions = [(t, t._version) for t in self._source if getattr(t, "requires_grad", 0)]
 
     def _end(self, tracked: bool) -> Packed:
-        """Autograd learns of a split call at its end, too late to notice a change by itself."""
+        """Returns the inputs. Autograd first sees them now, so their versions are checked here."""
         source, versions = self._source, self._versions
         self._source, self._versions = (), []
         if tracked and any(tensor._version != version for tensor, version in versions):
@@ -63,7 +47,7 @@ class PendingDispatch(_Pending):
     @uncompiled
     def counts(self) -> Counts:
         """Makes the host wait for the counts. If it raises, the call has ended."""
-        return Counts(*self._native.dispatch_counts(self._call, None))
+        return Counts(*self._call.counts())
 
     @uncompiled
     def receive(
@@ -75,13 +59,8 @@ class PendingDispatch(_Pending):
         waits: Tensor | None = None,
     ) -> Routed:
         """The second half, on the current stream. The arguments are those of `Group.dispatch`."""
-        target = (capacity, column_major_scales, out, False, waits)
-        fields, tracked = self._native.dispatch_receive(self._call, target)
-        source = self._end(tracked)
-        routed = Routed(*fields)
-        if tracked:
-            autograd.track_dispatch(routed, Tokens(*source))
-        return routed
+        result = self._call.receive((capacity, column_major_scales, out, None, waits))
+        return autograd.routed_from(result, self._end(result[1]))
 
 
 class PendingCombine(_Pending):
@@ -99,6 +78,6 @@ class PendingCombine(_Pending):
         lost: Tensor | None = None,
     ) -> Any:
         """The second half, on the current stream. It returns what `Group.combine` would."""
-        result, tracked = self._native.combine_receive(self._call, (bias, out, waits, lost))
+        result, tracked = self._call.receive((bias, out, waits, lost))
         source = self._end(tracked)
         return autograd.track_combine(result, Results(*source), bias) if tracked else result

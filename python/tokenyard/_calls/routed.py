@@ -1,6 +1,7 @@
-"""What a dispatch leaves behind."""
+"""The results of a dispatch."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from tokenyard._errors import ArgumentError
 
 CASTS = (None, "fp8_per_128", "fp8_per_token")
-"""By TY_CAST_*."""
+SCALE_FORMATS = ("float", "power_of_two", "ue8m0")
+"""Both in the order of their constants in tokenyard.h."""
 
 
 class Shape(NamedTuple):
@@ -31,6 +33,10 @@ class Shape(NamedTuple):
     on_default_stream: int
     placement: int
     """Nonzero if there was one. For an operator, its number."""
+
+    def per_slot(self) -> tuple[int, ...]:
+        """The sizes of the weights and of the ids."""
+        return (self.capacity, self.top_k) if self.by_rank else (self.capacity,)
 
 
 State = tuple[tuple[int, ...], Tensor | None, Tensor]
@@ -60,6 +66,7 @@ class Outputs(NamedTuple):
     source_counts: Tensor | None = None
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Plan:
     """One routing, resolved to rows. It serves any number of combines and replays.
 
@@ -67,26 +74,15 @@ class Plan:
     weight 0.
     """
 
-    __slots__ = ("_home_weights", "_labels", "_link", "_state", "_weights_version", "host_counts")
-
-    def __init__(
-        self,
-        state: State,
-        labels: Labels = (None,) * 6,
-        home_weights: Tensor | None = None,
-        weights_version: tuple[Tensor, int] | None = None,
-        host_counts: tuple[int, ...] | None = None,
-        link: Tensor | None = None,
-    ) -> None:
-        self._state = state
-        self._labels = labels
-        self._home_weights = home_weights
-        self._weights_version = weights_version
-        # An output of the dispatch's autograd node, if it has one. Every combine takes it as an
-        # input, so that the node runs even on a rank whose experts did not touch the rows.
-        self._link = link
-        self.host_counts = host_counts
-        """`counts` on the host, if the dispatch waited for them."""
+    _state: State
+    _labels: Labels
+    _home_weights: Tensor | None
+    _weights_version: tuple[Tensor, int] | None
+    host_counts: tuple[int, ...] | None
+    """`counts` on the host, if the dispatch waited for them."""
+    # An output of the dispatch's autograd node, if it has one. Every combine takes it as an input,
+    # so that the node runs even on a rank whose experts did not touch the rows.
+    _link: Tensor | None
 
     def _words(self, which: int, count: int) -> Tensor:
         """A view costs as much host time as an allocation, so none is made until it is used."""
@@ -102,10 +98,7 @@ class Plan:
         return view.view(size) if len(size) > 1 else view
 
     def _per_slot(self, which: int, dtype: torch.dtype) -> Tensor:
-        shape = Shape(*self._state[0])
-        if shape.by_rank:
-            return self._label(which, dtype, shape.capacity, shape.top_k)
-        return self._label(which, dtype, shape.capacity)
+        return self._label(which, dtype, *Shape(*self._state[0]).per_slot())
 
     @property
     def counts(self) -> Tensor:
@@ -148,44 +141,25 @@ class Plan:
                 tensor.record_stream(stream)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Routed(Plan):
     """The rows that reached this rank's experts, with their plan.
 
     Local expert `e` reads `rows[offsets[e]:][:counts[e]]`. Order is source rank, then token.
     """
 
-    __slots__ = ("_cast", "_host_tokens", "grad_rows", "rows", "scales")
+    rows: Tensor
+    """[rows, hidden]"""
+    scales: Tensor | None
+    """[rows, scales], after a cast or if the tokens came with scales."""
+    _host_tokens: int
+    _cast: int
+    grad_rows: Tensor | None = None
+    """After a cast under autograd: bfloat16 zeros shaped like `rows`, which take no memory.
 
-    def __init__(
-        self,
-        rows: Tensor,
-        scales: Tensor | None,
-        state: State,
-        labels: Labels,
-        home_weights: Tensor | None,
-        weights_version: tuple[Tensor, int] | None,
-        host_counts: tuple[int, ...] | None,
-        host_tokens: int,
-        cast: int,
-    ) -> None:
-        self.rows = rows
-        """[rows, hidden]"""
-        self.scales = scales
-        """[rows, scales], after a cast or if the tokens came with scales."""
-        self.grad_rows: Tensor | None = None
-        """After a cast under autograd: bfloat16 zeros shaped like `rows`, which take no memory.
-
-        The gradient that they receive passes straight through to `x`. FP8 `rows` cannot carry it,
-        since autograd rounds a gradient to its tensor's dtype.
-        """
-        self._state = state
-        self._labels = labels
-        self._home_weights = home_weights
-        self._weights_version = weights_version
-        self._link = None
-        self.host_counts = host_counts
-        self._host_tokens = host_tokens
-        self._cast = cast
+    The gradient that they receive passes straight through to `x`. FP8 `rows` cannot carry it, since
+    autograd rounds a gradient to its tensor's dtype.
+    """
 
     def __repr__(self) -> str:
         rows = self.rows
@@ -193,7 +167,7 @@ class Routed(Plan):
 
     @property
     def plan(self) -> Plan:
-        """All but `rows` and `scales`, which it lets go."""
+        """All but `rows` and `scales`, so that those can be freed."""
         weights = self._home_weights, self._weights_version
         return Plan(self._state, self._labels, *weights, self.host_counts, self._link)
 
@@ -218,7 +192,7 @@ class Routed(Plan):
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:
         """`Tensor.record_stream` for all these tensors, if your work on `stream` reads them."""
-        super().record_stream(stream)
+        Plan.record_stream(self, stream)
         self.rows.record_stream(stream)
         if self.scales is not None:
             self.scales.record_stream(stream)

@@ -3,18 +3,16 @@
 A call that no operator covers, or with bad input, breaks the graph and runs eagerly.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenyard._calls import autograd, ops
-from tokenyard._calls.arguments import Bias, Capacity, Combined, Results, Tokens
-from tokenyard._calls.routed import CASTS, Plan, Routed, Shape
+from tokenyard._calls.arguments import Bias, Capacity, Combined, Packed, Results, Tokens
+from tokenyard._calls.routed import CASTS, SCALE_FORMATS, Plan, Routed, Shape
+from tokenyard._calls.sizes import GroupSizes
 from tokenyard._runtime.placement import Placement
-
-if TYPE_CHECKING:
-    from tokenyard._group import Group
 
 
 def _choose(operator: Any) -> Any:
@@ -28,7 +26,7 @@ def _is_matrix(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.dim() == 2
 
 
-def _shape(group: "Group", tokens: Tokens, choices: Tensor, capacity: Capacity) -> Shape:
+def _shape(group: GroupSizes, tokens: Tokens, choices: Tensor, capacity: Capacity) -> Shape:
     masked = tokens.mask is not None
     top_k = group.top_k if masked else choices.shape[1]
     experts = group._count_local(tokens.num_experts, tokens.placement)
@@ -54,9 +52,11 @@ def _shape(group: "Group", tokens: Tokens, choices: Tensor, capacity: Capacity) 
     )  # fmt: skip
 
 
-def _fits_operator(group: "Group", tokens: Tokens, capacity: Capacity) -> bool:
+def _fits_operator(group: GroupSizes, tokens: Tokens, capacity: Capacity) -> bool:
     """The operators check the rest when they run."""
     if not _is_matrix(tokens.x):
+        return False
+    if tokens.cast not in CASTS or tokens.scale_format not in SCALE_FORMATS:
         return False
     if tokens.placement is not None and (
         not isinstance(tokens.placement, Placement) or tokens.topk_idx is None
@@ -75,16 +75,14 @@ def _fits_operator(group: "Group", tokens: Tokens, capacity: Capacity) -> bool:
     return sized and routed_once and tokens.layout in ("expert", "rank") and tokens.alignment > 0
 
 
-def _is_ours(group: "Group", plan: object) -> bool:
+def _is_ours(group: GroupSizes, plan: object) -> bool:
     return isinstance(plan, Plan) and plan._state[0][0] == group._handle
 
 
-def dispatch(
-    group: "Group", tokens: Tokens, capacity: Capacity, column_major: bool, out: Any, waits: Any
-) -> Routed:
+def dispatch(group: GroupSizes, tokens: Tokens, target: Packed) -> Routed:
+    capacity, column_major, out, _, waits = target
     if out is not None or waits is not None or not _fits_operator(group, tokens, capacity):
-        target = (capacity, column_major, out, False, waits)
-        return torch.compiler.disable(_dispatch_eagerly)(group, tokens, target)  # type: ignore[no-any-return]
+        return torch.compiler.disable(dispatch_eagerly)(group, tokens, target)  # type: ignore[no-any-return]
     inputs = (tokens.x, tokens.topk_weights, tokens.scales)
     needs_grad = tokens.grad and any(t is not None and t.requires_grad for t in inputs[:2])
     if tokens.cast:  # its gradient takes another operator
@@ -116,16 +114,15 @@ def dispatch(
     weighted, scaled = tokens.topk_weights is not None, tokens.cast or tokens.scales is not None
     home_weights = None if Shape(*state[0]).by_rank else tokens.topk_weights
     routed = Routed(
-        rows, scales if scaled else None, state, (weights if weighted else None, *labels),
-        home_weights, None, None, 0, CASTS.index(tokens.cast) if tokens.cast in CASTS else 0,
+        state, (weights if weighted else None, *labels), home_weights, None, None, weights, rows,
+        scales if scaled else None, 0, CASTS.index(tokens.cast),
     )  # fmt: skip
-    routed._link = weights
     if tokens.cast and needs_grad:
         autograd.track_dispatch(routed, tokens)
     if home_weights is not None:
         # A graph has no version counters. The compiler drops these copies unless they are needed.
         routed._home_weights = home_weights.clone()
-        routed._labels = (routed._link.clone(), *labels)
+        routed._labels = (routed._link.clone(), *labels)  # type: ignore[union-attr]
     return routed
 
 
@@ -139,7 +136,7 @@ def _must_check_weights(results: Results) -> bool:
 
 
 def combine(
-    group: "Group", results: Results, bias: Bias, out: Any, waits: Any, lost: Any
+    group: GroupSizes, results: Results, bias: Bias, out: Any, waits: Any, lost: Any
 ) -> Combined:
     fits = _is_matrix(results.expert_outputs) and _is_ours(group, results.plan)
     writes = out is not None or waits is not None or lost is not None
@@ -149,14 +146,10 @@ def combine(
     return sums if results.side is None else (sums, side)
 
 
-def _dispatch_eagerly(group: "Group", tokens: Tokens, target: tuple[Any, ...]) -> Routed:
-    fields, tracked = group._native.dispatch(tokens, target)
-    routed = Routed(*fields)
-    if tracked:
-        autograd.track_dispatch(routed, tokens)
-    return routed
+def dispatch_eagerly(group: GroupSizes, tokens: Tokens, target: Packed) -> Routed:
+    return autograd.routed_from(group._native.dispatch(tokens, target), tokens)
 
 
-def _combine_eagerly(group: "Group", results: Results, target: tuple[Any, ...]) -> Any:
+def _combine_eagerly(group: GroupSizes, results: Results, target: Packed) -> Any:
     result, tracked = group._native.combine(results, target)
     return autograd.track_combine(result, results, target[0]) if tracked else result

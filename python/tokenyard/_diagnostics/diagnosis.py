@@ -1,4 +1,4 @@
-"""The answer to `Group.diagnose`."""
+"""The result of `Group.diagnose`."""
 
 import itertools
 import json
@@ -7,14 +7,11 @@ import statistics
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 from tokenyard import _native
 from tokenyard._diagnostics import perfetto, svg
-from tokenyard._diagnostics.profile import KINDS, Call, Kind, Profile, Wait, duration
+from tokenyard._diagnostics.profile import KINDS, Finding, Kind, Profile, Report, Trouble, duration
 from tokenyard._errors import ArgumentError
-
-Trouble = Literal["late_rank", "slow_link", "busy_expert"]
 
 # The ty_finding of tokenyard.h, and what ty_diagnose needs.
 _FINDING = struct.Struct("4i2d")
@@ -22,37 +19,19 @@ _TROUBLES: dict[int, Trouble] = {1: "late_rank", 2: "slow_link", 3: "busy_expert
 _FEWEST_RANKS, _FEWEST_CALLS = 3, 5
 
 
-class Finding(NamedTuple):
-    trouble: Trouble
-    rank: int
-    """The late rank, the sender on the slow link, or the rank that holds the expert."""
-    call: Kind
-    """In which it shows most."""
-    delay: float
-    """The seconds that it usually costs such a call."""
-    receiver: int | None = None
-    """Of a slow link."""
-    expert: int | None = None
-    """The global id of the rank's busiest expert, unless placements put several in its seat."""
-    load: float | None = None
-    """The rank's rows over the median of the other ranks'."""
-    seat: int | None = None
-    """That expert's number on the rank."""
-
-
-Sitters = tuple[tuple[int, ...], ...]
+SeatHistory = tuple[tuple[int, ...], ...]
 """For each seat of a rank, the experts that it may have served."""
 
 
-def _label(sitters: Sitters, seat: int) -> int | str:
-    return sitters[seat][0] if len(sitters[seat]) == 1 else f"seat {seat}"
+def _label(history: SeatHistory, seat: int) -> int | str:
+    return history[seat][0] if len(history[seat]) == 1 else f"seat {seat}"
 
 
-def _rows_by_label(profile: Profile, sitters: Sitters) -> dict[int | str, float]:
+def _rows_by_label(profile: Profile, history: SeatHistory) -> dict[int | str, float]:
     totals: dict[int | str, float] = {}
     for seat, rows in enumerate(profile.rows()):
-        if sitters[seat] or rows:
-            label = _label(sitters, seat)
+        if history[seat] or rows:
+            label = _label(history, seat)
             totals[label] = totals.get(label, 0.0) + rows
     return totals
 
@@ -66,7 +45,7 @@ def _ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(listed) > 1)} {', '.join(words)}"
 
 
-class Diagnosis:
+class Diagnosis(Report):
     """Where the group's time went. Print it. It is the same on every rank, and can be pickled.
 
     Attributes:
@@ -79,21 +58,17 @@ class Diagnosis:
     """
 
     def __init__(
-        self, reports: Mapping[int, tuple[Profile, Sitters]], island_of: tuple[int, ...]
+        self, reports: Mapping[int, tuple[Profile, SeatHistory]], island_of: tuple[int, ...]
     ) -> None:
         absent = Profile.empty(len(island_of)), ()
         profiles, experts = zip(
             *(reports.get(rank, absent) for rank in range(len(island_of))), strict=True
         )
-        self.members: tuple[int, ...] = tuple(sorted(reports))
-        self.island_of: tuple[int, ...] = island_of
-        self.waits: dict[Kind, tuple[tuple[Wait, ...], ...]] = {
-            kind: tuple(profile.waits(kind) for profile in profiles) for kind in KINDS
-        }
-        self.expert_rows: tuple[dict[int | str, float], ...] = tuple(
-            map(_rows_by_label, profiles, experts)
-        )
-        self.calls: tuple[tuple[Call, ...], ...] = tuple(profile.calls() for profile in profiles)
+        self.members = tuple(sorted(reports))
+        self.island_of = island_of
+        self.waits = {kind: tuple(profile.waits(kind) for profile in profiles) for kind in KINDS}
+        self.expert_rows = tuple(map(_rows_by_label, profiles, experts))
+        self.calls = tuple(profile.calls() for profile in profiles)
         self._counts = [max(p.dispatches for p in profiles), max(p.combines for p in profiles)]
 
         findings = []
@@ -108,7 +83,7 @@ class Diagnosis:
                     expert=label if isinstance(label, int) else None, seat=other
                 )
             findings.append(finding)
-        self.findings: tuple[Finding, ...] = tuple(findings)
+        self.findings = tuple(findings)
 
     def _describe_late(self) -> Iterator[str]:
         for kind in KINDS:

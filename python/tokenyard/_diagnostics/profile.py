@@ -1,9 +1,10 @@
-"""What each rank has measured, as the extension hands it over and as people read it."""
+"""A rank's measurements in the extension's packed form, and the types that they unpack to."""
 
 import struct
 from typing import Literal, NamedTuple
 
 Kind = Literal["dispatch", "combine"]
+Trouble = Literal["late_rank", "slow_link", "busy_expert"]
 KINDS: tuple[Kind, Kind] = ("dispatch", "combine")
 
 # The ty_wait and ty_record of tokenyard.h.
@@ -29,13 +30,42 @@ class Call(NamedTuple):
     start: float
     end: float
     late: float
-    """Spent waiting for other ranks, and for a far one's batch to cross the network."""
+    """Spent waiting for other ranks, and for a remote batch to cross the network."""
     moving: float
     """The rest of the time that its halves ran."""
     bytes: int
     """Of the rows that came to this rank's experts, or went back from them."""
     latest: int | None
     """The rank that it waited for longest."""
+
+
+class Finding(NamedTuple):
+    trouble: Trouble
+    rank: int
+    """The late rank, the sender on the slow link, or the rank that holds the expert."""
+    call: Kind
+    """In which it shows most."""
+    delay: float
+    """The seconds that it usually costs such a call."""
+    receiver: int | None = None
+    """Of a slow link."""
+    expert: int | None = None
+    """The global id of the rank's busiest expert, unless placements put several in its seat."""
+    load: float | None = None
+    """The rank's rows over the median of the other ranks'."""
+    seat: int | None = None
+    """That expert's number on the rank."""
+
+
+class Report:
+    """The figures of a `Diagnosis`, which describes them."""
+
+    findings: tuple[Finding, ...]
+    members: tuple[int, ...]
+    island_of: tuple[int, ...]
+    waits: dict[Kind, tuple[tuple[Wait, ...], ...]]
+    expert_rows: tuple[dict[int | str, float], ...]
+    calls: tuple[tuple[Call, ...], ...]
 
 
 class Profile(NamedTuple):

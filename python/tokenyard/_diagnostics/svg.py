@@ -5,12 +5,8 @@ import math
 import statistics
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from tokenyard._diagnostics.profile import KINDS, Kind, duration
-
-if TYPE_CHECKING:
-    from tokenyard._diagnostics.diagnosis import Diagnosis
+from tokenyard._diagnostics.profile import KINDS, Kind, Report, duration
 
 _WIDTH, _MARGIN, _SIDE, _BARS, _LINE = 900, 64, 340, 150, 20
 _MOST_CELLS, _MOST_LABELS = 64, 16
@@ -42,7 +38,7 @@ def _shade(share: float) -> str:
     return "#" + "".join(f"{round(a + (b - a) * part):02x}" for a, b in zip(low, high, strict=True))
 
 
-def _cells(found: "Diagnosis", kind: Kind, step: int) -> list[list[float]]:
+def _cells(found: Report, kind: Kind, step: int) -> list[list[float]]:
     """With many ranks, a cell is the worst of `step` by `step` pairs."""
     waits = found.waits[kind]
     firsts = range(0, len(waits), step)
@@ -54,7 +50,7 @@ def _cells(found: "Diagnosis", kind: Kind, step: int) -> list[list[float]]:
 
 
 def _matrix(
-    found: "Diagnosis", cells: list[list[float]], most: float, x: float, y: float
+    found: Report, cells: list[list[float]], most: float, x: float, y: float
 ) -> Iterator[str]:
     ranks = len(found.island_of)
     cell, each = _SIDE / len(cells), _SIDE / ranks
@@ -80,7 +76,7 @@ def _matrix(
     yield _upright(x - 36, y + _SIDE / 2, "rank that waits")
 
 
-def _waits(found: "Diagnosis", y: float) -> Iterator[str]:
+def _waits(found: Report, y: float) -> Iterator[str]:
     step = math.ceil(len(found.island_of) / _MOST_CELLS)
     cells = [_cells(found, kind, step) for kind in KINDS]
     most = max(1e-5, *(wait for matrix in cells for row in matrix for wait in row))
@@ -94,7 +90,7 @@ def _waits(found: "Diagnosis", y: float) -> Iterator[str]:
     yield _text(left + 206, top + 9, duration(most), "start")
 
 
-def _loads(found: "Diagnosis", y: float) -> Iterator[str]:
+def _loads(found: Report, y: float) -> Iterator[str]:
     rows = [count for held in found.expert_rows for count in held.values()]
     yield _heading(_MARGIN, y, "Rows of each expert in a dispatch")
     if not any(rows):
@@ -127,7 +123,7 @@ def _loads(found: "Diagnosis", y: float) -> Iterator[str]:
     yield _text(_WIDTH / 2, base + 33, "rank that holds it")
 
 
-def draw(found: "Diagnosis", verdict: Sequence[str]) -> str:
+def draw(found: Report, verdict: Sequence[str]) -> str:
     lines = [line for sentence in verdict for line in textwrap.wrap(sentence, 100)]
     if len(lines) > 8:
         lines[7:] = ["Print the diagnosis for the rest."]

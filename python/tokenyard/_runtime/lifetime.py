@@ -1,33 +1,30 @@
 """When a group's memory is freed.
 
 Freeing it waits for the GPU, which would ruin a graph capture, and tensors of the group's buffers
-point into it. So a group that is closed, or collected, may have to linger.
+point into it. So freeing a group that was closed or collected may have to be deferred.
 """
 
 import contextlib
 import itertools
 import os
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tokenyard import _native
 from tokenyard._errors import AbortedError, ArgumentError, ArgumentTypeError, Error
-from tokenyard._runtime.limits import MEMORIES, Limits, positive, seconds, word
-from tokenyard._runtime.rendezvous import Team
-
-if TYPE_CHECKING:
-    from tokenyard._runtime.buffer import Buffer
-    from tokenyard._transfers.storage import Storage
-
-Options = tuple[bool, int, float, int, int, str | None, str | None]
+from tokenyard._runtime.checks import is_capturing, positive, seconds, word
+from tokenyard._runtime.limits import MEMORIES, Limits
+from tokenyard._runtime.rendezvous import Bootstrap
 
 _LIKES = (torch.int32, torch.int64, torch.float32, torch.float8_e4m3fn)
 
 _handles = itertools.count()
 _alive: dict[int, _native.Group] = {}
-_lingering: list[tuple[_native.Group, torch.device]] = []
+_deferred: list[tuple[_native.Group, torch.device]] = []
 
 
 def find(handle: int) -> _native.Group:
@@ -51,7 +48,7 @@ def options(
     memory: str | None,
     provider: str | None,
     interface: str | None,
-) -> Options:
+) -> tuple[Any, ...]:
     if is_capturing(device):
         raise ArgumentError("cannot create a group during the capture of a graph")
     return (
@@ -65,12 +62,8 @@ def options(
     )
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _shortcut(device: torch.device) -> tuple[Any, Any, Any]:
-    """Inductor's allocator, and the two questions that say when the extension may use it."""
+def _fast_allocator(device: torch.device) -> tuple[Any, Any, Any]:
+    """Inductor's allocator, and two functions that tell the extension whether it may use that."""
     core: Any = torch._C
     guards, is_deterministic = core._dynamo.guards, core._get_deterministic_algorithms
     if device.type == "cuda":
@@ -78,12 +71,12 @@ def _shortcut(device: torch.device) -> tuple[Any, Any, Any]:
     return guards._empty_strided_cpu, lambda: 0, is_deterministic
 
 
-def _sweep() -> None:
-    for _ in range(len(_lingering)):
-        native, device = _lingering.pop(0)
+def _free_deferred() -> None:
+    for _ in range(len(_deferred)):
+        native, device = _deferred.pop(0)
         # From a signal handler, this thread may itself be inside one of the group's calls.
-        if native.shut() or is_capturing(device):
-            _lingering.append((native, device))
+        if native.refuse_calls() or is_capturing(device):
+            _deferred.append((native, device))
             continue
         try:
             with contextlib.suppress(Error):
@@ -94,16 +87,16 @@ def _sweep() -> None:
 
 def _retire(handle: int, device: torch.device) -> None:
     if native := _alive.pop(handle, None):
-        _lingering.append((native, device))
-        _sweep()
+        _deferred.append((native, device))
+        _free_deferred()
 
 
 def _disown() -> None:
-    """A forked child shares the windows, and must neither call nor leave in its parent's name."""
-    for native in (*_alive.values(), *(native for native, _ in _lingering)):
+    """A forked child shares the windows, and must not use or close its parent's groups."""
+    for native in (*_alive.values(), *(native for native, _ in _deferred)):
         native.disown()
     _alive.clear()
-    _lingering.clear()
+    _deferred.clear()
 
 
 os.register_at_fork(after_in_child=_disown)
@@ -113,26 +106,33 @@ class Owner:
     """The group's memory lasts as long as this. The `Group` holds it, as do buffers' tensors."""
 
     def __init__(
-        self, team: Team, joins: bool, device: torch.device, limits: Limits, options: Options
+        self,
+        bootstrap: Bootstrap,
+        joins: bool,
+        device: torch.device,
+        limits: Limits,
+        options: Any,
     ) -> None:
-        _sweep()
+        _free_deferred()
         with torch.inference_mode(False):
             likes = tuple(torch.empty(0, dtype=dtype, device=device) for dtype in _LIKES)
         self.handle = next(_handles)
-        self.device = device
-        joins = joins or len(team.members) < team.ranks  # how the library hears of missing ranks
-        joined = (team.rank, team.ranks, joins, team.gather_joined)
+        self.device, self.rank, self.ranks = device, bootstrap.rank, bootstrap.ranks
+        joins = (
+            joins or len(bootstrap.members) < bootstrap.ranks
+        )  # makes the library expect missing ranks
+        joined = (bootstrap.rank, bootstrap.ranks, joins, bootstrap.gather_joined)
         self.native = _alive[self.handle] = _native.Group(
-            self.handle, joined, limits, options, likes, _shortcut(device)
+            self.handle, joined, limits, options, likes, _fast_allocator(device)
         )
-        self.buffers: weakref.WeakSet[Buffer | Storage] = weakref.WeakSet()
+        self.buffers: weakref.WeakSet[SharedMemory] = weakref.WeakSet()
         self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._retire = weakref.finalize(self, _retire, self.handle, device)
 
     def close(self) -> None:
         try:
             ours = self.handle in _alive
-            if ours and not self.native.shut() and not is_capturing(self.device):
+            if ours and not self.native.refuse_calls() and not is_capturing(self.device):
                 self.native.finish()
         finally:
             for buffer in self.buffers:
@@ -147,3 +147,52 @@ class Lease:
     def __init__(self, owner: Owner) -> None:
         self.owner = owner
         owner.leases.add(self)
+
+
+class SharedMemory:
+    """What a buffer and a storage have in common: a collective creation, and a lifetime."""
+
+    nbytes: int
+    _handle: object
+    _bytes: Tensor | None
+
+    def __init__(
+        self, owner: Owner | None, create: str, read: Callable[[], tuple[Any, ...]]
+    ) -> None:
+        """`create` names the extension's method. `read` checks its arguments, `nbytes` first."""
+        if owner is None:
+            raise AbortedError("the group is closed")
+        self._native, self._device = owner.native, owner.device
+        self._rank, self._ranks = owner.rank, owner.ranks
+        try:
+            request = read()
+        except ArgumentError as error:
+            error.rank = owner.rank
+            with contextlib.suppress(Error):
+                getattr(owner.native, create)(None, -1)  # so that no peer waits
+            raise
+        lease = Lease(owner)
+        self._lease, self.nbytes = weakref.ref(lease), request[0]
+        with torch.inference_mode(False):
+            self._handle, memory = getattr(owner.native, create)(lease, *request)
+        self._bytes, self._start = memory, memory.data_ptr()
+        owner.buffers.add(self)
+
+    def _inside(self, name: str, tensor: Tensor) -> Tensor:
+        if tensor.numel() and not 0 <= tensor.data_ptr() - self._start < self.nbytes:
+            raise ArgumentError(f"{name} must lie in the storage: make it with Storage.tensor")
+        return tensor
+
+    def close(self) -> None:
+        """Waits for this rank's work and frees the memory. Not collective.
+
+        If you still hold one of its tensors, the memory goes with the group instead.
+        """
+        handle = self._drop()
+        if handle is not None and self._lease() is None and not is_capturing(self._device):
+            self._native.synchronize()
+            self._native.destroy_handle(handle)
+
+    def _drop(self) -> object:
+        handle, self._handle, self._bytes = self._handle, None, None
+        return handle

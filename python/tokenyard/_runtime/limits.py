@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenyard import _native
 from tokenyard._errors import ArgumentError, ArgumentTypeError, UnavailableError
+from tokenyard._runtime.checks import natural, positive, some_ranks, word
 
 # The TY_* of tokenyard.h.
 SUMMABLE = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
@@ -21,49 +22,6 @@ ROUTES = (None, "direct", "relayed")
 MOST_BYTES = 2**48
 
 Route = Literal["direct", "relayed"] | None
-
-
-def _integer(name: str, value: Any, least: int, most: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ArgumentTypeError(f"{name} must be an integer, but is {value!r}") from None
-    if not least <= number <= most:
-        raise ArgumentError(f"{name} is {number}, but must be from {least} to {most}")
-    return number
-
-
-def positive(name: str, value: Any, most: int = 2**31 - 1) -> int:
-    return _integer(name, value, 1, most)
-
-
-def natural(name: str, value: Any, most: int = 2**31 - 1) -> int:
-    return _integer(name, value, 0, most)
-
-
-def some_ranks(name: str, value: Any, ranks: int) -> tuple[int, ...]:
-    try:
-        numbers = sorted(set(map(operator.index, value)))
-    except TypeError:
-        raise ArgumentTypeError(f"{name} must list ranks, but is {value!r}") from None
-    if wild := [rank for rank in numbers if not 0 <= rank < ranks]:
-        raise ArgumentError(f"{name} names rank {wild[0]}, but there are {ranks} ranks")
-    return tuple(numbers)
-
-
-def seconds(name: str, value: Any) -> float:
-    if not isinstance(value, int | float):
-        raise ArgumentTypeError(f"{name} must be a number of seconds, but is {value!r}")
-    if not value > 0:
-        raise ArgumentError(f"{name} is {value}, but must be positive")
-    return float(value)
-
-
-def word(name: str, value: Any, words: tuple[str | None, ...]) -> int:
-    if value not in words:
-        choices = " or ".join(map(repr, words[1:]))
-        raise ArgumentError(f"{name} is {value!r}, but must be {choices}")
-    return words.index(value)
 
 
 def _read_placement(placement: Any, num_experts: int) -> tuple[int, ...]:
@@ -79,37 +37,8 @@ def _read_placement(placement: Any, num_experts: int) -> tuple[int, ...]:
     return ranks
 
 
-class Transfers(NamedTuple):
-    """What a group prepares for, besides dispatch and combine."""
-
-    uses: int
-    message_bytes: int
-    messages: int
-    partners: bytes | None
-
-    @staticmethod
-    def checked(
-        ranks: int,
-        message_bytes: int,
-        messages: int | None,
-        partners: Iterable[int] | None,
-        collectives: bool,
-        lookups: bool,
-    ) -> "Transfers":
-        room = natural("message_bytes", message_bytes, MOST_BYTES)
-        if not room and (messages is not None or partners is not None):
-            raise ArgumentError("messages and partners need message_bytes, which is 0")
-        listed = None if partners is None else array("i", some_ranks("partners", partners, ranks))
-        return Transfers(
-            USE_COLLECTIVES * bool(collectives) | USE_LOOKUPS * bool(lookups),
-            room,
-            0 if messages is None else positive("messages", messages),
-            None if listed is None else listed.tobytes(),
-        )
-
-
 class Limits(NamedTuple):
-    """What all ranks must agree on, but for partners. The library checks the upper bounds."""
+    """The options that size a window. The library checks their upper bounds."""
 
     hidden: int
     dtype: int
@@ -121,7 +50,10 @@ class Limits(NamedTuple):
     island_ranks: int
     spare_experts: int
     placement: tuple[int, ...] | None
-    transfers: Transfers
+    uses: int
+    message_bytes: int
+    messages: int
+    partners: bytes | None
 
     @staticmethod
     def checked(
@@ -136,8 +68,16 @@ class Limits(NamedTuple):
         island_ranks: int | None,
         spare_experts: int,
         placement: Sequence[int] | Tensor | None,
-        transfers: Transfers,
+        message_bytes: int,
+        messages: int | None,
+        partners: Iterable[int] | None,
+        collectives: bool,
+        lookups: bool,
     ) -> "Limits":
+        room = natural("message_bytes", message_bytes, MOST_BYTES)
+        if not room and (messages is not None or partners is not None):
+            raise ArgumentError("messages and partners need message_bytes, which is 0")
+        listed = None if partners is None else array("i", some_ranks("partners", partners, ranks))
         if hidden is None and num_experts is None and top_k is None:
             # Only for transfers. Survivors still need a small dispatch, to exchange addresses.
             hidden, num_experts, top_k = 32, ranks, 1
@@ -161,7 +101,10 @@ class Limits(NamedTuple):
             0 if island_ranks is None else positive("island_ranks", island_ranks),
             natural("spare_experts", spare_experts),
             None if placement is None else _read_placement(placement, num_experts),
-            transfers,
+            USE_COLLECTIVES * bool(collectives) | USE_LOOKUPS * bool(lookups),
+            room,
+            0 if messages is None else positive("messages", messages),
+            None if listed is None else listed.tobytes(),
         )
 
 
@@ -255,10 +198,9 @@ def window_size(
     For several hosts, give the ranks of one as `island_ranks`. `partners` are those of rank 0.
     """
     ranks = positive("ranks", ranks)
-    transfers = Transfers.checked(ranks, message_bytes, messages, partners, collectives, lookups)
     limits = Limits.checked(
         ranks, hidden, dtype, num_experts, top_k, max_tokens, lanes, route, island_ranks,
-        spare_experts, placement, transfers,
+        spare_experts, placement, message_bytes, messages, partners, collectives, lookups,
     )  # fmt: skip
     cuda = _read_device(device).type == "cuda"
     return _native.window_size(ranks, cuda, limits)

@@ -1,4 +1,4 @@
-"""Which expert sits where, with replicas, and the planner that balances them."""
+"""Placements of experts and their replicas on seats, and the planner that balances them."""
 
 import contextlib
 import itertools
@@ -13,8 +13,7 @@ from torch import Tensor
 
 from tokenyard import _native
 from tokenyard._errors import AbortedError, ArgumentError, ArgumentTypeError
-from tokenyard._runtime.lifetime import is_capturing
-from tokenyard._runtime.limits import natural, positive, some_ranks
+from tokenyard._runtime.checks import is_capturing, natural, positive, some_ranks
 
 Seats = Sequence[int] | Tensor
 
@@ -88,19 +87,19 @@ class Placements:
         self.native, self.device, self.rank, self.seating = native, device, rank, seating
         self.open: set[Placement] = set()
         self._own = own + (-1,) * seating.spare_experts
-        self.forget()
+        self.reset_history()
 
-    def forget(self) -> None:
+    def reset_history(self) -> None:
         """Starts a new record of the experts that each of this rank's seats may have served."""
         tables = (self._own, *(placement.local_experts for placement in self.open))
-        self._sitters = [set(sitters) for sitters in zip(*tables, strict=True)]
+        self._history = [set(experts) for experts in zip(*tables, strict=True)]
 
-    def note(self, local_experts: tuple[int, ...]) -> None:
-        for sitters, expert in zip(self._sitters, local_experts, strict=True):
-            sitters.add(expert)
+    def add_to_history(self, local_experts: tuple[int, ...]) -> None:
+        for experts, expert in zip(self._history, local_experts, strict=True):
+            experts.add(expert)
 
-    def sitters(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(tuple(sitters - {-1}) for sitters in self._sitters)
+    def history(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(experts - {-1}) for experts in self._history)
 
 
 class Placement:
@@ -115,50 +114,50 @@ class Placement:
     local_experts: tuple[int, ...]
     """This rank's part of that. A dispatch with this placement numbers its local experts so."""
 
-    def __init__(self, among: Placements, experts: Seats | None) -> None:
-        self._among = among
+    def __init__(self, pool: Placements, experts: Seats | None) -> None:
+        self._pool = pool
         seats = self._read(experts)
-        self._handle = among.native.placement_create(array("i", seats).tobytes())
+        self._handle = pool.native.placement_create(array("i", seats).tobytes())
         number = next(_numbers)
         # As a size, the number can be a symbol, so layers share their compiled code.
         with torch.inference_mode(False):
-            self._name = torch.empty((number, 0), device=among.device)
+            self._name = torch.empty((number, 0), device=pool.device)
         _by_number[number] = self
-        among.open.add(self)
+        pool.open.add(self)
         self._adopt(seats)
 
     def _read(self, experts: Seats | None) -> tuple[int, ...]:
-        if is_capturing(self._among.device):
+        if is_capturing(self._pool.device):
             raise ArgumentError("cannot make or change a placement during the capture of a graph")
-        return self._among.seating.read("experts", experts)
+        return self._pool.seating.read("experts", experts)
 
     def _adopt(self, seats: tuple[int, ...]) -> None:
         self.experts = seats
-        self.local_experts = seats[self._among.seating.of(self._among.rank)]
-        self._among.note(self.local_experts)
+        self.local_experts = seats[self._pool.seating.of(self._pool.rank)]
+        self._pool.add_to_history(self.local_experts)
 
     def set(self, experts: Seats) -> None:
-        """Waits for this rank's calls, and reseats the experts. Every rank must do the same.
+        """Waits for this rank's calls, and reassigns the seats. Every rank must do the same.
 
         Captured graphs and compiled code follow. Earlier plans keep their rows where they were.
         """
         seats = self._read(experts)
-        self._among.native.placement_set(self._handle, array("i", seats).tobytes())
+        self._pool.native.placement_set(self._handle, array("i", seats).tobytes())
         self._adopt(seats)
 
     def close(self) -> None:
         """Waits for this rank's calls and frees the placement. Earlier plans stay valid."""
-        among, handle, self._handle = self._among, self._handle, None
-        among.open.discard(self)
-        if handle is None or is_capturing(among.device):
+        pool, handle, self._handle = self._pool, self._handle, None
+        pool.open.discard(self)
+        if handle is None or is_capturing(pool.device):
             return  # it goes with the group
         with contextlib.suppress(AbortedError):
-            among.native.synchronize()
-            among.native.placement_destroy(handle)
+            pool.native.synchronize()
+            pool.native.destroy_handle(handle)
 
     def __deepcopy__(self, _: object = None) -> "Placement":
         """A copy of a model can be rebalanced by itself."""
-        return Placement(self._among, self.experts)
+        return Placement(self._pool, self.experts)
 
     __copy__ = __deepcopy__
 
@@ -166,7 +165,7 @@ class Placement:
         raise ArgumentTypeError("a Placement cannot be pickled: save its experts")
 
     def __repr__(self) -> str:
-        return f"<tokenyard.Placement with {list(self.local_experts)} on rank {self._among.rank}>"
+        return f"<tokenyard.Placement with {list(self.local_experts)} on rank {self._pool.rank}>"
 
 
 class Balance(NamedTuple):

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.device_mesh import DeviceMesh
 
 from tokenyard._errors import ArgumentError, ArgumentTypeError, Error, MismatchError, PeerError
-from tokenyard._runtime.limits import positive, seconds, some_ranks
+from tokenyard._runtime.checks import positive, seconds, some_ranks
 
 Gather = Callable[[bytes], list[bytes]]
 
@@ -29,8 +29,8 @@ class Rendezvous(NamedTuple):
     """The ranks that do not come, and are excluded. The same on all that do."""
 
 
-class Team(NamedTuple):
-    """Ranks keep their numbers in a team of only some `members`."""
+class Bootstrap(NamedTuple):
+    """The ranks that take part, by their numbers in the whole group, and how they all-gather."""
 
     rank: int
     ranks: int
@@ -43,8 +43,8 @@ class Team(NamedTuple):
         return b"".join(self.all_gather(mine))
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block fails on one rank, it fails on all, which then wait for nobody."""
+    def fail_together(self) -> Iterator[None]:
+        """Collective: if the block raises on one rank, every rank raises."""
         try:
             yield
         except Exception as error:
@@ -56,8 +56,8 @@ class Team(NamedTuple):
             if isinstance(error, Error):
                 error.rank = self.rank
             raise
-        for rank, news in zip(self.members, self.all_gather(pickle.dumps(None)), strict=True):
-            if failure := pickle.loads(news):
+        for rank, report in zip(self.members, self.all_gather(pickle.dumps(None)), strict=True):
+            if failure := pickle.loads(report):
                 raise failure[0](f"rank {rank}: {failure[1]}", rank)
 
 
@@ -79,26 +79,26 @@ class StoreGather:
             raise Error(f"the process group's store failed: {error}") from error
 
     def gather(self, mine: bytes) -> list[bytes]:
-        # A turn counts only once it is over, so a rank that is killed in one can be replaced.
-        turn = self.store.add(f"turns/{self.rank}", 0)
-        keys = [f"{turn}/from/{rank}" for rank in self.members]
+        # The counter advances only at the end, so a rank that dies on the way can be replaced.
+        number = self.store.add(f"gathers/{self.rank}", 0)
+        keys = [f"{number}/from/{rank}" for rank in self.members]
         place = self.members.index(self.rank)
         self.store.set(keys[place], mine)  # type: ignore[arg-type]
         try:
             self.await_all(keys)
         except (PeerError, KeyboardInterrupt):
-            # Leave no trace, so that the ranks can try again.
+            # Withdraw, so that the ranks can try again.
             self.store.delete_key(keys[place])
             raise
         everyones = self.store.multi_get(keys)
-        self.store.add(f"turns/{self.rank}", 1)
+        self.store.add(f"gathers/{self.rank}", 1)
 
-        # The first may be the store's server, so it is the last to leave, and tidies up.
-        receipts = [f"{turn}/read/{rank}" for rank in self.members]
-        self.store.set(receipts[place], "1")
+        # The first rank may be the store's server, so it leaves last, and deletes the keys.
+        acks = [f"{number}/read/{rank}" for rank in self.members]
+        self.store.set(acks[place], "1")
         if place == 0:
-            self.await_all(receipts)
-            for key in keys + receipts:
+            self.await_all(acks)
+            for key in keys + acks:
                 self.store.delete_key(key)
         return everyones
 
@@ -110,7 +110,7 @@ class StoreGather:
         suspects: list[int] | None = None
         while not self.store.check(keys):
             waited = time.monotonic() - start
-            # Ranks that give up take their keys away, so look before any has.
+            # A rank that times out deletes its key, so note who is missing before any does.
             if suspects is None and waited > self.timeout / 4:
                 suspects = self.missing(keys)
             if waited > self.timeout and (missing := self.missing(keys)):
@@ -123,7 +123,7 @@ class StoreGather:
             time.sleep(min(0.05, 0.0002 + waited / 8))
 
 
-def _join_store(place: Rendezvous, timeout: float) -> Team:
+def _join_store(place: Rendezvous, timeout: float) -> Bootstrap:
     if not isinstance(place.store, Store):
         raise ArgumentTypeError(f"store must be a torch.distributed.Store, but is {place.store!r}")
     ranks = positive("ranks", place.ranks)
@@ -132,13 +132,13 @@ def _join_store(place: Rendezvous, timeout: float) -> Team:
     if rank in without:
         raise ArgumentError(f"without names this very rank, {rank}")
     members = tuple(other for other in range(ranks) if other not in without)
-    return Team(rank, ranks, members, StoreGather(place.store, rank, members, timeout))
+    return Bootstrap(rank, ranks, members, StoreGather(place.store, rank, members, timeout))
 
 
-def _join_torch(group: dist.ProcessGroup, timeout: float) -> Team:
+def _join_torch(group: dist.ProcessGroup, timeout: float) -> Bootstrap:
     rank, ranks = group.rank(), group.size()
     try:
-        backend = dist.get_backend(group)
+        backend: str = dist.get_backend(group)
     except ValueError:  # it was made by hand, not by torch.distributed
         backend = group.name().lower()
     if "fake" in backend and ranks > 1:
@@ -155,12 +155,12 @@ def _join_torch(group: dist.ProcessGroup, timeout: float) -> Team:
 
     members = tuple(range(ranks))
     if backend == "mpi" or "fake" in backend:  # these have no store
-        return Team(rank, ranks, members, collective, group)
+        return Bootstrap(rank, ranks, members, collective, group)
     gather = StoreGather(group.get_group_store(), rank, members, timeout)
-    return Team(rank, ranks, members, gather, group)
+    return Bootstrap(rank, ranks, members, gather, group)
 
 
-def _join_mesh(mesh: DeviceMesh, timeout: float) -> Team:
+def _join_mesh(mesh: DeviceMesh, timeout: float) -> Bootstrap:
     if mesh.ndim != 1:
         raise ArgumentError(
             f"process_group is a DeviceMesh of shape {list(mesh.shape)}, but must have one "
@@ -175,7 +175,7 @@ def _join_mesh(mesh: DeviceMesh, timeout: float) -> Team:
     return _join_torch(group, timeout)._replace(mesh=mesh)
 
 
-def join(process_group: Any, timeout: float) -> Team:
+def join(process_group: Any, timeout: float) -> Bootstrap:
     timeout = seconds("join_timeout", timeout)
     if process_group is None:
         if not dist.is_initialized():
@@ -193,7 +193,7 @@ def join(process_group: Any, timeout: float) -> Team:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and isinstance(process_group, mpi.Intracomm):
         rank, ranks = process_group.Get_rank(), process_group.Get_size()
-        return Team(rank, ranks, tuple(range(ranks)), process_group.allgather)
+        return Bootstrap(rank, ranks, tuple(range(ranks)), process_group.allgather)
     if isinstance(process_group, int) and process_group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ArgumentError("this rank is not a member of process_group")
     raise ArgumentTypeError(

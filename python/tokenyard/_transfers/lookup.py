@@ -1,17 +1,13 @@
 """A storage's lookup."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tokenyard._errors import ArgumentError
-from tokenyard._runtime.limits import natural, positive
-from tokenyard._transfers.tensors import budget, dense, source
-
-if TYPE_CHECKING:
-    from tokenyard._transfers.storage import Storage
+from tokenyard._runtime.checks import budget, dense, natural, positive, source
+from tokenyard._runtime.lifetime import SharedMemory
 
 _SCALE_BYTES = 4
 _COLUMN_ALIGNMENT = 4
@@ -43,7 +39,7 @@ def _allocate_scales(like: Tensor, tokens: int, columns: int, column_major: bool
 
 
 def look_up(
-    storage: "Storage",
+    storage: SharedMemory,
     table: Tensor,
     indices: Tensor,
     scales: int | None,

@@ -1,20 +1,13 @@
 """The part of a group that passes tensors between two ranks."""
 
-import torch
 from torch import Tensor
 
-from tokenyard import _native
-from tokenyard._calls.pending import uncompiled
-from tokenyard._runtime.limits import natural
-from tokenyard._transfers.tensors import budget, source, target
+from tokenyard._calls.sizes import GroupSizes
+from tokenyard._runtime.checks import budget, natural, source, target, uncompiled
 
 
-class Messenger:
+class Messenger(GroupSizes):
     """These calls are not collective, and carry a tensor's bytes, without a gradient."""
-
-    device: torch.device
-    ranks: int
-    _native: _native.Group
 
     def _message(self, name: str, partner: int, tensor: Tensor) -> tuple[int, int, int]:
         return natural(name, partner, self.ranks - 1), tensor.data_ptr(), tensor.nbytes

@@ -2,18 +2,15 @@
 
 import math
 from array import array
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenyard._calls.arguments import Packed
 from tokenyard._errors import ArgumentError
-from tokenyard._runtime.limits import SUMMABLE, positive
-from tokenyard._transfers.tensors import budget, common_dtype, named, source, target
-
-if TYPE_CHECKING:
-    from tokenyard._transfers.storage import Storage
+from tokenyard._runtime.checks import budget, common_dtype, named, positive, source, target
+from tokenyard._runtime.lifetime import SharedMemory
+from tokenyard._runtime.limits import SUMMABLE
 
 
 def _bytes_each(name: str, tensor: Tensor, count: int, what: str) -> int:
@@ -23,8 +20,8 @@ def _bytes_each(name: str, tensor: Tensor, count: int, what: str) -> int:
 
 
 def describe(
-    storage: "Storage", replicas: Any, originals: Any, mapping: Any, sms: int | None, adds: bool
-) -> Packed:
+    storage: SharedMemory, replicas: Any, originals: Any, mapping: Any, sms: int | None, adds: bool
+) -> tuple[Any, ...]:
     device, ranks = storage._device, storage._ranks
     mapping = source("mapping", mapping, device, [torch.int32])
     if mapping.dim() != 2 or len(mapping) != ranks:

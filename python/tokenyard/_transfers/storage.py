@@ -2,23 +2,24 @@
 
 import contextlib
 import math
-import weakref
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from tokenyard._calls.pending import uncompiled
-from tokenyard._errors import AbortedError, ArgumentError, ArgumentTypeError, Error
-from tokenyard._runtime.lifetime import Lease, Owner, is_capturing
-from tokenyard._runtime.limits import MEMORIES, MOST_BYTES, SUMMABLE, natural, word
+from tokenyard._errors import ArgumentError, ArgumentTypeError, Error
+from tokenyard._runtime import checks
+from tokenyard._runtime.checks import Tensors, budget, named, natural, uncompiled
+from tokenyard._runtime.lifetime import Owner, SharedMemory
+from tokenyard._runtime.limits import MEMORIES, MOST_BYTES, SUMMABLE
 from tokenyard._transfers.lookup import look_up
 from tokenyard._transfers.replicas import describe
-from tokenyard._transfers.tensors import Tensors, budget, common_dtype, named, source, target
 
 Memory = Literal["device", "host"] | None
+
+_ALL_GATHER, _REDUCE_SCATTER, _ALL_REDUCE = range(3)
 
 
 def _read_scale(scale: Any) -> float:
@@ -27,7 +28,7 @@ def _read_scale(scale: Any) -> float:
     return array("f", [scale])[0]
 
 
-class Storage:
+class Storage(SharedMemory):
     """Memory that the whole group can reach, from `Group.create_storage`. It starts as zeros.
 
     Every rank must put a tensor at the same offset. All calls but `lookup` are collective. They run
@@ -36,35 +37,18 @@ class Storage:
     It lasts until `close`, or the group's. Its tensors stay valid for as long as you keep them.
     """
 
-    def __init__(
-        self, owner: Owner | None, rank: int, ranks: int, size: "int | Storage", memory: Memory
-    ) -> None:
-        if owner is None:
-            raise AbortedError("the group is closed")
-        self._native, self._device = owner.native, owner.device
-        self._rank, self._ranks = rank, ranks
-        try:
-            request = self._read_request(size, memory)
-        except ArgumentError as error:
-            error.rank = rank
-            with contextlib.suppress(Error):
-                owner.native.storage_create(-1, 0, None, None)  # so that no peer waits
-            raise
-        self.nbytes: int = request[0]
-        lease = Lease(owner)
-        self._lease = weakref.ref(lease)
-        self._handle: object
-        self._bytes: Tensor | None
-        with torch.inference_mode(False):
-            self._handle, self._bytes = owner.native.storage_create(*request, lease)
-        self._start = self._bytes.data_ptr()
-        owner.buffers.add(self)
+    def __init__(self, owner: Owner | None, size: "int | Storage", memory: Memory) -> None:
+        super().__init__(owner, "storage_create", lambda: self._read_request(size, memory))
 
     def _read_request(self, size: "int | Storage", memory: Memory) -> tuple[int, int, object]:
-        if is_capturing(self._device):
+        if checks.is_capturing(self._device):
             raise ArgumentError("cannot create a storage during the capture of a graph")
         if not isinstance(size, Storage):
-            return natural("nbytes", size, MOST_BYTES), word("memory", memory, MEMORIES), None
+            return (
+                natural("nbytes", size, MOST_BYTES),
+                checks.word("memory", memory, MEMORIES),
+                None,
+            )
         if memory is not None:
             raise ArgumentError(f"memory is {memory!r}, but a shared storage stays where it is")
         size._memory()
@@ -109,11 +93,6 @@ class Storage:
         offset = int(start - self._start)
         return offset if 0 <= offset < self.nbytes + (tensor.numel() == 0) else None
 
-    def _inside(self, name: str, tensor: Tensor) -> Tensor:
-        if tensor.numel() and not 0 <= tensor.data_ptr() - self._start < self.nbytes:
-            raise ArgumentError(f"{name} must lie in the storage: make it with Storage.tensor")
-        return tensor
-
     @contextlib.contextmanager
     def _checking(self) -> Iterator[None]:
         """If the block fails, so does the call on the other ranks, which then stay in step."""
@@ -130,19 +109,19 @@ class Storage:
     def _buckets(self, given: Any, shards: int, *dtypes: torch.dtype) -> list[Tensor]:
         buckets = []
         for name, value in named("buckets", given):
-            buckets.append(self._inside(name, target(name, value, self._device, dtypes)))
+            buckets.append(self._inside(name, checks.target(name, value, self._device, dtypes)))
             if value.numel() % shards:
                 raise ArgumentError(
                     f"{name} has {value.numel()} elements, which do not make {shards} equal shards"
                 )
         return buckets
 
-    def _shards(self, given: Any, buckets: list[Tensor]) -> list[Tensor]:
+    def _shards(self, given: Any, buckets: list[Tensor]) -> tuple[Tensor, ...]:
         items = named("shards", given)
         if len(items) != len(buckets):
             raise ArgumentError(f"there are {len(items)} shards for {len(buckets)} buckets")
         shards = [
-            source(name, value, self._device, [bucket.dtype])
+            checks.source(name, value, self._device, [bucket.dtype])
             for (name, value), bucket in zip(items, buckets, strict=True)
         ]
         for (name, shard), bucket in zip(items, buckets, strict=True):
@@ -151,7 +130,7 @@ class Storage:
                     f"{name} has {shard.numel()} elements, but its bucket has "
                     f"{bucket.numel() // self._ranks} for each rank"
                 )
-        return shards
+        return tuple(shards)
 
     @uncompiled
     def all_gather(
@@ -165,18 +144,16 @@ class Storage:
         """
         with self._checking():
             wholes, most = self._buckets(buckets, self._ranks), budget(sms)
-            parts = [] if shards is None else self._shards(shards, wholes)
-        self._native.all_gather(self._handle, _pack(wholes, parts), 0, 0, most, tuple(parts))
+            parts = () if shards is None else self._shards(shards, wholes)
+        self._native.collective(_ALL_GATHER, self._handle, _pack(wholes, parts), 0, 0, most, parts)
 
-    def _sum(
-        self, call: Callable[..., None], given: Tensors, shards: int, scale: float, sms: int | None
-    ) -> None:
+    def _sum(self, kind: int, given: Tensors, shards: int, scale: float, sms: int | None) -> None:
         with self._checking():
             buckets = self._buckets(given, shards, *SUMMABLE)
-            dtype = SUMMABLE[common_dtype("buckets", buckets)]
+            dtype = SUMMABLE[checks.common_dtype("buckets", buckets)]
             factor, most = _read_scale(scale), budget(sms)
-        call(self._handle, _pack(buckets, []), dtype, factor, most, ())
-        if factor == 0:  # which is 1 to the library
+        self._native.collective(kind, self._handle, _pack(buckets, ()), dtype, factor, most, ())
+        if factor == 0:  # the library reads 0 as its default, 1
             for bucket in buckets:
                 bucket.detach().flatten().tensor_split(shards)[self._rank % shards].mul_(factor)
 
@@ -189,12 +166,12 @@ class Storage:
         Buckets have one dtype: bfloat16, float16 or float32. Sums run in float32 in rank order, and
         are rounded once, so their bits are the same on any device and network.
         """
-        self._sum(self._native.reduce_scatter, buckets, self._ranks, scale, sms)
+        self._sum(_REDUCE_SCATTER, buckets, self._ranks, scale, sms)
 
     @uncompiled
     def all_reduce(self, buckets: Tensors, *, scale: float = 1.0, sms: int | None = None) -> None:
         """As `reduce_scatter`, but every rank gets the whole sum, and buckets may have any size."""
-        self._sum(self._native.all_reduce, buckets, 1, scale, sms)
+        self._sum(_ALL_REDUCE, buckets, 1, scale, sms)
 
     @uncompiled
     def prefetch_weights(
@@ -211,16 +188,16 @@ class Storage:
         """
         with self._checking():
             arguments = describe(self, replicas, originals, mapping, sms, adds=False)
-        self._native.prefetch_weights(self._handle, *arguments)
+        self._native.replicas(False, self._handle, *arguments)
 
     @uncompiled
     def reduce_gradients(
         self, replicas: Tensors, originals: Tensors, mapping: Tensor, *, sms: int | None = None
     ) -> None:
-        """The way back: adds each replica to its original, in float32 and in `mapping`'s order."""
+        """The reverse: adds each replica to its original, in float32 and in `mapping`'s order."""
         with self._checking():
             arguments = describe(self, replicas, originals, mapping, sms, adds=True)
-        self._native.reduce_gradients(self._handle, *arguments)
+        self._native.replicas(True, self._handle, *arguments)
 
     @overload
     def lookup(self, table: Tensor, indices: Tensor, *, sms: int | None = ...) -> Tensor: ...
@@ -260,26 +237,12 @@ class Storage:
         """
         return look_up(self, table, indices, scales, column_major_scales, sms)
 
-    def close(self) -> None:
-        """Waits for this rank's work and frees the memory. Not collective.
-
-        If you still hold one of its tensors, the memory goes with the group instead.
-        """
-        handle = self._drop()
-        if handle is not None and self._lease() is None and not is_capturing(self._device):
-            self._native.synchronize()
-            self._native.storage_destroy(handle)
-
-    def _drop(self) -> object:
-        handle, self._handle, self._bytes = self._handle, None, None
-        return handle
-
     def __repr__(self) -> str:
         closed = ", closed" * (self._handle is None)
         return f"<tokenyard.Storage of {self.nbytes} bytes on {self._device}{closed}>"
 
 
-def _pack(buckets: list[Tensor], shards: list[Tensor]) -> bytes:
+def _pack(buckets: list[Tensor], shards: Sequence[Tensor]) -> bytes:
     """An array of ty_bucket."""
     sources = [shard.data_ptr() for shard in shards] or [0] * len(buckets)
     rows = ((b.data_ptr(), b.nbytes, at) for b, at in zip(buckets, sources, strict=True))

@@ -1,4 +1,4 @@
-"""What the adapters refuse by themselves. Tokenyard checks the tensors that it is handed."""
+"""The adapters' own checks. Tokenyard checks the tensors that it is handed."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import tokenyard
+from tokenyard._drop_in import is_capturing
 
 T = TypeVar("T")
 
@@ -38,10 +39,10 @@ def expect(name: str, value: object, kind: type[T]) -> T:
 
 
 def matrix(name: str, value: object) -> Tensor:
-    tensor = expect(name, value, Tensor)
-    if tensor.dim() != 2:
-        raise UsageError(f"{name} has shape {list(tensor.shape)}, but must have two dimensions")
-    return tensor
+    if isinstance(value, Tensor) and value.dim() == 2:
+        return value
+    shape = list(expect(name, value, Tensor).shape)
+    raise UsageError(f"{name} has shape {shape}, but must have two dimensions")
 
 
 def listed(name: str, value: object) -> list[Tensor]:
@@ -58,8 +59,8 @@ def refuse(group: Caller, message: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def in_step(group: Caller) -> Iterator[None]:
-    """Makes any mistake that the block finds one for `refuse`."""
+def fail_together(group: Caller) -> Iterator[None]:
+    """Passes a `UsageError` from the block to `refuse`."""
     try:
         yield
     except UsageError as error:
@@ -77,7 +78,7 @@ def check_waits(group: Caller, call: str, waits: object, ranks: int) -> None:
 def _check_counters(
     group: Caller, name: str, statistics: object, dtype: torch.dtype, length: int
 ) -> None:
-    """Comes before the call, since they are only touched at its end."""
+    """Call this first: by the time that the counters are written, the peers have the call."""
     if statistics is None:
         return
     found: object = type(statistics)
@@ -98,14 +99,10 @@ def positive(name: str, value: int | None) -> int:
     return value
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def check_not_capturing(device: torch.device, work: str, advice: str = WARM_UP) -> None:
     if is_capturing(device):
         raise UsageError(f"this call has to {work}, which a CUDA graph cannot capture; {advice}")
 
 
-def lacking(feature: str) -> NotImplementedError:
+def unsupported(feature: str) -> NotImplementedError:
     return NotImplementedError(f"Tokenyard's deep_ep does not support {feature}")

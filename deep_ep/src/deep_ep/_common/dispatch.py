@@ -1,4 +1,4 @@
-"""A dispatch of opaque rows, as V1's normal mode and V2 both make it."""
+"""What V1's normal mode and V2 share: a dispatch of opaque rows, and the base of its handle."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._common.checks import check_not_capturing, matrix, require
-from tokenyard._drop_in import counts_of
+from deep_ep._common.checks import UsageError, check_not_capturing, matrix, require
+from deep_ep._common.events import EventHandle
+from tokenyard._drop_in import DropInGroup, Tokens
 
 Rows = Tensor | tuple[Tensor, Tensor]
 """Rows alone, or with their scales."""
@@ -46,107 +47,55 @@ class Payload:
 
 
 class Arrival(NamedTuple):
-    """Ids and weights are tensors of their own, where Tokenyard's may be views of the plan's
-    memory: callers return them from autograd functions and custom operators, which forbid aliases.
-    """
-
     x: Rows
+    routed: tokenyard.Routed
     ids: Tensor | None
     weights: Tensor | None
-    routed: tokenyard.Routed
-    counts: tokenyard.Counts | None
-    """If the host waited for them."""
-
-    def memories(self) -> tuple[tokenyard.Routed, Tensor | None, Tensor | None]:
-        return self.routed, self.ids, self.weights
+    tokens: int
+    """The number that came, if the host waited for the counts."""
 
 
-def _detached(weights: Tensor | None) -> Tensor | None:
-    """The plan keeps its weights. Were that very tensor returned from an autograd function that
-    keeps the handle, each would hold the other for ever."""
-    return None if weights is None else weights.detach()
+def check_may_wait(device: torch.device) -> None:
+    advice = "pass num_worst_tokens to a Buffer, and do_cpu_sync=False to the others"
+    check_not_capturing(device, "make the host wait for the counts", advice)
 
 
-class Transfer:
-    """One dispatch. `finish` makes it whole, unless `start` has already sent its first half.
+def dispatch(
+    group: DropInGroup,
+    payload: Payload,
+    source: Tokens,
+    capacity: int | None,
+    labelled: bool,
+    column_major: bool = False,
+    sent: Any = None,
+) -> Arrival:
+    """`DropInGroup.dispatch_packed`, in the dtypes that the payload had."""
+    column_major = column_major and payload.scales is not None
+    results = group.dispatch_packed(source, capacity, labelled, column_major, sent)
+    return Arrival(payload.as_given(results[0]), *results)
 
-    Args:
-        capacity: the rows of the output, or None for the host to wait for the exact number.
-        ids_like: [tokens, top_k], if local expert ids are wanted in layout "rank".
-        route: the arguments of `Group.dispatch` that say where rows go.
-    """
 
-    def __init__(
-        self,
-        group: tokenyard.Group,
-        payload: Payload,
-        weights: Tensor | None,
-        capacity: int | None,
-        ids_like: Tensor | None = None,
-        column_major: bool = False,
-        **route: Any,
-    ) -> None:
-        if capacity is None:
-            advice = "pass num_worst_tokens to a Buffer, and do_cpu_sync=False to the others"
-            check_not_capturing(group.device, "make the host wait for the counts", advice)
+class Handle:
+    def __init__(self, group: DropInGroup) -> None:
         self._group = group
-        self._payload = payload
-        self._weights = weights
-        self._capacity = capacity
-        self._ids_like = ids_like
-        self._column_major = bool(column_major) and payload.scales is not None
-        self._replays = "replay" in route
-        self._source: dict[str, Any] = route | {
-            "x": payload.rows,
-            "scales": payload.scales,
-            "topk_weights": weights,
-        }
-        self._pending: tokenyard.PendingDispatch | None = None
-        self._counts: tokenyard.Counts | None = None
+        self._plan: tokenyard.Plan | None = None
+        self._rows = 0
+        self._ready: EventHandle | None = None
 
-    def start(self) -> tokenyard.PendingDispatch:
-        if self._pending is None:
-            self._pending = self._group.dispatch_send(lend=True, **self._source)
-        return self._pending
+    def _set_plan(self, routed: tokenyard.Routed, ready: EventHandle | None) -> None:
+        self._plan, self._rows, self._ready = routed.plan, routed.rows.shape[0], ready
 
-    def count(self) -> int:
-        """The rows of the output."""
-        if self._capacity is None:
-            self._counts = self.start().counts()
-            self._capacity = self._counts.rows
-        return self._capacity
+    def _received_plan(self) -> tokenyard.Plan:
+        if self._plan is None:
+            raise UsageError("the handle's dispatch has not been received: call its hook first")
+        return self._plan
 
-    def finish(self) -> Arrival:
-        if self._capacity is None and self._pending is None:
-            return self._wait_within_one_call()
-        rows = self.count()
-        out = self._labels(rows)
-        target: dict[str, Any] = {
-            "capacity": None if self._replays else rows,
-            "column_major_scales": self._column_major,
-            "out": out,
-        }
-        if self._pending is None:
-            routed = self._group.dispatch(**self._source, **target)
-        else:
-            routed = self._pending.receive(**target)
-        weights = _detached(out.weights)
-        return Arrival(self._payload.as_given(routed), out.ids, weights, routed, self._counts)
+    def _readable(self) -> tokenyard.Plan:
+        """In DeepEP, a field may be read before the wait for its dispatch, and used after."""
+        if self._ready is not None:
+            self._ready._wait_unless_awaited()
+        return self._received_plan()
 
-    def _wait_within_one_call(self) -> Arrival:
-        """The GPU idles from the counts to the receive half, so no Python runs in between."""
-        routed = self._group.dispatch(**self._source, column_major_scales=self._column_major)
-        ids = None if self._ids_like is None else routed.ids
-        weights = _detached(routed.weights)
-        return Arrival(self._payload.as_given(routed), ids, weights, routed, counts_of(routed))
 
-    def _labels(self, rows: int) -> tokenyard.Outputs:
-        like = self._ids_like
-        shape = (rows,) if like is None else (rows, like.shape[1])
-        ids = None
-        if like is not None:
-            ids = like.new_empty(shape, dtype=None if like.dtype is torch.int32 else torch.int64)
-        if self._weights is None:
-            return tokenyard.Outputs(ids=ids)
-        weights = torch.empty(shape, dtype=torch.float32, device=self._group.device)
-        return tokenyard.Outputs(ids=ids, weights=weights)
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,10 +1,11 @@
-"""The Tokenyard groups behind a buffer.
+"""The Tokenyard groups behind a buffer, and the base class that owns them.
 
 A buffer learns its shapes only from its calls, so a group is made by the first call that needs it.
 That is collective, and so may depend only on what ranks must agree on: never on a token count.
 """
 
 import contextlib
+import operator
 import os
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -12,10 +13,12 @@ import torch
 import torch.distributed as dist
 
 import tokenyard
-from deep_ep._common.checks import UsageError, check_not_capturing
+from deep_ep._common.checks import UsageError, check_not_capturing, require
+from tokenyard._drop_in import DropInGroup
 
 STREAM_TOKENS = 512
 """The window for batches of any size, which stream through it."""
+MOST_TOP_K = 32
 TYPICAL_ISLAND = 8
 """V1's size hints are not told the group."""
 GRANULE = 2 << 20
@@ -26,7 +29,7 @@ Route = Literal["direct", "relayed"]
 
 
 def _unless_set(variable: str, value: T) -> T | None:
-    """A framework's user cannot reach these options, so the environment has the last word."""
+    """A framework's user cannot reach these options, so a variable overrides them."""
     return None if os.environ.get(variable) else value
 
 
@@ -53,11 +56,11 @@ def aligned(count: int, alignment: int) -> int:
     return -(-count // alignment) * alignment
 
 
-def place_in(team: Any) -> tuple[int, int]:
+def rank_and_size(peers: Any) -> tuple[int, int]:
     """The rank and size in a process group or an mpi4py communicator."""
-    if hasattr(team, "Get_rank"):
-        return team.Get_rank(), team.Get_size()
-    return dist.get_rank(team), dist.get_world_size(team)
+    if hasattr(peers, "Get_rank"):
+        return peers.Get_rank(), peers.Get_size()
+    return dist.get_rank(peers), dist.get_world_size(peers)
 
 
 def experts_of(rank: int, ranks: int, num_experts: int) -> range:
@@ -74,11 +77,11 @@ def default_device() -> torch.device:
 
 
 class Runtime:
-    """Groups that end together."""
+    """Groups that are closed together."""
 
     def __init__(self) -> None:
         self.made: list[tokenyard.Group] = []
-        """An outgrown group stays, for the handles and captured graphs that use it."""
+        """A replaced group stays open, for the handles and captured graphs that use it."""
         self.storages: list[tokenyard.Storage] = []
         self._closed = False
 
@@ -96,7 +99,7 @@ class Runtime:
 
 
 class TransferGroups(Runtime):
-    """Those that move other things than tokens. They are on the GPU, if there is one."""
+    """Groups for all but dispatch and combine. They are on the GPU, if there is one."""
 
     def __init__(self, timeout: float, join_timeout: float = JOIN_TIMEOUT) -> None:
         super().__init__()
@@ -105,12 +108,12 @@ class TransferGroups(Runtime):
             "timeout": timeout,
             "join_timeout": join_timeout,
         }
-        self.meets_to_close: tokenyard.Group | None = None
-        """One whose ranks may still need this one when it has made its own last call."""
+        self.barrier_on_close: tokenyard.Group | None = None
+        """A group whose peers may still need this rank after its own last call."""
 
-    def add(self, team: Any, **uses: Any) -> tokenyard.Group:
+    def add(self, peers: Any, **uses: Any) -> tokenyard.Group:
         self._check_open()
-        self.made.append(tokenyard.Group(team, **self._common, **uses))
+        self.made.append(tokenyard.Group(peers, **self._common, **uses))
         return self.made[-1]
 
     def add_storage(
@@ -130,7 +133,7 @@ class TransferGroups(Runtime):
         storage.close()
 
     def close(self) -> None:
-        last, self.meets_to_close = self.meets_to_close, None
+        last, self.barrier_on_close = self.barrier_on_close, None
         try:
             if last is not None:
                 last.barrier()
@@ -143,38 +146,38 @@ class Groups(Runtime):
 
     def __init__(
         self,
-        team: Any,
+        peers: Any,
         lanes: int,
         route: Route,
         timeout: float,
         join_timeout: float = JOIN_TIMEOUT,
     ) -> None:
         super().__init__()
-        self._team = team
+        self._peers = peers
         self._lanes = lanes
         self._route = _unless_set("TOKENYARD_ROUTE", route)
         self._timeout = timeout
         self._join_timeout = join_timeout
-        self._largest: dict[torch.device, tuple[Limits, tokenyard.Group]] = {}
+        self._largest: dict[torch.device, tuple[Limits, DropInGroup]] = {}
 
-    def covering(self, device: torch.device, needed: Limits) -> tokenyard.Group:
+    def at_least(self, device: torch.device, needed: Limits) -> DropInGroup:
         self._check_open()
         if device in self._largest:
             limits, group = self._largest[device]
-            needed = Limits(*map(max, limits, needed))
-            if needed == limits:
+            if all(map(operator.le, needed, limits)):
                 return group
+            needed = Limits(*map(max, limits, needed))
         check_not_capturing(device, f"allocate windows for {needed}")
         return self._grow(device, needed)
 
-    def _grow(self, device: torch.device, needed: Limits) -> tokenyard.Group:
-        return self.add(self._team, device, needed)
+    def _grow(self, device: torch.device, needed: Limits) -> DropInGroup:
+        return self.add(self._peers, device, needed)
 
     def add(
-        self, team: Any, device: torch.device, needed: Limits, joins: bool = False
-    ) -> tokenyard.Group:
-        group = tokenyard.Group(
-            team,
+        self, peers: Any, device: torch.device, needed: Limits, joins: bool = False
+    ) -> DropInGroup:
+        group = DropInGroup(
+            peers,
             joins=joins,
             device=device,
             lanes=self._lanes,
@@ -183,7 +186,6 @@ class Groups(Runtime):
             join_timeout=self._join_timeout,
             **needed._asdict(),
         )
-        group._guards_weights = False  # DeepEP's combine never applies its dispatch's weights
         self._largest[device] = needed, group
         self.made.append(group)
         return group
@@ -191,3 +193,39 @@ class Groups(Runtime):
     def close(self) -> None:
         self._largest.clear()
         super().close()
+
+
+class BufferBase:
+    """Garbage collection frees a buffer, once its handles have gone too. So does `destroy`."""
+
+    def __init__(self, explicitly_destroy: bool = False) -> None:
+        self.explicitly_destroy = explicitly_destroy
+        self.runtime: tuple[Runtime, ...] | None = ()
+        """Opaque, and None after `destroy`."""
+
+    @property
+    def main_context(self) -> object:
+        """Opaque, and None after `destroy`."""
+        return self.runtime
+
+    def _drop_tensors(self) -> None:
+        """Drops the buffer's own tensors of its storage, which would keep the memory."""
+
+    def destroy(self) -> None:
+        """Waits for this rank's calls, and frees the buffer's memory. Repeatable."""
+        require(self.explicitly_destroy, "destroy needs a buffer made with explicitly_destroy=True")
+        runtime, self.runtime = self.runtime, None
+        self._drop_tensors()
+        with contextlib.ExitStack() as stack:
+            for groups in runtime or ():
+                stack.callback(groups.close)
+
+    def print_memory_usage(self) -> None:
+        """Prints the windows and the storage that this rank has allocated so far."""
+        made = [group for groups in self.runtime or () for group in groups.made]
+        total = sum(group.window_bytes for group in made)
+        print(f"{type(self).__name__}: {total / 2**20:.0f} MiB of windows")
+        for group in made:
+            print(f"  {group.window_bytes / 2**20:.0f} MiB for {group}")
+        for storage in (storage for groups in self.runtime or () for storage in groups.storages):
+            print(f"  and {storage.nbytes / 2**20:.0f} MiB of storage")

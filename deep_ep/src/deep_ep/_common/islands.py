@@ -28,14 +28,14 @@ class Islands:
         grid = tuple(rank // self.largest for rank in range(self.count * self.largest))
         return self.physical() if hybrid and self.of == grid else (1, ranks)
 
-    def team_of(self, team: Any, rank: int) -> Any:
+    def peers_of(self, peers: Any, rank: int) -> Any:
         """The part of a process group or an mpi4py communicator that is on a rank's island."""
         island = self.of[rank]
         if self.count == 1:
-            return team
-        if hasattr(team, "Split"):
-            return team.Split(island, rank)
-        whole: Any = dist.group.WORLD if team is None else team
+            return peers
+        if hasattr(peers, "Split"):
+            return peers.Split(island, rank)
+        whole: Any = dist.group.WORLD if peers is None else peers
         store = PrefixStore(f"deep_ep/islands/{island}", whole.get_group_store())
         return tokenyard.Rendezvous(store, self.of[:rank].count(island), self.of.count(island))
 
@@ -43,18 +43,18 @@ class Islands:
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, Islands] = weakref.WeakKeyDictionary()
 
 
-def islands_of(team: Any, join_timeout: float = JOIN_TIMEOUT) -> Islands:
+def islands_of(peers: Any, join_timeout: float = JOIN_TIMEOUT) -> Islands:
     """Collective, the first time for a process group: the ranks form the smallest group there is.
 
     Layouts, domain sizes and size hints need the answer before any call has given its shapes.
     """
-    lasts = isinstance(team, dist.ProcessGroup)
-    if lasts and team in _known:
-        return _known[team]
+    cached = isinstance(peers, dist.ProcessGroup)
+    if cached and peers in _known:
+        return _known[peers]
     device = default_device()
     check_not_capturing(device, "find out which ranks share memory", "make the buffer before it")
-    with tokenyard.Group(team, device=device, join_timeout=join_timeout) as group:
+    with tokenyard.Group(peers, device=device, join_timeout=join_timeout) as group:
         islands = Islands(group.island_of)
-    if lasts:
-        _known[team] = islands
+    if cached:
+        _known[peers] = islands
     return islands

@@ -1,20 +1,19 @@
-"""Which stream a call runs on, and what that asks of PyTorch's allocator."""
+"""Which stream a call runs on, and what PyTorch's allocator must be told of that.
 
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+This uses `torch.accelerator`, since the same calls in `torch.cuda` take several times as long.
+"""
+
+from typing import Any
 
 import torch
+from torch import accelerator
 
 from deep_ep._common.checks import expect
-from deep_ep.utils.event import EventHandle, EventOverlap
+from deep_ep._common.events import EventHandle, EventOverlap
 
 Previous = EventOverlap | EventHandle | None
 
 _HIGHEST_PRIORITY = -100  # PyTorch clamps it to the device's range
-
-
-class Memory(Protocol):
-    def record_stream(self, stream: torch.cuda.Stream, /) -> None: ...
 
 
 def event_of(previous: Previous) -> EventHandle | None:
@@ -56,7 +55,7 @@ class Launch:
     PyTorch never reuses memory within a CUDA graph once two streams have touched it.
     """
 
-    _caller: torch.cuda.Stream
+    _caller: torch.Stream
 
     def __init__(
         self,
@@ -75,44 +74,44 @@ class Launch:
         self.overlap = EventOverlap()
 
     def __enter__(self) -> "Launch":
-        if self._comm is not None:
-            self._caller = torch.cuda.current_stream(self._comm.device)
+        if (comm := self._comm) is not None:
+            self._device = accelerator.current_device_index()
+            self._caller = accelerator.current_stream(comm.device_index)
             if self._after is None:
-                self._comm.wait_stream(self._caller)
-            self._switch: AbstractContextManager[Any] = torch.cuda.stream(self._comm)
-            self._switch.__enter__()
+                torch.Stream.wait_stream(comm, self._caller)
+            accelerator.set_stream(comm)  # and its device
             if self._after is not None:
-                self._after._hold_back()
+                self._after._wait()
         elif self._streams.latest is not None:
             # Tokenyard orders the calls of one group, but a buffer may have several.
-            self._streams.latest._hold_back_unless_awaited()
+            self._streams.latest._wait_unless_awaited()
             self._streams.latest = None
         self._grad = torch.is_grad_enabled()
-        torch.set_grad_enabled(False)
+        torch._C._set_grad_enabled(False)
         return self
 
-    def share(self, *memories: Memory | None) -> None:
-        """Keeps memory that both streams touch from being reused before both have finished.
-
-        That is every output, and every input that is read other than by Tokenyard.
-        """
+    def share(self, *outputs: Any) -> None:
+        """Keeps the block's outputs from being reused before the caller's stream has read them."""
         if self._comm is not None:
-            for memory in memories:
-                if memory is not None:
-                    memory.record_stream(self._comm)
-                    memory.record_stream(self._caller)
+            for output in outputs:
+                if output is not None:
+                    output.record_stream(self._caller)
+
+    def borrow(self, tensor: torch.Tensor | None) -> None:
+        """Likewise for an input that the block reads. Tokenyard's own calls do this themselves."""
+        if self._comm is not None and tensor is not None:
+            tensor.record_stream(self._comm)
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        torch.set_grad_enabled(self._grad)
-        hands_over = self._asynchronous and failure is None
+        torch._C._set_grad_enabled(self._grad)
         try:
-            if hands_over:
+            if self._asynchronous and failure is None:
                 self.overlap.event = EventHandle()
         finally:
             if self._comm is not None:
-                self._switch.__exit__(None, None, None)
-        if self._comm is None:
-            return
-        self._streams.latest = self.overlap.event
-        if not hands_over:
-            self._caller.wait_stream(self._comm)
+                accelerator.set_stream(self._caller)
+                if self._device != self._comm.device_index:
+                    accelerator.set_device_index(self._device)
+                self._streams.latest = self.overlap.event
+                if self.overlap.event is None:
+                    self._caller.wait_stream(self._comm)

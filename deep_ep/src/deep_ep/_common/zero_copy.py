@@ -1,4 +1,4 @@
-"""Memory for `zero_copy`: experts write their results there, and homes read them in place."""
+"""Memory for `zero_copy`: experts write their results there, and a combine reads them in place."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from deep_ep._common.checks import UsageError, check_not_capturing
 
 
 @dataclass
-class Stage:
+class StagingBuffer:
     group: tokenyard.Group
     buffer: tokenyard.Buffer
     rows: Tensor
@@ -20,17 +20,17 @@ class Stage:
 
 
 class Staging:
-    """Stages are as large as the padded output, so one is made only when none is free."""
+    """Staging buffers are as large as the padded output, so one is made only if none is free."""
 
     def __init__(self) -> None:
-        self._stages: list[Stage] = []
-        self._latest: Stage | None = None
+        self._stages: list[StagingBuffer] = []
+        self._latest: StagingBuffer | None = None
 
     def clear(self) -> None:
         self._stages, self._latest = [], None
 
     def release(self) -> None:
-        """The hooks that stages were waiting for will never run."""
+        """Frees the buffers whose hooks will never run."""
         for stage in self._stages:
             stage.busy = False
 
@@ -47,14 +47,16 @@ class Staging:
         self._latest = stage
         return stage.rows
 
-    def _acquire(self, stage: Stage, shape: torch.Size) -> None:
+    def _acquire(self, stage: StagingBuffer, shape: torch.Size) -> None:
         stage.rows = stage.buffer.acquire(shape, torch.bfloat16)
 
-    def _grow(self, group: tokenyard.Group, nbytes: int) -> Stage:
+    def _grow(self, group: tokenyard.Group, nbytes: int) -> StagingBuffer:
         return self.add(group, nbytes)
 
-    def add(self, group: tokenyard.Group, nbytes: int) -> Stage:
-        stage = Stage(group, group.create_buffer(nbytes), torch.empty(0, device=group.device))
+    def add(self, group: tokenyard.Group, nbytes: int) -> StagingBuffer:
+        stage = StagingBuffer(
+            group, group.create_buffer(nbytes), torch.empty(0, device=group.device)
+        )
         self._stages.append(stage)
         return stage
 
@@ -62,7 +64,7 @@ class Staging:
         """Oldest first."""
         return [stage.buffer.nbytes for stage in self._stages if stage.group is group]
 
-    def latest(self, group: tokenyard.Group, shape: torch.Size) -> Stage:
+    def latest(self, group: tokenyard.Group, shape: torch.Size) -> StagingBuffer:
         stage = self._latest
         if stage is None or stage.busy or stage.group is not group or stage.rows.shape != shape:
             raise UsageError("zero_copy needs get_next_low_latency_combine_buffer for this handle")

@@ -1,7 +1,7 @@
 """How masked ranks and the rest agree on who comes back, through the process group's store.
 
-Admissions are numbered. A masked rank knocks for the next one, and the first of the rest that has
-waited long enough sets its terms for all.
+Admissions are numbered. A masked rank asks to join the next one. The first unmasked rank to finish
+waiting writes the decision, which all of them follow.
 """
 
 import json
@@ -12,12 +12,12 @@ from typing import Any
 from torch._C._distributed_c10d import PrefixStore, Store
 
 
-class Door:
+class Admissions:
     def __init__(self, store: Store, rank: int, timeout: float) -> None:
         number = store.add(f"deep_ep/buffers/{rank}", 1)
         self.store = PrefixStore(f"deep_ep/{number}", store)
         self._rank, self._timeout = rank, timeout
-        self._admission = 0
+        self._number = 0
 
     def _wait(self, keys: list[str]) -> bool:
         start = time.monotonic()
@@ -28,27 +28,29 @@ class Door:
             time.sleep(min(0.05, 0.001 + waited / 8))
         return True
 
-    def _knock_of(self, rank: int) -> str:
-        return f"{self._admission}/knocks/{rank}"
+    def _request_of(self, rank: int) -> str:
+        return f"{self._number}/requests/{rank}"
 
-    def open(self, wanted: set[int], terms_for: Callable[[set[int]], Any]) -> Any:
-        """Waits for `wanted`. Returns the terms for those that have come, the same on all ranks."""
-        self._wait([self._knock_of(rank) for rank in wanted])
-        came = {rank for rank in wanted if self.store.check([self._knock_of(rank)])}
-        terms = self.store.compare_set(f"{self._admission}/terms", "", json.dumps(terms_for(came)))
-        self._admission += 1
-        return json.loads(terms)
+    def decide(self, wanted: set[int], decision_for: Callable[[set[int]], Any]) -> Any:
+        """Waits for `wanted`. Returns the decision on those that came, the same on all ranks."""
+        self._wait([self._request_of(rank) for rank in wanted])
+        came = {rank for rank in wanted if self.store.check([self._request_of(rank)])}
+        decision = self.store.compare_set(
+            f"{self._number}/decision", "", json.dumps(decision_for(came))
+        )
+        self._number += 1
+        return json.loads(decision)
 
-    def knock(self) -> Any:
-        """Returns the terms of an admission that this rank is part of, or None if none comes."""
+    def request(self) -> Any:
+        """Returns the decision of an admission that includes this rank, or None if none comes."""
         while True:
-            key, knock = f"{self._admission}/terms", self._knock_of(self._rank)
-            self.store.set(knock, "1")
+            key, request = f"{self._number}/decision", self._request_of(self._rank)
+            self.store.set(request, "1")
             # Twice, since the rest may come late, and then wait as long for another rank.
             if not (self._wait([key]) or self._wait([key])):
-                self.store.delete_key(knock)
+                self.store.delete_key(request)
                 return None
-            self._admission += 1
-            terms = json.loads(self.store.get(key))
-            if self._rank not in terms["without"]:
-                return terms
+            self._number += 1
+            decision = json.loads(self.store.get(key))
+            if self._rank not in decision["without"]:
+                return decision

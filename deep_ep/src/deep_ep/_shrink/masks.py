@@ -1,4 +1,4 @@
-"""Which ranks are masked: those that all of a buffer's groups go on without."""
+"""Which ranks are masked: those that all of a buffer's groups have excluded."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -12,10 +12,10 @@ from deep_ep._common.groups import default_device
 
 T = TypeVar("T")
 
-_STRUCK = ("frozen", "absent", "link")
-"""A rank that is blamed for these is left out, even if it turns up after all."""
+_EXCLUDING_CAUSES = ("frozen", "absent", "link")
+"""A rank that is blamed for these is excluded, even if it arrives later."""
 _IDLE_RECOVERIES = 2
-"""A call gives up after this many that masked nobody: its ranks disagree about something."""
+"""A call gives up after this many recoveries that masked nobody, since its ranks must disagree."""
 
 
 def is_failure(error: BaseException) -> bool:
@@ -30,10 +30,10 @@ class Unfinished(Protocol):
 
 
 class Masks:
-    def __init__(self, rank: int, ranks: int, roll: tokenyard.Group) -> None:
-        self.rank, self.roll = rank, roll
-        self.groups = [roll]
-        """In the order of their recovery, with the roll last."""
+    def __init__(self, rank: int, ranks: int, control: tokenyard.Group) -> None:
+        self.rank, self.control = rank, control
+        self.groups = [control]
+        """In the order of their recovery, with the control group last."""
         self.unfinished: list[Unfinished] = []
         """Oldest first."""
         self.masked: set[int] = set()
@@ -42,7 +42,7 @@ class Masks:
         with torch.inference_mode(False):
             self.status = torch.zeros(ranks, dtype=torch.int32, device=default_device())
 
-    def note(self, masked: Iterable[int]) -> None:
+    def set_masked(self, masked: Iterable[int]) -> None:
         self.masked = set(masked)
         flags = [rank in self.masked for rank in range(len(self.status))]
         self.status.copy_(torch.tensor(flags, dtype=torch.int32, device="cpu"))
@@ -75,14 +75,14 @@ class Masks:
         except tokenyard.PeerError as error:
             if error.rank == self.rank:
                 self.unfinished.clear()
-                self.note({*masked, self.rank})
+                self.set_masked({*masked, self.rank})
             raise
         finally:
             for call in self.unfinished:
                 call.pending = None
-        self.note(masked)
+        self.set_masked(masked)
 
-    def survive(self, work: Callable[[], T]) -> T:
+    def retry(self, work: Callable[[], T]) -> T:
         """Repeats `work` until no rank fails in it."""
         idle = 0
         while True:
@@ -93,7 +93,7 @@ class Masks:
                 if not is_failure(error) or idle == _IDLE_RECOVERIES:
                     raise
                 before = self.masked
-                self.recover([error.rank] if error.cause in _STRUCK else [])
+                self.recover([error.rank] if error.cause in _EXCLUDING_CAUSES else [])
                 idle += self.masked == before
 
     def catch_up(self) -> None:
@@ -104,4 +104,4 @@ class Masks:
                 group.synchronize()
 
         with self.unless_masked():
-            self.survive(synchronize)
+            self.retry(synchronize)

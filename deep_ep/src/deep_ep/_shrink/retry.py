@@ -1,4 +1,4 @@
-"""Calls that outlive a rank: on a failure they mask it, and start again.
+"""Calls that retry a rank's failure: they mask that rank, and start again.
 
 A rank may die in mid-call, so that only some survivors finish. Each call is therefore followed by
 an empty round, its commit. Whoever finishes that knows that all have finished the call.
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._common.checks import is_capturing, require
+from deep_ep._common.checks import require
 from deep_ep._shrink.masks import Masks, is_failure
+from tokenyard._drop_in import is_capturing
 
 
 def _no_tokens(group: tokenyard.Group) -> tuple[Tensor, Tensor]:
@@ -35,7 +36,7 @@ class Call:
         self.pending: Any = None
         masks.unfinished.append(self)
         try:
-            masks.survive(self._send_all)
+            masks.retry(self._send_all)
         except BaseException:
             self._end()
             raise
@@ -71,13 +72,13 @@ class Call:
             except tokenyard.Error as error:
                 if is_failure(error):
                     raise
-                result = error  # the round has been played, so its commit must follow
+                result = error  # the round has run, so its commit must follow
             outcome.append(result)
             group.dispatch(*_no_tokens(group), capacity=0)
             _wait(group)
 
         try:
-            masks.survive(attempt)
+            masks.retry(attempt)
         finally:
             self._end()
         if isinstance(outcome[0], tokenyard.Error):
@@ -85,20 +86,20 @@ class Call:
         return outcome[0]
 
 
-def call_roll(masks: Masks) -> None:
+def check_members(masks: Masks) -> None:
     """Collective: masks the ranks that do not come."""
-    group = masks.roll
+    group = masks.control
     Call(masks, group, partial(group.dispatch_send, *_no_tokens(group))).receive(capacity=0)
 
 
 def _restorable(rows: Tensor, plan: tokenyard.Plan) -> Callable[[], Tensor]:
-    """Gives `rows` the first time, and then what they held. Padding is most of them."""
+    """Returns `rows` first, and later their old values. Only rows with a token are saved."""
     held = (plan.origins[:, 0] >= 0).nonzero().flatten().to(rows.device)
     kept, unused = rows[held], [rows]
     return lambda: unused.pop() if unused else torch.empty_like(rows).index_copy_(0, held, kept)
 
 
-class Guarded:
+class RetryingGroup:
     """A group's calls, as low-latency mode makes them.
 
     The caller may overwrite its rows before a hook, which may have to send them again. So a send
@@ -128,6 +129,6 @@ class Guarded:
         return self._call(half).receive(out=out, waits=waits)
 
     def abandon(self) -> None:
-        """Halves that fail everywhere, unlike the group's own, can be sent again."""
+        """A dispatch of bad input, which unlike `Group.abandon` can be sent again."""
         not_a_tensor: Any = None
         self._call(partial(self._group.dispatch_send, not_a_tensor)).receive()

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_ep._common.checks import UsageError, in_step, listed, positive, require
-from deep_ep._common.eager import uncompiled
+from deep_ep._common.checks import UsageError, fail_together, listed, positive, require
+from deep_ep._common.events import EventOverlap
 from deep_ep._common.groups import TransferGroups, aligned
 from deep_ep._common.streams import STREAMS, Launch
 from deep_ep._transfers.arena import Arena, Shapes, list_shapes
-from deep_ep.utils.event import EventOverlap
+from tokenyard._drop_in import uncompiled
 
 _ALIGNMENT = 32
 _MOST_BUCKETS = 64
@@ -25,10 +25,10 @@ def session_bytes(ranks: int, shapes: Shapes, dtype: torch.dtype) -> int:
 
 
 class Gathers:
-    def __init__(self, groups: TransferGroups, team: Any, nbytes: int) -> None:
+    def __init__(self, groups: TransferGroups, peers: Any, nbytes: int) -> None:
         positive("num_max_session_bytes", nbytes)
         self._groups = groups
-        self._group = groups.add(team, collectives=True)
+        self._group = groups.add(peers, collectives=True)
         self._storage = groups.add_storage(self._group, nbytes)
         self._arena: Arena | None = None
         """That of the open session."""
@@ -64,7 +64,7 @@ class Gathers:
 
     @uncompiled
     def all_gather(self, given: Tensor | Sequence[Tensor]) -> tuple[Any, ...]:
-        with in_step(self._group):
+        with fail_together(self._group):
             shards, arena = listed("t", given), copy.copy(self._session())
             wholes = [arena.take((self._group.ranks, *t.shape), t.dtype) for t in shards]
         with Launch(STREAMS, self._group.device, asynchronous=True) as launch:

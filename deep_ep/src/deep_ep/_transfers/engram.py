@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._common.checks import expect, in_step, matrix, positive, require
-from deep_ep._common.eager import uncompiled
+from deep_ep._common.checks import UsageError, expect, fail_together, matrix, positive, require
+from deep_ep._common.events import EventHandle
 from deep_ep._common.groups import GRANULE, TransferGroups, aligned
 from deep_ep._common.streams import CommStreams, Launch
-from deep_ep.utils.event import EventHandle
+from tokenyard._drop_in import uncompiled
 
 Fetched = tuple[Tensor, Tensor | None]
 
 _SCALE_BYTES = 4
 _ROW_ALIGNMENT = 16
 _COPY_BYTES = 64 << 20
-"""A copy from the CPU to spaced-out rows goes by way of the GPU, which may not hold a table."""
+"""PyTorch stages a copy from the CPU to strided rows on the GPU, where a table may not fit."""
 
 
 class Layout(NamedTuple):
@@ -66,7 +66,7 @@ def _copy(to: Tensor, source: Tensor) -> None:
         part.copy_(values)
 
 
-def _hand_over(ready: EventHandle, fetched: Fetched) -> Fetched:
+def _wait_for(ready: EventHandle, fetched: Fetched) -> Fetched:
     ready.current_stream_wait()
     for tensor in fetched:
         if tensor is not None and tensor.is_cuda:
@@ -75,11 +75,11 @@ def _hand_over(ready: EventHandle, fetched: Fetched) -> Fetched:
 
 
 class Tables:
-    def __init__(self, groups: TransferGroups, team: Any, on_host: bool) -> None:
+    def __init__(self, groups: TransferGroups, peers: Any, on_host: bool) -> None:
         self._groups = groups
-        self.group = groups.add(team, lookups=True)
+        self.group = groups.add(peers, lookups=True)
         # Across the network, it is the owner's own process that answers a lookup.
-        groups.meets_to_close = self.group if self.group.islands > 1 else None
+        groups.barrier_on_close = self.group if self.group.islands > 1 else None
         self._on_host = on_host or self.group.islands > 1
         self._storage: tokenyard.Storage | None = None
         self._layout: Layout | None = None
@@ -103,13 +103,13 @@ class Tables:
             self._tables.append(rows[:, : layout.row_bytes])
         self._layout = layout
 
-    def let_go(self) -> None:
+    def drop_tensors(self) -> None:
         self._tables = []
 
     def _arranged(self) -> tuple[Layout, tokenyard.Storage]:
         require(not self.group.closed, "the buffer has been destroyed")
-        require(self._layout is not None, "there are no tables yet: call set_config first")
-        assert self._layout is not None and self._storage is not None
+        if self._layout is None or self._storage is None:
+            raise UsageError("there are no tables yet: call set_config first")
         return self._layout, self._storage
 
     def _check_layer(self, layout: Layout, layer: int, data: Tensor, sf: Tensor | None) -> None:
@@ -130,7 +130,7 @@ class Tables:
     def write(self, storages: Sequence[Tensor], sfs: Sequence[Tensor] | None) -> None:
         """Collective. `sfs` have all ranks' scales, of which each keeps its own beside its rows."""
         layout, _ = self._arranged()
-        with in_step(self.group):
+        with fail_together(self.group):
             layers, scaled = len(layout.entries), len(layout.entries) if layout.scales else 0
             counts = len(storages), 0 if sfs is None else len(sfs)
             require(
@@ -181,5 +181,5 @@ class Tables:
         with Launch(self._streams, self.group.device, asynchronous=True):
             for layer, wanted in enumerate(indices):
                 fetched = self._look_up(layer, wanted, column_major)
-                hooks.append(functools.partial(_hand_over, EventHandle(), fetched))
+                hooks.append(functools.partial(_wait_for, EventHandle(), fetched))
         return hooks

@@ -6,11 +6,11 @@ from torch import Tensor
 
 import tokenyard
 from deep_ep._common.checks import positive, require
-from deep_ep._common.groups import GRANULE, TransferGroups, aligned, default_device, place_in
+from deep_ep._common.groups import GRANULE, TransferGroups, aligned, default_device, rank_and_size
 
 
-def _rooms(rank: int, ranks: int, max_bytes: int, inflight: int) -> list[dict[str, Any]]:
-    """Each ring neighbour gets the promised room. All other ranks share as much as one has."""
+def _message_options(rank: int, ranks: int, max_bytes: int, inflight: int) -> list[dict[str, Any]]:
+    """Each ring neighbour gets the configured space. All other ranks share as much as one has."""
     positive("num_max_tensor_bytes", max_bytes)
     positive("num_max_inflight_tensors", inflight)
     ring = {(rank - 1) % ranks, (rank + 1) % ranks}
@@ -25,17 +25,17 @@ def _rooms(rank: int, ranks: int, max_bytes: int, inflight: int) -> list[dict[st
 
 def size_hint(max_bytes: int, inflight: int) -> int:
     """For a ring of four in one island. It hardly grows with more ranks."""
-    rooms = _rooms(0, 4, max_bytes, inflight)
+    rooms = _message_options(0, 4, max_bytes, inflight)
     sizes = (tokenyard.window_size(4, device=default_device(), island_ranks=4, **r) for r in rooms)
     return aligned(sum(sizes), GRANULE)
 
 
 class Pipeline:
-    def __init__(self, groups: TransferGroups, team: Any, max_bytes: int, inflight: int) -> None:
+    def __init__(self, groups: TransferGroups, peers: Any, max_bytes: int, inflight: int) -> None:
         self.groups: list[tokenyard.Group] = []
         self._group_of: dict[int, tokenyard.Group] = {}
-        for room in _rooms(*place_in(team), max_bytes, inflight):
-            self.groups.append(groups.add(team, **room))
+        for room in _message_options(*rank_and_size(peers), max_bytes, inflight):
+            self.groups.append(groups.add(peers, **room))
             self._group_of |= dict.fromkeys(room["partners"], self.groups[-1])
 
     def _group_with(self, name: str, rank: int) -> tokenyard.Group:

@@ -1,6 +1,6 @@
-"""V1's handles, and what V2's has in common with them.
+"""V1's handles.
 
-Dispatch and combine need only the plan. DeepEP's fields are worked out from it when they are read,
+Dispatch and combine need only the plan. DeepEP's fields are computed from it when they are read,
 which keeps kernels off the hot path. None is kept, since replaying a graph changes the plan.
 """
 
@@ -11,30 +11,9 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._common.checks import UsageError
-from deep_ep.utils.event import EventHandle
-
-
-class Handle:
-    def __init__(self, group: tokenyard.Group) -> None:
-        self._group = group
-        self._plan: tokenyard.Plan | None = None
-        self._rows = 0
-        self._ready: EventHandle | None = None
-
-    def _land(self, routed: tokenyard.Routed, ready: EventHandle | None) -> None:
-        self._plan, self._rows, self._ready = routed.plan, routed.rows.shape[0], ready
-
-    def _landed(self) -> tokenyard.Plan:
-        if self._plan is None:
-            raise UsageError("the handle's dispatch has not been received: call its hook first")
-        return self._plan
-
-    def _readable(self) -> tokenyard.Plan:
-        """In DeepEP, a field may be picked up before the wait for its dispatch, and used after."""
-        if self._ready is not None:
-            self._ready._hold_back_unless_awaited()
-        return self._landed()
+from deep_ep._common.dispatch import Handle, version_of
+from deep_ep._common.events import EventHandle
+from tokenyard._drop_in import DropInGroup
 
 
 class TupleHandle(Handle, Sequence[Any]):
@@ -56,7 +35,7 @@ class NormalHandle(TupleHandle):
         "_prefixes", "_channels", "_channels", "_source_tokens", "_in_rank", "_queues",
     )  # fmt: skip
 
-    def __init__(self, group: tokenyard.Group, in_rank: Tensor, num_sms: int) -> None:
+    def __init__(self, group: DropInGroup, in_rank: Tensor, num_sms: int) -> None:
         super().__init__(group)
         self._in_rank = in_rank
         self._num_sms = num_sms
@@ -88,14 +67,14 @@ class InternodeHandle(NormalHandle):
     _FIELDS = ("_in_rank", *5 * ["_channels"], "_prefix", "_source_tokens", "_queues", "_queues")
 
 
-WorkOut = Callable[["LowLatencyHandle"], Tensor]
+Compute = Callable[["LowLatencyHandle"], Tensor]
 
 
 class LowLatencyHandle(TupleHandle):
     _FIELDS = ("_source_tokens", "_ranges", "_max_tokens", "_hidden", "_num_experts")
 
     def __init__(
-        self, group: tokenyard.Group, topk_idx: Tensor, shape: torch.Size, num_experts: int
+        self, group: DropInGroup, topk_idx: Tensor, shape: torch.Size, num_experts: int
     ) -> None:
         super().__init__(group)
         self._topk_idx = topk_idx
@@ -103,20 +82,20 @@ class LowLatencyHandle(TupleHandle):
         self._shape = shape
         self._max_tokens, self._hidden = shape[1] // group.ranks, shape[2]
         self._num_experts = num_experts
-        self._promised: dict[WorkOut, Tensor] = {}
+        self._deferred: dict[Compute, Tensor] = {}
 
-    def _land(self, routed: tokenyard.Routed, ready: EventHandle | None) -> None:
-        super()._land(routed, ready)
-        while self._promised:
-            work_out, field = self._promised.popitem()
-            field.copy_(work_out(self))
+    def _set_plan(self, routed: tokenyard.Routed, ready: EventHandle | None) -> None:
+        super()._set_plan(routed, ready)
+        while self._deferred:
+            compute, field = self._deferred.popitem()
+            field.copy_(compute(self))
 
-    def _field(self, work_out: WorkOut, columns: int, dtype: torch.dtype) -> Tensor:
-        """A field that is picked up before the hook is filled in by the hook."""
+    def _field(self, compute: Compute, columns: int, dtype: torch.dtype) -> Tensor:
+        """A field that is read before the hook has run is filled in by the hook."""
         if self._plan is not None:
-            return work_out(self)
+            return compute(self)
         field = self._topk_idx.new_empty((self._shape[0], columns), dtype=dtype)
-        return self._promised.setdefault(work_out, field)
+        return self._deferred.setdefault(compute, field)
 
     def _was_routed_by(self, topk_idx: Tensor) -> bool:
         """As far as the host can tell."""
@@ -144,7 +123,3 @@ class LowLatencyHandle(TupleHandle):
         counts = sources.new_zeros((len(sources), self._group.ranks + 1))
         counts = counts.scatter_add_(1, sources, torch.ones_like(sources))[:, 1:]
         return ((counts.cumsum(1) - counts) << 32) + counts
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

@@ -1,6 +1,5 @@
 """The low-latency half of V1's `Buffer`."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,29 +8,25 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._common.checks import (
-    UsageError,
-    check_statistics,
-    check_tokens,
-    check_waits,
-    expect,
-    is_capturing,
-    matrix,
-    positive,
-    refuse,
-    require,
-)
+from deep_ep._common import checks
+from deep_ep._common.checks import UsageError, expect, matrix, positive, refuse, require
 from deep_ep._common.dispatch import Rows
-from deep_ep._common.eager import uncompiled
-from deep_ep._common.groups import Groups, Limits, default_device, experts_of, place_in
+from deep_ep._common.events import EventOverlap
+from deep_ep._common.groups import (
+    BufferBase,
+    Groups,
+    Limits,
+    default_device,
+    experts_of,
+    rank_and_size,
+)
 from deep_ep._common.streams import CommStreams, Launch
 from deep_ep._common.zero_copy import Staging
-from deep_ep._shrink.retry import Guarded, call_roll
+from deep_ep._shrink.retry import RetryingGroup, check_members
 from deep_ep._shrink.shrink import Shrink
 from deep_ep._v1.config import TYPICAL_TOP_K
 from deep_ep._v1.handles import LowLatencyHandle
-from deep_ep.buffers.base import BufferBase
-from deep_ep.utils.event import EventOverlap
+from tokenyard._drop_in import cast_scales, is_capturing, uncompiled
 
 CAP = "num_max_dispatch_tokens_per_rank"
 LANES = 2
@@ -44,19 +39,19 @@ class LowLatencyBuffer(BufferBase):
     _TIMEOUT = 100.0
 
     def __init__(
-        self, team: Any, low_latency_mode: bool, explicitly_destroy: bool, enable_shrink: bool
+        self, peers: Any, low_latency_mode: bool, explicitly_destroy: bool, enable_shrink: bool
     ) -> None:
         super().__init__(explicitly_destroy)
-        self.rank, self.group_size = place_in(team)
+        self.rank, self.group_size = rank_and_size(peers)
         self.low_latency_mode = low_latency_mode
         self._streams = CommStreams()
         self.enable_shrink = enable_shrink
-        self._shrink = shrink = Shrink(team, self._TIMEOUT) if enable_shrink else None
-        make = shrink.groups if shrink else partial(Groups, team, timeout=self._TIMEOUT)
+        self._shrink = shrink = Shrink(peers, self._TIMEOUT) if enable_shrink else None
+        make = shrink.groups if shrink else partial(Groups, peers, timeout=self._TIMEOUT)
         self._low_latency = make(LANES, "direct")
         self._normal = make(1, "relayed")
         self._staging = shrink.staging if shrink else Staging()
-        self.runtime = (self._normal, self._low_latency, *([shrink.roll] if shrink else []))
+        self.runtime = (self._normal, self._low_latency, *([shrink.control] if shrink else []))
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -76,10 +71,10 @@ class LowLatencyBuffer(BufferBase):
     ) -> None:
         """No call leaves anything to clean. With `enable_shrink`, masks the ranks that miss it."""
         if self._shrink is not None and not is_capturing(default_device()):
-            call_roll(self._shrinking().masks)
+            check_members(self._shrinking().masks)
 
-    def _caller(self, group: tokenyard.Group) -> tokenyard.Group | Guarded:
-        return group if self._shrink is None else Guarded(self._shrink.masks, group)
+    def _caller(self, group: tokenyard.Group) -> tokenyard.Group | RetryingGroup:
+        return group if self._shrink is None else RetryingGroup(self._shrink.masks, group)
 
     def _launch(self, device: torch.device, asynchronous: bool, hooked: bool) -> Launch:
         """These kernels take every SM, so another stream would overlap nothing. It would only keep
@@ -120,22 +115,22 @@ class LowLatencyBuffer(BufferBase):
         columns = hidden * ((x.itemsize + 1) // 2)
         top_k = matrix("topk_idx", topk_idx).shape[1]
         limits = Limits(columns, positive("num_experts", num_experts), top_k, positive(CAP, cap))
-        group = self._low_latency.covering(x.device, limits)
+        group = self._low_latency.at_least(x.device, limits)
         experts = len(experts_of(self.rank, self.group_size, num_experts))
         caller, waits = self._caller(group), dispatch_wait_recv_cost_stats
-        check_tokens(caller, tokens, CAP, cap)
-        check_statistics(caller, statistics, experts)
-        check_waits(caller, "dispatch", waits, self.group_size)
+        checks.check_tokens(caller, tokens, CAP, cap)
+        checks.check_statistics(caller, statistics, experts)
+        checks.check_waits(caller, "dispatch", waits, self.group_size)
 
         shape = torch.Size((experts, self.group_size * cap, hidden))
         handle = LowLatencyHandle(group, topk_idx, shape, num_experts)
         route: dict[str, Any] = encoding | {"expert_stride": shape[1], "num_experts": num_experts}
-        rows, scales = _allocate(x, shape, use_fp8, use_ue8m0)
+        rows, scales = _allocate(x, shape, encoding)
         counts = x.new_empty(experts, dtype=torch.int32)
         out = tokenyard.Outputs(rows.flatten(0, 1), scales, counts=counts)
 
-        def land(routed: tokenyard.Routed) -> None:
-            handle._land(routed, None)
+        def received(routed: tokenyard.Routed) -> None:
+            handle._set_plan(routed, None)
             if statistics is not None:
                 statistics.add_(counts)
 
@@ -143,17 +138,17 @@ class LowLatencyBuffer(BufferBase):
             if return_recv_hook:
                 pending = caller.dispatch_send(x, topk_idx, **route)
             else:
-                land(caller.dispatch(x, topk_idx, out=out, waits=waits, **route))
+                received(caller.dispatch(x, topk_idx, out=out, waits=waits, **route))
         hook = None
         if return_recv_hook:
-            hook = uncompiled(lambda: land(pending.receive(out=out, waits=waits)))
+            hook = uncompiled(lambda: received(pending.receive(out=out, waits=waits)))
         return rows if scales is None else (rows, scales), counts, handle, launch.overlap, hook
 
     @uncompiled
     def get_next_low_latency_combine_buffer(self, handle: Sequence[Any]) -> Tensor:
         """Where to write the experts' results for the next combine with `zero_copy`.
 
-        Their homes then read them right there. All ranks must call this in step.
+        The combine then reads them in place. All ranks must call this in step.
         """
         known = expect("handle", handle, LowLatencyHandle)
         return self._staging.next(known._group, known._shape, known._num_experts)
@@ -177,7 +172,7 @@ class LowLatencyBuffer(BufferBase):
         Rows travel without loss, whatever `use_logfmt` says. The statistics are as in dispatch.
         """
         known = expect("handle", handle, LowLatencyHandle)
-        group, plan = known._group, known._landed()
+        group, plan = known._group, known._received_plan()
         caller, waits = self._caller(group), combine_wait_recv_cost_stats
         launch = self._launch(group.device, async_finish, return_recv_hook)
         expect("topk_weights", topk_weights, Tensor)
@@ -186,7 +181,7 @@ class LowLatencyBuffer(BufferBase):
         if matrix("topk_idx", topk_idx).shape != topk_weights.shape:
             shapes = f"{list(topk_idx.shape)} and {list(topk_weights.shape)}"
             refuse(caller, f"topk_idx and topk_weights have different shapes, {shapes}")
-        check_waits(caller, "combine", waits, self.group_size)
+        checks.check_waits(caller, "combine", waits, self.group_size)
         stage = self._staging.latest(group, x.shape) if zero_copy else None
 
         with launch:
@@ -264,13 +259,12 @@ def _without_dropped(weights: Tensor, topk_idx: Tensor) -> Tensor:
 
 
 def _allocate(
-    x: Tensor, shape: torch.Size, use_fp8: bool, use_ue8m0: bool
+    x: Tensor, shape: torch.Size, encoding: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     """Rows and scales. With a hook, the caller gets them before the receive half has run."""
-    if not use_fp8:
+    if not encoding:
         return x.new_empty(shape), None
     experts, rows, hidden = shape
-    columns = math.ceil(hidden / (512 if use_ue8m0 else 128))
-    dtype = torch.int32 if use_ue8m0 else torch.float32
+    columns, dtype = cast_scales(hidden, **encoding)
     scales = x.new_empty_strided((experts, rows, columns), (rows * columns, 1, rows), dtype=dtype)
     return x.new_empty(shape, dtype=torch.float8_e4m3fn), scales

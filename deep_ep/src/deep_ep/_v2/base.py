@@ -1,4 +1,4 @@
-"""What V2's and V2.5's buffers know of their process group, and their barrier."""
+"""The base class of V2's and V2.5's buffers, their SM budgets and their barrier."""
 
 import functools
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 import tokenyard
-from deep_ep._common.eager import uncompiled
-from deep_ep._common.groups import default_device, place_in
+from deep_ep._common.events import EventHandle
+from deep_ep._common.groups import BufferBase, default_device, rank_and_size
 from deep_ep._common.islands import islands_of
 from deep_ep._common.streams import STREAMS, Launch
-from deep_ep.buffers.base import BufferBase
-from deep_ep.utils.event import EventHandle
+from tokenyard._drop_in import uncompiled
 
 
 @functools.cache
@@ -51,7 +50,7 @@ class RankedBuffer(BufferBase):
         super().__init__(explicitly_destroy)
         self.group = group
         self.allow_hybrid_mode = allow_hybrid_mode
-        self.rank_idx, self.num_ranks = place_in(group)
+        self.rank_idx, self.num_ranks = rank_and_size(group)
         islands = self._islands = islands_of(group, join_timeout)
         self.num_rdma_ranks, self.num_nvlink_ranks = islands.physical()
         self.num_scaleout_ranks, self.num_scaleup_ranks = islands.logical(allow_hybrid_mode)

@@ -1,43 +1,26 @@
-"""All that V2's `ElasticBuffer` and V2.5's `EPBuffer` share, which is all but their signatures."""
+"""Dispatch and combine for V2's `ElasticBuffer` and V2.5's `EPBuffer`."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import tokenyard
-from deep_ep._common.checks import (
-    UsageError,
-    check_statistics,
-    check_tokens,
-    expect,
-    matrix,
-    positive,
-    require,
-)
-from deep_ep._common.dispatch import Arrival, Payload, Rows, Transfer
-from deep_ep._common.eager import uncompiled
-from deep_ep._common.groups import (
-    STREAM_TOKENS,
-    Groups,
-    Limits,
-    Route,
-    TransferGroups,
-    aligned,
-    experts_of,
-    place_in,
-)
+from deep_ep._common import checks, groups
+from deep_ep._common.checks import UsageError, expect, matrix, positive, require
+from deep_ep._common.dispatch import Arrival, Payload, Rows, check_may_wait, dispatch
+from deep_ep._common.events import EventHandle, EventOverlap
+from deep_ep._common.groups import Groups, Limits, Route, TransferGroups, aligned, rank_and_size
 from deep_ep._common.islands import islands_of
 from deep_ep._common.streams import STREAMS, Launch, Previous, event_of
 from deep_ep._v2.base import RankedBuffer, barrier, sms_for_links, sms_of
 from deep_ep._v2.handle import EPHandle, Settings, worst_case_rows
-from deep_ep.utils.event import EventHandle, EventOverlap
+from tokenyard._drop_in import DropInGroup, Tokens, uncompiled
 
 Received = tuple[Rows, Tensor | None, Tensor | None, EPHandle]
+Returned = tuple[Any, ...] | EventOverlap
 Bias = Tensor | tuple[Tensor, Tensor] | None
 
 CAP = "num_max_tokens_per_rank"
-LARGEST_TOP_K = 32
 EARLY_EXPERTS = 512
 """The constructor is not told the number of experts. A call with more gets a larger group."""
 SMALL_BATCH = 256
@@ -74,11 +57,11 @@ class Timing(NamedTuple):
 
 def _window_tokens(cap: int) -> int:
     """A call with a larger cap streams. The floor leaves room for rows wider than foreseen."""
-    return min(max(cap, 16), STREAM_TOKENS) if cap else STREAM_TOKENS
+    return min(max(cap, 16), groups.STREAM_TOKENS) if cap else groups.STREAM_TOKENS
 
 
 def _route_between_islands(hybrid: bool, multiple_reduction: bool) -> Route:
-    """A relay adds up its island's rows, which is one reduction more."""
+    """A relay adds up its island's rows, which counts as a second reduction."""
     return "relayed" if hybrid and multiple_reduction else "direct"
 
 
@@ -121,8 +104,8 @@ class ExpertBuffer(RankedBuffer):
         if cap and hidden and top_k:  # so that even the first call can be captured
             self._group_for(self._device, hidden, EARLY_EXPERTS, top_k)
 
-    def _group_for(self, device: torch.device, *shape: int) -> tokenyard.Group:
-        return self._groups.covering(device, Limits(*map(max, self._least, (*shape, 0))))
+    def _group_for(self, device: torch.device, *shape: int) -> DropInGroup:
+        return self._groups.at_least(device, Limits(*map(max, self._least, (*shape, 0))))
 
     @classmethod
     def get_buffer_size_hint(
@@ -140,8 +123,8 @@ class ExpertBuffer(RankedBuffer):
         Collective, unless the group already has a buffer or has been asked about.
         """
         require(hidden > 0, f"hidden is {hidden}, but a buffer without num_bytes needs one")
-        ranks, tokens = place_in(group)[1], _window_tokens(num_max_tokens_per_rank)
-        limits = Limits(hidden, max(EARLY_EXPERTS, ranks), num_topk or LARGEST_TOP_K, tokens)
+        ranks, tokens = rank_and_size(group)[1], _window_tokens(num_max_tokens_per_rank)
+        limits = Limits(hidden, max(EARLY_EXPERTS, ranks), num_topk or groups.MOST_TOP_K, tokens)
         route = _route_between_islands(allow_hybrid_mode, allow_multiple_reduction)
         return limits.window_bytes(ranks, cls._LANES, route, islands_of(group).largest)
 
@@ -188,68 +171,73 @@ class ExpertBuffer(RankedBuffer):
         num_sms: int,
         column_major: bool,
         timing: Timing,
-    ) -> tuple[Any, ...] | EventOverlap:
+    ) -> Returned:
         payload, cached = Payload(x), routing.handle
         launch = timing.launch(payload.device)
         if cached is None:
             topk_idx = matrix("topk_idx", routing.topk_idx)
-            settings = self._settle(routing, topk_idx.shape[1], num_sms)
+            settings = self._resolve(routing, topk_idx.shape[1], num_sms)
             shape = payload.hidden, settings.num_experts, topk_idx.shape[1]
             group = self._group_for(payload.device, *shape)
-            check_tokens(group, payload.tokens, CAP, settings.num_max_tokens_per_rank)
-            check_statistics(group, routing.statistics, self._count_local(settings))
+            checks.check_tokens(group, payload.tokens, CAP, settings.num_max_tokens_per_rank)
+            checks.check_statistics(group, routing.statistics, self._count_local(settings))
             capacity = self._capacity(routing, settings, topk_idx.shape[1])
         else:
             _check_cached(routing, expect("handle", cached, EPHandle))
             group, settings, topk_idx = cached._group, cached._settings, cached._topk_idx
             capacity = cached._expanded if routing.do_expand else cached._tokens
+        sms = num_sms or _budget((cached or settings).num_sms, settings, timing)
         route = _route(routing, settings, topk_idx)
-        ids_like = None if routing.do_expand else topk_idx
-        route["sms"] = num_sms or _budget((cached or settings).num_sms, settings, timing)
-        transfer = Transfer(group, payload, weights, capacity, ids_like, column_major, **route)
+        source = Tokens(payload.rows, topk_weights=weights, scales=payload.scales, sms=sms, **route)
+        if capacity is None:
+            check_may_wait(payload.device)
 
-        def finish(launch: Launch) -> Arrival:
-            arrival = transfer.finish()
+        def finish(launch: Launch, sent: Any) -> Arrival:
+            rows = None if source.replay else capacity
+            arrival = dispatch(group, payload, source, rows, True, column_major, sent)
             if routing.statistics is not None:
                 routing.statistics.add_(arrival.routed.counts)
-            launch.share(*arrival.memories(), routing.statistics)
+            launch.borrow(routing.statistics)
+            launch.share(arrival.routed, arrival.weights)
             return arrival
 
-        def hand_over(arrival: Arrival, ready: EventHandle | None) -> Received:
+        def results_of(arrival: Arrival, ready: EventHandle | None) -> Received:
             handle = cached
             if handle is None:
                 guards, experts = self._GUARDS_TOPK_IDX, self._count_local(settings)
-                handle = EPHandle(group, settings, topk_idx, guards, experts, arrival.counts)
+                handle = EPHandle(group, settings, topk_idx, guards, experts, arrival)
                 handle._copies = bool(routing.do_handle_copy)
-                handle._land(arrival.routed, ready)
+                handle._set_plan(arrival.routed, ready)
             return arrival.x, arrival.ids, arrival.weights, handle
 
         if timing.defers and capacity is None:
             with launch:
-                transfer.start()
-            sent = launch.overlap.event
+                sent = group.send_packed(source)
+            after = launch.overlap.event
 
             # On the communication stream, so that it overlaps what the caller has queued by then.
             def receive() -> Received:
-                with Launch(STREAMS, payload.device, sent) as second_half:
-                    return hand_over(finish(second_half), None)
+                with Launch(STREAMS, payload.device, after) as second_half:
+                    return results_of(finish(second_half, sent), None)
 
             launch.overlap.register_hook_after_wait(receive)
             return launch.overlap
 
         # With no counts to wait for, even a deferred call runs now, where it overlaps the most.
         with launch:
+            first_half = None
             if (epilogue := event_of(timing.before_epilogue)) is not None:
-                transfer.start()
-                transfer.count()
-                epilogue._hold_back()
-            arrival = finish(launch)
-        return _deliver(hand_over(arrival, launch.overlap.event), launch.overlap, timing)
+                first_half = group.send_packed(source)
+                if capacity is None:
+                    first_half.counts()
+                epilogue._wait()
+            arrival = finish(launch, first_half)
+        return _deliver(results_of(arrival, launch.overlap.event), launch.overlap, timing)
 
     def _count_local(self, settings: Settings) -> int:
-        return len(experts_of(self.rank_idx, self.num_ranks, settings.num_experts))
+        return len(groups.experts_of(self.rank_idx, self.num_ranks, settings.num_experts))
 
-    def _settle(self, routing: Routing, top_k: int, num_sms: int) -> Settings:
+    def _resolve(self, routing: Routing, top_k: int, num_sms: int) -> Settings:
         experts, alignment = positive("num_experts", routing.num_experts), routing.expert_alignment
         alignment = positive("expert_alignment", 1 if alignment is None else alignment)
         cap = positive(CAP, routing.num_max_tokens_per_rank or self.num_max_tokens_per_rank)
@@ -273,8 +261,8 @@ class ExpertBuffer(RankedBuffer):
         bias: Bias,
         num_sms: int,
         timing: Timing,
-    ) -> tuple[Any, ...] | EventOverlap:
-        group, plan = expect("handle", handle, EPHandle)._group, handle._landed()
+    ) -> Returned:
+        group, plan = expect("handle", handle, EPHandle)._group, handle._received_plan()
         launch, settings = timing.launch(group.device), handle._settings
         if settings.do_expand and len(matrix("x", x)) > handle._rows:
             x = x[: handle._rows]  # a GEMM's padding
@@ -300,15 +288,13 @@ class ExpertBuffer(RankedBuffer):
                 results = paired(group.combine(x, plan, bias=bias, **source))
             else:
                 pending = group.combine_send(x, plan, lend=True, **source)
-                epilogue._hold_back()
+                epilogue._wait()
                 results = paired(pending.receive(bias=bias))
             launch.share(*results)
         return _deliver(results, launch.overlap, timing)
 
 
-def _deliver(
-    results: tuple[Any, ...], overlap: EventOverlap, timing: Timing
-) -> tuple[Any, ...] | EventOverlap:
+def _deliver(results: tuple[Any, ...], overlap: EventOverlap, timing: Timing) -> Returned:
     if not timing.defers:
         return *results, overlap
     overlap.register_hook_after_wait(lambda: results)
@@ -316,7 +302,7 @@ def _deliver(
 
 
 def _budget(sms: int, settings: Settings, timing: Timing) -> int | None:
-    """An estimate of the buffer's own does not hold back a small call that overlaps nothing."""
+    """A small synchronous call gets all SMs, unless the caller has set a budget."""
     estimated = settings.chose_sms and sms == settings.num_sms
     urgent = settings.num_max_tokens_per_rank <= SMALL_BATCH and not timing.asynchronous
     return None if estimated and urgent else sms
@@ -337,7 +323,7 @@ def _route(routing: Routing, settings: Settings, topk_idx: Tensor) -> dict[str, 
     """A plan has one layout, so a handle used in the other is routed again, to the same order."""
     if routing.handle is not None:
         if bool(routing.do_expand) == settings.do_expand:
-            return {"replay": routing.handle._landed()}
+            return {"replay": routing.handle._received_plan()}
         topk_idx = routing.handle.topk_idx
     layout = {"alignment": settings.expert_alignment} if routing.do_expand else {"layout": "rank"}
     return {"topk_idx": topk_idx, "num_experts": settings.num_experts, **layout}

@@ -1,16 +1,16 @@
 """V2's handle."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import tokenyard
-from deep_ep._common.checks import require
-from deep_ep._common.groups import aligned
-from deep_ep._common.layout import holders_of
-from deep_ep._v1.handles import Handle, version_of
+from deep_ep._common.checks import check_not_capturing, require
+from deep_ep._common.dispatch import Arrival, Handle, version_of
+from deep_ep._common.groups import aligned, experts_of
+from tokenyard._drop_in import DropInGroup
 
 
 class Settings(NamedTuple):
@@ -29,12 +29,12 @@ class Settings(NamedTuple):
 class derived:
     """A property that assignment overrides, as DeepEP's fields are plain attributes."""
 
-    def __init__(self, work_out: Callable[["EPHandle"], Tensor]) -> None:
-        self._work_out = work_out
-        self.__doc__ = work_out.__doc__
+    def __init__(self, compute: Callable[["EPHandle"], Tensor]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
 
     def __get__(self, handle: "EPHandle | None", owner: type) -> Any:
-        return self if handle is None else self._work_out(handle)
+        return self if handle is None else self._compute(handle)
 
 
 def worst_case_rows(settings: Settings, ranks: int, local_experts: int, top_k: int) -> int:
@@ -42,6 +42,20 @@ def worst_case_rows(settings: Settings, ranks: int, local_experts: int, top_k: i
     pairs = ranks * settings.num_max_tokens_per_rank * min(top_k, local_experts)
     alignment = settings.expert_alignment
     return aligned(pairs + (alignment - 1) * local_experts, alignment)
+
+
+@functools.cache
+def _holders(num_experts: int, ranks: int, device: torch.device) -> Tensor:
+    """Whether each expert is on each rank, between two rows for ids of no expert.
+
+    The copy to the device blocks, after which any stream may read it.
+    """
+    check_not_capturing(device, "upload a table of experts")
+    holders = torch.zeros(num_experts + 2, ranks, dtype=torch.bool, device="cpu")
+    for rank in range(ranks):
+        experts = experts_of(rank, ranks, num_experts)
+        holders[experts.start + 1 : experts.stop + 1, rank] = True
+    return holders.to(device)
 
 
 class EPHandle(Handle):
@@ -55,12 +69,12 @@ class EPHandle(Handle):
 
     def __init__(
         self,
-        group: tokenyard.Group,
+        group: DropInGroup,
         settings: Settings,
         topk_idx: Tensor,
         guards_topk_idx: bool,
         local_experts: int,
-        counts: tokenyard.Counts | None,
+        arrival: Arrival,
     ) -> None:
         super().__init__(group)
         self._settings = settings
@@ -73,13 +87,13 @@ class EPHandle(Handle):
         self.expert_alignment = settings.expert_alignment
         self.num_max_tokens_per_rank = settings.num_max_tokens_per_rank
         self.num_sms = settings.num_sms
-        if counts is None:
+        if (counts := arrival.routed.host_counts) is None:
             padded = []
             tokens = group.ranks * settings.num_max_tokens_per_rank
             expanded = worst_case_rows(settings, group.ranks, local_experts, topk_idx.shape[1])
         else:
-            padded = [aligned(count, settings.expert_alignment) for count in counts.per_expert]
-            tokens, expanded = counts.tokens, sum(padded)
+            padded = [aligned(count, settings.expert_alignment) for count in counts]
+            tokens, expanded = arrival.tokens, sum(padded)
         self.num_recv_tokens_per_expert_list: list[int] = padded
         self.num_recv_tokens = self._tokens = tokens
         self.num_expanded_tokens = self._expanded = expanded
@@ -116,14 +130,14 @@ class EPHandle(Handle):
 
     @derived
     def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
-        return self._landed().counts
+        return self._received_plan().counts
 
     @derived
     def psum_num_recv_tokens_per_expert(self) -> Tensor:
         """Expanded, where each expert's real rows end. Compact, where its padding would end."""
         expanded, alignment = self._settings.do_expand, self._settings.expert_alignment
         if expanded and alignment == 1:
-            return self._landed().offsets[1:]
+            return self._received_plan().offsets[1:]
         plan = self._readable()
         if expanded:
             return plan.offsets[:-1] + plan.counts
@@ -140,26 +154,30 @@ class EPHandle(Handle):
         top_k, cap = self._topk_idx.shape[1], self._settings.num_max_tokens_per_rank
         rank, token, slot = origins.unbind(1)
         absent = rank < 0
-        names = (rank * cap + token).masked_fill_(absent, -1)
+        numbers = (rank * cap + token).masked_fill_(absent, -1)
         slots = (rank * top_k + slot).masked_fill_(absent, -1)
         table = origins.new_full((self._tokens + 1, 2 + top_k), -1)
         if not self._settings.do_expand:
-            table[:-1, 0], table[:-1, 1] = names, slots
+            table[:-1, 0], table[:-1, 1] = numbers, slots
             return table[:-1]
 
-        # A token's place is the number of smaller names. Empty rows go to the spare last place.
+        # A token's row counts the tokens with smaller numbers. Empty rows go to the spare last one.
         present = origins.new_zeros(self._group.ranks * cap + 1, dtype=torch.int64)
-        present.index_fill_(0, names.long() + 1, 1)
-        places = (present[1:].cumsum(0) - 1)[names].masked_fill_(absent, self._tokens)
-        table[places, 0] = names
+        present.index_fill_(0, numbers.long() + 1, 1)
+        places = (present[1:].cumsum(0) - 1)[numbers].masked_fill_(absent, self._tokens)
+        table[places, 0] = numbers
         table[:, 1].scatter_reduce_(0, places, slots, "amax")
-        table[places, 2 + slot] = torch.arange(len(names), dtype=torch.int32, device=names.device)
+        table[places, 2 + slot] = torch.arange(
+            len(numbers), dtype=torch.int32, device=numbers.device
+        )
         return table[:-1]
 
     @derived
     def dst_buffer_slot_idx(self) -> Tensor:
         """[tokens, top_k]: how many earlier tokens went to that slot's rank, or -1."""
         self._readable()
-        holders = holders_of(self.topk_idx, self._settings.num_experts, self._group.ranks)
+        experts, ids = self._settings.num_experts, self.topk_idx
+        rows = (ids.long() + 1).clamp_(0, experts + 1)  # an id out of range counts as none
+        holders = _holders(experts, self._group.ranks, ids.device)[rows]
         reached = holders.any(1, keepdim=True).cumsum(0)
         return (holders * reached).sum(2, dtype=torch.int32) - 1

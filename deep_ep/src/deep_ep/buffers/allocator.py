@@ -62,6 +62,6 @@ def bytes_in(name: str, plan: BufferAllocator | int) -> int:
     return plan
 
 
-def fulfil(plan: BufferAllocator | int, storage: Tensor) -> None:
+def materialize(plan: BufferAllocator | int, storage: Tensor) -> None:
     if isinstance(plan, BufferAllocator):
         plan.materialize(storage)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._common.checks import UsageError, in_step, listed, require
-from deep_ep._common.eager import uncompiled
+from deep_ep._common.checks import UsageError, fail_together, listed, require
+from deep_ep._common.events import EventOverlap
 from deep_ep._common.groups import JOIN_TIMEOUT, TransferGroups
 from deep_ep._common.streams import STREAMS, Launch
 from deep_ep._transfers.arena import Arena, Shapes, list_shapes
 from deep_ep._v2.base import RankedBuffer, barrier, default_sms
-from deep_ep.buffers.allocator import BufferAllocator, bytes_in, fulfil
-from deep_ep.utils.event import EventOverlap
+from deep_ep.buffers.allocator import BufferAllocator, bytes_in, materialize
+from tokenyard._drop_in import uncompiled
 
 __all__ = ["BucketBuffer", "BucketSession"]
 
@@ -25,13 +25,13 @@ _OUTSIDE = "lies outside the buffer's storage: plan it with a BufferAllocator, o
 
 
 class Context(NamedTuple):
-    """One process group's way to the storage."""
+    """One process group's Tokenyard group, and its handle on the shared storage."""
 
     group: tokenyard.Group
     storage: tokenyard.Storage
 
 
-def _promise(
+def _event_with_results(
     launch: Launch, num_sms: int, like: Tensors, results: Callable[[], list[Tensor]]
 ) -> EventOverlap:
     overlap = launch.overlap
@@ -62,8 +62,8 @@ class BucketBuffer(RankedBuffer):
         super().__init__(self.groups[0], True, JOIN_TIMEOUT, explicitly_destroy)
         runtime = TransferGroups(num_gpu_timeout_secs)
         self.runtime = (runtime,)
-        groups = [runtime.add(team, collectives=True) for team in self.groups]
-        # The group that reaches furthest allocates, so that the memory suits them all.
+        groups = [runtime.add(peers, collectives=True) for peers in self.groups]
+        # The group with the most islands and ranks allocates, so that the memory suits all.
         first, *rest = sorted(groups, key=lambda made: (-made.islands, -made.ranks))
         storages = {first: runtime.add_storage(first, self.num_bytes)}
         storages |= {other: other.create_storage(storages[first]) for other in rest}
@@ -71,7 +71,7 @@ class BucketBuffer(RankedBuffer):
         """Opaque, one for each of `groups`."""
         self._storage: Tensor | None = storages[first].tensor([self.num_bytes], torch.uint8)
         self._arena: Arena | None = None
-        fulfil(allocation_plan_or_num_bytes, self.storage)
+        materialize(allocation_plan_or_num_bytes, self.storage)
 
     @property
     def storage(self) -> Tensor:
@@ -80,7 +80,7 @@ class BucketBuffer(RankedBuffer):
             raise UsageError("the buffer has been destroyed")
         return self._storage
 
-    def _let_go(self) -> None:
+    def _drop_tensors(self) -> None:
         self._storage = None
 
     def get_context_idx(self, group: Any = None) -> int:
@@ -154,7 +154,7 @@ class BucketBuffer(RankedBuffer):
     ) -> EventOverlap:
         """Without `dsts`, each source is this rank's slice of the tensor that it gathers into."""
         context = self._context(group)
-        with in_step(context.group):
+        with fail_together(context.group):
             require(not num_sms, f"num_sms is {num_sms}, but an all-gather takes only 0 or None")
             shards = listed("srcs", srcs)
             ends = [None] * len(shards) if dsts is None else listed("dsts", dsts)
@@ -171,14 +171,14 @@ class BucketBuffer(RankedBuffer):
                 end.detach().copy_(bucket.view(end.shape))
             return end
 
-        return _promise(launch, 0, srcs, lambda: list(map(deliver, buckets, ends)))
+        return _event_with_results(launch, 0, srcs, lambda: list(map(deliver, buckets, ends)))
 
     @uncompiled
     def _sum(
         self, scatters: bool, srcs: Tensors, scale: float, group: Any, num_sms: int | None
     ) -> EventOverlap:
         group, storage = self._context(group)
-        with in_step(group):
+        with fail_together(group):
             sources = listed("srcs", srcs)
             for src in sources:
                 require(
@@ -195,7 +195,7 @@ class BucketBuffer(RankedBuffer):
             for src, bucket in zip(sources, buckets, strict=True):
                 if bucket is not src:
                     bucket.copy_(src)
-                    launch.share(src)
+                    launch.borrow(src)
             call = storage.reduce_scatter if scatters else storage.all_reduce
             call(buckets, scale=scale, sms=num_sms or None)
         results = [bucket.detach().view(-1) for bucket in buckets]
@@ -203,7 +203,7 @@ class BucketBuffer(RankedBuffer):
             results = [
                 whole.view(group.ranks, len(whole) // group.ranks)[group.rank] for whole in results
             ]
-        return _promise(launch, num_sms or default_sms(group), srcs, lambda: results)
+        return _event_with_results(launch, num_sms or default_sms(group), srcs, lambda: results)
 
     def reduce_scatter(
         self,
@@ -214,7 +214,7 @@ class BucketBuffer(RankedBuffer):
         num_sms: int | None = None,
     ) -> EventOverlap:
         """Leaves `scale` times the ranks' sum in this rank's slice of each source."""
-        with in_step(self._context(group).group):
+        with fail_together(self._context(group).group):
             require(
                 comm_precision in ("fp32", "bf16"),
                 f"comm_precision is {comm_precision!r}, but must be 'fp32' or 'bf16'",

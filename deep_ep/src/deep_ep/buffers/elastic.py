@@ -9,14 +9,14 @@ from torch import Tensor
 
 from deep_ep._common.checks import UsageError, matrix, require
 from deep_ep._common.dispatch import Rows
-from deep_ep._common.groups import GRANULE, aligned, place_in
+from deep_ep._common.events import EventOverlap
+from deep_ep._common.groups import GRANULE, aligned, rank_and_size
 from deep_ep._common.streams import Previous
 from deep_ep._transfers import all_gather, pipeline
 from deep_ep._transfers.arena import Shapes
 from deep_ep._transfers.engram import Fetched, Layout, Tables
 from deep_ep._v2.expert_buffer import Bias, ExpertBuffer, Routing, Timing
 from deep_ep._v2.handle import EPHandle
-from deep_ep.utils.event import EventOverlap
 
 __all__ = ["EPHandle", "ElasticBuffer"]
 
@@ -112,9 +112,8 @@ class ElasticBuffer(ExpertBuffer):
         )  # fmt: skip
         timing = Timing(previous_event, async_with_compute_stream, previous_event_before_epilogue)
         column_major = use_tma_aligned_col_major_sf
-        return cast(
-            Dispatched, self._dispatch(x, topk_weights, routing, num_sms, column_major, timing)
-        )
+        results = self._dispatch(x, topk_weights, routing, num_sms, column_major, timing)
+        return cast(Dispatched, results)
 
     def combine(
         self,
@@ -134,7 +133,7 @@ class ElasticBuffer(ExpertBuffer):
         timing = Timing(previous_event, async_with_compute_stream, previous_event_before_epilogue)
         return cast(Combined, self._combine(x, handle, topk_weights, bias, num_sms, timing))
 
-    def _let_go(self) -> None:
+    def _drop_tensors(self) -> None:
         self._tables = self._pipes = self._sessions = None
 
     def _prepared(self, part: T | None, step: str) -> T:
@@ -201,7 +200,7 @@ class ElasticBuffer(ExpertBuffer):
     @staticmethod
     def get_agrs_num_max_session_bytes(group: Any, shapes: Shapes, dtype: torch.dtype) -> int:
         """What a session takes that gathers a tensor of each of these shapes."""
-        return all_gather.session_bytes(place_in(group)[1], shapes, dtype)
+        return all_gather.session_bytes(rank_and_size(group)[1], shapes, dtype)
 
     @staticmethod
     def get_agrs_buffer_size_hint(group: Any, num_max_session_bytes: int) -> int:

@@ -7,14 +7,8 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._common.groups import (
-    GRANULE,
-    JOIN_TIMEOUT,
-    TransferGroups,
-    aligned,
-    default_device,
-    place_in,
-)
+from deep_ep._common import groups
+from deep_ep._common.groups import GRANULE, JOIN_TIMEOUT, aligned, default_device, rank_and_size
 from deep_ep._common.islands import islands_of
 from deep_ep._transfers.engram import Fetched, Layout, Tables
 from deep_ep._v2.base import RankedBuffer, barrier
@@ -28,7 +22,7 @@ def _layout(entries: Sequence[int], hidden: int, dtype: torch.dtype, packs: int)
     return Layout(tuple(entries), hidden, stored, packs).checked()
 
 
-def _bare(hook: Callable[[], Fetched]) -> Callable[[], Any]:
+def _without_absent_scales(hook: Callable[[], Fetched]) -> Callable[[], Any]:
     def wait() -> Any:
         data, sf = hook()
         return data if sf is None else (data, sf)
@@ -63,12 +57,12 @@ class EngramBuffer(RankedBuffer):
         self.num_rdma_storage_bytes = num_rdma_storage_bytes or num_rdma_storage_size
         self.use_cpu_rdma_storage = use_cpu_rdma_storage
         self.num_allocated_qps = num_allocated_qps
-        groups = TransferGroups(num_gpu_timeout_secs)
-        self.runtime = (groups,)
-        self._tables = Tables(groups, group, bool(use_cpu_rdma_storage))
+        runtime = groups.TransferGroups(num_gpu_timeout_secs)
+        self.runtime = (runtime,)
+        self._tables = Tables(runtime, group, bool(use_cpu_rdma_storage))
 
-    def _let_go(self) -> None:
-        self._tables.let_go()
+    def _drop_tensors(self) -> None:
+        self._tables.drop_tensors()
 
     @staticmethod
     def get_storage_size_hint(
@@ -85,7 +79,7 @@ class EngramBuffer(RankedBuffer):
         Collective, unless the group already has a buffer or has been asked about.
         """
         tables = _layout(num_entries_per_layer, hidden, dtype, num_sf_packs).nbytes
-        ranks, island = place_in(group)[1], islands_of(group).largest
+        ranks, island = rank_and_size(group)[1], islands_of(group).largest
         window = tokenyard.window_size(
             ranks, device=default_device(), island_ranks=island, lookups=True
         )
@@ -132,4 +126,6 @@ class EngramBuffer(RankedBuffer):
         Returns:
             A hook for each layer, which gives [tokens, n * hidden], or for FP8 that and its scales.
         """
-        return list(map(_bare, self._tables.fetch(indices, use_tma_aligned_col_major_sf)))
+        return list(
+            map(_without_absent_scales, self._tables.fetch(indices, use_tma_aligned_col_major_sf))
+        )

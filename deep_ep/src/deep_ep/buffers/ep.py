@@ -1,6 +1,6 @@
 """V2.5's `EPBuffer`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor
 import tokenyard
 from deep_ep._common.checks import UsageError, require
 from deep_ep._common.dispatch import Rows
-from deep_ep._common.eager import uncompiled
+from deep_ep._common.events import EventOverlap
 from deep_ep._common.groups import aligned
 from deep_ep._common.streams import STREAMS, Launch, Previous
 from deep_ep._v2.base import default_sms, sms_of
 from deep_ep._v2.expert_buffer import Bias, ExpertBuffer, Routing, Timing
 from deep_ep._v2.handle import EPHandle
-from deep_ep.buffers.allocator import BufferAllocator, bytes_in, fulfil
-from deep_ep.utils.event import EventOverlap
+from deep_ep.buffers.allocator import BufferAllocator, bytes_in, materialize
+from tokenyard._drop_in import uncompiled
 
 __all__ = ["EPBuffer", "EPHandle"]
 
@@ -68,9 +68,9 @@ class EPBuffer(ExpertBuffer):
         )
         self._region: tuple[tokenyard.Group, tokenyard.Storage] | None = None
         if self.num_lb_bytes:
-            island = self._transfers.add(self._islands.team_of(group, self.rank_idx))
+            island = self._transfers.add(self._islands.peers_of(group, self.rank_idx))
             self._region = island, self._transfers.add_storage(island, self.num_lb_bytes)
-            fulfil(plan, self.lb_storage)
+            materialize(plan, self.lb_storage)
 
     def _lb_region(self) -> tuple[tokenyard.Group, tokenyard.Storage]:
         require(self.runtime is not None, "the buffer has been destroyed")
@@ -155,10 +155,10 @@ class EPBuffer(ExpertBuffer):
 
         `redundancy_mapping` is int32 [the island's ranks, slots]: `owner * experts + index`, or -1.
         """
-        arguments = redundant_expert_weights, expert_weights, redundancy_mapping
-        return self._exchange(
-            self._lb_region()[1].prefetch_weights, arguments, num_sms, previous_event
-        )
+        call = self._lb_region()[1].prefetch_weights
+        with Launch(STREAMS, self._device, previous_event, asynchronous=True) as launch:
+            call(redundant_expert_weights, expert_weights, redundancy_mapping, sms=num_sms or None)
+        return launch.overlap
 
     @uncompiled
     def lb_reduce_grads(
@@ -169,19 +169,8 @@ class EPBuffer(ExpertBuffer):
         num_sms: int = 0,
         previous_event: Previous = None,
     ) -> EventOverlap:
-        """The way back: adds each slot's gradient to its expert's."""
-        arguments = redundant_expert_grads, expert_grads, redundancy_mapping
-        return self._exchange(
-            self._lb_region()[1].reduce_gradients, arguments, num_sms, previous_event
-        )
-
-    def _exchange(
-        self,
-        call: Callable[..., None],
-        arguments: tuple[Any, ...],
-        num_sms: int,
-        previous: Previous,
-    ) -> EventOverlap:
-        with Launch(STREAMS, self._device, previous, asynchronous=True) as launch:
-            call(*arguments, sms=num_sms or None)
+        """The reverse: adds each slot's gradient to its expert's."""
+        call = self._lb_region()[1].reduce_gradients
+        with Launch(STREAMS, self._device, previous_event, asynchronous=True) as launch:
+            call(redundant_expert_grads, expert_grads, redundancy_mapping, sms=num_sms or None)
         return launch.overlap

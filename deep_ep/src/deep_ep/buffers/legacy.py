@@ -7,23 +7,19 @@ import torch
 from torch import Tensor
 
 import tokenyard
+from deep_ep._common import groups
 from deep_ep._common.checks import expect, matrix, positive, require
-from deep_ep._common.dispatch import Payload, Rows, Transfer
-from deep_ep._common.eager import uncompiled
-from deep_ep._common.groups import STREAM_TOKENS, Limits, aligned, default_device
+from deep_ep._common.dispatch import Payload, Rows, check_may_wait, dispatch
+from deep_ep._common.events import EventHandle, EventOverlap
+from deep_ep._common.groups import Limits, aligned, default_device, experts_of
 from deep_ep._common.islands import islands_of
-from deep_ep._common.layout import total_expert_counts
 from deep_ep._common.streams import Launch, Previous
 from deep_ep._v1.config import Config
 from deep_ep._v1.handles import InternodeHandle, NormalHandle
 from deep_ep._v1.low_latency import LowLatencyBuffer
-from deep_ep.utils.event import EventHandle, EventOverlap
-from tokenyard._drop_in import combine_with_floats, take_census
+from tokenyard._drop_in import Tokens, count_routing, uncompiled
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap"]
-
-MOST_RANKS_OF_A_TOKEN = 32
-"""Tokenyard's largest top-k."""
 
 Dispatched = tuple[
     Rows, Tensor | None, Tensor | None, list[int] | None, Sequence[Any] | None, EventOverlap
@@ -59,13 +55,13 @@ class Buffer(LowLatencyBuffer):
         comm: Any = None,
         use_fabric: bool = False,
     ) -> None:
-        team = comm if group is None else group
-        require(team is not None, "a Buffer needs a group, or else a comm")
-        super().__init__(team, low_latency_mode, explicitly_destroy, enable_shrink)
+        peers = comm if group is None else group
+        require(peers is not None, "a Buffer needs a group, or else a comm")
+        super().__init__(peers, low_latency_mode, explicitly_destroy, enable_shrink)
         self.group = group
         self.num_nvl_bytes = num_nvl_bytes
         self.num_rdma_bytes = num_rdma_bytes
-        self._islands = islands_of(team)
+        self._islands = islands_of(peers)
         self._scratch: dict[bool, Tensor] = {}
 
     @staticmethod
@@ -133,10 +129,10 @@ class Buffer(LowLatencyBuffer):
         device, islands = matrix("topk_idx", topk_idx).device, self._islands
         positive("num_experts", num_experts)
         with Launch(self._streams, device, previous_event, async_finish) as launch:
-            per_expert, per_rank, per_island, in_rank = take_census(
-                topk_idx, num_experts, islands.of
-            )
-            launch.share(topk_idx, per_expert, in_rank)  # the counts lie in one allocation
+            counted = count_routing(topk_idx, num_experts, islands.of)
+            per_expert, per_rank, per_island, in_rank = counted
+            launch.borrow(topk_idx)
+            launch.share(per_expert, in_rank)  # the counts lie in one allocation
         per_host = per_island if islands.count > 1 else None
         return per_rank, per_host, per_expert, in_rank, launch.overlap
 
@@ -171,8 +167,14 @@ class Buffer(LowLatencyBuffer):
         launch = Launch(self._streams, payload.device, previous_event, async_finish)
         if handle is not None:
             require(topk_idx is None and topk_weights is None, "a handle takes no top-k inputs")
-            rows = _repeat(expect("handle", handle, NormalHandle), payload, sms, launch)
-            return rows, None, None, None, None, launch.overlap
+            known = expect("handle", handle, NormalHandle)
+            source = Tokens(
+                payload.rows, replay=known._received_plan(), scales=payload.scales, sms=sms
+            )
+            with launch:
+                arrival = dispatch(known._group, payload, source, None, False)
+                launch.share(arrival.routed.rows, arrival.routed.scales)
+            return arrival.x, None, None, None, None, launch.overlap
 
         in_rank = matrix("is_token_in_rank", is_token_in_rank)
         per_expert = expect("num_tokens_per_expert", num_tokens_per_expert, Tensor)
@@ -181,35 +183,29 @@ class Buffer(LowLatencyBuffer):
             topk_idx is not None or (topk_weights is None and not num_worst_tokens),
             "topk_weights and num_worst_tokens need topk_idx",
         )
-        group, route = self._route(payload, topk_idx, in_rank, len(per_expert))
-        capacity = num_worst_tokens or None
-        transfer = Transfer(group, payload, topk_weights, capacity, topk_idx, sms=sms, **route)
+        ranks, experts, by_ids = self.group_size, per_expert.numel(), topk_idx is not None
+        top_k = matrix("topk_idx", topk_idx).shape[1] if by_ids else min(ranks, groups.MOST_TOP_K)
+        limits = Limits(payload.hidden, max(experts, ranks), top_k, groups.STREAM_TOKENS)
+        group = self._normal.at_least(payload.device, limits)
+        source = Tokens(
+            payload.rows, topk_idx, topk_weights, None if by_ids else in_rank, layout="rank",
+            num_experts=experts if by_ids else None, scales=payload.scales, sms=sms,
+        )  # fmt: skip
+        if not num_worst_tokens:
+            check_may_wait(payload.device)
         with launch:
-            counts: Sequence[int] = ()
-            if topk_idx is None:
-                counts = total_expert_counts(group, per_expert)
-                launch.share(per_expert)
-            arrival = transfer.finish()
-            launch.share(*arrival.memories())
-        if topk_idx is not None and arrival.counts is not None:
-            counts = arrival.counts.per_expert
+            if not by_ids:
+                launch.borrow(per_expert)
+                counts = _total_expert_counts(group, per_expert)
+            arrival = dispatch(group, payload, source, num_worst_tokens or None, by_ids)
+            launch.share(arrival.routed, arrival.weights)
+        if by_ids:
+            counts = list(arrival.routed.host_counts or ())
+        if expert_alignment > 1:
+            counts = [aligned(count, expert_alignment) for count in counts]
         made = (NormalHandle if group.islands == 1 else InternodeHandle)(group, in_rank, sms)
-        made._land(arrival.routed, launch.overlap.event)
-        padded = [aligned(count, expert_alignment) for count in counts]
-        return arrival.x, arrival.ids, arrival.weights, padded, made, launch.overlap
-
-    def _route(
-        self, payload: Payload, topk_idx: Tensor | None, in_rank: Tensor, num_experts: int
-    ) -> tuple[tokenyard.Group, dict[str, Any]]:
-        ranks = self.group_size
-        if topk_idx is None:
-            route: dict[str, Any] = {"mask": in_rank}
-            top_k = min(ranks, MOST_RANKS_OF_A_TOKEN)
-        else:
-            route = {"topk_idx": topk_idx, "num_experts": num_experts}
-            top_k = matrix("topk_idx", topk_idx).shape[1]
-        limits = Limits(payload.hidden, max(num_experts, ranks), top_k, STREAM_TOKENS)
-        return self._normal.covering(payload.device, limits), dict(route, layout="rank")
+        made._set_plan(arrival.routed, launch.overlap.event)
+        return arrival.x, arrival.ids, arrival.weights, counts, made, launch.overlap
 
     @uncompiled
     def combine(
@@ -226,12 +222,9 @@ class Buffer(LowLatencyBuffer):
         """Sums each token's rows, after its biases. `topk_weights` multiply nothing: they are
         summed over the ranks too, slot by slot."""
         known, sms = expect("handle", handle, NormalHandle), _budget(config)
-        group, plan = known._group, known._landed()
+        group, plan = known._group, known._received_plan()
         with Launch(self._streams, group.device, previous_event, async_finish) as launch:
-            if topk_weights is None:
-                sums, weights = group.combine(x, plan, bias=bias, sms=sms), None
-            else:
-                sums, weights = combine_with_floats(group, x, topk_weights, plan, bias, sms)
+            sums, weights = group.combine_ranks(x, topk_weights, plan, bias, sms)
             launch.share(sums, weights)
         return sums, weights, launch.overlap
 
@@ -265,11 +258,14 @@ def _budget(config: Config | None) -> int:
     return Buffer.num_sms if config is None else expect("config", config, Config).num_sms
 
 
-def _repeat(handle: NormalHandle, payload: Payload, sms: int, launch: Launch) -> Rows:
-    transfer = Transfer(
-        handle._group, payload, None, handle._rows, replay=handle._landed(), sms=sms
-    )
-    with launch:
-        arrival = transfer.finish()
-        launch.share(*arrival.memories())
-    return arrival.x
+def _total_expert_counts(group: tokenyard.Group, per_expert: Tensor) -> list[int]:
+    """Sums every rank's counts of this rank's experts, for a dispatch that has no ids to count.
+
+    Each rank sends each other one token, which is the counts themselves.
+    """
+    ranks, mine = group.ranks, experts_of(group.rank, group.ranks, len(per_expert))
+    tokens = per_expert.to(torch.int32).repeat(ranks, 1).view(torch.uint8)
+    targets = torch.arange(ranks, device=group.device).unsqueeze(1)
+    routed = group.dispatch(tokens, targets, layout="rank", num_experts=ranks, capacity=ranks)
+    counts = routed.rows[: ranks - len(group.excluded)].cpu().view(torch.int32)
+    return counts[:, mine.start : mine.stop].sum(0).tolist()

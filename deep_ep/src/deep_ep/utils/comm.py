@@ -1,4 +1,4 @@
-"""What is left of DeepEP's care for NCCL communicators."""
+"""DeepEP's management of NCCL communicators."""
 
 
 def destroy_all_managed_nccl_comm() -> None:

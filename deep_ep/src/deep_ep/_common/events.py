@@ -1,0 +1,93 @@
+"""Events. Work on CPU tensors ends before its call returns, so without a GPU they are empty."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from deep_ep._common.checks import UsageError, require
+from tokenyard._drop_in import uncompiled
+
+
+class EventHandle:
+    """The point that the current stream has reached."""
+
+    __slots__ = ("_awaited", "_captured", "_event")
+
+    @uncompiled
+    def __init__(self) -> None:
+        self._event: torch.Event | None = None
+        self._awaited = self._captured = False
+        if torch.cuda.is_initialized():
+            self._captured = torch.cuda.is_current_stream_capturing()
+            self._event = torch.Event("cuda")  # unlike torch.cuda.Event, it runs no Python
+            self._event.record()
+
+    @uncompiled
+    def current_stream_wait(self) -> None:
+        """Makes the current stream, but not the host, wait for that point."""
+        self._awaited = True
+        self._wait()
+
+    def _wait(self) -> None:
+        if self._event is not None:
+            self._event.wait()
+
+    def _wait_unless_awaited(self) -> None:
+        """For work that must follow a call, which its caller may not have waited for yet.
+
+        No event may cross the edge of a capture, and by then the caller must have waited.
+        """
+        if self._event is None or self._awaited:
+            return
+        if self._captured == torch.cuda.is_current_stream_capturing():
+            self._event.wait()
+
+
+class EventOverlap:
+    """What a call returns to wait on. `event` is None unless the call was asynchronous.
+
+    As a context manager it waits at the end of the block, which overlaps the call.
+    """
+
+    num_sms: int
+    """The budget of a `BucketBuffer`'s call."""
+
+    def __init__(
+        self, event: EventHandle | None = None, extra_tensors: tuple[Any, ...] | None = None
+    ) -> None:
+        self.event = event
+        self.extra_tensors = extra_tensors
+        self._hook: Callable[[], Any] | None = None
+        self._releases_on_exit = False
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], Any]) -> None:
+        """The next wait calls this, and returns its result."""
+        require(self._hook is None, "this event already has a hook that has not run")
+        self._hook = hook_after_wait
+
+    @uncompiled
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Makes the current stream wait for the call. `release_handle` then drops `event`."""
+        if self.event is None:
+            raise UsageError("there is no event: the call was not asynchronous")
+        self.event.current_stream_wait()
+        if release_handle:
+            self.event = None
+        hook, self._hook = self._hook, None
+        return None if hook is None else hook()
+
+    def wait(self) -> Any:
+        return self.current_stream_wait()
+
+    def __call__(self, release_handle: bool = False) -> "EventOverlap":
+        self._releases_on_exit = release_handle
+        return self
+
+    def __enter__(self) -> "EventOverlap":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        releases, self._releases_on_exit = self._releases_on_exit, False
+        if self.event is not None:
+            self.current_stream_wait(releases)
