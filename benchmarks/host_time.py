@@ -67,6 +67,7 @@ def measure_all(group: tokenyard.Group, tokens: int, bursts: int) -> dict[str, f
     calls: dict[str, Callable[[], Any]] = {
         "dispatch": lambda: group.dispatch(x, ids, weights, capacity="worst_case"),
         "combine": lambda: group.combine(rows, routed),
+        "dispatch, no weights": lambda: group.dispatch(x, ids, capacity="worst_case"),
         "dispatch, out=": lambda: group.dispatch(x, ids, weights, out=rows),
         "combine, out=": lambda: group.combine(rows, routed, out=y),
         "dispatch, FP8": lambda: group.dispatch(
@@ -78,6 +79,10 @@ def measure_all(group: tokenyard.Group, tokens: int, bursts: int) -> dict[str, f
         "torch.add": lambda: torch.add(weights, weights),
     }
     times = {name: measure(group, call, bursts) for name, call in calls.items()}
+    with torch.inference_mode(False), torch.no_grad():
+        weights = weights.clone()  # these have a version counter, so a dispatch need not copy them
+        times["dispatch, no_grad"] = measure(group, calls["dispatch"], bursts)
+    weights = weights.clone()
     if x.is_cuda:
         with torch.cuda.stream(torch.cuda.Stream()):
             for name in ("dispatch", "combine"):

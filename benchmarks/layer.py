@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 import tokenyard
@@ -45,6 +46,15 @@ class AllToAll(torch.autograd.Function):
         return AllToAll.apply(grad, *ctx.splits), None, None
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of the experts' weights, or of their gradients."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def projections(layer: tokenyard.nn.MoE) -> tuple[Tensor, Tensor]:
+    return local(layer.experts.gate_up_proj), local(layer.experts.down_proj)
+
+
 def inverse(order: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
@@ -69,8 +79,9 @@ def pytorch_layer(layer: tokenyard.nn.MoE, exchanges: bool, x: Tensor) -> Tensor
         rows, counts = rows.index_select(0, regroup), arriving.view(ranks, -1).sum(0)
 
     ends = counts.cumsum(0, dtype=torch.int32)
-    gate, up = functional.grouped_mm(rows, layer.experts.gate_up_proj.mT, offs=ends).chunk(2, -1)
-    rows = functional.grouped_mm(functional.silu(gate) * up, layer.experts.down_proj.mT, offs=ends)
+    gate_up_proj, down_proj = projections(layer)
+    gate, up = functional.grouped_mm(rows, gate_up_proj.mT, offs=ends).chunk(2, -1)
+    rows = functional.grouped_mm(functional.silu(gate) * up, down_proj.mT, offs=ends)
 
     if exchanges:
         rows = AllToAll.apply(rows.index_select(0, inverse(regroup)), outgoing, incoming)
@@ -136,7 +147,7 @@ def microseconds(step: Step, seconds: float, host: dist.ProcessGroup) -> float:
 def difference(ours: list[Tensor], theirs: list[Tensor], host: dist.ProcessGroup) -> float:
     differences = [
         torch.dist(a.float(), b.float()) / b.float().norm().clamp(min=1e-30)
-        for a, b in zip(ours, theirs, strict=True)
+        for a, b in zip(map(local, ours), map(local, theirs), strict=True)
     ]
     return largest(torch.stack(differences).max().item(), host)
 
@@ -193,7 +204,7 @@ def six_gemms(layer: tokenyard.nn.MoE, x: Tensor, counts: Tensor) -> Step:
     """Those of a training step, on rows that are already grouped."""
     ends, rows = counts.cumsum(0, dtype=torch.int32), len(x) * layer.top_k
     operands = []
-    for weight in (layer.experts.gate_up_proj.detach(), layer.experts.down_proj.detach()):
+    for weight in map(Tensor.detach, projections(layer)):
         grad, inputs = (x.new_empty(rows, width).normal_() for width in weight.shape[1:])
         operands += [(inputs, weight.mT), (grad, weight), (grad.T, inputs)]
     return lambda: [functional.grouped_mm(a, b, offs=ends) for a, b in operands]
