@@ -54,12 +54,12 @@ test: needs-test
 test-full: needs-test
 	@$(MAKE) -j --output-sync=line --keep-going TOGETHER=1 FULL=1 $(STEPS) check-newest
 
-# Tests have deadlines, so their steps take turns. Linters and builds that are needed only later use
-# the time that the tests leave idle, and give way to them at once.
+# Tests have deadlines, so their steps take turns. The time that they leave idle goes to the builds
+# for later steps, and then to the linters.
 ifdef TOGETHER
-IDLE := $(shell chrt --idle 0 true 2>/dev/null && echo chrt --idle 0 || echo nice -n 19)
+LOW = nice -n 19
+IDLE := $(shell chrt --idle 0 true 2>/dev/null && echo chrt --idle 0 || echo $(LOW))
 IN_TURN = flock -o $(BUILD)
-SHARING_A_TURN = flock -o --shared $(BUILD)
 endif
 
 # ---- Builds for the tests -----------------------------------------------------------------------
@@ -83,12 +83,12 @@ build-test: configure-test
 build-sanitized: needs-test
 	$(CONFIGURE) -B $(BUILD)/sanitized $(CMAKE_FLAGS) -DTY_CUDA=OFF \
 		-DTY_SANITIZE=address,undefined -DCMAKE_C_FLAGS_RELEASE=-O1
-	$(IDLE) cmake --build $(BUILD)/sanitized -j $(JOBS)
+	$(LOW) cmake --build $(BUILD)/sanitized -j $(JOBS)
 
 # Made from a source distribution, as a release is. Both environments import it from installed/.
 wheel: needs-test $(VENV)/ready
 	rm -rf $(BUILD)/dist $(BUILD)/installed && mkdir -p $(BUILD)
-	$(IDLE) $(VENV)/bin/python -m build --no-isolation -o $(BUILD)/dist > $(BUILD)/wheel.log 2>&1 || \
+	$(LOW) $(VENV)/bin/python -m build --no-isolation -o $(BUILD)/dist > $(BUILD)/wheel.log 2>&1 || \
 		{ cat $(BUILD)/wheel.log; exit 1; }
 	$(VENV)/bin/pip install -q --no-deps --target $(BUILD)/installed $(BUILD)/dist/*.whl ./deep_ep
 
@@ -138,20 +138,21 @@ check-sanitized: build-sanitized
 
 IN_PLACE = PYTHONPATH=$(abspath python):$(abspath deep_ep/src)
 INSTALLED = PYTHONPATH=$(abspath $(BUILD)/installed) PATH=$(abspath $(BUILD)/installed/bin):"$$PATH"
-PYTEST = bin/pytest -q --durations=5
+# A test's ranks count on having the GPU to themselves. More workers would mostly import PyTorch.
+PYTEST = bin/pytest -q --durations=5 $(if $(GPU),,-n 2 --dist worksteal)
 
 ifdef FULL
 check-python: build-test build-sanitized wheel
-	$(INSTALLED) $(SHARING_A_TURN) $(VENV)/$(PYTEST) --build=$(BUILD)/test \
+	$(INSTALLED) $(IN_TURN) $(VENV)/$(PYTEST) --build=$(BUILD)/test \
 		--wheel="$$(ls $(BUILD)/dist/*.whl)"
-	$(INSTALLED) $(SHARING_A_TURN) $(VENV)/$(PYTEST) --build=$(BUILD)/sanitized tests/cli
+	$(INSTALLED) $(IN_TURN) $(VENV)/$(PYTEST) --build=$(BUILD)/sanitized tests/cli
 else
 check-python: build-test $(VENV)/ready
 	$(IN_PLACE) $(IN_TURN) $(VENV)/$(PYTEST) --build=$(BUILD)/test -m 'not slow'
 endif
 
 check-newest: wheel $(NEWEST_VENV)/ready
-	$(INSTALLED) $(SHARING_A_TURN) $(NEWEST_VENV)/$(PYTEST) tests/python/test_nn*
+	$(INSTALLED) $(IN_TURN) $(NEWEST_VENV)/$(PYTEST) tests/python/test_nn*
 
 # ---- What the machine needs ---------------------------------------------------------------------
 

@@ -25,7 +25,9 @@ def device(request):
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    has_gpu = torch.cuda.is_available()
+    for item in items:
+        if "inductor" in item.name:  # it runs a C++ compiler, for a minute or more
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("cuda") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -143,6 +143,7 @@ def test_an_mpi_communicator_serves_as_the_group():
     assert subprocess.check_output(command, cwd=HERE, text=True, timeout=180).count("right") == 2
 
 
+@pytest.mark.slow
 def test_benchmark():
     flags = (
         "--device cpu --ranks 2 --hidden 256 --decode 4 --prefill 64 --repeats 1 --native --json"
