@@ -51,7 +51,7 @@ typedef struct cli_transfer {
 extern const cli_transfer cli_transfer_list[CLI_TRANSFERS];
 
 /* Gives every array and storage of the rank its first contents. */
-void cli_transfer_fill(cli_transfer_rank *buffers);
+void cli_transfer_fill(cli_transfer_rank *p);
 
 typedef struct cli_transfer_result {
     cli_times barrier;
