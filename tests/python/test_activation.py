@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.utils import checkpoint
 
 import tokenyard
+from tokenyard._calls.routed import DENSE
 from tokenyard.nn._activation import weighted, weighted_swiglu
 from tokenyard.nn._grouped import grouped_linear
 
@@ -21,6 +22,7 @@ def routing(counts, spare, device):
         offsets=torch.tensor([0, *counts]).cumsum(0).to(device, torch.int32),
         weights=sample(sum(counts), spare, (), torch.float32, device).requires_grad_(),
         host_counts=None if spare else tuple(counts),
+        _state=({DENSE: int(not spare)},),
     )
 
 

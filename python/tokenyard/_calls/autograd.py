@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tokenyard._calls import ops
 from tokenyard._calls.arguments import Bias, Combined, Packed, Results, Tokens
+from tokenyard._calls.library import register_autograd
 from tokenyard._calls.routed import WEIGHTS, Routed, Shape
 from tokenyard._errors import ArgumentError
 from tokenyard._runtime.limits import SUMMABLE
@@ -224,12 +225,9 @@ def track_combine(result: Any, results: Results, bias: Bias) -> Combined:
     return sums if results.side is None else (sums, side)
 
 
-for _operators, _set_up, _backward in (
-    ((ops.dispatch, ops.replay), _set_up_dispatch, _dispatch_operator_backward),
-    ((ops.combine,), _set_up_combine, _combine_backward),
-    ((torch.ops.tokenyard.straight_through,), _set_up_straight_through, _straight_through_backward),
-):
-    for _overload in (getattr(op, name) for op in _operators for name in op.overloads()):
-        torch.library.register_autograd(
-            _overload, _backward, setup_context=_set_up, lib=ops.library
-        )
+for _operator in (ops.dispatch, ops.replay):
+    for _overload in (_operator.default, _operator.repeatable):
+        register_autograd(_overload, _dispatch_operator_backward, _set_up_dispatch)
+for _overload in (ops.combine.default, ops.combine.repeatable):
+    register_autograd(_overload, _combine_backward, _set_up_combine)
+register_autograd(ops.straight_through, _straight_through_backward, _set_up_straight_through)

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch._library.effects import EffectType
 
 from tokenyard import _native
 from tokenyard._calls.arguments import SEPARATE_ALL, Packed, Results, Tokens
+from tokenyard._calls.library import define, library
 from tokenyard._calls.routed import WEIGHTS, Plan, Shape
 from tokenyard._calls.sizes import cast_scales, plan_words
 from tokenyard._runtime.lifetime import find
@@ -25,8 +25,8 @@ _ENCODING = (
     "str? cast, str scale_format, bool column_major, bool zeroed, bool in_layer, SymInt? sms"
 )
 _SCHEMAS = {
-    # Sends, waits for the counts, and returns a tensor of [rows, 0]. The `dispatch` that follows,
-    # with the same inputs, only receives. Inductor cannot have one operator do both.
+    # Sends, waits for the counts, and returns a tensor of [capacity, dense, 0]. The `dispatch` that
+    # follows, with the same inputs, only receives. Inductor cannot have one operator do both.
     "count": f"({_TOKENS}, Tensor choices, SymInt[] shape, bool exact, {_ENCODING}) -> Tensor",
     # `sizes` is the rank count, then the extension's `plan_words`. All that decides an output's
     # size is an argument, since that is what compiled graphs are cached by.
@@ -35,6 +35,8 @@ _SCHEMAS = {
     "replay": f"({_TOKENS}, {_PLAN}, {_ENCODING}) -> (Tensor, Tensor, Tensor)",
     "combine": "(Tensor rows, Tensor? weights, Tensor? row_weights, Tensor? side, Tensor? bias0, "
     f"Tensor? bias1, Tensor? link, Tensor? origins, {_PLAN}, str sum, SymInt? sms)"
+    " -> (Tensor, Tensor)",
+    "straight_through": f"(Tensor x, Tensor? weights, Tensor? row_weights, {_PLAN}, SymInt? sms)"
     " -> (Tensor, Tensor)",
 }
 
@@ -67,10 +69,10 @@ def _count(*arguments: Any) -> Tensor:
     native, rows = find(shape.group), shape.capacity
     capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
     call = native.dispatch_send(_tokens(arguments[:4], shape, arguments[6:]), True)
-    if exact or not capturing:
+    if waits := exact or not capturing:
         rows, _, _ = call.counts()
     _sent[shape.group, threading.get_ident()] = call
-    return torch.empty((rows, 0), dtype=torch.int32, device=x.device)
+    return torch.empty((rows, int(waits), 0), dtype=torch.int32, device=x.device)
 
 
 def _dispatch(*arguments: Any) -> tuple[Tensor, ...]:
@@ -139,7 +141,8 @@ def _fake_replay(x: Tensor, weights: Tensor | None, scales: Tensor | None, *rest
 
 
 def _fake_count(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty((torch.library.get_ctx().new_dynamic_size(), 0), dtype=torch.int32)
+    size = torch.library.get_ctx().new_dynamic_size
+    return x.new_empty((size(), size(), 0), dtype=torch.int32)
 
 
 def _fake_dispatch(x: Tensor, weights: Tensor | None, scales: Tensor | None, *rest: Any) -> Packed:
@@ -168,20 +171,16 @@ def _fake_combine(rows: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     )
 
 
-library = torch.library.Library("tokenyard", "DEF")
-
-
-def _define(name: str, real: Any, fake: Any) -> None:
+def _define(name: str, real: Any, fake: Any) -> Any:
     """The peers take part in a call, so a compiler may not drop or reorder it.
 
     The default overload says so by an effect, which unlike a mutated argument goes together with an
     autograd formula. PyTorch cannot recompute an effect, so a compiled checkpoint has `repeatable`.
     """
     for overload in (name, f"{name}.repeatable"):
-        library.define(overload + _SCHEMAS[name])
-        library.impl(overload, _disable_dynamo(real), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"tokenyard::{overload}", fake, lib=library)
+        define(overload, _SCHEMAS[name], real, fake)
     library._register_effectful_op(f"tokenyard::{name}", EffectType.ORDERED)
+    return getattr(torch.ops.tokenyard, name)
 
 
 def _straight_through(
@@ -192,20 +191,10 @@ def _straight_through(
     return zeros, _or_empty(x, torch.float32, row_weights).clone()
 
 
-library.define(
-    f"straight_through(Tensor x, Tensor? weights, Tensor? row_weights, {_PLAN}, SymInt? sms)"
-    " -> (Tensor, Tensor)"
+straight_through = define(
+    "straight_through", _SCHEMAS["straight_through"], _straight_through, _straight_through
 )
-library.impl("straight_through", _disable_dynamo(_straight_through), "CompositeExplicitAutograd")
-torch.library.register_fake("tokenyard::straight_through", _straight_through, lib=library)
-
-_define("count", _count, _fake_count)
-_define("dispatch", _dispatch, _fake_dispatch)
-_define("replay", _replay, _fake_replay)
-_define("combine", _combine, _fake_combine)
-
-count = torch.ops.tokenyard.count
-dispatch = torch.ops.tokenyard.dispatch
-straight_through = torch.ops.tokenyard.straight_through.default
-replay = torch.ops.tokenyard.replay
-combine = torch.ops.tokenyard.combine
+count = _define("count", _count, _fake_count)
+dispatch = _define("dispatch", _dispatch, _fake_dispatch)
+replay = _define("replay", _replay, _fake_replay)
+combine = _define("combine", _combine, _fake_combine)

@@ -46,7 +46,7 @@ Labels = tuple[Tensor | int | None, ...]
 """The arrays from `weights` on in `Outputs`: each a tensor, or its place in the second memory."""
 
 WEIGHTS, IDS, ORIGINS, COUNTS, OFFSETS, SOURCE_COUNTS = range(6)
-_LOCAL_EXPERTS = Shape._fields.index("local_experts")
+_LOCAL_EXPERTS, DENSE = map(Shape._fields.index, ("local_experts", "dense"))
 
 
 class Outputs(NamedTuple):

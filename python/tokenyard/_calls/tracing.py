@@ -47,7 +47,7 @@ def _shape(group: GroupSizes, tokens: Tokens, choices: Tensor, capacity: Capacit
     return Shape(
         group._handle, tokens.x.shape[0], top_k, tokens.num_experts or group.num_experts, experts,
         4 if masked or choices.dtype == torch.int32 else 8, int(tokens.layout == "rank"),
-        tokens.alignment, stride, int(masked), rows, int(capacity == "exact" and not stride), 0,
+        tokens.alignment, stride, int(masked), rows, 0, 0,
         0 if tokens.placement is None else tokens.placement._name.shape[0],
     )  # fmt: skip
 
@@ -103,7 +103,7 @@ def dispatch(group: GroupSizes, tokens: Tokens, target: Packed) -> Routed:
             counted = _choose(ops.count)(
                 *inputs, choices, list(shape), capacity == "exact", *encoding
             )
-            shape = shape._replace(capacity=counted.shape[0])
+            shape = shape._replace(capacity=counted.shape[0], dense=counted.shape[1])
         sizes = (group.ranks, *group._plan_words)
         rows, scales, weights, ids, origins, counts, offsets, source_counts, routing, arrivals = (
             _choose(ops.dispatch)(*inputs, choices, list(shape), sizes, *encoding)

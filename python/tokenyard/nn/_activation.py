@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenyard import _native
+from tokenyard._calls.library import register_autograd
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
-from tokenyard.nn._grouped import gpu_and_stream, is_spare
+from tokenyard.nn._grouped import define_operator, gpu_and_stream, is_spare
 
 # ty_dtype
 _KERNEL_DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
@@ -132,10 +133,8 @@ def _empty_gradients(
     return gate_up.new_empty(gate_up.shape), weights.new_empty(weights.shape)
 
 
-_swiglu_op = torch.library.custom_op("tokenyard::swiglu", _swiglu, mutates_args=())
-_gradients_op = torch.library.custom_op("tokenyard::swiglu_backward", _gradients, mutates_args=())
-_swiglu_op.register_fake(_empty_inner)
-_gradients_op.register_fake(_empty_gradients)
+_swiglu_op = define_operator("swiglu", _swiglu, _empty_inner)
+_gradients_op = define_operator("swiglu_backward", _gradients, _empty_gradients)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor | None = None) -> None:
@@ -147,7 +146,8 @@ def _backward(ctx: Any, grad: Tensor, fused: Any = _gradients_op) -> tuple[Tenso
     return *gradients(grad, *ctx.saved_tensors), None
 
 
-_swiglu_op.register_autograd(_backward, setup_context=_save)
+register_autograd(_swiglu_op, _backward, _save)
+register_autograd(_gradients_op)
 
 
 class _Swiglu(torch.autograd.Function):

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenyard import _native
-from tokenyard._calls.routed import Routed
+from tokenyard._calls.library import define, register_autograd
+from tokenyard._calls.routed import DENSE, Routed
 
 
 def grouped_linear(rows: Tensor, routed: Routed, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -21,11 +22,11 @@ def grouped_linear(rows: Tensor, routed: Routed, weight: Tensor, bias: Tensor | 
     training = torch.is_grad_enabled()
     if training or torch.compiler.is_compiling():
         counts = routed.host_counts
-        spare, idle = training and counts is None, counts is None or 0 in counts
+        spare, idle = 1 - routed._state[0][DENSE] if training else 0, counts is None or 0 in counts
         linear = _linear_op if torch.compiler.is_compiling() else _Linear.apply
         out: Tensor = linear(rows, weight, routed.offsets, spare, idle)
     else:
-        out = _linear(rows, weight, routed.offsets, False, False)
+        out = _linear(rows, weight, routed.offsets, 0, False)
     if bias is None:
         return out
     # Spare rows have id -1, so they take the added row of zeros, whose gradient is dropped. The
@@ -46,7 +47,7 @@ def _grouped_mm_serves(rows: Tensor, experts: int, other_width: int) -> bool:
 
 def _row_major(rows: Tensor) -> Tensor:
     """A single row counts as contiguous whatever its stride, but the GEMM looks at the stride."""
-    return rows.contiguous().view(-1).view(rows.shape) if len(rows) == 1 else rows.contiguous()
+    return rows.contiguous().view(-1).view(rows.shape) if rows.size(0) == 1 else rows.contiguous()
 
 
 def _positions(rows: Tensor) -> Tensor:
@@ -84,7 +85,7 @@ def _membership(rows: Tensor, offsets: Tensor) -> Tensor:
     return (offsets[:-1, None, None] <= position) & (position < offsets[1:, None, None])
 
 
-def _linear(rows: Tensor, weight: Tensor, offsets: Tensor, spare: bool, idle: bool) -> Tensor:
+def _linear(rows: Tensor, weight: Tensor, offsets: Tensor, spare: int, idle: bool) -> Tensor:
     """Clearing takes a launch, so it is done only if there may be `spare` rows, and in the
     backward pass only if an expert may be `idle`."""
     experts, width, _ = weight.shape
@@ -99,7 +100,7 @@ def _linear(rows: Tensor, weight: Tensor, offsets: Tensor, spare: bool, idle: bo
 
 
 def _weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, idle: bool) -> Tensor:
-    experts = len(offsets) - 1
+    experts = offsets.size(0) - 1
     if _grouped_mm_serves(rows, experts, grad.size(1)):
         # Only in this layout does the GPU kernel take groups of any size. For an empty group it
         # leaves garbage on some GPUs.
@@ -111,24 +112,24 @@ def _weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, idle: bool) ->
     return out
 
 
-# The compiler may otherwise pad or permute a weight's strides.
-_TAGS = (torch.Tag.needs_exact_strides,)
-_linear_op = torch.library.custom_op(
-    "tokenyard::grouped_linear", _linear, mutates_args=(), tags=_TAGS
-)
-_weight_gradient_op = torch.library.custom_op(
-    "tokenyard::grouped_weight_gradient", _weight_gradient, mutates_args=(), tags=_TAGS
-)
-
-
-@_linear_op.register_fake
-def _linear_fake(rows: Tensor, weight: Tensor, offsets: Tensor, *_: bool) -> Tensor:
+def _linear_fake(rows: Tensor, weight: Tensor, offsets: Tensor, *_: int) -> Tensor:
     return rows.new_empty(rows.size(0), weight.size(1))
 
 
-@_weight_gradient_op.register_fake
 def _weight_gradient_fake(grad: Tensor, rows: Tensor, offsets: Tensor, idle: bool) -> Tensor:
     return rows.new_empty(offsets.size(0) - 1, grad.size(1), rows.size(1))
+
+
+def define_operator(name: str, real: Any, fake: Any) -> Any:
+    """Without the tag, the compiler may pad or permute a weight's strides."""
+    schema = torch.library.infer_schema(real, mutates_args=())
+    return define(name, schema, real, fake, torch.Tag.needs_exact_strides)
+
+
+_linear_op = define_operator("grouped_linear", _linear, _linear_fake)
+_weight_gradient_op = define_operator(
+    "grouped_weight_gradient", _weight_gradient, _weight_gradient_fake
+)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
@@ -148,7 +149,8 @@ def _backward(
     )
 
 
-_linear_op.register_autograd(_backward, setup_context=_save)
+register_autograd(_linear_op, _backward, _save)
+register_autograd(_weight_gradient_op)
 
 
 class _Linear(torch.autograd.Function):
