@@ -8,23 +8,8 @@ _Used = tuple[Tensor, ...]
 
 version: str
 
-def balance(
-    loads: bytes,
-    current: bytes,
-    excluded: bytes,
-    spare_experts: int,
-    min_replicas: int,
-    max_moves: int,
-    tolerance: float,
-    /,
-) -> tuple[bytes, int, float, float]: ...
-def clear(
-    where: tuple[int, int],
-    slices: tuple[int, int, int],
-    experts: tuple[int, int],
-    per_expert: bool,
-    /,
-) -> None: ...
+def balance(loads: bytes, current: bytes, excluded: bytes, /, *options: float) -> Packed: ...
+def clear(where: Packed, slices: Packed, experts: Packed, per_expert: bool, /) -> None: ...
 def count_routing(*histogram: Any) -> None: ...
 def count_scales(hidden: int, cast: int, scale_format: int, /) -> int: ...
 def device_info(cuda: bool, index: int, /) -> tuple[str, int, int, str, float]: ...

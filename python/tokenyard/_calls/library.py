@@ -30,7 +30,7 @@ def _only_backend_follows(raw_keys: int) -> bool:
 def register_autograd(operator: Any, backward: Any = None, setup_context: Any = None) -> None:
     """As PyTorch's, but a call on plain tensors without grad mode skips the second dispatch.
 
-    Those are the calls of compiled graphs and backward passes, whose host time this halves.
+    Those are the calls of compiled graphs and backward passes, where the host's time is scarce.
     """
     differentiable = make_autograd_impl(operator, Info(backward, setup_context))
     real = _kernels[operator]

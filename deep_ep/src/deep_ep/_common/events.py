@@ -8,6 +8,8 @@ import torch
 from deep_ep._common.checks import UsageError, require
 from tokenyard._drop_in import uncompiled
 
+_CUDA = torch.device("cuda")
+
 
 class EventHandle:
     """The point that the current stream has reached."""
@@ -20,7 +22,7 @@ class EventHandle:
         self._awaited = self._captured = False
         if torch.cuda.is_initialized():
             self._captured = torch.cuda.is_current_stream_capturing()
-            self._event = torch.Event("cuda")  # unlike torch.cuda.Event, it runs no Python
+            self._event = torch.Event(_CUDA)  # unlike torch.cuda.Event, it runs no Python
             self._event.record()
 
     @uncompiled

@@ -1,12 +1,14 @@
 """Which stream a call runs on, and what PyTorch's allocator must be told of that.
 
-This uses `torch.accelerator`, since the same calls in `torch.cuda` take several times as long.
+This uses the C functions behind `torch.accelerator`: `torch.cuda` takes several times as long.
 """
 
 from typing import Any
 
 import torch
-from torch import accelerator
+from torch._C import _accelerator_getDeviceIndex as current_device
+from torch._C import _accelerator_getStream as current_stream
+from torch._C import _accelerator_setStream as set_stream
 
 from deep_ep._common.checks import expect
 from deep_ep._common.events import EventHandle, EventOverlap
@@ -31,15 +33,15 @@ class CommStreams:
         self.latest: EventHandle | None = None
         """The end of the last asynchronous call."""
 
-    def on(self, device: torch.device) -> torch.cuda.Stream:
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device, priority=_HIGHEST_PRIORITY)
-        return self._streams[device]
+    def on(self, device: torch.device) -> torch.cuda.Stream | None:
+        """None for the CPU."""
+        stream = self._streams.get(device)
+        if stream is None and device.type == "cuda":
+            stream = self._streams[device] = torch.cuda.Stream(device, priority=_HIGHEST_PRIORITY)
+        return stream
 
     def hand_out(self, device: torch.device) -> torch.cuda.Stream | None:
-        if device.type != "cuda":
-            return None
-        self.handed_out = True
+        self.handed_out |= device.type == "cuda"
         return self.on(device)
 
 
@@ -67,19 +69,19 @@ class Launch:
     ) -> None:
         """With `stays`, even an asynchronous call runs on the current stream."""
         self._streams = streams
-        self._after = event_of(previous)
+        self._after = None if previous is None else event_of(previous)
         self._asynchronous = asynchronous
         leaves = asynchronous or self._after is not None or streams.handed_out
-        self._comm = streams.on(device) if leaves and not stays and device.type == "cuda" else None
+        self._comm = streams.on(device) if leaves and not stays else None
         self.overlap = EventOverlap()
 
     def __enter__(self) -> "Launch":
         if (comm := self._comm) is not None:
-            self._device = accelerator.current_device_index()
-            self._caller = accelerator.current_stream(comm.device_index)
+            self._device = current_device()
+            self._caller = current_stream(comm.device_index)
             if self._after is None:
                 torch.Stream.wait_stream(comm, self._caller)
-            accelerator.set_stream(comm)  # and its device
+            set_stream(comm)  # and its device
             if self._after is not None:
                 self._after._wait()
         elif self._streams.latest is not None:
@@ -109,9 +111,9 @@ class Launch:
                 self.overlap.event = EventHandle()
         finally:
             if self._comm is not None:
-                accelerator.set_stream(self._caller)
+                set_stream(self._caller)
                 if self._device != self._comm.device_index:
-                    accelerator.set_device_index(self._device)
+                    torch.cuda.set_device(self._device)
                 self._streams.latest = self.overlap.event
                 if self.overlap.event is None:
                     self._caller.wait_stream(self._comm)
