@@ -11,7 +11,7 @@ from deep_ep._common.checks import UsageError, fail_together, listed, require
 from deep_ep._common.events import EventOverlap
 from deep_ep._common.groups import JOIN_TIMEOUT, TransferGroups
 from deep_ep._common.streams import STREAMS, Launch
-from deep_ep._transfers.arena import Arena, Shapes, list_shapes
+from deep_ep._transfers.sessions import Arena, Shapes, list_shapes
 from deep_ep._v2.base import RankedBuffer, barrier, default_sms
 from deep_ep.buffers.allocator import BufferAllocator, bytes_in, materialize
 from tokenyard._drop_in import uncompiled

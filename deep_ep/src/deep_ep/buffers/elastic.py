@@ -12,9 +12,9 @@ from deep_ep._common.dispatch import Rows
 from deep_ep._common.events import EventOverlap
 from deep_ep._common.groups import GRANULE, aligned, rank_and_size
 from deep_ep._common.streams import Previous
-from deep_ep._transfers import all_gather, pipeline
-from deep_ep._transfers.arena import Shapes
+from deep_ep._transfers import pipeline
 from deep_ep._transfers.engram import Fetched, Layout, Tables
+from deep_ep._transfers.sessions import Gathers, Shapes, session_bytes
 from deep_ep._v2.expert_buffer import Bias, ExpertBuffer, Routing, Timing
 from deep_ep._v2.handle import EPHandle
 
@@ -36,7 +36,7 @@ class ElasticBuffer(ExpertBuffer):
 
     _tables: Tables | None = None
     _pipes: pipeline.Pipeline | None = None
-    _sessions: all_gather.Gathers | None = None
+    _sessions: Gathers | None = None
 
     def __init__(
         self,
@@ -200,7 +200,7 @@ class ElasticBuffer(ExpertBuffer):
     @staticmethod
     def get_agrs_num_max_session_bytes(group: Any, shapes: Shapes, dtype: torch.dtype) -> int:
         """What a session takes that gathers a tensor of each of these shapes."""
-        return all_gather.session_bytes(rank_and_size(group)[1], shapes, dtype)
+        return session_bytes(rank_and_size(group)[1], shapes, dtype)
 
     @staticmethod
     def get_agrs_buffer_size_hint(group: Any, num_max_session_bytes: int) -> int:
@@ -211,7 +211,7 @@ class ElasticBuffer(ExpertBuffer):
     ) -> None:
         """Collective: allocates the sessions' memory. Only their bytes are limited."""
         if self._sessions is None:
-            self._sessions = all_gather.Gathers(self._transfers, self.group, num_max_session_bytes)
+            self._sessions = Gathers(self._transfers, self.group, num_max_session_bytes)
         else:
             self._sessions.resize(num_max_session_bytes)
 

@@ -1,4 +1,4 @@
-"""V2's all-gather sessions."""
+"""Sessions, which hand out a storage from its start, and V2's all-gathers in them."""
 
 import copy
 import math
@@ -8,15 +8,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import tokenyard
 from deep_ep._common.checks import UsageError, fail_together, listed, positive, require
 from deep_ep._common.events import EventOverlap
 from deep_ep._common.groups import TransferGroups, aligned
 from deep_ep._common.streams import STREAMS, Launch
-from deep_ep._transfers.arena import Arena, Shapes, list_shapes
 from tokenyard._drop_in import uncompiled
 
 _ALIGNMENT = 32
 _MOST_BUCKETS = 64
+
+Shape = Sequence[int]
+Shapes = Shape | Sequence[Shape] | int
+
+
+def list_shapes(shapes: Shapes) -> tuple[list[Shape], bool]:
+    """Also tells whether there were several, as opposed to one bare shape."""
+    if isinstance(shapes, int):
+        return [(shapes,)], False
+    nested = [shape for shape in shapes if isinstance(shape, Sequence)]
+    if nested and len(nested) == len(shapes):
+        return nested, True
+    return [shapes], False  # type: ignore[list-item]
+
+
+class Arena:
+    def __init__(self, storage: tokenyard.Storage, alignment: int) -> None:
+        self._storage, self._alignment = storage, alignment
+        self._used = 0
+
+    def take(self, shape: Shape, dtype: torch.dtype) -> Tensor:
+        nbytes, left = math.prod(shape) * dtype.itemsize, self._storage.nbytes - self._used
+        require(
+            nbytes <= left,
+            f"{list(shape)} of {dtype} takes {nbytes} bytes, but the session has {left} left of "
+            f"{self._storage.nbytes}",
+        )
+        tensor = self._storage.tensor(shape, dtype, self._used)
+        self._used = min(aligned(self._used + nbytes, self._alignment), self._storage.nbytes)
+        return tensor
 
 
 def session_bytes(ranks: int, shapes: Shapes, dtype: torch.dtype) -> int:
