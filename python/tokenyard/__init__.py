@@ -1,5 +1,10 @@
 """Expert-parallel dispatch and combine for mixture-of-experts layers."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from tokenyard import _hooks  # noqa: F401
 from tokenyard._calls.pending import Counts, PendingCombine, PendingDispatch
 from tokenyard._calls.routed import Outputs, Plan, Routed
 from tokenyard._diagnostics.diagnosis import Diagnosis
@@ -23,8 +28,16 @@ from tokenyard._runtime.placement import Balance, Placement, balance
 from tokenyard._runtime.rendezvous import Rendezvous
 from tokenyard._transfers.storage import Storage
 
-# isort: split
-from tokenyard import nn  # builds on the names above
+if TYPE_CHECKING:
+    from tokenyard import nn
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`nn` imports much of `torch.distributed`, so it waits until it is used."""
+        if name != "nn":
+            raise AttributeError(f"module 'tokenyard' has no attribute {name!r}")
+        return importlib.import_module("tokenyard.nn")
+
 
 __all__ = [
     "AbortedError",

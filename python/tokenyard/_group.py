@@ -163,6 +163,9 @@ class Group(Messenger):
         self._placements = Placements(
             self._native, self.device, self.rank, seating, self.local_experts
         )
+        self._homes = limits.placement
+        self._has_first_ranks = not joins
+        """Whether all ranks have been there since creation, and so have built the same layers."""
         self._handle = self._owner.handle
         self._read_state()
 
@@ -479,6 +482,7 @@ class Group(Messenger):
         gather = functools.partial(gather_rows, self._native, self.ranks, width, self.device)
         members = self._native.info()["members"]
         self._bootstrap = self._bootstrap._replace(members=members, all_gather=gather)
+        self._has_first_ranks = False
         self._read_state()
 
     def admit(self, process_group: Any = None, *, join_timeout: float = 300.0) -> None:
@@ -499,6 +503,7 @@ class Group(Messenger):
             self._drain()
         self._native.admit(bootstrap.gather_joined)
         self._bootstrap = bootstrap
+        self._has_first_ranks = False
         self._read_state()
 
     def _drain(self) -> None:

@@ -33,7 +33,7 @@ import tokenyard
 PATIENCE = 60
 
 # Each takes seconds to import, so the fork server does that once for all ranks.
-TORCH_MODULES = ["torch", "torch._dynamo", "torch.distributed.fsdp", "tokenyard"]
+TORCH_MODULES = ["torch", "torch._dynamo", "tokenyard.nn"]
 MODEL_MODULES = [
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
@@ -48,6 +48,7 @@ class World:
     size: int
     device: torch.device
     process_group: dist.ProcessGroup
+    closing: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
     def group(self, **options):
         options = {"device": self.device, "timeout": 20.0, "join_timeout": PATIENCE} | options
@@ -84,7 +85,8 @@ def run_job(rank, job):
     try:
         torch.manual_seed(0)
         world = World(rank, size, torch.device(device), dist.group.WORLD)
-        result = function(world, *arguments, **keywords)
+        with world.closing:
+            result = function(world, *arguments, **keywords)
         if world.device.type == "cuda":
             torch.cuda.synchronize()
         if len(living) < size:

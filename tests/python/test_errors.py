@@ -160,9 +160,11 @@ def overflow_in_a_layer(world, backend):
         torch.compiler.reset()
         run = torch.compile(layer, backend=backend, fullgraph=True) if backend else layer
         even = torch.tensor([0, 9, -1], device=world.device).repeat(4, 1)
-        gate, up = (x @ layer.gate_up_proj[0].T).chunk(2, 1)
+        gate, up = (x @ layer.gate_up_proj.to_local()[0].T).chunk(2, 1)
         mine = torch.full_like(even, -1).index_fill_(1, even[0, :1], group.local_experts[0])
-        expected = (torch.nn.functional.silu(gate) * up) @ layer.down_proj[0].T * weights[:, :1]
+        expected = (
+            (torch.nn.functional.silu(gate) * up) @ layer.down_proj.to_local()[0].T * weights[:, :1]
+        )
 
         crowded, wild = torch.zeros_like(ids), even + 10 * (world.rank == 0)
         for spoilt, kind in [(crowded, tokenyard.CapacityError), (wild, ArgumentError)]:

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -23,6 +24,10 @@ def difference(ours, theirs):
         return 0.0
     ours, theirs = ours.detach().cpu().double(), theirs.detach().cpu().double()
     return float((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-30))
+
+
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def plain_experts(state, x, ids, weights):
@@ -64,10 +69,14 @@ def open_group(world, hidden=32, **options):
     )
 
 
+def seeded_state():
+    state = {f"experts.{k}": v for k, v in expert_weights(32, 16, torch.float32).items()}
+    return state | {"router.weight": noise(EXPERTS, 32)}
+
+
 def seeded_moe(group, **options):
     """The layer, and the whole weights that it was loaded from."""
-    state = {f"experts.{k}": v for k, v in expert_weights(32, 16, torch.float32).items()}
-    state["router.weight"] = noise(EXPERTS, 32)
+    state = seeded_state()
     layer = nn.MoE(group, 16, dtype=torch.float32, **options)
     layer.load_state_dict(state)
     return layer, state
@@ -116,7 +125,7 @@ def experts_match(world, dtype, tokens, hidden=32, inner=16, placement=None, cap
         "weights": (weights.grad, plain_weights.grad),
     }
     for name, parameter in layer.named_parameters():
-        pairs[name] = parameter.grad, state[name].grad[list(group.local_experts)]
+        pairs[name] = parameter.grad.to_local(), state[name].grad[list(group.local_experts)]
     for name, pair in pairs.items():
         assert difference(*pair) < TOLERANCE[dtype], (name, difference(*pair))
 
@@ -173,7 +182,7 @@ def moe_matches(world, how, ranks_per_group=None, **options):
     assert list(sharded) == ["experts.gate_up_proj", "experts.down_proj"]
     for name, parameter in layer.named_parameters():
         own = list(group.local_experts) if name in sharded else ...
-        assert difference(parameter.grad, state[name].grad[own]) < 1e-5, name
+        assert difference(local(parameter.grad), state[name].grad[own]) < 1e-5, name
 
 
 @pytest.mark.parametrize("normalize", [True, False])
@@ -189,7 +198,7 @@ def test_gradients_average_over_replicated_groups(ranks, device):
 @pytest.mark.parametrize("capacity", [None, "worst_case"])
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_moe_compiles_whole(ranks, device, backend, capacity):
-    ranks.run(2, device, moe_matches, backend, decode_capacity=capacity)
+    ranks.run(3 if capacity else 2, device, moe_matches, backend, decode_capacity=capacity)
 
 
 def compiled_for_any_batch(world):
@@ -238,7 +247,7 @@ def autocast_matches(world):
     assert torch.equal(y, y.bfloat16().float())
     assert difference(y, expected) < 3e-2
     own = state["down_proj"].grad[list(group.local_experts)]
-    assert difference(layer.down_proj.grad, own) < 3e-2
+    assert difference(layer.down_proj.grad.to_local(), own) < 3e-2
 
 
 def test_autocast(ranks, device):
@@ -308,6 +317,59 @@ def test_initial_weights_do_not_depend_on_the_ranks(ranks, device):
     assert all(torch.equal(other, router) for other in routers)
     experts = torch.cat([alone["0.experts.down_proj"], alone["1.experts.down_proj"]])
     assert len(experts.float().unique(dim=0)) == 2 * EXPERTS
+
+
+def seeded_differently(world):
+    torch.manual_seed(world.rank)
+    with open_group(world, dtype=torch.float32) as group:
+        model = torch.nn.Sequential(torch.nn.Linear(32, 32), nn.MoE(group, 16)).to(world.device)
+        router, draw = model[1].router.weight.tolist(), torch.rand(()).item()
+        model(torch.randn(4, 32).to(world.device)).sum().backward()
+        nn.average_gradients(model)
+    return router, model[0].weight.tolist(), draw
+
+
+def test_ranks_with_different_seeds_agree_on_replicated_parameters(ranks, device):
+    first, second = ranks.run(2, device, seeded_differently)
+    assert first[:2] == second[:2]
+    assert first[2] != second[2]
+
+
+def top_1(world):
+    """One expert is right for each of two kinds of token, and the router must find which."""
+    with world.group(hidden=32, num_experts=2, top_k=1, dtype=torch.float32) as group:
+        layer, x = nn.MoE(group, 16), torch.randn(64, 32)
+        ids = layer.router(x).argmax(1, keepdim=True)
+        assert torch.equal(layer(x), layer.experts(x, ids, torch.ones(64, 1)))
+        outputs = [layer.experts(x, torch.full_like(ids, e), torch.ones(64, 1)) for e in (0, 1)]
+        wanted = x[:, :1] > 0
+        target = outputs[1].where(wanted, outputs[0]).detach()
+        optimizer = torch.optim.Adam(layer.router.parameters(), lr=0.05)
+        for _ in range(40):
+            optimizer.zero_grad()
+            functional.mse_loss(layer(x), target).backward()
+            optimizer.step()
+        assert (ids == wanted).float().mean() < 0.7
+        assert (layer.router(x).argmax(1, keepdim=True) == wanted).float().mean() > 0.9
+
+
+def test_a_top_1_router_learns(ranks):
+    ranks.run(1, "cpu", top_1)
+
+
+def made_on_meta(world):
+    with open_group(world, dtype=torch.float32) as group:
+        with torch.device("meta"):
+            layer = nn.MoE(group, 16)
+        assert all(parameter.is_meta for parameter in layer.parameters())
+        state, x = seeded_state(), noise(5, 32)
+        layer.to_empty(device=world.device).load_state_dict(state)
+        assert len(layer.experts.down_proj.to_local()) == group.num_local_experts
+        assert difference(layer(leaf(x, world)), plain_moe(state, x)) < 1e-5
+
+
+def test_a_layer_can_be_made_on_the_meta_device(ranks, device):
+    ranks.run(3, device, made_on_meta)
 
 
 def balance_losses(world):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tokenyard
 from ranks import die
-from test_nn import EXPERTS, TOP_K, difference, open_group, seeded_moe
+from test_nn import EXPERTS, TOP_K, difference, open_group, seeded_moe, seeded_state
 from test_streams import capture
 from tokenyard import nn
 
@@ -21,10 +21,10 @@ class RowByRow(nn.Experts):
 
     def compute(self, routed):
         seats = routed.ids.clamp(min=0)
-        products = self.gate_up_proj[seats] * routed.rows[:, None]
+        products = self.local("gate_up_proj")[seats] * routed.rows[:, None]
         gate, up = functools.reduce(torch.add, products.unbind(2)).chunk(2, dim=-1)
-        products = self.down_proj[seats] * (functional.relu(gate) * up)[:, None]
-        return functools.reduce(torch.add, products.unbind(2))
+        products = self.local("down_proj")[seats] * (functional.relu(gate) * up)[:, None]
+        return functools.reduce(torch.add, products.unbind(2)), False
 
 
 def lopsided(world, tokens=24):
@@ -96,7 +96,7 @@ def train(world, group, rebalances, wrap, replicas):
         if rebalances and step % 2:
             moves += nn.rebalance(layer, optimizer, replicas=replicas)["experts"].moves
     assert moves > 1 or not rebalances
-    return figures, nn.full_state_dict(layer), layer
+    return figures, copy.deepcopy(nn.full_state_dict(layer)), layer
 
 
 WRAPS = {
@@ -121,6 +121,7 @@ def training(world, wrap, groups=1):
         if replicas is not None:
             if world.rank < 2:
                 layer.experts.placement.set(layer.experts.placement.experts[::-1])
+                layer.load_state_dict(seeded_state())
             with pytest.raises(tokenyard.ArgumentError, match="different experts"):
                 nn.average_gradients(layer, replicas=replicas)
     assert ours == pytest.approx(figures, rel=1e-4)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tokenyard
-from test_nn import difference, nan_in_fresh_memory
+from test_nn import difference, local, nan_in_fresh_memory
 from tokenyard import nn
 
 transformers = pytest.importorskip("transformers")
@@ -54,12 +54,23 @@ FAMILIES = {
         "head_dim": 8,
     },
 }
+NEWER_FAMILIES = {
+    # A norm after each expert, with weights of its own.
+    "ergo": {
+        "num_experts": EXPERTS,
+        "moe_intermediate_size": 16,
+        "shared_intermediate_size": 16,
+        "first_dense_intermediate_size": 16,
+    }
+}
 MAIN = ["qwen3_moe", "mixtral", "granitemoe"]
 
 
 def build(family, dtype=torch.float32, **changes):
     """It runs its experts in the model's own plain loop."""
-    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+    config = transformers.AutoConfig.for_model(
+        family, **COMMON | (FAMILIES | NEWER_FAMILIES)[family] | changes
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for name, parameter in model.named_parameters():
@@ -106,10 +117,10 @@ def compare(world, family, dtype=torch.float32, **options):
     for name, parameter in whole.named_parameters():
         ours = sharded.get_parameter(name)
         own = list(group.local_experts) if name in shards else ...
-        assert ours.untyped_storage().nbytes() == parameter[own].nbytes
+        assert local(ours).untyped_storage().nbytes() == parameter[own].nbytes
         assert (name in shards) == (".experts." in name)
         if parameter.grad is not None:
-            gradients.append(difference(ours.grad, parameter.grad[own]))
+            gradients.append(difference(local(ours.grad), parameter.grad[own]))
     return difference(output.logits, whole(ids).logits), torch.tensor(gradients).max().item()
 
 
@@ -247,6 +258,69 @@ def test_a_sharded_model_compiles_whole(ranks):
     ranks.run(2, "cpu", compile_whole)
 
 
+class Scaled(torch.nn.Module):
+    """A factor for each expert, which only its own `forward` knows of."""
+
+    def extend(self):
+        self.factors = torch.nn.Parameter(1 + torch.rand(EXPERTS))
+
+    def forward(self, x, ids, weights):
+        return super().forward(x, ids, weights * self.factors[ids])
+
+
+class Squashed(Scaled):
+    def forward(self, x, ids, weights):
+        return super().forward(x, ids, weights).tanh()
+
+
+class LearnedActivation(torch.nn.Module):
+    def extend(self):
+        self.act_fn = torch.nn.PReLU()
+
+
+def with_extras(family, extra):
+    model = build(family)
+    for experts in (layer.mlp.experts for layer in model.model.layers):
+        members = {"extend": extra.extend}
+        bases = (extra, type(experts)) if issubclass(extra, Scaled) else (type(experts),)
+        experts.__class__ = type(extra.__name__, bases, members)
+        experts.extend()
+    return model
+
+
+def more_than_matrices(world, extra, **options):
+    if isinstance(extra, str):
+        whole = build(extra).to(world.device)
+    else:
+        whole = with_extras("olmoe", extra).to(world.device)
+    sharded, batches = copy.deepcopy(whole), texts(world)
+    with nn.shard_experts(sharded, sms=8, **options) as group, nan_in_fresh_memory():
+        if group.spare_experts:
+            nn.rebalance(sharded, min_replicas=2)
+        backward_of_mean_loss(sharded, [batches[world.rank]])
+        nn.average_gradients(sharded)
+        ours = {name: p.grad for name, p in sharded.named_parameters()}
+        ours |= {name: ours[name].full_tensor() for name in nn.sharded_parameters(sharded)}
+    backward_of_mean_loss(whole, batches)
+    for name, parameter in whole.named_parameters():
+        assert parameter.grad is None or difference(ours[name], parameter.grad) < 1e-4, name
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"placement": [2, 0, 0, 2, 2, 0, 2, 2]},
+        {"spare_experts": 3, "decode_capacity": "worst_case"},
+    ],
+    ids=["an empty rank", "replicas and spare rows"],
+)
+@pytest.mark.parametrize("extra", [Scaled, LearnedActivation, "ergo"])
+def test_experts_with_more_than_matrices(ranks, device, extra, options):
+    if isinstance(extra, str) and extra not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a newer transformers")
+    ranks.run(3, device, more_than_matrices, extra, **options)
+
+
 def refusals(world):
     def refused(model, message, *group, **options):
         before = {name: value.shape for name, value in model.state_dict().items()}
@@ -257,9 +331,10 @@ def refusals(world):
     dense = transformers.LlamaForCausalLM(transformers.LlamaConfig(**COMMON))
     refused(dense, "LlamaForCausalLM has no experts")
     refused(build("mixtral", torch.float64), "layers.0.mlp.experts.gate_up_proj .* torch.float64")
-    quantised = build("mixtral")
-    quantised.model.layers[1].mlp.experts.register_buffer("down_proj_scale_inv", torch.ones(8))
-    refused(quantised, "layers.1.mlp.experts holds .*down_proj_scale_inv")
+    unscaled = build("mixtral")
+    unscaled.model.layers[1].mlp.experts.to(torch.float8_e4m3fn)
+    refused(unscaled, "layers.1.mlp.experts.gate_up_proj .* torch.float8_e4m3fn")
+    refused(with_extras("mixtral", Squashed), "layers.0.mlp.experts, a .* not a weighted sum")
 
     model = build("mixtral")
     refused(model, "top_k is 1, but the model's is 2", top_k=1)

@@ -1,29 +1,38 @@
-"""What training needs once some parameters differ between ranks and the rest must not."""
+"""Training in a loop of one's own, without a data-parallel wrapper."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from tokenyard._errors import ArgumentError
-from tokenyard.nn._layers import PLACEMENT_KEY, ShardedModule
-from tokenyard.nn._replicas import Unit, sum_replicas, units_of
+from tokenyard.nn._shards.expert_map import as_bytes
+from tokenyard.nn._shards.gradients import check_same_seats
+from tokenyard.nn._shards.shard import ExpertShard, shards_of
+from tokenyard.nn._shards.state import gathered
 
 _BUCKET_BYTES = 32 << 20
 
-
-def _shards(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, ShardedModule]]:
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, ShardedModule):
-            for name, parameter in module.named_parameters(prefix, recurse=False):
-                yield name, parameter, module
+_broadcast_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def sharded_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By name, the parameters that hold only this rank's experts. All others are replicated."""
-    return {name: parameter for name, parameter, _ in _shards(model)}
+    """By name, the parameters of which this rank holds only its own experts."""
+    return shards_of(model)  # type: ignore[return-value]
+
+
+def full_state_dict(
+    model: nn.Module, process_group: dist.ProcessGroup | None = None
+) -> dict[str, Any]:
+    """Collective: on the first rank, the unsharded model's state on the CPU; elsewhere, nothing."""
+    everyone = dist.get_world_size(process_group) == dist.get_world_size()
+    first = dist.get_rank(process_group) == 0
+    state: dict[str, Any] = gathered(model.state_dict(), first, None if everyone else process_group)
+    return state if first else {}
 
 
 @torch.no_grad()
@@ -36,7 +45,8 @@ def average_gradients(
     """Collective: makes every gradient that of the mean of the ranks' losses.
 
     Call it once before each optimiser step. It returns the norm of the whole model's gradient,
-    the same on every rank, for `torch.nn.utils.clip_grads_with_norm_`.
+    the same on every rank, for `torch.nn.utils.clip_grads_with_norm_`. The first call also gives
+    all ranks the first one's replicated parameters, as `DistributedDataParallel` does.
 
     Args:
         process_group: all ranks that train the model; by default the world. After
@@ -45,64 +55,54 @@ def average_gradients(
     """
     ranks = dist.get_world_size(process_group)
     copies = 1 if replicas is None else dist.get_world_size(replicas)
-    sharded, device = {}, next(model.parameters()).device
+    device = next(model.parameters()).device
+    named = {name: p for name, p in shards_of(model).items() if p.expert_map.averaging is None}
+    shards = list(dict.fromkeys(named.values()))
+    replicated: list[Tensor] = [p for p in model.parameters() if not isinstance(p, DTensor)]
     shares = ranks if replicas is None else _count_shares(copies, process_group, device)
-    for name, parameter, layer in _shards(model):
-        group = layer.group
-        survivors = group.ranks - len(group.excluded)
-        most = survivors if replicas is None else group.ranks  # another group may have lost none
-        if not survivors <= shares <= most:
-            advice = (
-                f"ranks {list(group.excluded)} are excluded, so pass a process group without them"
-                if group.excluded
-                else "pass as replicas the ranks that hold this rank's experts"
-            )
-            raise ArgumentError(
-                f"{name} is sharded over {survivors} ranks, but process_group has {ranks} and "
-                f"replicas {copies}: {advice}"
-            )
-        sharded[id(parameter)] = parameter
-    replicated = [parameter for parameter in model.parameters() if id(parameter) not in sharded]
+    for name, parameter in named.items():
+        _check_ranks(name, parameter, ranks, copies, shares, replicas is not None)
+    if replicas is not None and shards:
+        check_same_seats(shards, replicas)
+    new = model not in _broadcast_models
+    _broadcast_models.add(model)
 
     # Backward has already summed a seat's gradient over the tokens of its whole group.
-    units = units_of(model)
-    if replicas is not None and units:
-        _check_same_seats(units, replicas, device)
-    for unit in units:
-        sum_replicas(unit)
-    common = _sum_gradients(replicated, process_group, device)
-    if replicas is None:
-        own = [parameter.grad for parameter in sharded.values() if parameter.grad is not None]
-    else:
-        own = _sum_gradients(list(sharded.values()), replicas, device)
+    for parameter in shards:
+        if isinstance(parameter.grad, ExpertShard):
+            parameter.expert_map.sum_replicas(parameter.grad.to_local())
+    common = _sum_gradients(replicated, new, process_group, device)
+    if replicas is not None:
+        _sum_gradients(list(shards), new, replicas, device)
+    own = [p.grad for p in shards if isinstance(p.grad, ExpertShard)]
     for gradient in common + own:
         gradient /= ranks
 
-    own = _without_repeats(own, units)
-    squares = _sum_of_squares(own, device) / copies + _sum_of_squares(common, device) / ranks
+    # An expert counts in the norm only at its first seat.
+    firsts = [piece for gradient in own for piece in gradient.first_replicas()]
+    squares = _sum_of_squares(firsts, device) / copies + _sum_of_squares(common, device) / ranks
     dist.all_reduce(squares, group=process_group)
-    return squares.sqrt()
+    ours = {*shards, *replicated}
+    wrapped = [p.grad for p in model.parameters() if p not in ours and p.grad is not None]
+    return (squares + _sum_of_squares(wrapped, device)).sqrt()
 
 
-def _check_same_seats(units: list[Unit], replicas: dist.ProcessGroup, device: torch.device) -> None:
-    seats = torch.tensor([e for unit in units for e in unit.placement.local_experts], device=device)
-    extremes = torch.stack([seats, -seats])
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, replicas)
-    if not torch.equal(extremes[0], -extremes[1]):
-        raise ArgumentError(
-            "the ranks of replicas have different experts in their seats: pass replicas to "
-            "rebalance too"
+def _check_ranks(
+    name: str, parameter: ExpertShard, ranks: int, copies: int, shares: int, several: bool
+) -> None:
+    group = parameter.expert_map.connected()
+    survivors = group.ranks - len(group.excluded)
+    most = group.ranks if several else survivors  # another group may have lost none
+    if not survivors <= shares <= most:
+        advice = (
+            f"ranks {list(group.excluded)} are excluded, so pass a process group without them"
+            if group.excluded
+            else "pass as replicas the ranks that hold this rank's experts"
         )
-
-
-def _without_repeats(gradients: list[Tensor], units: list[Unit]) -> list[Tensor]:
-    """An expert counts in the norm only at its first seat."""
-    pieces = {id(gradient): [gradient] for gradient in gradients}
-    for unit in units:
-        firsts = [seats[0] for seats in unit.holders() if seats]
-        for gradient in (p.grad for p in unit.parameters() if p.grad is not None):
-            pieces[id(gradient)] = [gradient[s.local] for s in firsts if s.rank == unit.group.rank]
-    return [piece for its in pieces.values() for piece in its]
+        raise ArgumentError(
+            f"{name} is sharded over {survivors} ranks, but process_group has {ranks} and "
+            f"replicas {copies}: {advice}"
+        )
 
 
 def _count_shares(
@@ -114,18 +114,39 @@ def _count_shares(
     return round(share.item())
 
 
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def _sum_gradients(
-    parameters: list[nn.Parameter], process_group: dist.ProcessGroup | None, device: torch.device
+    parameters: list[Tensor],
+    new: bool,
+    process_group: dist.ProcessGroup | None,
+    device: torch.device,
 ) -> list[Tensor]:
-    """A parameter that only some ranks used counts as zero on the others."""
-    users = torch.tensor([float(p.grad is not None) for p in parameters], device=device)
-    dist.all_reduce(users, group=process_group)
+    """A parameter that only some ranks used counts as zero on the others.
+
+    If any rank is `new` to the model, all take the parameters of one that is not, or rank 0's.
+    """
+    rank, ranks = dist.get_rank(process_group), dist.get_world_size(process_group)
+    flags = [other == rank and new for other in range(ranks)]
+    flags += [parameter.grad is not None for parameter in parameters]
+    counts = torch.tensor(flags, dtype=torch.float32, device=device)
+    dist.all_reduce(counts, group=process_group)
+    totals = counts.tolist()
+    newcomers, users = totals[:ranks], totals[ranks:]
+    for parameter in parameters if any(newcomers) else ():
+        values = _local(parameter).detach().contiguous()
+        source = newcomers.index(min(newcomers))
+        dist.broadcast(as_bytes(values), group=process_group, group_src=source)
+        _local(parameter).data.copy_(values)
+
     gradients = []
-    for parameter, used in zip(parameters, users.tolist(), strict=True):
+    for parameter, used in zip(parameters, users, strict=True):
         if used:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
+            gradients.append(_local(parameter.grad))
     for bucket in _buckets(gradients):
         flat = torch.cat([gradient.flatten() for gradient in bucket])
         dist.all_reduce(flat, group=process_group)
@@ -150,44 +171,5 @@ def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
 
 def _sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
     norms = [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
+    norms = [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
     return torch.stack([torch.zeros((), device=device), *norms]).square().sum()
-
-
-def full_state_dict(
-    model: nn.Module, process_group: dist.ProcessGroup | None = None
-) -> dict[str, Any]:
-    """Collective: on the first rank, the unsharded model's state on the CPU; elsewhere, nothing."""
-    first = dist.get_rank(process_group) == 0
-    state = model.state_dict()
-    for name, parameter, layer in _shards(model):
-        state.pop(name[: name.rfind(".") + 1] + PLACEMENT_KEY, None)
-        pieces: list[Any] | None = [None] * dist.get_world_size(process_group) if first else None
-        piece = (list(layer.local_experts), parameter.detach().cpu())
-        dist.gather_object(piece, pieces, group=process_group, group_dst=0)
-        if pieces is not None:
-            state[name] = _assemble(name, pieces, layer.group.num_experts)
-    return _on_cpu(state) if first else {}
-
-
-def _assemble(name: str, pieces: list[tuple[list[int], Tensor]], experts: int) -> Tensor:
-    missing = set(range(experts)).difference(*(ids for ids, _ in pieces))
-    if missing:
-        raise ArgumentError(f"no rank of process_group holds expert {min(missing)} of {name}")
-    whole = pieces[0][1].new_empty(experts, *pieces[0][1].shape[1:])
-    for ids, slices in pieces:
-        for expert, values in zip(ids, slices, strict=True):
-            if expert >= 0:
-                whole[expert] = values
-    return whole
-
-
-def _on_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    """Tied weights stay tied, which is how `save_pretrained` knows to write them once."""
-    copies: dict[object, Tensor] = {}
-    for name, value in state.items():
-        if isinstance(value, Tensor):
-            key = (value.data_ptr(), value.shape, value.stride(), value.dtype)
-            if key not in copies:
-                copies[key] = value.cpu()
-            state[name] = copies[key]
-    return state

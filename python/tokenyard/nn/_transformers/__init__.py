@@ -1,0 +1,1 @@
+"""Hugging Face models: sharding them, and reading their checkpoints."""
