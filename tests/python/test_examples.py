@@ -61,6 +61,23 @@ def test_train_lowers_the_loss(device):
     assert last < 3.2
 
 
+def test_fine_tuning_resumes_on_fewer_ranks(folder, tmp_path):
+    text = tmp_path / "text"
+    text.write_text(words((1 + torch.arange(400) % 7).tolist()))
+
+    def losses(ranks, output, steps, *more):
+        options = ["--model", folder, "--dtype=float32", "--context=12", "--save-steps=3", *more]
+        script = "examples/fine_tune.py", text, tmp_path / output, f"--steps={steps}"
+        torchrun(ranks, "cpu", *script, *options)
+        state = (tmp_path / output / f"checkpoint-{steps}/trainer_state.json").read_text()
+        return [entry["loss"] for entry in json.loads(state)["log_history"]]
+
+    losses(2, "resumed", 3)
+    curve = losses(1, "resumed", 6, "--resume")
+    assert curve == pytest.approx(losses(1, "alone", 6), rel=1e-4)
+    assert len(curve) == 6 and curve[-1] < curve[0]
+
+
 @pytest.mark.parametrize("prompts", [[[5, 6, 7], [9], [11, 3]], [[4, 8]]], ids=["three", "one"])
 def test_generate_says_what_the_whole_model_says(device, folder, prompts):
     options = ["--model", folder, "--max-new-tokens=6"]
