@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "analysis/evidence.h"
 #include "group/arguments.h"
+#include "protocol/signal.h"
 
 #define FEWEST_RANKS 3
 #define FEWEST_CALLS 4    /* the very first call has no predecessor to time from */
@@ -19,12 +19,114 @@ typedef struct suspects {
     ty_finding ranks[TY_MAX_RANKS], links[TY_MAX_RANKS];
 } suspects;
 
-static double least_delay(const ty_evidence *e)
+/* The gathered profiles, for one kind of call. Only active ranks, which have made calls, count;
+ * they are numbered from 0. Times are nanoseconds. */
+typedef struct evidence {
+    ty_profile profiles[TY_MAX_RANKS]; /* of the active ranks */
+    const int32_t *island_of;
+    int32_t active;
+    int32_t ranks[TY_MAX_RANKS]; /* the active ones */
+    double noise;                /* delays below this mean nothing */
+    int kind;
+    /* How many of this kind every rank has a record of, and also of the call before. */
+    int32_t calls;
+    uint64_t numbers[TY_MAX_RECORDS]; /* of those calls */
+    double moving;                    /* the median time that one spends on moving rows */
+    double floor;                     /* and the median wait of the rank that waits least in it */
+} evidence;
+
+static int ascending(const void *left, const void *right)
+{
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+/* The lower one of an even count, so that half of the values may be outliers; 0 of none. Sorts. */
+static double median_of(double *values, int32_t count)
+{
+    if (count == 0)
+        return 0;
+    qsort(values, (size_t)count, sizeof *values, ascending);
+    return values[(count - 1) / 2];
+}
+
+/* NULL if that rank has none of the call. */
+static const ty_record *record_of(const evidence *e, int32_t index, int32_t call)
+{
+    const ty_profile *profile = &e->profiles[index];
+    uint64_t number = e->numbers[call],
+             at = profile->num_records ? number - profile->records[0].number : 0;
+    bool held = at < (uint64_t)profile->num_records && profile->records[at].number == number;
+    return held ? &profile->records[at] : NULL;
+}
+
+/* Two measures of how late a rank came to a call, each to be compared with other ranks'. All wait
+ * for the last, so the less a rank waits, the later it came. The second is its time since the
+ * previous call, not counting waits. Neither needs a common clock. */
+static double arrival_time(const evidence *e, int32_t index, int32_t call)
+{
+    return -(double)record_of(e, index, call)->late_ns;
+}
+
+static double work_time(const evidence *e, int32_t index, int32_t call)
+{
+    const ty_record *record = record_of(e, index, call), *before = record - 1;
+    return (double)(int64_t)(record->start_ns - before->start_ns - before->late_ns);
+}
+
+static const ty_wait *total_waits(const evidence *e, int32_t waiter, int32_t awaited)
+{
+    const ty_profile *profile = &e->profiles[waiter];
+    return (e->kind == TY_KIND_COMBINE ? profile->combine_waits : profile->dispatch_waits) +
+           e->ranks[awaited];
+}
+
+static bool are_neighbours(const evidence *e, int32_t one, int32_t other)
+{
+    return !e->island_of || e->island_of[e->ranks[one]] == e->island_of[e->ranks[other]];
+}
+
+static bool all_recorded(const evidence *e, int32_t call)
+{
+    for (int32_t w = 0; w < e->active; w++) {
+        const ty_record *record = record_of(e, w, call);
+        if (!record || record == e->profiles[w].records ||
+            (record->combines != 0) != (e->kind == TY_KIND_COMBINE))
+            return false;
+    }
+    return true;
+}
+
+/* Fills in the fields from `kind` on. */
+static void collect_calls(evidence *e, int kind)
+{
+    const ty_profile *first = &e->profiles[0];
+    double floors[TY_MAX_RECORDS], movings[TY_MAX_RECORDS], each[TY_MAX_RANKS];
+    e->kind = kind;
+    e->calls = 0;
+    for (int32_t i = 0; i < first->num_records; i++) {
+        e->numbers[e->calls] = first->records[i].number;
+        if (!all_recorded(e, e->calls))
+            continue;
+        int32_t call = e->calls++;
+        floors[call] = INFINITY;
+        for (int32_t w = 0; w < e->active; w++) {
+            const ty_record *record = record_of(e, w, call);
+            floors[call] = fmin(floors[call], (double)record->late_ns);
+            each[w] = (double)record->moving_ns;
+        }
+        movings[call] = median_of(each, e->active);
+    }
+    e->floor = median_of(floors, e->calls);
+    e->moving = median_of(movings, e->calls);
+}
+
+static double least_delay(const evidence *e)
 {
     return e->noise + e->moving / 10;
 }
 
-static void suspect(ty_finding *worst, const ty_evidence *e, ty_finding finding)
+static void suspect(ty_finding *worst, const evidence *e, ty_finding finding)
 {
     finding.combines = e->kind == TY_KIND_COMBINE;
     if (finding.delay_ns > worst->delay_ns)
@@ -33,7 +135,7 @@ static void suspect(ty_finding *worst, const ty_evidence *e, ty_finding finding)
 
 /* ---- Late ranks ----------------------------------------------------------------------------- */
 
-typedef double view(const ty_evidence *e, int32_t index, int32_t call);
+typedef double view(const evidence *e, int32_t index, int32_t call);
 
 /* How much later one rank is than another, over the calls. */
 typedef struct lag {
@@ -41,25 +143,25 @@ typedef struct lag {
     bool steady; /* it stands out from its own variation, and holds in most calls */
 } lag;
 
-static lag lag_of(const ty_evidence *e, view *of, int32_t index, int32_t other)
+static lag lag_of(const evidence *e, view *of, int32_t index, int32_t other)
 {
     double lags[TY_MAX_RECORDS];
     for (int32_t call = 0; call < e->calls; call++)
         lags[call] = of(e, index, call) - of(e, other, call);
-    double median = ty_median(lags, e->calls), quartile = lags[e->calls / 4];
+    double median = median_of(lags, e->calls), quartile = lags[e->calls / 4];
     for (int32_t call = 0; call < e->calls; call++)
         lags[call] = fabs(lags[call] - median);
-    double spread = ty_median(lags, e->calls);
+    double spread = median_of(lags, e->calls);
     return (lag){median, quartile > median / 3 && median > spread * 16 / sqrt(e->calls)};
 }
 
 /* The median of the ranks that a late one is compared with. */
-static int32_t find_usual(const ty_evidence *e, view *of)
+static int32_t find_usual(const evidence *e, view *of)
 {
     double lags[TY_MAX_RANKS], sorted[TY_MAX_RANKS];
     for (int32_t w = 0; w < e->active; w++)
         sorted[w] = lags[w] = lag_of(e, of, w, 0).median;
-    ty_median(sorted, e->active);
+    median_of(sorted, e->active);
     int32_t usual = 0;
     while (usual + 1 < e->active && lags[usual] != sorted[(e->active - 2) / 2])
         usual++;
@@ -68,14 +170,14 @@ static int32_t find_usual(const ty_evidence *e, view *of)
 
 /* Both measures must agree. Alone, a late arrival may come from a longer wait in the previous call,
  * and a long busy time from waiting for the others outside the library. */
-static void find_late_ranks(const ty_evidence *e, suspects *found)
+static void find_late_ranks(const evidence *e, suspects *found)
 {
-    int32_t punctual = find_usual(e, ty_evidence_arrival), quick = find_usual(e, ty_evidence_work);
+    int32_t punctual = find_usual(e, arrival_time), quick = find_usual(e, work_time);
     for (int32_t w = 0; w < e->active; w++) {
-        lag work = lag_of(e, ty_evidence_work, w, quick);
-        double delay = fmin(work.median, lag_of(e, ty_evidence_arrival, w, punctual).median);
+        lag work = lag_of(e, work_time, w, quick);
+        double delay = fmin(work.median, lag_of(e, arrival_time, w, punctual).median);
         /* One that does more between the halves of a call may hold nobody up. */
-        bool holds_up = (double)ty_evidence_total(e, punctual, w)->late_ns > delay * e->calls / 4;
+        bool holds_up = (double)total_waits(e, punctual, w)->late_ns > delay * e->calls / 4;
         if (delay > least_delay(e) && delay > work.median / 4 && work.steady && holds_up)
             suspect(&found->ranks[w], e,
                     (ty_finding){TY_FINDING_LATE_RANK, e->ranks[w], -1, .delay_ns = delay});
@@ -85,65 +187,65 @@ static void find_late_ranks(const ty_evidence *e, suspects *found)
 /* ---- Slow links ----------------------------------------------------------------------------- */
 
 /* Each of these is for one call, on average. */
-typedef double measure(const ty_evidence *e, int32_t waiter, int32_t awaited);
+typedef double measure(const evidence *e, int32_t waiter, int32_t awaited);
 
-static double per_call(const ty_evidence *e, int32_t waiter, uint64_t total)
+static double per_call(const evidence *e, int32_t waiter, uint64_t total)
 {
-    const ty_profile *profile = &e->profiles[e->ranks[waiter]];
+    const ty_profile *profile = &e->profiles[waiter];
     uint64_t calls = e->kind == TY_KIND_COMBINE ? profile->combines : profile->dispatches;
     return (double)total / (double)TY_MAX(calls, 1);
 }
 
-static double late_wait(const ty_evidence *e, int32_t waiter, int32_t awaited)
+static double late_wait(const evidence *e, int32_t waiter, int32_t awaited)
 {
-    return per_call(e, waiter, ty_evidence_total(e, waiter, awaited)->late_ns);
+    return per_call(e, waiter, total_waits(e, waiter, awaited)->late_ns);
 }
 
-static double chunk_wait(const ty_evidence *e, int32_t waiter, int32_t awaited)
+static double chunk_wait(const evidence *e, int32_t waiter, int32_t awaited)
 {
-    return per_call(e, waiter, ty_evidence_total(e, waiter, awaited)->chunk_ns);
+    return per_call(e, waiter, total_waits(e, waiter, awaited)->chunk_ns);
 }
 
-static double chunk_wait_for(const ty_evidence *e, int32_t one, int32_t other)
+static double chunk_wait_for(const evidence *e, int32_t one, int32_t other)
 {
     return chunk_wait(e, other, one);
 }
 
-static double mutual_wait(const ty_evidence *e, int32_t one, int32_t other)
+static double mutual_wait(const evidence *e, int32_t one, int32_t other)
 {
     return fmin(late_wait(e, one, other), late_wait(e, other, one));
 }
 
 /* The median between `one` and its neighbours, or its remote ranks, leaving out `except`. */
-static double usual_around(const ty_evidence *e, measure *of, int32_t one, bool same_island,
+static double usual_around(const evidence *e, measure *of, int32_t one, bool same_island,
                            int32_t except)
 {
     double values[TY_MAX_RANKS];
     int32_t count = 0;
     for (int32_t w = 0; w < e->active; w++)
-        if (w != one && w != except && ty_evidence_same_island(e, one, w) == same_island)
+        if (w != one && w != except && are_neighbours(e, one, w) == same_island)
             values[count++] = of(e, one, w);
-    return ty_median(values, count);
+    return median_of(values, count);
 }
 
 /* The same over all pairs of neighbours, or all remote pairs. */
-static double usual_overall(const ty_evidence *e, measure *of, bool same_island)
+static double usual_overall(const evidence *e, measure *of, bool same_island)
 {
     double values[TY_MAX_RANKS];
     for (int32_t w = 0; w < e->active; w++)
         values[w] = usual_around(e, of, w, same_island, -1);
-    return ty_median(values, e->active);
+    return median_of(values, e->active);
 }
 
 /* The rank that `waiter` waits for longest in over two thirds of the calls, or -1. */
-static int32_t usually_awaited(const ty_evidence *e, int32_t waiter)
+static int32_t usually_awaited(const evidence *e, int32_t waiter)
 {
     double latest[TY_MAX_RECORDS];
     for (int32_t call = 0; call < e->calls; call++) {
-        const ty_record *record = ty_evidence_record(e, waiter, call);
+        const ty_record *record = record_of(e, waiter, call);
         latest[call] = (double)record->late_ns > least_delay(e) ? record->latest : -1;
     }
-    int32_t rank = (int32_t)ty_median(latest, e->calls), times = 0;
+    int32_t rank = (int32_t)median_of(latest, e->calls), times = 0;
     for (int32_t call = 0; call < e->calls; call++)
         times += (int32_t)latest[call] == rank;
     for (int32_t w = 0; w < e->active && 3 * times > 2 * e->calls; w++)
@@ -153,17 +255,17 @@ static int32_t usually_awaited(const ty_evidence *e, int32_t waiter)
 }
 
 /* Lateness adds up: a wait for a rank is at most the wait for a third plus that one's for it. */
-static double wait_via_third_rank(const ty_evidence *e, int32_t waiter, int32_t awaited)
+static double wait_via_third_rank(const evidence *e, int32_t waiter, int32_t awaited)
 {
     double values[TY_MAX_RANKS];
     int32_t count = 0;
     for (int32_t w = 0; w < e->active; w++)
         if (w != waiter && w != awaited)
             values[count++] = late_wait(e, waiter, w) + late_wait(e, w, awaited);
-    return ty_median(values, count);
+    return median_of(values, count);
 }
 
-static void suspect_link(const ty_evidence *e, suspects *found, int32_t waiter, int32_t awaited,
+static void suspect_link(const evidence *e, suspects *found, int32_t waiter, int32_t awaited,
                          double wait, double usual, double least)
 {
     if (wait > LINK_RATIO * usual && wait - usual > e->noise + least)
@@ -174,7 +276,7 @@ static void suspect_link(const ty_evidence *e, suspects *found, int32_t waiter, 
 
 /* A link that is slow one way makes one rank wait where no other does. If it is slow both ways,
  * its ends wait for each other in the same call, and then even the last rank to come has a wait. */
-static void find_slow_batches(const ty_evidence *e, suspects *found)
+static void find_slow_batches(const evidence *e, suspects *found)
 {
     double usual[2] = {usual_overall(e, mutual_wait, false), usual_overall(e, mutual_wait, true)};
     double least = 2 * e->moving; /* a sender serves its readers in turn */
@@ -187,12 +289,12 @@ static void find_slow_batches(const ty_evidence *e, suspects *found)
         double mutual = mutual_wait(e, waiter, awaited);
         if (e->floor > mutual / 2)
             suspect_link(e, found, waiter, awaited, mutual,
-                         usual[ty_evidence_same_island(e, waiter, awaited)], least);
+                         usual[are_neighbours(e, waiter, awaited)], least);
     }
 }
 
 /* Waits for chunks are blamed on a link only if the neighbours of both ends have no such waits. */
-static void find_slow_chunks(const ty_evidence *e, suspects *found)
+static void find_slow_chunks(const evidence *e, suspects *found)
 {
     double usual[2] = {usual_overall(e, chunk_wait, false), usual_overall(e, chunk_wait, true)};
     for (int32_t waiter = 0; waiter < e->active; waiter++) {
@@ -202,7 +304,7 @@ static void find_slow_chunks(const ty_evidence *e, suspects *found)
                 awaited = w;
         double around = fmax(usual_around(e, chunk_wait, waiter, true, awaited),
                              usual_around(e, chunk_wait_for, awaited, true, waiter));
-        double like = fmax(around, usual[ty_evidence_same_island(e, waiter, awaited)]);
+        double like = fmax(around, usual[are_neighbours(e, waiter, awaited)]);
         suspect_link(e, found, waiter, awaited, chunk_wait(e, waiter, awaited), 2 * like,
                      e->moving / 4);
     }
@@ -210,7 +312,7 @@ static void find_slow_chunks(const ty_evidence *e, suspects *found)
 
 /* To the receiver on a slow link, the sender may seem late. And the receiver does come late to the
  * next call, so that the way back seems a little slow too. */
-static void drop_side_effects(const ty_evidence *e, suspects *found)
+static void drop_side_effects(const evidence *e, suspects *found)
 {
     for (int32_t i = 0; i < e->active; i++)
         for (int32_t w = 0; w < e->active && found->links[i].kind; w++) {
@@ -247,7 +349,7 @@ static load load_of(const ty_profile *profile)
     return l;
 }
 
-static void weigh_rank(const ty_evidence *e, const load *loads, int32_t index, ty_finding *finding)
+static void weigh_rank(const evidence *e, const load *loads, int32_t index, ty_finding *finding)
 {
     double of_ranks[TY_MAX_RANKS], of_experts[TY_MAX_RANKS];
     int32_t count = 0;
@@ -257,11 +359,11 @@ static void weigh_rank(const ty_evidence *e, const load *loads, int32_t index, t
             of_experts[count++] = loads[w].rows / loads[w].experts;
         }
     const load *own = &loads[index];
-    double usual = ty_median(of_ranks, count);
+    double usual = median_of(of_ranks, count);
     finding->load = count ? own->rows / fmax(usual, 1) : 1;
     /* The calls may all repeat one routing, so the excess must be significant for a single call. */
     bool real = own->rows - usual > 4 * sqrt(fmax(usual, 1)) &&
-                own->fullest_rows >= BUSY_LOAD * ty_median(of_experts, count);
+                own->fullest_rows >= BUSY_LOAD * median_of(of_experts, count);
     bool explains = finding->kind ? finding->combines && finding->load >= BUSY_LOAD
                                   : finding->load >= HEAVY_LOAD;
     if (real && explains)
@@ -269,11 +371,11 @@ static void weigh_rank(const ty_evidence *e, const load *loads, int32_t index, t
                                 finding->delay_ns,      finding->load};
 }
 
-static void find_busy_experts(const ty_evidence *e, suspects *found)
+static void find_busy_experts(const evidence *e, suspects *found)
 {
     load loads[TY_MAX_RANKS];
     for (int32_t w = 0; w < e->active; w++)
-        loads[w] = load_of(&e->profiles[e->ranks[w]]);
+        loads[w] = load_of(&e->profiles[w]);
     for (int32_t w = 0; w < e->active; w++)
         weigh_rank(e, loads, w, &found->ranks[w]);
 }
@@ -294,17 +396,17 @@ static ty_status check_profile(const ty_profile *profile, int32_t rank)
 }
 
 /* The array's stride is the size of ty_profile in the caller's version of the header. */
-static ty_status read_profiles(const ty_profile *given, int32_t ranks, ty_profile *profiles,
-                               ty_evidence *e)
+static ty_status read_profiles(const ty_profile *given, int32_t ranks, evidence *e)
 {
     for (int32_t rank = 0; rank < ranks; rank++) {
         const uint8_t *at = (const uint8_t *)given + (size_t)rank * given->size;
-        TY_TRY(ty_read_struct("a profile", at, &profiles[rank], sizeof *profiles));
-        if (profiles[rank].dispatches == 0 && profiles[rank].combines == 0)
+        ty_profile *profile = &e->profiles[e->active];
+        TY_TRY(ty_read_struct("a profile", at, profile, sizeof *profile));
+        if (profile->dispatches == 0 && profile->combines == 0)
             continue;
-        TY_TRY(check_profile(&profiles[rank], rank));
+        TY_TRY(check_profile(profile, rank));
         e->ranks[e->active++] = rank;
-        e->noise = fmax(e->noise, profiles[rank].noise_ns);
+        e->noise = fmax(e->noise, profile->noise_ns);
     }
     return TY_OK;
 }
@@ -317,10 +419,10 @@ static int costliest_first(const void *left, const void *right)
     return a->rank != b->rank ? a->rank - b->rank : a->other - b->other;
 }
 
-static int32_t judge(ty_evidence *e, suspects *found, ty_finding *findings)
+static int32_t judge(evidence *e, suspects *found, ty_finding *findings)
 {
     for (int kind = 0; kind < TY_KINDS; kind++) {
-        ty_evidence_collect(e, kind);
+        collect_calls(e, kind);
         if (e->calls < FEWEST_CALLS)
             continue;
         find_late_ranks(e, found);
@@ -349,17 +451,15 @@ ty_status ty_diagnose(const ty_profile *profiles, const int32_t *island_of, int3
     TY_TRY(ty_check_given("num_findings", num_findings));
     TY_TRY(ty_check_range("ranks", ranks, 1, TY_MAX_RANKS));
     struct {
-        ty_evidence evidence;
+        evidence evidence;
         suspects found;
-        ty_profile profiles[TY_MAX_RANKS];
     } *work = calloc(1, sizeof *work);
     if (!work)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a diagnosis");
-    ty_evidence *e = &work->evidence;
-    e->profiles = work->profiles;
+    evidence *e = &work->evidence;
     e->island_of = island_of;
     e->noise = MIN_DELAY_NS;
-    ty_status status = read_profiles(profiles, ranks, work->profiles, e);
+    ty_status status = read_profiles(profiles, ranks, e);
     if (status == TY_OK)
         *num_findings = e->active < FEWEST_RANKS ? 0 : judge(e, &work->found, findings);
     free(work);

@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "group/arguments.h"
 #include "group/limits.h"
 #include "os/descriptors.h"
 #include "os/hash.h"
@@ -12,7 +11,7 @@
 static const ty_field limits[] = {
     {"device", {"cpu", "cuda"}},
     {.name = "hidden"},
-    TY_DTYPE_FIELD,
+    {"dtype", {TY_DTYPE_NAMES}},
     {.name = "num_experts"},
     {.name = "spare_experts"},
     {.name = "top_k"},
@@ -39,9 +38,6 @@ typedef struct join_info {
     ty_epoch_state epoch_state;
 } join_info;
 
-static_assert(sizeof(join_info) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
-              "it must fit a bootstrap payload");
-
 #define WORD_OF(member) (offsetof(join_info, member) / sizeof(int32_t))
 
 static uint64_t hash_placement(const ty_group_options *options)
@@ -64,11 +60,9 @@ static join_info join_info_of(const ty_group *group)
                                  chunking->chunk_tokens[1], chunking->ring_tokens[0],
                                  chunking->ring_tokens[1]},
                       .island = group->hooks.island,
+                      .host = ty_host_hash(),
                       .placement = group->placement,
                       .epoch_state = group->epoch_state};
-    ty_host host;
-    if (ty_this_host(&host))
-        mine.host = ty_hash(TY_EMPTY_HASH, &host, sizeof host);
     memcpy(mine.identity, group->device->identity, sizeof mine.identity);
     return mine;
 }
@@ -88,7 +82,7 @@ static ty_status fail_placement(ty_group *group)
         int32_t count = TY_MIN(TY_PAYLOAD_WORDS, options->num_experts - first);
         for (int32_t i = 0; i < count; i++)
             holders[i] = ty_expert_rank(options, first + i);
-        TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, holders, sizeof holders));
+        TY_TRY(TY_ALL_GATHER(&group->bootstrap, TY_OK, holders));
         for (int32_t i = 0; i < count; i++) {
             char name[32];
             snprintf(name, sizeof name, "placement[%d]", first + i);
@@ -109,11 +103,10 @@ static uint64_t island_label(const ty_group_options *options, const join_info *i
  * them has begun, and from the first call that not all of them have finished. */
 static ty_status merge_epoch_states(ty_group *group)
 {
+    const join_info *all = group->bootstrap.payloads;
     ty_epoch_state merged = {0};
     for (int32_t r = 0; r < group->bootstrap.ranks; r++) {
-        join_info theirs;
-        ty_bootstrap_read(&group->bootstrap, r, &theirs, sizeof theirs);
-        const ty_epoch_state *its = &theirs.epoch_state;
+        const ty_epoch_state *its = &all[r].epoch_state;
         if (!its->memory || (merged.memory && its->epoch < merged.epoch))
             continue;
         if (!merged.memory || its->epoch > merged.epoch)
@@ -139,15 +132,14 @@ static bool read_topology(ty_group *group, const join_info *mine)
     group->ranks_on_host = group->info.ranks_on_device = 0;
     group->info.num_excluded = bootstrap->ranks - bootstrap->gathered;
     for (int32_t r = 0; r < bootstrap->ranks; r++) {
-        join_info theirs;
-        ty_bootstrap_read(bootstrap, r, &theirs, sizeof theirs);
-        labels[r] = island_label(&group->options, &theirs, r);
-        group->excluded[r] = !ty_bootstrap_has(bootstrap, r);
+        const join_info *theirs = (const join_info *)bootstrap->payloads + r;
+        labels[r] = island_label(&group->options, theirs, r);
+        group->excluded[r] = !bootstrap->present[r];
         if (group->excluded[r])
             continue;
-        same_placement &= theirs.placement == mine->placement;
-        bool same_device = !memcmp(theirs.identity, mine->identity, sizeof mine->identity);
-        bool same_host = theirs.host == mine->host;
+        same_placement &= theirs->placement == mine->placement;
+        bool same_device = !memcmp(theirs->identity, mine->identity, sizeof mine->identity);
+        bool same_host = theirs->host == mine->host;
         group->ranks_on_host += same_host;
         group->info.ranks_on_device +=
             group->options.device == TY_DEVICE_CPU ? same_host : same_device;
@@ -162,7 +154,7 @@ ty_status ty_agree(ty_group *group, ty_status status)
     if (status == TY_OK && !group->started)
         group->placement = hash_placement(&group->options);
     join_info mine = status == TY_OK ? join_info_of(group) : (join_info){0};
-    TY_TRY(ty_bootstrap_exchange(bootstrap, status, &mine, sizeof mine));
+    TY_TRY(TY_ALL_GATHER(bootstrap, status, mine));
     TY_TRY(ty_bootstrap_check_equal(bootstrap, WORD_OF(limits), limits, LIMITS));
     if (!read_topology(group, &mine))
         return fail_placement(group);

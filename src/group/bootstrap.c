@@ -27,14 +27,16 @@ ty_status ty_bootstrap_open(ty_bootstrap *bootstrap, const ty_group_options *opt
     /* The all-gather writes one message for each actual rank, even if options.ranks is too
      * small. */
     int32_t capacity = TY_MAX(options->ranks, TY_MAX_RANKS);
-    *bootstrap = (ty_bootstrap){.rank = options->rank,
-                                .ranks = options->ranks,
-                                .all_gather = options->all_gather,
-                                .context = options->context,
-                                .regrouped = options->joins != 0,
-                                .messages = calloc((size_t)capacity, sizeof(ty_bootstrap_message)),
-                                .capacity = capacity};
-    if (!bootstrap->messages)
+    *bootstrap =
+        (ty_bootstrap){.rank = options->rank,
+                       .ranks = options->ranks,
+                       .all_gather = options->all_gather,
+                       .context = options->context,
+                       .regrouped = options->joins != 0,
+                       .messages = calloc((size_t)capacity, sizeof(ty_bootstrap_message)),
+                       .payloads = calloc(TY_MAX_RANKS, TY_PAYLOAD_WORDS * sizeof(int32_t)),
+                       .capacity = capacity};
+    if (!bootstrap->messages || !bootstrap->payloads)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory to hear from %d ranks", capacity);
     return TY_OK;
 }
@@ -42,7 +44,7 @@ ty_status ty_bootstrap_open(ty_bootstrap *bootstrap, const ty_group_options *opt
 void ty_bootstrap_close(ty_bootstrap *bootstrap)
 {
     free(bootstrap->messages);
-    bootstrap->messages = NULL;
+    free(bootstrap->payloads);
 }
 
 void ty_bootstrap_regroup(ty_bootstrap *bootstrap, ty_all_gather_fn all_gather,
@@ -156,7 +158,7 @@ static ty_status check_step(ty_bootstrap *bootstrap, int32_t ranks)
     return TY_OK;
 }
 
-static ty_status check_messages(ty_bootstrap *bootstrap, int32_t ranks)
+static ty_status check_messages(ty_bootstrap *bootstrap, int32_t ranks, size_t bytes)
 {
     static const ty_field version = {.name = "the wire version of the library"};
     TY_TRY(check_word(bootstrap, offsetof(ty_bootstrap_message, wire_version), &version));
@@ -168,10 +170,15 @@ static ty_status check_messages(ty_bootstrap *bootstrap, int32_t ranks)
     for (int32_t index = 0; index < ranks; index++)
         TY_TRY(regrouped ? check_old_member(bootstrap, index)
                          : check_new_member(&bootstrap->messages[index], index, ranks));
-    memset(bootstrap->index_of, -1, sizeof bootstrap->index_of);
-    for (int32_t index = 0; index < ranks; index++)
-        bootstrap->index_of[bootstrap->messages[index].rank] = (int16_t)index;
-    if (!ty_bootstrap_has(bootstrap, bootstrap->rank))
+    memset(bootstrap->present, 0, sizeof bootstrap->present);
+    memset(bootstrap->payloads, 0, (size_t)bootstrap->ranks * bytes);
+    for (int32_t index = 0; index < ranks; index++) {
+        const ty_bootstrap_message *message = &bootstrap->messages[index];
+        bootstrap->present[message->rank] = true;
+        memcpy((uint8_t *)bootstrap->payloads + (size_t)message->rank * bytes, message->payload,
+               bytes);
+    }
+    if (!bootstrap->present[bootstrap->rank])
         return ty_fail(TY_MISMATCH, bootstrap->rank, "the all-gather has left out rank %d",
                        bootstrap->rank);
     return TY_OK;
@@ -211,21 +218,13 @@ ty_status ty_bootstrap_exchange(ty_bootstrap *bootstrap, ty_status status, const
 
     bootstrap->gathered = gathered;
     bootstrap->broken = result != 0 || gathered == 0;
-    if (!bootstrap->broken)
-        return check_messages(bootstrap, gathered);
+    if (!bootstrap->broken) /* a rank that has failed may have a number of ranks out of range */
+        return check_messages(bootstrap, gathered, status == TY_OK ? bytes : 0);
     if (status != TY_OK)
         return ty_fail(status, mine.culprit, "%s (and the all-gather failed)", mine.message);
     if (result != 0)
         return ty_fail(TY_SYSTEM, -1, "the all-gather failed: it returned %d", result);
     return ty_fail(TY_SYSTEM, -1, "the all-gather returned 0, but gathered nothing from rank 0");
-}
-
-void ty_bootstrap_read(const ty_bootstrap *bootstrap, int32_t rank, void *payload, size_t bytes)
-{
-    if (ty_bootstrap_has(bootstrap, rank))
-        memcpy(payload, bootstrap->messages[bootstrap->index_of[rank]].payload, bytes);
-    else
-        memset(payload, 0, bytes);
 }
 
 ty_status ty_bootstrap_check_equal(const ty_bootstrap *bootstrap, size_t first,

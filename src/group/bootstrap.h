@@ -19,8 +19,11 @@ typedef struct ty_bootstrap {
     bool recovers;    /* the next exchange is the first of a recovery */
     bool out_of_step; /* in the last exchange, only some ranks had that set */
     int32_t gathered;
-    int16_t index_of[TY_MAX_RANKS];        /* each rank's index in `messages`, or -1 */
     struct ty_bootstrap_message *messages; /* from the last exchange */
+    /* If that succeeded: who took part, and an array [ranks] of what they sent, with zeros for the
+     * rest. */
+    bool present[TY_MAX_RANKS];
+    void *payloads;
     int32_t capacity;
     bool broken; /* the all-gather has failed, so the ranks may no longer be in step */
 } ty_bootstrap;
@@ -39,13 +42,19 @@ void ty_bootstrap_regroup(ty_bootstrap *bootstrap, ty_all_gather_fn all_gather,
 ty_status ty_bootstrap_exchange(ty_bootstrap *bootstrap, ty_status status, const void *payload,
                                 size_t bytes);
 
-static inline bool ty_bootstrap_has(const ty_bootstrap *bootstrap, int32_t rank)
-{
-    return bootstrap->index_of[rank] >= 0;
-}
+/* The same with a variable as payload. The assertion is in a struct so that it can be in an
+ * expression. */
+#define TY_ALL_GATHER(bootstrap, status, mine)                                                     \
+    ty_bootstrap_exchange(bootstrap, status, &(mine), sizeof(struct {                              \
+                              static_assert(sizeof(mine) <= TY_PAYLOAD_WORDS * sizeof(int32_t),    \
+                                            "it must fit");                                        \
+                              char bytes[sizeof(mine)];                                            \
+                          }))
 
-/* The payload of `rank` in the last exchange; zeros if it took no part. */
-void ty_bootstrap_read(const ty_bootstrap *bootstrap, int32_t rank, void *payload, size_t bytes);
+static inline ty_status ty_bootstrap_barrier(ty_bootstrap *bootstrap, ty_status status)
+{
+    return ty_bootstrap_exchange(bootstrap, status, NULL, 0);
+}
 
 /* Fails unless `count` 32-bit words of the last exchange's payloads, from word `first` on, are the
  * same on all ranks. `fields` names them. The rank at fault is the first in a minority. */

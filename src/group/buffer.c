@@ -1,34 +1,32 @@
 #include "group/buffer.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
-
-#include "group/arguments.h"
-#include "group/connect.h"
 #include "group/health.h"
 #include "group/share.h"
+#include "net/proxy/proxy.h"
 
 /* Lets remote ranks look rows up. After a recovery, GPU memory is registered with the new proxy. */
 static void register_for_lookups(ty_group *group, ty_buffer *storage)
 {
     const ty_mapping *piece = &storage->shared.pieces[group->ctx.rank];
-    ty_proxy *proxy = ty_proxy_of(group);
+    ty_proxy *proxy = group->network.proxy;
     if (!proxy || !(group->options.uses & TY_USE_LOOKUPS))
         return;
     if (!storage->entry.number) {
-        storage->entry = (ty_registry_entry){.number = storage->number,
-                                             .on_gpu = !piece->host,
-                                             .at = piece->host ? piece->host : piece->address,
-                                             .bytes = storage->bytes};
-        ty_registry_add(&group->registry, &storage->entry);
+        storage->entry =
+            (ty_registry_entry){.number = storage->number,
+                                .on_gpu = !piece->host,
+                                .region.at = piece->host ? piece->host : piece->address,
+                                .region.bytes = storage->bytes};
+        pthread_mutex_lock(&group->registry.lock);
+        LIST_INSERT_HEAD(&group->registry.entries, &storage->entry, list);
+        pthread_mutex_unlock(&group->registry.lock);
     }
     if (storage->memory == TY_MEMORY_REACHABLE)
         ty_proxy_register(proxy, &storage->entry);
 }
 
-/* Collective. Makes the buffer if `*buffer` is NULL, and otherwise shares it again. */
-static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number,
-                              const ty_buffer_request *request, ty_buffer **buffer)
+ty_status ty_buffer_share(ty_group *group, ty_status status, const ty_buffer_request *request,
+                          ty_buffer **buffer)
 {
     ty_buffer *made = *buffer ? NULL : calloc(1, sizeof *made), *original = request->same_as;
     if (!*buffer && !made)
@@ -49,32 +47,24 @@ static ty_status share_buffer(ty_group *group, ty_status status, uint32_t number
     }
     if (made) {
         *made = (ty_buffer){.group = group,
-                            .next = group->buffers,
-                            .number = number,
+                            .number = request->number ? request->number : ++group->buffers_made,
                             .bytes = request->bytes,
                             .memory = request->memory,
                             .is_storage = request->is_storage,
                             .shared = shared};
-        *buffer = group->buffers = made;
+        LIST_INSERT_HEAD(&group->buffers, made, list);
+        *buffer = made;
     }
     if (*buffer && request->is_storage)
         register_for_lookups(group, *buffer);
     return TY_OK;
 }
 
-ty_status ty_buffer_make(ty_group *group, ty_status status, const ty_buffer_request *request,
-                         ty_buffer **buffer)
-{
-    TY_TRY(share_buffer(group, status, group->buffers_made + 1, request, buffer));
-    group->buffers_made++;
-    return TY_OK;
-}
-
 /* The one with the lowest number above `after`, or NULL. */
 static ty_buffer *next_buffer(const ty_group *group, uint32_t after)
 {
-    ty_buffer *next = NULL;
-    for (ty_buffer *buffer = group->buffers; buffer; buffer = buffer->next)
+    ty_buffer *next = NULL, *buffer;
+    LIST_FOREACH(buffer, &group->buffers, list)
         if (buffer->number > after && (!next || buffer->number < next->number))
             next = buffer;
     return next;
@@ -102,18 +92,16 @@ static ty_status claim(ty_buffer *unclaimed, uint64_t bytes, ty_buffer **buffer)
 
 ty_status ty_buffer_create(ty_group *group, uint64_t bytes, ty_buffer **buffer)
 {
-    ty_buffer *made = NULL;
+    ty_buffer *none = NULL;
     if (buffer)
         *buffer = NULL;
     TY_TRY(ty_health_check(group));
     ty_buffer *old = ty_buffer_unclaimed(group, false);
     if (old)
         return claim(old, bytes, buffer);
-    TY_TRY(ty_buffer_make(group, ty_check_given("buffer", buffer),
-                          &(ty_buffer_request){.bytes = bytes, .memory = group->memory}, &made));
-    if (buffer)
-        *buffer = made;
-    return TY_OK;
+    ty_buffer_request request = {.bytes = bytes, .memory = group->memory};
+    return ty_buffer_share(group, ty_check_given("buffer", buffer), &request,
+                           buffer ? buffer : &none);
 }
 
 /* What a member of the last epoch tells the others about its next buffer. */
@@ -128,19 +116,18 @@ typedef struct buffer_info {
 static ty_status agree_on_next(ty_group *group, buffer_info *next)
 {
     const ty_buffer *own = next_buffer(group, next->number);
-    buffer_info mine = {.number = UINT32_MAX, .made = group->buffers_made};
-    if (own)
-        mine = (buffer_info){own->bytes, own->number, mine.made, own->memory, own->is_storage};
-    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK,
-                                 group->is_current ? &mine : &(buffer_info){0}, sizeof mine));
+    buffer_info mine = {0};
+    if (group->is_current)
+        mine = own ? (buffer_info){own->bytes, own->number, group->buffers_made, own->memory,
+                                   own->is_storage}
+                   : (buffer_info){.number = UINT32_MAX, .made = group->buffers_made};
+    TY_TRY(TY_ALL_GATHER(&group->bootstrap, TY_OK, mine));
+    const buffer_info *all = group->bootstrap.payloads;
     *next = (buffer_info){0};
-    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++) {
-        buffer_info theirs;
-        ty_bootstrap_read(&group->bootstrap, rank, &theirs, sizeof theirs);
-        if (theirs.number > next->number ||
-            (theirs.number == next->number && theirs.bytes > next->bytes))
-            *next = theirs;
-    }
+    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
+        if (all[rank].number > next->number ||
+            (all[rank].number == next->number && all[rank].bytes > next->bytes))
+            *next = all[rank];
     return TY_OK;
 }
 
@@ -155,29 +142,32 @@ static ty_status share_again(ty_group *group)
         bool has_it = buffer && buffer->number == next.number;
         buffer = has_it ? buffer : NULL;
         ty_buffer_request request = {has_it ? buffer->bytes : next.bytes, next.memory,
-                                     next.is_storage, NULL};
-        TY_TRY(share_buffer(group, TY_OK, next.number, &request, &buffer));
+                                     next.is_storage, NULL, next.number};
+        TY_TRY(ty_buffer_share(group, TY_OK, &request, &buffer));
         if (!has_it && buffer)
             buffer->unclaimed = !group->is_current;
     }
 }
 
+static ty_status reset_buffer(ty_buffer *buffer)
+{
+    const ty_buffer_state unread = {0};
+    TY_TRY(ty_share_drop_excluded(buffer->group, &buffer->shared, sizeof unread));
+    return ty_group_copy(buffer->group, buffer->shared.state, &unread, sizeof unread);
+}
+
 /* Needed even if no rank joins: a failed admission may have left some pieces unmapped. */
 ty_status ty_buffers_renew(ty_group *group)
 {
-    const ty_buffer_state unread = {0};
     ty_status status = TY_OK;
-    for (ty_buffer *buffer = group->buffers, *next; buffer; buffer = next) {
-        next = buffer->next;
+    for (ty_buffer *buffer = LIST_FIRST(&group->buffers), *next; buffer; buffer = next) {
+        next = LIST_NEXT(buffer, list);
         if (buffer->free_deferred)
             ty_buffer_free(buffer);
+        else if (status == TY_OK)
+            status = reset_buffer(buffer);
     }
-    for (ty_buffer *buffer = group->buffers; buffer && status == TY_OK; buffer = buffer->next) {
-        status = ty_share_drop_excluded(group, &buffer->shared, sizeof unread);
-        if (status == TY_OK)
-            status = ty_group_copy(group, buffer->shared.state, &unread, sizeof unread);
-    }
-    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, NULL, 0));
+    TY_TRY(ty_bootstrap_barrier(&group->bootstrap, status));
     return share_again(group);
 }
 
@@ -206,13 +196,19 @@ ty_status ty_buffer_acquire(ty_buffer *buffer, void *stream, void **memory)
     return TY_OK;
 }
 
+void ty_buffer_unregister(ty_buffer *storage)
+{
+    pthread_mutex_lock(&storage->group->registry.lock);
+    if (storage->entry.number)
+        LIST_REMOVE(&storage->entry, list);
+    storage->entry.number = 0;
+    pthread_mutex_unlock(&storage->group->registry.lock);
+}
+
 void ty_buffer_free(ty_buffer *buffer)
 {
-    ty_buffer **link = &buffer->group->buffers;
-    while (*link != buffer)
-        link = &(*link)->next;
-    *link = buffer->next;
-    ty_registry_remove(&buffer->group->registry, &buffer->entry);
+    LIST_REMOVE(buffer, list);
+    ty_buffer_unregister(buffer);
     ty_unshare(buffer->group, &buffer->shared);
     free(buffer);
 }

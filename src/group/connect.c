@@ -1,7 +1,5 @@
 #include "group/connect.h"
 
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "group/health.h"
@@ -9,24 +7,11 @@
 #include "group/share.h"
 #include "os/cores.h"
 
-typedef struct ty_network {
-    ty_shared nic_buffers, control_blocks;
-    void *peers; /* on the device */
-    ty_proxy *proxy;
-    uint64_t rows[TY_KINDS]; /* sent by the proxies of earlier epochs */
-    /* Host addresses, for the proxy. */
-    uint8_t *inboxes[TY_MAX_RANKS];
-    ty_control_block *host_control_blocks[TY_MAX_RANKS];
-} ty_network;
-
 /* What a rank's transport can do. */
 typedef struct capabilities {
     int32_t imm_bits, reaches_gpu;
     char provider[32];
 } capabilities;
-
-static_assert(sizeof(ty_proxy_address) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
-              "it must fit a bootstrap payload");
 
 ty_transport_request ty_transport_request_of(const ty_group *group)
 {
@@ -61,21 +46,20 @@ static ty_status compare_capabilities(ty_group *group, ty_status status,
             (capabilities){.imm_bits = transport->imm_bits, .reaches_gpu = transport->reaches_gpu};
         memcpy(mine.provider, transport->provider, sizeof mine.provider);
     }
-    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &mine, sizeof mine));
+    TY_TRY(TY_ALL_GATHER(&group->bootstrap, status, mine));
     int32_t first = group->islands.members[0];
-    ty_bootstrap_read(&group->bootstrap, first, common, sizeof *common);
+    const capabilities *all = group->bootstrap.payloads;
+    *common = all[first];
     for (int32_t rank = first + 1; rank < group->bootstrap.ranks; rank++) {
         if (group->excluded[rank])
             continue;
-        capabilities its;
-        ty_bootstrap_read(&group->bootstrap, rank, &its, sizeof its);
-        if (strcmp(its.provider, common->provider) != 0)
+        if (strcmp(all[rank].provider, common->provider) != 0)
             return ty_fail(TY_MISMATCH, rank,
                            "rank %d would use the network provider %s, and rank %d %s; name one in "
                            "TOKENYARD_PROVIDER",
-                           rank, its.provider, first, common->provider);
-        common->imm_bits = TY_MIN(common->imm_bits, its.imm_bits);
-        common->reaches_gpu &= its.reaches_gpu;
+                           rank, all[rank].provider, first, common->provider);
+        common->imm_bits = TY_MIN(common->imm_bits, all[rank].imm_bits);
+        common->reaches_gpu &= all[rank].reaches_gpu;
     }
     return TY_OK;
 }
@@ -86,12 +70,12 @@ static ty_status share_regions(ty_group *group, ty_network *network, int32_t nic
     ty_rank_context *ctx = &group->ctx;
     const ty_remote_map *remote = &ctx->map.remote;
     ty_ranks readers = ty_relay_readers(&group->islands, ctx->rank);
-    ty_share_request nic_buffer = {.name = "NIC buffer",
-                                   .memory = nic_buffer_memory,
-                                   .bytes = remote->nic_buffer_bytes,
-                                   .reach =
-                                       ty_nic_buffer_max_bytes(&ctx->map, group->options.lanes),
-                                   .with = readers};
+    ty_share_request nic_buffer = {
+        .name = "NIC buffer",
+        .memory = nic_buffer_memory,
+        .bytes = remote->nic_buffer_bytes,
+        .reach = ty_nic_buffer_bytes(remote, remote->lanes, ctx->map.ranks - 1),
+        .with = readers};
     ty_share_request control = {.name = "control block",
                                 .memory = TY_MEMORY_HOST,
                                 .bytes = remote->control_bytes,
@@ -127,7 +111,7 @@ static ty_status upload_peers(ty_group *group, ty_network *network)
     return ty_group_copy(group, network->peers, peers, bytes);
 }
 
-static ty_proxy_setup setup_of(const ty_group *group, const ty_network *network)
+static ty_proxy_setup setup_of(const ty_group *group, ty_network *network)
 {
     const ty_rank_context *ctx = &group->ctx;
     const ty_mapping *nic_buffer = &network->nic_buffers.pieces[ctx->rank];
@@ -143,20 +127,15 @@ static ty_proxy_setup setup_of(const ty_group *group, const ty_network *network)
                             .inboxes = network->inboxes,
                             .control_blocks = network->host_control_blocks,
                             .wake = group->backend->wake,
-                            .has_core = 2 * group->ranks_on_host <= ty_cores()};
+                            .has_core = 2 * group->ranks_on_host <= ty_cores(),
+                            .rows_sent = network->rows,
+                            .pipes = group->pipes.for_proxy};
 }
 
 /* Follows the exchange of the proxies' addresses. */
 static ty_status start_proxy(ty_group *group, ty_network *network, int32_t imm_bits)
 {
-    ty_proxy_address *contacts = calloc((size_t)group->bootstrap.ranks, sizeof *contacts);
-    if (!contacts)
-        return ty_fail(TY_NO_MEMORY, -1, "no host memory for the ranks' addresses");
-    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
-        ty_bootstrap_read(&group->bootstrap, rank, &contacts[rank], sizeof *contacts);
-    ty_status status = ty_proxy_connect(network->proxy, contacts, imm_bits);
-    free(contacts);
-    TY_TRY(status);
+    TY_TRY(ty_proxy_connect(network->proxy, group->bootstrap.payloads, imm_bits));
     group->ctx.proxy_doorbell = ty_proxy_doorbell(network->proxy);
     TY_TRY(upload_peers(group, network));
     TY_TRY(ty_proxy_start(network->proxy, ty_health_should_restart, group));
@@ -169,22 +148,19 @@ static ty_status start_proxy(ty_group *group, ty_network *network, int32_t imm_b
  * whether to retry with one in host memory. */
 static ty_status try_connecting(ty_group *group, bool *on_gpu)
 {
-    if (!group->network)
-        group->network = calloc(1, sizeof *group->network);
-    ty_network *network = group->network;
+    ty_network *network = &group->network;
     ty_transport *transport = NULL;
     capabilities common = {0};
-    ty_status status = network ? open_transport(group, &transport)
-                               : ty_fail(TY_NO_MEMORY, -1, "no host memory for the network");
+    ty_status status = open_transport(group, &transport);
     status = compare_capabilities(group, status, transport, &common);
     if (status == TY_OK && group->epoch_state.nic_buffer_memory == TY_MEMORY_DEVICE &&
         !common.reaches_gpu)
         status = ty_fail(TY_UNAVAILABLE, -1,
                          "the group's NICs write to its GPUs' memory, but a new rank's cannot");
     *on_gpu &= status == TY_OK && common.reaches_gpu;
-    if (status == TY_OK && network)
+    if (status == TY_OK)
         status = share_regions(group, network, *on_gpu ? TY_MEMORY_REACHABLE : TY_MEMORY_HOST);
-    if (status != TY_OK || !network || !transport) {
+    if (status != TY_OK || !transport) {
         if (transport)
             transport->close(transport);
         return status;
@@ -197,13 +173,11 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
     memcpy(info->network_interface, transport->nic, sizeof info->network_interface);
     group->device->zero_copy = transport->anywhere != NULL;
     ty_proxy_setup setup = setup_of(group, network);
-    ty_pipes_fill_proxy_setup(group, &setup);
-    ty_proxy_address contact = {0};
-    status = ty_proxy_create(&setup, transport, &contact, &network->proxy);
-    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &contact, sizeof contact));
+    ty_proxy_address address = {0};
+    status = ty_proxy_create(&setup, transport, &address, &network->proxy);
+    TY_TRY(TY_ALL_GATHER(&group->bootstrap, status, address));
     *on_gpu = false; /* whatever fails from here on would fail with any NIC buffer */
-    return ty_bootstrap_exchange(&group->bootstrap, start_proxy(group, network, common.imm_bits),
-                                 NULL, 0);
+    return ty_bootstrap_barrier(&group->bootstrap, start_proxy(group, network, common.imm_bits));
 }
 
 /* All ranks get the same status from an attempt, so all retry together. A recovery cannot change
@@ -223,40 +197,24 @@ ty_status ty_connect(ty_group *group)
     return status;
 }
 
-ty_proxy *ty_proxy_of(const ty_group *group)
-{
-    return group->network ? group->network->proxy : NULL;
-}
-
-uint64_t ty_network_rows(const ty_group *group, int kind)
-{
-    const ty_network *network = group->network;
-    if (!network)
-        return 0;
-    return network->rows[kind] + (network->proxy ? ty_proxy_rows(network->proxy, kind) : 0);
-}
-
 void ty_disconnect(ty_group *group)
 {
-    ty_network *network = group->network;
-    if (!network)
+    if (!group->network.proxy)
         return;
-    for (int kind = 0; kind < TY_KINDS; kind++)
-        network->rows[kind] = ty_network_rows(group, kind);
-    ty_proxy_destroy(network->proxy);
-    group->device->proxy = network->proxy = NULL;
+    ty_proxy_destroy(group->network.proxy);
+    group->device->proxy = group->network.proxy = NULL;
+    ty_buffer *buffer;
+    LIST_FOREACH(buffer, &group->buffers, list)
+        buffer->entry.nic_reads = false;
 }
 
 void ty_network_free(ty_group *group)
 {
-    ty_network *network = group->network;
-    if (!network)
-        return;
+    ty_network *network = &group->network;
     ty_disconnect(group);
     if (network->peers)
         group->backend->release(group->device, network->peers);
     ty_unshare(group, &network->control_blocks);
     ty_unshare(group, &network->nic_buffers);
-    free(network);
-    group->network = NULL;
+    *network = (ty_network){0};
 }

@@ -14,8 +14,4 @@ ty_status ty_connect(ty_group *group);
 void ty_disconnect(ty_group *group);
 void ty_network_free(ty_group *group);
 
-/* NULL unless one is running. */
-ty_proxy *ty_proxy_of(const ty_group *group);
-uint64_t ty_network_rows(const ty_group *group, int kind);
-
 #endif

@@ -1,14 +1,11 @@
 #include "group/create.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "group/agree.h"
-#include "group/arguments.h"
 #include "group/buffer.h"
 #include "group/connect.h"
-#include "group/device.h"
 #include "group/health.h"
 #include "group/limits.h"
 #include "group/monitoring.h"
@@ -208,7 +205,7 @@ ty_status ty_group_assemble(ty_group *group, bool admits)
     ty_monitoring monitoring = {0};
     ty_status status = share_and_connect(group, admits, &monitoring);
     if (status == TY_OK)
-        status = ty_bootstrap_exchange(&group->bootstrap, ready_device(group, admits), NULL, 0);
+        status = ty_bootstrap_barrier(&group->bootstrap, ready_device(group, admits));
     if (status == TY_OK && admits) {
         ty_monitoring old = group->monitoring;
         if (old.monitor)
@@ -230,6 +227,7 @@ ty_status ty_group_assemble(ty_group *group, bool admits)
 /* `status` is what this rank has found wrong so far. */
 static ty_status create(ty_group *group, ty_status status)
 {
+    TY_TRY(ty_bootstrap_open(&group->bootstrap, &group->options));
     TY_TRY(ty_agree(group, status == TY_OK ? open_device(group) : status));
     group->local_rank = group->hosts.position[group->ctx.rank];
     return ty_group_assemble(group, true);
@@ -254,8 +252,7 @@ ty_status ty_group_create_hooked(const ty_group_options *options, const ty_hooks
     made->hooks = hooks ? *hooks : (ty_hooks){0};
     made->refs = 1;
     pthread_mutex_init(&made->registry.lock, NULL);
-    ty_status joined = ty_bootstrap_open(&made->bootstrap, &given);
-    status = joined == TY_OK ? create(made, status) : joined;
+    status = create(made, status);
     made->options.placement = made->options.partners = NULL;
     if (status == TY_OK && group) {
         *group = made;
@@ -283,10 +280,10 @@ void ty_group_destroy(ty_group *group)
         group->backend->stop(group->device, &group->ctx);
     ty_network_free(group);
     ty_monitoring_stop(group, &group->monitoring);
-    while (group->buffers)
-        ty_buffer_free(group->buffers);
-    while (group->placements)
-        ty_placement_destroy(group->placements);
+    while (!LIST_EMPTY(&group->buffers))
+        ty_buffer_free(LIST_FIRST(&group->buffers));
+    while (!LIST_EMPTY(&group->placements))
+        ty_placement_destroy(LIST_FIRST(&group->placements));
     if (group->seat_table)
         group->backend->release(group->device, group->seat_table);
     ty_pipes_free(group);
@@ -309,11 +306,12 @@ ty_status ty_group_get_info(const ty_group *group, ty_group_info *info)
 ty_status ty_group_get_stats(ty_group *group, ty_group_stats *stats)
 {
     TY_TRY(ty_health_check_open(group));
-    uint64_t rows[TY_KINDS];
+    uint64_t rows[TY_KINDS], *sent = group->network.rows;
     TY_TRY(ty_group_copy(group, rows, group->ctx.state->link_rows, sizeof rows));
-    ty_group_stats totals = {.dispatch_link_rows = rows[TY_KIND_DISPATCH],
-                             .combine_link_rows = rows[TY_KIND_COMBINE],
-                             .dispatch_network_rows = ty_network_rows(group, TY_KIND_DISPATCH),
-                             .combine_network_rows = ty_network_rows(group, TY_KIND_COMBINE)};
+    ty_group_stats totals = {
+        .dispatch_link_rows = rows[TY_KIND_DISPATCH],
+        .combine_link_rows = rows[TY_KIND_COMBINE],
+        .dispatch_network_rows = __atomic_load_n(&sent[TY_KIND_DISPATCH], __ATOMIC_RELAXED),
+        .combine_network_rows = __atomic_load_n(&sent[TY_KIND_COMBINE], __ATOMIC_RELAXED)};
     return ty_write_struct("stats", stats, &totals, sizeof totals);
 }

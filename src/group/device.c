@@ -1,19 +1,9 @@
-#include "group/device.h"
-
-#include "group/arguments.h"
+/* The queries that need no group. */
+#include "group/group.h"
 
 const char *ty_version(void)
 {
     return TY_VERSION;
-}
-
-const ty_backend *ty_backend_of(int32_t device)
-{
-    switch (device) {
-    case TY_DEVICE_CPU: return &ty_cpu_backend;
-    case TY_DEVICE_CUDA: return &ty_cuda_backend;
-    default: return NULL;
-    }
 }
 
 ty_status ty_device_query(int32_t device, int32_t index, ty_device_info *info)

@@ -6,8 +6,6 @@
 #include "os/error.h"
 #include "protocol/transfer.h"
 
-#define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
-
 static const ty_field params[TY_PARAMS] = {
     [TY_PARAM_KIND] = {"the kind of call", {TY_KIND_NAMES}},
     [TY_PARAM_PLAN] = {"the plan", {"a fresh routing"}},
@@ -15,7 +13,7 @@ static const ty_field params[TY_PARAMS] = {
     [TY_PARAM_EXPERTS] = {.name = "num_experts"},
     [TY_PARAM_TOP_K] = {.name = "top_k"},
     [TY_PARAM_LAYOUT] = {"layout", {"expert", "rank"}},
-    [TY_PARAM_DTYPE] = TY_DTYPE_FIELD,
+    [TY_PARAM_DTYPE] = {"dtype", {TY_DTYPE_NAMES}},
     [TY_PARAM_HIDDEN] = {.name = "hidden"},
     [TY_PARAM_CAST] = {"cast", {"none", "fp8_per_128", "fp8_per_token"}},
     [TY_PARAM_SCALE_FORMAT] = {"scale_format", {"float", "power_of_two", "ue8m0"}},
@@ -31,31 +29,27 @@ static const ty_field transfer_params[TY_PARAMS] = {
     [TY_PARAM_EXPERTS] = {.name = "experts"},
     [TY_PARAM_COUNT] = {.name = "the number of buckets or tensors"},
     [TY_PARAM_SPARES] = {.name = "spares"},
-    [TY_PARAM_DTYPE] = TY_DTYPE_FIELD,
+    [TY_PARAM_DTYPE] = {"dtype", {TY_DTYPE_NAMES}},
     [TY_PARAM_BYTES] = {.name = "the bytes of all buckets or tensors"},
     [TY_PARAM_SCALE] = {.name = "the bits of scale"},
     [TY_PARAM_BUFFER] = {.name = "the storage"},
     [TY_PARAM_EXTENTS] = {.name = "the checksum of the offsets and sizes in the storage"},
 };
 
-typedef struct value_text {
-    char text[24];
-} value_text;
+enum { NUMBER_BYTES = 24 };
 
-static value_text format_value(const ty_field *field, int64_t value)
+static const char *value_text(const ty_field *field, int64_t value, char number[NUMBER_BYTES])
 {
-    value_text result;
-    if (value >= 0 && value < COUNT(field->words) && field->words[value])
-        snprintf(result.text, sizeof result.text, "%s", field->words[value]);
-    else
-        snprintf(result.text, sizeof result.text, "%" PRId64, value);
-    return result;
+    snprintf(number, NUMBER_BYTES, "%" PRId64, value);
+    return value >= 0 && value < TY_ALL_KINDS && field->words[value] ? field->words[value] : number;
 }
 
 ty_status ty_fail_mismatch(int32_t rank, const ty_field *field, int64_t its, int64_t others)
 {
+    char numbers[2][NUMBER_BYTES];
     return ty_fail(TY_MISMATCH, rank, "rank %d disagrees about %s: it has %s, the others %s", rank,
-                   field->name, format_value(field, its).text, format_value(field, others).text);
+                   field->name, value_text(field, its, numbers[0]),
+                   value_text(field, others, numbers[1]));
 }
 
 static ty_status fail_param(int32_t rank, int64_t param, int64_t its, int64_t others)
@@ -65,49 +59,8 @@ static ty_status fail_param(int32_t rank, int64_t param, int64_t its, int64_t ot
     bool is_size = param == TY_PARAM_SCALE_FORMAT && (its == 4 || others == 4);
     const ty_field *field =
         &(param < TY_PARAMS ? params : transfer_params)[(uint64_t)param % TY_PARAMS];
-    return ty_fail_mismatch(rank,
-                            is_size       ? &scale_bytes
-                            : field->name ? field
-                                          : &unknown,
-                            its, others);
-}
-
-static ty_status fail_transfer(const ty_fault *fault)
-{
-    int32_t rank = fault->rank;
-    int64_t a = fault->values[0], b = fault->values[1], c = fault->values[2];
-    switch (fault->code) {
-    case TY_FAULT_SPARE:
-    case TY_FAULT_REMOTE_SPARE:
-        return ty_fail(
-            TY_INVALID, rank, "rank %d: replicas.map[%" PRId64 "][%" PRId64 "] is %" PRId64 ", %s",
-            rank, a, b, c,
-            fault->code == TY_FAULT_SPARE ? "but must be below ranks * experts, or -1 for none"
-                                          : "whose owner is on another island");
-    case TY_FAULT_SIZE:
-        return ty_fail(TY_MISMATCH, rank,
-                       "rank %d sent a message of %" PRIu64
-                       " bytes, but the receive was for %" PRId64 "; the message is dropped",
-                       rank, (uint64_t)a, b);
-    case TY_FAULT_INDEX:
-        return ty_fail(TY_INVALID, rank,
-                       "rank %d: the index at position %" PRId64 " is %" PRId64
-                       ", but the table has %" PRId64 " rows",
-                       rank, a, b, c);
-    case TY_FAULT_LOST_INDEX:
-        return ty_fail(TY_INVALID, rank,
-                       "the index at position %" PRId64 " is %" PRId64
-                       ", which lies on the excluded rank %d",
-                       a, b, rank);
-    case TY_FAULT_NO_STORAGE:
-        return ty_fail(TY_INVALID, rank,
-                       "rank %d has destroyed the storage with its part of the table, or its NIC "
-                       "cannot read it",
-                       rank);
-    case TY_FAULT_NO_PARTNER:
-        return ty_fail(TY_INVALID, rank, "rank %d is excluded, and so is no partner", rank);
-    default: return ty_fail(TY_SYSTEM, -1, "the device reported unknown fault %d", fault->code);
-    }
+    field = field->name ? field : &unknown;
+    return ty_fail_mismatch(rank, is_size ? &scale_bytes : field, its, others);
 }
 
 ty_status ty_fail_fault(const ty_rank_context *ctx, const ty_fault *fault)
@@ -153,6 +106,35 @@ ty_status ty_fail_fault(const ty_rank_context *ctx, const ty_fault *fault)
     case TY_FAULT_ABORTED:
         return ty_fail(TY_ABORTED, ctx->rank, "rank %d was aborted; the group has failed",
                        ctx->rank);
-    default: return fail_transfer(fault);
+    case TY_FAULT_SPARE:
+    case TY_FAULT_REMOTE_SPARE:
+        return ty_fail(
+            TY_INVALID, rank, "rank %d: replicas.map[%" PRId64 "][%" PRId64 "] is %" PRId64 ", %s",
+            rank, a, b, c,
+            fault->code == TY_FAULT_SPARE ? "but must be below ranks * experts, or -1 for none"
+                                          : "whose owner is on another island");
+    case TY_FAULT_SIZE:
+        return ty_fail(TY_MISMATCH, rank,
+                       "rank %d sent a message of %" PRIu64
+                       " bytes, but the receive was for %" PRId64 "; the message is dropped",
+                       rank, (uint64_t)a, b);
+    case TY_FAULT_INDEX:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d: the index at position %" PRId64 " is %" PRId64
+                       ", but the table has %" PRId64 " rows",
+                       rank, a, b, c);
+    case TY_FAULT_LOST_INDEX:
+        return ty_fail(TY_INVALID, rank,
+                       "the index at position %" PRId64 " is %" PRId64
+                       ", which lies on the excluded rank %d",
+                       a, b, rank);
+    case TY_FAULT_NO_STORAGE:
+        return ty_fail(TY_INVALID, rank,
+                       "rank %d has destroyed the storage with its part of the table, or its NIC "
+                       "cannot read it",
+                       rank);
+    case TY_FAULT_NO_PARTNER:
+        return ty_fail(TY_INVALID, rank, "rank %d is excluded, and so is no partner", rank);
+    default: return ty_fail(TY_SYSTEM, -1, "the device reported unknown fault %d", fault->code);
     }
 }

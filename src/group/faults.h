@@ -11,13 +11,7 @@ typedef struct ty_field {
     const char *words[TY_ALL_KINDS];
 } ty_field;
 
-#define TY_DTYPE_FIELD                                                                             \
-    {                                                                                              \
-        "dtype",                                                                                   \
-        {                                                                                          \
-            NULL, "bf16", "fp16", "fp32", "bytes"                                                  \
-        }                                                                                          \
-    }
+#define TY_DTYPE_NAMES NULL, "bf16", "fp16", "fp32", "bytes"
 
 /* Each records the error and returns its status. */
 ty_status ty_fail_mismatch(int32_t rank, const ty_field *field, int64_t its, int64_t others);

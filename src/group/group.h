@@ -5,12 +5,11 @@
 #include <stdlib.h>
 
 #include "backend/backend.h"
+#include "group/arguments.h"
 #include "group/bootstrap.h"
 #include "monitor/agreement.h"
 #include "net/layout.h"
 #include "net/proxy/setup.h"
-#include "os/error.h"
-#include "protocol/transfer.h"
 
 #define TY_NAME_BYTES 128
 #define TY_LONGEST_TIMEOUT 1e9 /* seconds; in nanoseconds it fits 63 bits */
@@ -30,15 +29,34 @@ typedef struct ty_partners {
     uint64_t bits[TY_MAX_RANKS / 64];
 } ty_partners;
 
+/* The offsets of each kind's arrays of rings and of signals. An array has a pair for each rank, or
+ * for messages for each remote partner: the incoming end, then the outgoing one. */
+typedef struct ty_pipe_layout {
+    uint64_t rings[TY_PIPES], signals[TY_PIPES];
+    uint64_t local_bytes, data_bytes, lookup_bytes, host_bytes, total_bytes;
+} ty_pipe_layout;
+
 typedef struct ty_pipes {
     ty_partners partners;
+    ty_pipe_layout layout;
     /* Each partner's index among this rank's local or remote partners, and this rank's among
      * its. */
     int16_t own_index[TY_MAX_RANKS], peer_index[TY_MAX_RANKS];
     ty_shared local_rings, data_rings, lookup_rings;
-    ty_pipe_config *pipe_configs; /* [ranks][TY_PIPES], if there are remote pipes */
-    void *link_table;             /* on the device */
+    ty_proxy_pipes for_proxy;
+    void *link_table; /* on the device */
 } ty_pipes;
+
+/* Zeroed for one island. */
+typedef struct ty_network {
+    ty_shared nic_buffers, control_blocks;
+    void *peers;             /* on the device */
+    ty_proxy *proxy;         /* NULL unless one is running */
+    uint64_t rows[TY_KINDS]; /* sent by the proxies of all epochs */
+    /* Host addresses, for the proxy. */
+    uint8_t *inboxes[TY_MAX_RANKS];
+    ty_control_block *host_control_blocks[TY_MAX_RANKS];
+} ty_network;
 
 /* An epoch is the time between two recoveries. This is what one passes on to the next, and what a
  * joining rank learns from the others. */
@@ -73,7 +91,7 @@ struct ty_plan {
 
 struct ty_buffer {
     ty_group *group;
-    ty_buffer *next;
+    LIST_ENTRY(ty_buffer) list;
     uint32_t number; /* the same on every rank */
     uint64_t bytes;  /* as asked for */
     int32_t memory;  /* TY_MEMORY_* */
@@ -86,7 +104,7 @@ struct ty_buffer {
 
 struct ty_placement {
     ty_group *group;
-    ty_placement *next;
+    LIST_ENTRY(ty_placement) list;
     void *seat_table;  /* on the device */
     int32_t experts[]; /* [seats] */
 };
@@ -134,17 +152,17 @@ struct ty_group {
     int32_t ranks_on_host;
     int32_t local_rank; /* among those, at creation; it picks the NIC */
     ty_shared windows;
-    int32_t memory;             /* the TY_MEMORY_* of windows and buffers */
-    struct ty_network *network; /* NULL for one island */
+    int32_t memory; /* the TY_MEMORY_* of windows and buffers */
+    ty_network network;
     int16_t held[TY_MAX_RANKS]; /* how many experts each rank holds */
     void *seat_table;           /* on the device; NULL without options.placement */
-    ty_placement *placements;
+    LIST_HEAD(, ty_placement) placements;
     int32_t *local_experts;
     ty_group_info info;
     int32_t most_sms, waiting_sms; /* of any kernel, and by default of one that waits for peers */
     ty_pipes pipes;
     ty_storage_registry registry;
-    ty_buffer *buffers; /* and storages */
+    LIST_HEAD(, ty_buffer) buffers; /* and storages */
     uint32_t buffers_made;
     uint64_t tickets;
     uint32_t faults_taken; /* from the report's log */
@@ -152,6 +170,12 @@ struct ty_group {
     int64_t refs;
     ty_call calls[TY_MAX_LANES];
 };
+
+/* `device` is a valid TY_DEVICE_*. */
+static inline const ty_backend *ty_backend_of(int32_t device)
+{
+    return device == TY_DEVICE_CUDA ? &ty_cuda_backend : &ty_cpu_backend;
+}
 
 /* The caller and each plan hold a reference, so that a plan can be destroyed after its group. */
 static inline void ty_group_unref(ty_group *group)

@@ -2,8 +2,6 @@
 
 #include <sched.h>
 
-#include "group/arguments.h"
-#include "group/faults.h"
 #include "os/clock.h"
 
 /* Most waits end within this, and a sleep would add the scheduler's latency to them. */

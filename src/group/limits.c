@@ -1,10 +1,7 @@
 #include "group/limits.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-#include "group/arguments.h"
-#include "group/device.h"
 #include "group/pipes.h"
 #include "net/proxy/proxy.h"
 
@@ -111,7 +108,8 @@ uint64_t ty_limits_lay_out(const ty_group_options *options, const ty_net_shape *
     *map = (ty_window_map){.ranks = options->ranks,
                            .max_tokens = options->max_tokens,
                            .top_k = options->top_k,
-                           .local_experts = most_local_experts(options)};
+                           .local_experts = most_local_experts(options),
+                           .chunking = map->chunking};
     ty_islands_lay_out(shape, ty_net_shape_of(islands).links, options,
                        !ty_backend_of(options->device)->wake, map);
     uint64_t messages = shape->route ? ty_proxy_bytes(map, options->lanes) : 0;
@@ -121,7 +119,7 @@ uint64_t ty_limits_lay_out(const ty_group_options *options, const ty_net_shape *
 ty_status ty_window_size(const ty_group_options *options, uint64_t *bytes)
 {
     ty_group_options resolved;
-    ty_window_map map;
+    ty_window_map map = {0};
     TY_TRY(ty_check_given("bytes", bytes));
     TY_TRY(ty_read_struct("options", options, &resolved, sizeof resolved));
     TY_TRY(ty_limits_resolve(&resolved));

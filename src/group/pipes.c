@@ -7,9 +7,6 @@
  * Remote ranks can write to the rings, but never to the signals. */
 #include "group/pipes.h"
 
-#include <stdlib.h>
-
-#include "group/arguments.h"
 #include "group/share.h"
 
 #define DEFAULT_MESSAGES 2
@@ -79,22 +76,10 @@ static uint64_t signal_bytes(ty_pipe shape)
     return ty_align(shape.slots * (sizeof(ty_label) + sizeof(uint64_t)), TY_LINE);
 }
 
-/* The offsets of each kind's arrays of rings and of signals. An array has a pair for each rank, or
- * for messages for each remote partner: the incoming end, then the outgoing one. */
-typedef struct layout {
-    uint64_t rings[TY_PIPES], signals[TY_PIPES];
-    uint64_t local_bytes, data_bytes, lookup_bytes, host_bytes;
-} layout;
-
-static bool has_remote_pipes(const ty_group_options *options, const ty_islands *islands)
+static ty_pipe_layout lay_out(const ty_group_options *options, const ty_partners *partners,
+                              const ty_islands *islands)
 {
-    return islands->route && (options->uses || options->message_bytes);
-}
-
-static layout lay_out(const ty_group_options *options, const ty_partners *partners,
-                      const ty_islands *islands)
-{
-    layout l = {0};
+    ty_pipe_layout l = {0};
     uint64_t pairs[TY_PIPES] = {0};
     ty_pipe messages = shape_of(options, TY_PIPE_MESSAGES);
     for (int32_t rank = 0; rank < options->ranks; rank++) {
@@ -118,29 +103,20 @@ static layout lay_out(const ty_group_options *options, const ty_partners *partne
             ty_carve(&l.host_bytes, 2 * pairs[kind] * signal_bytes(shape_of(options, kind)));
     /* Sharing is collective, so if any rank may need a region, all make one. */
     l.local_bytes = TY_MAX(l.local_bytes, options->message_bytes != 0);
-    if (has_remote_pipes(options, islands)) {
+    if (islands->route && (options->uses || options->message_bytes)) {
         l.data_bytes = TY_MAX(l.data_bytes, TY_LINE);
         l.host_bytes = TY_MAX(l.host_bytes, TY_LINE);
     }
+    l.total_bytes = ty_align(l.local_bytes, TY_WINDOW_GRANULE) +
+                    ty_align(l.data_bytes, TY_WINDOW_GRANULE) +
+                    ty_align(l.host_bytes, TY_WINDOW_GRANULE);
     return l;
-}
-
-static uint64_t bytes_in(const layout *l)
-{
-    return ty_align(l->local_bytes, TY_WINDOW_GRANULE) +
-           ty_align(l->data_bytes, TY_WINDOW_GRANULE) + ty_align(l->host_bytes, TY_WINDOW_GRANULE);
 }
 
 uint64_t ty_pipes_bytes(const ty_group_options *options, const ty_islands *islands)
 {
     ty_partners partners = ty_partners_of(options);
-    layout l = lay_out(options, &partners, islands);
-    return bytes_in(&l);
-}
-
-static layout layout_of(const ty_group *group)
-{
-    return lay_out(&group->options, &group->pipes.partners, &group->islands);
+    return lay_out(options, &partners, islands).total_bytes;
 }
 
 static bool has_remote_pipe(const ty_group *group, int32_t rank, int kind)
@@ -171,9 +147,6 @@ typedef struct pipe_options {
     ty_partners partners;
 } pipe_options;
 
-static_assert(sizeof(pipe_options) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
-              "it must fit a bootstrap payload");
-
 /* The index of `peer` among the local partners of `rank`, or among its remote ones. */
 static int16_t index_among(const ty_islands *islands, int32_t rank, const ty_partners *partners,
                            int32_t peer)
@@ -191,15 +164,14 @@ static ty_status index_partners(ty_group *group)
     ty_pipes *pipes = &group->pipes;
     int32_t me = group->ctx.rank;
     for (int32_t rank = 0; rank < group->options.ranks; rank++) {
-        pipe_options theirs;
-        ty_bootstrap_read(&group->bootstrap, rank, &theirs, sizeof theirs);
+        const pipe_options *theirs = (const pipe_options *)group->bootstrap.payloads + rank;
         if (group->excluded[rank] || !ty_is_partner(&pipes->partners, rank))
             continue;
-        if (!ty_is_partner(&theirs.partners, me))
+        if (!ty_is_partner(&theirs->partners, me))
             return ty_fail(TY_MISMATCH, rank,
                            "options.partners of rank %d lacks rank %d, which has it", rank, me);
         pipes->own_index[rank] = index_among(&group->islands, me, &pipes->partners, rank);
-        pipes->peer_index[rank] = index_among(&group->islands, rank, &theirs.partners, me);
+        pipes->peer_index[rank] = index_among(&group->islands, rank, &theirs->partners, me);
     }
     return TY_OK;
 }
@@ -212,7 +184,7 @@ static ty_status agree(ty_group *group)
     const ty_group_options *o = &group->options;
     pipe_options mine = {o->uses, (uint32_t)o->messages,
                          (uint32_t)ty_message_chunks(o->message_bytes), 0, group->pipes.partners};
-    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, &mine, sizeof mine));
+    TY_TRY(TY_ALL_GATHER(&group->bootstrap, TY_OK, mine));
     return ty_bootstrap_check_equal(&group->bootstrap, 0, fields, sizeof fields / sizeof *fields);
 }
 
@@ -234,13 +206,14 @@ static ty_status share(ty_group *group, ty_status status, int32_t memory, uint64
 
 ty_status ty_pipes_share(ty_group *group)
 {
+    ty_pipes *pipes = &group->pipes;
     TY_TRY(agree(group));
-    layout l = layout_of(group);
-    group->info.window_bytes += bytes_in(&l);
+    pipes->layout = lay_out(&group->options, &pipes->partners, &group->islands);
+    group->info.window_bytes += pipes->layout.total_bytes;
     if (!group->options.message_bytes)
         return TY_OK;
-    return share(group, index_partners(group), group->memory, l.local_bytes,
-                 &group->pipes.local_rings);
+    return share(group, index_partners(group), group->memory, pipes->layout.local_bytes,
+                 &pipes->local_rings);
 }
 
 static ty_pipe end_at(ty_pipe shape, uint8_t *ring, uint8_t *labels, uint8_t *freed)
@@ -258,8 +231,7 @@ static uint8_t *start_of(const ty_group *group, const ty_shared *shared, bool fo
     return for_host && piece->host ? piece->host : piece->address;
 }
 
-static ty_pipe_config pipe_config_with(const ty_group *group, const layout *l, int32_t rank,
-                                       int kind, bool for_host)
+static ty_pipe_config pipe_config_with(const ty_group *group, int32_t rank, int kind, bool for_host)
 {
     const ty_pipes *pipes = &group->pipes;
     ty_pipe shape = shape_of(&group->options, kind);
@@ -271,53 +243,42 @@ static ty_pipe_config pipe_config_with(const ty_group *group, const layout *l, i
     uint8_t *ring =
         start_of(group, ty_uses_data_ring(kind) ? &pipes->data_rings : &pipes->lookup_rings,
                  for_host) +
-        l->rings[kind] + 2 * here * ring_bytes(shape);
-    uint8_t *in = start_of(group, &pipes->lookup_rings, for_host) + l->signals[kind] +
+        pipes->layout.rings[kind] + 2 * here * ring_bytes(shape);
+    uint8_t *in = start_of(group, &pipes->lookup_rings, for_host) + pipes->layout.signals[kind] +
                   2 * here * signal_bytes(shape);
     uint8_t *out = in + signal_bytes(shape);
     return (ty_pipe_config){.out = end_at(shape, ring + ring_bytes(shape), out, out),
                             .in = end_at(shape, ring, in, in),
-                            .remote_offset = l->rings[kind] + 2 * there * ring_bytes(shape)};
+                            .remote_offset =
+                                pipes->layout.rings[kind] + 2 * there * ring_bytes(shape)};
 }
 
-static ty_status list_pipe_configs(ty_group *group, const layout *l)
+static ty_status describe_for_proxy(ty_group *group)
 {
     ty_pipes *pipes = &group->pipes;
-    if (!pipes->pipe_configs)
-        pipes->pipe_configs =
-            calloc((size_t)group->options.ranks * TY_PIPES, sizeof *pipes->pipe_configs);
-    if (!pipes->pipe_configs)
+    int32_t count = group->options.ranks * TY_PIPES;
+    free(pipes->for_proxy.configs);
+    pipes->for_proxy = (ty_proxy_pipes){.configs = calloc((size_t)count, sizeof(ty_pipe_config)),
+                                        .data_rings = start_of(group, &pipes->data_rings, true),
+                                        .lookup_rings = start_of(group, &pipes->lookup_rings, true),
+                                        .data_rings_bytes = pipes->layout.data_bytes,
+                                        .lookup_rings_bytes = pipes->layout.lookup_bytes,
+                                        .registry = &group->registry};
+    if (!pipes->for_proxy.configs)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a table of pipes");
-    for (int32_t rank = 0; rank < group->options.ranks; rank++)
-        for (int kind = 0; kind < TY_PIPES; kind++)
-            pipes->pipe_configs[rank * TY_PIPES + kind] =
-                pipe_config_with(group, l, rank, kind, true);
+    for (int32_t i = 0; i < count; i++)
+        pipes->for_proxy.configs[i] = pipe_config_with(group, i / TY_PIPES, i % TY_PIPES, true);
     return TY_OK;
 }
 
 ty_status ty_pipes_share_remote(ty_group *group, int32_t memory)
 {
     ty_pipes *pipes = &group->pipes;
-    layout l = layout_of(group);
-    if (!has_remote_pipes(&group->options, &group->islands))
+    if (!pipes->layout.data_bytes)
         return TY_OK;
-    TY_TRY(share(group, TY_OK, memory, l.data_bytes, &pipes->data_rings));
-    TY_TRY(share(group, TY_OK, TY_MEMORY_HOST, l.host_bytes, &pipes->lookup_rings));
-    return ty_bootstrap_exchange(&group->bootstrap, list_pipe_configs(group, &l), NULL, 0);
-}
-
-void ty_pipes_fill_proxy_setup(ty_group *group, ty_proxy_setup *setup)
-{
-    const ty_pipes *pipes = &group->pipes;
-    layout l = layout_of(group);
-    if (!pipes->pipe_configs)
-        return;
-    setup->pipe_configs = pipes->pipe_configs;
-    setup->data_rings = start_of(group, &pipes->data_rings, true);
-    setup->data_rings_bytes = l.data_bytes;
-    setup->lookup_rings = start_of(group, &pipes->lookup_rings, true);
-    setup->lookup_rings_bytes = l.lookup_bytes;
-    setup->registry = &group->registry;
+    TY_TRY(share(group, TY_OK, memory, pipes->layout.data_bytes, &pipes->data_rings));
+    TY_TRY(share(group, TY_OK, TY_MEMORY_HOST, pipes->layout.host_bytes, &pipes->lookup_rings));
+    return ty_bootstrap_barrier(&group->bootstrap, describe_for_proxy(group));
 }
 
 /* ---- The device's table ---- */
@@ -336,7 +297,7 @@ static void join_neighbour(const ty_group *group, int32_t rank, ty_link *link)
     link->out[TY_PIPE_MESSAGES] = end_at(shape, there, there + ring, here + ring);
 }
 
-static void describe_link(const ty_group *group, const layout *l, int32_t rank, ty_link *link)
+static void describe_link(const ty_group *group, int32_t rank, ty_link *link)
 {
     const ty_islands *islands = &group->islands;
     int32_t me = group->ctx.rank;
@@ -345,7 +306,7 @@ static void describe_link(const ty_group *group, const layout *l, int32_t rank, 
     link->holder = ty_holder_of(islands, rank, me);
     link->holds = remote && ty_holder_of(islands, me, rank) == rank;
     for (int kind = 0; kind < TY_PIPES; kind++) {
-        ty_pipe_config config = pipe_config_with(group, l, rank, kind, false);
+        ty_pipe_config config = pipe_config_with(group, rank, kind, false);
         link->out[kind] = config.out;
         link->in[kind] = config.in;
     }
@@ -356,14 +317,13 @@ static void describe_link(const ty_group *group, const layout *l, int32_t rank, 
 ty_status ty_pipes_upload(ty_group *group)
 {
     uint64_t bytes = sizeof(ty_link_table) + (uint64_t)group->options.ranks * sizeof(ty_link);
-    layout l = layout_of(group);
     if (!group->pipes.link_table)
         TY_TRY(group->backend->allocate(group->device, bytes, &group->pipes.link_table));
     ty_link_table *link_table = calloc(1, bytes);
     if (!link_table)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a table of pipes");
     for (int32_t rank = 0; rank < group->options.ranks; rank++) {
-        describe_link(group, &l, rank, &ty_links(link_table)[rank]);
+        describe_link(group, rank, &ty_links(link_table)[rank]);
         ty_links(link_table)[rank].place = link_table->live;
         link_table->live += !group->excluded[rank];
     }
@@ -380,5 +340,5 @@ void ty_pipes_free(ty_group *group)
     ty_unshare(group, &pipes->lookup_rings);
     ty_unshare(group, &pipes->data_rings);
     ty_unshare(group, &pipes->local_rings);
-    free(pipes->pipe_configs);
+    free(pipes->for_proxy.configs);
 }

@@ -25,9 +25,8 @@ ty_status ty_pipes_share_remote(ty_group *group, int32_t memory);
 /* After both: writes the device's table. */
 ty_status ty_pipes_upload(ty_group *group);
 
-/* What the remote pipes add to a transport's request, and to a proxy's setup. */
+/* What the remote pipes add to a transport's request. */
 uint64_t ty_pipes_max_incoming(const ty_group *group);
-void ty_pipes_fill_proxy_setup(ty_group *group, ty_proxy_setup *setup);
 
 /* After the proxy has ended. */
 void ty_pipes_free(ty_group *group);

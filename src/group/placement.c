@@ -1,9 +1,7 @@
 #include "group/placement.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-#include "group/arguments.h"
 #include "group/health.h"
 #include "os/hash.h"
 
@@ -47,24 +45,14 @@ static void fill_seat_table(const ty_group *group, const int32_t *experts,
         (uint32_t)(ty_hash(TY_EMPTY_HASH, experts, (size_t)seats * sizeof *experts) >> 33) | 1;
 }
 
-static ty_status upload(const ty_placement *placement, const int32_t *experts)
+static ty_status upload(ty_placement *placement, const int32_t *experts)
 {
     const ty_group *group = placement->group;
-    ty_seat_table *seat_table = calloc(1, sizeof *seat_table);
-    if (!seat_table)
-        return ty_fail(TY_NO_MEMORY, -1, "no host memory for a placement");
-    fill_seat_table(group, experts, seat_table);
-    ty_status status = ty_group_copy(group, placement->seat_table, seat_table,
-                                     ty_seat_table_bytes(&group->options));
-    free(seat_table);
-    return status;
-}
-
-static ty_status adopt(ty_placement *placement, const int32_t *experts)
-{
-    TY_TRY(upload(placement, experts));
-    memcpy(placement->experts, experts,
-           (size_t)ty_seats_of(&placement->group->options) * sizeof *experts);
+    ty_seat_table seat_table = {0};
+    fill_seat_table(group, experts, &seat_table);
+    TY_TRY(ty_group_copy(group, placement->seat_table, &seat_table,
+                         ty_seat_table_bytes(&group->options)));
+    memmove(placement->experts, experts, (size_t)ty_seats_of(&group->options) * sizeof *experts);
     return TY_OK;
 }
 
@@ -82,12 +70,11 @@ ty_status ty_placement_create(ty_group *group, const int32_t *experts, ty_placem
     if (!made)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a placement");
     made->group = group;
-    made->next = group->placements;
-    group->placements = made;
+    LIST_INSERT_HEAD(&group->placements, made, list);
     ty_status status = group->backend->allocate(group->device, ty_seat_table_bytes(&group->options),
                                                 &made->seat_table);
     if (status == TY_OK)
-        status = adopt(made, experts);
+        status = upload(made, experts);
     if (status == TY_OK)
         *placement = made;
     else
@@ -102,12 +89,13 @@ ty_status ty_placement_set(ty_placement *placement, const int32_t *experts, void
     TY_TRY(check_experts(&group->options, experts));
     TY_TRY(ty_health_check_eager(group, stream, "change a placement"));
     TY_TRY(ty_health_wait(group, stream, NULL, 0));
-    return adopt(placement, experts);
+    return upload(placement, experts);
 }
 
 ty_status ty_placements_renew(ty_group *group)
 {
-    for (ty_placement *placement = group->placements; placement; placement = placement->next)
+    ty_placement *placement;
+    LIST_FOREACH(placement, &group->placements, list)
         TY_TRY(upload(placement, placement->experts));
     return TY_OK;
 }
@@ -117,10 +105,7 @@ void ty_placement_destroy(ty_placement *placement)
     if (!placement)
         return;
     ty_group *group = placement->group;
-    ty_placement **link = &group->placements;
-    while (*link != placement)
-        link = &(*link)->next;
-    *link = placement->next;
+    LIST_REMOVE(placement, list);
     if (placement->seat_table)
         group->backend->release(group->device, placement->seat_table);
     free(placement);

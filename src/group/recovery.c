@@ -2,7 +2,6 @@
  * excluded rank keeps the old memory, where its late writes do no harm. The new memory is mapped at
  * the old addresses, and kernels find their peers through tables, so graphs stay valid. */
 #include "group/agree.h"
-#include "group/arguments.h"
 #include "group/connect.h"
 #include "group/create.h"
 #include "group/health.h"
@@ -76,14 +75,13 @@ static ty_status regroup(ty_group *group, ty_status status, bool admits)
         (void)notify_excluded(group);
         status = ty_group_assemble(group, admits);
     }
-    if (status != TY_OK) {
-        ty_error_keep(&group->failure, status); /* until a later attempt succeeds */
-        (void)disable_device(group);
-        ty_disconnect(group);
-        group->epoch_state = before;
-        return ty_error_raise(&group->failure);
-    }
-    return TY_OK;
+    if (status == TY_OK)
+        return TY_OK;
+    ty_error_keep(&group->failure, status); /* until a later attempt succeeds */
+    (void)disable_device(group);
+    ty_disconnect(group);
+    group->epoch_state = before;
+    return ty_error_raise(&group->failure);
 }
 
 static ty_status gather_by_monitor(void *context, const void *mine, void *all)

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -20,15 +19,11 @@ typedef struct piece_info {
     ty_memory_name name;
 } piece_info;
 
-static_assert(sizeof(piece_info) <= TY_PAYLOAD_WORDS * sizeof(int32_t),
-              "it must fit a bootstrap payload");
-
 typedef struct sharing {
     ty_group *group;
     const ty_share_request *request;
     ty_shared *shared;
     int listener;
-    ty_contact *contacts; /* [ranks] */
 } sharing;
 
 static ty_status alias_piece(const sharing *s, ty_mapping *piece)
@@ -85,8 +80,7 @@ static ty_status prepare(sharing *s, piece_info *mine)
     shared->backend = s->request->host_only ? &ty_cpu_backend : s->group->backend;
     if (!shared->pieces)
         shared->pieces = calloc((size_t)ranks, sizeof *shared->pieces);
-    s->contacts = calloc((size_t)ranks, sizeof *s->contacts);
-    if (!shared->pieces || !s->contacts)
+    if (!shared->pieces)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a table of %d ranks", ranks);
     for (int32_t rank = 0; rank < ranks; rank++)
         if (rank != me)
@@ -108,8 +102,7 @@ static ty_status map_piece(void *context, int32_t index, int fd)
     sharing *s = context;
     int32_t peer = s->request->with.at[index];
     ty_group *group = s->group;
-    piece_info theirs;
-    ty_bootstrap_read(&group->bootstrap, peer, &theirs, sizeof theirs);
+    const piece_info *theirs = (const piece_info *)group->bootstrap.payloads + peer;
 
     ty_mapping piece = {0};
     int32_t memory = s->request->memory;
@@ -117,9 +110,9 @@ static ty_status map_piece(void *context, int32_t index, int fd)
     if (group->hooks.fail_peer_access && (memory == TY_MEMORY_DEVICE || memory == TY_MEMORY_FABRIC))
         status = ty_fail(TY_UNAVAILABLE, -1, "no peer access");
     else if (memory == TY_MEMORY_FABRIC)
-        status = group->backend->map_named(group->device, theirs.bytes, &theirs.name, &piece);
+        status = group->backend->map_named(group->device, theirs->bytes, &theirs->name, &piece);
     else
-        status = s->shared->backend->map(group->device, memory, theirs.bytes, fd, &piece);
+        status = s->shared->backend->map(group->device, memory, theirs->bytes, fd, &piece);
     if (status != TY_OK)
         return ty_fail(status, -1, "cannot map the %s of rank %d: %s", s->request->name, peer,
                        ty_error_message());
@@ -132,48 +125,31 @@ static int gives_up(void *context)
     return ty_health_should_restart(((sharing *)context)->group);
 }
 
-static ty_status map_by_name(sharing *s)
-{
-    for (int32_t i = 0; i < s->request->with.count; i++)
-        if (s->request->with.at[i] != s->group->bootstrap.rank)
-            TY_TRY(map_piece(s, i, -1));
-    return TY_OK;
-}
-
-static ty_status map_by_descriptor(sharing *s)
+static ty_status map_pieces(sharing *s)
 {
     const ty_bootstrap *bootstrap = &s->group->bootstrap;
     ty_ranks with = s->request->with;
+    bool by_name = s->request->memory == TY_MEMORY_FABRIC;
+    ty_contact contacts[TY_MAX_RANKS];
     int32_t me = 0;
     for (int32_t i = 0; i < with.count; i++) {
-        piece_info theirs;
-        ty_bootstrap_read(bootstrap, with.at[i], &theirs, sizeof theirs);
-        s->contacts[i] = theirs.contact;
+        contacts[i] = ((const piece_info *)bootstrap->payloads)[with.at[i]].contact;
         me = with.at[i] == bootstrap->rank ? i : me;
+        if (by_name && with.at[i] != bootstrap->rank)
+            TY_TRY(map_piece(s, i, -1));
     }
+    if (by_name)
+        return TY_OK;
     return ty_descriptors_exchange(&(ty_exchange){.rank = me,
                                                   .ranks = with.count,
                                                   .names = with.at,
-                                                  .contacts = s->contacts,
+                                                  .contacts = contacts,
                                                   .listener = s->listener,
                                                   .offer = s->shared->fd,
                                                   .timeout_ns = s->group->ctx.timeout_ns,
                                                   .take = map_piece,
                                                   .interrupted = gives_up,
                                                   .context = s});
-}
-
-/* Kernels write to an excluded rank as to any other, to save a branch. The sink takes those
- * writes. */
-static ty_status renew_sink(const sharing *s)
-{
-    const ty_group *group = s->group;
-    if (s->shared->sink)
-        group->backend->release(group->device, s->shared->sink);
-    s->shared->sink = NULL;
-    if (!s->request->sink_bytes || !group->info.num_excluded)
-        return TY_OK;
-    return group->backend->allocate(group->device, s->request->sink_bytes, &s->shared->sink);
 }
 
 static ty_status write_table(const ty_group *group, ty_shared *shared, size_t before)
@@ -187,12 +163,19 @@ static ty_status write_table(const ty_group *group, ty_shared *shared, size_t be
     return ty_group_copy(group, (uint8_t *)shared->state + before, addresses, table);
 }
 
+/* Kernels write to an excluded rank as to any other, to save a branch. The sink takes those
+ * writes. */
 static ty_status upload_addresses(const sharing *s)
 {
+    const ty_group *group = s->group;
     if (s->request->host_only)
         return TY_OK;
-    TY_TRY(renew_sink(s));
-    return write_table(s->group, s->shared, s->request->state_bytes);
+    if (s->shared->sink)
+        group->backend->release(group->device, s->shared->sink);
+    s->shared->sink = NULL;
+    if (s->request->sink_bytes && group->info.num_excluded)
+        TY_TRY(group->backend->allocate(group->device, s->request->sink_bytes, &s->shared->sink));
+    return write_table(group, s->shared, s->request->state_bytes);
 }
 
 ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *request,
@@ -203,20 +186,19 @@ ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *re
     bool is_new = !shared->pieces;
     if (status == TY_OK)
         status = prepare(&s, &mine);
-    status = ty_bootstrap_exchange(&group->bootstrap, status, &mine, sizeof mine);
+    status = TY_ALL_GATHER(&group->bootstrap, status, mine);
 
-    bool offered = status == TY_OK && s.contacts;
+    bool offered = status == TY_OK && shared->pieces;
     if (offered)
-        status = request->memory == TY_MEMORY_FABRIC ? map_by_name(&s) : map_by_descriptor(&s);
+        status = map_pieces(&s);
     if (s.listener >= 0)
         close(s.listener);
     if (!request->persistent)
         close_descriptor(shared);
     if (offered)
-        status = ty_bootstrap_exchange(&group->bootstrap,
-                                       status == TY_OK ? upload_addresses(&s) : status, NULL, 0);
+        status = ty_bootstrap_barrier(&group->bootstrap,
+                                      status == TY_OK ? upload_addresses(&s) : status);
 
-    free(s.contacts);
     if (status != TY_OK && is_new)
         ty_unshare(group, shared);
     return status;

@@ -1,27 +1,23 @@
 #include "group/windows.h"
 
-#include <stdlib.h>
-
 #include "group/limits.h"
 #include "group/share.h"
 
 static ty_status try_windows(ty_group *group, int32_t memory)
 {
     ty_rank_context *ctx = &group->ctx;
-    ty_chunking chunking = ctx->map.chunking;
     if (!group->epoch_state.epoch)
         group->epoch_state.shape = ty_net_shape_of(&group->islands);
     group->info.window_bytes =
         ty_limits_lay_out(&group->options, &group->epoch_state.shape, &group->islands, &ctx->map);
-    ctx->map.chunking = chunking;
-    ty_share_request request = {.name = "window",
-                                .memory = memory,
-                                .bytes = ctx->map.total_bytes,
-                                .reach = ty_window_max_bytes(&ctx->map, group->options.lanes),
-                                .state_bytes = sizeof(ty_state),
-                                .sink_bytes = ctx->map.first_lane +
-                                              (uint64_t)group->options.lanes * ctx->map.lane_bytes,
-                                .with = ty_neighbours(&group->islands, ctx->rank)};
+    ty_share_request request = {
+        .name = "window",
+        .memory = memory,
+        .bytes = ctx->map.total_bytes,
+        .reach = ty_window_bytes(&ctx->map, group->options.lanes, ctx->map.ranks - 1),
+        .state_bytes = sizeof(ty_state),
+        .sink_bytes = ctx->map.first_lane + (uint64_t)group->options.lanes * ctx->map.lane_bytes,
+        .with = ty_neighbours(&group->islands, ctx->rank)};
     TY_TRY(ty_share(group, TY_OK, &request, &group->windows));
     ctx->window = group->windows.pieces[ctx->rank].address;
     ctx->state = group->windows.state;
@@ -95,19 +91,20 @@ ty_status ty_windows_share(ty_group *group)
 
 /* Sets every rank's `done` to the round before the first. An excluded rank gets signals that
  * satisfy every wait: all rounds done, all chunks freed, and a header with no tokens. */
-static ty_status fill_lane(ty_group *group, uint8_t *lane, uint64_t *words)
+static ty_status fill_lane(ty_group *group, uint8_t *lane)
 {
     const ty_window_map *map = &group->ctx.map;
     const ty_header gone = {.tag = TY_TAG_GONE, .flags = TY_HEADER_GONE};
-    uint64_t row = (uint64_t)map->ranks * sizeof *words;
+    uint64_t words[TY_MAX_RANKS], row = (uint64_t)map->ranks * sizeof *words;
     for (int32_t rank = 0; rank < map->ranks; rank++)
         words[rank] = group->epoch_state.round + (group->excluded[rank] ? INT64_MAX / 2 : 0);
     TY_TRY(ty_group_copy(group, ty_done_at(map, lane, 0), words, row));
     if (!group->info.num_excluded)
         return TY_OK;
-    for (int32_t i = 0; i < TY_RING_SLOTS * map->ranks; i++)
-        words[i] = group->excluded[i % map->ranks] ? TY_TAG_GONE : 0;
-    TY_TRY(ty_group_copy(group, ty_freed_at(map, lane, 0, 0), words, TY_RING_SLOTS * row));
+    for (int32_t rank = 0; rank < map->ranks; rank++)
+        words[rank] = group->excluded[rank] ? TY_TAG_GONE : 0;
+    for (int32_t slot = 0; slot < TY_RING_SLOTS; slot++)
+        TY_TRY(ty_group_copy(group, ty_freed_at(map, lane, 0, slot), words, row));
     for (int32_t rank = 0; rank < map->ranks; rank++)
         if (group->excluded[rank])
             TY_TRY(ty_group_copy(group, ty_header_at(lane, rank), &gone, sizeof gone));
@@ -119,10 +116,7 @@ ty_status ty_windows_fill(ty_group *group)
     const ty_rank_context *ctx = &group->ctx;
     if (!group->epoch_state.round && !group->info.num_excluded)
         return TY_OK;
-    uint64_t *words = calloc(TY_RING_SLOTS * (size_t)ctx->map.ranks, sizeof *words);
-    ty_status status = words ? TY_OK : ty_fail(TY_NO_MEMORY, -1, "no host memory for a window");
-    for (int32_t lane = 0; words && status == TY_OK && lane < group->options.lanes; lane++)
-        status = fill_lane(group, ty_lane_at(&ctx->map, ctx->window, lane), words);
-    free(words);
-    return status;
+    for (int32_t lane = 0; lane < group->options.lanes; lane++)
+        TY_TRY(fill_lane(group, ty_lane_at(&ctx->map, ctx->window, lane)));
+    return TY_OK;
 }

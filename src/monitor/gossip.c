@@ -97,21 +97,13 @@ ty_time ty_gossip_period(const ty_monitor *monitor)
     return TY_MAX(MIN_PERIOD_MS, bytes / BYTES_PER_MS);
 }
 
-static void record_refusal(const ty_monitor *monitor, ty_gossip_peer *to)
-{
-    to->refused = to->refused ? to->refused : monitor->now;
-}
-
 static void take_event(ty_monitor *monitor, const ty_event *event)
 {
     if (event->kind != TY_EVENT_LANDED) {
         ty_gossip_peer *to = &monitor->peers[event->write->peer];
         to->posted = false;
         to->reached |= event->kind == TY_EVENT_SENT;
-        if (event->kind == TY_EVENT_SENT)
-            to->refused = 0;
-        else
-            record_refusal(monitor, to);
+        to->refused = ty_since(monitor, to->refused, event->kind != TY_EVENT_SENT);
         return;
     }
     for (ty_gossip_peer *from = monitor->peers; from < end_of_list(monitor); from++) {
@@ -145,6 +137,8 @@ static bool has_disconnected(const ty_monitor *monitor, const ty_gossip_peer *to
 
 void ty_gossip_receive(ty_monitor *monitor)
 {
+    if (!monitor->transport)
+        return;
     ty_event events[EVENTS_PER_POLL];
     int32_t count = monitor->transport->poll(monitor->transport, events, EVENTS_PER_POLL);
     for (int32_t i = 0; i < count; i++)
@@ -191,7 +185,7 @@ static void send_table(ty_monitor *monitor, ty_gossip_peer *to)
                                        .bytes = ty_gossip_table_bytes(monitor->ranks, payloads)}}};
     to->posted = monitor->transport->post(monitor->transport, &to->write) == TY_POSTED;
     if (!to->posted) {
-        record_refusal(monitor, to);
+        to->refused = ty_since(monitor, to->refused, true);
         return;
     }
     to->changes = monitor->changes;

@@ -10,6 +10,8 @@ ty_status ty_gossip_open(ty_monitor *monitor, ty_monitor_address *contact);
 ty_status ty_gossip_connect(ty_monitor *monitor, const ty_monitor_address *contacts);
 void ty_gossip_close(ty_monitor *monitor);
 
+/* The rest do nothing without a transport, since there are then no peers. */
+
 /* The time between sends while some rank is stalled. It grows with the table's size. */
 ty_time ty_gossip_period(const ty_monitor *monitor);
 void ty_gossip_receive(ty_monitor *monitor);

@@ -125,7 +125,7 @@ ty_status ty_monitor_start(ty_monitor *monitor, const ty_monitor_address *contac
         ty_clock_sleep(TY_MILLISECOND / 10);
         pthread_mutex_lock(&monitor->lock);
     }
-    ty_status status = monitor->transport ? await_peers(monitor, gives_up, context) : TY_OK;
+    ty_status status = await_peers(monitor, gives_up, context);
     pthread_mutex_unlock(&monitor->lock);
     return status;
 }

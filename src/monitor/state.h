@@ -71,4 +71,10 @@ typedef struct ty_monitor {
     int doorbell; /* an eventfd that wakes the thread */
 } ty_monitor;
 
+/* Updates the time at which a condition began, which is 0 while it does not hold. */
+static inline ty_time ty_since(const ty_monitor *monitor, ty_time start, bool holds)
+{
+    return !holds ? 0 : start ? start : monitor->now;
+}
+
 #endif

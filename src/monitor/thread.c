@@ -83,11 +83,6 @@ static void tell_device_of_exits(ty_monitor *monitor)
 
 /* ---- The group ------------------------------------------------------------------------------ */
 
-static ty_time since(const ty_monitor *monitor, ty_time start, bool goes_on)
-{
-    return !goes_on ? 0 : start ? start : monitor->now;
-}
-
 /* Gossip is rare while all is well, so a remote rank's silence counts only from the first stall. */
 static void update_alarms(ty_monitor *monitor)
 {
@@ -107,10 +102,10 @@ static void update_alarms(ty_monitor *monitor)
             responsive && evidence->heartbeats[rank].flags & TY_HEARTBEAT_AGREEING;
     }
     monitor->alarmed =
-        since(monitor, monitor->alarmed, trouble || failure || monitor->agreement_active);
-    monitor->failed = since(monitor, monitor->failed, failure);
+        ty_since(monitor, monitor->alarmed, trouble || failure || monitor->agreement_active);
+    monitor->failed = ty_since(monitor, monitor->failed, failure);
 
-    ty_time silence = monitor->transport ? ty_gossip_silence(monitor) : 0;
+    ty_time silence = ty_gossip_silence(monitor);
     bool isolated =
         monitor->alarmed && TY_MIN(silence, monitor->now - monitor->alarmed) > evidence->stale_ms;
     monitor->own.silent_ms = (uint32_t)silence;
@@ -165,16 +160,9 @@ static bool is_urgent(const ty_monitor *monitor)
     return monitor->now < monitor->urgent_until || awaits_verdict || monitor->agreement_active;
 }
 
-static void send_if_due(ty_monitor *monitor)
-{
-    ty_time period = ty_gossip_period(monitor) * (monitor->alarmed ? 1 : IDLE_PERIODS);
-    ty_gossip_send(monitor, monitor->now - monitor->sent >= period);
-}
-
 static void tick(ty_monitor *monitor)
 {
-    if (monitor->transport)
-        ty_gossip_receive(monitor);
+    ty_gossip_receive(monitor);
     ty_merge_neighbours(monitor);
     if (!monitor->ignores_device) {
         ty_monitor_read_report(monitor);
@@ -188,15 +176,15 @@ static void tick(ty_monitor *monitor)
             monitor->urgent_until = monitor->now + MARGIN_MS;
     }
     publish(monitor);
-    if (monitor->transport)
-        send_if_due(monitor);
+    ty_time period = ty_gossip_period(monitor) * (monitor->alarmed ? 1 : IDLE_PERIODS);
+    ty_gossip_send(monitor, monitor->now - monitor->sent >= period);
 }
 
 /* ---- The thread ----------------------------------------------------------------------------- */
 
 static ty_time tick_of(const ty_monitor *monitor)
 {
-    if (is_urgent(monitor) || (monitor->transport && ty_gossip_unconnected(monitor) >= 0))
+    if (is_urgent(monitor) || ty_gossip_unconnected(monitor) >= 0)
         return URGENT_TICK_MS + (ty_time)monitor->ranks / 16;
     return monitor->alarmed ? ALARM_TICK_MS : IDLE_TICK_MS;
 }
@@ -225,7 +213,7 @@ static void announce_close(ty_monitor *monitor)
     ty_time end = monitor->now + CLOSE_MS;
     monitor->own.flags |= TY_HEARTBEAT_CLOSED;
     publish(monitor);
-    for (int attempt = 0; monitor->transport && attempt < 2; attempt++) {
+    for (int attempt = 0; attempt < 2; attempt++) {
         /* Twice, because the first attempt skips peers with a write still in flight. */
         ty_gossip_send(monitor, true);
         for (ty_gossip_receive(monitor); ty_gossip_is_busy(monitor) && monitor->now < end;

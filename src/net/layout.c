@@ -11,12 +11,10 @@
 #define MAX_SEND_RING_BYTES (32U << 20)
 #define MAX_COMMANDS (1U << 15)
 
+/* The least power of two that is at least `value`, which is more than 1. */
 static uint64_t power_above(uint64_t value)
 {
-    uint64_t power = 1;
-    while (power < value)
-        power *= 2;
-    return power;
+    return 1ULL << (64 - __builtin_clzll(value - 1));
 }
 
 ty_net_shape ty_net_shape_of(const ty_islands *islands)
@@ -59,26 +57,16 @@ static void lay_out_relay_slots(ty_window_map *map)
     remote->relay_rows = ty_carve(&remote->relay_slots_bytes, map->rows_bytes);
 }
 
-static uint64_t window_bytes(const ty_window_map *map, int32_t lanes, int32_t links)
+uint64_t ty_window_bytes(const ty_window_map *map, int32_t lanes, int32_t links)
 {
     uint64_t lane = map->lane_bytes + (uint64_t)links * map->remote.relay_slots_bytes;
     return ty_align(map->first_lane + (uint64_t)lanes * lane, TY_WINDOW_GRANULE);
 }
 
-static uint64_t nic_buffer_bytes(const ty_remote_map *remote, int32_t lanes, int32_t links)
+uint64_t ty_nic_buffer_bytes(const ty_remote_map *remote, int32_t lanes, int32_t links)
 {
     uint64_t buffers = (uint64_t)lanes * (uint64_t)TY_MAX(links, 1);
     return ty_align(remote->recv_buffer + buffers * remote->link_bytes, TY_WINDOW_GRANULE);
-}
-
-uint64_t ty_window_max_bytes(const ty_window_map *map, int32_t lanes)
-{
-    return window_bytes(map, lanes, map->ranks - 1);
-}
-
-uint64_t ty_nic_buffer_max_bytes(const ty_window_map *map, int32_t lanes)
-{
-    return nic_buffer_bytes(&map->remote, lanes, map->ranks - 1);
 }
 
 /* The send ring holds an evenly routed batch, so that a send half need not wait for the NIC. */
@@ -98,7 +86,7 @@ static void lay_out_nic_buffer(ty_window_map *map, int32_t lanes, uint64_t links
     remote->send_ring = ty_carve(&end, send_ring_bytes + remote->widest_result);
     remote->probe = ty_carve(&end, TY_LINE);
     remote->recv_buffer = end;
-    remote->nic_buffer_bytes = nic_buffer_bytes(remote, lanes, remote->links);
+    remote->nic_buffer_bytes = ty_nic_buffer_bytes(remote, lanes, remote->links);
 }
 
 static void lay_out_control(ty_window_map *map, int32_t lanes, bool has_inbox)
@@ -136,7 +124,7 @@ void ty_islands_lay_out(const ty_net_shape *shape, int32_t links, const ty_group
     ty_window_lay_out(map, pitch);
     if (relayed)
         lay_out_relay_slots(map);
-    map->total_bytes = window_bytes(map, options->lanes, links);
+    map->total_bytes = ty_window_bytes(map, options->lanes, links);
     if (shape->route) {
         lay_out_nic_buffer(map, options->lanes, (uint64_t)shape->links, pitch);
         lay_out_control(map, options->lanes, has_inbox);

@@ -17,8 +17,8 @@ ty_net_shape ty_net_shape_of(const ty_islands *islands);
 void ty_islands_lay_out(const ty_net_shape *shape, int32_t links, const ty_group_options *options,
                         bool has_inbox, ty_window_map *map);
 
-/* The largest that each can become after recoveries, when one relay serves all remote ranks. */
-uint64_t ty_window_max_bytes(const ty_window_map *map, int32_t lanes);
-uint64_t ty_nic_buffer_max_bytes(const ty_window_map *map, int32_t lanes);
+/* The size of each with that many links. After recoveries one relay may serve all remote ranks. */
+uint64_t ty_window_bytes(const ty_window_map *map, int32_t lanes, int32_t links);
+uint64_t ty_nic_buffer_bytes(const ty_remote_map *remote, int32_t lanes, int32_t links);
 
 #endif

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
@@ -16,6 +17,7 @@
 
 #include "os/clock.h"
 #include "os/error.h"
+#include "os/hash.h"
 
 #define SOCKET_TYPE (SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK)
 
@@ -47,18 +49,18 @@ static ty_status failed(const char *what)
     return ty_fail(TY_SYSTEM, -1, "cannot %s to share memory: %s", what, strerror(errno));
 }
 
-bool ty_this_host(ty_host *host)
+uint64_t ty_host_hash(void)
 {
     struct stat network;
-    if (stat("/proc/thread-self/ns/net", &network) != 0)
-        return false;
-    *host = (ty_host){.network = network.st_ino};
+    char boot[40] = "";
     int file = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
     if (file < 0)
-        return false;
-    bool known = read(file, host->boot, sizeof host->boot) > 0;
+        return 0;
+    bool known =
+        read(file, boot, sizeof boot) > 0 && stat("/proc/thread-self/ns/net", &network) == 0;
     close(file);
-    return known;
+    uint64_t hash = ty_hash(TY_EMPTY_HASH, boot, sizeof boot);
+    return known ? ty_hash(hash, &network.st_ino, sizeof network.st_ino) : 0;
 }
 
 static socklen_t address_of(const ty_contact *contact, struct sockaddr_un *address)
@@ -76,15 +78,11 @@ ty_status ty_descriptors_listen(ty_contact *contact, int *listener)
         return failed("draw a secret");
     struct sockaddr_un address;
     socklen_t length = address_of(contact, &address);
-    int fd = socket(AF_UNIX, SOCKET_TYPE, 0);
+    int fd = *listener = socket(AF_UNIX, SOCKET_TYPE, 0);
     if (fd < 0)
         return failed("open a socket");
-    if (bind(fd, (struct sockaddr *)&address, length) != 0 || listen(fd, SOMAXCONN) != 0) {
-        ty_status status = failed("listen on a socket");
-        close(fd);
-        return status;
-    }
-    *listener = fd;
+    if (bind(fd, (struct sockaddr *)&address, length) != 0 || listen(fd, SOMAXCONN) != 0)
+        return failed("listen on a socket");
     return TY_OK;
 }
 
@@ -145,11 +143,6 @@ static int32_t receive_handshake(const ty_exchange *exchange, int connection, in
     return knows && is_peer ? (int32_t)hello.sender : -1;
 }
 
-static int32_t name_of(const ty_exchange *exchange, int32_t peer)
-{
-    return exchange->names ? exchange->names[peer] : peer;
-}
-
 /* Leaves `*connection` at -1 if the peer's queue is full for now. */
 static ty_status connect_to(const ty_exchange *exchange, int32_t peer, int *connection)
 {
@@ -159,7 +152,7 @@ static ty_status connect_to(const ty_exchange *exchange, int32_t peer, int *conn
     if (*connection < 0)
         return failed("open a socket");
     ty_status status = TY_OK;
-    int32_t name = name_of(exchange, peer);
+    int32_t name = exchange->names[peer];
     if (connect(*connection, (struct sockaddr *)&address, length) == 0) {
         if (is_same_user(*connection))
             return TY_OK;
@@ -277,7 +270,7 @@ static ty_status check_timeout(const progress *state, uint64_t waited)
     const ty_exchange *exchange = state->exchange;
     if (exchange->interrupted(exchange->context))
         return ty_fail(TY_ABORTED, -1, "interrupted while sharing memory");
-    int32_t name = name_of(exchange, awaited(state));
+    int32_t name = exchange->names[awaited(state)];
     if (waited > exchange->timeout_ns)
         return ty_fail_peer(TY_CAUSE_ABSENT, name, "rank %d did not share its memory within %g s",
                             name, (double)exchange->timeout_ns / TY_SECOND);

@@ -4,8 +4,6 @@
 #ifndef TY_OS_DESCRIPTORS_H
 #define TY_OS_DESCRIPTORS_H
 
-#include <stdbool.h>
-
 #include "tokenyard.h"
 
 /* How to reach a rank. It holds the secret, so only the group may see it. */
@@ -16,7 +14,7 @@ typedef struct ty_contact {
 
 typedef struct ty_exchange {
     int32_t rank, ranks;
-    const int32_t *names;       /* [ranks]: what messages call them; NULL for their indices */
+    const int32_t *names;       /* [ranks]: what messages call them */
     const ty_contact *contacts; /* [ranks] */
     int listener;               /* from ty_descriptors_listen */
     int offer;                  /* what every peer gets */
@@ -27,16 +25,11 @@ typedef struct ty_exchange {
     void *context;
 } ty_exchange;
 
-/* What tells hosts, and network namespaces on one host, apart. */
-typedef struct ty_host {
-    char boot[40];
-    uint64_t network;
-} ty_host;
+/* A hash that tells hosts, and network namespaces on one host, apart. 0 if /proc does not say. */
+uint64_t ty_host_hash(void);
 
-/* False if /proc does not say. */
-bool ty_this_host(ty_host *host);
-
-/* Opens a socket with a fresh name and secret. */
+/* Opens a socket with a fresh name and secret. One that it leaves after a failure is to be closed.
+ */
 ty_status ty_descriptors_listen(ty_contact *contact, int *listener);
 
 /* Every rank calls this, and closes its listener straight afterwards: that is how the others learn

@@ -4,9 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-static _Thread_local char last_message[TY_MESSAGE_BYTES];
-static _Thread_local int32_t last_rank = -1;
-static _Thread_local ty_cause last_cause;
+static _Thread_local ty_error last = {.rank = -1};
 
 ty_status ty_fail(ty_status status, int32_t rank, const char *format, ...)
 {
@@ -15,45 +13,43 @@ ty_status ty_fail(ty_status status, int32_t rank, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    memcpy(last_message, message, strlen(message) + 1);
-    last_rank = rank;
-    last_cause = status == TY_MISMATCH ? TY_CAUSE_MISMATCH : TY_CAUSE_NONE;
+    memcpy(last.message, message, strlen(message) + 1);
+    last.rank = rank;
+    last.cause = status == TY_MISMATCH ? TY_CAUSE_MISMATCH : TY_CAUSE_NONE;
     return status;
 }
 
 ty_status ty_error_because(ty_cause cause, ty_status status)
 {
-    last_cause = cause;
+    last.cause = cause;
     return status;
 }
 
 void ty_error_keep(ty_error *error, ty_status status)
 {
+    *error = last;
     error->status = status;
-    error->rank = last_rank;
-    error->cause = last_cause;
-    memcpy(error->message, last_message, sizeof last_message);
 }
 
 ty_status ty_error_raise(const ty_error *error)
 {
-    return ty_error_because(error->cause,
-                            ty_fail(error->status, error->rank, "%s", error->message));
+    last = *error;
+    return error->status;
 }
 
 const char *ty_error_message(void)
 {
-    return last_message;
+    return last.message;
 }
 
 int32_t ty_error_rank(void)
 {
-    return last_rank;
+    return last.rank;
 }
 
 ty_cause ty_error_cause(void)
 {
-    return last_cause;
+    return last.cause;
 }
 
 const char *ty_cause_name(ty_cause cause)

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/queue.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
@@ -16,14 +17,14 @@
 
 /* A mapping that threads share. */
 typedef struct view {
-    struct view *next;
+    LIST_ENTRY(view) list;
     ino_t inode;
     void *address;
     uint64_t bytes;
     int users;
 } view;
 
-static view *views;
+static LIST_HEAD(, view) views;
 static pthread_mutex_t views_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static ty_status failed(const char *verb, uint64_t bytes, int error)
@@ -81,7 +82,7 @@ ty_status ty_shared_memory_map_within(int fd, uint64_t bytes, uint64_t reach, vo
 
 static ty_status use_view(int fd, ino_t inode, uint64_t bytes, void **address)
 {
-    for (view *known = views; known; known = known->next) {
+    for (view *known = LIST_FIRST(&views); known; known = LIST_NEXT(known, list)) {
         if (known->inode == inode && known->bytes == bytes) {
             known->users++;
             *address = known->address;
@@ -96,8 +97,8 @@ static ty_status use_view(int fd, ino_t inode, uint64_t bytes, void **address)
         free(fresh);
         return status;
     }
-    *fresh = (view){views, inode, *address, bytes, 1};
-    views = fresh;
+    *fresh = (view){.inode = inode, .address = *address, .bytes = bytes, .users = 1};
+    LIST_INSERT_HEAD(&views, fresh, list);
     return TY_OK;
 }
 
@@ -115,13 +116,12 @@ ty_status ty_shared_memory_map_once(int fd, uint64_t bytes, void **address)
 void ty_shared_memory_unmap(void *address, uint64_t bytes)
 {
     pthread_mutex_lock(&views_lock);
-    view **link = &views;
-    while (*link && (*link)->address != address)
-        link = &(*link)->next;
-    view *found = *link;
+    view *found = LIST_FIRST(&views);
+    while (found && found->address != address)
+        found = LIST_NEXT(found, list);
     bool last = !found || --found->users == 0;
     if (found && last) {
-        *link = found->next;
+        LIST_REMOVE(found, list);
         free(found);
     }
     pthread_mutex_unlock(&views_lock);

@@ -2,29 +2,22 @@
 #include <math.h>
 #include <string.h>
 
-#include "group/arguments.h"
 #include "transfer/transfer.h"
-
-static int kind_of(const ty_transfer_call *call)
-{
-    return (int)call->job.round.params[TY_PARAM_KIND];
-}
 
 static bool overlap(ty_extent a, ty_extent b)
 {
     return TY_MAX(a.offset, b.offset) < TY_MIN(a.offset + a.bytes, b.offset + b.bytes);
 }
 
-static ty_status read_bucket(ty_transfer_call *call, const ty_storage *storage,
-                             const ty_bucket *bucket, int32_t index)
+static ty_status read_bucket(ty_transfer_call *call, const ty_bucket *bucket, int32_t index)
 {
     ty_collective_job *job = &call->job.transfer.collective;
-    bool gathers = kind_of(call) == TY_KIND_ALL_GATHER;
+    bool gathers = call->kind == TY_KIND_ALL_GATHER;
     uint32_t element = gathers ? 1 : ty_dtype_bytes(job->dtype);
     uint32_t shards = job->among_live ? 1 : (uint32_t)call->group->options.ranks;
     ty_extent *extent = &job->buckets[index];
     extent->bytes = bucket->bytes;
-    TY_TRY(ty_storage_locate(storage, "data", bucket->data, bucket->bytes, &extent->offset));
+    TY_TRY(ty_storage_locate(call->storage, "data", bucket->data, bucket->bytes, &extent->offset));
     TY_TRY(ty_check_aligned("data", bucket->data, element));
     if (bucket->bytes % ((uint64_t)element * shards))
         return TY_REFUSE("bytes is %" PRIu64 ", but must be a multiple of %u, for whole elements%s",
@@ -46,14 +39,14 @@ static ty_status read_sum(ty_transfer_call *call, const ty_collective *collectiv
 {
     ty_collective_job *job = &call->job.transfer.collective;
     uint32_t *params = call->job.round.params;
-    if (kind_of(call) == TY_KIND_ALL_GATHER)
+    if (call->kind == TY_KIND_ALL_GATHER)
         return collective->scale == 0 || collective->scale == 1
                    ? TY_OK
                    : TY_REFUSE("collective.scale is %g, but an all-gather only copies",
                                collective->scale);
     job->dtype = collective->dtype ? collective->dtype : call->group->options.dtype;
     job->scale = collective->scale == 0 ? 1 : collective->scale;
-    job->among_live = kind_of(call) == TY_KIND_ALL_REDUCE;
+    job->among_live = call->kind == TY_KIND_ALL_REDUCE;
     TY_TRY(ty_check_range("collective.dtype", job->dtype, TY_BF16, TY_FP32));
     if (!isfinite(job->scale))
         return TY_REFUSE("collective.scale is %g, but must be finite", job->scale);
@@ -62,8 +55,8 @@ static ty_status read_sum(ty_transfer_call *call, const ty_collective *collectiv
     return TY_OK;
 }
 
-static ty_status read_collective(ty_transfer_call *call, const ty_storage *storage,
-                                 const ty_collective *given, ty_collective *collective)
+static ty_status read_collective(ty_transfer_call *call, const ty_collective *given,
+                                 ty_collective *collective)
 {
     ty_collective_job *job = &call->job.transfer.collective;
     TY_TRY(ty_transfer_check_use(call, TY_USE_COLLECTIVES));
@@ -75,7 +68,7 @@ static ty_status read_collective(ty_transfer_call *call, const ty_storage *stora
     if (collective->num_buckets)
         TY_TRY(ty_check_given("collective.buckets", collective->buckets));
     for (int32_t i = 0; i < collective->num_buckets; i++)
-        if (read_bucket(call, storage, &collective->buckets[i], i) != TY_OK)
+        if (read_bucket(call, &collective->buckets[i], i) != TY_OK)
             return TY_REFUSE("collective.buckets[%d].%s", i, ty_error_message());
     job->count = collective->num_buckets;
     ty_transfer_name_extents(call, job->buckets, job->count);
@@ -109,10 +102,10 @@ static ty_status place_shards(const ty_transfer_call *call, const ty_collective 
 }
 
 /* Each rank starts with the next rank's shard, so that they do not all read from rank 0 first. */
-static ty_status copy_shards(const ty_transfer_call *call, const ty_storage *storage)
+static ty_status copy_shards(const ty_transfer_call *call)
 {
     const ty_collective_job *job = &call->job.transfer.collective;
-    const ty_mapping *pieces = storage->buffer.shared.pieces;
+    const ty_mapping *pieces = call->storage->buffer.shared.pieces;
     int32_t me = call->group->ctx.rank, ranks = call->group->options.ranks;
     for (int32_t turn = 1; turn < ranks; turn++) {
         int32_t rank = (me + turn) % ranks, holder = ty_holder_of(&call->group->islands, rank, me);
@@ -125,45 +118,36 @@ static ty_status copy_shards(const ty_transfer_call *call, const ty_storage *sto
     return TY_OK;
 }
 
-/* Uses a kernel instead of copies in two cases: a captured copy would keep a neighbour's old
- * address after a recovery, and a copy within host memory would make the host wait for the
- * round. */
-static ty_status gather(ty_transfer_call *call, const ty_storage *storage)
+/* An all-gather pulls by the copy engine, but for two cases: a captured copy would keep a
+ * neighbour's old address after a recovery, and a copy within host memory would make the host wait
+ * for the round. */
+static ty_status run_steps(ty_transfer_call *call)
 {
     const ty_group *group = call->group;
-    bool capturing = false;
-    TY_TRY(group->backend->is_capturing(group->device, call->stream, &capturing));
-    if (ty_route(&group->ctx)) {
-        TY_TRY(ty_transfer_run(call, TY_STEP_SPREAD));
-        TY_TRY(ty_transfer_run(call, TY_STEP_SYNC));
-    }
-    if (capturing || group->backend->synchronous || storage->buffer.memory == TY_MEMORY_HOST)
-        return ty_transfer_run(call, TY_STEP_PULL);
-    return copy_shards(call, storage);
-}
-
-static ty_status sum(ty_transfer_call *call, const ty_storage *storage)
-{
-    (void)storage;
-    TY_TRY(ty_transfer_run(call, TY_STEP_SUM));
-    if (kind_of(call) == TY_KIND_REDUCE_SCATTER)
+    bool sums = call->kind != TY_KIND_ALL_GATHER, capturing = false;
+    TY_TRY(sums ? ty_transfer_run(call, TY_STEP_SUM)
+                : group->backend->is_capturing(group->device, call->stream, &capturing));
+    if (call->kind == TY_KIND_REDUCE_SCATTER)
         return TY_OK;
-    if (ty_route(&call->group->ctx))
+    if (ty_route(&group->ctx))
         TY_TRY(ty_transfer_run(call, TY_STEP_SPREAD));
-    TY_TRY(ty_transfer_run(call, TY_STEP_SYNC));
-    return ty_transfer_run(call, TY_STEP_PULL);
+    if (sums || ty_route(&group->ctx))
+        TY_TRY(ty_transfer_run(call, TY_STEP_SYNC));
+    if (sums || capturing || group->backend->synchronous ||
+        call->storage->buffer.memory == TY_MEMORY_HOST)
+        return ty_transfer_run(call, TY_STEP_PULL);
+    return copy_shards(call);
 }
 
 static ty_status collect(int kind, ty_storage *storage, const ty_collective *given, void *stream)
 {
     ty_transfer_call call;
     ty_collective collective;
-    TY_TRY(ty_check_given("storage", storage));
-    TY_TRY(ty_transfer_begin(&call, storage->buffer.group, storage, kind, stream));
-    ty_status checked = read_collective(&call, storage, given, &collective);
+    TY_TRY(ty_transfer_begin_in(&call, storage, kind, stream));
+    ty_status checked = read_collective(&call, given, &collective);
     if (checked == TY_OK && kind == TY_KIND_ALL_GATHER)
         checked = place_shards(&call, &collective);
-    return ty_transfer_round(&call, checked, kind == TY_KIND_ALL_GATHER ? gather : sum, storage);
+    return ty_transfer_round(&call, checked, run_steps);
 }
 
 ty_status ty_all_gather(ty_storage *storage, const ty_collective *collective, void *stream)

@@ -1,5 +1,4 @@
 /* Looking rows up in a table that is spread over the ranks' storage. */
-#include "group/arguments.h"
 #include "transfer/transfer.h"
 
 #define WORD ((int32_t)sizeof(uint32_t))
@@ -39,7 +38,7 @@ static ty_status read_indices(const ty_lookup_input *input, ty_lookup_job *job)
     job->count = (uint32_t)(input->num_tokens * per_token);
     job->indices = input->indices;
     return ty_check_array("input.indices", input->indices, input->num_tokens,
-                          input->id_type == TY_IDS_INT64 ? sizeof(int64_t) : sizeof(int32_t));
+                          ty_id_bytes(job->id_type));
 }
 
 static ty_status read_output(const ty_lookup_output *output, ty_lookup_job *job)
@@ -65,11 +64,10 @@ ty_status ty_lookup(ty_storage *storage, const ty_lookup_input *input,
     ty_lookup_job *job = &call.job.transfer.lookup;
     ty_lookup_input in;
     ty_lookup_output out;
-    TY_TRY(ty_check_given("storage", storage));
-    TY_TRY(ty_transfer_begin(&call, storage->buffer.group, storage, TY_KIND_LOOKUP, stream));
+    TY_TRY(ty_transfer_begin_in(&call, storage, TY_KIND_LOOKUP, stream));
     TY_TRY(ty_transfer_check_use(&call, TY_USE_LOOKUPS));
     if (ty_route(&call.group->ctx) && storage->buffer.memory != TY_MEMORY_HOST &&
-        !ty_storage_is_registered(storage))
+        !storage->buffer.entry.nic_reads)
         return ty_fail(TY_UNAVAILABLE, -1,
                        "other islands cannot read this table, because the NIC does not reach it in "
                        "the GPU's memory; create the storage with TY_MEMORY_HOST");

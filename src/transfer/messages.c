@@ -1,5 +1,4 @@
 /* Sending and receiving between two partners. */
-#include "group/arguments.h"
 #include "group/faults.h"
 #include "group/pipes.h"
 #include "transfer/transfer.h"
@@ -37,7 +36,7 @@ static ty_status read_message(ty_transfer_call *call, const char *name, const ty
 
 static ty_status begin(ty_transfer_call *call, ty_group *group, int kind, void *stream)
 {
-    TY_TRY(ty_transfer_begin(call, group, NULL, kind, stream));
+    TY_TRY(ty_transfer_begin(call, group, kind, stream));
     call->job.transfer.messages.out.partner = call->job.transfer.messages.in.partner = -1;
     if (!group->options.message_bytes)
         return TY_REFUSE("this call needs a group with options.message_bytes");

@@ -1,6 +1,5 @@
 /* Copies weights to the replicas of experts, and sums their gradients back. The rank that owns the
  * original does both, so originals need not be in shared memory. */
-#include "group/arguments.h"
 #include "transfer/transfer.h"
 
 static ty_status read_tensor(ty_replicas_job *job, const ty_storage *storage,
@@ -19,8 +18,7 @@ static ty_status read_tensor(ty_replicas_job *job, const ty_storage *storage,
                              tensor->bytes * (uint64_t)job->spares, &job->replicas[index].offset);
 }
 
-static ty_status read_replicas(ty_transfer_call *call, const ty_storage *storage,
-                               const ty_replicas *given)
+static ty_status read_replicas(ty_transfer_call *call, const ty_replicas *given)
 {
     ty_replicas_job *job = &call->job.transfer.replicas;
     uint32_t *params = call->job.round.params;
@@ -37,7 +35,7 @@ static ty_status read_replicas(ty_transfer_call *call, const ty_storage *storage
                           sizeof *replicas.map));
     if (replicas.num_tensors)
         TY_TRY(ty_check_given("replicas.tensors", replicas.tensors));
-    if (params[TY_PARAM_KIND] == TY_KIND_GRADIENTS) {
+    if (call->kind == TY_KIND_GRADIENTS) {
         job->dtype = replicas.dtype ? replicas.dtype : call->group->options.dtype;
         TY_TRY(ty_check_range("replicas.dtype", job->dtype, TY_BF16, TY_FP32));
     }
@@ -45,7 +43,7 @@ static ty_status read_replicas(ty_transfer_call *call, const ty_storage *storage
     job->spares = replicas.spares;
     job->map = replicas.map;
     for (int32_t i = 0; i < replicas.num_tensors; i++)
-        if (read_tensor(job, storage, &replicas.tensors[i], i) != TY_OK)
+        if (read_tensor(job, call->storage, &replicas.tensors[i], i) != TY_OK)
             return TY_REFUSE("replicas.tensors[%d].%s", i, ty_error_message());
     job->count = replicas.num_tensors;
     params[TY_PARAM_DTYPE] = (uint32_t)job->dtype;
@@ -55,20 +53,16 @@ static ty_status read_replicas(ty_transfer_call *call, const ty_storage *storage
     return TY_OK;
 }
 
-static ty_status serve_replicas(ty_transfer_call *call, const ty_storage *storage)
+static ty_status serve_replicas(ty_transfer_call *call)
 {
-    (void)storage;
-    bool adds = call->job.round.params[TY_PARAM_KIND] == TY_KIND_GRADIENTS;
-    return ty_transfer_run(call, adds ? TY_STEP_ADD : TY_STEP_PUSH);
+    return ty_transfer_run(call, call->kind == TY_KIND_GRADIENTS ? TY_STEP_ADD : TY_STEP_PUSH);
 }
 
 static ty_status run_round(int kind, ty_storage *storage, const ty_replicas *replicas, void *stream)
 {
     ty_transfer_call call;
-    TY_TRY(ty_check_given("storage", storage));
-    TY_TRY(ty_transfer_begin(&call, storage->buffer.group, storage, kind, stream));
-    return ty_transfer_round(&call, read_replicas(&call, storage, replicas), serve_replicas,
-                             storage);
+    TY_TRY(ty_transfer_begin_in(&call, storage, kind, stream));
+    return ty_transfer_round(&call, read_replicas(&call, replicas), serve_replicas);
 }
 
 ty_status ty_prefetch_weights(ty_storage *storage, const ty_replicas *replicas, void *stream)

@@ -1,20 +1,11 @@
 #include "transfer/storage.h"
 
-#include <string.h>
-
-#include "group/arguments.h"
-#include "group/connect.h"
 #include "group/health.h"
-
-static const ty_mapping *own_piece(const ty_buffer *buffer)
-{
-    return &buffer->shared.pieces[buffer->group->ctx.rank];
-}
 
 ty_status ty_storage_locate(const ty_storage *storage, const char *name, const void *data,
                             uint64_t bytes, uint64_t *offset)
 {
-    const uint8_t *start = own_piece(&storage->buffer)->address;
+    const uint8_t *start = storage->buffer.shared.pieces[storage->buffer.group->ctx.rank].address;
     uint64_t size = storage->buffer.bytes;
     *offset = bytes ? (uintptr_t)data - (uintptr_t)start : 0;
     if (*offset <= size && bytes <= size - *offset)
@@ -22,12 +13,6 @@ ty_status ty_storage_locate(const ty_storage *storage, const char *name, const v
     return TY_REFUSE("%s has %" PRIu64
                      " bytes at %p, but must lie in the storage, which has %" PRIu64 " at %p",
                      name, bytes, data, size, (const void *)start);
-}
-
-bool ty_storage_is_registered(const ty_storage *storage)
-{
-    const ty_proxy *proxy = ty_proxy_of(storage->buffer.group);
-    return proxy && ty_proxy_has_registered(proxy, storage->buffer.number);
 }
 
 static ty_status read_alias(const ty_group *group, const ty_storage_options *options,
@@ -39,7 +24,7 @@ static ty_status read_alias(const ty_group *group, const ty_storage_options *opt
     if (other->group->backend != group->backend ||
         other->group->options.device_index != group->options.device_index)
         return TY_REFUSE("options.same_as lies on another device than this group's");
-    *request = (ty_buffer_request){other->bytes, other->memory, true, other};
+    *request = (ty_buffer_request){other->bytes, other->memory, true, other, 0};
     return TY_OK;
 }
 
@@ -80,15 +65,15 @@ static ty_status read_options(const ty_group *group, const ty_storage_options *g
 /* Collective. */
 static ty_status agree_on(ty_group *group, ty_status status, const ty_buffer_request *request)
 {
-    struct {
+    struct wanted {
         uint64_t bytes, memory;
-    } first, its, mine = {request->bytes, (uint64_t)request->memory};
-    TY_TRY(ty_bootstrap_exchange(&group->bootstrap, status, &mine, sizeof mine));
+    } mine = {request->bytes, (uint64_t)request->memory};
+    TY_TRY(TY_ALL_GATHER(&group->bootstrap, status, mine));
     int32_t lowest = group->islands.members[0];
-    ty_bootstrap_read(&group->bootstrap, lowest, &first, sizeof first);
+    const struct wanted *all = group->bootstrap.payloads, first = all[lowest];
     for (int32_t rank = lowest + 1; rank < group->bootstrap.ranks; rank++) {
-        ty_bootstrap_read(&group->bootstrap, rank, &its, sizeof its);
-        if (!group->excluded[rank] && memcmp(&its, &first, sizeof its) != 0)
+        struct wanted its = all[rank];
+        if (!group->excluded[rank] && (its.bytes != first.bytes || its.memory != first.memory))
             return ty_fail(TY_MISMATCH, rank,
                            "rank %d wants a storage of %" PRIu64 " bytes in %s memory, and rank %d "
                            "one of %" PRIu64 " in %s memory",
@@ -125,13 +110,13 @@ ty_status ty_storage_create(ty_group *group, const ty_storage_options *options,
         TY_TRY(claim(made, &request));
     } else {
         TY_TRY(agree_on(group, status, &request));
-        TY_TRY(ty_buffer_make(group, TY_OK, &request, &made));
+        TY_TRY(ty_buffer_share(group, TY_OK, &request, &made));
         /* No rank may look a row up before every proxy can serve it. */
-        TY_TRY(ty_bootstrap_exchange(&group->bootstrap, TY_OK, NULL, 0));
+        TY_TRY(ty_bootstrap_barrier(&group->bootstrap, TY_OK));
     }
     if (storage && memory) {
         *storage = (ty_storage *)made;
-        *memory = own_piece(made)->address;
+        *memory = made->shared.pieces[group->ctx.rank].address;
     }
     return TY_OK;
 }
@@ -142,8 +127,8 @@ void ty_storage_destroy(ty_storage *storage)
     if (!storage)
         return;
     ty_buffer *buffer = &storage->buffer;
-    ty_registry_remove(&buffer->group->registry, &buffer->entry);
-    buffer->free_deferred = ty_storage_is_registered(storage);
+    ty_buffer_unregister(buffer);
+    buffer->free_deferred = buffer->entry.nic_reads;
     if (!buffer->free_deferred)
         ty_buffer_free(buffer);
 }

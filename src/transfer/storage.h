@@ -14,7 +14,4 @@ struct ty_storage {
 ty_status ty_storage_locate(const ty_storage *storage, const char *name, const void *data,
                             uint64_t bytes, uint64_t *offset);
 
-/* Whether it lies in a GPU's memory, and the NIC can read it there. */
-bool ty_storage_is_registered(const ty_storage *storage);
-
 #endif

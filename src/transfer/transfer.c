@@ -4,35 +4,42 @@
 #include <string.h>
 
 #include "ep/call.h"
-#include "group/arguments.h"
 #include "os/clock.h"
 #include "os/hash.h"
 
 /* Lists the call for `tokenyard status`, which tolerates a half-written entry. */
-static void list_transfer(const ty_group *group, int kind)
+static void list_transfer(const ty_transfer_call *call)
 {
-    ty_status_page *page = group->monitoring.page;
+    ty_status_page *page = call->group->monitoring.page;
     page->calls[page->listed++ % TY_LISTED_CALLS] =
-        (ty_listed_call){.began_ns = ty_clock_now(), .kind = kind};
+        (ty_listed_call){.began_ns = ty_clock_now(), .kind = call->kind};
 }
 
-ty_status ty_transfer_begin(ty_transfer_call *call, ty_group *group, const ty_storage *storage,
-                            int kind, void *stream)
+ty_status ty_transfer_begin(ty_transfer_call *call, ty_group *group, int kind, void *stream)
 {
     int32_t lane = 0;
     TY_TRY(ty_health_check(group));
     if (kind < TY_ROUND_KINDS)
         TY_TRY(ty_call_find_lane(group, &lane));
     call->group = group;
+    call->storage = NULL;
+    call->kind = kind;
     call->stream = stream;
     call->job.round = (ty_round){.ctx = group->ctx, .lane = lane};
     call->job.round.params[TY_PARAM_KIND] = (uint32_t)kind;
     memset(&call->job.transfer, 0, sizeof call->job.transfer);
     call->job.transfer.link_table = group->pipes.link_table;
-    if (storage) {
-        call->job.round.params[TY_PARAM_BUFFER] = storage->buffer.number;
-        call->job.transfer.storages = ty_buffer_memories(storage->buffer.shared.state);
-    }
+    return TY_OK;
+}
+
+ty_status ty_transfer_begin_in(ty_transfer_call *call, const ty_storage *storage, int kind,
+                               void *stream)
+{
+    TY_TRY(ty_check_given("storage", storage));
+    TY_TRY(ty_transfer_begin(call, storage->buffer.group, kind, stream));
+    call->storage = storage;
+    call->job.round.params[TY_PARAM_BUFFER] = storage->buffer.number;
+    call->job.transfer.storages = ty_buffer_memories(storage->buffer.shared.state);
     return TY_OK;
 }
 
@@ -62,15 +69,11 @@ ty_status ty_transfer_set_budget(ty_transfer_call *call, const char *name, int32
     return TY_OK;
 }
 
-static ty_status run(ty_transfer_call *call, ty_transfer_step step, bool more)
-{
-    const ty_group *group = call->group;
-    return group->backend->transfer(group->device, step, &call->job, call->stream, more);
-}
-
 ty_status ty_transfer_run(ty_transfer_call *call, ty_transfer_step step)
 {
-    return run(call, step, true);
+    bool is_last = step == TY_STEP_CLOSE || step == TY_STEP_PASS || step == TY_STEP_LOOKUP;
+    return call->group->backend->transfer(call->group->device, step, &call->job, call->stream,
+                                          !is_last);
 }
 
 static ty_status end(ty_transfer_call *call)
@@ -82,13 +85,13 @@ static ty_status end(ty_transfer_call *call)
 
 ty_status ty_transfer_finish(ty_transfer_call *call, ty_transfer_step step)
 {
-    list_transfer(call->group, (int)call->job.round.params[TY_PARAM_KIND]);
-    TY_TRY(run(call, step, false));
+    list_transfer(call);
+    TY_TRY(ty_transfer_run(call, step));
     return end(call);
 }
 
-ty_status ty_transfer_round(ty_transfer_call *call, ty_status checked, ty_transfer_body steps,
-                            const ty_storage *storage)
+ty_status ty_transfer_round(ty_transfer_call *call, ty_status checked,
+                            ty_status (*steps)(ty_transfer_call *call))
 {
     ty_round *round = &call->job.round;
     ty_error refusal;
@@ -98,11 +101,11 @@ ty_status ty_transfer_round(ty_transfer_call *call, ty_status checked, ty_transf
         round->refusal = ty_fault_of(TY_FAULT_ARGUMENT, round->ctx.rank, 0, 0, 0);
         round->quiet = true;
     }
-    list_transfer(call->group, (int)round->params[TY_PARAM_KIND]);
+    list_transfer(call);
     TY_TRY(ty_transfer_run(call, TY_STEP_OPEN));
-    ty_status status = checked == TY_OK && steps ? steps(call, storage) : TY_OK;
+    ty_status status = checked == TY_OK && steps ? steps(call) : TY_OK;
     if (status == TY_OK)
-        status = run(call, TY_STEP_CLOSE, false);
+        status = ty_transfer_run(call, TY_STEP_CLOSE);
     if (status != TY_OK) /* the round cannot be completed, so the group fails */
         return ty_health_fail(call->group, status);
     TY_TRY(end(call));
@@ -123,6 +126,6 @@ void ty_transfer_name_extents(ty_transfer_call *call, const ty_extent *extents, 
 ty_status ty_barrier(ty_group *group, void *stream)
 {
     ty_transfer_call call;
-    TY_TRY(ty_transfer_begin(&call, group, NULL, TY_KIND_BARRIER, stream));
-    return ty_transfer_round(&call, TY_OK, NULL, NULL);
+    TY_TRY(ty_transfer_begin(&call, group, TY_KIND_BARRIER, stream));
+    return ty_transfer_round(&call, TY_OK, NULL);
 }

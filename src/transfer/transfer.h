@@ -7,13 +7,17 @@
 /* A transfer that the host is issuing. */
 typedef struct ty_transfer_call {
     ty_group *group;
+    const ty_storage *storage; /* NULL for a message or a barrier */
+    int kind;                  /* TY_KIND_* */
     void *stream;
     ty_transfer_job job;
 } ty_transfer_call;
 
-/* Fails if the group has failed, or if a round finds no free lane. `storage` may be NULL. */
-ty_status ty_transfer_begin(ty_transfer_call *call, ty_group *group, const ty_storage *storage,
-                            int kind, void *stream);
+/* Fails if the group has failed, or if a round finds no free lane.  */
+ty_status ty_transfer_begin(ty_transfer_call *call, ty_group *group, int kind, void *stream);
+/* The same for a transfer in a storage, which it checks. */
+ty_status ty_transfer_begin_in(ty_transfer_call *call, const ty_storage *storage, int kind,
+                               void *stream);
 
 /* Fails unless the group was created with `use`. */
 ty_status ty_transfer_check_use(const ty_transfer_call *call, uint32_t use);
@@ -27,9 +31,8 @@ ty_status ty_transfer_finish(ty_transfer_call *call, ty_transfer_step step);
 
 /* A whole round. `checked` is the result of the host's checks of the input. The round is always
  * opened and closed, so that ranks stay in step, but `steps` runs only if that is TY_OK. */
-typedef ty_status (*ty_transfer_body)(ty_transfer_call *call, const ty_storage *storage);
-ty_status ty_transfer_round(ty_transfer_call *call, ty_status checked, ty_transfer_body steps,
-                            const ty_storage *storage);
+ty_status ty_transfer_round(ty_transfer_call *call, ty_status checked,
+                            ty_status (*steps)(ty_transfer_call *call));
 
 /* Puts a storage's extents in the round's parameters. */
 void ty_transfer_name_extents(ty_transfer_call *call, const ty_extent *extents, int32_t count);

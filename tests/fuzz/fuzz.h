@@ -31,9 +31,8 @@ typedef struct host {
 } host;
 
 void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before);
-/* `setup` has only the fields on pipes. */
 void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
-                    ty_proxy_setup setup);
+                    ty_proxy_pipes pipes);
 void host_close(host *h);
 /* Each lets the proxy work until it has nothing left to do. */
 void host_settle(host *h);

@@ -77,9 +77,10 @@ static void lay_out(host *h, int32_t route)
 }
 
 void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
-                    ty_proxy_setup setup)
+                    ty_proxy_pipes pipes)
 {
     static uint8_t nic_buffer[TY_WINDOW_GRANULE]; /* only a NIC would touch it */
+    static uint64_t rows_sent[TY_KINDS];
     *h = (host){.transport = {.max_pieces = 1,
                               .max_posted = 32,
                               .max_bytes = TY_SMALL_WRITE_BYTES,
@@ -91,14 +92,16 @@ void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
                               .close = close_transport},
                 .secret = (uint32_t)SECRET >> TY_IMM_BITS << TY_IMM_BITS};
     lay_out(h, route);
-    setup.map = h->map;
-    setup.islands = &h->islands;
-    setup.lanes = LANES;
-    setup.rounds_before = rounds_before;
-    setup.nic_buffer = nic_buffer;
-    setup.nic_buffer_on_gpu = on_gpu;
-    setup.inboxes = h->inboxes;
-    setup.control_blocks = h->control_blocks;
+    ty_proxy_setup setup = {.map = h->map,
+                            .islands = &h->islands,
+                            .lanes = LANES,
+                            .rounds_before = rounds_before,
+                            .nic_buffer = nic_buffer,
+                            .nic_buffer_on_gpu = on_gpu,
+                            .inboxes = h->inboxes,
+                            .control_blocks = h->control_blocks,
+                            .rows_sent = rows_sent,
+                            .pipes = pipes};
     ty_proxy_address contacts[RANKS] = {0};
     EXPECT(ty_proxy_create(&setup, &h->transport, contacts, &h->proxy) == TY_OK);
     contacts->secret = SECRET;
@@ -107,7 +110,7 @@ void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
 
 void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before)
 {
-    host_open_with(h, route, on_gpu, rounds_before, (ty_proxy_setup){0});
+    host_open_with(h, route, on_gpu, rounds_before, (ty_proxy_pipes){0});
 }
 
 void host_close(host *h)

@@ -238,17 +238,17 @@ static void start(game *g, ty_storage_registry *registry)
         for (int kind = rank == FIRST_REMOTE; kind < TY_PIPES; kind++) /* one has no shards */
             g->pipe_configs[rank][kind] = (ty_pipe_config){
                 end_of(g, rank, kind, 1), end_of(g, rank, kind, 0), 4096U * (uint64_t)kind};
-    ty_proxy_setup pipes = {.pipe_configs = g->pipe_configs[0],
+    ty_proxy_pipes pipes = {.configs = g->pipe_configs[0],
                             .data_rings = (uint8_t *)data_rings,
                             .data_rings_bytes = sizeof data_rings,
                             .lookup_rings = (uint8_t *)&lookup_rings,
                             .lookup_rings_bytes = sizeof lookup_rings,
                             .registry = registry};
     int32_t route = TY_ROUTE_DIRECT + choose(g, 2);
-    registry->first->on_gpu = choose(g, 2);
-    host_open_with(&g->host, route, registry->first->on_gpu, 0, pipes);
-    if (registry->first->on_gpu)
-        ty_proxy_register(g->host.proxy, registry->first);
+    LIST_FIRST(&registry->entries)->on_gpu = choose(g, 2);
+    host_open_with(&g->host, route, LIST_FIRST(&registry->entries)->on_gpu, 0, pipes);
+    if (LIST_FIRST(&registry->entries)->on_gpu)
+        ty_proxy_register(g->host.proxy, LIST_FIRST(&registry->entries));
     g->post = g->host.transport.post;
     g->host.transport.post = watch_write;
     host_settle(&g->host);
@@ -258,8 +258,9 @@ static void start(game *g, ty_storage_registry *registry)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static game g;
-    static ty_registry_entry entry = {NULL, STORAGE, false, memory + MARGIN, TABLE_BYTES};
-    static ty_storage_registry registry = {PTHREAD_MUTEX_INITIALIZER, &entry};
+    static ty_registry_entry entry = {.number = STORAGE,
+                                      .region = {.at = memory + MARGIN, .bytes = TABLE_BYTES}};
+    static ty_storage_registry registry = {PTHREAD_MUTEX_INITIALIZER, {&entry}};
     if (!memory[0]) {
         memset(memory, SECRET_BYTE, sizeof memory);
         for (int32_t i = 0; i < TABLE_BYTES; i++)

@@ -29,8 +29,12 @@ static int never(void *context)
 
 static ty_exchange prepare(int32_t rank, int32_t ranks, ty_contact *contacts, int *taken)
 {
+    static int32_t names[RANKS];
+    for (int32_t other = 0; other < ranks; other++)
+        names[other] = other;
     ty_exchange exchange = {.rank = rank,
                             .ranks = ranks,
+                            .names = names,
                             .contacts = contacts,
                             .offer = memfd_create("offer", MFD_CLOEXEC),
                             .timeout_ns = 60 * TY_SECOND,

@@ -8,10 +8,15 @@
 #define TY_NET_PROXY_CONTROL_MESSAGE_H
 
 #include "net/proxy/setup.h"
-#include "protocol/remote.h"
 
 #define TY_SMALL_WRITE_BYTES (32U << 10) /* no transport splits a write of this size */
 
+/* The remote keys of all regions that a proxy lets its peers write to. */
+typedef struct ty_proxy_keys {
+    ty_key mailboxes, nic_buffer, recv_buffer, data_rings, lookup_rings;
+} ty_proxy_keys;
+
+/* What a write is, as its immediate data says. */
 enum {
     TY_IMM_PAYLOAD, /* rows, or the body of a control message */
     TY_IMM_COMMIT,  /* a ty_commit */
@@ -37,9 +42,8 @@ typedef struct ty_imm_data {
 #define TY_IMM_BITS 23
 static_assert(TY_MAX_RANKS <= 1 << 10 && TY_MAX_LANES <= 1 << 3 && TY_BATCH_SLOT < 1 << 7,
               "the fields of immediate data are this wide");
-
 static_assert(TY_PIPES <= 1 << 3 && TY_BURSTS <= 1 << 5 && TY_BURST_CHUNKS <= 1 << 5,
-              "and a pipe's");
+              "the fields of a pipe's immediate data are this wide");
 
 static inline uint64_t ty_imm_pack(ty_imm_data s)
 {
@@ -57,6 +61,7 @@ static inline ty_imm_data ty_imm_unpack(uint64_t bits)
     return (ty_imm_data){s.rank, TY_FIRST_PIPE_LANE + s.lane, s.slot & 31, s.slot >> 5};
 }
 
+/* The commit record, which is written last but may arrive first. */
 typedef struct ty_commit {
     uint64_t tag;    /* of the header or the chunk; for a burst, its labels' `total` */
     uint32_t writes; /* that make up this batch or chunk, this one included */

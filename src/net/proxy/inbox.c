@@ -1,35 +1,29 @@
 #include "net/proxy/inbox.h"
 
-#include <stddef.h>
 #include <string.h>
 
 #include "protocol/rules.h"
-
-static const uint8_t *lane_mailbox_from(const ty_proxy *proxy, ty_slot_ref from)
-{
-    return ty_mailbox_with(proxy, TY_MAILBOXES_IN, from.rank) +
-           ty_lane_mailbox_at(proxy->map, from.lane);
-}
 
 static bool within(int64_t value, int64_t least, int64_t most)
 {
     return value >= least && value <= most;
 }
 
-static int32_t room_in(const ty_window_map *map, const ty_header *header)
+/* How many tokens of that call a lane holds at once. */
+static int32_t room_in(const ty_window_map *map, const uint32_t *params)
 {
-    return ty_call_room(map, (int)header->params[TY_PARAM_KIND], header->params[TY_PARAM_PITCH],
-                        (int32_t)header->params[TY_PARAM_TOP_K]);
+    return ty_call_room(map, (int)params[TY_PARAM_KIND], params[TY_PARAM_PITCH],
+                        (int32_t)params[TY_PARAM_TOP_K]);
 }
 
-ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const ty_header *header,
-                                       uint64_t round)
+ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const uint32_t *params,
+                                       int32_t tokens, uint64_t round)
 {
-    int kind = (int)header->params[TY_PARAM_KIND];
+    int kind = (int)params[TY_PARAM_KIND];
     return (ty_chunk_sequence){.kind = kind,
                                .round = round,
-                               .top_k = (int32_t)header->params[TY_PARAM_TOP_K],
-                               .ring = ty_ring_of(map, kind, room_in(map, header), header->tokens)};
+                               .top_k = (int32_t)params[TY_PARAM_TOP_K],
+                               .ring = ty_ring_of(map, kind, room_in(map, params), tokens)};
 }
 
 /* ---- Dispatch ------------------------------------------------------------------------------- */
@@ -50,7 +44,8 @@ static bool read_counts(const ty_proxy *proxy, ty_slot_ref from, const ty_header
     ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
     int32_t experts = proxy->map->local_experts;
     size_t bytes = (size_t)proxy->readers.count * (size_t)(experts + 1) * sizeof(int32_t);
-    memcpy(lane_state->expected, lane_mailbox_from(proxy, from) + sizeof(ty_lane_mailbox), bytes);
+    memcpy(lane_state->expected,
+           ty_lane_mailbox_with(proxy, TY_MAILBOXES_IN, from) + sizeof(ty_lane_mailbox), bytes);
     memset(lane_state->seen, 0, bytes);
 
     const int32_t *counts = lane_state->expected;
@@ -121,14 +116,14 @@ static bool write_entry(const ty_proxy *proxy, token_item *token, int32_t first)
 }
 
 /* Tokens must ascend within the chunk, which bounds the number of entries and rows. */
-// NOLINTNEXTLINE(readability-non-const-parameter): write_entry counts in `entries`
 static bool read_tokens(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk,
                         int32_t *entries)
 {
     ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
     int32_t first = chunk->first - chunk->shift, items = ty_slot_state_at(from)->commit.items;
     int32_t top_k = lane_state->sequence.top_k, least = chunk->first;
-    const uint8_t *item = lane_mailbox_from(proxy, from) + ty_chunk_items(proxy->map, first);
+    const uint8_t *item =
+        ty_lane_mailbox_with(proxy, TY_MAILBOXES_IN, from) + ty_chunk_items(proxy->map, first);
     token_item token = {.from = from, .row = first, .first_entry = first, .entries = entries};
     memset(entries, 0, (size_t)proxy->readers.count * sizeof *entries);
     if (!within(items, 0, chunk->end - chunk->first))
@@ -156,7 +151,8 @@ static bool read_sides(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk *
 {
     int32_t first = chunk->first - chunk->shift, slots = (chunk->end - chunk->first) * top_k;
     int32_t items = ty_slot_state_at(from)->commit.items;
-    const uint8_t *at = lane_mailbox_from(proxy, from) + ty_chunk_items(proxy->map, first);
+    const uint8_t *at =
+        ty_lane_mailbox_with(proxy, TY_MAILBOXES_IN, from) + ty_chunk_items(proxy->map, first);
     float *sides = ty_sides_at(proxy->map, ty_inbox_of(proxy, proxy->setup.rank, from.lane), 0);
     if (!within(items, 0, slots))
         return false;
@@ -179,15 +175,15 @@ static bool is_in_range(const ty_proxy *proxy, const ty_header *header)
     if (header->fault.code != TY_FAULT_NONE)
         return within(header->fault.code, TY_FAULT_ARGUMENT, TY_FAULT_OLD_PLAN) &&
                within(header->fault.rank, 0, map->ranks - 1);
-    if (params[TY_PARAM_KIND] >= TY_KINDS) /* a transfer's are never used as indices */
+    if (params[TY_PARAM_KIND] >= TY_KINDS) /* a transfer, whose parameters index nothing */
         return params[TY_PARAM_KIND] < TY_ROUND_KINDS;
     return within(params[TY_PARAM_TOP_K], 1, map->top_k) &&
            within(params[TY_PARAM_EXPERTS], 1, TY_MAX_EXPERTS) && params[TY_PARAM_PITCH] > 0 &&
-           within(header->tokens, 0, TY_MAX_TOKENS) && room_in(map, header) > 0;
+           within(header->tokens, 0, TY_MAX_TOKENS) && room_in(map, params) > 0;
 }
 
 /* Whether all readers have finished the previous round. A correct sender has waited for that. */
-static bool has_room(const ty_proxy *proxy, int32_t lane, uint64_t round)
+static bool readers_are_done(const ty_proxy *proxy, int32_t lane, uint64_t round)
 {
     for (int32_t i = 0; i < proxy->readers.count; i++) {
         const uint64_t *finished =
@@ -201,12 +197,13 @@ static bool has_room(const ty_proxy *proxy, int32_t lane, uint64_t round)
 static bool read_batch(const ty_proxy *proxy, ty_slot_ref from, const ty_header *header)
 {
     ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
-    int32_t room = room_in(proxy->map, header), entries[TY_MAX_RANKS];
+    int32_t room = room_in(proxy->map, header->params), entries[TY_MAX_RANKS];
     if (header->params[TY_PARAM_KIND] == TY_KIND_COMBINE) {
         ty_chunk slots = ty_whole_batch(0, proxy->map->remote.route == TY_ROUTE_DIRECT ? room : 0);
         return read_sides(proxy, from, &slots, (int32_t)header->params[TY_PARAM_TOP_K]);
     }
-    lane_state->sequence = ty_chunk_sequence_of(proxy->map, header, lane_state->header_round);
+    lane_state->sequence =
+        ty_chunk_sequence_of(proxy->map, header->params, header->tokens, lane_state->header_round);
     if (!read_counts(proxy, from, header))
         return false;
     if (header->flags & TY_HEADER_CHUNKED)
@@ -216,8 +213,8 @@ static bool read_batch(const ty_proxy *proxy, ty_slot_ref from, const ty_header 
     return header->tokens <= room && read_tokens(proxy, from, &batch, entries);
 }
 
-/* The order of delivery. This rank comes last: once signalled it may finish and close, and its
- * neighbours take that to mean that nothing more will come through this relay. */
+/* Which reader is signalled at each step. This rank comes last: once signalled it may finish and
+ * close, and its neighbours take that to mean that nothing more will come through this relay. */
 static int32_t delivery_order(const ty_proxy *proxy, ty_ranks readers, int32_t step)
 {
     return (proxy->setup.islands->position[proxy->setup.rank] + 1 + step) % readers.count;
@@ -229,11 +226,13 @@ bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
     int32_t writer = from.rank->rank, experts = proxy->map->local_experts;
     uint64_t tag = ty_tag(++lane_state->header_round, 0);
     ty_header header;
-    memcpy(&header, lane_mailbox_from(proxy, from) + offsetof(ty_lane_mailbox, header),
+    memcpy(&header,
+           ty_lane_mailbox_with(proxy, TY_MAILBOXES_IN, from) + offsetof(ty_lane_mailbox, header),
            sizeof header);
     bool has_batch = header.fault.code == TY_FAULT_NONE && header.params[TY_PARAM_KIND] < TY_KINDS;
     if (!from.rank->we_relay || ty_slot_state_at(from)->commit.tag != tag ||
-        !is_in_range(proxy, &header) || !has_room(proxy, from.lane, lane_state->header_round) ||
+        !is_in_range(proxy, &header) ||
+        !readers_are_done(proxy, from.lane, lane_state->header_round) ||
         (has_batch && !read_batch(proxy, from, &header)))
         return false;
 
@@ -244,7 +243,7 @@ bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
         header.flags &= ~(uint32_t)TY_HEADER_GONE; /* only the local host may set this flag */
         header.arrivals = lane_state->expected[i * (experts + 1) + experts];
         memcpy((uint8_t *)to + body, (const uint8_t *)&header + body, sizeof header - body);
-        ty_record_raise_time(proxy, reader, from, TY_WAIT_HEADER);
+        ty_record_arrival_time(proxy, reader, from, TY_WAIT_HEADER);
         ty_deliver(proxy, reader, writer, &to->tag, tag);
     }
     return true;

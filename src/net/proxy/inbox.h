@@ -1,4 +1,5 @@
-/* Turns a remote rank's control messages into signals and entries in its readers' inboxes. A device
+/* Turns a remote rank's control messages into signals and entries in its readers' inboxes. The
+ * readers are this rank on the direct route, and all of its island on the relayed one. A device
  * uses the numbers in its inbox as indices, so all of them are checked or recomputed here. The
  * sender can overwrite its mailbox at any time, so each byte is copied once, then checked. */
 #ifndef TY_NET_PROXY_INBOX_H
@@ -7,8 +8,8 @@
 #include "net/proxy/state.h"
 
 /* How the sender of a valid header chunks its tokens. Their results return in the same chunks. */
-ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const ty_header *header,
-                                       uint64_t round);
+ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const uint32_t *params,
+                                       int32_t tokens, uint64_t round);
 
 /* Each returns false if the control message is malformed. */
 bool ty_read_header(ty_proxy *proxy, ty_slot_ref from);

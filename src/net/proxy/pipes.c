@@ -1,8 +1,8 @@
 #include "net/proxy/pipes.h"
 
-#include <stddef.h>
 #include <string.h>
 
+#include "net/proxy/inbox.h"
 #include "net/proxy/writes.h"
 
 static ty_slot_ref ref_of(ty_remote_rank *rank, int kind, uint64_t slot)
@@ -20,14 +20,17 @@ static const ty_label *next_label(const ty_pipe *out)
     return tag == ty_pipe_tag(out->next) ? label : NULL;
 }
 
-bool ty_open_burst(ty_remote_rank *rank, int kind, ty_slot_ref *to)
+/* False if too many are unacknowledged. Chunks are then added, and the burst closed unless empty.
+ */
+static bool open_burst(ty_remote_rank *rank, int kind, ty_slot_ref *to)
 {
     const ty_pipe_state *pipe = &rank->pipe_states[kind];
     *to = ref_of(rank, kind, pipe->bursts_sent % TY_BURSTS);
     return pipe->bursts_sent - pipe->acks < TY_BURSTS;
 }
 
-void ty_send_chunk(ty_proxy *proxy, ty_slot_ref to, uint64_t bytes)
+/* Adds the first `bytes` of the pipe's next chunk to the burst. */
+static void send_chunk(ty_proxy *proxy, ty_slot_ref to, uint64_t bytes)
 {
     ty_pipe_config *config = &ty_pipe_state_at(to)->config;
     bool is_data_ring = ty_uses_data_ring(to.lane - TY_FIRST_PIPE_LANE);
@@ -36,20 +39,15 @@ void ty_send_chunk(ty_proxy *proxy, ty_slot_ref to, uint64_t bytes)
     ty_send_piece(
         proxy, to, TY_IMM_PAYLOAD,
         (ty_piece){.from = region,
-                   .to = is_data_ring ? &to.rank->data_rings : &to.rank->lookup_rings,
+                   .to = is_data_ring ? &to.rank->keys.data_rings : &to.rank->keys.lookup_rings,
                    .from_offset = (uint64_t)(slot - region->at),
                    .to_offset = config->remote_offset + (uint64_t)(slot - config->out.ring),
                    .bytes = bytes});
 }
 
-void ty_close_burst(ty_proxy *proxy, ty_slot_ref to, ty_commit commit)
+static void close_burst(ty_proxy *proxy, ty_slot_ref to, ty_commit commit)
 {
-    commit.writes = ty_slot_state_at(to)->written + 1;
-    memcpy(ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to.rank) + ty_commit_offset(proxy, to), &commit,
-           sizeof commit);
-    ty_send_from_mailbox(proxy, to, TY_IMM_COMMIT, ty_commit_offset(proxy, to), sizeof commit);
-    ty_end_write(to.rank);
-    ty_slot_state_at(to)->written = 0;
+    ty_send_commit(proxy, to, commit, 0);
     ty_pipe_state_at(to)->bursts_sent++;
 }
 
@@ -59,14 +57,14 @@ static bool send_burst(ty_proxy *proxy, ty_remote_rank *rank, int kind)
     const ty_pipe *out = &rank->pipe_states[kind].config.out;
     const ty_label *label = next_label(out);
     ty_slot_ref to;
-    if (!label || !ty_open_burst(rank, kind, &to))
+    if (!label || !open_burst(rank, kind, &to))
         return false;
     ty_commit commit = {.tag = label->total};
     for (; label && label->total == commit.tag && commit.items < TY_BURST_CHUNKS; commit.items++) {
-        ty_send_chunk(proxy, to, label->bytes);
+        send_chunk(proxy, to, label->bytes);
         label = next_label(out);
     }
-    ty_close_burst(proxy, to, commit);
+    close_burst(proxy, to, commit);
     return true;
 }
 
@@ -140,17 +138,116 @@ static bool acknowledge(ty_proxy *proxy, ty_remote_rank *rank, int kind)
     return send_count(proxy, rank, kind, TY_IMM_FREED, pipe->reported - first) || acks;
 }
 
-/* ---- Both ----------------------------------------------------------------------------------- */
+/* ---- Answers to lookups --------------------------------------------------------------------- */
 
-bool ty_pipes_progress(ty_proxy *proxy, ty_remote_rank *rank)
+/* Storages have the same size on every rank, so a request beyond this one's is malformed. */
+static bool is_within(const ty_registry_entry *entry, const ty_ask *ask)
+{
+    for (uint32_t row = 0; row < ask->rows; row++)
+        if (ask->bytes > entry->region.bytes ||
+            ask->offsets[row] > entry->region.bytes - ask->bytes)
+            return false;
+    return true;
+}
+
+/* Rows in host memory are packed into one write. The NIC gathers those in GPU memory. */
+static void send_rows(ty_proxy *proxy, ty_slot_ref to, const ty_registry_entry *entry,
+                      const ty_ask *ask)
+{
+    const ty_pipe_config *config = &ty_pipe_state_at(to)->config;
+    uint8_t *slot = ty_slot_at(&config->out, ty_slot_of(&config->out, config->out.next));
+    uint64_t pitch = ty_answer_pitch(ask->bytes);
+    if (!entry->on_gpu) {
+        for (uint32_t row = 0; row < ask->rows; row++)
+            __builtin_prefetch(entry->region.at + ask->offsets[row]);
+        for (uint32_t row = 0; row < ask->rows; row++)
+            memcpy(slot + row * pitch, entry->region.at + ask->offsets[row], ask->bytes);
+        send_chunk(proxy, to, ask->rows * pitch);
+        return;
+    }
+    ty_piece piece = {&entry->region, &to.rank->keys.lookup_rings, 0,
+                      config->remote_offset + (uint64_t)(slot - config->out.ring), ask->bytes};
+    for (uint32_t row = 0; row < ask->rows; row++, piece.to_offset += pitch) {
+        piece.from_offset = ask->offsets[row];
+        ty_send_piece(proxy, to, TY_IMM_PAYLOAD, piece);
+    }
+    send_chunk(proxy, to, 0);
+}
+
+/* False if the request is malformed. Clears `served` if the storage is gone or not registered. */
+static bool answer(ty_proxy *proxy, ty_slot_ref to, const ty_ask *ask, uint64_t *served)
+{
+    ty_storage_registry *registry = proxy->setup.pipes.registry;
+    if (ask->bytes < 1 || ask->bytes > TY_MAX_ROW_BYTES || ask->rows > ty_answer_rows(ask->bytes))
+        return false;
+    pthread_mutex_lock(&registry->lock);
+    const ty_registry_entry *entry = LIST_FIRST(&registry->entries);
+    while (entry && entry->number != ask->storage)
+        entry = LIST_NEXT(entry, list);
+    bool valid = !entry || is_within(entry, ask);
+    if (valid && entry && (!entry->on_gpu || entry->nic_reads)) {
+        send_rows(proxy, to, entry, ask);
+    } else {
+        *served = 0;
+        send_chunk(proxy, to, 0);
+    }
+    pthread_mutex_unlock(&registry->lock);
+    return valid;
+}
+
+/* A rank makes one lookup at a time, so a burst has one status for all its answers: its tag. */
+static bool serve_lookups(ty_proxy *proxy, ty_remote_rank *rank)
+{
+    const ty_pipe *asks = &rank->pipe_states[TY_PIPE_ASKS].config.in;
+    const ty_pipe_state *pipe = &rank->pipe_states[TY_PIPE_ANSWERS];
+    const ty_pipe *answers = &pipe->config.out;
+    ty_commit commit = {.tag = 1};
+    ty_slot_ref to;
+    if (!open_burst(rank, TY_PIPE_ANSWERS, &to))
+        return false;
+    for (; answers->next < asks->next && answers->next - pipe->credited < answers->slots &&
+           commit.items < TY_BURST_CHUNKS;
+         commit.items++) {
+        uint32_t slot = ty_slot_of(asks, answers->next);
+        ty_ask ask;
+        memcpy(&ask, ty_slot_at(asks, slot), sizeof ask);
+        __atomic_signal_fence(__ATOMIC_SEQ_CST); /* the compiler must not read the ring again */
+        asks->freed[slot] = ty_pipe_tag(answers->next);
+        if (!answer(proxy, to, &ask, &commit.tag)) {
+            ty_drop_peer(proxy, rank, TY_FAULT_GARBLED);
+            return true;
+        }
+    }
+    if (commit.items)
+        close_burst(proxy, to, commit);
+    return commit.items != 0;
+}
+
+/* ---- All pipes ------------------------------------------------------------------------------ */
+
+static bool has_open_pipes(const ty_remote_rank *rank)
+{
+    return rank->pipe_states && !rank->lost && !rank->closed;
+}
+
+/* Skips a peer whose writes are backed up. So bursts grow when the link is the bottleneck, and a
+ * peer that accepts no writes cannot make the queue grow without bound. */
+bool ty_pipes_progress(ty_proxy *proxy)
 {
     bool moved = false;
-    for (int kind = 0; kind < TY_PIPES && !rank->lost; kind++) {
-        if (!rank->pipe_states[kind].config.out.slots)
+    if (!proxy->setup.pipes.configs || proxy->close_message) /* its count of writes is final */
+        return false;
+    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
+        if (!has_open_pipes(to) || to->first)
             continue;
-        moved |= acknowledge(proxy, rank, kind);
-        while (send_burst(proxy, rank, kind))
-            moved = true;
+        moved |= serve_lookups(proxy, to);
+        for (int kind = 0; kind < TY_PIPES && !to->lost; kind++) {
+            if (!to->pipe_states[kind].config.out.slots)
+                continue;
+            moved |= acknowledge(proxy, to, kind);
+            while (send_burst(proxy, to, kind))
+                moved = true;
+        }
     }
     return moved;
 }
@@ -158,7 +255,7 @@ bool ty_pipes_progress(ty_proxy *proxy, ty_remote_rank *rank)
 bool ty_pipes_are_delivered(ty_proxy *proxy)
 {
     for (const ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
-        for (int kind = 0; ty_has_open_pipes(to) && kind < TY_PIPES; kind++) {
+        for (int kind = 0; has_open_pipes(to) && kind < TY_PIPES; kind++) {
             const ty_pipe_state *pipe = &to->pipe_states[kind];
             if (ty_uses_data_ring(kind) && pipe->config.out.slots &&
                 (pipe->acks != pipe->bursts_sent || next_label(&pipe->config.out)))

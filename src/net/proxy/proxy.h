@@ -3,13 +3,13 @@
 #ifndef TY_NET_PROXY_PROXY_H
 #define TY_NET_PROXY_PROXY_H
 
+#include "net/proxy/control_message.h"
 #include "net/proxy/thread.h"
-#include "net/transport/transport.h"
 
 /* How to reach a proxy. It holds memory keys, so only the group may see it. */
 typedef struct ty_proxy_address {
     ty_address address;
-    ty_key mailboxes, nic_buffer, recv_buffer, data_rings, lookup_rings;
+    ty_proxy_keys keys;
     uint64_t secret;
 } ty_proxy_address;
 
@@ -21,21 +21,17 @@ uint64_t ty_proxy_bytes(const ty_window_map *map, int32_t lanes);
 
 /* Takes over the transport, even if it fails. */
 ty_status ty_proxy_create(const ty_proxy_setup *setup, ty_transport *transport,
-                          ty_proxy_address *contact, ty_proxy **made);
+                          ty_proxy_address *own, ty_proxy **made);
 
-/* `contacts` is [ranks]. Queues a hello to every rank that this one exchanges writes with. */
-ty_status ty_proxy_connect(ty_proxy *proxy, const ty_proxy_address *contacts, int32_t imm_bits);
+/* `all` is [ranks]. Queues a hello to every rank that this one exchanges writes with. */
+ty_status ty_proxy_connect(ty_proxy *proxy, const ty_proxy_address *all, int32_t imm_bits);
 
-/* Tries to register a storage in GPU memory with the NIC; that memory must then outlast the proxy.
- * The second function says whether that worked. Call both from the rank's thread. */
-void ty_proxy_register(ty_proxy *proxy, const ty_registry_entry *entry);
-bool ty_proxy_has_registered(const ty_proxy *proxy, uint32_t storage);
+/* Tries to register a storage in GPU memory with the NIC. If that sets `nic_reads`, the entry and
+ * its memory must outlast the proxy. Call it from the rank's thread. */
+void ty_proxy_register(ty_proxy *proxy, ty_registry_entry *entry);
 
 /* An eventfd that wakes the proxy. */
 int ty_proxy_doorbell(const ty_proxy *proxy);
-
-/* Rows sent so far, by TY_KIND_*. */
-uint64_t ty_proxy_rows(const ty_proxy *proxy, int kind);
 
 /* Call it after the device has stopped. Waits briefly for the peers' proxies to acknowledge all
  * that was sent, but not for their ranks. NULL is allowed. */

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "net/proxy/inbox.h"
-#include "net/proxy/lookups.h"
 #include "net/proxy/pipes.h"
 #include "net/proxy/writes.h"
 
@@ -53,6 +52,7 @@ static bool is_complete(ty_slot_ref ref)
     return state->phase == TY_SLOT_COUNTING && state->landed == state->commit.writes;
 }
 
+/* False if the writes contradict their commit record. */
 static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_commit)
 {
     ty_slot_state *state = ty_slot_state_at(ref);
@@ -78,7 +78,7 @@ static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_commit)
     return true;
 }
 
-/* ---- Releases ------------------------------------------------------------------------------- */
+/* ---- Credits -------------------------------------------------------------------------------- */
 
 /* Turns a credit into `freed` signals. In a dispatch it stands for all readers at the peer's relay.
  * In a combine it goes to all ranks whose results this relay forwarded. */
@@ -109,7 +109,7 @@ static bool deliver_done(const ty_proxy *proxy, ty_remote_rank *from, int32_t la
         return false;
     for (int32_t i = 0; i < proxy->readers.count; i++) {
         int32_t reader = proxy->readers.at[i];
-        ty_record_raise_time(proxy, reader, (ty_slot_ref){from, lane, 0}, TY_WAIT_DONE);
+        ty_record_arrival_time(proxy, reader, (ty_slot_ref){from, lane, 0}, TY_WAIT_DONE);
         ty_deliver(proxy, reader, from->rank,
                    ty_done_at(proxy->map, ty_inbox_of(proxy, reader, lane), from->rank), round);
     }
@@ -271,25 +271,9 @@ static bool start_flush(ty_proxy *proxy)
     return true;
 }
 
-/* Skips a peer whose writes are backed up. So bursts grow when the link is the bottleneck, and a
- * peer that accepts no writes cannot make the queue grow without bound. */
-static bool progress_pipes(ty_proxy *proxy)
-{
-    bool moved = false;
-    if (!proxy->pipe_states || proxy->close_message) /* its count of writes is final */
-        return false;
-    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
-        if (ty_has_open_pipes(to) && !to->first) {
-            moved |= ty_serve_lookups(proxy, to);
-            moved |= ty_pipes_progress(proxy, to);
-        }
-    }
-    return moved;
-}
-
 bool ty_receive_progress(ty_proxy *proxy)
 {
     bool moved = start_flush(proxy);
-    moved |= progress_pipes(proxy);
+    moved |= ty_pipes_progress(proxy);
     return free_chunks(proxy) || moved;
 }

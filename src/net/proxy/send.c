@@ -1,6 +1,5 @@
 #include "net/proxy/send.h"
 
-#include <stddef.h>
 #include <string.h>
 
 #include "net/proxy/inbox.h"
@@ -9,13 +8,7 @@
 
 #define COMMANDS_PER_PASS 256
 
-static uint8_t *lane_mailbox_for(const ty_proxy *proxy, ty_slot_ref to)
-{
-    return ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to.rank) +
-           ty_lane_mailbox_at(proxy->map, to.lane);
-}
-
-/* Both describe the previous round until this round's header has been sent. */
+/* These two describe the lane's previous round until this round's header has been sent. */
 static int kind_of(const ty_proxy *proxy, int32_t lane)
 {
     return (int)proxy->params[lane][TY_PARAM_KIND];
@@ -26,13 +19,13 @@ static int32_t top_k_of(const ty_proxy *proxy, int32_t lane)
     return (int32_t)proxy->params[lane][TY_PARAM_TOP_K];
 }
 
-/* Where rows lie: row n starts at `first + n * stride`. */
+/* Where rows lie: row n starts at `first + n * row_bytes`, and takes `pitch` at the receiver. */
 typedef struct source {
     const ty_region *region;
-    uint64_t first, stride, row_bytes, pitch;
+    uint64_t first, row_bytes, pitch;
 } source;
 
-/* For the command being carried out. */
+/* The rows that the current command names: see zero_copy.h. */
 static source zero_copy_source_of(const ty_proxy *proxy)
 {
     ty_zero_copy_source zero_copy;
@@ -40,16 +33,16 @@ static source zero_copy_source_of(const ty_proxy *proxy)
            proxy->setup.nic_buffer + ty_send_ring_offset(&proxy->map->remote, proxy->taken),
            sizeof zero_copy);
     return (source){proxy->transport->anywhere, (uintptr_t)zero_copy.rows, zero_copy.row_bytes,
-                    zero_copy.row_bytes, zero_copy.pitch};
+                    zero_copy.pitch};
 }
 
-/* Rows are indexed by token, not by ring position, so `first` may be negative (it wraps). */
+/* The result is indexed by token, not by place in the ring, so its `first` may wrap below zero. */
 static source outbox_of(const ty_proxy *proxy, int32_t lane, const ty_chunk *chunk)
 {
     uint64_t pitch = proxy->params[lane][TY_PARAM_PITCH];
     uint64_t first =
         ty_nic_row_offset(&proxy->map->remote, lane, pitch, 0) - (uint64_t)chunk->shift * pitch;
-    return (source){&proxy->regions[TY_NIC_BUFFER], first, pitch, pitch, pitch};
+    return (source){&proxy->regions[TY_NIC_BUFFER], first, pitch, pitch};
 }
 
 static source send_ring_of(const ty_proxy *proxy, const ty_command *command)
@@ -57,17 +50,14 @@ static source send_ring_of(const ty_proxy *proxy, const ty_command *command)
     const ty_remote_map *remote = &proxy->map->remote;
     uint64_t pitch = (uint64_t)command->lines * TY_LINE;
     return (source){&proxy->regions[TY_SEND_RING],
-                    ty_send_ring_offset(remote, proxy->taken) - remote->send_ring, pitch, pitch,
-                    pitch};
+                    ty_send_ring_offset(remote, proxy->taken) - remote->send_ring, pitch, pitch};
 }
 
 /* The chunk that a command names. Results use the same chunk boundaries as their home's tokens. */
 static ty_chunk chunk_in(const ty_proxy *proxy, const ty_command *command)
 {
-    ty_header home = {.tokens = command->tokens};
-    memcpy(home.params, proxy->params[command->lane], sizeof home.params);
-    ty_chunk_sequence sequence =
-        ty_chunk_sequence_of(proxy->map, &home, proxy->rounds[command->lane]);
+    ty_chunk_sequence sequence = ty_chunk_sequence_of(
+        proxy->map, proxy->params[command->lane], command->tokens, proxy->rounds[command->lane]);
     return ty_chunk_of(&sequence.ring, sequence.round, command->index);
 }
 
@@ -78,11 +68,12 @@ static void send_row(ty_proxy *proxy, ty_slot_ref to, int kind, const source *ro
     ty_send_piece(
         proxy, to, TY_IMM_PAYLOAD,
         (ty_piece){.from = rows->region,
-                   .to = in_recv_buffer ? &to.rank->recv_buffer : &to.rank->nic_buffer,
-                   .from_offset = rows->first + (uint64_t)row * rows->stride,
+                   .to = in_recv_buffer ? &to.rank->keys.recv_buffer : &to.rank->keys.nic_buffer,
+                   .from_offset = rows->first + (uint64_t)row * rows->row_bytes,
                    .to_offset = to_offset - (in_recv_buffer ? proxy->map->remote.recv_buffer : 0),
                    .bytes = rows->row_bytes});
-    __atomic_store_n(&proxy->rows[kind], proxy->rows[kind] + 1, __ATOMIC_RELAXED);
+    __atomic_store_n(&proxy->setup.rows_sent[kind], proxy->setup.rows_sent[kind] + 1,
+                     __ATOMIC_RELAXED);
 }
 
 /* Ends a batch or a chunk: sends its control message, with the commit record that counts its
@@ -91,20 +82,16 @@ static void send_message(ty_proxy *proxy, ty_slot_ref to, uint64_t items, uint64
 {
     ty_slot_state *state = ty_slot_state_at(to);
     uint64_t lane_mailbox = ty_lane_mailbox_at(proxy->map, to.lane);
-    uint64_t commit = offsetof(ty_lane_mailbox, commits) + (uint64_t)to.slot * sizeof(ty_commit);
     uint64_t body = to.slot == TY_BATCH_SLOT ? offsetof(ty_lane_mailbox, header) : items;
     uint64_t end = items + (uint64_t)state->items *
                                ty_item_bytes(kind_of(proxy, to.lane), top_k_of(proxy, to.lane));
 
-    bool one_write = to.slot == TY_BATCH_SLOT && end - commit <= TY_SMALL_WRITE_BYTES;
+    bool one_write =
+        to.slot == TY_BATCH_SLOT && sizeof(ty_commit) + end - body <= TY_SMALL_WRITE_BYTES;
     if (!one_write)
         ty_send_from_mailbox(proxy, to, TY_IMM_PAYLOAD, lane_mailbox + body, end - body);
-    ty_commit written = {tag, state->written + 1, state->items};
-    memcpy(lane_mailbox_for(proxy, to) + commit, &written, sizeof written);
-    ty_send_from_mailbox(proxy, to, TY_IMM_COMMIT, lane_mailbox + commit,
-                         one_write ? end - commit : sizeof written);
-    ty_end_write(to.rank);
-    state->written = 0;
+    ty_send_commit(proxy, to, (ty_commit){.tag = tag, .items = state->items},
+                   one_write ? end - body : 0);
     state->items = 0;
 }
 
@@ -127,8 +114,8 @@ static uint8_t *item_for(ty_proxy *proxy, ty_slot_ref to, const ty_chunk *chunk,
     int32_t first = chunk->first - chunk->shift, *items = &ty_slot_state_at(to)->items;
     bool fresh = *items == 0 || to.rank->token != token;
     *items += fresh;
-    uint8_t *item = lane_mailbox_for(proxy, to) + ty_chunk_items(proxy->map, first) +
-                    (uint64_t)(*items - 1) * bytes;
+    uint8_t *item = ty_lane_mailbox_with(proxy, TY_MAILBOXES_OUT, to) +
+                    ty_chunk_items(proxy->map, first) + (uint64_t)(*items - 1) * bytes;
     if (fresh) {
         to.rank->token = token;
         memset(item, -1, bytes);
@@ -140,7 +127,8 @@ static uint8_t *item_for(ty_proxy *proxy, ty_slot_ref to, const ty_chunk *chunk,
     return item;
 }
 
-/* The NIC reads each row from the outbox once for each relay, so no row is copied here. */
+/* The NIC reads each row from the outbox once for each relay, so no row is copied here. On the
+ * direct route every destination is its own relay. */
 static void send_tokens(ty_proxy *proxy, int32_t lane, const ty_chunk *chunk, source rows)
 {
     const ty_islands *islands = proxy->setup.islands;
@@ -153,8 +141,8 @@ static void send_tokens(ty_proxy *proxy, int32_t lane, const ty_chunk *chunk, so
             ty_remote_rank *relay = reader < 0 ? NULL : proxy->relay_for[reader];
             if (!relay)
                 continue;
-            int32_t number = islands->route == TY_ROUTE_RELAYED ? islands->position[reader] : 0;
-            ty_wire_route wire = {(int16_t)number, entry->seat.local, entry->side};
+            int32_t index = islands->route == TY_ROUTE_RELAYED ? islands->position[reader] : 0;
+            ty_wire_route wire = {(int16_t)index, entry->seat.local, entry->side};
             uint8_t *item =
                 item_for(proxy, (ty_slot_ref){relay, lane, chunk->slot}, chunk, &rows, token);
             memcpy(item + sizeof token + (size_t)slot * sizeof wire, &wire, sizeof wire);
@@ -166,7 +154,8 @@ static void write_counts(const ty_proxy *proxy, ty_slot_ref to)
 {
     const ty_window_map *map = proxy->map;
     const int32_t *sent = ty_remote_sent_at(&map->remote, proxy->control, to.lane);
-    int32_t *counts = (int32_t *)(lane_mailbox_for(proxy, to) + sizeof(ty_lane_mailbox));
+    int32_t *counts =
+        (int32_t *)(ty_lane_mailbox_with(proxy, TY_MAILBOXES_OUT, to) + sizeof(ty_lane_mailbox));
     ty_ranks readers = ty_relay_readers(proxy->setup.islands, to.rank->rank);
     for (int32_t i = 0; i < readers.count; i++, counts += map->local_experts + 1) {
         memcpy(counts, sent + ty_expert_bin(map, (ty_seat){(int16_t)readers.at[i], 0}),
@@ -202,7 +191,8 @@ static void send_result(ty_proxy *proxy, const ty_command *command)
         send_row(proxy, to, TY_KIND_COMBINE, &row, 0, offset);
     if (command->has & TY_HAS_SIDE) {
         ty_side_item item = {command->index, command->side};
-        memcpy(lane_mailbox_for(proxy, to) + ty_chunk_items(proxy->map, command->first) +
+        memcpy(ty_lane_mailbox_with(proxy, TY_MAILBOXES_OUT, to) +
+                   ty_chunk_items(proxy->map, command->first) +
                    (size_t)ty_slot_state_at(to)->items++ * sizeof item,
                &item, sizeof item);
     }
@@ -236,39 +226,37 @@ static void send_header(ty_proxy *proxy, int32_t lane)
             write_counts(proxy, ref);
         /* The results that it returns will be chunked as this header says. */
         else if (valid && kind_of(proxy, lane) == TY_KIND_COMBINE)
-            to->lane_states[lane].sequence = ty_chunk_sequence_of(proxy->map, header, round);
-        memcpy(lane_mailbox_for(proxy, ref) + offsetof(ty_lane_mailbox, header), header,
-               sizeof *header);
+            to->lane_states[lane].sequence =
+                ty_chunk_sequence_of(proxy->map, header->params, header->tokens, round);
+        memcpy(ty_lane_mailbox_with(proxy, TY_MAILBOXES_OUT, ref) +
+                   offsetof(ty_lane_mailbox, header),
+               header, sizeof *header);
         send_message(proxy, ref, ty_chunk_items(proxy->map, 0), batch.tag);
     }
 }
 
 static void send_done(ty_proxy *proxy, int32_t lane)
 {
-    /* Pairs with the acquire in has_room, here and in the neighbours' proxies. The order between
-     * the two comes from the network: the header checked there answers the `done` sent below. */
+    /* Pairs with the acquire in readers_are_done, here and in the neighbours' proxies. The order
+     * between the two comes from the network: the header checked there answers the `done` sent
+     * below. */
     __atomic_store_n(&proxy->control->finished[lane], proxy->rounds[lane]++, __ATOMIC_SEQ_CST);
     for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
         if (to->is_our_relay)
             ty_send_signal(proxy, (ty_slot_ref){to, lane, 0}, TY_IMM_DONE);
 }
 
-static const ty_command *next_command(const ty_proxy *proxy)
+const ty_command *ty_next_command(const ty_proxy *proxy)
 {
     const ty_command *command = ty_command_at(&proxy->map->remote, proxy->control, proxy->taken);
-    uint64_t end = __atomic_load_n(&command->end, __ATOMIC_ACQUIRE); /* pairs with the device */
+    uint64_t end = __atomic_load_n(&command->end, __ATOMIC_ACQUIRE); /* with the device's release */
     return (uint32_t)end == (uint32_t)proxy->taken + 1 ? command : NULL;
-}
-
-bool ty_has_commands(const ty_proxy *proxy)
-{
-    return next_command(proxy) != NULL;
 }
 
 bool ty_take_commands(ty_proxy *proxy)
 {
     int32_t taken = 0;
-    for (const ty_command *command; taken < COMMANDS_PER_PASS && (command = next_command(proxy));
+    for (const ty_command *command; taken < COMMANDS_PER_PASS && (command = ty_next_command(proxy));
          taken++) {
         switch (command->what) {
         case TY_COMMAND_HEADER: send_header(proxy, command->lane); break;

@@ -4,7 +4,7 @@
 
 #include "net/proxy/state.h"
 
-bool ty_has_commands(const ty_proxy *proxy);
+const ty_command *ty_next_command(const ty_proxy *proxy); /* or NULL */
 /* Carries out some. False if there was none. */
 bool ty_take_commands(ty_proxy *proxy);
 

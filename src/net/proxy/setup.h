@@ -2,8 +2,11 @@
 #ifndef TY_NET_PROXY_SETUP_H
 #define TY_NET_PROXY_SETUP_H
 
-#include "net/proxy/registry.h"
+#include <pthread.h>
+#include <sys/queue.h>
+
 #include "net/topology.h"
+#include "net/transport/transport.h"
 #include "protocol/pipe.h"
 
 /* A pipe's chunks cross the network in bursts. Each burst has a commit record of its own. */
@@ -29,6 +32,29 @@ static inline uint64_t ty_pipe_max_incoming(uint32_t slots)
     return slots + TY_MIN(slots, TY_BURSTS * TY_BURST_CHUNKS) + 3 * TY_BURSTS;
 }
 
+/* A storage in which remote ranks may look rows up. */
+typedef struct ty_registry_entry {
+    LIST_ENTRY(ty_registry_entry) list;
+    uint32_t number; /* zero unless it is in a registry */
+    bool on_gpu;
+    bool nic_reads; /* it is on a GPU, and registered with the running proxy's NIC */
+    ty_region region;
+} ty_registry_entry;
+
+/* It survives recoveries. A proxy holds the lock while it reads a storage. */
+typedef struct ty_storage_registry {
+    pthread_mutex_t lock;
+    LIST_HEAD(, ty_registry_entry) entries;
+} ty_storage_registry;
+
+/* Zeroed unless there are remote pipes. */
+typedef struct ty_proxy_pipes {
+    ty_pipe_config *configs; /* [ranks][TY_PIPES] */
+    uint8_t *data_rings, *lookup_rings;
+    uint64_t data_rings_bytes, lookup_rings_bytes;
+    ty_storage_registry *registry;
+} ty_proxy_pipes;
+
 typedef struct ty_proxy ty_proxy;
 
 /* All that it points to must outlast the proxy. */
@@ -44,12 +70,9 @@ typedef struct ty_proxy_setup {
     ty_control_block *const *control_blocks; /* likewise */
     /* Wakes a CPU rank after a signal from `writer`, a rank or a TY_WAKE_*. NULL for a GPU. */
     void (*wake)(uint8_t *inbox, int32_t writer);
-    bool has_core; /* the proxy has a core to itself, and may spin */
-    /* The rest is set only if there are remote pipes. */
-    const ty_pipe_config *pipe_configs; /* [ranks][TY_PIPES] */
-    uint8_t *data_rings, *lookup_rings;
-    uint64_t data_rings_bytes, lookup_rings_bytes;
-    ty_storage_registry *registry;
+    bool has_core;       /* the proxy has a core to itself, and may spin */
+    uint64_t *rows_sent; /* [TY_KINDS]: counters that the proxy adds to, with atomic stores */
+    ty_proxy_pipes pipes;
 } ty_proxy_setup;
 
 #endif

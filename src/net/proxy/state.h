@@ -2,11 +2,9 @@
 #ifndef TY_NET_PROXY_STATE_H
 #define TY_NET_PROXY_STATE_H
 
-#include <pthread.h>
 #include <stddef.h>
 
 #include "net/proxy/control_message.h"
-#include "net/transport/transport.h"
 #include "os/clock.h"
 
 typedef struct ty_write_request ty_write_request;
@@ -14,11 +12,11 @@ typedef struct ty_write_request ty_write_request;
 /* The traffic with one peer in one ring slot of one lane. The `freed` and `done` signals allow only
  * one batch or chunk in it at a time, in each direction. */
 typedef struct ty_slot_state {
-    uint32_t written, landed;
-    int32_t items;        /* in the control message being built */
-    int32_t kind;         /* of the chunk last sent */
-    uint64_t unfreed_tag; /* that chunk's tag, until the peer frees it */
-    ty_commit commit;     /* the incoming message's */
+    uint32_t written, landed; /* RDMA writes sent and received for it so far */
+    int32_t items;            /* in the control message being built */
+    int32_t kind;             /* of the chunk last sent */
+    uint64_t unfreed_tag;     /* that chunk's tag, until the peer frees it */
+    ty_commit commit;         /* the incoming message's */
     enum {
         TY_SLOT_EMPTY,
         TY_SLOT_COUNTING,
@@ -60,15 +58,15 @@ typedef struct ty_remote_rank {
     int32_t rank;
     bool is_our_relay, we_relay; /* it receives our tokens; we receive its tokens */
     int32_t link;                /* our index among the ranks that it receives from */
-    ty_key mailboxes, nic_buffer, recv_buffer, data_rings, lookup_rings;
+    ty_proxy_keys keys;
     ty_pipe_state *pipe_states; /* [TY_PIPES], or NULL */
     ty_lane_state *lane_states; /* [lanes] */
+    int32_t *counters;          /* the memory of their `expected` and `seen` */
     int32_t token;              /* the last one added to its control message */
 
     ty_write_request *open;         /* can still be extended */
     ty_write_request *first, *last; /* not yet posted */
-    int32_t posted;
-    bool is_busy; /* among the proxy's `busy` */
+    int32_t posted;                 /* and not yet completed */
 
     uint64_t written, landed; /* writes, as in ty_close_message */
     uint32_t closes;          /* bit n: TY_CLOSE_* n has come, but not all writes before it */
@@ -80,6 +78,7 @@ typedef struct ty_remote_rank {
     enum { TY_FINAL_UNSENT, TY_FINAL_QUEUED, TY_FINAL_SENT } final_write; /* ours to it */
 } ty_remote_rank;
 
+/* Names a ty_slot_state: `slot` is a chunk's place in the lane's ring, or TY_BATCH_SLOT. */
 typedef struct ty_slot_ref {
     ty_remote_rank *rank;
     int32_t lane, slot;
@@ -102,14 +101,8 @@ enum {
     TY_REGIONS
 };
 
-#define TY_MAX_GPU_TABLES 16
-static_assert(TY_REGIONS + TY_MAX_GPU_TABLES <= TY_MAX_REGIONS, "a transport takes them all");
-
-/* A storage in a GPU's memory that the NIC can read. */
-typedef struct ty_table {
-    uint32_t storage; /* its number */
-    ty_region region;
-} ty_table;
+#define TY_MAX_GPU_STORAGES 16
+static_assert(TY_REGIONS + TY_MAX_GPU_STORAGES <= TY_MAX_REGIONS, "a transport takes them all");
 
 struct ty_proxy {
     ty_proxy_setup setup;
@@ -118,18 +111,14 @@ struct ty_proxy {
     ty_ranks readers;
     ty_transport *transport;
     ty_region regions[TY_REGIONS];
-    ty_table tables[TY_MAX_GPU_TABLES];
-    int32_t num_tables;
-    uint8_t *mailboxes; /* the incoming ones, then the outgoing ones */
+    int32_t gpu_storages; /* that are registered too */
+    uint8_t *mailboxes;   /* the incoming ones, then the outgoing ones */
     uint64_t secret, secret_mask;
 
     ty_remote_rank *peers;
     int32_t num_peers;
     ty_remote_rank *by_rank[TY_MAX_RANKS];   /* or NULL */
     ty_remote_rank *relay_for[TY_MAX_RANKS]; /* of each remote reader */
-    ty_lane_state *lane_states;
-    ty_pipe_state *pipe_states;
-    int32_t *counters;
 
     uint64_t taken; /* the queue position of the next command */
     uint64_t rounds[TY_MAX_LANES];
@@ -137,16 +126,15 @@ struct ty_proxy {
      * a false one would let the device overwrite the control block's header too soon. */
     uint64_t header_round[TY_MAX_LANES];
     uint32_t params[TY_MAX_LANES][TY_PARAMS];
-    uint64_t rows[TY_KINDS];
     uint64_t failed;   /* when this rank's failure was announced, or 0 */
     int close_message; /* the TY_CLOSE_* whose acks are awaited */
 
     ty_remote_rank *busy[TY_MAX_RANKS]; /* peers with write requests to post */
     int32_t num_busy, posted;
-    ty_write_request *oldest, *newest; /* of those that read the send ring, or zero-copy rows */
-    int32_t zero_copy_writes;          /* unfinished writes from zero-copy rows */
-    ty_write_request *spare;
-    struct ty_request_pool *pools;
+    /* Unfinished requests that read the send ring or zero-copy rows, oldest first. */
+    TAILQ_HEAD(, ty_write_request) holders;
+    int32_t zero_copy_writes;            /* unfinished writes from zero-copy rows */
+    ty_write_request *spare, *allocated; /* lists of those to reuse, and of all */
 
     ty_slot_refs flushing; /* complete, but not yet known to be in the GPU's memory */
     int32_t in_flush;      /* how many of those the posted flush covers */
@@ -164,6 +152,7 @@ struct ty_proxy {
     int32_t awaited;   /* a peer whose hello has not come yet, or -1 */
 };
 
+/* The offset of the mailbox for `rank`, in either region. */
 static inline uint64_t ty_mailbox_of(const ty_proxy *proxy, int32_t rank)
 {
     return (uint64_t)rank * ty_lane_mailbox_at(proxy->map, proxy->setup.lanes);
@@ -174,6 +163,11 @@ static inline uint8_t *ty_mailbox_with(const ty_proxy *proxy, int region,
                                        const ty_remote_rank *rank)
 {
     return proxy->regions[region].at + ty_mailbox_of(proxy, rank->rank);
+}
+
+static inline uint8_t *ty_lane_mailbox_with(const ty_proxy *proxy, int region, ty_slot_ref ref)
+{
+    return ty_mailbox_with(proxy, region, ref.rank) + ty_lane_mailbox_at(proxy->map, ref.lane);
 }
 
 static inline bool ty_is_piped(ty_slot_ref ref)
@@ -211,17 +205,7 @@ static inline ty_ranks ty_readers_of(const ty_proxy *proxy, int kind)
     return kind == TY_KIND_DISPATCH ? proxy->readers : (ty_ranks){&proxy->setup.rank, 1};
 }
 
-/* NULL unless that storage lies in GPU memory and is registered with the NIC. */
-static inline const ty_region *ty_storage_region(const ty_proxy *proxy, uint32_t storage)
-{
-    for (int32_t i = 0; i < proxy->num_tables; i++)
-        if (proxy->tables[i].storage == storage)
-            return &proxy->tables[i].region;
-    return NULL;
-}
-
 /* Releases `value` into a word of the inbox of `reader`, and wakes that rank. */
-// NOLINTBEGIN(readability-non-const-parameter): the store is a builtin
 static inline void ty_deliver(const ty_proxy *proxy, int32_t reader, int32_t writer, uint64_t *word,
                               uint64_t value)
 {
@@ -230,16 +214,15 @@ static inline void ty_deliver(const ty_proxy *proxy, int32_t reader, int32_t wri
         proxy->setup.wake(proxy->setup.inboxes[reader], writer);
 }
 
-// NOLINTEND(readability-non-const-parameter)
-
 static inline uint8_t *ty_inbox_of(const ty_proxy *proxy, int32_t reader, int32_t lane)
 {
     return ty_inbox_lane_at(proxy->map, proxy->setup.inboxes[reader], lane);
 }
 
-/* Records when a header or a `done` arrived, for the reader's wait statistics. Call it first. */
-static inline void ty_record_raise_time(const ty_proxy *proxy, int32_t reader, ty_slot_ref from,
-                                        int32_t what)
+/* Records when a header or a `done` arrived, for the reader's wait statistics. Call it before
+ * ty_deliver. */
+static inline void ty_record_arrival_time(const ty_proxy *proxy, int32_t reader, ty_slot_ref from,
+                                          int32_t what)
 {
     *ty_raised_at(proxy->map, ty_inbox_of(proxy, reader, from.lane), what, from.rank->rank) =
         ty_clock_now();

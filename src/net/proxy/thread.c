@@ -1,19 +1,17 @@
 #include "net/proxy/thread.h"
 
 #include <sched.h>
-#include <string.h>
 #include <sys/eventfd.h>
 
 #include "net/proxy/pipes.h"
 #include "net/proxy/receive.h"
 #include "net/proxy/send.h"
 #include "net/proxy/writes.h"
-#include "os/clock.h"
 #include "os/thread.h"
 
 #define EVENTS_PER_PASS 64
 #define SPIN (20 * TY_MILLISECOND) /* longer than the gap between the calls of a running model */
-#define MIN_SLEEP 20000U
+#define MIN_SLEEP (TY_MILLISECOND / 50)
 #define RESUME_DELAY (10 * TY_MILLISECOND) /* before the thread resumes after a hand-back */
 #define LINGER (2 * TY_SECOND)             /* the longest wait for acks without progress */
 #define LINGER_FAILED (TY_SECOND / 10)     /* after a failure, when a peer may never answer */
@@ -21,15 +19,12 @@
 static void send_close_message(ty_proxy *proxy, int which, uint64_t notice)
 {
     for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
-        ty_close_message close_message = {notice, to->written};
-        uint64_t offset = (uint64_t)which * sizeof close_message;
         if (to->closed)
             continue;
-        memcpy(ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to) + offset, &close_message,
-               sizeof close_message);
-        ty_send_from_mailbox(proxy, (ty_slot_ref){to, 0, which}, TY_IMM_CLOSE, offset,
-                             sizeof close_message);
-        ty_end_write(to);
+        ty_peer_mailbox *mailbox = (ty_peer_mailbox *)ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to);
+        mailbox->closes[which] = (ty_close_message){notice, to->written};
+        ty_send_from_mailbox(proxy, (ty_slot_ref){to, 0, which}, TY_IMM_CLOSE,
+                             (uint64_t)which * sizeof(ty_close_message), sizeof(ty_close_message));
     }
 }
 
@@ -58,8 +53,8 @@ static bool take_events(ty_proxy *proxy)
 
 bool ty_proxy_progress(ty_proxy *proxy)
 {
-    uint64_t failure =
-        unannounced_failure(proxy); /* read first, so earlier commands are sent first */
+    /* Read before the commands, so that all that preceded a failure is sent before its notice. */
+    uint64_t failure = unannounced_failure(proxy);
     bool moved = ty_take_commands(proxy);
     if (failure && !moved) {
         send_close_message(proxy, TY_CLOSE_FAILED, failure);
@@ -87,7 +82,7 @@ static void wait_for_work(ty_proxy *proxy, uint64_t idle)
     }
     __atomic_store_n(&proxy->control->asleep, 1, __ATOMIC_RELAXED);
     __atomic_thread_fence(__ATOMIC_SEQ_CST); /* pairs with the fence in ty_cpu_wake_proxy */
-    if (!ty_has_commands(proxy) && !unannounced_failure(proxy) && !ty_receive_progress(proxy)) {
+    if (!ty_next_command(proxy) && !unannounced_failure(proxy) && !ty_receive_progress(proxy)) {
         uint64_t duration = TY_MIN(TY_MAX(idle / 8, MIN_SLEEP), TY_MILLISECOND);
         proxy->transport->sleep(proxy->transport, proxy->doorbell,
                                 must_poll(proxy) ? duration : TY_TICK);
@@ -122,7 +117,7 @@ bool ty_proxy_is_needed(const ty_proxy *proxy)
     for (int32_t lane = 0; lane < proxy->setup.lanes; lane++)
         in_call |= proxy->header_round[lane] == proxy->rounds[lane];
     return in_call || proxy->posted || proxy->num_busy || proxy->unfreed.count ||
-           proxy->pipe_states || proxy->readers.count > 1 || ty_has_commands(proxy) ||
+           proxy->setup.pipes.configs || proxy->readers.count > 1 || ty_next_command(proxy) ||
            unannounced_failure(proxy);
 }
 
@@ -140,10 +135,9 @@ static void await_progress_lock(ty_proxy *proxy)
     }
 }
 
-typedef bool (*goal)(ty_proxy *proxy);
-
 /* False if nothing moved for `idle_limit`, or the `deadline` passed first. */
-static bool work_until(ty_proxy *proxy, goal reached, uint64_t idle_limit, uint64_t deadline)
+static bool work_until(ty_proxy *proxy, bool (*reached)(ty_proxy *proxy), uint64_t idle_limit,
+                       uint64_t deadline)
 {
     for (uint64_t moved = ty_clock_now(), now = moved; !reached(proxy);) {
         if (now - moved >= idle_limit || now >= deadline)
@@ -159,24 +153,19 @@ static bool work_until(ty_proxy *proxy, goal reached, uint64_t idle_limit, uint6
     return true;
 }
 
-/* This rank has failed and is waiting for its zero-copy writes, which some peer is not
- * accepting. */
-static bool zero_copy_is_stuck(const ty_proxy *proxy)
-{
-    return proxy->failed && proxy->zero_copy_writes &&
-           ty_clock_now() - proxy->failed > LINGER_FAILED;
-}
-
 /* Pairs with the release in ty_proxy_stop, which follows the device's last command. */
 static bool is_stopped(ty_proxy *proxy)
 {
-    return __atomic_load_n(&proxy->stopping, __ATOMIC_ACQUIRE) && !ty_has_commands(proxy) &&
+    return __atomic_load_n(&proxy->stopping, __ATOMIC_ACQUIRE) && !ty_next_command(proxy) &&
            !unannounced_failure(proxy);
 }
 
+/* Also if this rank has failed and waits for its zero-copy writes, which a peer is not accepting.
+ */
 static bool should_exit(ty_proxy *proxy)
 {
-    return is_stopped(proxy) || zero_copy_is_stuck(proxy);
+    return is_stopped(proxy) || (proxy->failed && proxy->zero_copy_writes &&
+                                 ty_clock_now() - proxy->failed > LINGER_FAILED);
 }
 
 static bool is_connected(ty_proxy *proxy)
@@ -205,9 +194,11 @@ static void serve(ty_proxy *proxy)
 {
     work_until(proxy, is_connected, UINT64_MAX, UINT64_MAX);
     work_until(proxy, should_exit, UINT64_MAX, UINT64_MAX);
-    /* A posted write cannot be cancelled, but it reads nothing once polling stops. */
+    /* A posted write cannot be cancelled, but it reads nothing once polling stops. So the device
+     * may then have all of its queue back, and the transport must never be polled again. */
     if (proxy->zero_copy_writes) {
-        ty_requests_abandon(proxy);
+        TAILQ_INIT(&proxy->holders);
+        ty_requests_report(proxy);
         return;
     }
     uint64_t timeout = proxy->setup.timeout_ns;

@@ -1,49 +1,30 @@
 #include "net/proxy/writes.h"
 
-#include <stddef.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "net/proxy/inbox.h"
 
-#define POOL_REQUESTS 128
 /* Larger writes gain nothing on any network, and would hold the send ring for longer. */
 #define MAX_WRITE_BYTES (1U << 20)
 
 struct ty_write_request {
     ty_write write;
     uint64_t bytes;
-    bool is_final;
+    bool is_final;          /* see ty_is_final_write */
     ty_write_request *next; /* in its rank's queue, or among the spare ones */
-    /* Set if it reads the send ring or zero-copy rows. The queue cannot drain past `position`, that
-     * of its first command, until it completes. Such requests form a list by age. */
+    ty_write_request *next_allocated;
+    /* Set if it reads the send ring or zero-copy rows. The command queue cannot drain past
+     * `position`, that of its first command, until it completes. */
     bool holds_queue, zero_copy;
     uint64_t position;
-    ty_write_request *older, *newer;
+    TAILQ_ENTRY(ty_write_request) among_holders;
 };
-
-typedef struct ty_request_pool {
-    struct ty_request_pool *next;
-    ty_write_request requests[POOL_REQUESTS];
-} ty_request_pool;
-
-bool ty_requests_reserve(ty_proxy *proxy)
-{
-    ty_request_pool *pool = malloc(sizeof *pool);
-    if (!pool)
-        return false;
-    pool->next = proxy->pools;
-    proxy->pools = pool;
-    for (int i = 0; i < POOL_REQUESTS; i++) {
-        pool->requests[i].next = proxy->spare;
-        proxy->spare = &pool->requests[i];
-    }
-    return true;
-}
 
 void ty_requests_free(ty_proxy *proxy)
 {
-    for (ty_request_pool *pool; (pool = proxy->pools); free(pool))
-        proxy->pools = pool->next;
+    for (ty_write_request *request; (request = proxy->allocated); free(request))
+        proxy->allocated = request->next_allocated;
 }
 
 static void hold_queue(ty_proxy *proxy, ty_write_request *request, bool zero_copy)
@@ -52,38 +33,29 @@ static void hold_queue(ty_proxy *proxy, ty_write_request *request, bool zero_cop
     request->zero_copy = zero_copy;
     proxy->zero_copy_writes += zero_copy;
     request->position = proxy->taken;
-    request->older = proxy->newest;
-    *(proxy->newest ? &proxy->newest->newer : &proxy->oldest) = request;
-    proxy->newest = request;
-}
-
-static void recycle(ty_proxy *proxy, ty_write_request *request)
-{
-    if (request->holds_queue) {
-        proxy->zero_copy_writes -= request->zero_copy;
-        *(request->older ? &request->older->newer : &proxy->oldest) = request->newer;
-        *(request->newer ? &request->newer->older : &proxy->newest) = request->older;
-    }
-    request->next = proxy->spare;
-    proxy->spare = request;
+    TAILQ_INSERT_TAIL(&proxy->holders, request, among_holders);
 }
 
 static ty_write_request *open_request(ty_proxy *proxy, ty_slot_ref to, int what, uint64_t imm)
 {
     ty_remote_rank *rank = to.rank;
-    if (!proxy->spare && !ty_requests_reserve(proxy))
-        return NULL;
+    if (!proxy->spare && (proxy->spare = calloc(1, sizeof *proxy->spare))) {
+        proxy->spare->next_allocated = proxy->allocated;
+        proxy->allocated = proxy->spare;
+    }
     ty_write_request *request = proxy->spare;
+    if (!request)
+        return NULL;
     proxy->spare = request->next;
     *request = (ty_write_request){.write = {.peer = rank->rank, .imm = imm},
-                                  .is_final = ty_is_final_write(ty_imm_unpack(imm))};
+                                  .is_final = ty_is_final_write(ty_imm_unpack(imm)),
+                                  .next_allocated = request->next_allocated};
     if (request->is_final)
         rank->final_write = TY_FINAL_QUEUED;
+    if (!rank->first)
+        proxy->busy[proxy->num_busy++] = rank;
     *(rank->first ? &rank->last->next : &rank->first) = request;
     rank->last = rank->open = request;
-    if (!rank->is_busy)
-        proxy->busy[proxy->num_busy++] = rank;
-    rank->is_busy = true;
     rank->written += what <= TY_IMM_DONE;
     if (what <= TY_IMM_COMMIT)
         ty_slot_state_at(to)->written++;
@@ -121,7 +93,7 @@ void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, ty_piece piece)
     /* Not every provider can mix the host's memory with a GPU's in one write. */
     if (rank->open &&
         (rank->open->write.imm != imm || rank->open->write.pieces->from != piece.from))
-        ty_end_write(rank);
+        rank->open = NULL;
     while (piece.bytes && !rank->lost) {
         ty_write_request *request = rank->open ? rank->open : open_request(proxy, to, what, imm);
         if (!request) {
@@ -136,7 +108,7 @@ void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, ty_piece piece)
         piece.to_offset += packed;
         piece.bytes -= packed;
         if (piece.bytes)
-            ty_end_write(rank);
+            rank->open = NULL;
     }
 }
 
@@ -145,21 +117,25 @@ void ty_send_from_mailbox(ty_proxy *proxy, ty_slot_ref to, int what, uint64_t of
 {
     ty_send_piece(proxy, to, what,
                   (ty_piece){.from = &proxy->regions[TY_MAILBOXES_OUT],
-                             .to = &to.rank->mailboxes,
+                             .to = &to.rank->keys.mailboxes,
                              .from_offset = ty_mailbox_of(proxy, to.rank->rank) + offset,
                              .to_offset = ty_mailbox_of(proxy, proxy->setup.rank) + offset,
                              .bytes = bytes});
+    to.rank->open = NULL;
 }
 
 void ty_send_signal(ty_proxy *proxy, ty_slot_ref to, int what)
 {
     ty_send_from_mailbox(proxy, to, what, offsetof(ty_peer_mailbox, blank), sizeof(uint64_t));
-    ty_end_write(to.rank);
 }
 
-void ty_end_write(ty_remote_rank *to)
+void ty_send_commit(ty_proxy *proxy, ty_slot_ref to, ty_commit commit, uint64_t body_bytes)
 {
-    to->open = NULL;
+    uint64_t offset = ty_commit_offset(proxy, to);
+    commit.writes = ty_slot_state_at(to)->written + 1;
+    memcpy(ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to.rank) + offset, &commit, sizeof commit);
+    ty_send_from_mailbox(proxy, to, TY_IMM_COMMIT, offset, sizeof commit + body_bytes);
+    ty_slot_state_at(to)->written = 0;
 }
 
 /* A peer may use at most as many send-queue entries as remain free, so that even several dead peers
@@ -179,7 +155,7 @@ static bool post_one(ty_proxy *proxy, ty_remote_rank *rank)
         return false;
     rank->first = request->next;
     if (rank->open == request)
-        ty_end_write(rank);
+        rank->open = NULL;
     rank->posted++;
     proxy->posted++;
     if (!wanted || posting == TY_POST_FAILED)
@@ -197,8 +173,7 @@ bool ty_requests_post(ty_proxy *proxy)
         for (int32_t i = 0; i < proxy->num_busy; i++) {
             ty_remote_rank *rank = proxy->busy[i];
             moved |= post_one(proxy, rank);
-            rank->is_busy = rank->first != NULL;
-            if (rank->is_busy)
+            if (rank->first)
                 proxy->busy[kept++] = rank;
         }
         proxy->num_busy = kept;
@@ -214,14 +189,18 @@ void ty_request_finished(ty_proxy *proxy, ty_write *write, bool failed)
     ty_write_request *request = (ty_write_request *)write;
     if (request->is_final)
         rank->final_write = TY_FINAL_SENT;
-    recycle(proxy, request);
+    if (request->holds_queue)
+        TAILQ_REMOVE(&proxy->holders, request, among_holders);
+    proxy->zero_copy_writes -= request->zero_copy;
+    request->next = proxy->spare;
+    proxy->spare = request;
     if (failed)
         ty_drop_peer(proxy, rank, TY_FAULT_UNREACHABLE);
 }
 
 void ty_requests_report(ty_proxy *proxy)
 {
-    const ty_write_request *oldest = proxy->oldest;
+    const ty_write_request *oldest = TAILQ_FIRST(&proxy->holders);
     int32_t rank = proxy->setup.rank;
     uint32_t blocker = (uint32_t)(oldest ? oldest->write.peer : rank);
     uint64_t drained = oldest ? oldest->position : proxy->taken;
@@ -229,10 +208,4 @@ void ty_requests_report(ty_proxy *proxy)
         __atomic_store_n(&proxy->control->blocker, blocker, __ATOMIC_RELAXED);
     if (drained != proxy->control->drained)
         ty_deliver(proxy, rank, TY_WAKE_FOR_SEND_RING, &proxy->control->drained, drained);
-}
-
-void ty_requests_abandon(ty_proxy *proxy)
-{
-    proxy->oldest = proxy->newest = NULL;
-    ty_requests_report(proxy);
 }

@@ -36,6 +36,7 @@ typedef struct ty_region {
     void *local;
 } ty_region;
 
+/* One entry of a write's scatter-gather list. */
 typedef struct ty_piece {
     const ty_region *from;
     const ty_key *to;

@@ -29,20 +29,20 @@ typedef struct registration {
     ty_key key;
 } registration;
 
-/* The byte that a flush reads has a key of its own, which no peer learns. */
+/* The byte that a flush reads has a key of its own, which no peer learns. The read goes to `sink`.
+ */
 typedef struct region_entry {
-    registration whole, probe;
+    registration whole, probe, sink;
 } region_entry;
 
 typedef struct endpoint {
     ty_transport transport;
-    const ty_ofi *ofi;
     struct fi_info *info;
     struct fid_fabric *fabric;
     struct fid_domain *domain;
     struct fid_wait *wait_set; /* see `open_queue` */
-    struct fid_cq *queue;
-    struct fid_av *table;
+    struct fid_cq *cq;
+    struct fid_av *av;
     struct fid_ep *ep;
     int wait_fd;  /* or -1 */
     bool refused; /* a post has returned TY_POST_AGAIN since the last sleep */
@@ -52,7 +52,6 @@ typedef struct endpoint {
     int32_t registered;
     region_entry regions[TY_MAX_REGIONS];
     uint64_t sink; /* where a flush puts its byte */
-    registration sink_registration;
 } endpoint;
 
 static region_entry unregistered;
@@ -65,16 +64,18 @@ static ty_status check(const endpoint *self, long result, const char *doing)
         return TY_OK;
     return ty_fail(result == -FI_ENOMEM ? TY_NO_MEMORY : TY_SYSTEM, -1,
                    "libfabric's '%s' on %s failed while %s: %s%s", self->transport.provider,
-                   self->transport.nic, doing, self->ofi->strerror((int)-result),
+                   self->transport.nic, doing, ty_ofi.strerror((int)-result),
                    result == -FI_EMFILE ? " (TCP takes a descriptor a peer: raise ulimit -n)" : "");
 }
 
 #define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0)
 
-static void release(registration *memory)
+static void release(region_entry *entry)
 {
-    CLOSE(memory->mr);
-    *memory = (registration){0};
+    CLOSE(entry->whole.mr);
+    CLOSE(entry->probe.mr);
+    CLOSE(entry->sink.mr);
+    *entry = (region_entry){0};
 }
 
 /* If the provider lets us choose the key, it is random, so that outsiders cannot guess it. */
@@ -109,7 +110,7 @@ static ty_status register_memory(endpoint *self, struct iovec span, uint64_t acc
         return ty_fail(result == -FI_ENOMEM ? TY_NO_MEMORY : TY_SYSTEM, -1,
                        "libfabric's '%s' on %s cannot register %zu bytes of %s memory: %s (see %s)",
                        self->transport.provider, self->transport.nic, span.iov_len,
-                       on_gpu ? "GPU" : "host", self->ofi->strerror(-result),
+                       on_gpu ? "GPU" : "host", ty_ofi.strerror(-result),
                        on_gpu ? "whether nvidia-peermem is loaded" : "ulimit -l");
     uint64_t base = rules->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)span.iov_base : 0;
     *memory = (registration){mr, fi_mr_desc(mr), {fi_mr_key(mr), base}};
@@ -136,12 +137,11 @@ static ty_status register_region(ty_transport *transport, ty_region *region)
     if (status == TY_OK && region->uses & TY_REGION_PROBE)
         status = register_memory(self, (struct iovec){region->at, 1}, FI_REMOTE_READ, on_gpu,
                                  &entry->probe);
-    if (status == TY_OK && region->uses & TY_REGION_PROBE && !self->sink_registration.mr)
+    if (status == TY_OK && region->uses & TY_REGION_PROBE)
         status = register_memory(self, (struct iovec){&self->sink, sizeof self->sink}, FI_READ,
-                                 false, &self->sink_registration);
+                                 false, &entry->sink);
     if (status != TY_OK) {
-        release(&entry->whole);
-        release(&entry->probe);
+        release(entry);
         return status;
     }
     region->key = entry->whole.key;
@@ -159,7 +159,7 @@ static ty_status add_peers(ty_transport *transport, const ty_address *addresses,
         return ty_fail(TY_NO_MEMORY, -1, "no memory for %d network addresses", ranks);
     for (int32_t peer = 0; peer < ranks; peer++) {
         alignas(8) ty_address address = addresses[peer];
-        if (fi_av_insert(self->table, &address, 1, &self->peers[peer], 0, NULL) != 1)
+        if (fi_av_insert(self->av, &address, 1, &self->peers[peer], 0, NULL) != 1)
             return ty_fail(TY_MISMATCH, peer,
                            "libfabric's '%s' on %s cannot use the address of rank %d: all ranks "
                            "need the same provider and the same kind of address",
@@ -214,11 +214,12 @@ static ty_posting post(ty_transport *transport, ty_write *write)
 static ty_posting flush(ty_transport *transport, const ty_region *probe, ty_write *write)
 {
     endpoint *self = (endpoint *)transport;
-    const registration *byte = &((const region_entry *)probe->local)->probe;
-    if (!byte->mr || self->rank >= self->ranks)
+    const region_entry *entry = probe->local;
+    if (!entry->probe.mr || self->rank >= self->ranks)
         return outcome(self, -FI_EINVAL, "checking a flush");
-    ssize_t result = fi_read(self->ep, &self->sink, 1, self->sink_registration.descriptor,
-                             self->peers[self->rank], byte->key.base, byte->key.key, write);
+    ssize_t result =
+        fi_read(self->ep, &self->sink, 1, entry->sink.descriptor, self->peers[self->rank],
+                entry->probe.key.base, entry->probe.key.key, write);
     return outcome(self, result, "posting a flush");
 }
 
@@ -234,7 +235,7 @@ static int32_t take_failure(endpoint *self, ty_event *event)
         struct fi_cq_err_entry known;
         uint64_t newer[8];
     } failure = {0};
-    if (fi_cq_readerr(self->queue, &failure.known, 0) != 1 ||
+    if (fi_cq_readerr(self->cq, &failure.known, 0) != 1 ||
         !is_own(failure.known.op_context, failure.known.flags))
         return 0;
     (void)check(self, -labs(failure.known.err), "writing");
@@ -246,7 +247,7 @@ static int32_t poll_events(ty_transport *transport, ty_event *events, int32_t mo
 {
     endpoint *self = (endpoint *)transport;
     struct fi_cq_data_entry entries[BATCH];
-    ssize_t got = fi_cq_read(self->queue, entries, (size_t)TY_MIN(most, BATCH));
+    ssize_t got = fi_cq_read(self->cq, entries, (size_t)TY_MIN(most, BATCH));
     if (got == -FI_EAVAIL && most > 0)
         return take_failure(self, events);
     int32_t count = 0;
@@ -264,7 +265,7 @@ static bool may_block(endpoint *self)
 {
     if (self->wait_set)
         return self->wait_set->ops->wait(self->wait_set, 0) == -FI_ETIMEDOUT;
-    struct fid *queue = &self->queue->fid;
+    struct fid *queue = &self->cq->fid;
     return fi_trywait(self->fabric, &queue, 1) == FI_SUCCESS;
 }
 
@@ -285,11 +286,8 @@ static void sleep_until_work(ty_transport *transport, int fd, uint64_t max_ns)
 
 static void release_regions(endpoint *self)
 {
-    for (int32_t index = 0; index < self->registered; index++) {
-        release(&self->regions[index].whole);
-        release(&self->regions[index].probe);
-    }
-    release(&self->sink_registration);
+    while (self->registered)
+        release(&self->regions[--self->registered]);
 }
 
 /* Regions outlive the endpoint, whose unfinished writes use them, unless they are bound to it. */
@@ -300,12 +298,12 @@ static void close_endpoint(ty_transport *transport)
         release_regions(self);
     CLOSE(self->ep);
     release_regions(self);
-    CLOSE(self->table);
-    CLOSE(self->queue);
+    CLOSE(self->av);
+    CLOSE(self->cq);
     CLOSE(self->wait_set);
     CLOSE(self->domain);
     CLOSE(self->fabric);
-    self->ofi->freeinfo(self->info);
+    ty_ofi.freeinfo(self->info);
     free(self->peers);
     free(self);
 }
@@ -319,21 +317,21 @@ static ty_status open_queue(endpoint *self, const ty_fabric_choice *choice, int3
         self->transport.max_posted + (choice->tcp ? TY_MIN(max_incoming, 768) : max_incoming);
     struct fi_cq_attr attributes = {
         .size = (size_t)room, .format = FI_CQ_FORMAT_DATA, .wait_obj = FI_WAIT_FD};
-    if (choice->tcp && !strchr(choice->provider, ';') && self->ofi->version() < FI_VERSION(1, 20)) {
+    if (choice->tcp && !strchr(choice->provider, ';') && ty_ofi.version() < FI_VERSION(1, 20)) {
         struct fi_wait_attr set = {.wait_obj = FI_WAIT_FD};
         TY_TRY(check(self, self->fabric->ops->wait_open(self->fabric, &set, &self->wait_set),
                      "opening a wait set"));
         attributes.wait_obj = FI_WAIT_SET;
         attributes.wait_set = self->wait_set;
     }
-    if (fi_cq_open(self->domain, &attributes, &self->queue, NULL) == 0) {
-        if (fi_control(&self->queue->fid, FI_GETWAIT, &self->wait_fd) != 0)
+    if (fi_cq_open(self->domain, &attributes, &self->cq, NULL) == 0) {
+        if (fi_control(&self->cq->fid, FI_GETWAIT, &self->wait_fd) != 0)
             self->wait_fd = -1;
         return TY_OK;
     }
     attributes.wait_obj = FI_WAIT_NONE;
     attributes.wait_set = NULL;
-    return check(self, fi_cq_open(self->domain, &attributes, &self->queue, NULL),
+    return check(self, fi_cq_open(self->domain, &attributes, &self->cq, NULL),
                  "opening a completion queue");
 }
 
@@ -350,18 +348,18 @@ static bool forbid_cuda_calls(endpoint *self)
 static ty_status start(endpoint *self, const ty_fabric_choice *choice, int32_t max_incoming)
 {
     struct fi_av_attr table = {.type = FI_AV_TABLE};
-    TY_TRY(check(self, self->ofi->fabric(self->info->fabric_attr, &self->fabric, NULL),
+    TY_TRY(check(self, ty_ofi.fabric(self->info->fabric_attr, &self->fabric, NULL),
                  "opening the fabric"));
     TY_TRY(
         check(self, fi_domain(self->fabric, self->info, &self->domain, NULL), "opening the NIC"));
     TY_TRY(open_queue(self, choice, max_incoming));
-    TY_TRY(check(self, fi_av_open(self->domain, &table, &self->table, NULL),
-                 "opening an address table"));
+    TY_TRY(
+        check(self, fi_av_open(self->domain, &table, &self->av, NULL), "opening an address table"));
     TY_TRY(
         check(self, fi_endpoint(self->domain, self->info, &self->ep, NULL), "opening an endpoint"));
     self->transport.reaches_gpu = choice->reaches_gpu && forbid_cuda_calls(self);
-    TY_TRY(check(self, fi_ep_bind(self->ep, &self->table->fid, 0), "binding the address table"));
-    TY_TRY(check(self, fi_ep_bind(self->ep, &self->queue->fid, FI_TRANSMIT | FI_RECV),
+    TY_TRY(check(self, fi_ep_bind(self->ep, &self->av->fid, 0), "binding the address table"));
+    TY_TRY(check(self, fi_ep_bind(self->ep, &self->cq->fid, FI_TRANSMIT | FI_RECV),
                  "binding the completion queue"));
     TY_TRY(check(self, fi_enable(self->ep), "enabling the endpoint"));
     size_t bytes = sizeof self->transport.address;
@@ -371,14 +369,12 @@ static ty_status start(endpoint *self, const ty_fabric_choice *choice, int32_t m
 
 ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **transport)
 {
-    const ty_ofi *ofi;
     ty_fabric_choice choice;
     struct fi_info *info;
-    TY_TRY(ty_ofi_open(&ofi));
-    TY_TRY(ty_ofi_choose(ofi, request, &choice, &info));
+    TY_TRY(ty_ofi_choose(request, &choice, &info));
     endpoint *self = malloc(sizeof *self);
     if (!self) {
-        ofi->freeinfo(info);
+        ty_ofi.freeinfo(info);
         return ty_fail(TY_NO_MEMORY, -1, "no memory for a transport");
     }
     size_t pieces = TY_MIN(info->tx_attr->iov_limit, info->tx_attr->rma_iov_limit);
@@ -398,7 +394,6 @@ ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **tra
                       .poll = poll_events,
                       .sleep = sleep_until_work,
                       .close = close_endpoint},
-        .ofi = ofi,
         .info = info,
         .wait_fd = -1,
         .rank = request->rank,

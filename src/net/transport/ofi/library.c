@@ -13,8 +13,8 @@
 
 /* Written once, and never closed. */
 static pthread_once_t once = PTHREAD_ONCE_INIT;
-static ty_ofi table;
-static char trouble[TY_MESSAGE_BYTES];
+ty_ofi_functions ty_ofi;
+static char load_error[TY_MESSAGE_BYTES];
 
 #ifdef TY_CHECKS_LEAKS
 /* 1.17's `net` leaks some 600 bytes for each endpoint, and a few for each connection. */
@@ -33,25 +33,26 @@ static void load(void)
 {
     void *library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library) {
-        (void)snprintf(trouble, sizeof trouble, "there is no libfabric (%s): " ADVICE, dlerror());
+        (void)snprintf(load_error, sizeof load_error, "there is no libfabric (%s): " ADVICE,
+                       dlerror());
         return;
     }
     bool found = true;
 #define FIND(name)                                                                                 \
-    table.name = (__typeof__(table.name))dlsym(library, "fi_" #name);                              \
-    found = found && table.name;
+    ty_ofi.name = (__typeof__(ty_ofi.name))dlsym(library, "fi_" #name);                            \
+    found = found && ty_ofi.name;
     TY_OFI_FUNCTIONS(FIND)
 #undef FIND
-    uint32_t version = table.version ? table.version() : 0;
+    uint32_t version = ty_ofi.version ? ty_ofi.version() : 0;
     if (!found || version < FI_VERSION(1, 17)) {
-        (void)snprintf(trouble, sizeof trouble, "libfabric %u.%u is too old: " ADVICE,
+        (void)snprintf(load_error, sizeof load_error, "libfabric %u.%u is too old: " ADVICE,
                        FI_MAJOR(version), FI_MINOR(version));
         return;
     }
     /* The first query loads the providers, and whatever they depend on. */
     struct fi_info *providers = NULL;
-    if (table.getinfo(FI_VERSION(1, 17), NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &providers) == 0)
-        table.freeinfo(providers);
+    if (ty_ofi.getinfo(FI_VERSION(1, 17), NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &providers) == 0)
+        ty_ofi.freeinfo(providers);
 }
 
 /* Some of those dependencies (PSM's) take over SIGINT, SIGSEGV and more as they load. */
@@ -66,9 +67,8 @@ static void load_and_keep_handlers(void)
             sigaction(number, &before[number], NULL);
 }
 
-ty_status ty_ofi_open(const ty_ofi **ofi)
+ty_status ty_ofi_open(void)
 {
     pthread_once(&once, load_and_keep_handlers);
-    *ofi = &table;
-    return trouble[0] ? ty_fail(TY_UNAVAILABLE, -1, "%s", trouble) : TY_OK;
+    return load_error[0] ? ty_fail(TY_UNAVAILABLE, -1, "%s", load_error) : TY_OK;
 }

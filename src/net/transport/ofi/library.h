@@ -9,12 +9,13 @@
 
 #define TY_OFI_FUNCTIONS(X) X(version) X(getinfo) X(dupinfo) X(freeinfo) X(fabric) X(strerror)
 
-typedef struct ty_ofi {
+typedef struct ty_ofi_functions {
 #define DECLARE(name) __typeof__(fi_##name) *(name);
     TY_OFI_FUNCTIONS(DECLARE)
 #undef DECLARE
-} ty_ofi;
+} ty_ofi_functions;
 
-ty_status ty_ofi_open(const ty_ofi **ofi);
+extern ty_ofi_functions ty_ofi; /* usable once ty_ofi_open has succeeded */
+ty_status ty_ofi_open(void);
 
 #endif

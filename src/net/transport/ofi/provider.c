@@ -2,7 +2,6 @@
 
 #include <netinet/in.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "net/transport/nearest_nic.h"
@@ -47,17 +46,17 @@ static void fill_hints(struct fi_info *hints, bool gpu)
     }
 }
 
-static struct fi_info *query(const ty_ofi *ofi, const provider *which, const char *node, bool gpu)
+static struct fi_info *query(const provider *which, const char *node, bool gpu)
 {
-    struct fi_info *hints = ofi->dupinfo(NULL), *list = NULL;
+    struct fi_info *hints = ty_ofi.dupinfo(NULL), *list = NULL;
     if (!hints)
         return NULL;
     fill_hints(hints, gpu);
     hints->fabric_attr->prov_name = strdup(which->name);
     /* EFA uses its hardware's RDMA only for programs that know of 1.18. */
-    uint32_t version = TY_MIN(ofi->version(), FI_VERSION(1, 18));
-    int result = ofi->getinfo(version, node, NULL, node ? FI_SOURCE : 0, hints, &list);
-    ofi->freeinfo(hints);
+    uint32_t version = TY_MIN(ty_ofi.version(), FI_VERSION(1, 18));
+    int result = ty_ofi.getinfo(version, node, NULL, node ? FI_SOURCE : 0, hints, &list);
+    ty_ofi.freeinfo(hints);
     return result == 0 ? list : NULL;
 }
 
@@ -101,13 +100,12 @@ static void add_nic(offer *nics, struct fi_info *info)
 }
 
 /* TCP is never asked for GPU memory: it would copy it with CUDA calls on the network's thread. */
-static void gather(const ty_ofi *ofi, const provider *which, const char *node, bool gpu,
-                   offer *nics)
+static void gather(const provider *which, const char *node, bool gpu, offer *nics)
 {
     nics->count = 0;
-    nics->list = gpu && !which->tcp ? query(ofi, which, node, true) : NULL;
+    nics->list = gpu && !which->tcp ? query(which, node, true) : NULL;
     if (!nics->list)
-        nics->list = query(ofi, which, node, false);
+        nics->list = query(which, node, false);
     for (struct fi_info *info = nics->list; info; info = info->next)
         if (usable(info, which))
             add_nic(nics, info);
@@ -132,12 +130,12 @@ static bool wanted(const provider *which, const ty_transport_request *request)
     return which->tcp || !request->loopback || request->interface;
 }
 
-static ty_status explain(const ty_ofi *ofi, const ty_transport_request *request)
+static ty_status explain(const ty_transport_request *request)
 {
     char there[TY_MESSAGE_BYTES] = "";
     for (size_t index = 0; index < PROVIDERS; index++) {
         offer nics;
-        gather(ofi, &providers[index], NULL, false, &nics);
+        gather(&providers[index], NULL, false, &nics);
         for (int32_t nic = 0; nic < nics.count; nic++) {
             size_t used = strlen(there);
             if (nic == 0)
@@ -146,7 +144,7 @@ static ty_status explain(const ty_ofi *ofi, const ty_transport_request *request)
             else
                 (void)snprintf(there + used, sizeof there - used, " or %.47s", nics.names[nic]);
         }
-        ofi->freeinfo(nics.list);
+        ty_ofi.freeinfo(nics.list);
     }
     const char *offered = there[0] ? there : "none (is FI_PROVIDER set?)";
     if (request->provider && request->interface)
@@ -161,17 +159,19 @@ static ty_status explain(const ty_ofi *ofi, const ty_transport_request *request)
                    request->loopback ? " on 127.0.0.1" : "", offered);
 }
 
-ty_status ty_ofi_choose(const ty_ofi *ofi, const ty_transport_request *request,
-                        ty_fabric_choice *choice, struct fi_info **info)
+ty_status ty_ofi_choose(const ty_transport_request *request, ty_fabric_choice *choice,
+                        struct fi_info **info)
 {
-    *choice = (ty_fabric_choice){.major = (int32_t)FI_MAJOR(ofi->version()),
-                                 .minor = (int32_t)FI_MINOR(ofi->version())};
+    *choice = (ty_fabric_choice){0};
+    TY_TRY(ty_ofi_open());
+    choice->major = (int32_t)FI_MAJOR(ty_ofi.version());
+    choice->minor = (int32_t)FI_MINOR(ty_ofi.version());
     for (const provider *which = providers; which < providers + PROVIDERS; which++) {
         if (!wanted(which, request))
             continue;
         offer nics;
         bool local = which->tcp && request->loopback && !request->interface;
-        gather(ofi, which, local ? "127.0.0.1" : NULL, request->gpu >= 0, &nics);
+        gather(which, local ? "127.0.0.1" : NULL, request->gpu >= 0, &nics);
         int32_t chosen = pick(&nics, which, request);
         if (chosen >= 0) {
             (void)snprintf(choice->provider, sizeof choice->provider, "%s", which->name);
@@ -179,22 +179,19 @@ ty_status ty_ofi_choose(const ty_ofi *ofi, const ty_transport_request *request,
             choice->nics = nics.count;
             choice->tcp = which->tcp;
             choice->reaches_gpu = !which->tcp && nics.infos[chosen]->caps & FI_HMEM;
-            *info = ofi->dupinfo(nics.infos[chosen]);
+            *info = ty_ofi.dupinfo(nics.infos[chosen]);
         }
-        ofi->freeinfo(nics.list);
+        ty_ofi.freeinfo(nics.list);
         if (chosen >= 0)
             return *info ? TY_OK : ty_fail(TY_NO_MEMORY, -1, "no memory to describe a NIC");
     }
-    return explain(ofi, request);
+    return explain(request);
 }
 
 ty_status ty_fabric_probe(const ty_transport_request *request, ty_fabric_choice *choice)
 {
-    const ty_ofi *ofi;
     struct fi_info *info = NULL;
-    *choice = (ty_fabric_choice){0};
-    TY_TRY(ty_ofi_open(&ofi));
-    TY_TRY(ty_ofi_choose(ofi, request, choice, &info));
-    ofi->freeinfo(info);
+    TY_TRY(ty_ofi_choose(request, choice, &info));
+    ty_ofi.freeinfo(info);
     return TY_OK;
 }

@@ -5,8 +5,8 @@
 #include "net/transport/ofi/library.h"
 #include "net/transport/transport.h"
 
-/* The caller frees `*info`. */
-ty_status ty_ofi_choose(const ty_ofi *ofi, const ty_transport_request *request,
-                        ty_fabric_choice *choice, struct fi_info **info);
+/* Opens the library first. The caller frees `*info`. */
+ty_status ty_ofi_choose(const ty_transport_request *request, ty_fabric_choice *choice,
+                        struct fi_info **info);
 
 #endif
