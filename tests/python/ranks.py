@@ -13,6 +13,7 @@ Importing torch takes seconds, so one pool serves the whole session:
 import contextlib
 import dataclasses
 import datetime
+import faulthandler
 import gc
 import multiprocessing
 import multiprocessing.connection
@@ -75,8 +76,10 @@ def run_job(rank, job):
     if device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
         device = f"cuda:{torch.cuda.current_device()}"
+    # A test module asks for NCCL beside gloo by setting GPU_BACKEND.
+    on_gpus = getattr(sys.modules[function.__module__], "GPU_BACKEND", "gloo")
     dist.init_process_group(
-        "gloo",
+        "gloo" if device == "cpu" else on_gpus,
         store=dist.FileStore(f"{folder}/store"),
         rank=rank,
         world_size=size,
@@ -99,7 +102,10 @@ def run_job(rank, job):
 
 
 def serve(rank, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    faulthandler.enable()
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    # NCCL lets ranks share a GPU only if it takes them for different hosts.
+    os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_NET": "Socket"}
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
     gc.freeze()  # or each collection would walk through, and so copy, all that the server imported

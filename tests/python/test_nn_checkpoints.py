@@ -15,6 +15,7 @@ from test_nn_transformers import build, transformers
 from test_nn_wrappers import mesh_of, with_ddp, with_fsdp
 from tokenyard import nn
 from training import (
+    GPU_BACKEND,  # noqa: F401
     SEATINGS,
     adam,
     assert_same,

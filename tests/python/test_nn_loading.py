@@ -13,6 +13,7 @@ from test_nn_transformers import FAMILIES, build, transformers
 from test_nn_wrappers import with_ddp, with_fsdp
 from tokenyard import nn
 from training import (
+    GPU_BACKEND,  # noqa: F401
     SEATINGS,
     assert_same,
     assert_same_logits,

@@ -13,6 +13,7 @@ import tokenyard
 from test_nn_transformers import build, transformers
 from test_nn_wrappers import with_lora
 from training import (
+    GPU_BACKEND,  # noqa: F401
     SEATINGS,
     adam,
     assert_same,
@@ -58,7 +59,7 @@ def trainer(world, model, folder, **changes):
         "logging_steps": 1,
         "train_sampling_strategy": "sequential",
         "use_cpu": world.device.type == "cpu",
-        "ddp_backend": "gloo" if world.size > 1 else None,
+        "ddp_backend": "gloo" if world.size > 1 and world.device.type == "cpu" else None,
         "disable_tqdm": True,
     }
     texts = torch.cat([batch(world, step) for step in range(STEPS)]).cpu()
@@ -73,14 +74,15 @@ def curve(trainer):
     }
 
 
-def fine_tune(world, folder, seating, lora, resume=None):
+def fine_tune(world, folder, seating, lora, resume=None, **options):
     """Unsharded if `seating` is None. Returns the curve, and what the saved model holds."""
     model = build("olmoe", num_hidden_layers=1)
-    model = model if seating is None else shard(world, model.to(world.device), **seating)
+    model = model if seating is None else shard(world, model, **seating)
     with launched(world):
-        run = trainer(world, with_lora(model) if lora else model, folder)
+        run = trainer(world, with_lora(model) if lora else model, folder, **options)
         run.train(resume)
         run.save_model(folder / "final")
+    world.barrier()
     return curve(run), load_file(next((folder / "final").glob("*.safetensors")))
 
 
@@ -96,6 +98,18 @@ def test_trainer_saves_and_resumes_on_fewer_ranks(ranks, device, tmp_path, lora)
     assert_same_run(three, alone)
     middle = str(tmp_path / "3/checkpoint-2")
     two, _ = ranks.run(2, device, fine_tune, tmp_path / "2", {}, lora, middle)
+    assert_same_run(two, alone)
+
+
+@pytest.mark.cuda  # Accelerate has no FSDP on CPUs
+def test_trainer_with_fsdp(ranks, tmp_path):
+    [alone] = ranks.run(1, "cuda", fine_tune, tmp_path / "1", None, False)
+    three, *_ = ranks.run(
+        3, "cuda", fine_tune, tmp_path / "3", SEATINGS["replicas"], False, fsdp=True
+    )
+    assert_same_run(three, alone)
+    middle = str(tmp_path / "3/checkpoint-2")
+    two, _ = ranks.run(2, "cuda", fine_tune, tmp_path / "2", {}, False, middle, fsdp=True)
     assert_same_run(two, alone)
 
 

@@ -16,6 +16,7 @@ from test_nn import difference
 from test_nn_transformers import build
 from tokenyard import nn
 from training import (
+    GPU_BACKEND,  # noqa: F401
     SEATINGS,
     adam,
     assert_same,

@@ -10,6 +10,8 @@ from test_nn import difference
 from test_nn_transformers import VOCABULARY, build
 from tokenyard import nn
 
+GPU_BACKEND = "cpu:gloo,cuda:nccl"
+
 # Group options, for 3 ranks and 8 experts.
 SEATINGS = {
     "uneven": {},

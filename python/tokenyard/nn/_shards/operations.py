@@ -261,6 +261,11 @@ def _set(function: Any, args: Args, kwargs: Kwargs) -> None:
         tensor._local_tensor, tensor._spec = value._local_tensor, value._spec
 
 
+def _of_local(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Accelerate tells parameters apart by their addresses."""
+    return function(args[0]._local_tensor)
+
+
 def _gradients(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """`torch.autograd.grad`."""
     return tuple(
@@ -322,6 +327,7 @@ _NAMES: dict[Rule, str] = {
     _get: "__get__",
     _set: "__set__",
     _unchanged: "__hash__ __len__ backward detach_ dim is_complex numel requires_grad_ size",
+    _of_local: "data_ptr",
     _gradients: "grad",
     _register_hook: "register_hook",
     _select: "__getitem__ __setitem__",

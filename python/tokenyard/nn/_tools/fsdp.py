@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.fsdp._fully_shard import _fsdp_param, _fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_init, _fsdp_param, _fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from tokenyard._errors import ArgumentError
@@ -32,6 +32,15 @@ def _refuse_fsdp1(original: Function, self: Any, module: Any, *args: Any, **kwar
             "use fully_shard"
         )
     original(self, module, *args, **kwargs)
+
+
+@wraps(_fsdp_init, "_move_states_to_device")
+def _move(original: Function, params: list[Tensor], buffers: Any, device: torch.device) -> None:
+    """It expects a DTensor to be there already."""
+    for parameter in params:
+        if isinstance(parameter, ExpertShard) and not parameter.is_meta:
+            parameter.data = parameter.data.to(device)
+    original(params, buffers, device)
 
 
 def _init_param_group(

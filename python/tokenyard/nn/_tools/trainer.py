@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from tokenyard._errors import ArgumentError
 from tokenyard._hooks import when_imported
 from tokenyard.nn._shards.optimizers import loading_whole
 from tokenyard.nn._shards.shard import ExpertShard, shards_of
@@ -51,6 +52,15 @@ def _for_accelerate(module: Any) -> None:
     def model_has_dtensor(original: Function, model: nn.Module) -> Any:
         """It takes any DTensor for a sign that the model cannot be moved or wrapped."""
         return original(nn.ParameterList(_without_shards(model.parameters())))
+
+    @wraps(module, "fsdp2_prepare_model")
+    def prepare_for_fsdp(original: Function, accelerator: Any, model: nn.Module) -> Any:
+        if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading and shards_of(model):
+            raise ArgumentError(
+                "cpu_ram_efficient_loading takes all weights from rank 0, which has only its own "
+                "experts: turn it off, and use tokenyard.nn.load_checkpoint"
+            )
+        return original(accelerator, model)
 
     @wraps(module.Accelerator, "get_state_dict")
     def get_state_dict(original: Function, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
