@@ -145,7 +145,7 @@ typedef struct lag {
 
 static lag lag_of(const evidence *e, view *of, int32_t index, int32_t other)
 {
-    double lags[TY_MAX_RECORDS];
+    double lags[TY_MAX_RECORDS] = {0};
     for (int32_t call = 0; call < e->calls; call++)
         lags[call] = of(e, index, call) - of(e, other, call);
     double median = median_of(lags, e->calls), quartile = lags[e->calls / 4];
