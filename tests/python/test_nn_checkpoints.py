@@ -1,18 +1,20 @@
 """Saving a sharded model in each of the usual ways, and resuming it on other ranks."""
 
+import contextlib
 import copy
 import io
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.fsdp import fully_shard
 
 import tokenyard
 from test_nn_transformers import build, transformers
-from test_nn_wrappers import mesh_of, with_ddp, with_fsdp
+from test_nn_wrappers import mesh_of, peft, with_ddp, with_fsdp, with_lora
 from tokenyard import nn
 from training import (
     GPU_BACKEND,  # noqa: F401
@@ -90,6 +92,33 @@ def test_a_distributed_checkpoint_resumes_on_other_ranks(ranks, device, tmp_path
     ranks.run(resuming[0], device, resume_distributed, tmp_path, *resuming[1:])
 
 
+def other_writers(world, folder, seating):
+    whole, sharded = models(world, **seating)
+
+    def check(reader):
+        state = {name: torch.empty_like(value) for name, value in whole.state_dict().items()}
+        dcp.load(state, storage_reader=reader)
+        assert_same(state, whole.state_dict(), 0)
+
+    saving = dcp.async_save(sharded.state_dict(), checkpoint_id=folder / "async")
+    forget(sharded)
+    saving.result()
+    check(dcp.FileSystemReader(folder / "async"))
+    sharded.load_state_dict(whole.state_dict())
+    writer = dcp.HuggingFaceStorageWriter(str(folder / "hub"), save_distributed=True)
+    if seating:
+        with pytest.raises(dcp.CheckpointException, match="keeps one piece"):
+            dcp.save(sharded.state_dict(), storage_writer=writer)
+    else:
+        dcp.save(sharded.state_dict(), storage_writer=writer)
+        check(dcp.HuggingFaceStorageReader(str(folder / "hub")))
+
+
+@pytest.mark.parametrize("seating", SEATINGS)
+def test_saving_in_the_background_or_as_safetensors(ranks, device, tmp_path, seating):
+    ranks.run(3, device, other_writers, tmp_path, SEATINGS[seating])
+
+
 def whole_states(world, broadcast):
     whole, sharded, model, optimizers = prepared(world, "fsdp", SEATINGS["replicas"])
     train(whole, optimizers[1], [batch(world, 0)])
@@ -147,7 +176,9 @@ def test_another_ranks_state_is_refused_with_the_expert_ids(ranks, device, tmp_p
 
 def format_1(world, seats):
     """Plain tensors of a rank's own seats, and with spare seats the layer's `placement`."""
-    whole, sharded = models(world, **({"spare_experts": 1} if seats else {}) | {"sms": 8})
+    whole, sharded = models(
+        world, **({"spare_experts": len(seats) // 2 - 4} if seats else {}) | {"sms": 8}
+    )
     theirs = adam(whole)
     train(whole, theirs, [batch(world, 0)])
     own = torch.tensor(seats or range(8)).chunk(world.size)[world.rank].clamp(min=0)
@@ -166,7 +197,11 @@ def format_1(world, seats):
     assert_trains_alike(world, whole, sharded, None, range(1, 3), (ours, theirs), **averaging)
 
 
-@pytest.mark.parametrize("seats", [None, [7, 1, -1, 3, 0, 4, 5, 6, 2, 7]], ids=["plain", "spares"])
+@pytest.mark.parametrize(
+    "seats",
+    [None, [7, 1, -1, 3, 0, 4, 5, 6, 2, 7], [*range(7, -1, -1), 3, 1, *[-1] * 6]],
+    ids=["plain", "spares", "as many seats as experts"],
+)
 def test_checkpoints_of_format_1_load(ranks, device, seats):
     ranks.run(2, device, format_1, seats)
 
@@ -189,7 +224,14 @@ def test_a_placement_that_is_set_by_hand_needs_its_weights(ranks):
 def pretrained(world, folder, family, wrap):
     whole, sharded = models(world, family, **SEATINGS["replicas"])
     wrap(world, sharded)
-    sharded.save_pretrained(folder)
+    sharded.save_pretrained(folder / "gathered")
+    sharded.save_pretrained(folder / "given", state_dict=nn.full_state_dict(sharded))
+    world.barrier()
+    for name in ("gathered", "given"):
+        assert_saved(folder / name, whole)
+
+
+def assert_saved(folder, whole):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
     assert_same(loaded.state_dict(), whole.state_dict(), 0)
 
@@ -197,6 +239,44 @@ def pretrained(world, folder, family, wrap):
 @pytest.mark.parametrize(("family", "wrap"), [("granitemoe", with_ddp), ("qwen3_moe", with_fsdp)])
 def test_save_pretrained_writes_the_whole_model(ranks, device, tmp_path, family, wrap):
     ranks.run(3, device, pretrained, tmp_path, family, wrap)
+
+
+def with_adapters(world, folder):
+    def adapted(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["experts"])
+        return peft.get_peft_model(model, config)
+
+    whole, sharded = map(adapted, models(world, **SEATINGS["replicas"]))
+    assert_trains_alike(world, whole, sharded, with_ddp(world, sharded), range(1))
+    sharded.save_pretrained(folder / "adapter")
+    fresh = adapted(models(world, **SEATINGS["replicas"])[1])
+    fresh.load_adapter(folder / "adapter", "default")
+    assert_same_logits(world, fresh, whole)
+
+    base = with_lora(models(world)[1]).get_base_model()
+    base.save_pretrained(folder / "base")
+    saved = load_file(folder / "base/model.safetensors")
+    assert sum(map(torch.numel, saved.values())) == sum(map(torch.numel, base.parameters()))
+
+
+def test_peft_saves_and_loads_the_experts_that_it_trains(ranks, device, tmp_path):
+    ranks.run(3, device, with_adapters, tmp_path)
+
+
+def without_rank_0(world, folder):
+    whole, sharded = models(world, **SEATINGS["replicas"])
+    group = sharded.model.layers[0].mlp.experts.group
+    with pytest.raises(tokenyard.PeerError) if world.rank == 0 else contextlib.nullcontext():
+        group.recover([0])
+    if world.rank:
+        assert bool(nn.full_state_dict(sharded)) == (world.rank == 1)
+        sharded.save_pretrained(folder)
+        assert_saved(folder, whole)
+
+
+def test_the_first_survivor_saves(ranks, tmp_path):
+    ranks.run(3, "cpu", without_rank_0, tmp_path)
 
 
 def saved_by_one_rank(world, folder):

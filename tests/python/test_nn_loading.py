@@ -50,7 +50,7 @@ def loads(world, folder, seating, wrap=None):
     assert_same(sharded.state_dict(), whole.state_dict(), 0)
     assert [*dict(sharded.named_parameters())] == [*dict(whole.named_parameters())]
     assert sharded.generation_config.max_new_tokens == 7
-    if wrap:
+    if wrap is with_fsdp:
         assert_trains_alike(world, whole, sharded)
     assert_same_logits(world, sharded.eval(), whole, 2e-5)
 
@@ -69,6 +69,16 @@ def test_a_model_on_the_meta_device_loads(ranks, device, tmp_path, family, seati
 
 def test_a_model_in_fsdp_loads_stacked_experts(ranks, device, tmp_path):
     ranks.run(3, device, loads, saved(tmp_path, "olmoe", save_original_format=False), {}, with_fsdp)
+
+
+def emptied(world, model):
+    model.to_empty(device=world.device)
+    for buffer in model.buffers():
+        buffer.zero_()
+
+
+def test_a_model_loads_after_to_empty(ranks, device, tmp_path):
+    ranks.run(2, device, loads, saved(tmp_path, "granitemoe"), {}, emptied)
 
 
 def to_fp8(name, weight):
@@ -183,7 +193,19 @@ def refusals(world, folder):
     )
     refused("lacks lm_head.weight")
     save_file({k: 2 * v for k, v in tensors.items() if ".7.w1" not in k}, bad / "model.safetensors")
-    refused("has 7 and 8 experts for model.layers.0.mlp.experts.gate_up_proj")
+    refused("has experts 0-6 for model.layers.0.mlp.experts.gate_up_proj")
+    save_file(
+        {k.replace(".3.w", ".8.w"): 2 * v for k, v in tensors.items()}, bad / "model.safetensors"
+    )
+    refused("has experts 0-2, 4-8")
+    save_file(
+        tensors | {"model.layers.0.self_attn.q_proj.bias": torch.ones(32)},
+        bad / "model.safetensors",
+    )
+    refused("no use for model.layers.0.self_attn.q_proj.bias")
+    nn.load_checkpoint(model, bad, strict=False)
+    edit_config(bad, tie_word_embeddings=True)
+    refused("are tied in the model, but differ", good, on_meta(world, bad))
     (bad / "model.safetensors").write_bytes((good / "model.safetensors").read_bytes()[:-9])
     refused("cannot read .*model.safetensors")
     edit_config(good, quantization_config={"quant_method": "awq"})

@@ -22,6 +22,12 @@ READS = [
     lambda t: torch.linalg.vector_norm(t, dim=(1, 2)),
     lambda t: t.sum(0),
     lambda t: t.std(),
+    lambda t: t.abs().max() - t.min(dim=0).values,
+    lambda t: torch.max(t, -t),
+    lambda t: torch.stack(torch.where(~(t > 0))),
+    lambda t: torch.tensor(
+        torch.equal(t, t * (torch.arange(8, device=t.device) < 7).view(8, 1, 1))
+    ),
     lambda t: t.isfinite().all(),
     lambda t: torch.cat([t, t]),
     lambda t: torch.stack(torch._foreach_norm([t, torch.ones(2, device=t.device)], 1)),
@@ -32,6 +38,7 @@ WRITES = [
     lambda t: t.data.add_(torch.arange(8.0, device=t.device).view(8, 1, 1)),
     lambda t: torch._foreach_lerp_([t], [t.sign()], 0.5),
     lambda t: setattr(t, "data", t.data * 3),
+    lambda t: t.__setitem__(t > 1, 0.5),
     lambda t: torch.nn.init.constant_(t, 2.0),
 ]
 REFUSED = [lambda t: t.view(-1), lambda t: t.mT, lambda t: t[1:3], lambda t: t.cumsum_(0)]
@@ -57,6 +64,7 @@ def functions(world, seating):
     for function in REFUSED:
         with pytest.raises(tokenyard.ArgumentError, match="to_local"):
             function(shard)
+    torch.manual_seed(world.rank)
     torch.nn.init.normal_(shard)
     assert len(shard.full_tensor().unique(dim=0)) == 8
     assert_replicas_agree(layer)
@@ -98,13 +106,28 @@ def test_compiled_code_counts_replicas_once(ranks):
     ranks.run(3, "cpu", compiled_norm)
 
 
-def penalised(world):
-    layer, whole = seated(world, {})
-    layer.experts.down_proj.square().to_local().sum().backward()
+def penalised(world, seating):
+    layer, whole = seated(world, seating)
+    (world.rank * layer.experts.down_proj.square().sum()).backward()
+    nn.average_gradients(layer)
     torch.testing.assert_close(layer.experts.down_proj.grad.full_tensor(), 2 * whole)
-    with pytest.raises(tokenyard.ArgumentError, match="from to_local"):
-        layer.experts.down_proj.square().sum().backward()
 
 
-def test_a_loss_takes_weights_only_through_to_local(ranks):
-    ranks.run(3, "cpu", penalised)
+@pytest.mark.parametrize("seating", SEATINGS)
+def test_a_loss_may_depend_on_the_weights_themselves(ranks, device, seating):
+    ranks.run(3, device, penalised, SEATINGS[seating])
+
+
+@torch.no_grad()
+def averaged(world):
+    layer, whole = seated(world, {"spare_experts": 4})
+    average = torch.optim.swa_utils.AveragedModel(layer)
+    average.update_parameters(layer)
+    layer.experts.placement.set(layer.experts.placement.experts[::-1])
+    layer.experts.load_state_dict({"gate_up_proj": torch.ones(8, 32, 32), "down_proj": 3 * whole})
+    average.update_parameters(layer)
+    torch.testing.assert_close(average.module.experts.down_proj.full_tensor(), 2 * whole)
+
+
+def test_an_average_of_a_model_follows_its_experts(ranks, device):
+    ranks.run(3, device, averaged)

@@ -125,6 +125,31 @@ def test_a_step_at_learning_rate_0_changes_nothing(ranks, device, tmp_path):
     ranks.run(2, device, standing_still, tmp_path)
 
 
+def predicting(world, folder):
+    """One rank's text ends at once, and the other's does not."""
+    whole, sharded = models(world)
+    prompts = batch(world, 0)[:2]
+    end = whole.generate(prompts[:1], max_new_tokens=1)[0, -1].item()
+    config = transformers.GenerationConfig(max_new_tokens=4, eos_token_id=end, pad_token_id=0)
+    with launched(world):
+        arguments = transformers.Seq2SeqTrainingArguments(
+            folder,
+            per_device_eval_batch_size=1,
+            predict_with_generate=True,
+            generation_config=config,
+            use_cpu=True,
+            ddp_backend="gloo",
+            disable_tqdm=True,
+        )
+        data = [{"input_ids": ids} for ids in prompts]
+        tokens = transformers.Seq2SeqTrainer(sharded, arguments).predict(data).predictions
+    assert tokens[1, :10].tolist() == whole.generate(prompts[1:], config)[0].tolist()
+
+
+def test_predicting_texts_of_different_lengths(ranks, tmp_path):
+    ranks.run(2, "cpu", predicting, tmp_path)
+
+
 def accelerated(world, folder, seating, resumes):
     whole, sharded = models(world, **seating)
     with launched(world):

@@ -157,6 +157,23 @@ def test_an_optimizer_from_before_sharding_or_rebalancing_follows(ranks, device)
     ranks.run(3, device, older_optimizer)
 
 
+def other_optimizer(world, kind):
+    """One rank has a single expert."""
+    whole, sharded = models(world, "gpt_oss", placement=[0, 1, 1, 1, 1, 1, 1, 1])
+    optimizers = [kind(model.parameters(), lr=1e-3) for model in (sharded, whole)]
+    wrapped, before = with_ddp(world, sharded), copy.deepcopy(whole.state_dict())
+    train(wrapped, optimizers[0], [own_batch(world, step) for step in range(2)])
+    train(whole, optimizers[1], [batch(world, step) for step in range(2)])
+    for name, shard_ in nn.sharded_parameters(sharded).items():
+        ours, theirs = shard_.detach().full_tensor(), whole.get_parameter(name)
+        assert (ours - theirs).norm() < 0.02 * (theirs - before[name]).norm()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.Rprop])
+def test_other_optimizers(ranks, kind):
+    ranks.run(2, "cpu", other_optimizer, kind)
+
+
 def overflow_on_one_rank(world):
     _, sharded = models(world)
     optimizer, scaler = adam(sharded), torch.amp.GradScaler(world.device.type, init_scale=4.0)

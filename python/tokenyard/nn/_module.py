@@ -145,9 +145,10 @@ class ShardedModule(nn.Module):
             held = shards[name].expert_map
             # Format 1 has plain tensors of the rank's own seats, and with spares a `placement`.
             own = type(value) is not ExpertShard and value.shape[:1] == (len(held.experts),)
-            if not own or (len(value) == held.num_experts and seats is None):
-                value = slices_for(held, value, prefix + name)
-            state[prefix + name] = shard(value, held)
+            own = own and (len(value) != held.num_experts or seats is not None)
+            value = value if own else slices_for(held, value, prefix + name)
+            relabel(shards[name], from_format_1=own)
+            state[prefix + name] = shard(value, shards[name].expert_map)
         super()._load_from_state_dict(state, prefix, *rest)
         for parameter in self.shards().values():
             install_hook(parameter)

@@ -13,7 +13,7 @@ from tokenyard._errors import ArgumentError
 from tokenyard.nn._shards.expert_map import as_bytes
 from tokenyard.nn._shards.gradients import check_same_seats
 from tokenyard.nn._shards.shard import ExpertShard, shards_of
-from tokenyard.nn._shards.state import gathered
+from tokenyard.nn._shards.state import first_live_rank, gathered
 
 _BUCKET_BYTES = 32 << 20
 
@@ -30,7 +30,7 @@ def full_state_dict(
 ) -> dict[str, Any]:
     """Collective: on the first rank, the unsharded model's state on the CPU; elsewhere, nothing."""
     everyone = dist.get_world_size(process_group) == dist.get_world_size()
-    first = dist.get_rank(process_group) == 0
+    first = dist.get_rank(process_group) == (first_live_rank(model) if everyone else 0)
     state: dict[str, Any] = gathered(model.state_dict(), first, None if everyone else process_group)
     return state if first else {}
 

@@ -55,6 +55,8 @@ class ExpertMap:
     fsdp: dist.ProcessGroup | None = None
     """The ranks among which FSDP splits this rank's seats."""
     averaging: Averaging | None = None
+    from_format_1: bool = False
+    """Whether the weights were last loaded from plain tensors of this rank's seats."""
 
     @staticmethod
     def of(group: Group, placement: Placement | None) -> "ExpertMap":
@@ -108,12 +110,27 @@ class ExpertMap:
                 holders[expert].append(seat)
         return holders
 
+    def has_replicas(self) -> bool:
+        return any(len(seats) > 1 for seats in self.holders())
+
     def first_replicas(self) -> list[int]:
         """The slices that stand for their experts in a norm or a checkpoint."""
         firsts, seats = (holders[0] for holders in self.holders() if holders), self.seats
         return sorted(
             s.local - seats.start for s in firsts if s.rank == self.rank and s.local in seats
         )
+
+    def runs(self) -> list[tuple[int, range]]:
+        """The slices as runs of consecutive experts, each with its first slice. They are single
+        experts if any has replicas, so that two ranks' runs are equal or disjoint."""
+        runs: list[tuple[int, range]] = []
+        replicated = self.has_replicas()
+        for at, expert in enumerate(self.experts):
+            if runs and not replicated and expert - 1 == self.experts[at - 1] >= 0:
+                runs[-1] = runs[-1][0], range(runs[-1][1].start, expert + 1)
+            elif expert >= 0:
+                runs.append((at, range(expert, expert + 1)))
+        return runs
 
     def select(self, whole: Tensor) -> Tensor:
         """This rank's slices, as a copy. An empty seat gets expert 0's."""
@@ -184,6 +201,24 @@ class ExpertMap:
         arrived = carry(self.connected(), slices, [move.target.rank for move in outgoing])
         targets = [move.target.local for move in moves if move.target.rank == self.rank]
         return [(t - seats.start, v) for t, v in zip(targets, arrived, strict=True) if t in seats]
+
+    def lags(self, other: "ExpertMap") -> bool:
+        """Whether it is of the same group, under another placement. All ranks answer alike."""
+        return self.group is other.group is not None and self.table != other.table
+
+    def move(self, local: Tensor, table: Table) -> None:
+        """Collective: lays `local` out for another placement, in place."""
+        for seat, values in self.fetch(local, self.moves_to(table)):
+            local[seat] = values
+
+    def scatter_sum(self, whole: Tensor) -> Tensor:
+        """Collective: each expert's sum over the ranks, in its first seat. Others get zeros."""
+        firsts = [seats[0] for seats in self.holders()]
+        own = [seat.local for seat in firsts if seat.rank == self.rank]
+        terms = carry(self.connected(), whole, [seat.rank for seat in firsts])
+        local = whole.new_zeros(len(self.experts), *whole.shape[1:])
+        local[own] = terms.unflatten(0, (len(self.live_ranks), len(own))).sum(0)
+        return local
 
     def sum_replicas(self, local: Tensor) -> None:
         """Collective: gives all seats of an expert the sum of their slices, to the same bits."""

@@ -42,7 +42,9 @@ def _local(value: Any) -> Any:
 
 def _writes_first(function: Function) -> bool:
     name = function.__name__
-    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    if name.startswith("__"):
+        return name.startswith("__i") and hasattr(Tensor, f"__{name[3:]}")
+    return name.endswith("_")
 
 
 def _unchanged(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -65,7 +67,12 @@ def _operand(value: Tensor, like: ExpertShard) -> Tensor:
             f"shapes {list(like.shape)} and {list(value.shape)} do not agree on which dimension "
             "counts the experts"
         )
-    return slices_for(like.expert_map, value, "an operand")
+    ours = like.expert_map
+    if isinstance(value, ExpertShard) and value.expert_map.lags(ours):
+        moved = value._local_tensor.clone()  # as for an average of a model that was rebalanced
+        value.expert_map.move(moved, ours.table)
+        return moved
+    return slices_for(ours, value, "an operand")
 
 
 def _per_expert(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -76,6 +83,10 @@ def _per_expert(function: Function, args: Args, kwargs: Kwargs) -> Any:
     args, kwargs = tree_map_only(Tensor, lambda value: _operand(value, like), (args, kwargs))
     result = function(*args, **kwargs)
     return tree_map_only(Tensor, like.like, result) if target is None else target
+
+
+def _where(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    return (_per_expert if len(args) + len(kwargs) > 1 else _gathered)(function, args, kwargs)
 
 
 def _conversion(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -99,6 +110,8 @@ def _select(function: Function, args: Args, kwargs: Kwargs) -> Any:
         return _gathered(function, args, kwargs)
     if not rest and (first is ... or (isinstance(first, slice) and first == slice(None))):
         return tensor.copy_(torch.as_tensor(*value)) if value else tensor
+    if isinstance(first, ExpertShard) and value and not rest:
+        return tensor.copy_(torch.where(first, value[0], tensor))
     if type(first) is not int and not (isinstance(first, Tensor) and first.dim() == 0):
         return _other(function, args, kwargs)
     held = tensor.expert_map
@@ -115,11 +128,14 @@ def _select(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 @torch.no_grad()
 def _random_fill(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Ranks with one seed get different experts but equal replicas, and their generators agree."""
+    """Experts differ but replicas are equal, and generators that agreed still do."""
     kwargs = dict(kwargs)
     tensor, *rest = args or (kwargs.pop("tensor"),)
     given = kwargs.pop("generator", None)
     seed = int(torch.randint(2**62, (), generator=given, device=given.device if given else "cpu"))
+    held = tensor.expert_map
+    if not tensor.is_meta and held.has_replicas():
+        seed = int(held.all_gather(torch.tensor([seed], device="cpu"))[0])
     if not tensor.is_meta:
         generator = torch.Generator(tensor.device)
         for at, expert in enumerate(tensor.expert_map.experts):
@@ -261,11 +277,6 @@ def _set(function: Any, args: Args, kwargs: Kwargs) -> None:
         tensor._local_tensor, tensor._spec = value._local_tensor, value._spec
 
 
-def _of_local(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Accelerate tells parameters apart by their addresses."""
-    return function(args[0]._local_tensor)
-
-
 def _gradients(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """`torch.autograd.grad`."""
     return tuple(
@@ -327,12 +338,13 @@ _NAMES: dict[Rule, str] = {
     _get: "__get__",
     _set: "__set__",
     _unchanged: "__hash__ __len__ backward detach_ dim is_complex numel requires_grad_ size",
-    _of_local: "data_ptr",
     _gradients: "grad",
     _register_hook: "register_hook",
     _select: "__getitem__ __setitem__",
+    _other: "equal max min",  # tagged as elementwise, for one of their overloads
+    _where: "where",
     _norm: "linalg_vector_norm norm",
-    _per_expert: "baddbmm baddbmm_ bmm copy_ fill_ floordiv truediv zero_",
+    _per_expert: "__invert__ baddbmm baddbmm_ bmm copy_ fill_ floordiv truediv zero_",
     _conversion: "bfloat16 clone contiguous cpu cuda detach double empty_like float full_like half "
     "new_empty new_full new_ones new_tensor new_zeros ones_like pin_memory to type_as zeros_like",
     _random_fill: "kaiming_uniform_ normal_ uniform_",

@@ -62,28 +62,23 @@ def loading_whole(optimizers: Iterable[Optimizer]) -> Iterator[None]:
 
 def _align_state(state: dict[str, Any], parameter: ExpertShard, whole: bool) -> None:
     for key in sorted(state):
-        if isinstance(state[key], Tensor):
+        # Adafactor's mean over the experts can have the shape of a single expert.
+        if isinstance(state[key], Tensor) and key != "col_var":
             state[key] = _aligned(state[key], parameter, whole, f"the optimizer's {key}")
 
 
 def _aligned(value: Tensor, parameter: ExpertShard, whole: bool, name: str) -> Tensor:
     target = parameter.expert_map
     if isinstance(value, ExpertShard):
-        held = value.expert_map
-        if held.group is target.group and held.table == target.table:
-            return value
-        if held.group is target.group:
-            for seat, values in held.fetch(value._local_tensor, held.moves_to(target.table)):
-                value._local_tensor[seat] = values
+        if value.expert_map.lags(target):
+            value.expert_map.move(value._local_tensor, target.table)
             value.expert_map = target
+        if value.expert_map.group is target.group:
             return value
-    elif value.shape == parameter._local_tensor.shape and not whole and type(value) is Tensor:
-        if value.shape == parameter.shape and target.experts != tuple(range(len(value))):
-            raise ArgumentError(
-                f"{name} may be of all {len(value)} experts or of this rank's {len(value)} seats, "
-                "since it does not name them: save it with torch.distributed.checkpoint"
-            )
-        return shard(value, target)  # a rank's own, from format 1
+    elif value.shape == parameter._local_tensor.shape and not whole:
+        # A rank's own, from format 1. With as many seats as experts, go by the weights' format.
+        if value.shape != parameter.shape or target.from_format_1:
+            return shard(value, target)
     elif value.shape != parameter.shape:
         return value
     return shard(slices_for(target, value, name), target)

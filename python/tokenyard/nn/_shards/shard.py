@@ -15,7 +15,7 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -149,19 +149,16 @@ class ExpertShard(DTensor):
         table = (*held.table[: held.rank], held.experts, *held.table[held.rank + 1 :])
         return load_shard, (self._local_tensor, held.num_experts, table, held.rank)
 
-    # The protocol of torch.distributed.checkpoint. A chunk is one expert, so a checkpoint loads
-    # under any placement, and the planner writes only one of an expert's replicas.
+    # The protocol of torch.distributed.checkpoint. A chunk names its experts by its offset, so a
+    # checkpoint loads under any placement, and the planner writes only one of an expert's replicas.
 
-    def _filled(self) -> list[tuple[int, int]]:
-        return [(at, expert) for at, expert in enumerate(self.expert_map.experts) if expert >= 0]
-
-    def _chunk(self, expert: int) -> metadata.ChunkStorageMetadata:
+    def _chunk(self, experts: range) -> metadata.ChunkStorageMetadata:
         inner = self._local_tensor.shape[1:]
-        offsets = torch.Size([expert, *[0] * len(inner)])
-        return metadata.ChunkStorageMetadata(offsets, torch.Size([1, *inner]))
+        offsets = torch.Size([experts.start, *[0] * len(inner)])
+        return metadata.ChunkStorageMetadata(offsets, torch.Size([len(experts), *inner]))
 
     def __create_chunk_list__(self) -> list[metadata.ChunkStorageMetadata]:
-        return [self._chunk(expert) for _, expert in self._filled()]
+        return [self._chunk(experts) for _, experts in self.expert_map.runs()]
 
     def __create_write_items__(self, name: str, _: Any) -> list[planner.WriteItem]:
         properties = metadata.TensorProperties.create_from_tensor(self._local_tensor)
@@ -171,13 +168,16 @@ class ExpertShard(DTensor):
                 planner.WriteItemType.SHARD,
                 tensor_data=planner.TensorWriteData(chunk, properties, self.shape),
             )
-            for chunk in map(self._chunk, sorted(set(self.expert_map.experts) - {-1}))
+            for chunk in map(self._chunk, dict.fromkeys(e for _, e in self.expert_map.runs()))
         ]
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         """A read's `index` counts the chunk list, which tells two seats of one expert apart."""
-        seats = {n: at for n, (at, e) in enumerate(self._filled()) if e == index.offset[0]}
-        return self._local_tensor.narrow(0, seats.get(index.index, min(seats.values())), 1)
+        runs = enumerate(self.expert_map.runs())
+        found = {
+            n: (at, len(experts)) for n, (at, experts) in runs if experts[0] == index.offset[0]
+        }
+        return self._local_tensor.narrow(0, *found.get(index.index, min(found.values())))
 
 
 def shard(local: Tensor, expert_map: ExpertMap) -> ExpertShard:
@@ -217,7 +217,7 @@ def as_gradient(gradient: Any, expert_map: ExpertMap) -> ExpertShard:
 def slices_for(expert_map: ExpertMap, source: Tensor, name: str) -> Tensor:
     """This rank's slices from a whole tensor or a shard. Collective only for another `DTensor`."""
     if not isinstance(source, ExpertShard):
-        whole = source.full_tensor() if isinstance(source, DTensor) else source
+        whole = _whole(source, expert_map, name) if isinstance(source, DTensor) else source
         if whole.shape[:1] != (expert_map.num_experts,):
             raise ArgumentError(
                 f"{name} has shape {list(whole.shape)}, but there are {expert_map.num_experts} "
@@ -234,6 +234,15 @@ def slices_for(expert_map: ExpertMap, source: Tensor, name: str) -> Tensor:
             "save with full_state_dict or torch.distributed.checkpoint"
         )
     return source.to_local()[[held.index(e) if e >= 0 else 0 for e in needed]]
+
+
+def _whole(source: DTensor, expert_map: ExpertMap, name: str) -> Tensor:
+    if source.placements != (_BY_EXPERT,):
+        return source.full_tensor()
+    # A tool has copied a shard's placements. PEFT then leaves the tensor whole.
+    if len(source._local_tensor) == len(expert_map.experts):
+        raise ArgumentError(f"{name} has the placements of a shard, but does not name its experts")
+    return source.to_local()
 
 
 def relabel(tensor: ExpertShard, **changes: Any) -> None:
@@ -292,11 +301,16 @@ class _FromLocal(torch.autograd.Function):
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ExpertShard) -> Tensor:
+        ctx.expert_map = tensor.expert_map
         return tensor.expert_map.gather(tensor._local_tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> NoReturn:
-        raise ArgumentError(
-            "the loss depends on a gathered copy of sharded experts, which has no gradient: "
-            "compute this rank's part of it from to_local()"
-        )
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        """Summed over the ranks' losses, as the layer's own gradient is."""
+        if ctx.expert_map.fsdp is not None:
+            raise ArgumentError(
+                "the loss depends on experts that fully_shard has split, outside their forward "
+                "pass, where FSDP would not reduce their gradient"
+            )
+        return shard(ctx.expert_map.scatter_sum(gradient), ctx.expert_map)

@@ -7,11 +7,22 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from tokenyard.nn._shards.shard import ExpertShard
+from tokenyard.nn._shards.shard import ExpertShard, shards_of
+
+
+def first_live_rank(model: nn.Module) -> int:
+    """Of the default process group, as far as the model's expert groups know."""
+    lost = {
+        dist.get_global_rank(group.process_group, rank)
+        for group in {shard.expert_map.connected() for shard in shards_of(model).values()}
+        if group.process_group is not None
+        for rank in group.excluded
+    }
+    return min(set(range(len(lost) + 1)) - lost)
 
 
 @torch.no_grad()

@@ -23,7 +23,7 @@ from tokenyard.nn._shards.shard import ExpertShard, shards_of
 from tokenyard.nn._shards.state import gathered, giving
 from tokenyard.nn._tools import Function, wraps
 from tokenyard.nn._tools.checkpoints import has_adapters, pretrained_state, saving
-from tokenyard.nn._transformers.loading import load_checkpoint
+from tokenyard.nn._transformers.loading import load_weights
 
 
 def _without_shards(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -62,6 +62,15 @@ def _for_accelerate(module: Any) -> None:
             )
         return original(accelerator, model)
 
+    @wraps(module.Accelerator, "_get_named_parameters")
+    def get_addresses(original: Function, self: Any, *args: Any, drop_refs: bool = False) -> Any:
+        """For FSDP it knows a DTensor by its local tensor's address, but not a subclass."""
+        named = original(self, *args, drop_refs=drop_refs)
+        for name, parameter in original(self, *args).items() if drop_refs else ():
+            if isinstance(parameter, ExpertShard):
+                named[name] = parameter._local_tensor.data_ptr()
+        return named
+
     @wraps(module.Accelerator, "get_state_dict")
     def get_state_dict(original: Function, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         state = original(self, model, *args, **kwargs)
@@ -88,6 +97,12 @@ def _for_accelerate(module: Any) -> None:
             loading_whole([each.optimizer for each in self._optimizers]),
         ):
             return original(self, *args, **{"map_location": "cpu"} | kwargs)
+
+
+@when_imported("transformers.trainer_seq2seq")
+def _for_generation(module: Any) -> None:
+    """`Seq2SeqTrainer` asks this to learn whether ranks must finish generating together."""
+    wraps(module, "is_fsdp_managed_module")(lambda original, m: original(m) or bool(shards_of(m)))
 
 
 def _for_mixed_lists(module: Any) -> None:
@@ -142,13 +157,13 @@ def _for_trainer(module: Any) -> None:
     @when_sharded
     def _load_from_checkpoint(original: Function, self: Any, folder: str, *rest: Any) -> None:
         if is_pretrained(self.model):
-            load_checkpoint(self.model, folder)
+            load_weights(self.model, Path(folder))
         else:
             original(self, folder, *rest)
 
     @when_sharded
     def _load_best_model(original: Function, self: Any) -> None:
         if is_pretrained(self.model):
-            load_checkpoint(self.model, self.state.best_model_checkpoint)
+            load_weights(self.model, Path(self.state.best_model_checkpoint))
         else:
             original(self)

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -86,8 +87,12 @@ class Source:
         }
         return self._convert(parts, self.converter.operations if self.converter else [])
 
-    def count_experts(self) -> set[int]:
-        return {len(each) if self._is_list() else each[0].shape[0] for each in self.parts.values()}
+    def experts(self) -> list[list[int]]:
+        """Those that each part has. An expert's own tensor has its id as the last number."""
+        if not self._is_list():
+            return [list(range(stored[0].shape[0])) for stored in self.parts.values()]
+        parts = self.parts.values()
+        return [[int(re.findall(r"\.(\d+)\.", each.key)[-1]) for each in part] for part in parts]
 
     def read_expert(self, expert: int, whole_shape: torch.Size) -> Tensor:
         """With a first dimension of 1."""

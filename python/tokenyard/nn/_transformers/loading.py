@@ -13,33 +13,51 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from tokenyard._errors import ArgumentError
 from tokenyard.nn._module import ShardedModule
 from tokenyard.nn._quantised import Fp8Linear
+from tokenyard.nn._shards.expert_map import describe
 from tokenyard.nn._shards.shard import ExpertShard, shards_of
 from tokenyard.nn._transformers.files import Source, find_folder, find_sources, read_json
 
 
-@torch.no_grad()
-def load_checkpoint(model: nn.Module, source: str | os.PathLike[str]) -> None:
+def load_checkpoint(
+    model: nn.Module, source: str | os.PathLike[str], *, strict: bool = True
+) -> None:
     """Collective: fills a sharded `transformers` model, and reads only this rank's experts.
 
-    Tensors on the meta device are first made on the group's. Weights in block-scaled FP8 or MXFP4
-    stay so, and are frozen.
+    A model on the meta device moves to the group's. Buffers that no checkpoint holds are computed.
+    Weights in block-scaled FP8 or MXFP4 stay so, and are frozen.
 
     Args:
         source: a folder that `save_pretrained` wrote, or a model's id on the Hugging Face hub.
+        strict: whether to refuse a checkpoint with tensors that the model has no use for.
     """
-    shards = shards_of(model)
-    if not shards or not hasattr(model, "base_model_prefix") or hasattr(model, "peft_config"):
+    if (
+        not shards_of(model)
+        or not hasattr(model, "base_model_prefix")
+        or hasattr(model, "peft_config")
+    ):
         raise ArgumentError(
             f"model is a {type(model).__name__}, but must be a transformers model after "
             "shard_experts, and before any adapter"
         )
-    held = next(iter(shards.values())).expert_map
-    folder = find_folder(source)
+    load_weights(model, find_folder(source), strict=strict, is_new=True)
+
+
+@torch.no_grad()
+def load_weights(model: Any, folder: Path, *, strict: bool = True, is_new: bool = False) -> None:
+    """A model that `is_new` may lack more than its weights, as after `to_empty`."""
+    held = next(iter(shards_of(model).values())).expert_map
     sources = find_sources(model, folder)
+    if is_new:
+        _tie(model, sources)
     _check_complete(model, sources, folder)
+    _check_used(model, sources, folder, strict)
     _adopt_quantisation(model, sources, folder)
     if any(parameter.is_meta for parameter in model.parameters()):
         _allocate(model, held.connected().device)
+    if is_new:
+        state = model.state_dict(keep_vars=True)
+        for name in [name for name, _ in model.named_buffers() if name not in state]:
+            _compute_buffer(model, name)
         _read_generation_config(model, folder)
     for module in model.modules():
         if isinstance(module, ShardedModule) and module.placement is not None:
@@ -63,20 +81,56 @@ def _aliases(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
+def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def _tie(model: Any, sources: dict[str, Source]) -> None:
+    """`to_empty` undoes ties."""
+    state = model.state_dict(keep_vars=True)
+    for name, other in model.all_tied_weights_keys.items():
+        if name not in sources or other not in sources:
+            _assign(model, name, state[other])
+
+
 def _check_complete(model: Any, sources: dict[str, Source], folder: Path) -> None:
     stored = {*sources, *(name for source in sources.values() for name in source.names)}
     if missing := [names[0] for names in _aliases(model) if stored.isdisjoint(names)]:
-        raise ArgumentError(
-            f"{folder} lacks {missing[0]}"
-            + (f" and {len(missing) - 1} more of the model's tensors" if missing[1:] else "")
-        )
+        raise ArgumentError(f"{folder} lacks {_first_of(missing)}")
     for name, shard in shards_of(model).items():
-        counts = sources[name].count_experts() if name in sources else {len(shard)}
-        if counts != {len(shard)}:
-            raise ArgumentError(
-                f"{folder} has {' and '.join(map(str, sorted(counts)))} experts for {name}, but "
-                f"the model has {len(shard)}"
-            )
+        for found in sources[name].experts() if name in sources else ():
+            if found != list(range(len(shard))):
+                raise ArgumentError(
+                    f"{folder} has experts {describe(found)} for {name}, but the model has "
+                    f"{len(shard)}"
+                )
+
+
+def _check_used(model: Any, sources: dict[str, Source], folder: Path, strict: bool) -> None:
+    aliases = _aliases(model)
+    for first, *others in (
+        [name for name in names if name in sources] or [""] for names in aliases
+    ):
+        for other in others:
+            if not torch.equal(sources[first].read()[0], sources[other].read()[0]):
+                raise ArgumentError(
+                    f"{first} and {other} are tied in the model, but differ in {folder}; see "
+                    "tie_word_embeddings in the config"
+                )
+    known = {name for names in aliases for name in names}
+    ignored = [r"inv_freq$", r"position_ids$", *(model._keys_to_ignore_on_load_unexpected or ())]
+    unused = [name for name, source in sources.items() if known.isdisjoint([name, source.name])]
+    unused = [name for name in unused if not any(re.search(each, name) for each in ignored)]
+    if strict and unused:
+        raise ArgumentError(
+            f"the model has no use for {_first_of(unused)} in {folder}: check its config, or pass "
+            "strict=False"
+        )
+
+
+def _first_of(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more tensors" if names[1:] else "")
 
 
 def _adopt_quantisation(model: Any, sources: dict[str, Source], folder: Path) -> None:
@@ -126,38 +180,33 @@ def _add_frozen(module: Any, name: str, source: Source, weight: Tensor) -> None:
 
 
 def _allocate(model: Any, device: torch.device) -> None:
-    """As `to_empty`, but only what is on the meta device, and with ties and computed buffers."""
-    aliases, state = _aliases(model), model.state_dict(keep_vars=True)
+    """As `to_empty`, but it keeps ties, and the values of what is not on the meta device."""
+    aliases, state, narrow = _aliases(model), model.state_dict(keep_vars=True), model.dtype
     # `from_pretrained` keeps a few tensors in float32, such as DeepSeek-V3's routing bias.
-    patterns = [re.compile(each.replace("*", ".*")) for each in model._get_dtype_plan(model.dtype)]
+    patterns = [re.compile(each.replace("*", ".*")) for each in model._get_dtype_plan(narrow)]
     wide = {id(t) for name, t in state.items() if any(p.search(name) for p in patterns)}
-    computed = [n for n, buffer in model.named_buffers() if buffer.is_meta and n not in state]
 
     def allocate(tensor: Tensor) -> Tensor:
-        widens = id(tensor) in wide and tensor.dtype == model_dtype
-        dtype = torch.float32 if widens else tensor.dtype
-        return torch.empty_like(tensor, device=device, dtype=dtype) if tensor.is_meta else tensor
+        dtype = torch.float32 if id(tensor) in wide and tensor.dtype == narrow else tensor.dtype
+        if not tensor.is_meta:
+            return tensor.to(device, dtype)
+        empty = torch.empty_like(tensor, device=device, dtype=dtype)
+        return empty.fill_(torch.nan) if id(tensor) in computed else empty
 
-    model_dtype = model.dtype
+    computed = {id(buffer) for buffer in model.buffers() if buffer.is_floating_point()}
     model._apply(allocate)
     state = model.state_dict(keep_vars=True)
     for first, *others in aliases:
-        for owner, _, attribute in (name.rpartition(".") for name in others):
-            setattr(model.get_submodule(owner), attribute, state[first])
-    for name in computed:
-        _compute_buffer(model, name)
+        for name in others:
+            _assign(model, name, state[first])
 
 
 def _compute_buffer(model: Any, name: str) -> None:
     """No checkpoint has it, so the innermost model around it sets it, as in `from_pretrained`."""
     path = name.split(".")
     modules = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
-    buffer = model.get_buffer(name)
-    if buffer.is_floating_point():
-        buffer.fill_(torch.nan)
-    [module for module in modules if hasattr(module, "_init_weights")][-1]._init_weights(
-        modules[-1]
-    )
+    owner = [module for module in modules if hasattr(module, "_init_weights")][-1]
+    owner._init_weights(modules[-1])
     if model.get_buffer(name).isnan().any():
         raise ArgumentError(f"{name} is on the meta device, and the model cannot compute it")
 
