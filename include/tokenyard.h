@@ -442,7 +442,8 @@ typedef struct ty_counts {
 } ty_counts;
 
 /* A whole dispatch of any number of tokens. `routing` is resolved into `plan`, replacing what it
- * held. With NULL the plan is replayed: rows land where they did before. */
+ * held. With NULL the plan is replayed: rows land where they did before. Input and output must not
+ * overlap. */
 TY_API ty_status ty_dispatch(ty_plan *plan, const ty_routing *routing,
                              const ty_dispatch_input *input, const ty_dispatch_output *output,
                              void *stream);
@@ -684,7 +685,7 @@ TY_API ty_status ty_lookup(ty_storage *storage, const ty_lookup_input *input,
 typedef struct ty_wait {
     uint64_t late_ns;    /* for it to make the call, over all calls */
     uint64_t longest_ns; /* the most of that in one call */
-    uint64_t chunk_ns;   /* in large batches: each call's longest wait for a chunk, added up */
+    uint64_t chunk_ns;   /* each call's longest wait for rows that follow a header, added up */
 } ty_wait;
 
 /* One finished call. Its times are those of this rank's device. */

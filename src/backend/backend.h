@@ -66,6 +66,7 @@ typedef enum ty_transfer_step {
 
 typedef struct ty_backend {
     bool synchronous; /* a step has finished when `run` returns */
+    bool fuses;       /* its receive steps accept a round that is `fused` */
     ty_chunking chunking;
     int32_t memories[2]; /* the TY_MEMORY_* to try, best first; zero for none */
 

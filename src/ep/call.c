@@ -83,11 +83,16 @@ static ty_status refuse_with_fault(ty_call *call, int32_t code, int64_t a, int64
     return ty_fail_fault(&round->ctx, &round->refusal);
 }
 
-/* A small batch is over before it could fill a link, and ends soonest on the whole share. */
+#define HOST_WINDOW_SMS 16
+
+/* A small batch is over before it could fill a link, and ends soonest on the whole share. But every
+ * block reads every header, which is slow if the windows are in the host's memory. */
 static int32_t default_budget(const ty_group *group, int32_t tokens)
 {
-    bool small = tokens <= group->ctx.map.chunking.batch_tokens;
-    return small && !group->options.sms ? group->most_sms : group->info.sms;
+    if (tokens > group->ctx.map.chunking.batch_tokens || group->options.sms)
+        return group->info.sms;
+    return group->info.window_memory == TY_MEMORY_HOST ? TY_MIN(group->most_sms, HOST_WINDOW_SMS)
+                                                       : group->most_sms;
 }
 
 ty_status ty_call_read_options(ty_call *call, const ty_call_input *input)
@@ -189,13 +194,16 @@ ty_status ty_call_check_pending(const ty_call *call)
                          : TY_REFUSE("the call has already ended, or a recovery has dropped it");
 }
 
-static ty_status finish(ty_call *call, void *stream)
+static ty_status run_receive(ty_call *call, void *stream)
 {
     bool dispatches = call->kind == TY_KIND_DISPATCH;
-    ty_status status =
-        run(call, dispatches ? TY_STEP_DISPATCH_RECEIVE : TY_STEP_COMBINE_RECEIVE, stream, false);
-    if (status != TY_OK) /* this rank is now half a round behind for ever */
-        return ty_health_fail(call->group, status);
+    return run(call, dispatches ? TY_STEP_DISPATCH_RECEIVE : TY_STEP_COMBINE_RECEIVE, stream,
+               false);
+}
+
+/* After the receive step. */
+static ty_status outcome(ty_call *call)
+{
     TY_TRY(ty_health_after_step(call->group));
     return call->job.round.quiet ? ty_error_raise(&call->error) : TY_OK;
 }
@@ -207,13 +215,8 @@ static bool knows_outcome(const ty_call *call)
            (call->kind == TY_KIND_DISPATCH && call->job.dispatch.counted);
 }
 
-ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream)
+static ty_status end_call(ty_call *call, ty_status status)
 {
-    if (verdict != TY_OK) {
-        ty_call_set_error(call, verdict);
-        call->job.round.discards = true;
-    }
-    ty_status status = finish(call, stream);
     call->pending = false;
     list_end(call);
     if (call->resolves && call->plan) {
@@ -225,4 +228,34 @@ ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream)
         call->plan->shape.rows = TY_MIN(call->plan->shape.rows, call->shape.rows);
     }
     return status;
+}
+
+ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream)
+{
+    if (verdict != TY_OK) {
+        ty_call_set_error(call, verdict);
+        call->job.round.discards = true;
+    }
+    ty_status status = run_receive(call, stream);
+    /* If the step did not start, this rank is half a round behind for ever. */
+    return end_call(call, status == TY_OK ? outcome(call) : ty_health_fail(call->group, status));
+}
+
+/* A fused kernel sends only once all of its blocks have SMs. With more than half of a GPU, it could
+ * be kept from that by a kernel such as NCCL's, which waits for a GPU that this call has filled. */
+bool ty_call_can_fuse(const ty_call *call)
+{
+    const ty_group *group = call->group;
+    bool one_gpu = group->info.ranks_on_device == group->options.ranks;
+    return group->backend->fuses && ty_can_fuse(&call->job.round) &&
+           (one_gpu || call->waiting_sms <= (group->most_sms + 1) / 2);
+}
+
+ty_status ty_call_fused(ty_call *call, void *stream)
+{
+    call->job.round.fused = true;
+    call->job.round.sms = call->waiting_sms;
+    list_call(call);
+    TY_TRY(run_receive(call, stream));
+    return end_call(call, outcome(call));
 }

@@ -3,7 +3,8 @@
  *     ty_call_begin, read the input into the job, ty_call_send,
  *     then read the output into the job, ty_call_receive.
  *
- * Both steps run even if the arguments are bad, so that no rank falls a round behind. */
+ * Both steps run even if the arguments are bad, so that no rank falls a round behind. A whole call
+ * with good arguments may instead read both, and run as one step with ty_call_fused. */
 #ifndef TY_EP_CALL_H
 #define TY_EP_CALL_H
 
@@ -43,6 +44,13 @@ void ty_call_set_error(ty_call *call, ty_status status);
 
 /* `verdict` is how reading the output went. Ends the call. */
 ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream);
+
+/* For a whole call whose input was good. A fused call writes its output while it reads its input.
+ */
+bool ty_call_can_fuse(const ty_call *call);
+
+/* Runs both halves as one step, once the output has proved good too. Ends the call. */
+ty_status ty_call_fused(ty_call *call, void *stream);
 
 /* ---- plan.c ---- */
 

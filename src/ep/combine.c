@@ -115,23 +115,16 @@ static ty_status read_output(ty_call *call, const ty_combine_output *given)
     return TY_OK;
 }
 
-static ty_status send_half(ty_plan *plan, const ty_combine_input *input, bool whole, void *stream,
-                           ty_call **sent)
-{
-    ty_call *call;
-    TY_TRY(ty_call_begin(plan, TY_KIND_COMBINE, false, &call));
-    call->job.round.lent = whole;
-    TY_TRY(ty_call_send(call, read_input(call, input), whole, stream));
-    *sent = call;
-    return TY_OK;
-}
-
 ty_status ty_combine_send(ty_plan *plan, const ty_combine_input *input, void *stream,
                           ty_call **call)
 {
+    ty_call *begun;
     TY_TRY(ty_check_given("call", call));
     *call = NULL;
-    return send_half(plan, input, false, stream, call);
+    TY_TRY(ty_call_begin(plan, TY_KIND_COMBINE, false, &begun));
+    TY_TRY(ty_call_send(begun, read_input(begun, input), false, stream));
+    *call = begun;
+    return TY_OK;
 }
 
 ty_status ty_combine_receive(ty_call *call, const ty_combine_output *output, void *stream)
@@ -140,10 +133,21 @@ ty_status ty_combine_receive(ty_call *call, const ty_combine_output *output, voi
     return ty_call_receive(call, read_output(call, output), stream);
 }
 
+static bool overwrites_input(const ty_combine_job *job)
+{
+    return (job->rows && job->rows == job->out.rows) || (job->side && job->side == job->out.side);
+}
+
 ty_status ty_combine(ty_plan *plan, const ty_combine_input *input, const ty_combine_output *output,
                      void *stream)
 {
     ty_call *call;
-    TY_TRY(send_half(plan, input, true, stream, &call));
+    TY_TRY(ty_call_begin(plan, TY_KIND_COMBINE, false, &call));
+    call->job.round.lent = true;
+    ty_status verdict = read_input(call, input);
+    if (verdict == TY_OK && ty_call_can_fuse(call) && read_output(call, output) == TY_OK &&
+        !overwrites_input(&call->job.combine))
+        return ty_call_fused(call, stream);
+    TY_TRY(ty_call_send(call, verdict, true, stream));
     return ty_combine_receive(call, output, stream);
 }

@@ -189,24 +189,24 @@ static ty_status read_output(ty_call *call, const ty_dispatch_output *given)
     return call->resolves ? read_arrival_memory(call, &output) : TY_OK;
 }
 
-static ty_status send_half(ty_plan *plan, const ty_routing *routing, const ty_dispatch_input *input,
-                           bool whole, void *stream, ty_call **sent)
+static ty_status read_send_half(ty_call *call, const ty_routing *routing,
+                                const ty_dispatch_input *input)
 {
-    ty_call *call;
-    TY_TRY(ty_call_begin(plan, TY_KIND_DISPATCH, routing != NULL, &call));
-    call->job.round.lent = whole;
-    ty_status verdict = routing ? ty_plan_read_routing(call, routing) : TY_OK;
-    TY_TRY(ty_call_send(call, verdict == TY_OK ? read_input(call, input) : verdict, whole, stream));
-    *sent = call;
-    return TY_OK;
+    if (routing)
+        TY_TRY(ty_plan_read_routing(call, routing));
+    return read_input(call, input);
 }
 
 ty_status ty_dispatch_send(ty_plan *plan, const ty_routing *routing, const ty_dispatch_input *input,
                            void *stream, ty_call **call)
 {
+    ty_call *begun;
     TY_TRY(ty_check_given("call", call));
     *call = NULL;
-    return send_half(plan, routing, input, false, stream, call);
+    TY_TRY(ty_call_begin(plan, TY_KIND_DISPATCH, routing != NULL, &begun));
+    TY_TRY(ty_call_send(begun, read_send_half(begun, routing, input), false, stream));
+    *call = begun;
+    return TY_OK;
 }
 
 ty_status ty_dispatch_receive(ty_call *call, const ty_dispatch_output *output, void *stream)
@@ -215,11 +215,24 @@ ty_status ty_dispatch_receive(ty_call *call, const ty_dispatch_output *output, v
     return ty_call_receive(call, read_output(call, output), stream);
 }
 
+static bool overwrites_input(const ty_dispatch_job *job)
+{
+    return (job->rows && job->rows == job->out.rows) || (job->ids && job->ids == job->out.ids) ||
+           (job->side && job->side == job->out.side) ||
+           (job->scales.at && job->scales.at == job->out.scales.at);
+}
+
 ty_status ty_dispatch(ty_plan *plan, const ty_routing *routing, const ty_dispatch_input *input,
                       const ty_dispatch_output *output, void *stream)
 {
     ty_call *call;
-    TY_TRY(send_half(plan, routing, input, true, stream, &call));
+    TY_TRY(ty_call_begin(plan, TY_KIND_DISPATCH, routing != NULL, &call));
+    call->job.round.lent = true;
+    ty_status verdict = read_send_half(call, routing, input);
+    if (verdict == TY_OK && ty_call_can_fuse(call) && read_output(call, output) == TY_OK &&
+        !overwrites_input(&call->job.dispatch))
+        return ty_call_fused(call, stream);
+    TY_TRY(ty_call_send(call, verdict, true, stream));
     return ty_dispatch_receive(call, output, stream);
 }
 

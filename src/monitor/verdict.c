@@ -190,7 +190,8 @@ static void blame_any_defect(const ty_observations *e, ty_verdict *verdict)
 
 static bool awaits_chunk(const ty_heartbeat *heartbeat)
 {
-    return heartbeat->what == TY_WAIT_READY || heartbeat->what == TY_WAIT_FREED;
+    return heartbeat->what == TY_WAIT_READY || heartbeat->what == TY_WAIT_FREED ||
+           heartbeat->what == TY_WAIT_ROW;
 }
 
 /* Picks the rank to blame for a cycle. A heartbeat names only one of the ranks awaited, so the

@@ -77,6 +77,13 @@ TY_INLINE bool ty_reads_in_place(const ty_combine_job *job, int32_t source, int3
     return job->buffer && !ty_is_remote(ctx, source) && !ty_is_remote(ctx, home);
 }
 
+/* Whether the home waits for a row flag from `source`, whose header has these flags. */
+TY_INLINE bool ty_result_has_flag(const ty_combine_job *job, int32_t source, uint32_t flags)
+{
+    return flags & TY_HEADER_ROW_FLAGS &&
+           (flags & TY_HEADER_SIDE || !ty_reads_in_place(job, source, job->round.ctx.rank));
+}
+
 /* The trailer of the caller's row number `row`. */
 TY_INLINE const float *ty_input_trailer(const ty_combine_job *job, int64_t row)
 {
@@ -112,13 +119,19 @@ TY_INLINE uint8_t *ty_return_slot(const ty_round *round, uint8_t *const *lanes, 
 
 /* ---- Results, at home. `first_rows` is [ranks][L]: what every rank wrote to ty_counts_at ---- */
 
+/* How far a choice's row comes after this home's first for its expert, or in layout rank, its rank.
+ */
+TY_INLINE int32_t ty_row_after_first(const ty_combine_job *job, ty_choice choice)
+{
+    return job->one_per_rank ? choice.position : choice.ordinal;
+}
+
 /* Which of its own rows the expert's rank has for a choice. */
 TY_INLINE int32_t ty_in_place_row(const ty_combine_job *job, const int32_t *first_rows,
                                   ty_choice choice)
 {
     const int32_t *firsts = first_rows + choice.seat.rank * job->round.ctx.map.local_experts;
-    return job->one_per_rank ? firsts[0] + choice.position
-                             : firsts[choice.seat.local] + choice.ordinal;
+    return firsts[job->one_per_rank ? 0 : choice.seat.local] + ty_row_after_first(job, choice);
 }
 
 /* Where to read the result of a choice whose return slot is `index`. `rows` is where the expert's

@@ -54,6 +54,7 @@ typedef struct ty_round {
     int32_t lane;
     int32_t sms;   /* the budget asked for; 0 for all of this rank's share */
     bool lent;     /* TY_LEND: the input stays valid until the receive half ends */
+    bool fused;    /* the receive step runs the send half first: see ty_can_fuse */
     bool reuses;   /* the call follows an existing plan, whose name goes in TY_PARAM_PLAN */
     bool placed;   /* the call has its own seat table, whose name goes in TY_PARAM_PLACEMENT */
     bool quiet;    /* receive half: the host reports this round's fault itself, so log none */

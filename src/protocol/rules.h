@@ -30,8 +30,10 @@ TY_INLINE bool ty_fits(const ty_round *round, int32_t tokens)
 /* An expert's rows with their padding, which never reaches into the next expert's stride. */
 TY_INLINE int64_t ty_padded_rows(const ty_plan_view *plan, int64_t count)
 {
-    int64_t padded = count;
-    if (plan->alignment > 1)
+    int64_t padded;
+    if (!(plan->alignment & (plan->alignment - 1))) /* a GPU divides slowly */
+        padded = (int64_t)ty_align((uint64_t)count, (uint64_t)plan->alignment);
+    else
         padded = (count + plan->alignment - 1) / plan->alignment * plan->alignment;
     return plan->expert_stride ? TY_MIN(padded, plan->expert_stride) : padded;
 }
@@ -81,6 +83,23 @@ TY_INLINE bool ty_returns_chunks(const ty_rank_context *ctx, int32_t source, uin
                                       : (flags & TY_HEADER_CHUNKED) != 0;
 }
 
+/* ---- What is small. Only a GPU makes use of these ---- */
+
+/* The rows of a small batch have flags of their own, so its header need not wait for them. */
+TY_INLINE bool ty_is_small(const ty_round *round, int32_t tokens)
+{
+    int32_t most = TY_MIN(round->ctx.map.chunking.batch_tokens, TY_SMALL_BATCH);
+    return !ty_route(&round->ctx) && tokens <= TY_MIN(round->room, most);
+}
+
+/* Whether one kernel is to run both halves of a whole call. Its headers must not have to wait for
+ * its rows, so a combine's other homes must be either small too, or chunked. */
+TY_INLINE bool ty_can_fuse(const ty_round *round)
+{
+    return ty_is_small(round, round->plan.tokens) &&
+           round->ctx.map.chunking.batch_tokens <= TY_SMALL_BATCH;
+}
+
 /* ---- Which input is bad ---- */
 
 /* What a send half knows before it reads any token. */
@@ -125,16 +144,23 @@ TY_INLINE int32_t ty_scan_mask(const ty_dispatch_job *job, int32_t token, int32_
     return marked;
 }
 
-/* Sets `seat` to where one top-k slot of a token goes, or leaves it if the slot is empty. False if
- * the id is out of range, or the mask marks more than top-k ranks. */
-TY_INLINE bool ty_choose_seat(const ty_dispatch_job *job, int32_t token, int32_t slot,
+/* The id in one top-k slot of a token. A routing by mask has none. */
+TY_INLINE int64_t ty_id_of(const ty_dispatch_job *job, int32_t token, int32_t slot)
+{
+    const ty_plan_view *plan = &job->round.plan;
+    return job->mask ? -1
+                     : ty_load_id(job->ids, plan->id_type, (uint32_t)(token * plan->top_k + slot));
+}
+
+/* Sets `seat` to where that slot goes, or leaves it if the slot is empty. False if its `id` is out
+ * of range, or the mask marks more than top-k ranks. */
+TY_INLINE bool ty_choose_seat(const ty_dispatch_job *job, int32_t token, int32_t slot, int64_t id,
                               ty_seat *seat)
 {
     const ty_rank_context *ctx = &job->round.ctx;
     const ty_plan_view *plan = &job->round.plan;
     if (job->mask)
         return ty_scan_mask(job, token, slot, seat) <= plan->top_k;
-    int64_t id = ty_load_id(job->ids, plan->id_type, (uint32_t)(token * plan->top_k + slot));
     if (id < 0 || id >= plan->num_experts)
         return id == -1;
     uint32_t turn = (uint32_t)token * (uint32_t)ctx->map.ranks + (uint32_t)ctx->rank;
@@ -151,8 +177,7 @@ TY_INLINE ty_fault ty_routing_fault(const ty_dispatch_job *job, int32_t token, i
     if (job->mask)
         return ty_fault_of(TY_FAULT_MASK, rank, token, ty_scan_mask(job, token, -1, &unused),
                            top_k);
-    int64_t id = ty_load_id(job->ids, job->round.plan.id_type, (int64_t)token * top_k + slot);
-    return ty_fault_of(TY_FAULT_ID, rank, token, slot, id);
+    return ty_fault_of(TY_FAULT_ID, rank, token, slot, ty_id_of(job, token, slot));
 }
 
 /* The value of `param` that most ranks hold; among equals, the lowest rank's. */

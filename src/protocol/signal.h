@@ -87,6 +87,7 @@ enum {
     TY_WAIT_SEND_RING,
     TY_WAIT_SENT, /* in a transfer: bytes to read, and room to write */
     TY_WAIT_TAKEN,
+    TY_WAIT_ROW, /* a row flag */
 };
 
 #define TY_LATE_WAITS 2 /* the first two are for a rank that is late */
@@ -157,10 +158,12 @@ TY_INLINE bool ty_fault_is_fatal(int32_t code)
     return code >= TY_FAULT_TIMEOUT;
 }
 
+/* Unless a flag says that the rows follow, they came before the header. */
 enum {
-    TY_HEADER_CHUNKED = 1 << 0, /* chunks follow; otherwise everything came before the header */
-    TY_HEADER_SIDE = 1 << 1,    /* combine: this rank returns side values */
-    TY_HEADER_GONE = 1 << 2,    /* the reader's own host wrote this, for an excluded rank */
+    TY_HEADER_CHUNKED = 1 << 0,   /* the rows follow in chunks */
+    TY_HEADER_SIDE = 1 << 1,      /* combine: this rank returns side values */
+    TY_HEADER_GONE = 1 << 2,      /* the reader's own host wrote this, for an excluded rank */
+    TY_HEADER_ROW_FLAGS = 1 << 3, /* the rows follow token by token, each with a row flag */
 };
 
 /* The one message that every rank sends to every rank in every round. */

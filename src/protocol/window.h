@@ -9,6 +9,7 @@
 
 #define TY_RING_SLOTS 64             /* the most chunks that a ring holds */
 #define TY_BATCH_SLOT TY_RING_SLOTS  /* stands for a batch, where a slot has to be named */
+#define TY_SMALL_BATCH 256           /* the most tokens that can have row flags */
 #define TY_WINDOW_GRANULE (2U << 20) /* windows and buffers are multiples of this */
 
 /* How a group cuts large batches up. A back end chooses it; the ranks must agree on it. */
@@ -39,7 +40,8 @@ typedef struct ty_window_map {
     ty_chunking chunking;
     uint32_t entry_bytes;
     uint64_t first_lane, lane_bytes, total_bytes;
-    uint64_t done, ready, freed, counts, entries, sides, rows; /* offsets within a lane */
+    uint64_t done, ready, freed, counts, entries, row_flags, sides,
+        rows; /* offsets within a lane */
     uint64_t rows_bytes;
     ty_remote_map remote;
 } ty_window_map;
@@ -52,7 +54,7 @@ TY_INLINE uint64_t ty_carve(uint64_t *end, uint64_t bytes)
     return start;
 }
 
-/* Lays out a lane, from the map's first four fields. */
+/* Lays out a lane, from the map's first four fields and its route. */
 TY_INLINE void ty_window_lay_out(ty_window_map *map, uint64_t pitch)
 {
     uint64_t ranks = (uint64_t)map->ranks, tokens = (uint64_t)map->max_tokens;
@@ -66,6 +68,8 @@ TY_INLINE void ty_window_lay_out(ty_window_map *map, uint64_t pitch)
     map->freed = ty_carve(&end, TY_RING_SLOTS * ranks * sizeof(uint64_t));
     map->counts = ty_carve(&end, ranks * (uint64_t)map->local_experts * sizeof(int32_t));
     map->entries = ty_carve(&end, ranks * tokens * map->entry_bytes);
+    uint64_t flagged = map->remote.route ? 0 : TY_MIN(tokens, TY_SMALL_BATCH);
+    map->row_flags = ty_carve(&end, ranks * flagged * sizeof(uint64_t));
     map->sides = ty_carve(&end, slots * sizeof(float));
     map->rows = ty_carve(&end, map->rows_bytes);
     map->lane_bytes = end;
@@ -135,6 +139,15 @@ TY_INLINE ty_entry *ty_entry_at(const ty_window_map *map, uint8_t *lane, int32_t
 TY_INLINE ty_entry_slot *ty_entry_slots(ty_entry *entry)
 {
     return (ty_entry_slot *)(entry + 1);
+}
+
+/* In a small batch, ty_tag(round, 0) once `writer` has written all that it has for one token. In a
+ * dispatch, `index` is that of the token's entry. In a combine it is the token's. */
+TY_INLINE uint64_t *ty_row_flag_at(const ty_window_map *map, uint8_t *lane, int32_t writer,
+                                   int32_t index)
+{
+    return (uint64_t *)(lane + map->row_flags) +
+           (writer * TY_MIN(map->max_tokens, TY_SMALL_BATCH) + index);
 }
 
 /* The side values that come home with the token at `place` in the ring, one per top-k slot. */

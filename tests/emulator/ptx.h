@@ -35,6 +35,7 @@ template <typename T> DEVICE void store_relaxed_system(T *word, std::common_type
 }
 
 #define fence_system() __atomic_thread_fence(__ATOMIC_ACQ_REL)
+#define fence_block fence_system
 #define fence_device fence_system
 #define fence_proxy_global fence_system
 #define fence_proxy_shared fence_system

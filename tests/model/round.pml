@@ -6,7 +6,8 @@
  * assertions in memory.pml, and that all ranks reach the end.
  *
  * Set RANKS (2 or 3), LANES (1 or 2), CALLS, SLOTS (of a ring), CHUNKS (of a batch that wraps it),
- * and FLAW to break the protocol on purpose. ONLY_IN_PLACE leaves out the other calls. */
+ * and FLAW to break the protocol on purpose. ONLY_IN_PLACE leaves out the other calls. ROW_FLAGS adds
+ * small batches, whose rows follow their header; small_batch.pml has those in more detail. */
 
 #define NONE 0
 #define NO_DONE_WAIT 1
@@ -24,7 +25,7 @@
 #define FAULT_SKIPS_DONE 13
 #define BUFFER_NOTED_AT_SEND 14
 
-mtype = { DISPATCH, COMBINE, IN_PLACE, BATCH, CHUNKED, FAULT, REFILL, SEND, RECEIVE };
+mtype = { DISPATCH, COMBINE, IN_PLACE, BATCH, SMALL, CHUNKED, FAULT, REFILL, SEND, RECEIVE };
 
 /* A header stands for all that comes with it, such as counts. A cell of the rows also stands for
  * its entries and side values. An outbox fills all cells of a slot. In a combine each rank fills
@@ -42,7 +43,7 @@ mtype = { DISPATCH, COMBINE, IN_PLACE, BATCH, CHUNKED, FAULT, REFILL, SEND, RECE
 
 /* Signals. One step stores a signal for all its readers: a reader that would have got it later is
  * the same as one that looks later. */
-byte done[LANES * RANKS], header[LANES * RANKS];
+byte done[LANES * RANKS], header[LANES * RANKS], row_flag[LANES * RANKS];
 byte ready[PAIRS * SLOTS], freed[PAIRS * SLOTS];
 mtype announced[LANES * RANKS];
 
@@ -74,6 +75,7 @@ byte batch[LANES * RANKS], batch_round[LANES];
 #define HAS_FINISHED(rank) (done[OF(rank)] == ROUND)
 #define HAS_HEADER(rank) (FLAW == NO_HEADER_WAIT || header[OF(rank)] == ROUND)
 #define LEFT_BUFFER(rank) (FLAW == NO_BUFFER_WAIT || done[used_lane * RANKS + rank] >= used_round)
+#define HAS_ROWS(rank) (announced[OF(rank)] != SMALL || row_flag[OF(rank)] == ROUND)
 #define READY(writer, chunk) (ready[SLOT(lane, _pid, writer, chunk)] == TAG(chunk))
 #define FREED(reader, chunk) \
     (chunk < SLOTS || freed[SLOT(lane, _pid, reader, chunk)] == TAG(chunk - SLOTS))
@@ -83,11 +85,11 @@ byte batch[LANES * RANKS], batch_round[LANES];
 #define OUTBOX_FREED(reader) (FLAW == NO_DISPATCH_FREED_WAIT || FREED(reader, own))
 #define RETURNED(writer) (FLAW == NO_COMBINE_READY_WAIT || !IS_CHUNKED(writer) || READY(writer, own))
 #define MAY_PUBLISH (KIND == DISPATCH && IS_CHUNKED(_pid) && own < SIZE(_pid) && ALL(OUTBOX_FREED))
-#define MAY_GATHER(source) (KIND == DISPATCH && next[source] < SIZE(source) && \
+#define MAY_GATHER(source) (KIND == DISPATCH && next[source] < SIZE(source) && HAS_ROWS(source) && \
     (FLAW == NO_DISPATCH_READY_WAIT || !IS_CHUNKED(source) || READY(source, next[source])))
 #define MAY_RETURN(home) (KIND == COMBINE && IS_CHUNKED(_pid) && next[home] < SIZE(home) && \
     (FLAW == NO_COMBINE_FREED_WAIT || FREED(home, next[home])))
-#define MAY_REDUCE (KIND == COMBINE && own < SIZE(_pid) && ALL(RETURNED))
+#define MAY_REDUCE (KIND == COMBINE && own < SIZE(_pid) && ALL(RETURNED) && ALL(HAS_ROWS))
 #define CAUGHT_UP(rank) (next[rank] == SIZE(rank))
 #define DISPATCHED (KIND == DISPATCH && ALL(CAUGHT_UP) && (!IS_CHUNKED(_pid) || own == SIZE(_pid)))
 #define COMBINED (KIND == COMBINE && own == SIZE(_pid) && (!IS_CHUNKED(_pid) || ALL(CAUGHT_UP)))
@@ -181,17 +183,22 @@ inline learn_batch(home)
     SIZE(home) = batch[OF(home)]
 }
 
-inline write_ahead_of_header()
+inline write_batch_if(now)
 {
     if
-    :: mode == BATCH && KIND == DISPATCH ->
+    :: now && KIND == DISPATCH ->
         for (c : 0 .. SIZE(_pid) - 1) { fill_outbox(c) }
-    :: mode == BATCH && KIND == COMBINE ->
+    :: now && KIND == COMBINE ->
         for (r : 0 .. RANKS - 1) {
             for (c : 0 .. SIZE(r) - 1) { write(RETURN_SLOT(r, _pid, c), STAMP(c)) }
         }
     :: else
-    fi;
+    fi
+}
+
+inline write_ahead_of_header()
+{
+    write_batch_if(mode == BATCH);
     for (r : 0 .. RANKS - 1) { write(HEADER(r, _pid), ROUND) };
     announced[OF(_pid)] = mode;
     mode = 0
@@ -209,6 +216,9 @@ inline send_half()
         batch_round[lane] = ROUND;
         if
         :: KIND == IN_PLACE || (KIND == DISPATCH -> FITS(_pid) : ALL(FITS)) -> mode = BATCH
+#ifdef ROW_FLAGS
+        :: KIND != IN_PLACE && (KIND == DISPATCH -> FITS(_pid) : ALL(FITS)) -> mode = SMALL
+#endif
         :: KIND != IN_PLACE -> mode = CHUNKED
         :: _pid == 0 -> mode = FAULT
         fi;
@@ -219,6 +229,13 @@ inline send_half()
             note_buffer_if(FLAW == BUFFER_NOTED_AT_SEND)
         }
     }
+#ifdef ROW_FLAGS
+    d_step {
+        write_batch_if(announced[OF(_pid)] == SMALL);
+        release_unless(announced[OF(_pid)] != SMALL);
+        row_flag[OF(_pid)] = ROUND
+    }
+#endif
 }
 
 /* Only to keep the search small. Stamps and tags name their round, so once all ranks have finished

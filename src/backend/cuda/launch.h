@@ -18,6 +18,7 @@ typedef struct ty_scratch {
 
 /* The start of a block's shared memory. Its tables follow, then a stage for each warp. */
 typedef struct ty_block {
+    ty_header header; /* the header block's, before it goes to each rank */
     uint64_t barriers[TY_MAX_WARPS];
     ty_fault fault;
     uint64_t round;
@@ -29,6 +30,13 @@ typedef struct ty_block {
     int32_t chunked_ranks; /* ranks whose header says that they go in chunks */
     int32_t relayed_ranks; /* remote ranks that this one forwards results to */
     uint32_t link_rows;
+    uint32_t own_flags; /* of this rank's header, in a fused combine */
+    uint32_t returned;  /* warps that have written their rows of a small batch */
+    uint32_t first_bad; /* as in ty_scratch, among the choices that this block has read */
+    bool plain_batches; /* in a dispatch, some rank's tokens came before its header */
+    bool headers_read;  /* or given up on; warps that poll for rows ahead of them stop */
+    bool row_flags;     /* some rank's header has TY_HEADER_ROW_FLAGS */
+    bool row_was_late, row_failed; /* a wait for a row flag was timed, or failed */
 } ty_block;
 
 typedef struct ty_launch {
@@ -43,13 +51,18 @@ typedef struct ty_launch {
             bases, relayed_ranks, stages;
     } at;
     uint32_t stage_bytes;
-    bool bulk;           /* use the bulk copy engine */
-    bool tiles;          /* see scales.cuh */
+
+    bool bulk;                        /* use the bulk copy engine */
+    bool simple_send, simple_receive; /* the half can take the short path for small batches */
+    bool tiles;                       /* see scales.cuh */
     bool drops;          /* a chunked call's home drops results from L2 once it has summed them */
     int32_t planners;    /* the first blocks of a dispatch's send half resolve the routing */
     int32_t plan_warps;  /* with this many warps each, as their counters fit */
     int32_t plan_tokens; /* and this many tokens for each of those */
     int32_t first_publisher; /* the blocks from this one on publish a batch */
+    int32_t block_tokens;    /* of a small batch, for each block that publishes some */
+    /* If experts lie evenly, in order: how many each rank has, and 2^31 over that, rounded up. */
+    uint32_t even_experts, even_inverse;
     bool recounts; /* a planner counts the tokens before its own, and so waits for no other */
     int32_t subwarp_shift;       /* log2 of the rows that a warp can gather at once */
     int32_t senders, forwarders; /* of each block's warps in a chunked call; the others receive */
@@ -75,6 +88,13 @@ TY_INLINE uint32_t ty_shared_bytes(const ty_launch *launch, int32_t warps)
     return launch->at.stages + (uint32_t)warps * launch->stage_bytes;
 }
 
+/* The blocks that send the rows of a small batch. The last block sends the headers, and in all but
+ * a small grid nothing else. */
+TY_INLINE int32_t ty_row_senders(int32_t blocks)
+{
+    return blocks < 8 ? blocks : blocks - 1;
+}
+
 /* Whether a counts step starts on a chunked call's first lap. A chunk of a round that then fails is
  * harmless in a window, but a proxy would wait for the rest. */
 TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
@@ -86,9 +106,9 @@ TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
 #define TY_KERNELS(X)                                                                              \
     X(tokenyard_dispatch_send)                                                                     \
     X(tokenyard_dispatch_counts)                                                                   \
-    X(tokenyard_dispatch_receive)                                                                  \
+    X(tokenyard_dispatch)                                                                          \
     X(tokenyard_combine_send)                                                                      \
-    X(tokenyard_combine_receive)                                                                   \
+    X(tokenyard_combine)                                                                           \
     X(tokenyard_acquire)                                                                           \
     X(tokenyard_notify_close)                                                                      \
     X(tokenyard_transpose_scales)

@@ -37,7 +37,7 @@ ty_fault ty_cpu_route(const ty_cpu_lane *lane, const ty_dispatch_job *job)
         ty_choice *choices = plan->choices + (int64_t)token * plan->top_k;
         for (int32_t slot = 0; slot < plan->top_k; slot++) {
             choices[slot].seat = (ty_seat){-1, 0};
-            if (!ty_choose_seat(job, token, slot, &choices[slot].seat))
+            if (!ty_choose_seat(job, token, slot, ty_id_of(job, token, slot), &choices[slot].seat))
                 return ty_routing_fault(job, token, slot);
         }
         number(lane->map, plan, choices, slots_on);

@@ -54,6 +54,20 @@ DEVICE void find_lane(block_task task, int32_t peer, uint8_t *window)
         lanes(task)[peer] = ty_lane_at(map(task), window, task.round->lane);
 }
 
+/* Whether this kernel runs both halves. */
+DEVICE bool is_fused(block_task task)
+{
+    return !ty_route(task.ctx) && task.round->fused;
+}
+
+/* A GPU starts blocks in order. So once a fused call's header has come, all of its blocks have an
+ * SM, and a reader that lets its next kernel start cannot keep them from raising their row flags.
+ */
+DEVICE bool is_header_block(void)
+{
+    return blockIdx.x == gridDim.x - 1;
+}
+
 DEVICE bool round_ok(block_task task)
 {
     return task.block->fault.code == TY_FAULT_NONE;

@@ -14,7 +14,8 @@ typedef struct mover {
     uint8_t *stage;
     uint64_t *barrier;
     uint32_t stage_bytes; /* zero without the engine */
-    uint32_t parity;      /* of the barrier's current phase */
+
+    uint32_t parity; /* of the barrier's current phase */
     uint32_t link_rows;
     bool touched;                   /* ordinary accesses have used the stage since the engine did */
     bool evict_loads, evict_stores; /* nobody needs these bytes again soon */
@@ -75,7 +76,7 @@ DEVICE void wait_for_stores(mover *m)
 #endif
 }
 
-/* Before last_block. */
+/* Before finishes_last. */
 DEVICE void report_link_rows(block_task task, mover *m)
 {
     if (lane_id() == 0 && m->link_rows)
@@ -150,6 +151,34 @@ DEVICE bool next_piece(mover *m, reading *r)
         return false;
     request_piece(m, r, r->piece.end);
     return true;
+}
+
+/* The short way through the engine, for aligned rows that fit a free stage together. This loads
+ * `bytes` of the row of each thread in `holders`, and returns where this thread's will lie. */
+DEVICE uint8_t *stage_rows(mover *m, uint32_t holders, const uint8_t *from, uint32_t bytes)
+{
+    uint8_t *at = m->stage + (uint32_t)__popc(holders & bits_below(lane_id())) * bytes;
+#if HAS_BULK
+    if (lane_id() == 0)
+        barrier_expect(m->barrier, bytes * (uint32_t)__popc(holders));
+    __syncwarp();
+    if (holders >> lane_id() & 1)
+        bulk_load(at, from, bytes, m->barrier, m->evict_loads);
+#else
+    (void)from;
+#endif
+    return at;
+}
+
+/* After await_piece: each thread in `targets` writes the row `at` to its `to`. */
+DEVICE void store_staged(uint32_t targets, uint8_t *to, const uint8_t *at, uint32_t bytes)
+{
+#if HAS_BULK
+    if (targets >> lane_id() & 1)
+        bulk_store(to, at, bytes, false);
+#else
+    (void)targets, (void)to, (void)at, (void)bytes;
+#endif
 }
 
 /* Reads one row once, and writes it to the `to` of every thread in `targets`. */

@@ -28,7 +28,7 @@ DEVICE uint64_t clock_ns(void)
     return now;
 }
 
-/* Every polling loop calls this. */
+/* Every polling loop calls this, unless it ends by itself. */
 DEVICE void pause_ns(uint32_t ns)
 {
     __nanosleep(ns);
@@ -87,6 +87,11 @@ DEVICE void fence_system(void)
 DEVICE void fence_device(void)
 {
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
+DEVICE void fence_block(void)
+{
+    asm volatile("fence.acq_rel.cta;" ::: "memory");
 }
 
 /* Releases this thread's work to later adders, and acquires that of earlier ones. */

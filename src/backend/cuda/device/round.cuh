@@ -13,10 +13,14 @@ DEVICE void prepare_block(block_task task)
         task.block->chunked_ranks = 0;
         task.block->relayed_ranks = 0;
         task.block->link_rows = 0;
+        task.block->first_bad = task.block->returned = 0;
+        task.block->plain_batches = task.block->headers_read = false;
+        task.block->row_flags = task.block->row_was_late = task.block->row_failed = false;
         prefetch_l2(task.ctx->state);
         prefetch_l2(task.ctx->windows);
         prefetch_l2(task.launch->scratch);
         prefetch_l2(ty_done_at(map(task), own_lane(task), 0));
+        prefetch_l2(ty_notices_at(task.ctx->window, 0));
     }
     __syncthreads();
     await_previous_kernel();
@@ -36,7 +40,7 @@ DEVICE bool await_done(block_task task, int32_t peer, bool *timed)
 
     ty_awaited signal = late_signal(task, TY_WAIT_DONE, peer, round);
     if (__any_sync(ALL, !failed && !ty_satisfies(seen, signal)))
-        time_miss(task, signal, lane_id(), WARP, timed);
+        time_miss(task, signal, lane_id(), WARP, clock_ns(), timed);
     bool came = !failed && (ty_satisfies(seen, signal) || await_peer(task, signal));
     find_lane(task, peer, window);
     if (peer == 0)
@@ -44,18 +48,19 @@ DEVICE bool await_done(block_task task, int32_t peer, bool *timed)
     return came;
 }
 
-/* Waits until the lane's previous round is over everywhere. The block's last warp does this, so the
- * others can work until they call it. False if the group has failed. */
+/* Waits until the lane's previous round is over everywhere. The block's last two warps do this and
+ * check the call, so the others can work until they call it. False if the group has failed. */
 DEVICE bool open_send(block_task task)
 {
     bool failed = false, timed = false;
     for (int32_t sweep = 0; warp() == warps() - 1 && sweep < sweeps(task); sweep++)
+#pragma unroll 1
         for (int32_t first = 0; first < map(task)->ranks; first += WARP) {
             int32_t peer = first + lane_id(); /* a thread with none takes this rank */
             bool has_peer = peer < map(task)->ranks && in_sweep(task, sweep, peer);
             failed |= !await_done(task, has_peer ? peer : task.ctx->rank, &timed);
         }
-    if (threadIdx.x == 0) {
+    if (lane_id() == 0 && warp() == max(0, warps() - 2)) {
         ty_precheck checked = ty_precheck_call(task.round);
         task.block->plan_name = checked.plan_name;
         task.block->most_tokens = checked.most_tokens;
@@ -66,36 +71,48 @@ DEVICE bool open_send(block_task task)
     return !failed;
 }
 
-/* The first warp counts its block as finished, and learns whether it is the last. In that block,
- * `any_error` then covers all blocks. */
-DEVICE bool last_block(block_task task, int kind, bool *any_error)
+DEVICE void count_link_rows(block_task task, int kind, uint32_t rows)
 {
-    uint32_t mine = *any_error ? 0x10001 : 1, all = mine;
+    if (rows)
+        add_to(&task.ctx->state->link_rows[kind], rows);
+}
+
+/* One warp counts its block as finished, and learns whether it is the last. In that block,
+ * `any_error` and `row_was_late` then cover all blocks. */
+DEVICE bool finishes_last(block_task task, int kind, bool *any_error)
+{
+    enum { ERROR = 1 << 10, LATE = 1 << 20 }; /* the counter has three fields */
+    uint32_t all = 0;
     if (lane_id() == 0) {
+        all = 1 + (*any_error ? ERROR : 0) + (task.block->row_was_late ? LATE : 0);
         if (gridDim.x > 1)
-            all += add_acq_rel_device(&task.launch->scratch->blocks, mine);
-        if ((all & 0xFFFF) == gridDim.x)
+            all += add_acq_rel_device(&task.launch->scratch->blocks, all);
+        if (all % ERROR == gridDim.x)
             task.launch->scratch->blocks = 0;
-        if (task.block->link_rows)
-            atomicAdd((unsigned long long *)&task.ctx->state->link_rows[kind],
-                      task.block->link_rows);
+        task.block->row_was_late = all >= LATE;
+        count_link_rows(task, kind, task.block->link_rows);
     }
     __syncwarp();
     all = __shfl_sync(ALL, all, 0);
-    *any_error = all >> 16;
-    return (all & 0xFFFF) == gridDim.x;
+    *any_error = all % LATE >= ERROR;
+    return all % ERROR == gridDim.x;
 }
 
-/* Ends this block's part in a send half. `any_error` says on entry whether this thread met bad
- * input or a failed group, and on return whether any did. Returns true in the one warp of the grid
- * that must then call send_headers. */
+DEVICE void record_start(block_task task)
+{
+    if (is_stats_warp() && lane_id() == 0)
+        open_call(task)->start = task.block->started;
+}
+
+/* Ends this block's part in a send half whose headers wait for the whole grid. `any_error` says on
+ * entry whether this thread met bad input or a failed group, and on return whether any did. Returns
+ * true in the one warp of the grid that must then call send_headers. */
 DEVICE bool close_send(block_task task, int kind, bool *any_error)
 {
     fence_engine(task);
     *any_error = __syncthreads_or(*any_error);
-    if (is_stats_warp() && lane_id() == 0)
-        open_call(task)->start = task.block->started;
-    return warp() == 0 && last_block(task, kind, any_error) &&
+    record_start(task);
+    return warp() == 0 && finishes_last(task, kind, any_error) &&
            !(*any_error && task.ctx->state->failed);
 }
 
@@ -106,10 +123,19 @@ DEVICE void send_headers(block_task task)
         open_call(task)->sent = clock_ns();
 }
 
+/* By the header block, after copy_headers, if the headers wait for no other block. */
+DEVICE void send_headers_early(block_task task)
+{
+    __syncthreads();
+    if (warp() == 0)
+        send_headers(task);
+}
+
 /* After reading in place: whether no rank has failed, and so may have overwritten its buffer. */
 DEVICE bool check_buffers(block_task task)
 {
     bool spoiled = false;
+#pragma unroll 1
     for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
         uint64_t notice = load_acquire_system(&ty_notices_at(task.ctx->window, peer)->failed);
         if (notice) {
@@ -129,6 +155,7 @@ DEVICE bool release_lane(block_task task)
     if (ty_route(ctx) && !submit_command(task, ty_command_of(TY_COMMAND_DONE, task.round->lane)))
         return false;
     fence_system(); /* with await_done, tokenyard_acquire, and leave_notices' last fence */
+#pragma unroll 1
     for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
         if (!ty_is_remote(ctx, peer))
             store_relaxed_system(ty_done_at(map(task), lanes(task)[peer], ctx->rank),
@@ -136,17 +163,24 @@ DEVICE bool release_lane(block_task task)
     return true;
 }
 
-/* Ends a receive half. `failed` says that one of this thread's waits did. Returns true in one
- * warp, the last block's first, if the outputs are to be marked as failed. */
+/* Once the block has read all that it will, and written all that a failure would have to undo.
+ * `failed` says that one of this thread's waits did. Returns whether any in the block did. */
+DEVICE bool end_receiving(block_task task, bool failed)
+{
+    fence_engine(task);
+    return __syncthreads_or(failed || ty_fault_is_fatal(task.block->fault.code)) ||
+           task.block->row_failed;
+}
+
+/* Follows that, and ends a receive half. Only the header warps have a part in it. Returns true in
+ * one warp of the grid if the outputs are to be marked as failed. */
 DEVICE bool close_receive(block_task task, int kind, bool failed, bool read_buffers)
 {
     const ty_round *round = task.round;
     bool mark = false;
-    fence_engine(task);
-    failed = __syncthreads_or(failed || ty_fault_is_fatal(task.block->fault.code));
     if (is_stats_warp())
         record_call(task, kind, failed);
-    if (warp() == 0 && last_block(task, kind, &failed)) {
+    if (warp() == warps() - 1 && finishes_last(task, kind, &failed)) {
         failed = failed || !release_lane(task) || (read_buffers && !check_buffers(task));
         mark = failed || !round_ok(task);
         if (lane_id() == 0 && !failed) {
@@ -157,7 +191,7 @@ DEVICE bool close_receive(block_task task, int kind, bool failed, bool read_buff
         }
         if (lane_id() == 0 && kind == TY_KIND_DISPATCH)
             ty_name_plan(round, task.block->round, !mark && !round->discards);
-        if (task.block->chunked_ranks)
+        if (task.block->chunked_ranks || task.block->row_was_late)
             record_chunk_waits(task, failed);
     }
     return mark && !round->discards;

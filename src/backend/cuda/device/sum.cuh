@@ -78,28 +78,63 @@ DEVICE void sum_staged(int32_t dtype, const mover *m, const sum *s, const readin
     }
 }
 
-/* Rows where they lie, with the loads of several in flight at once. */
+/* One vector of each of several rows, whose loads are in flight together. */
+#define SUM_DEPTH 8
+
+typedef struct vectors {
+    uint4 held[SUM_DEPTH];
+} vectors;
+
+/* Of the rows of threads `first` and on. A thread without a row gives zeros. */
+DEVICE vectors load_vectors(const uint8_t *row, int32_t first, uint32_t at)
+{
+    vectors v;
+#pragma unroll
+    for (int i = 0; i < SUM_DEPTH; i++) {
+        const uint8_t *its = pointer_of(first + i, row);
+        v.held[i] = its ? __ldcg((const uint4 *)(its + at)) : make_uint4(0, 0, 0, 0);
+    }
+    return v;
+}
+
+/* A thread without a row adds -0, which changes no sum. */
+DEVICE void add_vectors(int32_t dtype, totals *t, const sum *s, int32_t first, const vectors *v)
+{
+    float weight = s->row ? s->weight : -0.0F;
+#pragma unroll
+    for (int i = 0; i < SUM_DEPTH; i++)
+        add_vector(dtype, t, __shfl_sync(ALL, weight, first + i), v->held[i]);
+}
+
+/* This thread's vector in the step from byte `base` on. */
+DEVICE uint32_t vector_at(uint32_t base, uint32_t end)
+{
+    return min(base + (uint32_t)lane_id() * 16, end - 16);
+}
+
+/* Rows where they lie. */
 DEVICE void sum_directly(int32_t dtype, const sum *s, const reading *r)
 {
-    enum { DEPTH = 8 };
     for (uint32_t base = r->piece.begin; base < r->end; base += VECTOR_BYTES) {
-        uint32_t wanted = base + (uint32_t)lane_id() * 16, at = min(wanted, r->end - 16);
+        uint32_t at = vector_at(base, r->end);
         totals t = start_totals(dtype, s, at);
-        for (uint32_t first = 0, rows = r->rows; rows; first += DEPTH, rows >>= DEPTH) {
-            uint4 held[DEPTH];
-#pragma unroll
-            for (int i = 0; i < DEPTH; i++) {
-                const uint8_t *row = pointer_of((int32_t)first + i, s->row);
-                held[i] = row ? __ldcg((const uint4 *)(row + at)) : make_uint4(0, 0, 0, 0);
-            }
-#pragma unroll
-            for (int i = 0; i < DEPTH; i++)
-                if (rows >> i & 1)
-                    add_vector(dtype, &t, __shfl_sync(ALL, s->weight, (int32_t)first + i), held[i]);
+        for (uint32_t first = 0, rows = r->rows; rows; first += SUM_DEPTH, rows >>= SUM_DEPTH) {
+            vectors v = load_vectors(s->row, (int32_t)first, at);
+            add_vectors(dtype, &t, s, (int32_t)first, &v);
         }
-        if (wanted == at)
+        if (at == base + (uint32_t)lane_id() * 16)
             store_totals(dtype, s, at, &t);
     }
+}
+
+/* One step of that, for at most SUM_DEPTH rows, whose vectors are already being loaded into `v`. */
+DEVICE void sum_loaded(int32_t dtype, const sum *s, span part, const vectors *v)
+{
+    uint32_t at = vector_at(part.begin, part.end);
+    totals t = start_totals(dtype, s, at);
+    add_vectors(dtype, &t, s, 0, v);
+    if (at == part.begin + (uint32_t)lane_id() * 16)
+        store_totals(dtype, s, at, &t);
 }
 
 DEVICE void sum_vectors(int32_t dtype, mover *m, const sum *s, reading *r)

@@ -5,6 +5,7 @@
 #include "backend/cuda/device/block.cuh"
 
 #define POLL_PAUSE_NS 40
+#define BRIEF_POLLS 12        /* a few microseconds */
 #define CHECK_PERIOD_SHIFT 20 /* a wait looks for reasons to give up once every 2^20 ns */
 #define STALL_LEASE 24        /* of those periods */
 #define LEAST_CHARGE_NS 4000  /* shorter waits for chunks are too many to count */
@@ -168,6 +169,16 @@ COLD bool keep_polling(const ty_rank_context *ctx, ty_awaited signal)
 DEVICE bool await(const ty_rank_context *ctx, ty_awaited signal)
 {
     return ty_satisfies(load_acquire_system(signal.word), signal) || keep_polling(ctx, signal);
+}
+
+/* For a signal that is probably on its way, which this acquires sooner than keep_polling would. */
+DEVICE bool poll_briefly(ty_awaited signal)
+{
+#pragma unroll 1
+    for (int i = 0; i < BRIEF_POLLS; i++)
+        if (ty_satisfies(load_acquire_system(signal.word), signal))
+            return true;
+    return false;
 }
 
 /* Lets the copy engine see what this thread has acquired, and the other way round what the copy

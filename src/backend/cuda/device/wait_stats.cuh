@@ -1,6 +1,6 @@
 /* Keeping the wait statistics without holding a call up. Block 0 times the waits for late ranks,
- * since every block waits for the same signals and it starts first. Its second warp writes the
- * records, while the first updates the block counter. */
+ * since every block waits for the same signals and it starts first. One of its warps writes the
+ * records, while another updates the block counter. */
 #ifndef TY_BACKEND_CUDA_DEVICE_WAIT_STATS_CUH
 #define TY_BACKEND_CUDA_DEVICE_WAIT_STATS_CUH
 
@@ -18,7 +18,7 @@ DEVICE ty_open_call *open_call(block_task task)
 
 DEVICE bool is_stats_warp(void)
 {
-    return blockIdx.x == 0 && warp() == 1;
+    return blockIdx.x == 0 && warp() == warps() - 2;
 }
 
 /* Does not wait for the old value. */
@@ -60,9 +60,9 @@ DEVICE bool has_come(block_task task, ty_awaited *signal)
 /* Polls the peers `first`, `first + stride` and so on all at once, so that none is hidden behind
  * another, until they have signalled or the group has failed. It acquires nothing. */
 COLD void time_late_peers(block_task task, int32_t what, uint64_t round, int32_t first,
-                          int32_t stride)
+                          int32_t stride, uint64_t since)
 {
-    uint64_t since = clock_ns(), checked = since;
+    uint64_t checked = since;
     for (bool missing = true; missing;) {
         uint64_t now = clock_ns();
         bool checks = (now - checked) >> CHECK_PERIOD_SHIFT;
@@ -70,7 +70,7 @@ COLD void time_late_peers(block_task task, int32_t what, uint64_t round, int32_t
         missing = false;
         for (int32_t peer = first; peer < map(task)->ranks; peer += stride) {
             ty_awaited signal = late_signal(task, what, peer, round);
-            if (has_come(task, &signal))
+            if (peer == task.ctx->rank || has_come(task, &signal))
                 continue;
             if (checks && should_give_up(task.ctx, signal, since))
                 return;
@@ -82,12 +82,13 @@ COLD void time_late_peers(block_task task, int32_t what, uint64_t round, int32_t
     }
 }
 
-/* By a whole warp that has missed a signal. Only its first miss in block 0 is timed. */
+/* By a whole warp that first missed a signal at `since`. Only its first miss in block 0 is timed.
+ */
 DEVICE void time_miss(block_task task, ty_awaited signal, int32_t first, int32_t stride,
-                      bool *timed)
+                      uint64_t since, bool *timed)
 {
     if (!*timed && blockIdx.x == 0)
-        time_late_peers(task, signal.what, signal.round, first, stride);
+        time_late_peers(task, signal.what, signal.round, first, stride, since);
     *timed = true;
     __syncwarp();
 }
@@ -113,6 +114,7 @@ DEVICE void record_waits(block_task task, int kind, bool counts, ty_call_stats *
 {
     ty_open_call *call = open_call(task);
     uint64_t most_done = 0, most_header = 0, latest = 0;
+#pragma unroll 1
     for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
         uint64_t done = call->late[TY_WAIT_DONE][peer], header = call->late[TY_WAIT_HEADER][peer];
         if (done + header == 0)
@@ -135,6 +137,7 @@ DEVICE ty_plan_head record_expert_rows(block_task task)
 {
     const ty_plan_view *plan = &task.round->plan;
     ty_plan_head got = {0, 0, (int32_t)task.block->arrivals, 0, 0};
+#pragma unroll 1
     for (int32_t e = lane_id(); e < plan->local_experts; e += WARP) {
         add_to(&stats(task)->totals.expert_rows[e], (uint64_t)counts(task)[e]);
         got.slots += counts(task)[e];
@@ -158,6 +161,8 @@ DEVICE void record_call(block_task task, int kind, bool failed)
     ty_open_call *call = open_call(task);
     bool moved = !failed && task.block->fault.code == TY_FAULT_NONE && !task.round->discards;
     uint64_t start = call->start, sent = call->sent, counts_ns = call->counts_ns;
+    if (is_fused(task))
+        start = sent = task.block->started;
     ty_plan_head rows = {};
     if (moved)
         rows = kind == TY_KIND_DISPATCH ? record_expert_rows(task) : *task.round->plan.head;
@@ -179,7 +184,8 @@ DEVICE void record_call(block_task task, int kind, bool failed)
     add_to(&stats(task)->totals.calls[kind], 1);
 }
 
-/* By one warp of a chunked call's last block, which has acquired what all the others have timed. */
+/* By one warp of the block that finishes last, which has acquired the waits for chunks and row
+ * flags that the others have timed. */
 COLD void record_chunk_waits(block_task task, bool failed)
 {
     for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {

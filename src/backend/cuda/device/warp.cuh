@@ -8,6 +8,9 @@
 #define WARP 32
 #define ALL 0xFFFFFFFFU
 
+/* Keeps the code of large calls out of a small call's way. */
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+
 /* A thread's index in its warp. Everywhere else, a "lane" is one of the window's. */
 DEVICE int32_t lane_id(void)
 {
@@ -56,6 +59,7 @@ DEVICE uint8_t *pointer_of(int32_t holder, const uint8_t *pointer)
 DEVICE uint32_t threads_matching(uint32_t value, uint32_t bound)
 {
     uint32_t same = ALL;
+#pragma unroll 1
     for (uint32_t bit = 1; bit < bound; bit *= 2) {
         uint32_t set = __ballot_sync(ALL, value & bit);
         same &= value & bit ? set : ~set;
@@ -64,10 +68,10 @@ DEVICE uint32_t threads_matching(uint32_t value, uint32_t bound)
 }
 
 /* The sum over this thread and those below it. */
-DEVICE int64_t running_sum(int64_t value)
+template <typename number> DEVICE number running_sum(number value)
 {
     for (int32_t step = 1; step < WARP; step *= 2) {
-        int64_t below = __shfl_up_sync(ALL, (long long)value, step);
+        number below = __shfl_up_sync(ALL, value, step);
         if (lane_id() >= step)
             value += below;
     }

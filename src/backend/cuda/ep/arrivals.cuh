@@ -3,26 +3,53 @@
 #ifndef TY_BACKEND_CUDA_EP_ARRIVALS_CUH
 #define TY_BACKEND_CUDA_EP_ARRIVALS_CUH
 
+#include "backend/cuda/device/headers.cuh"
 #include "backend/cuda/device/mover.cuh"
 #include "backend/cuda/ep/scales.cuh"
 
-/* One warp turns each source's counts into its first row within each expert, and lays the experts
- * out. Returns the rows needed. The tables are only used if that fits, so they can be 32-bit. */
+/* Turns each source's count of expert `e` into its first row within that expert, in `bases`.
+ * Returns their total. */
+DEVICE int64_t add_up_sources(block_task task, const int32_t *sent, int32_t e)
+{
+    enum { DEPTH = 8 };
+    int32_t stride = map(task)->local_experts, *base = bases(task) + e;
+    int64_t count = 0;
+    sent += e;
+#pragma unroll 1
+    for (int32_t left = map(task)->ranks; left > 0; left -= DEPTH) {
+        uint32_t held[DEPTH] = {};
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++, sent += stride)
+            if (i < left)
+                held[i] = (uint32_t)*sent;
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++, base += stride) {
+            if (i < left)
+                *base = (int32_t)count;
+            count += held[i];
+        }
+    }
+    return count;
+}
+
+/* One warp lays the experts out. Returns the rows needed. The tables are only used if that fits, so
+ * they can be 32-bit. */
 DEVICE int64_t lay_out_experts(block_task task)
 {
     const ty_plan_view *plan = &task.round->plan;
+    const int32_t *sent = ty_counts_at(map(task), own_lane(task), 0);
+    if (map(task)->ranks > 8) { /* or each eight would be another trip to L2 */
+        read_counts(task);
+        sent = bases(task);
+    }
     int64_t end = 0;
+#pragma unroll 1
     for (int32_t first = 0; first < plan->local_experts; first += WARP) {
         int32_t e = first + lane_id();
-        int64_t count = 0;
-#pragma unroll 4
-        for (int32_t source = 0; e < plan->local_experts && source < map(task)->ranks; source++) {
-            int32_t *base = &bases(task)[source * map(task)->local_experts + e], sent = *base;
-            *base = (int32_t)count;
-            count += sent;
-        }
+        int64_t count = e < plan->local_experts ? add_up_sources(task, sent, e) : 0;
         int64_t rows = e >= plan->local_experts ? 0 : ty_expert_span(plan, count);
-        int64_t through = end + running_sum(rows);
+        bool wide = __any_sync(ALL, rows >> 26 != 0);
+        int64_t through = end + (RARELY(wide) ? running_sum(rows) : running_sum((int32_t)rows));
         if (e < plan->local_experts) {
             counts(task)[e] = (int32_t)count;
             offsets(task)[e] = (int32_t)(through - rows);
@@ -44,9 +71,10 @@ DEVICE int64_t lay_out_sources(block_task task)
 {
     int32_t ranks = map(task)->ranks, most = 0;
     int64_t end = 0;
+#pragma unroll 1
     for (int32_t first = 0; first < ranks; first += WARP) {
         int32_t source = first + lane_id(), count = source < ranks ? arrivals(task)[source] : 0;
-        int64_t through = end + running_sum(count);
+        int64_t through = end + running_sum((uint32_t)count);
         if (source < ranks) {
             firsts(task)[source] = (int32_t)(through - count);
             most = max(most, batches(task)[source]);
@@ -62,61 +90,49 @@ DEVICE int64_t lay_out_sources(block_task task)
     return end;
 }
 
-/* A block's last two warps are its layout warps: they lay the output out, and gather no batch. */
-#define LAYOUT_WARPS 2
-
-DEVICE int32_t layout_warp(void)
-{
-    return warp_uniform(warp()) - (warps() - LAYOUT_WARPS);
-}
-
-/* By the whole block, in a round without a fault. Leaves a fault if `capacity` rows are too few. */
-DEVICE void lay_out_arrivals(block_task task, int64_t capacity)
+/* By the header warps, with their `findings` and before check_agreement. Leaves a fault if
+ * `capacity` rows are too few. If the headers disagree, all that this leaves is void. */
+DEVICE void lay_out_arrivals(block_task task, uint32_t findings, int64_t capacity)
 {
     bool by_expert = task.round->plan.layout == TY_LAYOUT_EXPERT;
-    int32_t me = layout_warp();
-    if (me >= 0) {
-        int64_t rows = me == 0 ? lay_out_experts(task) : lay_out_sources(task);
-        if (lane_id() == 0 && by_expert == (me == 0)) {
-            task.block->rows = rows;
-            if (rows > capacity && round_ok(task))
-                task.block->fault = ty_fault_of(TY_FAULT_ROWS, task.ctx->rank, rows, capacity, 0);
-        }
+    int32_t me = header_warp();
+    if (me < 0 || findings & GROUP_FAILED)
+        return;
+    int64_t rows = me == 0 ? lay_out_experts(task) : lay_out_sources(task);
+    if (lane_id() == 0 && by_expert == (me == 0)) {
+        task.block->rows = rows;
+        if (rows > capacity && round_ok(task))
+            task.block->fault = ty_fault_of(TY_FAULT_ROWS, task.ctx->rank, rows, capacity, 0);
     }
-    __syncthreads();
 }
 
-/* By one block's layout warps: the counts for the caller, and the tables that a combine will need.
- */
-DEVICE void save_counts(block_task task)
+/* Thread `me` of `all`: the counts for the caller, and the tables that a combine will need. */
+DEVICE void save_counts(block_task task, int32_t me, int32_t all)
 {
     const ty_dispatch_job *job = task.dispatch;
     const ty_plan_view *plan = &job->round.plan;
-    int32_t me = layout_warp() * WARP + lane_id(), all = LAYOUT_WARPS * WARP,
-            ranks = map(task)->ranks;
-    int32_t stride = map(task)->local_experts;
-    bool by_expert = plan->layout == TY_LAYOUT_EXPERT;
-
-    for (int32_t e = me; e <= plan->local_experts; e += all) {
-        if (job->out.counts && e < plan->local_experts)
-            job->out.counts[e] = counts(task)[e];
-        if (job->out.offsets && by_expert)
-            job->out.offsets[e] = offsets(task)[e];
+    int32_t ranks = map(task)->ranks, stride = map(task)->local_experts;
+    bool by_expert = plan->layout == TY_LAYOUT_EXPERT, resolves = !job->round.reuses;
+#pragma unroll 1
+    for (int32_t i = me; i <= ranks * stride; i += all) {
+        if (job->out.counts && i < plan->local_experts)
+            job->out.counts[i] = counts(task)[i];
+        if (job->out.offsets && by_expert && i <= plan->local_experts)
+            job->out.offsets[i] = offsets(task)[i];
+        if (job->out.source_counts && i < ranks)
+            job->out.source_counts[i] = arrivals(task)[i];
+        if (!resolves)
+            continue;
+        int32_t e = i - ty_div_small(i, stride) * stride;
+        if (i <= ranks)
+            plan->firsts[i] = firsts(task)[i];
+        if (i < ranks)
+            plan->batches[i] = batches(task)[i];
+        if (by_expert && i < ranks * stride)
+            plan->bases[i] = e < plan->local_experts ? offsets(task)[e] + bases(task)[i] : 0;
+        if (i == 0)
+            plan->head->most_tokens = task.block->most_tokens;
     }
-    for (int32_t source = me; job->out.source_counts && source < ranks; source += all)
-        job->out.source_counts[source] = firsts(task)[source + 1] - firsts(task)[source];
-    if (job->round.reuses)
-        return;
-    for (int32_t source = me; source <= ranks; source += all) {
-        plan->firsts[source] = firsts(task)[source];
-        if (source < ranks)
-            plan->batches[source] = batches(task)[source];
-    }
-    for (int32_t i = me; by_expert && i < ranks * stride; i += all)
-        plan->bases[i] =
-            i % stride < plan->local_experts ? offsets(task)[i % stride] + bases(task)[i] : 0;
-    if (me == 0)
-        plan->head->most_tokens = task.block->most_tokens;
 }
 
 /* Rows [first, end) hold no token. `me` of `all` threads share them. */
@@ -125,9 +141,11 @@ DEVICE void label_unused(const ty_dispatch_job *job, int64_t first, int64_t end,
 {
     int64_t slots = job->round.plan.layout == TY_LAYOUT_RANK ? job->round.plan.top_k : 1;
     ty_origin nowhere = {-1, -1, -1};
+#pragma unroll 1
     for (int64_t i = first * slots + me; (job->out.ids || job->out.side) && i < end * slots;
          i += all)
         ty_label_output(job, i, -1, 0.0F);
+#pragma unroll 1
     for (int64_t row = first + me; job->out.origins && row < end; row += all)
         job->out.origins[row] = nowhere;
 }
@@ -149,18 +167,22 @@ DEVICE void pad_expert(block_task task, warp_set workers, int32_t e)
     }
 }
 
-/* By the whole grid: alignment padding, and the labels of all rows that hold no token. */
-DEVICE void fill_gaps(block_task task)
+/* By the whole grid: all of the output that is not a token's. The header warps write the counts and
+ * label the unused rows at the end, while the others gather. All write the padding. */
+DEVICE void write_counts_and_gaps(block_task task)
 {
     const ty_dispatch_job *job = task.dispatch;
     const ty_plan_view *plan = &job->round.plan;
     bool labels = job->out.ids || job->out.side || job->out.origins;
-    warp_set grid = whole_grid();
-    if (labels)
-        label_unused(job, task.block->rows, job->out.capacity, grid.member * WARP + lane_id(),
-                     (int64_t)grid.size * WARP);
+    if (header_warp() >= 0) {
+        int32_t me = (int32_t)blockIdx.x * WARP + lane_id(), all = (int32_t)gridDim.x * WARP;
+        if (header_warp() == 0)
+            save_counts(task, me, all);
+        else if (labels)
+            label_unused(job, task.block->rows, job->out.capacity, me, all);
+    }
     if (plan->alignment > 1 || (plan->expert_stride && labels)) {
-        warp_subset c = warp_subset_of(grid, plan->local_experts);
+        warp_subset c = warp_subset_of(whole_grid(), plan->local_experts);
         for (int32_t e = c.index; e < plan->local_experts; e += c.subsets)
             pad_expert(task, c.workers, e);
     }

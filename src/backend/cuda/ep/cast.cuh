@@ -145,11 +145,41 @@ DEVICE void cast_steps(const ty_row_format *format, const reading *r, const uint
         store_group_scale(format, to.remote, group, scale.scale);
 }
 
-/* `part` counts bytes of the BF16 row `from`. Published rows are padded to 16. */
-DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, publish_targets to, span part)
+/* One step in three parts, so that a caller can do other work in between. The row is aligned, has a
+ * scale for each TY_FP8_GROUP, and ends with a thread's channels. The step is the first of `part`.
+ */
+typedef struct cast_result {
+    uint4 bytes;
+    float scale;
+} cast_result;
+
+DEVICE channels load_whole_channels(const uint8_t *row, span part)
+{
+    uint32_t at = part.begin + (uint32_t)lane_id() * CAST_THREAD_BYTES;
+    channels none = {};
+    return at < part.end ? load_channels(row + at, 0, CAST_THREAD_BYTES, true) : none;
+}
+
+DEVICE cast_result cast_step(const ty_row_format *format, const channels *c)
+{
+    ty_fp8_scale scale = ty_fp8_scale_of(largest_in_group(largest_of(c)), format->scale_type);
+    cast_result result = {cast_channels(c, scale.multiplier), scale.scale};
+    return result;
+}
+
+DEVICE void store_cast(const ty_row_format *format, uint8_t *to, span part, cast_result result)
+{
+    uint32_t at = part.begin + (uint32_t)lane_id() * CAST_THREAD_BYTES;
+    if (at < part.end)
+        *(uint4 *)(to + at / 2) = result.bytes;
+    if (lane_id() % CAST_GROUP_THREADS == 0)
+        store_group_scale(format, to, at / 2 / TY_FP8_GROUP, result.scale);
+}
+
+/* `r` reads the BF16 row `from`, in multiples of CAST_STEP. Published rows are padded to 16. */
+DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, publish_targets to, reading r)
 {
     const ty_row_format *format = &task.round->row;
-    reading r = start_reading(m, lane_id() == 0 ? from : NULL, 0, part, CAST_STEP);
     uint32_t row_largest = format->scale_group != TY_FP8_GROUP
                                ? largest_in_row(from, task.dispatch->input_row_bytes)
                                : 0;

@@ -4,29 +4,20 @@
 
 #include "backend/cuda/device/round.cuh"
 #include "backend/cuda/ep/forward.cuh"
-#include "backend/cuda/ep/reduce.cuh"
+#include "backend/cuda/ep/small_reduce.cuh"
+#include "backend/cuda/ep/small_return.cuh"
 
-DEVICE void combine_send(block_task task, mover *m)
+/* By the whole grid, for a large batch or several islands: the block that finishes last sends the
+ * headers. */
+DEVICE void return_before_headers(block_task task, mover *m, bool has_first_rows, bool has_batch,
+                                  bool going)
 {
     const ty_combine_job *job = task.combine;
-    bool accepted = job->round.refusal.code == TY_FAULT_NONE;
-    m->evict_loads = true; /* each result is read once */
-    if (accepted)
-        prefetch_arrivals(task);
-    prepare_block(task);
-
-    if (accepted)
-        load_firsts(task);
-    bool going = open_send(task);
-    admit_next_kernel();
-    uint32_t header_flags = ty_combine_flags(job, task.block->most_tokens);
-    if (going)
-        write_headers(task, header_flags, job->buffer_offset);
-    if (going && round_ok(task)) {
-        if (!(header_flags & TY_HEADER_CHUNKED) && ty_pushes(job))
-            going = return_batch(task, m);
-        if (blockIdx.x == gridDim.x - 1 && ty_reads_in_place(job, task.ctx->rank, task.ctx->rank))
+    if (going) {
+        write_headers(task, ty_combine_flags(job, task.block->most_tokens), job->buffer_offset);
+        if (has_first_rows)
             send_first_rows(task);
+        going = !has_batch || return_batch(task, m);
     }
     report_link_rows(task, m);
     bool any_error = !going;
@@ -34,13 +25,63 @@ DEVICE void combine_send(block_task task, mover *m)
         send_headers(task);
 }
 
-/* False if the group failed on the way. */
-DEVICE bool receive_results(block_task task, mover *m, reduction batch)
+/* By the whole grid, after prepare_block. False if the group has failed. */
+DEVICE bool send_results(block_task task, mover *m, bool fused)
 {
-    if (task.block->chunked_ranks == 0) {
-        finish_reduction(task, m, batch, 0);
-        return true;
+    const ty_combine_job *job = task.combine;
+    bool accepted = fused || job->round.refusal.code == TY_FAULT_NONE;
+    bool has_first_rows = accepted && is_header_block() && job->buffer;
+    returning small = {};
+    if (accepted && ty_pushes(job))
+        load_firsts(task);
+    if (accepted && !ty_route(task.ctx) && ty_pushes(job))
+        small = start_returning(task, m);
+    if (has_first_rows)
+        load_first_rows(task);
+
+    if (!ty_route(task.ctx) && is_header_block())
+        prepare_header(task, job->buffer_offset);
+    bool going = open_send(task);
+    if (!fused)
+        admit_next_kernel();
+
+    uint32_t header_flags = ty_combine_flags(job, task.block->most_tokens);
+    bool has_batch = round_ok(task) && ty_pushes(job) && !(header_flags & TY_HEADER_CHUNKED);
+    if (!fused &&
+        (ty_route(task.ctx) || (has_batch && !ty_is_small(task.round, task.block->most_tokens)))) {
+        return_before_headers(task, m, has_first_rows, has_batch, going);
+        return going;
     }
+    header_flags |= has_batch ? TY_HEADER_ROW_FLAGS : 0;
+    if (threadIdx.x == blockDim.x - 1)
+        task.block->own_flags = header_flags;
+    if (going && is_header_block()) {
+        copy_headers(task, header_flags, has_first_rows);
+        send_headers_early(task);
+    }
+    if (going && has_batch && small.count)
+        finish_returning(task, m, &small);
+    else if (small.slots)
+        await_piece(m);
+    if (!fused) {
+        count_link_rows(task, TY_KIND_COMBINE, lane_id() == 0 ? m->link_rows : 0);
+        record_start(task);
+    }
+    return going;
+}
+
+DEVICE void combine_send(block_task task, mover *m)
+{
+    m->evict_loads = true; /* each result is read once */
+    if (task.round->refusal.code == TY_FAULT_NONE)
+        prefetch_arrivals(task);
+    prepare_block(task);
+    send_results(task, m, false);
+}
+
+/* For a round in which some rank goes in chunks. False if the group failed on the way. */
+DEVICE bool exchange_results(block_task task, mover *m)
+{
     load_firsts(task);
     if (ty_route(task.ctx) == TY_ROUTE_RELAYED)
         find_relayed_ranks(task);
@@ -57,21 +98,45 @@ DEVICE void combine_receive(block_task task, mover *m)
     const ty_combine_job *job = task.combine;
     bool accepted = job->round.refusal.code == TY_FAULT_NONE;
     bool in_place = accepted && ty_reads_in_place(job, task.ctx->rank, task.ctx->rank);
+    bool simple = !ty_route(task.ctx) && task.launch->simple_receive;
     m->evict_loads = true;
-    reduction batch = plan_reduction(task, whole_grid(), 0, job->round.plan.tokens);
+    reduction batch = plan_reduction(task, warp_set_of(0, warps() - (simple ? HEADER_WARPS : 0), 0),
+                                     0, job->round.plan.tokens);
+    if (simple && header_warp() >= 0)
+        batch.end = 0;
+    if (is_fused(task))
+        prefetch_arrivals(task);
+    prefetch_headers(task);
     prepare_block(task);
 
     start_reduction(task, &batch);
+    bool failed = is_fused(task) && !send_results(task, m, true);
+    uint32_t findings = receive_headers(task, in_place && job->buffer, failed);
+    if (in_place && header_warp() == 0 && !findings) {
+        if (job->buffer)
+            read_counts(task);
+        load_own_first_rows(task);
+    }
     if (in_place)
         load_places(task);
-    bool sound = open_receive(task, in_place);
-    if (sound && job->buffer && blockIdx.x == 0 && threadIdx.x == 0) {
+    bool sums_early = simple && batch.mine.first < batch.end;
+    early_sum early = {};
+    if (sums_early)
+        early = start_early_sum(task, &batch);
+    bool agreed = check_agreement(task, findings);
+    failed = false;
+    if (RARELY(agreed && task.block->chunked_ranks))
+        failed = !exchange_results(task, m);
+    else if (agreed && sums_early)
+        finish_early_sum(task, m, &batch, early);
+    else if (agreed && !simple)
+        finish_reduction(task, m, batch, 0);
+    if (agreed && job->buffer && is_header_block() && threadIdx.x == blockDim.x - 1) {
         ty_buffer_state read = {task.block->round, job->round.lane, 1};
         *job->buffer = read;
     }
-    bool failed = sound && !receive_results(task, m, batch);
     report_link_rows(task, m);
-    if (close_receive(task, TY_KIND_COMBINE, failed, sound && job->buffer))
+    if (close_receive(task, TY_KIND_COMBINE, end_receiving(task, failed), agreed && job->buffer))
         mark_combine_failed(task);
 }
 

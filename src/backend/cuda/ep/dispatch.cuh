@@ -1,13 +1,13 @@
-/* The steps of a dispatch. Each is called by every thread of the grid, and must see all that the
- * step before it wrote: a kernel that runs two of them needs a grid-wide barrier in between. */
+/* The steps of a dispatch. Each is called by every thread of the grid. */
 #ifndef TY_BACKEND_CUDA_EP_DISPATCH_CUH
 #define TY_BACKEND_CUDA_EP_DISPATCH_CUH
 
-#include "backend/cuda/ep/gather.cuh"
-#include "backend/cuda/ep/publish.cuh"
-#include "backend/cuda/ep/route.cuh"
+#include "backend/cuda/ep/small_gather.cuh"
+#include "backend/cuda/ep/small_publish.cuh"
 
-DEVICE void dispatch_send(block_task task, mover *m)
+/* For a large batch, a chunked call, bad arguments, or several islands. Planners resolve the
+ * routing, and the block that finishes last sends the headers. */
+DEVICE void send_with_planners(block_task task, mover *m)
 {
     bool accepted = task.round->refusal.code == TY_FAULT_NONE,
          chunked = ty_dispatch_is_chunked(task.round);
@@ -17,17 +17,16 @@ DEVICE void dispatch_send(block_task task, mover *m)
     share mine = share_of(warp_set_of(0, warps(), task.launch->first_publisher),
                           task.round->plan.tokens, task.dispatch->input_row_bytes, CAST_STEP);
     if (publishes)
-        prefetch_tokens(task, mine);
+        prefetch_tokens(task, mine, task.round->plan.tokens);
     if (resolves) {
         prefetch_routing(task);
         clear_counts(task);
     }
     prepare_block(task);
 
-    bool bad = false;
     loaded_step first = {};
     if (resolves)
-        first = count_routing(task, &bad);
+        first = count_routing(task);
     bool going = open_send(task);
     admit_next_kernel();
     if (going)
@@ -44,12 +43,31 @@ DEVICE void dispatch_send(block_task task, mover *m)
         if (publishes)
             publish_tokens(task, m, mine, 0, task.round->plan.tokens, 0);
     }
-    bool any_error = !going || bad;
+    uint32_t *first_bad = &task.launch->scratch->first_bad;
+    if (threadIdx.x == 0 && task.block->first_bad)
+        atomicMax(first_bad, task.block->first_bad);
+    bool any_error = !going || (threadIdx.x == 0 && task.block->first_bad);
     if (!close_send(task, TY_KIND_DISPATCH, &any_error))
         return;
-    if (any_error)
-        announce_bad_input(task);
+    if (any_error) {
+        announce_bad_input(task, *first_bad);
+        if (lane_id() == 0)
+            *first_bad = 0;
+    }
     send_headers(task);
+}
+
+DEVICE void dispatch_send(block_task task, mover *m)
+{
+    if (task.round->refusal.code != TY_FAULT_NONE ||
+        !ty_is_small(task.round, task.round->plan.tokens)) {
+        send_with_planners(task, m);
+        return;
+    }
+    small_batch batch = prepare_small_batch(task);
+    prepare_block(task);
+    send_small_batch(task, m, batch);
+    record_start(task);
 }
 
 /* Block 0 answers the host, while a chunked call's first lap is already being published. */
@@ -59,8 +77,9 @@ DEVICE void dispatch_counts(block_task task, mover *m)
     prepare_block(task);
 
     if (blockIdx.x == 0) {
-        if (open_receive(task, true))
-            lay_out_arrivals(task, INT64_MAX);
+        uint32_t findings = receive_headers(task, true, false);
+        lay_out_arrivals(task, findings, INT64_MAX);
+        check_agreement(task, findings);
         answer_counts(task);
         if (threadIdx.x == 0)
             open_call(task)->counts_ns = clock_ns() - task.block->started;
@@ -80,25 +99,10 @@ DEVICE void dispatch_counts(block_task task, mover *m)
     publish_chunks(task, m, whole_grid(), &ring, 0, min(ring.chunks, ring.slots));
 }
 
-/* False if the group failed on the way. */
-DEVICE bool receive_rows(block_task task, mover *m, warp_subset gatherers)
+/* For a rank whose peers, or which itself, go in chunks. False if the group failed on the way. */
+DEVICE bool exchange_chunks(block_task task, mover *m, bool keeps)
 {
     const ty_dispatch_job *job = task.dispatch;
-    bool gathers = layout_warp() < 0;
-    gathering batch = {};
-    if (gathers)
-        batch = start_batch(task, gatherers, gatherers.index);
-    lay_out_arrivals(task, job->round.discards ? INT64_MAX : job->out.capacity);
-    bool keeps = round_ok(task) && !job->round.discards;
-    if (keeps) {
-        if (gathers)
-            gather_batches(task, m, gatherers, batch);
-        else if (blockIdx.x == gridDim.x - 1)
-            save_counts(task);
-        fill_gaps(task);
-    }
-    if (task.block->chunked_ranks == 0)
-        return true;
     role part = role_in_chunked_call(task);
     if (!part.sends)
         return gather_chunked(task, m, part.workers, keeps);
@@ -109,14 +113,41 @@ DEVICE bool receive_rows(block_task task, mover *m, warp_subset gatherers)
 
 DEVICE void dispatch_receive(block_task task, mover *m)
 {
-    warp_subset gatherers =
-        warp_subset_of(warp_set_of(0, warps() - LAYOUT_WARPS, 0), map(task)->ranks);
+    const ty_dispatch_job *job = task.dispatch;
+    small_batch batch = {};
+    if (is_fused(task))
+        batch = prepare_small_batch(task);
+    prefetch_headers(task);
     prepare_block(task);
 
-    bool failed = open_receive(task, true) && !receive_rows(task, m, gatherers);
+    bool failed = is_fused(task) && !send_small_batch(task, m, batch);
+    bool gathers = !ty_route(task.ctx) && header_warp() < 0;
+    uint32_t findings = receive_headers(task, true, failed);
+    lay_out_arrivals(task, findings, job->round.discards ? INT64_MAX : job->out.capacity);
+    pull ahead = {};
+    if (gathers)
+        ahead = pull_ahead(task, m);
+    bool agreed = check_agreement(task, findings);
+    bool keeps = round_ok(task) && !job->round.discards;
+    pulled last = {};
+    if (keeps && gathers && task.block->row_flags)
+        last = gather_flagged(task, m, ahead);
+    else if (ahead.started)
+        await_piece(m);
+    if (keeps)
+        write_counts_and_gaps(task);
+    failed = false;
+    if (RARELY(agreed && (task.block->plain_batches || task.block->chunked_ranks))) {
+        store_pulled(task, m, &last);
+        if (keeps && task.block->plain_batches)
+            gather_batches(task, m);
+        failed = task.block->chunked_ranks && !exchange_chunks(task, m, keeps);
+    }
     if (task.launch->tiles && blockIdx.x == 0 && threadIdx.x == 0)
         task.launch->scratch->tiles = round_ok(task) ? tiles_filled(task) : 0;
     report_link_rows(task, m);
+    failed = end_receiving(task, failed);
+    store_pulled(task, m, &last);
     if (close_receive(task, TY_KIND_DISPATCH, failed, false))
         mark_dispatch_failed(task);
     free_stage(m); /* the last stores to the output drain while the round is being closed */

@@ -127,6 +127,7 @@ typedef struct gathering {
     share mine;
     subwarp b;
     int32_t source, first, entries;
+
     received_entry next;
 } gathering;
 
@@ -159,24 +160,16 @@ DEVICE void finish_gathering(block_task task, mover *m, gathering g, int32_t shi
     }
 }
 
-/* Each source's batch has a subset. This needs only the headers, so it runs beside the layout
- * warps. */
-DEVICE gathering start_batch(block_task task, warp_subset c, int32_t turn)
+/* The batches that came before their headers. Each source has a subset of the warps. */
+DEVICE void gather_batches(block_task task, mover *m)
 {
-    int32_t source = task.ctx->rank + 1 + turn;
-    source -= source >= map(task)->ranks ? map(task)->ranks : 0;
-    bool chunked = flags(task)[source] & TY_HEADER_CHUNKED;
-    return start_gathering(task, c.workers, source, 0, chunked ? 0 : arrivals(task)[source]);
-}
-
-/* `g` is the subset's first. */
-DEVICE void gather_batches(block_task task, mover *m, warp_subset c, gathering g)
-{
-    for (int32_t turn = c.index + c.subsets;; turn += c.subsets) {
-        finish_gathering(task, m, g, 0);
-        if (turn >= map(task)->ranks)
-            return;
-        g = start_batch(task, c, turn);
+    int32_t ranks = map(task)->ranks;
+    warp_subset c = warp_subset_of(whole_grid(), ranks);
+    for (int32_t turn = c.index; turn < ranks; turn += c.subsets) {
+        int32_t source = (task.ctx->rank + 1 + turn) % ranks;
+        if (!(flags(task)[source] & (TY_HEADER_CHUNKED | TY_HEADER_ROW_FLAGS)))
+            finish_gathering(
+                task, m, start_gathering(task, c.workers, source, 0, arrivals(task)[source]), 0);
     }
 }
 

@@ -1,4 +1,5 @@
-/* One kernel for each step of a dispatch or combine. */
+/* One kernel for each step of a dispatch or combine. tokenyard_dispatch and tokenyard_combine run
+ * the receive half, and in a fused call the send half before it. */
 #include "backend/cuda/device/entry.cuh"
 #include "backend/cuda/ep/combine.cuh"
 #include "backend/cuda/ep/dispatch.cuh"
@@ -20,9 +21,9 @@
 
 STEP_KERNEL(tokenyard_dispatch_send, dispatch_send)
 STEP_KERNEL(tokenyard_dispatch_counts, dispatch_counts)
-STEP_KERNEL(tokenyard_dispatch_receive, dispatch_receive)
+STEP_KERNEL(tokenyard_dispatch, dispatch_receive)
 STEP_KERNEL(tokenyard_combine_send, combine_send)
-STEP_KERNEL(tokenyard_combine_receive, combine_receive)
+STEP_KERNEL(tokenyard_combine, combine_receive)
 
 KERNEL VARIANT(tokenyard_transpose_scales)(ARGUMENT ty_task argument)
 {

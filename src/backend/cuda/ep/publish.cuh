@@ -8,43 +8,52 @@
 #include "backend/cuda/ep/entries.cuh"
 #include "backend/cuda/ep/scales.cuh"
 
-DEVICE void publish_row(block_task task, mover *m, int32_t token, int32_t place, span part)
+DEVICE const uint8_t *input_row(block_task task, int32_t token)
+{
+    return task.dispatch->rows + (uint64_t)token * task.dispatch->input_row_bytes;
+}
+
+/* Asks for a token's first piece. This touches no window, so it need not wait for the lane. */
+DEVICE reading start_publishing(block_task task, mover *m, int32_t token, span part)
+{
+    return start_reading(m, lane_id() == 0 ? input_row(task, token) : NULL, 0, part,
+                         task.round->row.scale_group ? CAST_STEP : TY_LINE);
+}
+
+DEVICE void finish_publishing(block_task task, mover *m, int32_t token, int32_t place, reading r)
 {
     const ty_dispatch_job *job = task.dispatch;
-    const uint8_t *from = job->rows + (uint64_t)token * job->input_row_bytes;
     publish_targets rows = {ty_own_row(task.round, place),
                             ty_route(task.ctx) ? ty_nic_row(task.round, place) : NULL};
     if (job->round.row.scale_group) {
-        cast_row(task, m, from, rows, part);
+        cast_row(task, m, input_row(task, token), rows, r);
         return;
     }
-    uint8_t *to = lane_id() == 0 ? rows.near : lane_id() == 1 ? rows.remote : NULL;
-    reading r = start_copy(m, lane_id() == 0 ? from : NULL, to, part);
-    for (int32_t i = lane_id(); part.begin == 0 && i < job->round.row.num_scales; i += WARP) {
+    for (int32_t i = lane_id(); r.piece.begin == 0 && i < job->round.row.num_scales; i += WARP) {
         int64_t index = token * job->scales.row_stride + i * job->scales.column_stride;
         uint32_t scale = load_scale(job, job->scales.at, index);
         store_scale(job, rows.near + job->round.row.scales_offset, i, scale);
         if (rows.remote)
             store_scale(job, rows.remote + job->round.row.scales_offset, i, scale);
     }
-    finish_copy(m, &r, to, 0);
+    finish_copy(m, &r, lane_id() == 0 ? rows.near : lane_id() == 1 ? rows.remote : NULL, 0);
 }
 
 DEVICE void publish_tokens(block_task task, mover *m, share mine, int32_t first, int32_t end,
                            int32_t shift)
 {
     for (int32_t token = first + mine.first; token < end; token += mine.stride)
-        publish_row(task, m, token, token - shift, mine.part);
+        finish_publishing(task, m, token, token - shift,
+                          start_publishing(task, m, token, mine.part));
     wait_for_stores(m);
 }
 
 /* Asks L2 for the start of a warp's share of a batch. */
-DEVICE void prefetch_tokens(block_task task, share mine)
+DEVICE void prefetch_tokens(block_task task, share mine, int32_t end)
 {
-    const ty_dispatch_job *job = task.dispatch;
     uint32_t at = mine.part.begin + (uint32_t)lane_id() * TY_LINE;
-    if (mine.first < job->round.plan.tokens && at < mine.part.end)
-        prefetch_l2(job->rows + (uint64_t)mine.first * job->input_row_bytes + at);
+    if (mine.first < end && at < mine.part.end)
+        prefetch_l2(input_row(task, mine.first) + at);
 }
 
 /* Chunks [first, end) of this home's chunked call. False if the group failed. */

@@ -3,6 +3,7 @@
 #define TY_BACKEND_CUDA_EP_REDUCE_CUH
 
 #include "backend/cuda/device/chunks.cuh"
+#include "backend/cuda/device/row_flags.cuh"
 #include "backend/cuda/device/sum.cuh"
 #include "backend/cuda/ep/trailers.cuh"
 
@@ -10,7 +11,8 @@
 DEVICE void load_places(block_task task)
 {
     const ty_combine_job *job = task.combine;
-    for (int32_t rank = lane_id(); warp() == warps() - 1 && rank < map(task)->ranks; rank += WARP)
+#pragma unroll 1
+    for (int32_t rank = lane_id(); warp() == 0 && rank < map(task)->ranks; rank += WARP)
         places(task)[rank] = job->buffer ? ty_buffer_memories(job->buffer)[rank] : job->rows;
 }
 
@@ -32,16 +34,37 @@ DEVICE bool is_lost(block_task task, ty_choice choice)
     return choice.seat.rank >= 0 && flags(task)[choice.seat.rank] & TY_HEADER_GONE;
 }
 
-/* The row that a choice brings to its token's sum, or NULL. */
-DEVICE const uint8_t *find_row(block_task task, ty_choice choice, int32_t place)
+/* By the whole warp: whether this thread's slot of a token has a row, unless that is lost. */
+DEVICE bool brings_row(block_task task, ty_choice choice)
+{
+    bool carries =
+        !task.combine->one_per_rank || lane_id() == highest_bit(slots_summed(task, choice));
+    return choice.seat.rank >= 0 && carries;
+}
+
+/* By the whole warp: that row, or NULL, once it has its row flag if it needs one. */
+DEVICE const uint8_t *await_row(block_task task, ty_choice choice, int32_t token, int32_t place)
 {
     const ty_combine_job *job = task.combine;
-    int32_t source = choice.seat.rank, slot = place * job->round.plan.top_k + lane_id();
-    bool carries = !job->one_per_rank || lane_id() == highest_bit(slots_summed(task, choice));
-    if (source < 0 || !carries || is_lost(task, choice))
-        return NULL;
-    const uint8_t *rows = places(task)[source] + buffer_offsets(task)[source];
-    return ty_result_address(job, bases(task), rows, choice, slot);
+    int32_t source = max(0, choice.seat.rank), slot = place * job->round.plan.top_k + lane_id();
+    const uint8_t *row = NULL;
+    if (brings_row(task, choice) && !is_lost(task, choice))
+        row = ty_result_address(job, bases(task),
+                                places(task)[source] + buffer_offsets(task)[source], choice, slot);
+    if (ty_route(task.ctx) || !task.block->row_flags)
+        return row;
+    bool waits = choice.seat.rank >= 0 && ty_result_has_flag(job, source, flags(task)[source]);
+    return await_row_flag(task, waits, source, token) ? row : NULL;
+}
+
+/* Rows that are read in place cross a link now. */
+DEVICE void count_rows_read(block_task task, mover *m, ty_choice choice, const uint8_t *row,
+                            span part)
+{
+    int32_t source = choice.seat.rank;
+    if (part.begin == 0 && task.combine->buffer)
+        m->link_rows += (uint32_t)__popc(
+            __ballot_sync(ALL, row && source != task.ctx->rank && !ty_is_remote(task.ctx, source)));
 }
 
 /* One slot of a token. These depend on no peer, so they are loaded ahead of their use. */
@@ -86,22 +109,27 @@ DEVICE void discard_slots(const uint8_t *slot, span part)
     }
 }
 
+/* All but its row. */
+DEVICE sum sum_for(block_task task, int32_t token, term t, bool evict_first)
+{
+    const ty_combine_job *job = task.combine;
+    uint64_t offset = (uint64_t)token * job->round.row.bytes;
+    sum s = {NULL, t.weight, {NULL, NULL}, job->out.rows + offset, evict_first};
+    for (int b = 0; b < 2; b++)
+        s.bias[b] = job->out.bias[b] ? job->out.bias[b] + offset : NULL;
+    return s;
+}
+
 DEVICE void reduce_token(block_task task, mover *m, int32_t token, term t, int32_t place, span part)
 {
     const ty_combine_job *job = task.combine;
     const ty_plan_view *plan = &job->round.plan;
-    uint64_t offset = (uint64_t)token * job->round.row.bytes;
-    int32_t slot = token * plan->top_k + lane_id();
-    sum s = {NULL, t.weight, {NULL, NULL}, job->out.rows + offset, m->evict_stores};
-    s.row = find_row(task, t.choice, place);
-    for (int b = 0; b < 2; b++)
-        s.bias[b] = job->out.bias[b] ? job->out.bias[b] + offset : NULL;
+    int32_t slot = token * plan->top_k + lane_id(), source = t.choice.seat.rank;
+    sum s = sum_for(task, token, t, m->evict_stores);
+    s.row = await_row(task, t.choice, token, place);
     reading rows = start_sum(m, &s, part);
 
-    int32_t source = t.choice.seat.rank;
-    if (part.begin == 0 && job->buffer)
-        m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, s.row && source != task.ctx->rank &&
-                                                                !ty_is_remote(task.ctx, source)));
+    count_rows_read(task, m, t.choice, s.row, part);
     if (part.begin == 0 && job->out.side) {
         float side = returned_side(task, t.choice, s.row, place);
         if (lane_id() < plan->top_k)

@@ -10,7 +10,8 @@
 /* By the whole block, with a barrier to follow. */
 DEVICE void load_firsts(block_task task)
 {
-    int32_t first = (int32_t)threadIdx.x - WARP; /* the first warp has the plan's head to load */
+    int32_t first = (int32_t)threadIdx.x - WARP; /* the first warp has the most rows */
+#pragma unroll 1
     for (int32_t home = first; first >= 0 && home <= map(task)->ranks;
          home += (int32_t)blockDim.x - WARP)
         firsts(task)[home] = task.round->plan.firsts[home];
@@ -20,34 +21,50 @@ DEVICE void load_firsts(block_task task)
 DEVICE int32_t source_of(block_task task, int32_t arrival)
 {
     int32_t source = 0;
-    for (int32_t first = 1; first < map(task)->ranks; first += WARP) {
-        int32_t rank = first + lane_id();
-        source +=
-            __popc(__ballot_sync(ALL, rank < map(task)->ranks && firsts(task)[rank] <= arrival));
-    }
+#pragma unroll 1
+    for (int32_t step = 1 << highest_bit((uint32_t)map(task)->ranks); step; step /= 2)
+        if (source + step < map(task)->ranks && firsts(task)[source + step] <= arrival)
+            source += step;
     return source;
 }
 
-/* Visits every arrival once as `index` goes from 0 to their number, starting with those of the next
- * rank, so that the ranks do not all turn to rank 0 first. */
-DEVICE int32_t rotated_arrival(block_task task, int32_t index)
-{
-    int32_t total = firsts(task)[map(task)->ranks];
-    int32_t after = total - firsts(task)[task.ctx->rank + 1];
-    return index < after ? index + (total - after) : index - after;
-}
-
-/* By one block: all that a home needs to find rows where they lie. */
-DEVICE void send_first_rows(block_task task)
+/* Element `i` of all that homes need to find this rank's rows where they lie: see ty_counts_at. */
+DEVICE int32_t first_row(block_task task, int32_t i)
 {
     const ty_plan_view *plan = &task.round->plan;
+    return *(plan->layout == TY_LAYOUT_EXPERT
+                 ? plan->bases + i
+                 : plan->firsts + ty_div_small(i, map(task)->local_experts));
+}
+
+/* By the header block, with a barrier to follow: all of that, in `bases`. The header warps have
+ * other work. */
+DEVICE void load_first_rows(block_task task)
+{
+    int32_t threads = (int32_t)blockDim.x - 2 * WARP, all = ty_rank_bin(map(task), 0);
+#pragma unroll 1
+    for (int32_t i = (int32_t)threadIdx.x; (int32_t)threadIdx.x < threads && i < all; i += threads)
+        bases(task)[i] = first_row(task, i);
+}
+
+/* By one warp of a receive half: only this rank's own part, which it need not send itself. */
+DEVICE void load_own_first_rows(block_task task)
+{
+    int32_t each = map(task)->local_experts, first = task.ctx->rank * each;
+#pragma unroll 1
+    for (int32_t i = first + lane_id(); i < first + each; i += WARP)
+        bases(task)[i] = first_row(task, i);
+}
+
+/* By the header block, after load_first_rows, for headers that write_headers wrote. */
+DEVICE void send_first_rows(block_task task)
+{
     int32_t rank = task.ctx->rank, stride = map(task)->local_experts;
     for (int32_t i = (int32_t)threadIdx.x; i < map(task)->ranks * stride;
          i += (int32_t)blockDim.x) {
         int32_t home = ty_div_small(i, stride);
         if (ty_reads_in_place(task.combine, rank, home))
-            ty_counts_at(map(task), lanes(task)[home], rank)[i - home * stride] =
-                plan->layout == TY_LAYOUT_EXPERT ? plan->bases[i] : firsts(task)[home];
+            ty_counts_at(map(task), lanes(task)[home], rank)[i - home * stride] = bases(task)[i];
     }
 }
 
@@ -200,7 +217,7 @@ DEVICE void prefetch_arrivals(block_task task)
         prefetch_l2(plan->head);
         prefetch_l2(plan->firsts);
     }
-    if (blockIdx.x == gridDim.x - 1 && (int32_t)threadIdx.x * WARP < ty_rank_bin(map(task), 0))
+    if (is_header_block() && (int32_t)threadIdx.x * WARP < ty_rank_bin(map(task), 0))
         prefetch_l2(plan->bases + threadIdx.x * WARP);
     if (warp() == 0 && at < TY_MIN(tokens_bytes, likely))
         prefetch_l2((const uint8_t *)plan->arrival_tokens + at);
@@ -208,22 +225,43 @@ DEVICE void prefetch_arrivals(block_task task)
         prefetch_l2((const uint8_t *)plan->arrival_rows + at);
 }
 
-/* By the whole grid. False if the group has failed. */
-DEVICE bool return_batch(block_task task, mover *m)
+/* The arrivals of a batch that need anything from this rank. They start with those of the next
+ * rank, so that the ranks do not all turn to rank 0 first, and so this rank's own come last. */
+typedef struct rotation {
+    int32_t start, total, count;
+} rotation;
+
+/* `firsts` is the plan's, or the block's copy. */
+DEVICE rotation rotation_of(block_task task, const int32_t *firsts)
 {
-    warp_set grid = whole_grid();
-    int32_t rank = task.ctx->rank, total = firsts(task)[map(task)->ranks];
-    if (skips_home(task, rank)) /* this rank's own come last in the rotation */
-        total -= firsts(task)[rank + 1] - firsts(task)[rank];
-    share mine = share_of_results(task, grid, total);
+    int32_t rank = task.ctx->rank, own = firsts[rank];
+    rotation r = {firsts[rank + 1], firsts[map(task)->ranks], 0};
+    r.count = r.total - (skips_home(task, rank) ? r.start - own : 0);
+    return r;
+}
+
+DEVICE int32_t arrival_in(rotation r, int32_t i)
+{
+    return i < r.total - r.start ? i + r.start : i - (r.total - r.start);
+}
+
+/* False if the group has failed. */
+DEVICE bool return_arrival(block_task task, mover *m, int32_t arrival, span part)
+{
     ty_chunk batch = ty_whole_batch(task.block->round, 0);
     subwarp alone = subwarp_of(task, false);
+    record of = load_record(task, alone, arrival, true);
+    return return_arrivals(task, m, alone, source_of(task, arrival), of, &batch, part);
+}
+
+/* By the whole grid, for a batch that the headers wait for. False if the group has failed. */
+DEVICE bool return_batch(block_task task, mover *m)
+{
+    rotation all = rotation_of(task, firsts(task));
+    share mine = share_of_results(task, whole_grid(), all.count);
     bool going = true;
-    for (int32_t i = mine.first; going && i < total; i += mine.stride) {
-        int32_t index = rotated_arrival(task, i);
-        going = return_arrivals(task, m, alone, source_of(task, index),
-                                load_record(task, alone, index, true), &batch, mine.part);
-    }
+    for (int32_t i = mine.first; going && i < all.count; i += mine.stride)
+        going = return_arrival(task, m, arrival_in(all, i), mine.part);
     wait_for_stores(m);
     return going;
 }

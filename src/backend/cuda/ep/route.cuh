@@ -3,37 +3,54 @@
  * A choice's ordinal is the number of earlier choices of the same expert. Each planner block takes
  * a run of tokens, and each of its warps a run of those. The warps first count their choices per
  * bin. A prefix sum over warps and planners turns the counts into starting values, and on a second
- * pass each warp numbers its choices from there. */
+ * pass each warp numbers its choices from there. small_publish.cuh uses the same steps with no
+ * planners. */
 #ifndef TY_BACKEND_CUDA_EP_ROUTE_CUH
 #define TY_BACKEND_CUDA_EP_ROUTE_CUH
 
 #include "backend/cuda/device/round.cuh"
 #include "backend/cuda/ep/entries.cuh"
 
-/* Where a slot of a token goes. Bad input goes nowhere, and is noted for announce_bad_input. */
-DEVICE ty_seat seat_of(block_task task, int32_t token, int32_t slot, bool *bad)
+/* Where a slot of a token goes. Bad input goes nowhere, and is noted in the block. */
+DEVICE ty_seat seat_of(block_task task, int32_t token, int32_t slot, int64_t id)
 {
     ty_seat seat = {-1, 0};
-    if (ty_choose_seat(task.dispatch, token, slot, &seat))
+    if (task.launch->even_experts && (uint64_t)id < (uint32_t)task.round->plan.num_experts) {
+        uint32_t rank = (uint32_t)((uint64_t)(uint32_t)id * task.launch->even_inverse >> 31);
+        seat.rank = (int16_t)rank;
+        seat.local = (int16_t)((uint32_t)id - rank * task.launch->even_experts);
         return seat;
-    atomicMax(&task.launch->scratch->first_bad, ~(uint32_t)(token * task.round->plan.top_k + slot));
-    *bad = true;
+    }
+    if (id == -1 && !task.dispatch->mask)
+        return seat;
+    if (ty_choose_seat(task.dispatch, token, slot, id, &seat))
+        return seat;
+    atomicMax(&task.block->first_bad, ~(uint32_t)(token * task.round->plan.top_k + slot));
     seat.rank = -1;
     return seat;
 }
 
-/* By one warp of the last block: amends the headers that write_headers wrote. */
-COLD void announce_bad_input(block_task task)
+DEVICE ty_fault bad_input_fault(block_task task, uint32_t first_bad)
 {
-    uint32_t index = ~task.launch->scratch->first_bad, top_k = (uint32_t)task.round->plan.top_k;
-    ty_fault fault =
-        ty_routing_fault(task.dispatch, (int32_t)(index / top_k), (int32_t)(index % top_k));
+    uint32_t index = ~first_bad, top_k = (uint32_t)task.round->plan.top_k;
+    return ty_routing_fault(task.dispatch, (int32_t)(index / top_k), (int32_t)(index % top_k));
+}
+
+/* By the warp that sends the headers: amends those that write_headers wrote. */
+COLD void announce_bad_input(block_task task, uint32_t first_bad)
+{
+    ty_fault fault = bad_input_fault(task, first_bad);
     for (int32_t peer = lane_id(); peer < headers(task); peer += WARP)
         if (header_for(task, peer))
             header_for(task, peer)->fault = fault;
     __syncwarp();
-    if (lane_id() == 0)
-        task.launch->scratch->first_bad = 0;
+}
+
+/* This thread's id in the step from token `first` on. */
+DEVICE int64_t load_id(block_task task, step s, int32_t first, int32_t end)
+{
+    bool exists = s.token < s.tokens && first + s.token < end;
+    return exists ? ty_id_of(task.dispatch, first + s.token, s.slot) : -1;
 }
 
 /* A choice, before it has been numbered. */
@@ -43,11 +60,11 @@ typedef struct raw_choice {
     bool leads;         /* it is its token's first slot there */
 } raw_choice;
 
-DEVICE raw_choice load_choice(block_task task, step s, int32_t first, int32_t end, bool *bad)
+DEVICE raw_choice choice_of(block_task task, step s, int32_t first, int32_t end, int64_t id)
 {
     raw_choice d = {{{-1, 0}, 0, 0, 0}, 0, false};
     if (s.token < s.tokens && first + s.token < end)
-        d.choice.seat = seat_of(task, first + s.token, s.slot, bad);
+        d.choice.seat = seat_of(task, first + s.token, s.slot, id);
     d.same_rank = __ballot_sync(ALL, d.choice.seat.rank >= 0) &
                   threads_matching((uint32_t)d.choice.seat.rank, (uint32_t)map(task)->ranks);
     if (d.choice.seat.rank >= 0) {
@@ -68,62 +85,69 @@ DEVICE void count_choice(block_task task, uint32_t *bins, raw_choice d)
 
 /* Every `every`-th step of the tokens [first, end). */
 DEVICE void count_choices(block_task task, uint32_t *bins, int32_t first, int32_t end,
-                          int32_t every, bool *bad)
+                          int32_t every)
 {
     step s = step_of(&task.round->plan);
-    for (; first < end; first += every * s.tokens)
-        count_choice(task, bins, load_choice(task, s, first, end, bad));
+#pragma unroll 1
+    for (int64_t next = load_id(task, s, first, end); first < end; first += every * s.tokens) {
+        int64_t id = next;
+        next = load_id(task, s, first + every * s.tokens, end);
+        count_choice(task, bins, choice_of(task, s, first, end, id));
+    }
 }
 
-/* A step, ready to be numbered. A warp keeps its first from the count: in a small batch it has no
- * other. */
+/* A step whose choices are numbered among themselves. A warp loads its first step early, and then
+ * needs only the counts of the earlier ones. */
 typedef struct loaded_step {
     raw_choice d;
     float side;
+    uint32_t of_expert, of_rank; /* the step's counts, each in one of the threads that it counts */
 } loaded_step;
 
-DEVICE loaded_step load_step(block_task task, step s, int32_t first, int32_t end, bool *bad)
+DEVICE loaded_step load_step(block_task task, step s, int32_t first, int32_t end)
 {
     float side = side_at(task, min(first + s.token, end - 1), s.slot);
-    loaded_step o = {load_choice(task, s, first, end, bad), side};
+    loaded_step o = {choice_of(task, s, first, end, load_id(task, s, first, end)), side, 0, 0};
+    ty_choice *choice = &o.d.choice;
+    uint32_t same_expert = o.d.same_rank & threads_matching((uint32_t)choice->seat.local,
+                                                            (uint32_t)map(task)->local_experts);
+    uint32_t leaders = __ballot_sync(ALL, o.d.leads) & o.d.same_rank;
+    if (choice->seat.rank >= 0) {
+        choice->ordinal = __popc(same_expert & bits_below(lane_id()));
+        choice->position = __popc(leaders & bits_below(lane_id() - s.slot));
+        o.of_expert = choice->ordinal == 0 ? (uint32_t)__popc(same_expert) : 0;
+        o.of_rank = lane_id() == lowest_bit(leaders) ? (uint32_t)__popc(leaders) : 0;
+    }
     return o;
 }
 
-DEVICE void number_choices(block_task task, uint32_t *bins, loaded_step o, int32_t start,
-                           int32_t end, bool lists)
+/* Adds the counts of earlier steps, and this step's to those. Returns this thread's choice. */
+DEVICE ty_choice number_step(block_task task, uint32_t *bins, step s, loaded_step o, int32_t first,
+                             int32_t end, bool lists)
 {
     const ty_plan_view *plan = &task.round->plan;
-    step s = step_of(plan);
-    bool bad = false;
-    for (int32_t first = start; first < end; first += s.tokens) {
-        if (first > start)
-            o = load_step(task, s, first, end, &bad);
-        raw_choice d = o.d;
-        bool goes = d.choice.seat.rank >= 0;
-        int32_t token = first + s.token, bin = goes ? ty_expert_bin(map(task), d.choice.seat) : -1;
-        int32_t rank_bin = ty_rank_bin(map(task), d.choice.seat.rank);
-        uint32_t same_expert = d.same_rank & threads_matching((uint32_t)d.choice.seat.local,
-                                                              (uint32_t)map(task)->local_experts);
-        uint32_t leaders = __ballot_sync(ALL, d.leads) & d.same_rank;
-        if (goes) {
-            d.choice.ordinal = (int32_t)bins[bin] + __popc(same_expert & bits_below(lane_id()));
-            d.choice.position =
-                (int32_t)bins[rank_bin] + __popc(leaders & bits_below(lane_id() - s.slot));
-        }
-        __syncwarp();
-        if (goes && lane_id() == lowest_bit(same_expert))
-            bins[bin] += (uint32_t)__popc(same_expert);
-        if (goes && lane_id() == lowest_bit(leaders))
-            bins[rank_bin] += (uint32_t)__popc(leaders);
-        __syncwarp();
-        if (s.token >= s.tokens || token >= end)
-            continue;
-        plan->choices[token * plan->top_k + s.slot] = d.choice;
+    ty_choice choice = o.d.choice;
+    int32_t token = first + s.token, bin = ty_expert_bin(map(task), choice.seat);
+    int32_t rank_bin = ty_rank_bin(map(task), choice.seat.rank);
+    uint32_t ordinal = 0, position = 0;
+    if (choice.seat.rank >= 0) {
+        choice.ordinal += (int32_t)(ordinal = bins[bin]);
+        choice.position += (int32_t)(position = bins[rank_bin]);
+    }
+    __syncwarp();
+    if (o.of_expert)
+        bins[bin] = ordinal + o.of_expert;
+    if (o.of_rank)
+        bins[rank_bin] = position + o.of_rank;
+    __syncwarp();
+    if (s.token < s.tokens && token < end) {
+        plan->choices[token * plan->top_k + s.slot] = choice;
         if (lists) {
-            list_choice(task, d.choice, token, s.slot, o.side, d.choice.position);
-            leave_route_entry(task, d.choice, o.side, token * plan->top_k + s.slot);
+            list_choice(task, choice, token, s.slot, o.side, choice.position);
+            leave_route_entry(task, choice, o.side, token * plan->top_k + s.slot);
         }
     }
+    return choice;
 }
 
 /* A planner's counters lie in the stages: those of each warp, and as -1, of all earlier planners.
@@ -202,21 +226,21 @@ DEVICE run run_of(block_task task, int32_t index)
     return result;
 }
 
-DEVICE loaded_step count_routing(block_task task, bool *bad)
+DEVICE loaded_step count_routing(block_task task)
 {
     int32_t me = warp_uniform(warp());
     run own = run_of(task, me);
     step s = step_of(&task.round->plan);
     loaded_step first = {};
     if (own.first < own.end) {
-        first = load_step(task, s, own.first, own.end, bad);
+        first = load_step(task, s, own.first, own.end);
         count_choice(task, histogram(task, me), first.d);
-        count_choices(task, histogram(task, me), own.first + s.tokens, own.end, 1, bad);
+        count_choices(task, histogram(task, me), own.first + s.tokens, own.end, 1);
     }
     int32_t helpers = warps() - 1; /* the last warp is waiting for the lane */
     if (task.launch->recounts && me < helpers)
         count_choices(task, histogram(task, -1), (helpers - 1 - me) * s.tokens,
-                      min(run_of(task, 0).first, task.round->plan.tokens), helpers, bad);
+                      min(run_of(task, 0).first, task.round->plan.tokens), helpers);
     return first;
 }
 
@@ -229,7 +253,12 @@ DEVICE bool resolve_routing(block_task task, loaded_step first, bool lists)
         return false;
     accumulate_counts(task);
     __syncthreads();
-    number_choices(task, histogram(task, me), first, own.first, own.end, lists);
+    step s = step_of(&task.round->plan);
+    for (int32_t token = own.first; token < own.end; token += s.tokens) {
+        if (token > own.first)
+            first = load_step(task, s, token, own.end);
+        number_step(task, histogram(task, me), s, first, token, own.end, lists);
+    }
     return true;
 }
 

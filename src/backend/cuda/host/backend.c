@@ -290,7 +290,10 @@ static ty_status is_idle(ty_device *device, void *stream, bool *idle)
 }
 
 const ty_backend ty_cuda_backend = {
-    .chunking = {.batch_tokens = 256, .chunk_tokens = {128, 128}, .ring_tokens = {2048, 2048}},
+    .fuses = true,
+    .chunking = {.batch_tokens = TY_SMALL_BATCH,
+                 .chunk_tokens = {128, 128},
+                 .ring_tokens = {2048, 2048}},
     .memories = {TY_MEMORY_DEVICE, TY_MEMORY_HOST},
     .query = query,
     .open = open_gpu,

@@ -16,6 +16,8 @@ static const struct {
     int32_t chunk_kb[TY_KINDS]; /* enough for a chunk's signals to cost little beside its rows */
     int32_t rings_kb[TY_KINDS]; /* of all the rings on a GPU, for rows to be read from its L2 */
     int32_t dropping_blocks;    /* with fewer, the SMs are slower than the memory that it spares */
+
+    int32_t spared_share; /* a fused call leaves one in so many of the GPU's SMs free */
 } tuning = {
     .block_bytes = 8192,
     .recount_steps = 64,
@@ -26,6 +28,8 @@ static const struct {
     .chunk_kb = {232, 1792},
     .rings_kb = {14848, 71680},
     .dropping_blocks = 8,
+
+    .spared_share = 16,
 };
 
 static uint32_t take(uint32_t *end, int32_t count, size_t size)
@@ -48,12 +52,13 @@ static void lay_out_tables(ty_launch *launch, const ty_window_map *map)
     launch->at.places = take(&end, map->ranks, sizeof(void *));
     launch->at.buffer_offsets = take(&end, map->ranks, sizeof(uint64_t));
     launch->at.firsts = take(&end, map->ranks + 1, sizeof(int32_t));
-    launch->at.arrivals = take(&end, map->ranks, sizeof(int32_t));
     launch->at.batches = take(&end, map->ranks, sizeof(int32_t));
     launch->at.flags = take(&end, map->ranks, sizeof(uint32_t));
     launch->at.counts = take(&end, map->local_experts, sizeof(int32_t));
     launch->at.offsets = take(&end, map->local_experts + 1, sizeof(int32_t));
     launch->at.bases = take(&end, map->ranks * map->local_experts, sizeof(int32_t));
+    launch->at.arrivals =
+        take(&end, map->ranks, sizeof(int32_t)); /* follows `bases`: see small_counters */
     launch->at.relayed_ranks = take(&end, most_links(map), sizeof(int32_t));
     launch->at.stages = (uint32_t)ty_align(end, TY_LINE);
 }
@@ -170,10 +175,61 @@ static void shape_planners(const ty_gpu *gpu, ty_task *task, int32_t budget)
     launch->plan_tokens = (int32_t)(step_tokens * ty_div_up(steps, warps));
 }
 
+static bool is_aligned(const void *rows, uint32_t row_bytes)
+{
+    return ((uintptr_t)rows | row_bytes) % 16 == 0;
+}
+
+/* What the short paths in the small_*.cuh files assume. Other calls take the general steps, in the
+ * same kernels and with the same signals. */
+static void choose_dispatch_paths(ty_task *task)
+{
+    const ty_dispatch_job *job = &task->dispatch;
+    const ty_row_format *row = &job->round.row;
+    ty_launch *launch = &task->launch;
+    uint32_t experts = (uint32_t)job->round.plan.num_experts, ranks = (uint32_t)task->ctx.map.ranks;
+    if (!task->ctx.seat_table && experts % ranks == 0) {
+        launch->even_experts = experts / ranks;
+        launch->even_inverse = ty_div_up(1U << 31, launch->even_experts);
+    }
+    launch->simple_send = row->scale_group == TY_FP8_GROUP && is_aligned(job->rows, row->bytes);
+    launch->simple_receive =
+        launch->bulk && !job->round.discards && !ty_dispatch_is_chunked(&job->round) &&
+        is_aligned(job->out.rows, row->bytes) && row->bytes <= launch->stage_bytes &&
+        (row->num_scales == 0 || (row->scale_bytes == 4 && row->num_scales <= 64));
+}
+
+static void choose_combine_paths(const ty_gpu *gpu, ty_task *task, int32_t blocks)
+{
+    const ty_combine_job *job = &task->combine;
+    const ty_plan_view *plan = &job->round.plan;
+    uint32_t bytes = job->round.row.bytes;
+    bool rows_only = !job->side && !job->round.row.trailer_bytes;
+    bool aligned = is_aligned(job->rows, bytes);
+    task->launch.simple_send = task->launch.bulk && aligned && rows_only && !job->presums;
+
+    int64_t slices = blocks * (gpu->warps - 2) / TY_MAX(plan->tokens, 1); /* of each token */
+    task->launch.simple_receive = aligned && rows_only && plan->top_k <= 8 && !job->out.side &&
+                                  !job->out.lost && ty_is_small(&job->round, plan->tokens) &&
+                                  bytes <= slices * 32 * 16 /* a vector for each thread */ &&
+                                  is_aligned(job->out.rows, 0) && is_aligned(job->out.bias[0], 0) &&
+                                  is_aligned(job->out.bias[1], 0);
+}
+
+/* Returns the blocks that have a part in sending it. */
+static int32_t shape_small_batch(ty_task *task, int32_t budget)
+{
+    uint32_t tokens = (uint32_t)task->round.plan.tokens;
+    task->launch.block_tokens = (int32_t)ty_div_up(tokens, (uint32_t)ty_row_senders(budget));
+    return TY_MIN(budget, (int32_t)tokens + 1);
+}
+
 static int32_t shape_dispatch_send(const ty_gpu *gpu, ty_task *task, int32_t budget)
 {
     const ty_round *round = &task->round;
     ty_launch *launch = &task->launch;
+    if (ty_is_small(round, round->plan.tokens))
+        return shape_small_batch(task, budget);
     shape_planners(gpu, task, budget);
     if (ty_dispatch_is_chunked(round))
         return launch->planners;
@@ -203,6 +259,9 @@ static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task)
     int32_t budget = round->sms ? round->sms : gpu->share;
     if (round->refusal.code != TY_FAULT_NONE)
         return 1;
+    /* The SMs that a kernel holds longest are of no use to the early start of the next. */
+    if (round->fused)
+        budget = TY_MIN(budget, gpu->device.info.sms - gpu->device.info.sms / tuning.spared_share);
     if (!ty_route(&round->ctx)) /* proxies work a ring out from the header alone */
         set_chunking(gpu, round, kind);
     shape_chunked(gpu, task, kind, budget);
@@ -212,7 +271,11 @@ static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task)
     case TY_STEP_DISPATCH_SEND: return shape_dispatch_send(gpu, task, budget);
     case TY_STEP_DISPATCH_COUNTS:
         return ty_dispatch_is_chunked(round) && ty_publishes_early(&round->ctx) ? budget : 1;
-    case TY_STEP_DISPATCH_RECEIVE: task->launch.tiles = tiles_scales(task); return budget;
+    case TY_STEP_DISPATCH_RECEIVE:
+        if (round->fused)
+            shape_small_batch(task, budget);
+        task->launch.tiles = tiles_scales(task);
+        return budget;
     case TY_STEP_COMBINE_SEND: return ty_pushes(&task->combine) ? budget : 1;
     case TY_STEP_COMBINE_RECEIVE:
         if ((round->lent && ty_pushes(&task->combine)) || task->launch.forwarders)
@@ -240,6 +303,12 @@ ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
     memcpy(&task.ctx, job, job_bytes(step));
     bool is_call = step != TY_STEP_ACQUIRE && step != TY_STEP_NOTIFY_CLOSE;
     int32_t blocks = is_call ? shape_call(gpu, step, &task) : 1;
+
+    if (is_call && task.round.refusal.code == TY_FAULT_NONE &&
+        ty_kind(&task.round) == TY_KIND_DISPATCH)
+        choose_dispatch_paths(&task);
+    else if (is_call && task.round.refusal.code == TY_FAULT_NONE)
+        choose_combine_paths(gpu, &task, blocks);
 
     CUlaunchAttribute early = TY_EARLY_START;
     CUlaunchConfig config = {.gridDimX = (unsigned)blocks,

@@ -44,7 +44,7 @@ DEVICE bool begin_moving(block_task task)
 DEVICE bool end_transfer(block_task task, bool going)
 {
     bool failed = __syncthreads_or(!going);
-    return warp() == 0 && last_block(task, TY_KIND_DISPATCH, &failed) && !failed;
+    return warp() == 0 && finishes_last(task, TY_KIND_DISPATCH, &failed) && !failed;
 }
 
 DEVICE ty_awaited transfer_signal(block_task task, int32_t what, int32_t peer, const uint64_t *word,

@@ -21,7 +21,7 @@ DEVICE void open_step(block_task task)
     __syncthreads();
     if (warp() == 0)
         release_headers(task);
-    open_receive(task, false);
+    check_agreement(task, receive_headers(task, false, false));
     if (threadIdx.x == 0)
         task.transfer->link_table->verdict = ty_transfer_verdict(task.block->fault);
     /* The wait statistics must not charge these waits to the lane's next call. */
