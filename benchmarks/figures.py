@@ -17,6 +17,13 @@ ROOT = Path(__file__).resolve().parent.parent
 PREFILL = "--tokens 4096 --layout rank"
 SMS = (1, 2, 4, 8, 16)
 DECODE_TOKENS = (1, 4, 16, 64, 128, 256)
+LAST = (
+    *(f"--tokens {n}" for n in DECODE_TOKENS),
+    *(f"--tokens 128 {flags}" for flags in ("--in-place", "--layout rank", "--sms 66")),
+    "--tokens 128 --layout rank --in-place",
+    "--tokens 16 --ranks 64",
+    "--tokens 1 --sms 66",
+)
 PREFILL_TOKENS = (128, 512, 1024, 4096)
 SHAPES = (
     *(f"--hidden {hidden}" for hidden in (2048, 2880, 4096)),
@@ -30,6 +37,7 @@ Run = dict[str, Any]
 def cases(traces: list[Path]) -> Iterator[tuple[str, list[str]]]:
     """Each run's table, and its flags."""
     tables = {
+        "last": [f"{flags} --timing last" for flags in LAST],
         "decode": [*(f"--tokens {n}" for n in DECODE_TOKENS), "--tokens 128 --in-place"],
         "sms": [f"{PREFILL} --sms {n}{place}" for place in ("", " --in-place") for n in SMS],
         "tokens": [f"--tokens {n} --layout rank --timing together" for n in PREFILL_TOKENS],

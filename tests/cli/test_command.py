@@ -205,6 +205,7 @@ REFUSALS = {
     "bench --experts 4 --top-k 5": "only 4 of the 4 experts",
     "bench --routing unifrom": "No such file",
     "bench --timing turns --processes": "cannot go with --processes",
+    "bench --timing last": "--timing last is for decode",
     "bench --timing turns --tokens 9 --max-tokens 8": "--tokens 9 must fit --max-tokens 8",
     "bench --ranks 1024 --tokens 16000000": "needs about [0-9.]+ PB",
     "bench --hosts 3 --ranks 2": "--hosts is 3, but there are only 2 ranks",

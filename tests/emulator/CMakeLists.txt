@@ -79,10 +79,12 @@ add_emulated(vector_short "SEED=1" --path vector --seed 2 "basics_*" shapes_row_
 add_emulated(host_windows "SEED=2" --host-windows --processes "basics_*" "overlap_*" "transfers_*"
              LABELS full)
 add_emulated(full_blocks "WARPS=32;SMS=8" --seed 3 basics_whole basics_streams "ids_*"
+             small_batches_meet_large_ones
              UNSPLIT LABELS full)
 add_emulated(several_gpus "DEVICES=3;SMS=6" --gpus 3 "basics_*" "graphs_*" "teardown_*"
-             "transfers_*" LABELS full)
+             "small_*" "transfers_*" LABELS full)
 add_emulated(several_gpus_short "DEVICES=3;SMS=6" --gpus 3 basics_whole
+             small_batches_fuse_within_their_budget
              transfers_lookups_between_gpus UNSPLIT LABELS short)
 # Four warps have stages so large that they would hold almost any row whole.
 add_emulated(small_stages "SHARED_KB=12" --seed 4 "random_*" shapes_long_rows shapes_top_k
@@ -107,9 +109,10 @@ function(add_emulated_bench name settings tokens)
   emulator_environment("${settings}")
   add_test(NAME emulator.${name}
            COMMAND tokenyard_command bench --device cuda --ranks 3 --hidden 1152 --experts 16
-                   --iterations 1 --tokens ${tokens})
+                   --iterations 1 --tokens ${tokens} ${ARGN})
   set_tests_properties(emulator.${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}"
                        LABELS full)
 endfunction()
 add_emulated_bench(no_peer_access "DEVICES=2;PEER_ACCESS=0" 300)
 add_emulated_bench(many_sms "SMS=132;WARPS=16" 24)
+add_emulated_bench(timing_last "" 5 --timing last)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/flush.h"
 #include "cli/rank.h"
 
 /* What one rank adds to the result. */
@@ -14,8 +15,8 @@ typedef struct contribution {
 /* Shared by the ranks and their parent, even as processes. */
 typedef struct session {
     const cli_workload *workload;
-    cli_rank ranks[TY_MAX_RANKS]; /* only threads can use each other's */
-    cli_progress progress;        /* rank 0 alone touches this and the result */
+    cli_rank ranks[CLI_MAX_GROUPS][TY_MAX_RANKS]; /* only threads can use each other's */
+    cli_progress progress;                        /* rank 0 alone touches this and the result */
     cli_result result;
 } session;
 
@@ -92,11 +93,12 @@ static const operation operations[CLI_OPERATIONS] = {
     [CLI_COMBINE_COPY] = {"the combine's copy", combine_copy, {combine_copy}},
 };
 
-/* ---- One run, timed in either way ----------------------------------------------------------- */
+/* ---- One run, timed in any way -------------------------------------------------------------- */
 
 typedef struct trial {
     session *shared;
-    cli_rank *rank;
+    cli_rank *rank; /* in the first group */
+    const cli_flush *flush;
     const operation *operation;
     contribution *mine;
     rig_graph *graph; /* in turns on a GPU; rank 0's */
@@ -104,17 +106,50 @@ typedef struct trial {
     bool delays;      /* --late applies */
 } trial;
 
+/* Whether rank 0 makes every rank's calls, in its own stream. */
 static bool in_turns(const trial *test)
 {
-    return test->shared->workload->options.timing == CLI_TURNS;
+    return test->shared->workload->options.timing != CLI_TOGETHER;
 }
 
-/* Every rank's send half, then every rank's receive half, in rank 0's stream. */
+static bool times_last(const trial *test)
+{
+    return test->shared->workload->options.timing == CLI_LAST && test->operation->halves[1];
+}
+
+static int32_t groups(const trial *test)
+{
+    return cli_groups(&test->shared->workload->options);
+}
+
+static int32_t last_rank_of(const trial *test, int32_t group)
+{
+    return group * test->rank->self->ranks / groups(test);
+}
+
+/* With timing `last`: one half of the call, on every rank but each group's last. */
+static void run_others(const trial *test, int half)
+{
+    for (int32_t group = 0; times_last(test) && group < groups(test); group++)
+        for (int32_t index = 0; index < test->rank->self->ranks; index++)
+            if (index != last_rank_of(test, group))
+                test->operation->halves[half](&test->shared->ranks[group][index],
+                                              test->rank->stream);
+}
+
+/* The calls that are timed: the whole call of each group's last rank, or else every rank's send
+ * half and then every rank's receive half. */
 static void take_turns(const trial *test)
 {
+    void *stream = test->rank->stream;
+    if (times_last(test)) {
+        for (int32_t group = 0; group < groups(test); group++)
+            test->operation->whole(&test->shared->ranks[group][last_rank_of(test, group)], stream);
+        return;
+    }
     for (int half = 0; half < 2 && test->operation->halves[half]; half++)
         for (int32_t index = 0; index < test->rank->self->ranks; index++)
-            test->operation->halves[half](&test->shared->ranks[index], test->rank->stream);
+            test->operation->halves[half](&test->shared->ranks[0][index], stream);
 }
 
 static double stop_clock(const trial *test)
@@ -131,13 +166,17 @@ static double time_in_turns(const trial *test)
     cli_rank *rank = test->rank;
     if (rank->self->rank != 0)
         return 0;
-    cli_flush_run(&rank->flush, rank->stream);
+    run_others(test, 0);
+    cli_flush_run(test->flush, rank->stream);
     rank->device->record(rank->start, rank->stream);
     if (test->graph)
         rank->device->graph_launch(test->graph, rank->stream);
     else
         take_turns(test);
-    return stop_clock(test) / rank->self->ranks;
+    double seconds = stop_clock(test);
+    run_others(test, 1);
+    rank->device->synchronize(rank->stream);
+    return seconds / (times_last(test) ? groups(test) : rank->self->ranks);
 }
 
 static void delay_if_late(const trial *test)
@@ -147,7 +186,7 @@ static void delay_if_late(const trial *test)
     if (!test->delays || rank->self->rank < late->first || rank->self->rank > late->last)
         return;
     if (rank->device->kind == TY_DEVICE_CUDA)
-        cli_gpu_hold(&rank->flush.reader, (uint64_t)late->microseconds * 1000, rank->stream);
+        cli_gpu_hold(&test->flush->reader, (uint64_t)late->microseconds * 1000, rank->stream);
     else
         rig_sleep(late->microseconds * 1e-6);
 }
@@ -159,7 +198,7 @@ static double time_together(const trial *test)
 {
     cli_rank *rank = test->rank;
     if (test->warm) {
-        cli_flush_run(&rank->flush, rank->stream);
+        cli_flush_run(test->flush, rank->stream);
         dispatch_whole(&rank->barrier_call, rank->stream);
     }
     rank->device->record(rank->start, rank->stream);
@@ -177,7 +216,9 @@ static double run_once(trial *test)
     double all[TY_MAX_RANKS];
     if (rig_all_gather(self, &seconds, all, sizeof seconds) != 0)
         rig_fail("another rank failed");
-    rig_require(ty_group_check(test->rank->group), test->operation->name);
+    for (int32_t group = 0; group < groups(test); group++)
+        rig_require(ty_group_check(test->shared->ranks[group][self->rank].group),
+                    test->operation->name);
     for (int32_t index = 0; index < self->ranks; index++)
         seconds = TY_MAX(seconds, all[index]);
     test->warm = true;
@@ -192,8 +233,29 @@ static void show(const trial *test, const char *doing)
         cli_progress_show(&test->shared->progress, "%s %s", doing, test->operation->name);
 }
 
+static cli_output *output_of(const trial *test, cli_rank *rank)
+{
+    return test->operation == &operations[CLI_DISPATCH] ? &rank->received : &rank->combined;
+}
+
+static void poison_outputs(const trial *test)
+{
+    for (int32_t group = 0; group < groups(test); group++) {
+        cli_rank *rank = &test->shared->ranks[group][test->rank->self->rank];
+        cli_rank_poison(rank, output_of(test, rank));
+    }
+}
+
+static void check_outputs(const trial *test)
+{
+    for (int32_t group = 0; group < groups(test); group++) {
+        cli_rank *rank = &test->shared->ranks[group][test->rank->self->rank];
+        cli_rank_check(rank, output_of(test, rank), &test->mine->verdict);
+    }
+}
+
 /* Outputs are poisoned before the last run, so that what is checked afterwards is its work. */
-static cli_times time_runs(trial *test, const cli_output *output)
+static cli_times time_runs(trial *test, bool poisons)
 {
     int32_t runs = cli_runs_for(test->shared->workload->options.iterations, run_once(test));
     double *seconds = rig_calloc((size_t)runs, sizeof *seconds);
@@ -201,8 +263,8 @@ static cli_times time_runs(trial *test, const cli_output *output)
         if (test->rank->self->rank == 0)
             cli_progress_show(&test->shared->progress, "timing %s, run %d of %d",
                               test->operation->name, run + 1, runs);
-        if (output && run == runs - 1)
-            cli_rank_poison(test->rank, output);
+        if (poisons && run == runs - 1)
+            poison_outputs(test);
         seconds[run] = run_once(test);
     }
     cli_times times = cli_times_of(seconds, runs);
@@ -233,43 +295,46 @@ static cli_traffic count_traffic(cli_rank *rank, int which)
 static cli_times time_call(trial *test, int which)
 {
     cli_rank *rank = test->rank;
-    contribution *mine = test->mine;
-    cli_output *output = which == CLI_DISPATCH ? &rank->received : &rank->combined;
 
     show(test, "checking");
-    cli_rank_poison(rank, output);
+    poison_outputs(test);
     run_once(test);
-    cli_rank_check(rank, output, &mine->verdict);
+    check_outputs(test);
 
-    mine->traffic[which] = count_traffic(rank, which);
+    test->mine->traffic[which] = count_traffic(rank, which);
 
     cli_result *result = &test->shared->result;
     if (rank->workload->options.late.given) {
-        cli_times on_time = time_runs(test, NULL);
+        cli_times on_time = time_runs(test, false);
         if (rank->self->rank == 0)
             result->on_time[which] = on_time;
         test->delays = true;
     }
     rig_require(ty_group_reset_profile(rank->group), "resetting the profile");
-    cli_times times = time_runs(test, output);
+    cli_times times = time_runs(test, true);
     if (!in_turns(test))
         cli_lateness_find(rank, which == CLI_DISPATCH ? TY_KIND_DISPATCH : TY_KIND_COMBINE,
                           &result->lateness[which]);
     show(test, "checking");
-    cli_rank_check(rank, output, &mine->verdict);
+    check_outputs(test);
     return times;
 }
 
 static cli_times time_copy(trial *test)
 {
     run_once(test);
-    return time_runs(test, NULL);
+    return time_runs(test, false);
 }
 
-static void time_operation(session *shared, cli_rank *rank, contribution *mine, int which)
+static void time_operation(session *shared, cli_rank *rank, const cli_flush *flush,
+                           contribution *mine, int which)
 {
     const rig_device *device = rank->device;
-    trial test = {.shared = shared, .rank = rank, .operation = &operations[which], .mine = mine};
+    trial test = {.shared = shared,
+                  .rank = rank,
+                  .flush = flush,
+                  .operation = &operations[which],
+                  .mine = mine};
     bool leads = rank->self->rank == 0;
 
     rig_barrier(rank->self);
@@ -320,13 +385,19 @@ static void gather_results(session *shared, cli_rank *rank, const contribution *
 static void run_rank(rig_rank *self)
 {
     session *shared = self->argument;
-    cli_rank *rank = &shared->ranks[self->rank];
+    cli_rank *rank = &shared->ranks[0][self->rank];
+    int32_t count = cli_groups(&shared->workload->options);
     contribution mine = {0};
-    cli_rank_create(rank, self, shared->workload);
+    cli_flush flush;
+    for (int32_t group = 0; group < count; group++)
+        cli_rank_create(&shared->ranks[group][self->rank], self, shared->workload);
+    cli_flush_create(&flush, rank->device, shared->workload->flush_bytes, rank->stream);
     for (int which = 0; which < CLI_OPERATIONS; which++)
-        time_operation(shared, rank, &mine, which);
+        time_operation(shared, rank, &flush, &mine, which);
     gather_results(shared, rank, &mine);
-    cli_rank_destroy(rank);
+    cli_flush_destroy(&flush);
+    for (int32_t group = 0; group < count; group++)
+        cli_rank_destroy(&shared->ranks[group][self->rank]);
 }
 
 bool cli_measure(const cli_workload *workload, cli_result *result, char message[RIG_MESSAGE_BYTES])

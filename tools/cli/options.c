@@ -13,7 +13,8 @@ const char *const cli_devices[] = {[TY_DEVICE_CPU] = "cpu", [TY_DEVICE_CUDA] = "
 const char *const cli_dtypes[] = {[CLI_BF16] = "bf16", [CLI_FP8] = "fp8", NULL};
 const char *const cli_layouts[] = {[TY_LAYOUT_EXPERT] = "expert", [TY_LAYOUT_RANK] = "rank", NULL};
 const char *const cli_sums[] = {[TY_SUM_EXACT] = "exact", [TY_SUM_PER_RANK] = "per_rank", NULL};
-const char *const cli_timings[] = {[CLI_TURNS] = "turns", [CLI_TOGETHER] = "together", NULL};
+const char *const cli_timings[] = {
+    [CLI_TURNS] = "turns", [CLI_TOGETHER] = "together", [CLI_LAST] = "last", NULL};
 const char *const cli_memories[] = {
     "auto", [TY_MEMORY_DEVICE] = "device", [TY_MEMORY_HOST] = "host", NULL};
 const char *const cli_routes[] = {
@@ -57,7 +58,9 @@ void cli_options_help(void)
          "  --shuffle SEED           delay and shuffle the network's writes, to test the library\n"
          "\n"
          "The measurement\n"
-         "  --timing turns|together  ranks use one device in turn, or run side by side\n"
+         "  --timing turns|together|last\n"
+         "                           ranks use one device in turn, or run side by side, or the\n"
+         "                           last rank to arrive is timed in a whole call\n"
          "                           [turns for threads on one GPU up to 256 tokens]\n"
          "  --iterations N           timed runs of each call [5 to 51, by their length]\n"
          "  --late RANK:MICROSECONDS delay that rank's calls, or those of a range such as 4-7\n"

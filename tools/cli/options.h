@@ -7,7 +7,7 @@
 
 #define CLI_UNSET (-1)
 
-enum { CLI_TURNS, CLI_TOGETHER };
+enum { CLI_TURNS, CLI_TOGETHER, CLI_LAST };
 enum { CLI_BF16, CLI_FP8 };
 
 /* The word for each value, in lists that end with NULL. */
@@ -40,6 +40,15 @@ typedef struct cli_options {
 static inline int32_t cli_ranks_here(const cli_options *options)
 {
     return options->launch ? options->launch->local_ranks : options->ranks;
+}
+
+/* Only one rank of a group can be the last, so timing `last` has a group for each call of its
+ * graph. */
+#define CLI_MAX_GROUPS 8
+
+static inline int32_t cli_groups(const cli_options *options)
+{
+    return options->timing == CLI_LAST ? CLI_MAX_GROUPS : 1;
 }
 
 extern const cli_options cli_default_options;

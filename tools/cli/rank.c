@@ -159,7 +159,7 @@ void cli_rank_create(cli_rank *rank, rig_rank *self, const cli_workload *workloa
 
     /* Allocating drains a GPU, which is safe here: no kernel waits for a peer before the barrier.
      */
-    cli_flush_create(&rank->flush, device, workload->flush_bytes, rank->stream);
+
     expect(rank);
     size_arrays(rank);
     prepare_dispatch(rank);
@@ -178,7 +178,6 @@ void cli_rank_destroy(cli_rank *rank)
 
     while (rank->allocated)
         device->release(rank->allocations[--rank->allocated]);
-    cli_flush_destroy(&rank->flush);
     device->event_destroy(rank->start);
     device->event_destroy(rank->end);
     device->stream_destroy(rank->stream);

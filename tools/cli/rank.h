@@ -2,8 +2,8 @@
 #ifndef TY_CLI_RANK_H
 #define TY_CLI_RANK_H
 
-#include "cli/flush.h"
 #include "cli/workload.h"
+#include "rig/device.h"
 #include "rig/ranks.h"
 
 #define CLI_RANK_ALLOCATIONS 16
@@ -28,7 +28,6 @@ typedef struct cli_rank {
     const rig_device *device;
     void *stream;
     rig_event *start, *end;
-    cli_flush flush;
     void *allocations[CLI_RANK_ALLOCATIONS];
     int allocated;
 

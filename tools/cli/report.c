@@ -74,10 +74,11 @@ static void print_setting(const cli_workload *workload, const cli_machine *machi
                group->islands, cli_routes[group->route], group->network_provider,
                group->network_interface, cli_memories[group->network_memory],
                options->hooks.open_transport ? ", shuffled" : "");
-    printf("Timing    %s\n",
-           options->timing == CLI_TURNS
-               ? "in turns: all send halves, then all receive halves, divided by the ranks"
-               : "together: whole calls side by side, until the last rank ends");
+    static const char *const timings[] = {
+        [CLI_TURNS] = "in turns: all send halves, then all receive halves, divided by the ranks",
+        [CLI_TOGETHER] = "together: whole calls side by side, until the last rank ends",
+        [CLI_LAST] = "last: one rank's whole call, after the other ranks' send halves"};
+    printf("Timing    %s\n", timings[options->timing]);
 }
 
 static void print_times(const char *name, const cli_times *times)

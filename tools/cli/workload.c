@@ -58,10 +58,16 @@ static bool settle_timing(cli_options *options, const cli_machine *machine)
     if (options->timing == CLI_UNSET)
         options->timing = decode ? CLI_TURNS : CLI_TOGETHER;
 
-    bool turns = options->timing == CLI_TURNS;
+    if (options->timing == CLI_LAST &&
+        (options->device != TY_DEVICE_CUDA || options->tokens > DECODE_TOKENS))
+        return cli_error("--timing last is for decode: --device cuda, and up to %d tokens",
+                         DECODE_TOKENS);
+    bool turns = options->timing != CLI_TOGETHER;
+    const char *timing = cli_timings[options->timing];
     if (turns && options->processes)
-        return cli_error("--timing turns puts all ranks in one stream, so it cannot go with "
-                         "--processes or mpirun");
+        return cli_error("--timing %s puts all ranks in one stream, so it cannot go with "
+                         "--processes or mpirun",
+                         timing);
     if (turns && options->hosts > 1)
         return cli_error(
             "the network carries all ranks' rows at once, so --hosts needs --timing together");
@@ -70,8 +76,8 @@ static bool settle_timing(cli_options *options, const cli_machine *machine)
     if (turns && options->late.given)
         return cli_error("in turns no rank waits for another, so --late needs --timing together");
     if (turns && !fits)
-        return cli_error("--timing turns splits the calls, so --tokens %d must fit --max-tokens %d",
-                         options->tokens, options->max_tokens);
+        return cli_error("--timing %s splits the calls, so --tokens %d must fit --max-tokens %d",
+                         timing, options->tokens, options->max_tokens);
     if (options->max_tokens == CLI_UNSET)
         options->max_tokens =
             TY_MAX(1, turns ? options->tokens : TY_MIN(options->tokens, DECODE_TOKENS));
@@ -104,8 +110,9 @@ static bool check_memory(const cli_workload *workload, const cli_machine *machin
     double rows = options->layout == TY_LAYOUT_EXPERT
                       ? slots
                       : (double)options->tokens * TY_MIN(options->top_k, options->ranks);
-    double arrays = 2 * (rows + options->tokens) * row + slots * per_slot;
-    double on_device = arrays + (double)window + (double)workload->flush_bytes;
+    double groups = cli_groups(options);
+    double arrays = groups * (2 * (rows + options->tokens) * row + slots * per_slot);
+    double on_device = arrays + groups * (double)window + (double)workload->flush_bytes;
 
     if (options->device == TY_DEVICE_CPU)
         return fits_in("host", (arrays + on_device) * ranks, machine->memory_bytes);
