@@ -210,6 +210,8 @@ def refusals(world, folder):
     refused("cannot read .*model.safetensors")
     edit_config(good, quantization_config={"quant_method": "awq"})
     refused("quantised with awq", good)
+    edit_config(good, quantization_config={"quant_method": "fp8", "weight_block_size": ["8", 16]})
+    refused(r"weight_block_size is \['8', 16\]", good)
 
 
 def test_a_bad_checkpoint_is_refused_with_the_cause(ranks, tmp_path):

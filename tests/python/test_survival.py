@@ -447,7 +447,7 @@ def training(world, when, ranks_per_group=4):
     ]
     for name, parameter in layer.named_parameters():
         own = list(group.local_experts) if name.startswith("experts") else ...
-        pairs.append((parameter.grad, state[name].grad[own]))
+        pairs.append((test_nn.local(parameter.grad), state[name].grad[own]))
     assert max(test_nn.difference(*pair) for pair in pairs) < 1e-5
     ids = (inputs[world.rank] @ state["router.weight"].T).topk(test_nn.TOP_K).indices
     same(lost != 0, ~alive[ids].all(1) & (first == 0))

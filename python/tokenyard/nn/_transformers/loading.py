@@ -142,6 +142,8 @@ def _adopt_quantisation(model: Any, sources: dict[str, Source], folder: Path) ->
         raise ArgumentError(
             f"{folder} is quantised with {method}, but only block-scaled fp8 and mxfp4 can be read"
         )
+    if block and not (isinstance(block, list) and [type(size) for size in block] == [int, int]):
+        raise ArgumentError(f"weight_block_size is {block!r} in {path}, but must be two integers")
     state = model.state_dict(keep_vars=True)
     for name, source in sources.items():
         weight = source.name
