@@ -3,7 +3,6 @@
 The two distributions are released together, and pinned to each other.
 """
 
-from array import array
 from typing import Any
 
 import torch
@@ -20,6 +19,9 @@ from tokenyard._runtime.placement import MOST_EXPERTS
 
 __all__ = ["Tokens", "cast_scales", "is_capturing", "uncompiled"]
 
+_inductor: Any = torch._C._dynamo.guards
+"""Its allocator and its views bypass PyTorch's dispatcher."""
+
 
 class DropInGroup(Group):
     """DeepEP's calls have no gradient, and its combine never applies its dispatch's weights."""
@@ -27,7 +29,12 @@ class DropInGroup(Group):
     _guards_weights = False
 
     def dispatch_packed(
-        self, source: Tokens, capacity: int | None, labelled: bool, column_major: bool, sent: Any
+        self,
+        source: Tokens,
+        capacity: int | None,
+        labelled: bool,
+        column_major: bool = False,
+        sent: Any = None,
     ) -> tuple[Routed, Tensor | None, Any, int]:
         """A whole dispatch, or else the second half of `sent`.
 
@@ -42,6 +49,10 @@ class DropInGroup(Group):
         routed._labels = (None, *routed._labels[1:])
         own_ids = ids if labelled and isinstance(ids, Tensor) else None
         return routed, own_ids, weights, routed._host_tokens
+
+    def experts_if_plain(self, *tensors: object) -> int:
+        """All of a V1 dispatch's checks at once. 0 means that Python must look; see drop_in.c."""
+        return self._native.experts_if_plain(*tensors)
 
     def send_packed(self, source: Tokens) -> _native.Call:
         return self._native.dispatch_send(source, True)
@@ -65,26 +76,39 @@ class DropInGroup(Group):
         return tuple(self._native.combine_adding_side(source, target)[0])
 
 
-def count_routing(topk_idx: Tensor, num_experts: int, island_of: tuple[int, ...]) -> Packed:
+def _plain_ids(topk_idx: Tensor) -> Tensor:
+    ids = dense("topk_idx", topk_idx, topk_idx.device)
+    inexact = ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool
+    if inexact or not (ids.is_cuda or ids.is_cpu):
+        raise ArgumentTypeError(
+            f"topk_idx is {ids.dtype} on {ids.device}, but must be integers on a CPU or GPU"
+        )
+    return ids.long().contiguous()
+
+
+def count_routing(topk_idx: Tensor, experts: int, island_of: bytes, islands: int) -> Packed:
     """The choices of each expert, the tokens for each rank and island, and bool [tokens, ranks].
 
-    Local, on the current stream. An id out of range counts as none: a dispatch reports it.
+    `island_of` is an int16 for each rank. With one island, its count is None. Local, on the current
+    stream. An id out of range counts as none: a dispatch reports it.
     """
-    ids, index = dense("topk_idx", topk_idx, topk_idx.device), topk_idx.get_device()
-    if ids.dtype not in (torch.int64, torch.int32):
-        if ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool:
-            raise ArgumentTypeError(f"topk_idx is {ids.dtype}, but must be integers")
-        ids = ids.long()
-    if not (ids.is_cuda or ids.is_cpu):
-        raise ArgumentTypeError(f"topk_idx is on {ids.device}, but must be on a CPU or GPU")
-    ids, wide = ids.contiguous(), ids.dtype is torch.int64
-    sizes = positive("num_experts", num_experts, MOST_EXPERTS), len(island_of), max(island_of) + 1
-    tokens, top_k = ids.shape
-    counts = ids.new_empty(sum(sizes), dtype=torch.int32)
-    in_rank = ids.new_empty(tokens, sizes[1], dtype=torch.bool)
-    _native.count_routing(
-        index, torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0, ids.data_ptr(),
-        tokens, top_k, wide, sizes[0], sizes[2], array("h", island_of).tobytes(), counts.data_ptr(),
-        in_rank.data_ptr(),
-    )  # fmt: skip
-    return *counts.split_with_sizes(sizes), in_rank
+    experts, ranks = positive("num_experts", experts, MOST_EXPERTS), len(island_of) // 2
+    size, tokens = (experts + ranks + islands,), topk_idx.shape[0]
+    if 0 <= topk_idx.get_device() == torch._C._cuda_getDevice():
+        counts = _inductor._empty_strided_cuda(size, (1,), torch.int32)
+        in_rank = _inductor._empty_strided_cuda((tokens, ranks), (ranks, 1), torch.bool)
+    else:
+        counts = torch.empty(size, dtype=torch.int32, device=topk_idx.device)
+        in_rank = counts.new_empty((tokens, ranks), dtype=torch.bool)
+    rest = island_of, islands, counts, in_rank
+    counted = _native.count_routing(topk_idx, *rest)
+    if not (counted or _native.count_routing(_plain_ids(topk_idx), *rest)):
+        raise ArgumentTypeError(f"cannot read topk_idx, which is a {type(topk_idx)}")
+    view = _inductor._reinterpret_tensor
+    per_island = view(counts, (islands,), (1,), experts + ranks) if islands > 1 else None
+    return (
+        view(counts, (experts,), (1,), 0),
+        view(counts, (ranks,), (1,), experts),
+        per_island,
+        in_rank,
+    )

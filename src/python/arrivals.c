@@ -137,7 +137,7 @@ static bool read_scales(ext_call *call, PyObject *given, int32_t type, int64_t c
     const ext_shape *shape = &call->shape;
     ext_expected expected = {"out.scales",  EXT_STRIDED, type, 2, {shape->capacity, columns},
                              "rows, scales"};
-    if (shape->expert_stride && ext_dimensions(given) == 3)
+    if (shape->expert_stride && ext_peek(given, 3, &(dl_tensor){0}))
         expected = (ext_expected){"out.scales",
                                   EXT_STRIDED,
                                   type,

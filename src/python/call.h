@@ -166,12 +166,20 @@ bool ext_zero(const ext_tensor *tensor);
 /* The second size of a tensor of rows, within the library's limits. */
 bool ext_read_width(ext_call *call, const char *name, const ext_tensor *tensor, int32_t *width);
 
-/* Zero for anything but a tensor. */
-int32_t ext_dimensions(PyObject *object);
+/* Describes a dense tensor of that many dimensions. For anything else it is false, and raises
+ * nothing. */
+bool ext_peek(PyObject *object, int32_t dimensions, dl_tensor *view);
+int32_t ext_type_of(const dl_tensor *view); /* EXT_BF16 and so on, or 0 */
+bool ext_is_contiguous(const dl_tensor *view);
 bool ext_is_broadcast(const ext_tensor *tensor);
 
 /* The TY_* for rows of this type. */
 int32_t ext_row_dtype(int32_t type);
+
+static inline void *ext_data_of(const dl_tensor *view)
+{
+    return view->data ? (char *)view->data + view->byte_offset : NULL;
+}
 
 static inline PyObject *ext_or_none(PyObject *object)
 {

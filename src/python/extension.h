@@ -158,7 +158,7 @@ ext_method ext_pass_messages, ext_barrier, ext_collective, ext_replicas, ext_loo
 ext_function ext_balance, ext_diagnose, ext_swiglu, ext_clear;
 
 /* drop_in.c, for the deep_ep package alone. */
-ext_fast_method ext_combine_adding_side;
+ext_fast_method ext_combine_adding_side, ext_experts_if_plain;
 ext_function ext_count_routing;
 
 #endif

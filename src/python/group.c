@@ -259,6 +259,7 @@ static PyMethodDef methods[] = {
     EXT_METHOD("combine", ext_combine, METH_FASTCALL),
     EXT_METHOD("combine_adding_side", ext_combine_adding_side, METH_FASTCALL),
     EXT_METHOD("combine_send", ext_combine_send, METH_FASTCALL),
+    EXT_METHOD("experts_if_plain", ext_experts_if_plain, METH_FASTCALL),
     EXT_METHOD("abandon", ext_abandon, METH_NOARGS),
     EXT_METHOD("buffer_create", ext_buffer_create, METH_VARARGS),
     EXT_METHOD("buffer_acquire", ext_buffer_acquire, METH_O),

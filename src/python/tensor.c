@@ -12,7 +12,7 @@ PyObject *ext_keep(ext_call *call, PyObject *object)
     return object;
 }
 
-static int32_t type_of(const dl_tensor *view)
+int32_t ext_type_of(const dl_tensor *view)
 {
     int32_t bits = view->bits * view->lanes;
     if (bits == 8)
@@ -43,7 +43,7 @@ static bool is_empty(const dl_tensor *view)
     return false;
 }
 
-static bool is_contiguous(const dl_tensor *view)
+bool ext_is_contiguous(const dl_tensor *view)
 {
     int64_t stride = 1;
     for (int32_t axis = view->dimensions - 1; axis >= 0; stride *= view->sizes[axis--])
@@ -57,8 +57,9 @@ static bool hold(ext_call *call, PyObject *object, const dl_tensor *view, ext_te
 {
     EXT_TRY(ext_keep(call, object));
     call->tensors |= 1U << (call->kept_count - 1);
-    *tensor = (ext_tensor){.object = object, .type = type_of(view), .dimensions = view->dimensions};
-    tensor->data = view->data ? (char *)view->data + view->byte_offset : NULL;
+    *tensor =
+        (ext_tensor){.object = object, .type = ext_type_of(view), .dimensions = view->dimensions};
+    tensor->data = ext_data_of(view);
     for (int32_t axis = 0; axis < view->dimensions && axis < 3; axis++) {
         tensor->sizes[axis] = view->sizes[axis];
         tensor->strides[axis] = view->strides[axis];
@@ -218,11 +219,11 @@ bool ext_read(ext_call *call, PyObject *object, const ext_expected *expected, ex
     if (elsewhere || (!view.data && !is_empty(&view)))
         return refuse_device(call, object, expected);
     bool is_id = expected->use == EXT_ID_INPUT && (view.code == DL_INT || view.code == DL_UINT);
-    if (!is_id && !(type_of(&view) & expected->types))
+    if (!is_id && !(ext_type_of(&view) & expected->types))
         return refuse_type(call, object, expected);
     if (!has_shape(&view, expected))
         return refuse_shape(call, object, expected);
-    bool strided = expected->use != EXT_STRIDED && !is_contiguous(&view);
+    bool strided = expected->use != EXT_STRIDED && !ext_is_contiguous(&view);
     if (strided && expected->use == EXT_OUTPUT)
         return EXT_REFUSE(call, "%s must be contiguous", expected->name);
 
@@ -251,15 +252,15 @@ bool ext_read_width(ext_call *call, const char *name, const ext_tensor *tensor, 
     return true;
 }
 
-int32_t ext_dimensions(PyObject *object)
+bool ext_peek(PyObject *object, int32_t dimensions, dl_tensor *view)
 {
-    dl_tensor view;
     if (!PyObject_TypeCheck(object, (PyTypeObject *)ext.tensor_type))
-        return 0;
-    if (ext.exchange->borrow(object, &view) == 0)
-        return view.dimensions;
+        return false;
+    if (ext.exchange->borrow(object, view) == 0)
+        return view->dimensions == dimensions && (view->data || is_empty(view)) &&
+               (view->device.type == DL_CPU || view->device.type == DL_CUDA);
     PyErr_Clear();
-    return 0;
+    return false;
 }
 
 bool ext_is_broadcast(const ext_tensor *tensor)

@@ -71,6 +71,11 @@ def layout(world):
         hosts = in_rank.split(world.island, 1)
         same(per_host, torch.stack([ranks.any(1).sum() for ranks in hosts]).int())
 
+    for other in (traffic.ids.int(), traffic.ids.short(), traffic.ids.T.contiguous().T):
+        again = buffer.get_dispatch_layout(other, 32)
+        same(torch.cat([again[0], again[2]]), torch.cat([per_rank, per_expert]))
+        same(again[3], in_rank)
+
     hollow = traffic.ids.new_zeros(3, 2)
     hollow.untyped_storage().resize_(0)
     for message, arguments in {
@@ -97,6 +102,21 @@ def growing(world):
 
 def test_larger_shapes_leave_old_handles_valid(run):
     run(growing)
+
+
+def growing_in_one_way(world):
+    buffer, shape = deep_ep.Buffer(world.process_group), {"hidden": 64, "experts": 32, "top_k": 2}
+    for name in (None, *shape):
+        shape |= {name: 2 * shape[name]} if name else {}
+        check_round(buffer, traffic := Traffic(world, **shape))
+    wide = traffic.draw(shape["hidden"], torch.float32)
+    rows, *_, handle, _ = normal_dispatch(buffer, traffic, traffic.mine(wide))
+    same(rows, traffic.arrived(wide))
+    assert handle._group.hidden == 2 * shape["hidden"]
+
+
+def test_each_limit_alone_makes_the_windows_grow(run):
+    run(growing_in_one_way)
 
 
 def opaque_rows(world):

@@ -79,11 +79,10 @@ class Handle:
     def __init__(self, group: DropInGroup) -> None:
         self._group = group
         self._plan: tokenyard.Plan | None = None
-        self._rows = 0
         self._ready: EventHandle | None = None
 
     def _set_plan(self, routed: tokenyard.Routed, ready: EventHandle | None) -> None:
-        self._plan, self._rows, self._ready = routed.plan, routed.rows.shape[0], ready
+        self._plan, self._ready = routed.plan, ready
 
     def _received_plan(self) -> tokenyard.Plan:
         if self._plan is None:

@@ -73,7 +73,8 @@ class EventOverlap:
         """Makes the current stream wait for the call. `release_handle` then drops `event`."""
         if self.event is None:
             raise UsageError("there is no event: the call was not asynchronous")
-        self.event.current_stream_wait()
+        self.event._awaited = True
+        self.event._wait()
         if release_handle:
             self.event = None
         hook, self._hook = self._hook, None

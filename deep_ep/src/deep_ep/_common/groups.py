@@ -80,7 +80,7 @@ class Runtime:
     """Groups that are closed together."""
 
     def __init__(self) -> None:
-        self.made: list[tokenyard.Group] = []
+        self.made: list[DropInGroup] = []
         """A replaced group stays open, for the handles and captured graphs that use it."""
         self.storages: list[tokenyard.Storage] = []
         self._closed = False
@@ -113,7 +113,7 @@ class TransferGroups(Runtime):
 
     def add(self, peers: Any, **uses: Any) -> tokenyard.Group:
         self._check_open()
-        self.made.append(tokenyard.Group(peers, **self._common, **uses))
+        self.made.append(DropInGroup(peers, **self._common, **uses))
         return self.made[-1]
 
     def add_storage(
@@ -123,7 +123,7 @@ class TransferGroups(Runtime):
         self.storages.append(group.create_storage(nbytes, memory="host" if on_host else None))
         return self.storages[-1]
 
-    def drop(self, *groups: tokenyard.Group) -> None:
+    def drop(self, *groups: Any) -> None:
         with contextlib.ExitStack() as stack:
             for group in groups:
                 self.made.remove(stack.enter_context(group))

@@ -2,6 +2,7 @@
 domain, but it may have any size, and its ranks need not be consecutive."""
 
 import weakref
+from array import array
 from typing import Any
 
 import torch.distributed as dist
@@ -16,6 +17,7 @@ class Islands:
     def __init__(self, island_of: tuple[int, ...]) -> None:
         self.of = island_of
         """For each rank."""
+        self.packed = array("h", island_of).tobytes()
         self.count = max(island_of) + 1
         self.largest = max(map(island_of.count, range(self.count)))
 

@@ -89,7 +89,8 @@ class Launch:
             self._streams.latest._wait_unless_awaited()
             self._streams.latest = None
         self._grad = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
+        if self._grad:
+            torch._C._set_grad_enabled(False)
         return self
 
     def share(self, *outputs: Any) -> None:
@@ -105,7 +106,8 @@ class Launch:
             tensor.record_stream(self._comm)
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        torch._C._set_grad_enabled(self._grad)
+        if self._grad:
+            torch._C._set_grad_enabled(True)
         try:
             if self._asynchronous and failure is None:
                 self.overlap.event = EventHandle()

@@ -80,6 +80,7 @@ class EPHandle(Handle):
         self._settings = settings
         self._topk_idx = topk_idx
         self._topk_version = version_of(topk_idx) if guards_topk_idx else None
+        self._rows = arrival.routed.rows.shape[0]
         self._copies = False
         self._copy: Tensor | None = None
         self.do_expand = settings.do_expand

@@ -17,7 +17,7 @@ from deep_ep._common.streams import Launch, Previous
 from deep_ep._v1.config import Config
 from deep_ep._v1.handles import InternodeHandle, NormalHandle
 from deep_ep._v1.low_latency import LowLatencyBuffer
-from tokenyard._drop_in import Tokens, count_routing, uncompiled
+from tokenyard._drop_in import DropInGroup, Tokens, count_routing, uncompiled
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap"]
 
@@ -129,11 +129,10 @@ class Buffer(LowLatencyBuffer):
         device, islands = matrix("topk_idx", topk_idx).device, self._islands
         positive("num_experts", num_experts)
         with Launch(self._streams, device, previous_event, async_finish) as launch:
-            counted = count_routing(topk_idx, num_experts, islands.of)
-            per_expert, per_rank, per_island, in_rank = counted
+            counted = count_routing(topk_idx, num_experts, islands.packed, islands.count)
+            per_expert, per_rank, per_host, in_rank = counted
             launch.borrow(topk_idx)
             launch.share(per_expert, in_rank)  # the counts lie in one allocation
-        per_host = per_island if islands.count > 1 else None
         return per_rank, per_host, per_expert, in_rank, launch.overlap
 
     @uncompiled
@@ -163,49 +162,73 @@ class Buffer(LowLatencyBuffer):
             The rows, their local expert ids and weights, each local expert's count rounded up to
             `expert_alignment`, the handle and the event. With a handle, only the first and last.
         """
-        payload, sms = Payload(x), _budget(config)
-        launch = Launch(self._streams, payload.device, previous_event, async_finish)
+        sms, made, payload = _budget(config), self._normal.made, None
         if handle is not None:
             require(topk_idx is None and topk_weights is None, "a handle takes no top-k inputs")
-            known = expect("handle", handle, NormalHandle)
-            source = Tokens(
-                payload.rows, replay=known._received_plan(), scales=payload.scales, sms=sms
-            )
-            with launch:
+            known, payload = expect("handle", handle, NormalHandle), Payload(x)
+            plan = known._received_plan()
+            source = Tokens(payload.rows, replay=plan, scales=payload.scales, sms=sms)
+            with Launch(self._streams, payload.device, previous_event, async_finish) as launch:
                 arrival = dispatch(known._group, payload, source, None, False)
                 launch.share(arrival.routed.rows, arrival.routed.scales)
             return arrival.x, None, None, None, None, launch.overlap
 
-        in_rank = matrix("is_token_in_rank", is_token_in_rank)
-        per_expert = expect("num_tokens_per_expert", num_tokens_per_expert, Tensor)
+        # The GPU idles while the host is here, so the usual call skips Python's checks.
         positive("expert_alignment", expert_alignment)
-        require(
-            topk_idx is not None or (topk_weights is None and not num_worst_tokens),
-            "topk_weights and num_worst_tokens need topk_idx",
-        )
-        ranks, experts, by_ids = self.group_size, per_expert.numel(), topk_idx is not None
-        top_k = matrix("topk_idx", topk_idx).shape[1] if by_ids else min(ranks, groups.MOST_TOP_K)
-        limits = Limits(payload.hidden, max(experts, ranks), top_k, groups.STREAM_TOKENS)
-        group = self._normal.at_least(payload.device, limits)
+        by_ids = topk_idx is not None
+        pair: Any = x if type(x) is tuple and len(x) == 2 else (x, None)
+        rows, scales = pair
+        routing: tuple[Any, Any, Any] = topk_idx, is_token_in_rank, num_tokens_per_expert
+        if made and (experts := made[-1].experts_if_plain(rows, scales, *routing)):
+            group = made[-1]
+        else:
+            payload = Payload(x)
+            require(
+                by_ids or (topk_weights is None and not num_worst_tokens),
+                "topk_weights and num_worst_tokens need topk_idx",
+            )
+            rows, scales = payload.rows, payload.scales
+            group, experts = self._group_for(payload, *routing), routing[2].numel()
+            if not num_worst_tokens:
+                check_may_wait(payload.device)
+
         source = Tokens(
-            payload.rows, topk_idx, topk_weights, None if by_ids else in_rank, layout="rank",
-            num_experts=experts if by_ids else None, scales=payload.scales, sms=sms,
+            rows, topk_idx, topk_weights, None if by_ids else is_token_in_rank, None, "rank", 1,
+            None, experts if by_ids else None, None, "float", scales, sms,
         )  # fmt: skip
-        if not num_worst_tokens:
-            check_may_wait(payload.device)
-        with launch:
+        with Launch(self._streams, group.device, previous_event, async_finish) as launch:
             if not by_ids:
-                launch.borrow(per_expert)
-                counts = _total_expert_counts(group, per_expert)
-            arrival = dispatch(group, payload, source, num_worst_tokens or None, by_ids)
-            launch.share(arrival.routed, arrival.weights)
+                launch.borrow(routing[2])
+                counts = _total_expert_counts(group, routing[2])
+            routed, ids, weights, _ = group.dispatch_packed(
+                source, num_worst_tokens or None, by_ids
+            )
+            launch.share(routed, weights)
         if by_ids:
-            counts = list(arrival.routed.host_counts or ())
+            counts = list(routed.host_counts or ())
         if expert_alignment > 1:
             counts = [aligned(count, expert_alignment) for count in counts]
-        made = (NormalHandle if group.islands == 1 else InternodeHandle)(group, in_rank, sms)
-        made._set_plan(arrival.routed, launch.overlap.event)
-        return arrival.x, arrival.ids, arrival.weights, counts, made, launch.overlap
+        known = (NormalHandle if group.islands == 1 else InternodeHandle)(group, routing[1], sms)
+        known._set_plan(routed, launch.overlap.event)
+        received = routed.rows if routed.scales is None else (routed.rows, routed.scales)
+        received = payload.as_given(routed) if payload else received
+        return received, ids, weights, counts, known, launch.overlap
+
+    def _group_for(
+        self, payload: Payload, topk_idx: Any, in_rank: Any, per_expert: Any
+    ) -> DropInGroup:
+        matrix("is_token_in_rank", in_rank)
+        ranks, experts = (
+            self.group_size,
+            expect("num_tokens_per_expert", per_expert, Tensor).numel(),
+        )
+        top_k = (
+            min(ranks, groups.MOST_TOP_K)
+            if topk_idx is None
+            else matrix("topk_idx", topk_idx).shape[1]
+        )
+        limits = Limits(payload.hidden, max(experts, ranks), top_k, groups.STREAM_TOKENS)
+        return self._normal.at_least(payload.device, limits)
 
     @uncompiled
     def combine(
