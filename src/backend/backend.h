@@ -100,8 +100,7 @@ typedef struct ty_backend {
     /* Zeroed memory on the device, for this rank alone. */
     ty_status (*allocate)(ty_device *device, uint64_t bytes, void **memory);
     void (*release)(ty_device *device, void *memory);
-    /* Between the host and any of the above, either way. Waits for the copy and for nothing else.
-     */
+    /* Between the host and any of the above, either way. Waits only for the copy. */
     ty_status (*copy)(ty_device *device, void *to, const void *from, uint64_t bytes);
 
     /* Runs a step, or queues it behind `stream` and this rank's earlier steps. Faults go into the

@@ -18,28 +18,28 @@ ty_status ty_call_find_lane(const ty_group *group, int32_t *lane)
                    group->options.lanes);
 }
 
-static ty_status find_lane(const ty_plan *plan, bool resolves, int32_t *lane)
+static ty_status find_lane(const ty_plan *plan, bool reuses_plan, int32_t *lane)
 {
     const ty_group *group = plan->group;
     for (const ty_call *call = group->calls; call < group->calls + group->options.lanes; call++)
-        if (call->pending && call->plan == plan && (resolves || call->resolves))
+        if (call->pending && call->plan == plan && !(reuses_plan && call->reuses_plan))
             return ty_fail(TY_BUSY, -1, "the plan is busy: a %s with it awaits its receive half",
                            call->kind == TY_KIND_DISPATCH ? "dispatch" : "combine");
     return ty_call_find_lane(group, lane);
 }
 
-ty_status ty_call_begin(ty_plan *plan, int kind, bool resolves, ty_call **call)
+ty_status ty_call_begin(ty_plan *plan, int kind, bool reuses_plan, ty_call **call)
 {
     TY_TRY(ty_check_given("plan", plan));
     ty_group *group = plan->group;
     int32_t lane = 0;
     TY_TRY(ty_health_check(group));
-    TY_TRY(find_lane(plan, resolves, &lane));
+    TY_TRY(find_lane(plan, reuses_plan, &lane));
 
     ty_call *begun = *call = &group->calls[lane];
     begun->group = group;
     begun->kind = kind;
-    begun->resolves = resolves;
+    begun->reuses_plan = reuses_plan;
     begun->plan = plan;
     begun->buffer = NULL;
     begun->waiting_sms = 0;
@@ -50,11 +50,11 @@ ty_status ty_call_begin(ty_plan *plan, int kind, bool resolves, ty_call **call)
     ty_round *round = &begun->job.round;
     round->ctx = group->ctx;
     round->lane = lane;
-    round->reuses = !resolves;
+    round->reuses_plan = reuses_plan;
     round->params[TY_PARAM_KIND] = (uint32_t)kind;
     round->row.pitch = TY_LINE;
-    round->room = 1;
-    bool inherits = !resolves && plan->shape.shaped;
+    round->lane_tokens = 1;
+    bool inherits = reuses_plan && plan->shape.shaped;
     begun->shape = inherits ? plan->shape : (ty_plan_shape){.rows = INT32_MAX};
     round->plan =
         inherits ? plan->view : (ty_plan_view){.top_k = 1, .num_experts = 1, .alignment = 1};
@@ -102,44 +102,44 @@ ty_status ty_call_read_options(ty_call *call, const ty_call_input *input)
         return TY_REFUSE("input.flags is %#x, which has unknown bits", input->flags);
     if (input->flags & TY_ABANDON)
         return TY_REFUSE("the caller abandoned the call (TY_ABANDON)");
-    if (!call->resolves && call->plan->state == TY_PLAN_EMPTY)
+    if (call->reuses_plan && call->plan->state == TY_PLAN_EMPTY)
         return TY_REFUSE("the plan is empty: dispatch with a routing first");
-    if (!call->resolves && call->plan->state == TY_PLAN_FAILED)
+    if (call->reuses_plan && call->plan->state == TY_PLAN_FAILED)
         return refuse_with_fault(call, TY_FAULT_FAILED_PLAN, 0, 0);
     TY_TRY(ty_check_range("input.sms", input->sms, 0, INT32_MAX));
     round->sms = input->sms ? TY_MIN(input->sms, call->group->most_sms)
                             : default_budget(call->group, round->plan.tokens);
     call->waiting_sms = input->sms ? round->sms : TY_MIN(round->sms, call->group->waiting_sms);
-    round->lent |= (input->flags & TY_LEND) != 0;
+    round->input_lent |= (input->flags & TY_LEND) != 0;
     round->params[TY_PARAM_EXPERTS] = (uint32_t)round->plan.seats;
     round->params[TY_PARAM_TOP_K] = (uint32_t)round->plan.top_k;
     round->params[TY_PARAM_LAYOUT] = (uint32_t)round->plan.layout;
     return TY_OK;
 }
 
-ty_status ty_call_fit(ty_call *call, bool needs_room)
+ty_status ty_call_fit(ty_call *call, bool must_fit)
 {
     ty_round *round = &call->job.round;
     uint64_t pitch = round->row.pitch;
-    int32_t room = ty_call_room(&round->ctx.map, call->kind, pitch, round->plan.top_k);
-    if (room == 0)
+    int32_t lane_tokens = ty_lane_tokens(&round->ctx.map, call->kind, pitch, round->plan.top_k);
+    if (lane_tokens == 0)
         return TY_REFUSE("one token of hidden %u takes %" PRIu64
                          " bytes, which is more than a window holds; "
                          "create the group with a larger hidden or max_tokens",
                          round->params[TY_PARAM_HIDDEN],
                          pitch * (uint64_t)(call->kind == TY_KIND_COMBINE ? round->plan.top_k : 1));
     round->params[TY_PARAM_PITCH] = (uint32_t)pitch;
-    round->room = room;
-    if (needs_room && !ty_fits(round, round->plan.tokens))
-        return refuse_with_fault(call, TY_FAULT_TOKENS, round->plan.tokens, room);
+    round->lane_tokens = lane_tokens;
+    if (must_fit && !ty_fits(round, round->plan.tokens))
+        return refuse_with_fault(call, TY_FAULT_TOKENS, round->plan.tokens, lane_tokens);
     return TY_OK;
 }
 
 void ty_call_set_error(ty_call *call, ty_status status)
 {
-    if (call->job.round.quiet)
+    if (call->job.round.host_reports)
         return;
-    call->job.round.quiet = true;
+    call->job.round.host_reports = true;
     ty_error_keep(&call->error, status);
     if (call->error.rank < 0)
         call->error.rank = call->job.round.ctx.rank;
@@ -150,7 +150,7 @@ static ty_status run(ty_call *call, ty_step step, void *stream, bool more)
     return call->group->backend->run(call->group->device, step, &call->job, stream, more);
 }
 
-/* For `tokenyard status`, which can do with a line that it catches half written. */
+/* Logs the call for `tokenyard status`. There is no lock: a torn read garbles only one line. */
 static void list_call(ty_call *call)
 {
     ty_status_page *page = call->group->monitoring.page;
@@ -166,17 +166,17 @@ static void list_end(const ty_call *call)
         page->calls[call->listing % TY_LISTED_CALLS].has_returned = true;
 }
 
-ty_status ty_call_send(ty_call *call, ty_status verdict, bool whole, void *stream)
+ty_status ty_call_send(ty_call *call, ty_status read_status, bool whole, void *stream)
 {
     ty_round *round = &call->job.round;
-    if (verdict != TY_OK) {
-        ty_call_set_error(call, verdict);
+    if (read_status != TY_OK) {
+        ty_call_set_error(call, read_status);
         if (round->refusal.code == TY_FAULT_NONE)
             round->refusal = ty_fault_of(TY_FAULT_ARGUMENT, round->ctx.rank, 0, 0, 0);
-        /* Bad input must not spoil a plan that the call was only to follow. */
-        if (round->reuses)
+        /* Bad input must not invalidate a plan that the call only reuses. */
+        if (round->reuses_plan)
             round->plan.head = NULL;
-        round->reuses = false;
+        round->reuses_plan = false;
     }
     bool dispatches = call->kind == TY_KIND_DISPATCH;
     list_call(call);
@@ -205,7 +205,7 @@ static ty_status run_receive(ty_call *call, void *stream)
 static ty_status outcome(ty_call *call)
 {
     TY_TRY(ty_health_after_step(call->group));
-    return call->job.round.quiet ? ty_error_raise(&call->error) : TY_OK;
+    return call->job.round.host_reports ? ty_error_raise(&call->error) : TY_OK;
 }
 
 /* Otherwise the device may yet find the output too small. */
@@ -219,7 +219,7 @@ static ty_status end_call(ty_call *call, ty_status status)
 {
     call->pending = false;
     list_end(call);
-    if (call->resolves && call->plan) {
+    if (!call->reuses_plan && call->plan) {
         call->plan->state = status == TY_OK ? TY_PLAN_RESOLVED : TY_PLAN_FAILED;
         call->plan->shape = call->shape;
         call->plan->view = call->job.round.plan;
@@ -230,11 +230,11 @@ static ty_status end_call(ty_call *call, ty_status status)
     return status;
 }
 
-ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream)
+ty_status ty_call_receive(ty_call *call, ty_status read_status, void *stream)
 {
-    if (verdict != TY_OK) {
-        ty_call_set_error(call, verdict);
-        call->job.round.discards = true;
+    if (read_status != TY_OK) {
+        ty_call_set_error(call, read_status);
+        call->job.round.skips_output = true;
     }
     ty_status status = run_receive(call, stream);
     /* If the step did not start, this rank is half a round behind for ever. */

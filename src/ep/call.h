@@ -13,9 +13,9 @@
 /* The lowest that is free. Every rank makes the same calls, so all find the same, or none. */
 ty_status ty_call_find_lane(const ty_group *group, int32_t *lane);
 
-/* Finds the lowest free lane and starts a job there, with the plan's view unless the call
- * `resolves` it anew. Nothing is taken until ty_call_send succeeds. */
-ty_status ty_call_begin(ty_plan *plan, int kind, bool resolves, ty_call **call);
+/* Finds the lowest free lane and starts a job there, with the plan's view if the call
+ * `reuses_plan`. Nothing is taken until ty_call_send succeeds. */
+ty_status ty_call_begin(ty_plan *plan, int kind, bool reuses_plan, ty_call **call);
 
 /* The fields that both kinds of input have. */
 typedef struct ty_call_input {
@@ -29,12 +29,12 @@ ty_status ty_call_read_row(ty_call *call, ty_call_input *input, int32_t last_dty
 /* Reads the flags and the budget, and checks that there is a plan to follow. */
 ty_status ty_call_read_options(ty_call *call, const ty_call_input *input);
 
-/* Checks that rows of the call's format fit the window. If the call `needs_room`, all its tokens
- * must fit at once, unless they are lent. */
-ty_status ty_call_fit(ty_call *call, bool needs_room);
+/* Checks that rows of the call's format fit the window. If `must_fit`, so must all its tokens at
+ * once, unless they are lent (TY_LEND). */
+ty_status ty_call_fit(ty_call *call, bool must_fit);
 
-/* `verdict` is how reading the input went. The receive half of a `whole` call follows at once. */
-ty_status ty_call_send(ty_call *call, ty_status verdict, bool whole, void *stream);
+/* `read_status` is how reading the input went. A `whole` call's receive half follows at once. */
+ty_status ty_call_send(ty_call *call, ty_status read_status, bool whole, void *stream);
 
 /* Fails unless the call is between its halves. */
 ty_status ty_call_check_pending(const ty_call *call);
@@ -42,11 +42,10 @@ ty_status ty_call_check_pending(const ty_call *call);
 /* Makes the thread's last error the outcome of the call, unless it already has one. */
 void ty_call_set_error(ty_call *call, ty_status status);
 
-/* `verdict` is how reading the output went. Ends the call. */
-ty_status ty_call_receive(ty_call *call, ty_status verdict, void *stream);
+/* `read_status` is how reading the output went. Ends the call. */
+ty_status ty_call_receive(ty_call *call, ty_status read_status, void *stream);
 
-/* For a whole call whose input was good. A fused call writes its output while it reads its input.
- */
+/* For a whole call whose input was good. A fused call writes its output while reading its input. */
 bool ty_call_can_fuse(const ty_call *call);
 
 /* Runs both halves as one step, once the output has proved good too. Ends the call. */
@@ -57,7 +56,7 @@ ty_status ty_call_fused(ty_call *call, void *stream);
 /* Reads a fresh routing into the call's job. */
 ty_status ty_plan_read_routing(ty_call *call, const ty_routing *given);
 
-/* Points the view into the plan's second memory. */
+/* Points the view's arrivals into output.memory. */
 ty_status ty_plan_read_arrival_memory(const ty_group *group, const ty_dispatch_output *output,
                                       ty_plan_view *view);
 

@@ -121,7 +121,7 @@ ty_status ty_combine_send(ty_plan *plan, const ty_combine_input *input, void *st
     ty_call *begun;
     TY_TRY(ty_check_given("call", call));
     *call = NULL;
-    TY_TRY(ty_call_begin(plan, TY_KIND_COMBINE, false, &begun));
+    TY_TRY(ty_call_begin(plan, TY_KIND_COMBINE, true, &begun));
     TY_TRY(ty_call_send(begun, read_input(begun, input), false, stream));
     *call = begun;
     return TY_OK;
@@ -142,12 +142,12 @@ ty_status ty_combine(ty_plan *plan, const ty_combine_input *input, const ty_comb
                      void *stream)
 {
     ty_call *call;
-    TY_TRY(ty_call_begin(plan, TY_KIND_COMBINE, false, &call));
-    call->job.round.lent = true;
-    ty_status verdict = read_input(call, input);
-    if (verdict == TY_OK && ty_call_can_fuse(call) && read_output(call, output) == TY_OK &&
+    TY_TRY(ty_call_begin(plan, TY_KIND_COMBINE, true, &call));
+    call->job.round.input_lent = true;
+    ty_status read_status = read_input(call, input);
+    if (read_status == TY_OK && ty_call_can_fuse(call) && read_output(call, output) == TY_OK &&
         !overwrites_input(&call->job.combine))
         return ty_call_fused(call, stream);
-    TY_TRY(ty_call_send(call, verdict, true, stream));
+    TY_TRY(ty_call_send(call, read_status, true, stream));
     return ty_combine_receive(call, output, stream);
 }

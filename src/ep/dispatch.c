@@ -101,8 +101,8 @@ static ty_status read_input(ty_call *call, const ty_dispatch_input *given)
     return ty_call_fit(call, true);
 }
 
-/* The arrays that describe the rows, which is all that a failed call writes. */
-static ty_status read_labels(ty_dispatch_job *job, const ty_dispatch_output *output)
+/* Metadata is the arrays that describe the rows, and is all that a failed call writes. */
+static ty_status read_metadata(ty_dispatch_job *job, const ty_dispatch_output *output)
 {
     const ty_plan_view *plan = &job->round.plan;
     TY_TRY(ty_check_range("output.reserved", output->reserved, 0, 0));
@@ -150,7 +150,7 @@ static ty_status read_output_scales(ty_dispatch_job *job, const ty_dispatch_outp
     return TY_OK;
 }
 
-/* Completes a fresh plan with its second memory. */
+/* A new plan keeps its arrivals in output.memory. */
 static ty_status read_arrival_memory(ty_call *call, const ty_dispatch_output *output)
 {
     ty_round *round = &call->job.round;
@@ -170,7 +170,7 @@ static ty_status read_output(ty_call *call, const ty_dispatch_output *given)
     const ty_plan_view *plan = &job->round.plan;
     ty_dispatch_output output;
     TY_TRY(ty_read_struct("output", given, &output, sizeof output));
-    TY_TRY(read_labels(job, &output));
+    TY_TRY(read_metadata(job, &output));
     if (job->round.refusal.code != TY_FAULT_NONE)
         return TY_OK;
 
@@ -186,7 +186,7 @@ static ty_status read_output(ty_call *call, const ty_dispatch_output *given)
         TY_MIN(call->shape.rows, plan->expert_stride ? strided_rows : output.capacity);
     if (job->round.row.num_scales > 0)
         TY_TRY(read_output_scales(job, &output));
-    return call->resolves ? read_arrival_memory(call, &output) : TY_OK;
+    return call->reuses_plan ? TY_OK : read_arrival_memory(call, &output);
 }
 
 static ty_status read_send_half(ty_call *call, const ty_routing *routing,
@@ -203,7 +203,7 @@ ty_status ty_dispatch_send(ty_plan *plan, const ty_routing *routing, const ty_di
     ty_call *begun;
     TY_TRY(ty_check_given("call", call));
     *call = NULL;
-    TY_TRY(ty_call_begin(plan, TY_KIND_DISPATCH, routing != NULL, &begun));
+    TY_TRY(ty_call_begin(plan, TY_KIND_DISPATCH, routing == NULL, &begun));
     TY_TRY(ty_call_send(begun, read_send_half(begun, routing, input), false, stream));
     *call = begun;
     return TY_OK;
@@ -226,13 +226,13 @@ ty_status ty_dispatch(ty_plan *plan, const ty_routing *routing, const ty_dispatc
                       const ty_dispatch_output *output, void *stream)
 {
     ty_call *call;
-    TY_TRY(ty_call_begin(plan, TY_KIND_DISPATCH, routing != NULL, &call));
-    call->job.round.lent = true;
-    ty_status verdict = read_send_half(call, routing, input);
-    if (verdict == TY_OK && ty_call_can_fuse(call) && read_output(call, output) == TY_OK &&
+    TY_TRY(ty_call_begin(plan, TY_KIND_DISPATCH, routing == NULL, &call));
+    call->job.round.input_lent = true;
+    ty_status read_status = read_send_half(call, routing, input);
+    if (read_status == TY_OK && ty_call_can_fuse(call) && read_output(call, output) == TY_OK &&
         !overwrites_input(&call->job.dispatch))
         return ty_call_fused(call, stream);
-    TY_TRY(ty_call_send(call, verdict, true, stream));
+    TY_TRY(ty_call_send(call, read_status, true, stream));
     return ty_dispatch_receive(call, output, stream);
 }
 
@@ -259,11 +259,11 @@ static ty_status count(ty_call *call, ty_counts *counts, void *stream)
     const ty_round *round = &call->job.round;
     const ty_counts_result *result = &round->ctx.report->counts_results[round->lane];
     TY_TRY(ty_health_check(call->group));
-    if (!round->quiet && !call->job.dispatch.counted) {
+    if (!round->host_reports && !call->job.dispatch.counted) {
         TY_TRY(ty_health_check_eager(call->group, stream, "wait for counts"));
         TY_TRY(run_counts(call, result, stream));
     }
-    if (round->quiet)
+    if (round->host_reports)
         return ty_error_raise(&call->error);
     if (result->rows > INT32_MAX)
         return ty_fail(TY_OVERFLOW, round->ctx.rank,
@@ -282,7 +282,7 @@ ty_status ty_dispatch_counts(ty_call *call, ty_counts *counts, void *stream)
     if (call->kind != TY_KIND_DISPATCH)
         return TY_REFUSE("ty_dispatch_counts was given a combine's call");
     ty_status status = count(call, counts, stream);
-    if (!call->job.round.quiet)
+    if (!call->job.round.host_reports)
         ty_error_keep(&call->error, status);
     return status;
 }

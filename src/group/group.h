@@ -113,7 +113,7 @@ struct ty_placement {
 struct ty_call {
     ty_group *group;
     bool pending;      /* between its halves */
-    bool resolves;     /* it is a dispatch with a new routing, not a replay */
+    bool reuses_plan;  /* it is a combine or a replay, not a dispatch with a new routing */
     int kind;          /* TY_KIND_* */
     ty_plan *plan;     /* NULL once destroyed */
     ty_buffer *buffer; /* where its rows lie, or NULL */
@@ -125,7 +125,7 @@ struct ty_call {
         ty_dispatch_job dispatch;
         ty_combine_job combine;
     } job;
-    /* The last thing that went wrong. If `job.round.quiet`, it is the outcome of the call. */
+    /* The last thing that went wrong. If `job.round.host_reports`, it is the call's outcome. */
     ty_error error;
 };
 

@@ -20,7 +20,7 @@ static ty_status disable_device(ty_group *group)
 static void drop_calls(ty_group *group)
 {
     for (ty_call *call = group->calls; call < group->calls + TY_MAX_LANES; call++) {
-        if (call->pending && call->resolves && call->plan)
+        if (call->pending && !call->reuses_plan && call->plan)
             call->plan->state = TY_PLAN_FAILED;
         call->pending = false;
     }

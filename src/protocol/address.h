@@ -73,7 +73,7 @@ TY_INLINE bool ty_reads_in_place(const ty_combine_job *job, int32_t source, int3
 {
     const ty_rank_context *ctx = &job->round.ctx;
     if (source == home)
-        return job->buffer || (job->round.lent && !job->presums);
+        return job->buffer || (job->round.input_lent && !job->presums);
     return job->buffer && !ty_is_remote(ctx, source) && !ty_is_remote(ctx, home);
 }
 

@@ -52,19 +52,19 @@ TY_INLINE bool ty_is_relayed(const ty_rank_context *ctx, int32_t rank)
 typedef struct ty_round {
     ty_rank_context ctx;
     int32_t lane;
-    int32_t sms;   /* the budget asked for; 0 for all of this rank's share */
-    bool lent;     /* TY_LEND: the input stays valid until the receive half ends */
-    bool fused;    /* the receive step runs the send half first: see ty_can_fuse */
-    bool reuses;   /* the call follows an existing plan, whose name goes in TY_PARAM_PLAN */
-    bool placed;   /* the call has its own seat table, whose name goes in TY_PARAM_PLACEMENT */
-    bool quiet;    /* receive half: the host reports this round's fault itself, so log none */
-    bool discards; /* receive half: the output is unusable; signal as usual, but write none */
+    int32_t sms;       /* the budget asked for; 0 for all of this rank's share */
+    bool input_lent;   /* TY_LEND: the input stays valid until the receive half ends */
+    bool fused;        /* the receive step runs the send half first: see ty_can_fuse */
+    bool reuses_plan;  /* a combine or a replay; the plan's name goes in TY_PARAM_PLAN */
+    bool placed;       /* it has its own seat table, whose name goes in TY_PARAM_PLACEMENT */
+    bool host_reports; /* receive half: the host reports this round's fault, so log none */
+    bool skips_output; /* receive half: the output is unusable; only signal */
     uint32_t params[TY_PARAMS];
     /* The host refused the input. The send half announces this and touches no array. The receive
      * half marks the outputs as failed, as it does for any fault, and the plan if it has a head. */
     ty_fault refusal;
-    ty_row_format row; /* on the wire, and in the output */
-    int32_t room;      /* ty_call_room, for this call's rows */
+    ty_row_format row;   /* on the wire, and in the output */
+    int32_t lane_tokens; /* how many of this call's tokens a lane holds at once */
     ty_plan_view plan;
     int64_t *waits; /* receive half: the caller's, or NULL */
 } ty_round;
@@ -91,7 +91,7 @@ TY_INLINE void ty_fill_header(ty_header *header, const ty_round *round, uint32_t
 /* Ends dispatch round `number`: a plan that it resolved gets its name, or zero if it failed. */
 TY_INLINE void ty_name_plan(const ty_round *round, uint64_t number, bool succeeded)
 {
-    if (round->reuses || !round->plan.head)
+    if (round->reuses_plan || !round->plan.head)
         return;
     round->plan.head->name = succeeded ? ty_plan_name(number, round->lane) : 0;
     round->plan.head->round = number;
@@ -129,8 +129,8 @@ typedef struct ty_dispatch_job {
 
 /* Writes one choice's expert id and side value to the output. `index` counts rows in layout expert,
  * and their top-k slots in layout rank. */
-TY_INLINE void ty_label_output(const ty_dispatch_job *job, int64_t index, int32_t expert,
-                               float side)
+TY_INLINE void ty_write_metadata(const ty_dispatch_job *job, int64_t index, int32_t expert,
+                                 float side)
 {
     if (job->out.side)
         job->out.side[index] = side;

@@ -32,17 +32,17 @@ typedef struct ty_plan_view {
     int32_t layout, alignment, expert_stride, id_type;
     /* In the routing's memory. */
     ty_plan_head *head;
-    int32_t *sent;      /* [ranks][L] choices of each expert, then [ranks] tokens for each rank */
-    int32_t *firsts;    /* [ranks + 1] the first arrival from each source, then their total */
-    int32_t *batches;   /* [ranks] each source's token count */
-    int32_t *bases;     /* [ranks][L] each source's first row of each local expert */
-    ty_choice *choices; /* [tokens][top_k] */
+    int32_t *sent;   /* [ranks][L] choices of each expert, then [ranks] tokens for each rank */
+    int32_t *firsts; /* [ranks + 1] the first arrival from each source, then their total */
+    int32_t *token_counts; /* [ranks] each source's token count */
+    int32_t *bases;        /* [ranks][L] each source's first row of each local expert */
+    ty_choice *choices;    /* [tokens][top_k] */
     /* In the output's memory, by arrival: source rank, then token. */
     int32_t *arrival_tokens; /* [arrivals] */
     int32_t *arrival_rows;   /* [arrivals][top_k]: the slot's row, or -1 for another rank's */
 } ty_plan_view;
 
-/* The counters in `sent`. */
+/* A bin is one counter of the histogram `sent`: there is one for each seat, then each rank. */
 TY_INLINE int32_t ty_bins(const ty_window_map *map)
 {
     return map->ranks * (map->local_experts + 1);
@@ -67,7 +67,7 @@ TY_INLINE uint64_t ty_plan_lay_out_routing(const ty_window_map *map, int32_t tok
     view->head = (ty_plan_head *)(memory + ty_carve(&end, sizeof(ty_plan_head)));
     view->sent = (int32_t *)(memory + ty_carve(&end, (uint64_t)ty_bins(map) * word));
     view->firsts = (int32_t *)(memory + ty_carve(&end, (ranks + 1) * word));
-    view->batches = (int32_t *)(memory + ty_carve(&end, ranks * word));
+    view->token_counts = (int32_t *)(memory + ty_carve(&end, ranks * word));
     view->bases = (int32_t *)(memory + ty_carve(&end, ranks * (uint64_t)map->local_experts * word));
     view->choices = (ty_choice *)(memory + ty_carve(&end, choices * sizeof(ty_choice)));
     return end;

@@ -10,21 +10,21 @@
 
 /* The tokens that a lane holds at once. A token takes one row in a dispatch, and a return slot for
  * each of its choices in a combine. Between islands, the NIC buffer must hold the rows too. */
-TY_INLINE int32_t ty_call_room(const ty_window_map *map, int kind, uint64_t pitch, int32_t top_k)
+TY_INLINE int32_t ty_lane_tokens(const ty_window_map *map, int kind, uint64_t pitch, int32_t top_k)
 {
     uint64_t token_bytes = kind == TY_KIND_COMBINE ? pitch * (uint64_t)top_k : pitch;
-    uint64_t room = TY_MIN((uint64_t)map->max_tokens, map->rows_bytes / token_bytes);
+    uint64_t lane_tokens = TY_MIN((uint64_t)map->max_tokens, map->rows_bytes / token_bytes);
     if (!map->remote.route)
-        return (int32_t)room;
+        return (int32_t)lane_tokens;
     if (kind == TY_KIND_DISPATCH)
-        return (int32_t)TY_MIN(room, map->remote.link_bytes / pitch);
-    return pitch <= map->remote.widest_result ? (int32_t)room : 0;
+        return (int32_t)TY_MIN(lane_tokens, map->remote.link_bytes / pitch);
+    return pitch <= map->remote.widest_result ? (int32_t)lane_tokens : 0;
 }
 
 /* Lent rows can go in chunks, so any number fit. Others must all be in the window at once. */
 TY_INLINE bool ty_fits(const ty_round *round, int32_t tokens)
 {
-    return round->lent || tokens <= round->room;
+    return round->input_lent || tokens <= round->lane_tokens;
 }
 
 /* An expert's rows with their padding, which never reaches into the next expert's stride. */
@@ -53,7 +53,8 @@ TY_INLINE bool ty_outgrows_stride(const ty_plan_view *plan, int64_t count)
 
 TY_INLINE bool ty_is_chunked(const ty_round *round, int32_t tokens)
 {
-    return round->lent && tokens > TY_MIN(round->room, round->ctx.map.chunking.batch_tokens);
+    return round->input_lent &&
+           tokens > TY_MIN(round->lane_tokens, round->ctx.map.chunking.batch_tokens);
 }
 
 /* A dispatch is chunked if this rank's own batch is large. */
@@ -89,7 +90,7 @@ TY_INLINE bool ty_returns_chunks(const ty_rank_context *ctx, int32_t source, uin
 TY_INLINE bool ty_is_small(const ty_round *round, int32_t tokens)
 {
     int32_t most = TY_MIN(round->ctx.map.chunking.batch_tokens, TY_SMALL_BATCH);
-    return !ty_route(&round->ctx) && tokens <= TY_MIN(round->room, most);
+    return !ty_route(&round->ctx) && tokens <= TY_MIN(round->lane_tokens, most);
 }
 
 /* Whether one kernel is to run both halves of a whole call. Its headers must not have to wait for
@@ -112,7 +113,7 @@ typedef struct ty_precheck {
 TY_INLINE ty_precheck ty_precheck_call(const ty_round *round)
 {
     ty_precheck result = {round->refusal, 0, 0};
-    if (round->refusal.code != TY_FAULT_NONE || !round->reuses)
+    if (round->refusal.code != TY_FAULT_NONE || !round->reuses_plan)
         return result;
     ty_plan_head head = *round->plan.head;
     bool is_old = !ty_reached(head.round, round->ctx.state->oldest_plan[ty_kind(round)]);
@@ -125,9 +126,9 @@ TY_INLINE ty_precheck ty_precheck_call(const ty_round *round)
         result.most_tokens = head.most_tokens;
     } else { /* a combine fills its homes' windows, so the home with the largest batch is blamed */
         int32_t home = 0;
-        while (round->plan.batches[home] != head.most_tokens)
+        while (round->plan.token_counts[home] != head.most_tokens)
             home++;
-        result.fault = ty_fault_of(TY_FAULT_TOKENS, home, head.most_tokens, round->room, 0);
+        result.fault = ty_fault_of(TY_FAULT_TOKENS, home, head.most_tokens, round->lane_tokens, 0);
     }
     return result;
 }
@@ -197,7 +198,7 @@ TY_INLINE uint32_t ty_common_param(const ty_header *headers, int32_t ranks, int 
     return headers[best].params[param];
 }
 
-/* The round's verdict. All ranks read the same headers, so all reach the same one. */
+/* The round's fault, if any. All ranks read the same headers, so all reach the same one. */
 TY_INLINE ty_fault ty_compare_headers(const ty_header *headers, int32_t ranks)
 {
     for (int32_t r = 0; r < ranks; r++)

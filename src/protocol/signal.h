@@ -116,7 +116,7 @@ enum {
     TY_FAULT_ARGUMENT,     /* the host refused the call, and has the message */
     TY_FAULT_ID,           /* token, slot, id */
     TY_FAULT_MASK,         /* token, ranks marked, top-k */
-    TY_FAULT_TOKENS,       /* tokens, room: too many for a split call */
+    TY_FAULT_TOKENS,       /* tokens, lane_tokens: too many for a split call */
     TY_FAULT_SPARE,        /* rank, spare, id */
     TY_FAULT_REMOTE_SPARE, /* likewise: the owner is on another island */
     TY_FAULT_FAILED_PLAN,  /* the plan's dispatch had failed on that rank */

@@ -21,8 +21,8 @@ typedef struct ty_link {
 /* A rank's own memory on the device. Graphs find everything that a recovery changes through it. A
  * ty_link for each rank follows. */
 typedef struct ty_link_table {
-    int32_t live;     /* ranks */
-    ty_fault verdict; /* on the open round */
+    int32_t live;         /* ranks */
+    ty_fault round_fault; /* of the open round, if any */
     /* What the blocks of a kernel tell each other. The last one resets it. */
     uint64_t announced, incoming; /* a tag, released after the size of the message that has come */
     uint64_t first_bad;           /* the complement of the first bad index's position, or zero */
@@ -133,7 +133,7 @@ enum {
 };
 
 /* From ty_compare_headers's, so that the host knows which names the parameters have. */
-TY_INLINE ty_fault ty_transfer_verdict(ty_fault fault)
+TY_INLINE ty_fault ty_transfer_fault(ty_fault fault)
 {
     if (fault.code == TY_FAULT_MISMATCH)
         fault.values[0] += TY_PARAMS;

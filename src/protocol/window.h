@@ -169,10 +169,11 @@ typedef struct ty_ring {
 } ty_ring;
 
 /* A batch that fits never wraps, so a token has the same place whether it goes in chunks or not. */
-TY_INLINE ty_ring ty_ring_of(const ty_window_map *map, int kind, int32_t room, int32_t tokens)
+TY_INLINE ty_ring ty_ring_of(const ty_window_map *map, int kind, int32_t lane_tokens,
+                             int32_t tokens)
 {
-    bool fits = tokens <= room;
-    int32_t span = TY_MIN(room, map->chunking.ring_tokens[kind]);
+    bool fits = tokens <= lane_tokens;
+    int32_t span = TY_MIN(lane_tokens, map->chunking.ring_tokens[kind]);
     int32_t chunk = TY_MAX(1, TY_MIN(map->chunking.chunk_tokens[kind], span / 4));
     if (fits)
         chunk = TY_MAX(chunk, (int32_t)ty_div_up((uint32_t)tokens, TY_RING_SLOTS));

@@ -99,7 +99,7 @@ ty_status ty_transfer_round(ty_transfer_call *call, ty_status checked,
         ty_error_keep(&refusal, checked);
         refusal.rank = round->ctx.rank;
         round->refusal = ty_fault_of(TY_FAULT_ARGUMENT, round->ctx.rank, 0, 0, 0);
-        round->quiet = true;
+        round->host_reports = true;
     }
     list_transfer(call);
     TY_TRY(ty_transfer_run(call, TY_STEP_OPEN));

@@ -44,7 +44,7 @@ template <typename T> DEVICE void store_relaxed_system(T *word, std::common_type
 
 /* No kernel starts early, but a thread cannot reach device memory until it has asked to wait. */
 #define await_previous_kernel emu_await_previous_kernel
-#define admit_next_kernel() ((void)0)
+#define launch_dependents() ((void)0)
 
 /* ---- The bulk copy engine. ---- */
 

@@ -250,7 +250,7 @@ CUresult emu_cuEventDestroy(CUevent event)
     return CUDA_SUCCESS;
 }
 
-static void stamp(const void *payload)
+static void record_time(const void *payload)
 {
     (*(const CUevent *)payload)->ns = emu_clock_ns();
 }
@@ -265,7 +265,7 @@ CUresult emu_cuEventRecord(CUevent event, CUstream stream)
         return CUDA_SUCCESS;
     TRY(emu_order_with_null_stream(stream));
     if (event->timed)
-        emu_enqueue(stream, emu_new_work(stamp, &event, sizeof(CUevent)));
+        emu_enqueue(stream, emu_new_work(record_time, &event, sizeof(CUevent)));
     event->mark = emu_end_of(stream);
     return CUDA_SUCCESS;
 }

@@ -3,10 +3,10 @@
  * An access may take effect at any time from when it is issued until its rank's next release. So it
  * stays marked for that long, and a conflicting access by another rank in that time is an error.
  * That catches a missing release. Where a wait is missing, spin tries the two accesses in both
- * orders, and in one of them the read finds the wrong stamp. */
+ * orders, and in one of them the read finds the wrong version. */
 
 typedef Region {
-    byte stamp;   /* what was written last */
+    byte version;   /* what was written last */
     byte writing; /* bit r: rank r has a write that it has not released */
     byte reading
 };
@@ -19,13 +19,13 @@ hidden byte each_region;
 inline write(at, value)
 {
     assert(((region[at].writing | region[at].reading) & ~ME) == 0); /* overwritten before release */
-    region[at].stamp = value;
+    region[at].version = value;
     region[at].writing = ME
 }
 
 inline read(at, value)
 {
-    assert(region[at].stamp == value && (region[at].writing & ~ME) == 0); /* stale */
+    assert(region[at].version == value && (region[at].writing & ~ME) == 0); /* stale */
     region[at].reading = region[at].reading | ME
 }
 

@@ -48,7 +48,7 @@ byte ready[PAIRS * SLOTS], freed[PAIRS * SLOTS];
 mtype announced[LANES * RANKS];
 
 #define ROUND (finished[lane] + 1)
-#define STAMP(chunk) (ROUND * CHUNKS + (chunk))
+#define VERSION(chunk) (ROUND * CHUNKS + (chunk))
 #define TAG(chunk) ((FLAW == TAG_WITHOUT_ROUND -> 1 : ROUND) * CHUNKS + (chunk) / SLOTS)
 #define OF(rank) (lane * RANKS + (rank))
 #define ALL(test) (test(0) && test(1) && test(RANKS - 1))
@@ -98,7 +98,7 @@ hidden byte r, c;
 
 inline fill_outbox(chunk)
 {
-    for (r : 0 .. RANKS - 1) { write(CELL(_pid, r, chunk), STAMP(chunk)) }
+    for (r : 0 .. RANKS - 1) { write(CELL(_pid, r, chunk), VERSION(chunk)) }
 }
 
 inline publish()
@@ -126,7 +126,7 @@ inline gather(source)
 {
     d_step {
         MAY_GATHER(source);
-        for (r : 0 .. RANKS - 1) { read(CELL(source, r, next[source]), STAMP(next[source])) };
+        for (r : 0 .. RANKS - 1) { read(CELL(source, r, next[source]), VERSION(next[source])) };
         free_chunk(source, next[source], source);
         next[source]++
     }
@@ -136,7 +136,7 @@ inline return_to(home)
 {
     d_step {
         MAY_RETURN(home);
-        write(RETURN_SLOT(home, _pid, next[home]), STAMP(next[home]));
+        write(RETURN_SLOT(home, _pid, next[home]), VERSION(next[home]));
         release_unless(FLAW == RELAXED_READY);
         ready[SLOT(lane, home, _pid, next[home])] = TAG(next[home]);
         next[home]++
@@ -147,7 +147,7 @@ inline reduce()
 {
     d_step {
         MAY_REDUCE;
-        for (r : 0 .. RANKS - 1) { read(RETURN_SLOT(_pid, r, own), STAMP(own)) };
+        for (r : 0 .. RANKS - 1) { read(RETURN_SLOT(_pid, r, own), VERSION(own)) };
         for (r : 0 .. RANKS - 1) { free_chunk(r, own, _pid) };
         own++
     }
@@ -190,7 +190,7 @@ inline write_batch_if(now)
         for (c : 0 .. SIZE(_pid) - 1) { fill_outbox(c) }
     :: now && KIND == COMBINE ->
         for (r : 0 .. RANKS - 1) {
-            for (c : 0 .. SIZE(r) - 1) { write(RETURN_SLOT(r, _pid, c), STAMP(c)) }
+            for (c : 0 .. SIZE(r) - 1) { write(RETURN_SLOT(r, _pid, c), VERSION(c)) }
         }
     :: else
     fi
@@ -238,14 +238,14 @@ inline send_half()
 #endif
 }
 
-/* Only to keep the search small. Stamps and tags name their round, so once all ranks have finished
+/* Only to keep the search small. Versions and tags name their round, so once all ranks have finished
  * it they are as good as zeros. */
 inline forget_finished_round()
 {
     if
     :: FLAW == NONE && ALL(HAS_FINISHED) ->
         for (c : lane * RANKS * RANKS * SLOTS .. (lane + 1) * RANKS * RANKS * SLOTS - 1) {
-            region[PAIRS + c].stamp = 0;
+            region[PAIRS + c].version = 0;
             ready[c] = 0;
             freed[c] = 0
         };

@@ -235,7 +235,7 @@ static ty_status is_idle(ty_device *device, void *stream, bool *idle)
 
 const ty_backend ty_cpu_backend = {
     .synchronous = true,
-    /* These suit narrow rows. ty_cpu_cached_room shortens the rings of wide ones. */
+    /* These suit narrow rows. ty_cpu_cached_tokens shortens the rings of wide ones. */
     .chunking = {.batch_tokens = 32, .chunk_tokens = {256, 256}, .ring_tokens = {1024, 1024}},
     .memories = {TY_MEMORY_HOST},
     .query = query,

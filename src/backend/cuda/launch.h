@@ -5,15 +5,15 @@
 #include "protocol/address.h"
 
 #define TY_MAX_WARPS 16
-#define TY_MAX_PLANNERS 32
+#define TY_MAX_SCAN_BLOCKS 32
 
 /* What the blocks of a kernel tell each other. A rank's kernels run one after another, so one of
  * these serves all lanes. Whoever completes a counter resets it. */
 typedef struct ty_scratch {
-    uint32_t blocks;    /* that have finished */
-    uint32_t first_bad; /* the complement of the lowest bad token * top_k + slot; else zero */
-    int64_t tiles;      /* of scales, that the last receive half has left to be transposed */
-    uint64_t planned[TY_MAX_PLANNERS]; /* a tag, released after that planner's totals */
+    uint32_t blocks;     /* that have finished */
+    uint32_t first_bad;  /* the complement of the lowest bad token * top_k + slot; else zero */
+    int64_t scale_tiles; /* that the last receive half has left to be transposed */
+    uint64_t totals_ready[TY_MAX_SCAN_BLOCKS]; /* a tag, released after that scan block's totals */
 } ty_scratch;
 
 /* The start of a block's shared memory. Its tables follow, then a stage for each warp. */
@@ -41,30 +41,30 @@ typedef struct ty_block {
 
 typedef struct ty_launch {
     ty_scratch *scratch;
-    uint32_t *totals;    /* [TY_MAX_PLANNERS][bins]: what each planner counted */
+    uint32_t *totals;    /* [TY_MAX_SCAN_BLOCKS][bins]: what each scan block counted */
     uint32_t *own_done;  /* [TY_RING_SLOTS]: warps that have finished a chunk of this home */
     uint32_t *peer_done; /* [TY_RING_SLOTS][ranks]: the same for each peer's chunks */
     uint32_t *link_done; /* [TY_RING_SLOTS][links]: and for those that it forwards */
     uint64_t *claims;    /* one for each word of a lane's signals: see inbox.cuh */
     struct {             /* offsets in shared memory; block.cuh says what each holds */
-        uint32_t lanes, places, buffer_offsets, firsts, arrivals, batches, flags, counts, offsets,
-            bases, relayed_ranks, stages;
+        uint32_t peer_lanes, places, buffer_offsets, firsts, arrivals, token_counts, flags, counts,
+            offsets, bases, relayed_ranks, stages;
     } at;
     uint32_t stage_bytes;
 
-    bool bulk;                        /* use the bulk copy engine */
+    bool bulk;                        /* copy with TMA */
     bool simple_send, simple_receive; /* the half can take the short path for small batches */
-    bool tiles;                       /* see scales.cuh */
+    bool tiles_scales;                /* scales are written in tiles: see scales.cuh */
     bool drops;          /* a chunked call's home drops results from L2 once it has summed them */
-    int32_t planners;    /* the first blocks of a dispatch's send half resolve the routing */
-    int32_t plan_warps;  /* with this many warps each, as their counters fit */
-    int32_t plan_tokens; /* and this many tokens for each of those */
+    int32_t scan_blocks; /* the first blocks of a dispatch's send half: see route.cuh */
+    int32_t scan_warps;  /* with this many warps each, as their counters fit */
+    int32_t scan_tokens; /* and this many tokens for each of those */
     int32_t first_publisher; /* the blocks from this one on publish a batch */
     int32_t block_tokens;    /* of a small batch, for each block that publishes some */
     /* If experts lie evenly, in order: how many each rank has, and 2^31 over that, rounded up. */
     uint32_t even_experts, even_inverse;
-    bool recounts; /* a planner counts the tokens before its own, and so waits for no other */
-    int32_t subwarp_shift;       /* log2 of the rows that a warp can gather at once */
+    bool counts_alone;     /* a scan block counts all earlier tokens too, and waits for none */
+    int32_t subwarp_shift; /* log2 of the rows that a warp can gather at once */
     int32_t senders, forwarders; /* of each block's warps in a chunked call; the others receive */
     int32_t depth;               /* chunks that each of the three works on at once */
     uint32_t grain;  /* transfers: what a warp takes at a time, in bytes or a lookup's rows */

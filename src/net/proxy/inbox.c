@@ -12,8 +12,8 @@ static bool within(int64_t value, int64_t least, int64_t most)
 /* How many tokens of that call a lane holds at once. */
 static int32_t room_in(const ty_window_map *map, const uint32_t *params)
 {
-    return ty_call_room(map, (int)params[TY_PARAM_KIND], params[TY_PARAM_PITCH],
-                        (int32_t)params[TY_PARAM_TOP_K]);
+    return ty_lane_tokens(map, (int)params[TY_PARAM_KIND], params[TY_PARAM_PITCH],
+                          (int32_t)params[TY_PARAM_TOP_K]);
 }
 
 ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const uint32_t *params,

@@ -44,7 +44,7 @@ void ty_cpu_submit(const ty_cpu_lane *lane, ty_command command)
     ty_command *to = ty_command_at(&lane->map->remote, ctx->control, start);
     size_t body = offsetof(ty_command, what);
     memcpy((uint8_t *)to + body, (const uint8_t *)&command + body, sizeof command - body);
-    __atomic_store_n(&to->end, end, __ATOMIC_RELEASE); /* with the acquire in next_command */
+    __atomic_store_n(&to->end, end, __ATOMIC_RELEASE); /* with the acquire in ty_next_command */
     ctx->state->queued = end;
     if (command.what != TY_COMMAND_RESULT ||
         (start >> 32) / LINES_PER_RING != (end >> 32) / LINES_PER_RING)

@@ -11,7 +11,7 @@
 
 typedef struct release {
     uint64_t round;
-    bool near_only;
+    bool neighbours_only;
 } release;
 
 static bool all_are_done(ty_cpu_poll *poll, void *context)
@@ -20,7 +20,7 @@ static bool all_are_done(ty_cpu_poll *poll, void *context)
     const release *awaited = context;
     bool all = true;
     for (int32_t rank = 0; rank < lane->ranks; rank++)
-        if (!awaited->near_only || !ty_is_remote(lane->ctx, rank))
+        if (!awaited->neighbours_only || !ty_is_remote(lane->ctx, rank))
             all &= ty_cpu_has(poll, TY_WAIT_DONE, rank, ty_done_at(lane->map, lane->own, rank),
                               awaited->round);
     return all;
@@ -138,17 +138,17 @@ bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_faul
                          ty_done_at(lane->map, lane->cpu->lanes[rank], lane->rank), lane->round);
     }
     lane->ctx->state->rounds[lane->index] = lane->round + 1;
-    if (fault.code != TY_FAULT_NONE && !round->quiet)
+    if (fault.code != TY_FAULT_NONE && !round->host_reports)
         ty_cpu_log_fault(lane->ctx, fault);
     return fault.code == TY_FAULT_NONE;
 }
 
-int32_t ty_cpu_cached_room(const ty_cpu_lane *lane, int32_t room, uint64_t token_bytes)
+int32_t ty_cpu_cached_tokens(const ty_cpu_lane *lane, int32_t capacity, uint64_t token_bytes)
 {
     if (ty_route(lane->ctx)) /* proxies work the ring out from the header alone */
-        return room;
+        return capacity;
     uint64_t tokens = (uint64_t)lane->ranks * RING_BYTES_PER_RANK / token_bytes;
-    return (int32_t)TY_MIN((uint64_t)room, TY_MAX(tokens, 4));
+    return (int32_t)TY_MIN((uint64_t)capacity, TY_MAX(tokens, 4));
 }
 
 bool ty_cpu_signal_chunk(const ty_cpu_lane *lane, int32_t what, int32_t peer, const ty_chunk *chunk)

@@ -19,7 +19,7 @@ ty_header ty_cpu_make_header(const ty_cpu_lane *lane);
 void ty_cpu_send_header(const ty_cpu_lane *lane, int32_t reader, const ty_header *header);
 void ty_cpu_queue_header(const ty_cpu_lane *lane, const ty_header *header);
 
-/* Step 4. If the group has failed, that is the verdict. */
+/* Step 4. If the group has failed, that is the fault returned. */
 ty_fault ty_cpu_await_headers(const ty_cpu_lane *lane);
 
 /* Fails the group if a rank may have refilled its buffer while this one was reading it. */
@@ -36,9 +36,9 @@ static inline bool ty_cpu_is_chunked(const ty_cpu_lane *lane, int32_t rank)
     return ty_header_at(lane->own, rank)->flags & TY_HEADER_CHUNKED;
 }
 
-/* The part of `room` that a chunked call should cycle through to stay in cache, if it writes
+/* The part of `capacity` that a chunked call should cycle through to stay in cache, if it writes
  * `token_bytes` for each token. The same on every rank. */
-int32_t ty_cpu_cached_room(const ty_cpu_lane *lane, int32_t room, uint64_t token_bytes);
+int32_t ty_cpu_cached_tokens(const ty_cpu_lane *lane, int32_t capacity, uint64_t token_bytes);
 
 /* The signals of a chunk, with `what` as TY_WAIT_READY or TY_WAIT_FREED. This sends one, unless it
  * is not needed. False if it takes a command to the proxy instead. */

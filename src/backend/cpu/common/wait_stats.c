@@ -52,7 +52,7 @@ void ty_cpu_record_dispatch(const ty_cpu_lane *lane, const ty_round *round, int6
         lane->ctx->state->stats.totals.expert_rows[expert] += (uint64_t)lane->cpu->totals[expert];
         slots += lane->cpu->totals[expert];
     }
-    if (!round->reuses) {
+    if (!round->reuses_plan) {
         plan->head->arrivals = (int32_t)arrivals;
         plan->head->slots = (int32_t)slots;
     }

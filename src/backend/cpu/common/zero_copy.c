@@ -51,5 +51,5 @@ void ty_cpu_await_zero_copy(const ty_cpu_lane *lane)
 bool ty_cpu_returns_to_recv_buffer(const ty_cpu_lane *lane, const ty_combine_job *job)
 {
     return job->one_per_rank && ty_route(lane->ctx) == TY_ROUTE_DIRECT &&
-           (uint64_t)job->round.room * job->round.row.pitch <= lane->map->remote.link_bytes;
+           (uint64_t)job->round.lane_tokens * job->round.row.pitch <= lane->map->remote.link_bytes;
 }

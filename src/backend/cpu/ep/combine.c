@@ -17,7 +17,7 @@ static void send_first_rows(const ty_cpu_lane *lane, const ty_plan_view *plan, i
 static void return_batch(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home)
 {
     const ty_plan_view *plan = &job->round.plan;
-    ty_chunk batch = ty_whole_batch(lane->round, plan->batches[home]);
+    ty_chunk batch = ty_whole_batch(lane->round, plan->token_counts[home]);
     lane->cpu->peers[home].arrival = plan->firsts[home];
     ty_cpu_return(lane, job, home, &batch,
                   ty_cpu_should_bypass(plan->firsts[lane->ranks], job->round.row.bytes));
@@ -30,8 +30,8 @@ void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
         return;
 
     ty_header header = ty_cpu_make_header(lane);
-    bool sound = header.fault.code == TY_FAULT_NONE, chunked = header.flags & TY_HEADER_CHUNKED;
-    bool pushes_now = sound && !chunked && ty_pushes(job);
+    bool input_ok = header.fault.code == TY_FAULT_NONE, chunked = header.flags & TY_HEADER_CHUNKED;
+    bool pushes_now = input_ok && !chunked && ty_pushes(job);
 
     /* Remote homes come first: theirs is the longer way, and a relay's header covers their rows. */
     for (int32_t turn = 0; turn < lane->ranks && pushes_now; turn++)
@@ -42,7 +42,7 @@ void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
         int32_t home = ty_cpu_in_turn(lane, turn);
         if (ty_is_remote(lane->ctx, home))
             continue;
-        if (sound && ty_reads_in_place(job, lane->rank, home))
+        if (input_ok && ty_reads_in_place(job, lane->rank, home))
             send_first_rows(lane, &round->plan, home);
         if (pushes_now)
             return_batch(lane, job, home);
@@ -120,7 +120,7 @@ static bool try_reduce(ty_cpu_poll *poll, exchange *work)
     if (!ready)
         return false;
 
-    if (!work->job->round.discards)
+    if (!work->job->round.skips_output)
         ty_cpu_reduce(lane, work->job, &chunk);
     for (int32_t source = 0; source < lane->ranks; source++)
         if (returns_chunks(lane, source))
@@ -142,26 +142,26 @@ static bool move_chunks(ty_cpu_poll *poll, void *work)
 }
 
 /* A ring may wrap early, to stay in cache, unless some rank has pushed a whole batch into it. */
-static int32_t ring_room(const ty_cpu_lane *lane, const ty_combine_job *job)
+static int32_t ring_capacity(const ty_cpu_lane *lane, const ty_combine_job *job)
 {
     const ty_round *round = &job->round;
     if (job->buffer)
-        return round->room;
+        return round->lane_tokens;
     for (int32_t source = 0; source < lane->ranks; source++)
         if (!ty_cpu_is_chunked(lane, source))
-            return round->room;
+            return round->lane_tokens;
     int32_t rows = job->one_per_rank ? TY_MIN(round->plan.top_k, lane->ranks) : round->plan.top_k;
-    return ty_cpu_cached_room(lane, round->room, (uint64_t)rows * round->row.pitch);
+    return ty_cpu_cached_tokens(lane, round->lane_tokens, (uint64_t)rows * round->row.pitch);
 }
 
 static void exchange_rows(const ty_cpu_lane *lane, const ty_combine_job *job)
 {
     const ty_plan_view *plan = &job->round.plan;
-    int32_t room = ring_room(lane, job);
+    int32_t capacity = ring_capacity(lane, job);
     for (int32_t rank = 0; rank < lane->ranks; rank++) {
         uint64_t offset = ty_header_at(lane->own, rank)->buffer_offset;
         lane->cpu->peers[rank] = (ty_cpu_peer){
-            .ring = ty_ring_of(lane->map, TY_KIND_COMBINE, room, plan->batches[rank]),
+            .ring = ty_ring_of(lane->map, TY_KIND_COMBINE, capacity, plan->token_counts[rank]),
             .arrival = plan->firsts[rank],
             .in_place = job->rows,
         };
@@ -178,7 +178,7 @@ void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job)
     ty_fault fault = ty_cpu_await_headers(lane);
     if (fault.code == TY_FAULT_NONE) {
         exchange_rows(lane, job);
-        if (!round->discards)
+        if (!round->skips_output)
             ty_cpu_record_combine(lane, job);
         if (job->buffer) {
             /* Ranks receive in the same order, so this round's `done` covers all earlier ones. */
@@ -186,7 +186,7 @@ void ty_cpu_combine_receive(const ty_cpu_lane *lane, const ty_combine_job *job)
             ty_cpu_check_buffers(lane);
         }
     }
-    if (ty_cpu_finish_round(lane, round, fault) || round->discards)
+    if (ty_cpu_finish_round(lane, round, fault) || round->skips_output)
         return;
 
     size_t tokens = (size_t)round->plan.tokens;

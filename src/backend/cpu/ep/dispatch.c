@@ -12,16 +12,16 @@ void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job)
         return;
 
     ty_header header = ty_cpu_make_header(lane);
-    if (header.fault.code == TY_FAULT_NONE && !round->reuses)
+    if (header.fault.code == TY_FAULT_NONE && !round->reuses_plan)
         header.fault = ty_cpu_route(lane, job);
-    bool sound = header.fault.code == TY_FAULT_NONE;
+    bool input_ok = header.fault.code == TY_FAULT_NONE;
     ty_chunk batch = ty_whole_batch(lane->round, plan->tokens);
-    if (sound && ty_dispatch_is_chunked(round))
+    if (input_ok && ty_dispatch_is_chunked(round))
         header.flags = TY_HEADER_CHUNKED;
-    else if (sound)
+    else if (input_ok)
         ty_cpu_publish(lane, job, &batch, 0);
 
-    if (sound && ty_route(lane->ctx))
+    if (input_ok && ty_route(lane->ctx))
         memcpy(ty_remote_sent_at(&map->remote, lane->ctx->control, lane->index), plan->sent,
                (size_t)ty_bins(map) * sizeof *plan->sent);
     ty_cpu_queue_header(lane, &header);
@@ -29,7 +29,7 @@ void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job)
         int32_t reader = ty_cpu_in_turn(lane, turn);
         if (ty_is_remote(lane->ctx, reader))
             continue;
-        if (sound) {
+        if (input_ok) {
             memcpy(ty_counts_at(map, lane->cpu->lanes[reader], lane->rank),
                    plan->sent + ty_expert_bin(map, (ty_seat){(int16_t)reader, 0}),
                    (size_t)map->local_experts * sizeof *plan->sent);
@@ -130,7 +130,7 @@ static void exchange_rows(const ty_cpu_lane *lane, exchange *work)
 {
     const ty_round *round = &work->job->round;
     /* An outbox has one writer, so its ring may wrap even where the batch would fit. */
-    int32_t room = ty_cpu_cached_room(lane, round->room, round->row.pitch);
+    int32_t capacity = ty_cpu_cached_tokens(lane, round->lane_tokens, round->row.pitch);
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t source = ty_cpu_in_turn(lane, turn);
         const ty_header *header = ty_header_at(lane->own, source);
@@ -138,7 +138,7 @@ static void exchange_rows(const ty_cpu_lane *lane, exchange *work)
         ty_chunk batch = ty_whole_batch(lane->round, header->tokens);
         peer->chunk = peer->ring.chunks = 0;
         if (ty_cpu_is_chunked(lane, source))
-            peer->ring = ty_ring_of(lane->map, TY_KIND_DISPATCH, room, header->tokens);
+            peer->ring = ty_ring_of(lane->map, TY_KIND_DISPATCH, capacity, header->tokens);
         else if (work->writes)
             ty_cpu_gather(lane, work->job, source, &batch, 0, header->arrivals, work->bypass);
     }
@@ -150,7 +150,7 @@ static ty_fault receive_rows(const ty_cpu_lane *lane, const ty_dispatch_job *job
 {
     exchange work = {.job = job};
     ty_cpu_totals demand = {.fault = TY_CPU_NO_FAULT};
-    if (!job->round.discards) {
+    if (!job->round.skips_output) {
         demand = ty_cpu_add_up(lane, &job->round.plan);
         if (demand.fault.code == TY_FAULT_NONE && demand.rows > job->out.capacity)
             demand.fault =
@@ -172,9 +172,9 @@ void ty_cpu_dispatch_receive(const ty_cpu_lane *lane, const ty_dispatch_job *job
     ty_fault fault = ty_cpu_await_headers(lane);
     if (fault.code == TY_FAULT_NONE)
         fault = receive_rows(lane, job);
-    bool succeeded = ty_cpu_finish_round(lane, round, fault) && !round->discards;
+    bool succeeded = ty_cpu_finish_round(lane, round, fault) && !round->skips_output;
 
-    if (!succeeded && !round->discards)
+    if (!succeeded && !round->skips_output)
         ty_cpu_clear_output(lane, job);
     ty_name_plan(round, lane->round, succeeded);
 }

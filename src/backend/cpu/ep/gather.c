@@ -36,18 +36,18 @@ static void deliver(const ty_cpu_lane *lane, const ty_dispatch_job *job, const a
         const ty_entry_slot *choice = local ? &ty_entry_slots(token->entry)[slot] : &elsewhere;
         int32_t row = local ? token->index : -1;
         if (plan->layout == TY_LAYOUT_RANK) {
-            ty_label_output(job, first_slot + slot, choice->expert, choice->side);
+            ty_write_metadata(job, first_slot + slot, choice->expert, choice->side);
         } else if (local) {
             row = bases[choice->expert] + choice->ordinal;
-            ty_label_output(job, row, choice->expert, choice->side);
+            ty_write_metadata(job, row, choice->expert, choice->side);
             write_row(lane, job, token, slot, choice->expert, row);
         }
-        if (!job->round.reuses)
+        if (!job->round.reuses_plan)
             plan->arrival_rows[first_slot + slot] = row;
     }
     if (plan->layout == TY_LAYOUT_RANK)
         write_row(lane, job, token, ty_cpu_last_slot(slots), 0, token->index);
-    if (!job->round.reuses)
+    if (!job->round.reuses_plan)
         plan->arrival_tokens[token->index] = token->entry->token;
 }
 

@@ -82,8 +82,8 @@ static void record_sources(const ty_cpu_lane *lane, const ty_plan_view *plan, in
     int32_t most_tokens = 0;
     for (int32_t source = 0; source < lane->ranks; source++) {
         plan->firsts[source] = lane->cpu->peers[source].first_arrival;
-        plan->batches[source] = ty_header_at(lane->own, source)->tokens;
-        most_tokens = TY_MAX(most_tokens, plan->batches[source]);
+        plan->token_counts[source] = ty_header_at(lane->own, source)->tokens;
+        most_tokens = TY_MAX(most_tokens, plan->token_counts[source]);
     }
     plan->firsts[lane->ranks] = (int32_t)arrivals;
     plan->head->most_tokens = most_tokens;
@@ -107,7 +107,7 @@ void ty_cpu_place(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_
     if (plan->layout == TY_LAYOUT_EXPERT)
         place_experts(lane, job);
     mark_vacant(job, demand->rows, job->out.capacity);
-    if (!job->round.reuses)
+    if (!job->round.reuses_plan)
         record_sources(lane, plan, demand->tokens);
 }
 

@@ -19,7 +19,7 @@ static void write_entry(const ty_dispatch_job *job, ty_entry *entry, int32_t tok
 
 /* Who will look for a token's row in an outbox. This rank may want only its scales. */
 typedef struct token_readers {
-    bool near, remote, own;
+    bool neighbour, remote, own;
 } token_readers;
 
 static token_readers list_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t token,
@@ -39,7 +39,8 @@ static token_readers list_token(const ty_cpu_lane *lane, const ty_dispatch_job *
         int32_t index = first_entry + lane->cpu->peers[reader].entries++;
         write_entry(job, ty_entry_at(lane->map, lane->cpu->lanes[reader], lane->rank, index), token,
                     choice);
-        *(reader == lane->rank && ty_cpu_skips_outbox(job) ? &readers.own : &readers.near) = true;
+        *(reader == lane->rank && ty_cpu_skips_outbox(job) ? &readers.own : &readers.neighbour) =
+            true;
     }
     return readers;
 }
@@ -90,14 +91,14 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
         int32_t place = token - chunk->shift;
         uint8_t *outbox = ty_own_row(lane->call, place);
         token_readers readers = list_token(lane, job, token, first_entry);
-        if (readers.near)
+        if (readers.neighbour)
             write_row(path, job, token, outbox, bypass);
         else if (readers.own)
             write_scales(job, token, outbox);
         if (!readers.remote || ty_cpu_can_zero_copy(lane, chunk))
             continue;
         uint8_t *nic_buffer = ty_nic_row(lane->call, place);
-        if (readers.near && job->round.row.scale_group)
+        if (readers.neighbour && job->round.row.scale_group)
             path->copy(nic_buffer, outbox, job->round.row.pitch, bypass);
         else
             write_row(path, job, token, nic_buffer, bypass);

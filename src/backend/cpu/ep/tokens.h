@@ -18,7 +18,7 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
 /* Whether this rank takes its own tokens' rows from the input, and not from its outbox. */
 static inline bool ty_cpu_skips_outbox(const ty_dispatch_job *job)
 {
-    return job->round.lent && !job->round.row.scale_group;
+    return job->round.input_lent && !job->round.row.scale_group;
 }
 
 /* ---- The expert's rank: place.c and gather.c ---- */

@@ -39,7 +39,7 @@ static const uint8_t *find_row(const ty_transfer *transfer, int32_t ranks, uint3
 }
 
 /* Returns the fault of the first index that nobody owns. */
-static ty_fault read_near_rows(const ty_cpu_lane *lane, const ty_transfer *transfer)
+static ty_fault read_island_rows(const ty_cpu_lane *lane, const ty_transfer *transfer)
 {
     const ty_lookup_job *job = &transfer->lookup;
     ty_fault fault = TY_CPU_NO_FAULT;
@@ -123,7 +123,7 @@ void ty_cpu_look_up(const ty_cpu_lane *lane, const ty_transfer *transfer)
     looking l = {&transfer->lookup, ty_links(transfer->link_table), -1};
     for (int32_t rank = 0; rank < lane->ranks; rank++)
         lane->cpu->peers[rank].sent = lane->cpu->peers[rank].taken = 0;
-    ty_fault fault = read_near_rows(lane, transfer);
+    ty_fault fault = read_island_rows(lane, transfer);
     if (!ty_cpu_wait(lane, fetch_some, &l))
         return;
     if (fault.code == TY_FAULT_NONE && l.refuser >= 0)

@@ -24,7 +24,7 @@ static void open_round(const ty_cpu_lane *lane, const ty_transfer_job *job)
     for (int32_t turn = 0; turn < lane->ranks && !lane->ctx->state->failed; turn++)
         if (!ty_is_remote(lane->ctx, ty_cpu_in_turn(lane, turn)))
             ty_cpu_send_header(lane, ty_cpu_in_turn(lane, turn), &header);
-    job->transfer.link_table->verdict = ty_transfer_verdict(ty_cpu_await_headers(lane));
+    job->transfer.link_table->round_fault = ty_transfer_fault(ty_cpu_await_headers(lane));
 }
 
 static bool all_have_met(ty_cpu_poll *poll, void *links)
@@ -49,11 +49,11 @@ static void sync_neighbours(const ty_cpu_lane *lane, const ty_transfer *transfer
 
 static void close_round(const ty_cpu_lane *lane, const ty_transfer_job *job)
 {
-    ty_fault verdict = job->transfer.link_table->verdict;
-    bool has_shared = job->transfer.storages && verdict.code == TY_FAULT_NONE;
+    ty_fault round_fault = job->transfer.link_table->round_fault;
+    bool has_shared = job->transfer.storages && round_fault.code == TY_FAULT_NONE;
     if (has_shared)
         ty_cpu_check_buffers(lane);
-    if (ty_cpu_finish_round(lane, &job->round, verdict) && has_shared)
+    if (ty_cpu_finish_round(lane, &job->round, round_fault) && has_shared)
         ty_cpu_await_readers(lane, lane->round);
 }
 
@@ -85,7 +85,7 @@ void ty_cpu_transfer(ty_cpu *cpu, ty_transfer_step step, const ty_transfer_job *
         ty_cpu_pass_messages(&lane, transfer);
     else if (step == TY_STEP_LOOKUP)
         ty_cpu_look_up(&lane, transfer);
-    else if (transfer->link_table->verdict.code == TY_FAULT_NONE)
+    else if (transfer->link_table->round_fault.code == TY_FAULT_NONE)
         work(&lane, step, transfer);
     cpu->path->drain();
 }

@@ -25,18 +25,18 @@ typedef struct block_task {
         return (type *)((uint8_t *)task.block + task.launch->at.name);                             \
     }
 
-TABLE(uint8_t *, lanes)         /* [ranks] this round's lane in each neighbour's window */
+TABLE(uint8_t *, peer_lanes)    /* [ranks] this round's lane in each neighbour's window */
 TABLE(const uint8_t *, places)  /* [ranks] each rank's rows, where they are read in place */
 TABLE(uint64_t, buffer_offsets) /* [ranks] and what its header says to add */
 TABLE(int32_t, firsts)          /* [ranks + 1] as in ty_plan_view */
 TABLE(int32_t, arrivals)        /* [ranks] in a dispatch, the tokens that come from each */
-TABLE(int32_t, batches)         /* [ranks] as in ty_plan_view */
+TABLE(int32_t, token_counts)    /* [ranks] the tokens in each rank's call */
 TABLE(uint32_t, flags)          /* [ranks] TY_HEADER_* */
 TABLE(int32_t, counts)          /* [L] the rows of each local expert */
 TABLE(int32_t, offsets)         /* [L + 1] and its first row */
 TABLE(int32_t, bases)           /* [ranks][L] what ty_counts_at held; in a dispatch, its prefixes */
 TABLE(int32_t, relayed_ranks)   /* [links] the remote ranks that this one relays for */
-TABLE(uint8_t, stages)          /* [warps][stage_bytes] */
+TABLE(uint8_t, stages)          /* [warps][stage_bytes] each warp's staging buffer */
 
 DEVICE const ty_window_map *map(block_task task)
 {
@@ -51,7 +51,7 @@ DEVICE uint8_t *own_lane(block_task task)
 DEVICE void find_lane(block_task task, int32_t peer, uint8_t *window)
 {
     if (!ty_route(task.ctx) || window)
-        lanes(task)[peer] = ty_lane_at(map(task), window, task.round->lane);
+        peer_lanes(task)[peer] = ty_lane_at(map(task), window, task.round->lane);
 }
 
 /* Whether this kernel runs both halves. */
@@ -60,9 +60,8 @@ DEVICE bool is_fused(block_task task)
     return !ty_route(task.ctx) && task.round->fused;
 }
 
-/* A GPU starts blocks in order. So once a fused call's header has come, all of its blocks have an
- * SM, and a reader that lets its next kernel start cannot keep them from raising their row flags.
- */
+/* The last block sends the headers. Blocks start in order, so a fused call's header shows that all
+ * have SMs, and a reader's next kernel cannot keep them from raising their row flags. */
 DEVICE bool is_header_block(void)
 {
     return blockIdx.x == gridDim.x - 1;

@@ -4,8 +4,7 @@
 
 #include "backend/cuda/device/inbox.cuh"
 
-/* Chunk signals concern a range of peers: those in it whose header has all the bits of `flagged`.
- */
+/* Chunk signals concern a range of peers: those whose header has all the bits of `flagged`. */
 typedef struct peers {
     int32_t first, end;
     uint32_t flagged;
@@ -32,7 +31,7 @@ DEVICE bool includes(block_task task, peers set, int32_t peer)
 DEVICE bool all_arrived(block_task task, bool arrived)
 {
     __syncwarp();
-    fence_engine(task);
+    fence_tma(task);
     return __all_sync(ALL, arrived);
 }
 
@@ -42,27 +41,26 @@ DEVICE bool await_chunk(block_task task, int32_t what, peers from, const ty_chun
     bool arrived = true;
     if (what == TY_WAIT_FREED && !chunk->follows)
         return true;
-    for (int32_t sweep = 0; sweep < sweeps(task); sweep++)
-        for (int32_t peer = from.first + lane_id(); arrived && peer < from.end; peer += WARP)
-            if (includes(task, from, peer) && in_sweep(task, sweep, peer))
+    for (int32_t pass = 0; pass < wait_passes(task); pass++)
+        for (int32_t peer = from.first + warp_lane(); arrived && peer < from.end; peer += WARP)
+            if (includes(task, from, peer) && in_pass(task, pass, peer))
                 arrived = await_peer(
                     task, ty_chunk_signal_from(task.round, task.block->round, what, peer, chunk));
     return all_arrived(task, arrived);
 }
 
-/* The warp has done its share of a chunk. The last of its warp set signals that, and returns true.
- */
+/* The warp has done its share of a chunk. The last of its set signals that, and returns true. */
 DEVICE bool signal_chunk(block_task task, int32_t what, peers to, const ty_chunk *chunk,
                          warp_set workers, uint32_t *counter)
 {
-    fence_engine(task);
+    fence_tma(task);
     if (!last_to_finish(workers, counter))
         return false;
     fence_system(); /* with await_chunk and await_neighbours, and a proxy's is_freed */
-    for (int32_t peer = to.first + lane_id(); peer < to.end; peer += WARP) {
-        uint64_t *word = includes(task, to, peer)
-                             ? ty_chunk_signal_to(task.round, lanes(task), what, peer, chunk->slot)
-                             : NULL;
+    for (int32_t peer = to.first + warp_lane(); peer < to.end; peer += WARP) {
+        uint64_t *word = includes(task, to, peer) ? ty_chunk_signal_to(task.round, peer_lanes(task),
+                                                                       what, peer, chunk->slot)
+                                                  : NULL;
         if (word)
             store_relaxed_system(word, chunk->tag);
     }
@@ -81,7 +79,7 @@ DEVICE uint32_t *peer_counter(block_task task, int32_t peer, const ty_chunk *chu
 
 DEVICE ty_ring ring_of(block_task task, int kind, int32_t tokens)
 {
-    return ty_ring_of(map(task), kind, task.round->room, tokens);
+    return ty_ring_of(map(task), kind, task.round->lane_tokens, tokens);
 }
 
 #endif

@@ -19,7 +19,7 @@ DEVICE void refresh_drained(const ty_rank_context *ctx, uint64_t now)
     store_relaxed_system(&ctx->state->drained, drained);
 }
 
-/* Waits, for as long as the queue keeps moving, until it holds all up to `end`. */
+/* Waits, for as long as the queue keeps moving, until it has room for all up to `end`. */
 COLD bool await_room(const ty_rank_context *ctx, int kind, uint64_t round, uint64_t end)
 {
     uint64_t since = clock_ns(), checked = since, before = 0, drained;
@@ -38,7 +38,7 @@ COLD bool await_room(const ty_rank_context *ctx, int kind, uint64_t round, uint6
             overdue ? (int32_t)load_relaxed_system(&ctx->control->blocker) : ctx->rank;
         ty_awaited signal = ty_awaited_of(kind, TY_WAIT_SEND_RING, blocker, round, NULL, 0);
         if (!overdue && (now - since) >> CHECK_PERIOD_SHIFT)
-            offer_stall(ctx, signal, since, 0);
+            track_stall(ctx, signal, since, 0);
         if (aborted_or_timed_out(ctx, signal, overdue ? since : clock_ns(), 0))
             return false;
     }
@@ -52,20 +52,20 @@ typedef struct reservation {
     bool granted;        /* false in all threads if the group has failed */
 } reservation;
 
-DEVICE reservation reserve(block_task task, const ty_command *command, bool gives)
+DEVICE reservation reserve(block_task task, const ty_command *command, bool has_command)
 {
     const ty_rank_context *ctx = task.ctx;
-    uint64_t size = gives ? ty_command_size(command->lines) : 0;
+    uint64_t size = has_command ? ty_command_size(command->lines) : 0;
     uint64_t through = (uint64_t)running_sum((int64_t)size), base = 0;
     bool granted = true;
-    if (lane_id() == WARP - 1) {
+    if (warp_lane() == WARP - 1) {
         base = atomicAdd((unsigned long long *)&ctx->state->queued, (unsigned long long)through);
         uint64_t drained = load_acquire_system(&ctx->state->drained); /* with refresh_drained */
         granted = ty_queue_holds(&ctx->map.remote, drained, base + through) ||
                   await_room(ctx, ty_kind(task.round), task.block->round, base + through);
     }
     __syncwarp();
-    fence_engine(task);
+    fence_tma(task);
     base = __shfl_sync(ALL, (unsigned long long)base, WARP - 1);
     reservation place = {base + through - size, base + through, (bool)__all_sync(ALL, granted)};
     return place;
@@ -79,7 +79,7 @@ DEVICE uint8_t *send_ring_row(block_task task, reservation place)
 /* All that the warp has written or acquired goes out with its commands. */
 DEVICE void submit(block_task task, const ty_command *command, reservation place)
 {
-    fence_engine(task);
+    fence_tma(task);
     __syncwarp();
     if (place.start == place.end)
         return;
@@ -88,14 +88,14 @@ DEVICE void submit(block_task task, const ty_command *command, reservation place
     memcpy(words, command, sizeof words);
     for (size_t i = 1; i < sizeof words / sizeof *words; i++)
         to[i] = words[i];
-    fence_system(); /* with the acquire in the proxy's next_command */
+    fence_system(); /* with the acquire in the proxy's ty_next_command */
     store_relaxed_system(to, place.end);
 }
 
 /* One command without a row, from a whole warp. False if the group has failed. */
 DEVICE bool submit_command(block_task task, ty_command command)
 {
-    reservation place = reserve(task, &command, lane_id() == 0);
+    reservation place = reserve(task, &command, warp_lane() == 0);
     if (place.granted)
         submit(task, &command, place);
     return place.granted;

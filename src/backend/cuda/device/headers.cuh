@@ -7,8 +7,8 @@
 #include "backend/cuda/device/commands.cuh"
 #include "backend/cuda/device/wait_stats.cuh"
 
-/* A header goes to each neighbour. One more, on the control block, stands for those of all remote
- * ranks. */
+/* How many headers to write: one for each rank, which is skipped if that is remote, and one in the
+ * control block for all remote ranks. */
 DEVICE int32_t headers(block_task task)
 {
     return map(task)->ranks + (ty_route(task.ctx) != 0);
@@ -20,7 +20,7 @@ DEVICE ty_header *header_for(block_task task, int32_t peer)
     const ty_rank_context *ctx = task.ctx;
     if (ty_route(ctx) && peer == map(task)->ranks)
         return ty_remote_header_at(&map(task)->remote, ctx->control, task.round->lane);
-    return ty_is_remote(ctx, peer) ? NULL : ty_header_at(lanes(task)[peer], ctx->rank);
+    return ty_is_remote(ctx, peer) ? NULL : ty_header_at(peer_lanes(task)[peer], ctx->rank);
 }
 
 /* One warp writes the headers, all but their tags and `arrivals`, for a later release_headers. */
@@ -28,7 +28,7 @@ DEVICE void write_headers(block_task task, uint32_t header_flags, uint64_t buffe
 {
     if (!is_header_block() || warp() != warps() - 1)
         return;
-    for (int32_t peer = lane_id(); peer < headers(task); peer += WARP) {
+    for (int32_t peer = warp_lane(); peer < headers(task); peer += WARP) {
         ty_header *header = header_for(task, peer);
         if (header)
             ty_fill_header(header, task.round, task.block->plan_name, header_flags, buffer_offset,
@@ -50,11 +50,11 @@ DEVICE void prepare_header(block_task task, uint64_t buffer_offset)
 }
 
 /* By the header block, on one island: completes that header, with the table `arrivals`, and writes
- * it to every rank. `with_counts`, each also gets its row of `bases`, but for this rank itself in a
+ * it to every rank. If `with_counts`, each also gets its row of `bases`, except this rank in a
  * combine: see load_own_first_rows. */
 DEVICE void copy_headers(block_task task, uint32_t header_flags, bool with_counts)
 {
-    int32_t me = lane_id(), each = map(task)->local_experts;
+    int32_t me = warp_lane(), each = map(task)->local_experts;
     bool dispatches = ty_kind(task.round) == TY_KIND_DISPATCH;
     uint32_t word = ((const uint32_t *)&task.block->header)[me];
     if (me == HEADER_WORD(params) + TY_PARAM_PLAN)
@@ -65,7 +65,7 @@ DEVICE void copy_headers(block_task task, uint32_t header_flags, bool with_count
         word = ((const uint32_t *)&task.block->fault)[me - HEADER_WORD(fault)];
 #pragma unroll 1
     for (int32_t peer = warp(); peer < map(task)->ranks; peer += warps()) {
-        uint8_t *lane = lanes(task)[peer];
+        uint8_t *lane = peer_lanes(task)[peer];
         if (me == HEADER_WORD(arrivals) && dispatches)
             word = (uint32_t)arrivals(task)[peer];
         if (me >= HEADER_WORD(buffer_offset))
@@ -85,15 +85,15 @@ DEVICE void release_headers(block_task task)
         return;
     fence_system(); /* with the acquires in await_headers */
 #pragma unroll 1
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
+    for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP)
         if (!ty_is_remote(task.ctx, peer))
             store_relaxed_system(&header_for(task, peer)->tag, ty_tag(task.block->round, 0));
 }
 
 enum { HEADERS_DIFFER = 1, GROUP_FAILED = 2 };
 
-/* A block's last two warps read the headers, while the others can load rows ahead. The first of the
- * two is for the counts that came with the headers, and the second for the headers themselves. */
+/* The header warps are a block's last two. The first reads the counts that came with the headers,
+ * and the second the headers themselves. The other warps can load rows meanwhile. */
 #define HEADER_WARPS 2
 
 DEVICE int32_t header_warp(void)
@@ -101,7 +101,7 @@ DEVICE int32_t header_warp(void)
     return warp_uniform(warp()) - (warps() - HEADER_WARPS);
 }
 
-/* Before prepare_block. Those that came early may have left L2 by now. */
+/* Before prepare_block. Headers that came early may have left L2 by now. */
 DEVICE void prefetch_headers(block_task task)
 {
     enum { SECTOR = 32 };
@@ -122,12 +122,12 @@ DEVICE bool knows_header_of(block_task task, int32_t peer)
     return is_fused(task) && ty_kind(task.round) == TY_KIND_COMBINE && peer == task.ctx->rank;
 }
 
-/* By a whole warp that has missed some headers, of the `peer` of each thread that is `missing`. */
+/* By a whole warp: waits in turn for the header of each `missing` thread's `peer`. */
 DEVICE bool await_late_headers(block_task task, bool missing, int32_t peer, uint64_t round)
 {
     for (uint32_t left = __ballot_sync(ALL, missing); left; left &= left - 1) {
         int32_t late = __shfl_sync(ALL, peer, lowest_bit(left));
-        if (!__all_sync(ALL, await_header(task, late_signal(task, TY_WAIT_HEADER, late, round))))
+        if (!__all_sync(ALL, await_header(task, round_signal(task, TY_WAIT_HEADER, late, round))))
             return false;
     }
     return true;
@@ -137,18 +137,18 @@ DEVICE bool await_late_headers(block_task task, bool missing, int32_t peer, uint
  * the fence in release_headers. False if the group has failed. */
 DEVICE bool await_headers(block_task task, warp_set readers, uint64_t round, bool times)
 {
-    int32_t ranks = map(task)->ranks, own = readers.member + lane_id() * readers.size;
+    int32_t ranks = map(task)->ranks, own = readers.member + warp_lane() * readers.size;
     bool failed = task.ctx->state->failed, timed = !times;
-    for (int32_t sweep = 0; sweep < sweeps(task); sweep++)
+    for (int32_t pass = 0; pass < wait_passes(task); pass++)
 #pragma unroll 1
         for (int32_t first = 0; first < ranks; first += WARP * readers.size) {
             /* Blocks start at different remote ranks, and so fetch different headers at once. */
             int32_t i = first + own;
             int32_t peer =
-                sweep ? ((int32_t)blockIdx.x * readers.size + i) % ranks : min(i, ranks - 1);
-            ty_awaited signal = late_signal(task, TY_WAIT_HEADER, peer, round);
+                pass ? ((int32_t)blockIdx.x * readers.size + i) % ranks : min(i, ranks - 1);
+            ty_awaited signal = round_signal(task, TY_WAIT_HEADER, peer, round);
             uint64_t since = clock_ns();
-            bool came = i >= ranks || knows_header_of(task, peer) || !in_sweep(task, sweep, peer) ||
+            bool came = i >= ranks || knows_header_of(task, peer) || !in_pass(task, pass, peer) ||
                         (!ty_is_remote(task.ctx, peer) && poll_briefly(signal)) ||
                         ty_satisfies(load_acquire_system(signal.word), signal);
             if (__all_sync(ALL, came && !failed))
@@ -170,7 +170,7 @@ DEVICE void read_counts(block_task task)
     const int32_t *sent = ty_counts_at(map(task), own_lane(task), 0);
     int32_t all = ty_rank_bin(map(task), 0);
 #pragma unroll 1
-    for (int32_t first = lane_id(); first < all; first += DEPTH * WARP) {
+    for (int32_t first = warp_lane(); first < all; first += DEPTH * WARP) {
         int32_t held[DEPTH];
 #pragma unroll
         for (int i = 0; i < DEPTH; i++)
@@ -183,7 +183,7 @@ DEVICE void read_counts(block_task task)
     __syncwarp();
 }
 
-/* The two parameters that the device fills in. */
+/* The ids of the call's plan and placement: the two parameters that the device fills in. */
 typedef struct names {
     uint32_t plan, placement;
 } names;
@@ -207,7 +207,7 @@ DEVICE bool note_header(block_task task, int32_t peer, const ty_header *header, 
                        ? ty_returns_chunks(task.ctx, peer, header->flags)
                        : header->flags & TY_HEADER_CHUNKED;
     buffer_offsets(task)[peer] = header->buffer_offset;
-    batches(task)[peer] = header->tokens;
+    token_counts(task)[peer] = header->tokens;
     arrivals(task)[peer] = header->arrivals;
     flags(task)[peer] = (header->flags & ~TY_HEADER_CHUNKED) | (chunked ? TY_HEADER_CHUNKED : 0);
     if (chunked)
@@ -231,7 +231,7 @@ DEVICE uint32_t read_headers(block_task task, names own)
 {
     bool differs = false;
 #pragma unroll 1
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
+    for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP) {
         ty_header header = {};
         if (knows_header_of(task, peer))
             ty_fill_header(&header, task.round, own.plan, task.block->own_flags,
@@ -249,7 +249,7 @@ DEVICE uint32_t read_headers(block_task task, names own)
 /* By the whole block. The second header warp returns once it has filled in the tables, and the
  * first, `with_counts`, once it may read those. The other warps return at once, unless there are
  * remote headers to fetch. `failed` says that the block's send half found the group to have failed.
- * Returns this thread's findings for check_agreement. */
+ * Returns HEADERS_DIFFER, GROUP_FAILED or zero, as this thread's `findings` for check_agreement. */
 DEVICE uint32_t receive_headers(block_task task, bool with_counts, bool failed)
 {
     const ty_state *state = task.ctx->state;
@@ -267,7 +267,7 @@ DEVICE uint32_t receive_headers(block_task task, bool with_counts, bool failed)
         failed = failed || !await_headers(task, alone, round, role == 1);
     }
     uint32_t findings = failed ? (uint32_t)GROUP_FAILED : role == 1 ? read_headers(task, own) : 0;
-    if (role == 1 && lane_id() == 0) {
+    if (role == 1 && warp_lane() == 0) {
         if (!is_fused(task))
             task.block->round = round;
         task.block->call = call;
@@ -276,10 +276,10 @@ DEVICE uint32_t receive_headers(block_task task, bool with_counts, bool failed)
     return findings;
 }
 
-/* A difference from this call's parameters is only a suspicion: the headers alone decide. */
+/* Compares the headers with each other, not with this call, so all ranks find the same fault. */
 COLD bool headers_disagree(block_task task)
 {
-    if (!await(task.ctx, late_signal(task, TY_WAIT_HEADER, task.ctx->rank, task.block->round))) {
+    if (!await(task.ctx, round_signal(task, TY_WAIT_HEADER, task.ctx->rank, task.block->round))) {
         task.block->fault.code = TY_FAULT_ABORTED;
         return true;
     }
@@ -299,10 +299,10 @@ DEVICE bool check_agreement(block_task task, uint32_t findings)
         if (__syncthreads_or(failed || (threadIdx.x == 0 && headers_disagree(task))))
             return false;
     }
-    fence_engine(task);
+    fence_tma(task);
     /* A kernel that starts early takes SMs, so none may while this one waits for chunks. */
     if (task.block->chunked_ranks == 0)
-        admit_next_kernel();
+        launch_dependents();
     return true;
 }
 

@@ -44,14 +44,14 @@ DEVICE bool await_republished(block_task task, ty_awaited signal)
 
 /* A wait for many ranks goes through them twice, for neighbours and then for remote ranks. Were it
  * stuck on one of those, it would not find that the relay between them is the one missing. */
-DEVICE int32_t sweeps(block_task task)
+DEVICE int32_t wait_passes(block_task task)
 {
     return ty_route(task.ctx) ? 2 : 1;
 }
 
-DEVICE bool in_sweep(block_task task, int32_t sweep, int32_t peer)
+DEVICE bool in_pass(block_task task, int32_t pass, int32_t peer)
 {
-    return ty_is_remote(task.ctx, peer) == (sweep == 1);
+    return ty_is_remote(task.ctx, peer) == (pass == 1);
 }
 
 /* Acquires `done`, `ready` or `freed` in this round's lane, from a neighbour or a remote rank. */
@@ -73,17 +73,17 @@ DEVICE bool await_header(block_task task, ty_awaited signal)
 {
     if (!ty_is_remote(task.ctx, signal.peer))
         return await(task.ctx, signal);
-    if (__any_sync(ALL, lane_id() == 0 && claim(task, signal)) &&
+    if (__any_sync(ALL, warp_lane() == 0 && claim(task, signal)) &&
         __all_sync(ALL, await_proxy(task, signal))) {
-        uint32_t *word = (uint32_t *)signal.word + lane_id();
+        uint32_t *word = (uint32_t *)signal.word + warp_lane();
         int32_t *sent = ty_counts_at(map(task), own_lane(task), signal.peer);
         uint32_t fetched = *in_inbox(task, word);
-        for (int32_t e = lane_id(); e < map(task)->local_experts; e += WARP)
+        for (int32_t e = warp_lane(); e < map(task)->local_experts; e += WARP)
             sent[e] = in_inbox(task, sent)[e];
         if (word >= (const uint32_t *)(signal.word + 1))
             *word = fetched;
         __syncwarp();
-        if (lane_id() == 0)
+        if (warp_lane() == 0)
             republish(signal);
     }
     return await_republished(task, signal);

@@ -1,8 +1,8 @@
 /* How a warp copies rows. Each thread may name a row of its own, which suits a token's top-k slots.
  *
- * With the bulk copy engine, rows pass through the warp's stage in shared memory, a piece of each
- * at a time. The warp waits for each piece, and the block's other warps keep the memory system busy
- * meanwhile. Without the engine, or for rows not aligned to 16, it uses plain loads and stores. */
+ * With TMA, rows pass through the warp's stage, its staging buffer in shared memory, a piece of
+ * each at a time. The warp waits for each piece, and the block's other warps keep the memory system
+ * busy meanwhile. Without TMA, or for rows not aligned to 16, it uses plain loads and stores. */
 #ifndef TY_BACKEND_CUDA_DEVICE_MOVER_CUH
 #define TY_BACKEND_CUDA_DEVICE_MOVER_CUH
 
@@ -10,14 +10,14 @@
 
 #define VECTOR_BYTES (WARP * 16) /* what a warp moves with one wide access */
 
+/* A warp's state for copying rows. */
 typedef struct mover {
     uint8_t *stage;
     uint64_t *barrier;
-    uint32_t stage_bytes; /* zero without the engine */
-
-    uint32_t parity; /* of the barrier's current phase */
+    uint32_t stage_bytes; /* zero without TMA */
+    uint32_t parity;      /* of the barrier's current phase */
     uint32_t link_rows;
-    bool touched;                   /* ordinary accesses have used the stage since the engine did */
+    bool touched;                   /* ordinary accesses have used the stage since TMA did */
     bool evict_loads, evict_stores; /* nobody needs these bytes again soon */
 } mover;
 
@@ -30,7 +30,7 @@ DEVICE mover start_mover(block_task task)
 #if HAS_BULK
     if (task.launch->bulk) {
         m.stage_bytes = task.launch->stage_bytes;
-        if (lane_id() == 0)
+        if (warp_lane() == 0)
             barrier_init(m.barrier);
         fence_proxy_shared(); /* with the first bulk_load, which completes on the barrier */
     }
@@ -38,7 +38,7 @@ DEVICE mover start_mover(block_task task)
     return m;
 }
 
-/* Makes the stage safe to overwrite, by the engine or otherwise. */
+/* Makes the stage safe to overwrite, by TMA or otherwise. */
 DEVICE void free_stage(mover *m)
 {
 #if HAS_BULK
@@ -65,7 +65,7 @@ DEVICE void fence_stages(block_task task)
 #endif
 }
 
-/* Waits until the rows have been written. A fence_engine and a release must follow. */
+/* Waits until the rows have been written. A fence_tma and a release must follow. */
 DEVICE void wait_for_stores(mover *m)
 {
 #if HAS_BULK
@@ -79,7 +79,7 @@ DEVICE void wait_for_stores(mover *m)
 /* Before finishes_last. */
 DEVICE void report_link_rows(block_task task, mover *m)
 {
-    if (lane_id() == 0 && m->link_rows)
+    if (warp_lane() == 0 && m->link_rows)
         atomicAdd(&task.block->link_rows, m->link_rows);
     m->link_rows = 0;
 }
@@ -108,11 +108,12 @@ DEVICE void request_piece(mover *m, reading *r, uint32_t begin)
     if (r->piece_bytes) {
         uint32_t bytes = r->piece.end - begin;
         free_stage(m);
-        if (lane_id() == 0)
+        if (warp_lane() == 0)
             barrier_expect(m->barrier, bytes * (uint32_t)__popc(r->rows));
         __syncwarp();
         if (r->from)
-            bulk_load(staged(m, r, lane_id()), r->from + begin, bytes, m->barrier, m->evict_loads);
+            bulk_load(staged(m, r, warp_lane()), r->from + begin, bytes, m->barrier,
+                      m->evict_loads);
     }
 #else
     (void)m;
@@ -128,9 +129,9 @@ DEVICE reading start_reading(mover *m, const uint8_t *from, uintptr_t others, sp
     uint32_t bits = (uint32_t)((uintptr_t)from | others) | part.begin | part.end;
     r.misaligned = __reduce_or_sync(ALL, bits) % 16;
     if (r.rows && !r.misaligned) {
-        uint32_t room = (uint32_t)ty_div_small((int32_t)m->stage_bytes, __popc(r.rows));
-        bool fits = part.end - part.begin <= room - room % TY_LINE;
-        r.piece_bytes = room & ~((fits ? TY_LINE : room < 1024 ? grain : 1024) - 1);
+        uint32_t per_row = (uint32_t)ty_div_small((int32_t)m->stage_bytes, __popc(r.rows));
+        bool fits = part.end - part.begin <= per_row - per_row % TY_LINE;
+        r.piece_bytes = per_row & ~((fits ? TY_LINE : per_row < 1024 ? grain : 1024) - 1);
     }
     request_piece(m, &r, part.begin);
     return r;
@@ -153,16 +154,16 @@ DEVICE bool next_piece(mover *m, reading *r)
     return true;
 }
 
-/* The short way through the engine, for aligned rows that fit a free stage together. This loads
+/* The short way through TMA, for aligned rows that fit a free stage together. This loads
  * `bytes` of the row of each thread in `holders`, and returns where this thread's will lie. */
 DEVICE uint8_t *stage_rows(mover *m, uint32_t holders, const uint8_t *from, uint32_t bytes)
 {
-    uint8_t *at = m->stage + (uint32_t)__popc(holders & bits_below(lane_id())) * bytes;
+    uint8_t *at = m->stage + (uint32_t)__popc(holders & bits_below(warp_lane())) * bytes;
 #if HAS_BULK
-    if (lane_id() == 0)
+    if (warp_lane() == 0)
         barrier_expect(m->barrier, bytes * (uint32_t)__popc(holders));
     __syncwarp();
-    if (holders >> lane_id() & 1)
+    if (holders >> warp_lane() & 1)
         bulk_load(at, from, bytes, m->barrier, m->evict_loads);
 #else
     (void)from;
@@ -174,7 +175,7 @@ DEVICE uint8_t *stage_rows(mover *m, uint32_t holders, const uint8_t *from, uint
 DEVICE void store_staged(uint32_t targets, uint8_t *to, const uint8_t *at, uint32_t bytes)
 {
 #if HAS_BULK
-    if (targets >> lane_id() & 1)
+    if (targets >> warp_lane() & 1)
         bulk_store(to, at, bytes, false);
 #else
     (void)targets, (void)to, (void)at, (void)bytes;
@@ -185,20 +186,20 @@ DEVICE void store_staged(uint32_t targets, uint8_t *to, const uint8_t *at, uint3
 template <typename word>
 DEVICE void spread_words(const uint8_t *from, uint8_t *to, uint32_t targets, span part)
 {
-    enum { DEPTH = 4, STEP = WARP * sizeof(word) };
-    for (uint32_t base = part.begin; base < part.end; base += DEPTH * STEP) {
-        uint32_t at = base + (uint32_t)(lane_id() * sizeof(word));
+    enum { DEPTH = 4, TILE = WARP * sizeof(word) };
+    for (uint32_t base = part.begin; base < part.end; base += DEPTH * TILE) {
+        uint32_t at = base + (uint32_t)(warp_lane() * sizeof(word));
         word held[DEPTH] = {};
 #pragma unroll
         for (uint32_t i = 0; i < DEPTH; i++)
-            if (at + i * STEP < part.end)
-                held[i] = *(const word *)(from + at + i * STEP);
+            if (at + i * TILE < part.end)
+                held[i] = *(const word *)(from + at + i * TILE);
         for (uint32_t left = targets; left; left &= left - 1) {
             uint8_t *target = pointer_of(lowest_bit(left), to);
 #pragma unroll
             for (uint32_t i = 0; i < DEPTH; i++)
-                if (at + i * STEP < part.end)
-                    *(word *)(target + at + i * STEP) = held[i];
+                if (at + i * TILE < part.end)
+                    *(word *)(target + at + i * TILE) = held[i];
         }
     }
 }
@@ -250,15 +251,15 @@ typedef struct subwarp {
 DEVICE subwarp subwarp_of(block_task task, bool several)
 {
     int32_t shift = several ? task.launch->subwarp_shift : 0;
-    subwarp result = {1 << shift, WARP >> shift, lane_id() >> (5 - shift),
-                      lane_id() & (WARP - 1) >> shift};
+    subwarp result = {1 << shift, WARP >> shift, warp_lane() >> (5 - shift),
+                      warp_lane() & (WARP - 1) >> shift};
     return result;
 }
 
 /* The first of the threads that share this one's row. */
 DEVICE int32_t holder_in(subwarp b)
 {
-    return lane_id() - b.slot;
+    return warp_lane() - b.slot;
 }
 
 /* Of the threads that share this one's row, those for which `holds` is true, from bit 0 on. */

@@ -115,14 +115,14 @@ DEVICE void await_previous_kernel(void)
 #endif
 }
 
-DEVICE void admit_next_kernel(void)
+DEVICE void launch_dependents(void)
 {
 #if HAS_BULK
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-/* ---- The bulk copy engine. Addresses and sizes are multiples of 16. ---- */
+/* ---- TMA (cp.async.bulk). Addresses and sizes are multiples of 16. ---- */
 
 #if HAS_BULK
 DEVICE uint32_t shared_address(const void *pointer)
@@ -156,7 +156,7 @@ DEVICE void barrier_expect(uint64_t *barrier, uint32_t bytes)
         : "memory");
 }
 
-/* Waits only for this SM's own copy engine, never for a peer, so it needs no deadline. */
+/* Waits only for this SM's own TMA unit, never for a peer, so it needs no deadline. */
 DEVICE void barrier_wait(uint64_t *barrier, uint32_t parity)
 {
     uint32_t ended;
@@ -200,7 +200,7 @@ DEVICE void bulk_stores_written(void)
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-/* These order the copy engine's accesses with ordinary ones. */
+/* These order TMA's accesses with ordinary ones. */
 DEVICE void fence_proxy_global(void)
 {
     asm volatile("fence.proxy.async.global;" ::: "memory");

@@ -38,9 +38,9 @@ DEVICE bool await_done(block_task task, int32_t peer, bool *timed)
     uint32_t failed = ctx->state->failed;
     uint64_t seen = load_acquire_system(done); /* with the fence in release_lane */
 
-    ty_awaited signal = late_signal(task, TY_WAIT_DONE, peer, round);
+    ty_awaited signal = round_signal(task, TY_WAIT_DONE, peer, round);
     if (__any_sync(ALL, !failed && !ty_satisfies(seen, signal)))
-        time_miss(task, signal, lane_id(), WARP, clock_ns(), timed);
+        time_miss(task, signal, warp_lane(), WARP, clock_ns(), timed);
     bool came = !failed && (ty_satisfies(seen, signal) || await_peer(task, signal));
     find_lane(task, peer, window);
     if (peer == 0)
@@ -53,21 +53,21 @@ DEVICE bool await_done(block_task task, int32_t peer, bool *timed)
 DEVICE bool open_send(block_task task)
 {
     bool failed = false, timed = false;
-    for (int32_t sweep = 0; warp() == warps() - 1 && sweep < sweeps(task); sweep++)
+    for (int32_t pass = 0; warp() == warps() - 1 && pass < wait_passes(task); pass++)
 #pragma unroll 1
         for (int32_t first = 0; first < map(task)->ranks; first += WARP) {
-            int32_t peer = first + lane_id(); /* a thread with none takes this rank */
-            bool has_peer = peer < map(task)->ranks && in_sweep(task, sweep, peer);
+            int32_t peer = first + warp_lane(); /* a thread with none takes this rank */
+            bool has_peer = peer < map(task)->ranks && in_pass(task, pass, peer);
             failed |= !await_done(task, has_peer ? peer : task.ctx->rank, &timed);
         }
-    if (lane_id() == 0 && warp() == max(0, warps() - 2)) {
+    if (warp_lane() == 0 && warp() == max(0, warps() - 2)) {
         ty_precheck checked = ty_precheck_call(task.round);
         task.block->plan_name = checked.plan_name;
         task.block->most_tokens = checked.most_tokens;
         task.block->fault = checked.fault;
     }
     failed = __syncthreads_or(failed);
-    fence_engine(task);
+    fence_tma(task);
     return !failed;
 }
 
@@ -83,7 +83,7 @@ DEVICE bool finishes_last(block_task task, int kind, bool *any_error)
 {
     enum { ERROR = 1 << 10, LATE = 1 << 20 }; /* the counter has three fields */
     uint32_t all = 0;
-    if (lane_id() == 0) {
+    if (warp_lane() == 0) {
         all = 1 + (*any_error ? ERROR : 0) + (task.block->row_was_late ? LATE : 0);
         if (gridDim.x > 1)
             all += add_acq_rel_device(&task.launch->scratch->blocks, all);
@@ -100,7 +100,7 @@ DEVICE bool finishes_last(block_task task, int kind, bool *any_error)
 
 DEVICE void record_start(block_task task)
 {
-    if (is_stats_warp() && lane_id() == 0)
+    if (is_stats_warp() && warp_lane() == 0)
         open_call(task)->start = task.block->started;
 }
 
@@ -109,7 +109,7 @@ DEVICE void record_start(block_task task)
  * true in the one warp of the grid that must then call send_headers. */
 DEVICE bool close_send(block_task task, int kind, bool *any_error)
 {
-    fence_engine(task);
+    fence_tma(task);
     *any_error = __syncthreads_or(*any_error);
     record_start(task);
     return warp() == 0 && finishes_last(task, kind, any_error) &&
@@ -119,7 +119,7 @@ DEVICE bool close_send(block_task task, int kind, bool *any_error)
 DEVICE void send_headers(block_task task)
 {
     release_headers(task);
-    if (lane_id() == 0)
+    if (warp_lane() == 0)
         open_call(task)->sent = clock_ns();
 }
 
@@ -134,18 +134,18 @@ DEVICE void send_headers_early(block_task task)
 /* After reading in place: whether no rank has failed, and so may have overwritten its buffer. */
 DEVICE bool check_buffers(block_task task)
 {
-    bool spoiled = false;
+    bool peer_failed = false;
 #pragma unroll 1
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
+    for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP) {
         uint64_t notice = load_acquire_system(&ty_notices_at(task.ctx->window, peer)->failed);
         if (notice) {
             fail_group(task.ctx,
                        ty_fault_from_notice(notice, peer, TY_WAIT_DONE, task.block->round),
-                       late_signal(task, TY_WAIT_DONE, peer, task.block->round), 0);
-            spoiled = true;
+                       round_signal(task, TY_WAIT_DONE, peer, task.block->round), 0);
+            peer_failed = true;
         }
     }
-    return !__any_sync(ALL, spoiled);
+    return !__any_sync(ALL, peer_failed);
 }
 
 /* By one warp of a receive half's last block. False if the group has failed. */
@@ -156,9 +156,9 @@ DEVICE bool release_lane(block_task task)
         return false;
     fence_system(); /* with await_done, tokenyard_acquire, and leave_notices' last fence */
 #pragma unroll 1
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
+    for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP)
         if (!ty_is_remote(ctx, peer))
-            store_relaxed_system(ty_done_at(map(task), lanes(task)[peer], ctx->rank),
+            store_relaxed_system(ty_done_at(map(task), peer_lanes(task)[peer], ctx->rank),
                                  task.block->round);
     return true;
 }
@@ -167,7 +167,7 @@ DEVICE bool release_lane(block_task task)
  * `failed` says that one of this thread's waits did. Returns whether any in the block did. */
 DEVICE bool end_receiving(block_task task, bool failed)
 {
-    fence_engine(task);
+    fence_tma(task);
     return __syncthreads_or(failed || ty_fault_is_fatal(task.block->fault.code)) ||
            task.block->row_failed;
 }
@@ -183,18 +183,18 @@ DEVICE bool close_receive(block_task task, int kind, bool failed, bool read_buff
     if (warp() == warps() - 1 && finishes_last(task, kind, &failed)) {
         failed = failed || !release_lane(task) || (read_buffers && !check_buffers(task));
         mark = failed || !round_ok(task);
-        if (lane_id() == 0 && !failed) {
+        if (warp_lane() == 0 && !failed) {
             task.ctx->state->rounds[round->lane] = task.block->round + 1;
             end_call(task);
-            if (mark && !round->quiet)
+            if (mark && !round->host_reports)
                 log_fault(task.ctx, task.block->fault);
         }
-        if (lane_id() == 0 && kind == TY_KIND_DISPATCH)
-            ty_name_plan(round, task.block->round, !mark && !round->discards);
+        if (warp_lane() == 0 && kind == TY_KIND_DISPATCH)
+            ty_name_plan(round, task.block->round, !mark && !round->skips_output);
         if (task.block->chunked_ranks || task.block->row_was_late)
             record_chunk_waits(task, failed);
     }
-    return mark && !round->discards;
+    return mark && !round->skips_output;
 }
 
 #endif

@@ -10,10 +10,10 @@
 DEVICE void release_rows(block_task task, mover *m, bool raises)
 {
     wait_for_stores(m);
-    fence_engine(task);
+    fence_tma(task);
     __syncthreads();
     if (raises)
-        fence_system(); /* with the two acquires below */
+        fence_system(); /* with the acquires in row_flags_precede_headers and await_row_flag */
 }
 
 /* The same with no barrier, by each of the block's `writers`. True in the last of them, whose
@@ -22,29 +22,29 @@ DEVICE bool release_rows_if_last(block_task task, mover *m, int32_t writers)
 {
     bool last = false;
     wait_for_stores(m);
-    fence_engine(task);
+    fence_tma(task);
     __syncwarp();
-    if (lane_id() == 0) {
-        fence_block(); /* with the second, in the last warp */
+    if (warp_lane() == 0) {
+        fence_block(); /* with the fence_block below, in the last warp */
         last = atomicAdd(&task.block->returned, 1U) == (uint32_t)writers - 1;
         fence_block();
     }
     __syncwarp();
     last = __any_sync(ALL, last);
     if (last)
-        fence_system(); /* with the two acquires below */
+        fence_system(); /* with the acquires in row_flags_precede_headers and await_row_flag */
     return last;
 }
 
 DEVICE void raise_row_flag(block_task task, int32_t reader, int32_t index)
 {
-    store_relaxed_system(ty_row_flag_at(map(task), lanes(task)[reader], task.ctx->rank, index),
+    store_relaxed_system(ty_row_flag_at(map(task), peer_lanes(task)[reader], task.ctx->rank, index),
                          ty_tag(task.block->round, 0));
 }
 
-/* By a whole warp, while others read the headers: polls the flag of each thread that `waits`, until
- * all have come, which is true, or the headers have. The round may yet fail, and the flags may even
- * be those of another kind of call, so what they cover is only good for loading ahead. */
+/* By a whole warp, while others read the headers: polls the flag of each thread that `waits`. True
+ * if all flags come before the headers have been read. The round may yet fail, and the flags may
+ * even be those of another kind of call, so what they cover is only good for loading ahead. */
 DEVICE bool row_flags_precede_headers(block_task task, bool waits, int32_t writer, int32_t index)
 {
     const uint64_t *flag = ty_row_flag_at(map(task), own_lane(task), writer, index);
@@ -80,7 +80,7 @@ DEVICE bool await_row_flag(block_task task, bool waits, int32_t writer, int32_t 
             task.block->row_failed = true;
     }
     __syncwarp();
-    fence_engine(task);
+    fence_tma(task);
     return came;
 }
 

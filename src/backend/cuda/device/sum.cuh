@@ -61,7 +61,7 @@ DEVICE void sum_staged(int32_t dtype, const mover *m, const sum *s, const readin
 {
     uint32_t begin = r->piece.begin, last = r->piece.end - begin - 16;
     for (uint32_t base = 0; base <= last; base += 2 * VECTOR_BYTES) {
-        uint32_t low = base + (uint32_t)lane_id() * 16, high = low + VECTOR_BYTES;
+        uint32_t low = base + (uint32_t)warp_lane() * 16, high = low + VECTOR_BYTES;
         totals lows = start_totals(dtype, s, begin + min(low, last));
         totals highs = start_totals(dtype, s, begin + min(high, last));
         const uint8_t *piece = m->stage;
@@ -106,10 +106,10 @@ DEVICE void add_vectors(int32_t dtype, totals *t, const sum *s, int32_t first, c
         add_vector(dtype, t, __shfl_sync(ALL, weight, first + i), v->held[i]);
 }
 
-/* This thread's vector in the step from byte `base` on. */
+/* This thread's vector in the tile from byte `base` on. */
 DEVICE uint32_t vector_at(uint32_t base, uint32_t end)
 {
-    return min(base + (uint32_t)lane_id() * 16, end - 16);
+    return min(base + (uint32_t)warp_lane() * 16, end - 16);
 }
 
 /* Rows where they lie. */
@@ -122,18 +122,18 @@ DEVICE void sum_directly(int32_t dtype, const sum *s, const reading *r)
             vectors v = load_vectors(s->row, (int32_t)first, at);
             add_vectors(dtype, &t, s, (int32_t)first, &v);
         }
-        if (at == base + (uint32_t)lane_id() * 16)
+        if (at == base + (uint32_t)warp_lane() * 16)
             store_totals(dtype, s, at, &t);
     }
 }
 
-/* One step of that, for at most SUM_DEPTH rows, whose vectors are already being loaded into `v`. */
+/* One tile of that, for at most SUM_DEPTH rows, whose vectors are already being loaded into `v`. */
 DEVICE void sum_loaded(int32_t dtype, const sum *s, span part, const vectors *v)
 {
     uint32_t at = vector_at(part.begin, part.end);
     totals t = start_totals(dtype, s, at);
     add_vectors(dtype, &t, s, 0, v);
-    if (at == part.begin + (uint32_t)lane_id() * 16)
+    if (at == part.begin + (uint32_t)warp_lane() * 16)
         store_totals(dtype, s, at, &t);
 }
 
@@ -160,7 +160,7 @@ DEVICE void sum_elements(int32_t dtype, const sum *s, const reading *r)
 {
     uint32_t size = ty_dtype_bytes(dtype);
     for (uint32_t base = r->piece.begin; base < r->end; base += WARP * size) {
-        uint32_t wanted = base + (uint32_t)lane_id() * size, at = min(wanted, r->end - size);
+        uint32_t wanted = base + (uint32_t)warp_lane() * size, at = min(wanted, r->end - size);
         float2 total = {};
 #pragma unroll
         for (int b = 0; b < 2; b++)

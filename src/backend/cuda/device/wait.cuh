@@ -72,7 +72,7 @@ DEVICE uint64_t notice_of(const ty_rank_context *ctx, int32_t peer)
 
 /* Of all the waits that have lasted, the one most to blame reports, once a period. The state's
  * `stall_owner` holds that period and its ty_blame_order, and expires if it is not renewed. */
-COLD void offer_stall(const ty_rank_context *ctx, ty_awaited signal, uint64_t since, uint32_t hops)
+COLD void track_stall(const ty_rank_context *ctx, ty_awaited signal, uint64_t since, uint32_t hops)
 {
     uint64_t now = clock_ns(), period = now >> CHECK_PERIOD_SHIFT;
     uint64_t blame_order = ty_blame_order(signal.peer, hops);
@@ -131,7 +131,7 @@ COLD bool should_give_up(const ty_rank_context *ctx, ty_awaited signal, uint64_t
         return false;
     uint32_t hops = ty_hops(ctx, signal);
     if (!notice) {
-        offer_stall(ctx, signal, since, hops);
+        track_stall(ctx, signal, since, hops);
         return aborted_or_timed_out(ctx, signal, since, hops);
     }
     fail_group(ctx, ty_fault_from_notice(notice, signal.peer, signal.what, signal.round), signal,
@@ -181,9 +181,9 @@ DEVICE bool poll_briefly(ty_awaited signal)
     return false;
 }
 
-/* Lets the copy engine see what this thread has acquired, and the other way round what the copy
- * engine has finished be covered by this thread's next release. */
-DEVICE void fence_engine(block_task task)
+/* Orders TMA with this thread's signals: later copies see what it has acquired, and its next
+ * release covers the copies that have finished. */
+DEVICE void fence_tma(block_task task)
 {
 #if HAS_BULK
     if (task.launch->bulk)

@@ -37,7 +37,7 @@ DEVICE void start_clock(block_task task)
 }
 
 /* The `done` or the header of `peer` that this round needs. */
-DEVICE ty_awaited late_signal(block_task task, int32_t what, int32_t peer, uint64_t round)
+DEVICE ty_awaited round_signal(block_task task, int32_t what, int32_t peer, uint64_t round)
 {
     bool done = what == TY_WAIT_DONE;
     const uint64_t *word = done ? ty_done_at(map(task), own_lane(task), peer)
@@ -69,7 +69,7 @@ COLD void time_late_peers(block_task task, int32_t what, uint64_t round, int32_t
         checked = checks ? now : checked;
         missing = false;
         for (int32_t peer = first; peer < map(task)->ranks; peer += stride) {
-            ty_awaited signal = late_signal(task, what, peer, round);
+            ty_awaited signal = round_signal(task, what, peer, round);
             if (peer == task.ctx->rank || has_come(task, &signal))
                 continue;
             if (checks && should_give_up(task.ctx, signal, since))
@@ -115,7 +115,7 @@ DEVICE void record_waits(block_task task, int kind, bool counts, ty_call_stats *
     ty_open_call *call = open_call(task);
     uint64_t most_done = 0, most_header = 0, latest = 0;
 #pragma unroll 1
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
+    for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP) {
         uint64_t done = call->late[TY_WAIT_DONE][peer], header = call->late[TY_WAIT_HEADER][peer];
         if (done + header == 0)
             continue;
@@ -138,12 +138,12 @@ DEVICE ty_plan_head record_expert_rows(block_task task)
     const ty_plan_view *plan = &task.round->plan;
     ty_plan_head got = {0, 0, (int32_t)task.block->arrivals, 0, 0};
 #pragma unroll 1
-    for (int32_t e = lane_id(); e < plan->local_experts; e += WARP) {
+    for (int32_t e = warp_lane(); e < plan->local_experts; e += WARP) {
         add_to(&stats(task)->totals.expert_rows[e], (uint64_t)counts(task)[e]);
         got.slots += counts(task)[e];
     }
     got.slots = __reduce_add_sync(ALL, got.slots);
-    if (lane_id() == 0 && !task.round->reuses) {
+    if (warp_lane() == 0 && !task.round->reuses_plan) {
         plan->head->arrivals = got.arrivals;
         plan->head->slots = got.slots;
     }
@@ -159,7 +159,7 @@ DEVICE ty_call_stats *call_record(block_task task)
 DEVICE void record_call(block_task task, int kind, bool failed)
 {
     ty_open_call *call = open_call(task);
-    bool moved = !failed && task.block->fault.code == TY_FAULT_NONE && !task.round->discards;
+    bool moved = !failed && task.block->fault.code == TY_FAULT_NONE && !task.round->skips_output;
     uint64_t start = call->start, sent = call->sent, counts_ns = call->counts_ns;
     if (is_fused(task))
         start = sent = task.block->started;
@@ -168,7 +168,7 @@ DEVICE void record_call(block_task task, int kind, bool failed)
         rows = kind == TY_KIND_DISPATCH ? record_expert_rows(task) : *task.round->plan.head;
     ty_call_stats line = {0, 0, 0, 0, 0, kind, -1};
     record_waits(task, kind, !failed, &line);
-    if (lane_id() != 0)
+    if (warp_lane() != 0)
         return;
     call->counts_ns = 0;
     if (failed)
@@ -188,7 +188,7 @@ DEVICE void record_call(block_task task, int kind, bool failed)
  * flags that the others have timed. */
 COLD void record_chunk_waits(block_task task, bool failed)
 {
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP) {
+    for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP) {
         uint64_t wait = load_relaxed_system(&stats(task)->chunk_waits[peer]);
         stats(task)->chunk_waits[peer] = 0;
         if (!wait || failed)

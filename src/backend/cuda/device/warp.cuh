@@ -11,8 +11,8 @@
 /* Keeps the code of large calls out of a small call's way. */
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
-/* A thread's index in its warp. Everywhere else, a "lane" is one of the window's. */
-DEVICE int32_t lane_id(void)
+/* A thread's index in its warp. A plain "lane" is always one of the window's. */
+DEVICE int32_t warp_lane(void)
 {
     return (int32_t)(threadIdx.x % WARP);
 }
@@ -72,19 +72,19 @@ template <typename number> DEVICE number running_sum(number value)
 {
     for (int32_t step = 1; step < WARP; step *= 2) {
         number below = __shfl_up_sync(ALL, value, step);
-        if (lane_id() >= step)
+        if (warp_lane() >= step)
             value += below;
     }
     return value;
 }
 
 /* The first index in [low, high) of an ascending array whose value is at least `value`, or `high`.
- * Each step divides the range by 32. */
+ * Each iteration divides the range by 32. */
 DEVICE int32_t lower_bound(const int32_t *array, int32_t low, int32_t high, int32_t value)
 {
     while (low < high) {
         int32_t stride = (int32_t)ty_div_up((uint32_t)(high - low), WARP);
-        int64_t probe = (int64_t)low + (int64_t)(lane_id() + 1) * stride - 1;
+        int64_t probe = (int64_t)low + (int64_t)(warp_lane() + 1) * stride - 1;
         low += stride * __popc(__ballot_sync(ALL, probe < high && array[probe] < value));
         high = low + min(high - low, stride - 1);
     }
@@ -132,7 +132,7 @@ DEVICE bool last_to_finish(warp_set workers, uint32_t *counter)
 {
     bool last = workers.size == 1;
     __syncwarp();
-    if (!last && lane_id() == 0) {
+    if (!last && warp_lane() == 0) {
         last = add_acq_rel_device(counter, 1) == (uint32_t)workers.size - 1;
         if (last)
             *counter = 0;
@@ -146,7 +146,7 @@ typedef struct span {
     uint32_t begin, end;
 } span;
 
-/* A warp set's share of some rows. With fewer rows than warps, each gets a slice of one. */
+/* One warp's part of its set's rows. With fewer rows than warps, each gets a slice of one. */
 typedef struct share {
     int32_t first, stride; /* this warp's rows */
     span part;             /* and its bytes of each */
@@ -158,7 +158,7 @@ DEVICE share share_of(warp_set workers, int32_t rows, uint32_t row_bytes, uint32
     int32_t grains = (int32_t)ty_div_up(row_bytes, grain);
     int32_t wanted = max(1, ty_div_small(workers.size, max(1, rows)));
     int32_t each = ty_div_small(grains + wanted - 1, wanted);
-    /* Slice by slice, so that the first slices, which also carry a row's scales and labels, go to
+    /* Slice by slice, so that the first slices, which also carry a row's scales and metadata, go to
      * all SMs. */
     int32_t slice = wanted > 1 ? ty_div_small(workers.member, max(1, rows)) : 0;
     uint32_t begin = (uint32_t)(slice * each) * grain;

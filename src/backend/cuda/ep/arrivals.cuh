@@ -45,7 +45,7 @@ DEVICE int64_t lay_out_experts(block_task task)
     int64_t end = 0;
 #pragma unroll 1
     for (int32_t first = 0; first < plan->local_experts; first += WARP) {
-        int32_t e = first + lane_id();
+        int32_t e = first + warp_lane();
         int64_t count = e < plan->local_experts ? add_up_sources(task, sent, e) : 0;
         int64_t rows = e >= plan->local_experts ? 0 : ty_expert_span(plan, count);
         bool wide = __any_sync(ALL, rows >> 26 != 0);
@@ -55,34 +55,34 @@ DEVICE int64_t lay_out_experts(block_task task)
             offsets(task)[e] = (int32_t)(through - rows);
         }
         uint32_t over = __ballot_sync(ALL, ty_outgrows_stride(plan, count));
-        if (lane_id() == lowest_bit(over) && round_ok(task))
+        if (warp_lane() == lowest_bit(over) && round_ok(task))
             task.block->fault =
                 ty_fault_of(TY_FAULT_EXPERT_ROWS, task.ctx->rank, count, plan->expert_stride, e);
         __syncwarp();
         end = __shfl_sync(ALL, (long long)through, WARP - 1);
     }
-    if (lane_id() == 0)
+    if (warp_lane() == 0)
         offsets(task)[plan->local_experts] = (int32_t)end;
     return end;
 }
 
-/* One warp turns each source's arrivals into its first. Returns their total. */
+/* By one warp: fills `firsts` with the exclusive prefix sum of `arrivals`. Returns the total. */
 DEVICE int64_t lay_out_sources(block_task task)
 {
     int32_t ranks = map(task)->ranks, most = 0;
     int64_t end = 0;
 #pragma unroll 1
     for (int32_t first = 0; first < ranks; first += WARP) {
-        int32_t source = first + lane_id(), count = source < ranks ? arrivals(task)[source] : 0;
+        int32_t source = first + warp_lane(), count = source < ranks ? arrivals(task)[source] : 0;
         int64_t through = end + running_sum((uint32_t)count);
         if (source < ranks) {
             firsts(task)[source] = (int32_t)(through - count);
-            most = max(most, batches(task)[source]);
+            most = max(most, token_counts(task)[source]);
         }
         end = __shfl_sync(ALL, (long long)through, WARP - 1);
     }
     most = __reduce_max_sync(ALL, most);
-    if (lane_id() == 0) {
+    if (warp_lane() == 0) {
         firsts(task)[ranks] = (int32_t)end;
         task.block->most_tokens = most;
         task.block->arrivals = end;
@@ -99,7 +99,7 @@ DEVICE void lay_out_arrivals(block_task task, uint32_t findings, int64_t capacit
     if (me < 0 || findings & GROUP_FAILED)
         return;
     int64_t rows = me == 0 ? lay_out_experts(task) : lay_out_sources(task);
-    if (lane_id() == 0 && by_expert == (me == 0)) {
+    if (warp_lane() == 0 && by_expert == (me == 0)) {
         task.block->rows = rows;
         if (rows > capacity && round_ok(task))
             task.block->fault = ty_fault_of(TY_FAULT_ROWS, task.ctx->rank, rows, capacity, 0);
@@ -112,7 +112,7 @@ DEVICE void save_counts(block_task task, int32_t me, int32_t all)
     const ty_dispatch_job *job = task.dispatch;
     const ty_plan_view *plan = &job->round.plan;
     int32_t ranks = map(task)->ranks, stride = map(task)->local_experts;
-    bool by_expert = plan->layout == TY_LAYOUT_EXPERT, resolves = !job->round.reuses;
+    bool by_expert = plan->layout == TY_LAYOUT_EXPERT, reuses_plan = job->round.reuses_plan;
 #pragma unroll 1
     for (int32_t i = me; i <= ranks * stride; i += all) {
         if (job->out.counts && i < plan->local_experts)
@@ -121,13 +121,13 @@ DEVICE void save_counts(block_task task, int32_t me, int32_t all)
             job->out.offsets[i] = offsets(task)[i];
         if (job->out.source_counts && i < ranks)
             job->out.source_counts[i] = arrivals(task)[i];
-        if (!resolves)
+        if (reuses_plan)
             continue;
         int32_t e = i - ty_div_small(i, stride) * stride;
         if (i <= ranks)
             plan->firsts[i] = firsts(task)[i];
         if (i < ranks)
-            plan->batches[i] = batches(task)[i];
+            plan->token_counts[i] = token_counts(task)[i];
         if (by_expert && i < ranks * stride)
             plan->bases[i] = e < plan->local_experts ? offsets(task)[e] + bases(task)[i] : 0;
         if (i == 0)
@@ -136,15 +136,15 @@ DEVICE void save_counts(block_task task, int32_t me, int32_t all)
 }
 
 /* Rows [first, end) hold no token. `me` of `all` threads share them. */
-DEVICE void label_unused(const ty_dispatch_job *job, int64_t first, int64_t end, int64_t me,
-                         int64_t all)
+DEVICE void mark_unused(const ty_dispatch_job *job, int64_t first, int64_t end, int64_t me,
+                        int64_t all)
 {
     int64_t slots = job->round.plan.layout == TY_LAYOUT_RANK ? job->round.plan.top_k : 1;
     ty_origin nowhere = {-1, -1, -1};
 #pragma unroll 1
     for (int64_t i = first * slots + me; (job->out.ids || job->out.side) && i < end * slots;
          i += all)
-        ty_label_output(job, i, -1, 0.0F);
+        ty_write_metadata(job, i, -1, 0.0F);
 #pragma unroll 1
     for (int64_t row = first + me; job->out.origins && row < end; row += all)
         job->out.origins[row] = nowhere;
@@ -153,35 +153,35 @@ DEVICE void label_unused(const ty_dispatch_job *job, int64_t first, int64_t end,
 DEVICE void pad_expert(block_task task, warp_set workers, int32_t e)
 {
     const ty_dispatch_job *job = task.dispatch;
-    int64_t me = workers.member * WARP + lane_id(), all = (int64_t)workers.size * WARP;
+    int64_t me = workers.member * WARP + warp_lane(), all = (int64_t)workers.size * WARP;
     int64_t first = (int64_t)offsets(task)[e] + counts(task)[e];
     int64_t rows = ty_padded_rows(&job->round.plan, counts(task)[e]) - counts(task)[e];
 
-    label_unused(job, first, offsets(task)[e + 1], me, all);
+    mark_unused(job, first, offsets(task)[e + 1], me, all);
     zero_bytes(job->out.rows + first * job->round.row.bytes, (uint64_t)rows * job->round.row.bytes,
                (uint64_t)me, (uint64_t)all);
     for (int64_t row = first + workers.member; row < first + rows; row += workers.size) {
         scale_dest s = scale_dest_of(task, e, (int32_t)row);
-        for (int32_t i = lane_id(); i < job->round.row.num_scales; i += WARP)
+        for (int32_t i = warp_lane(); i < job->round.row.num_scales; i += WARP)
             store_scale(job, s.at, place_on(job, s, i), 0);
     }
 }
 
 /* By the whole grid: all of the output that is not a token's. The header warps write the counts and
- * label the unused rows at the end, while the others gather. All write the padding. */
+ * mark the unused rows at the end, while the others gather. All write the padding. */
 DEVICE void write_counts_and_gaps(block_task task)
 {
     const ty_dispatch_job *job = task.dispatch;
     const ty_plan_view *plan = &job->round.plan;
-    bool labels = job->out.ids || job->out.side || job->out.origins;
+    bool has_metadata = job->out.ids || job->out.side || job->out.origins;
     if (header_warp() >= 0) {
-        int32_t me = (int32_t)blockIdx.x * WARP + lane_id(), all = (int32_t)gridDim.x * WARP;
+        int32_t me = (int32_t)blockIdx.x * WARP + warp_lane(), all = (int32_t)gridDim.x * WARP;
         if (header_warp() == 0)
             save_counts(task, me, all);
-        else if (labels)
-            label_unused(job, task.block->rows, job->out.capacity, me, all);
+        else if (has_metadata)
+            mark_unused(job, task.block->rows, job->out.capacity, me, all);
     }
-    if (plan->alignment > 1 || (plan->expert_stride && labels)) {
+    if (plan->alignment > 1 || (plan->expert_stride && has_metadata)) {
         warp_subset c = warp_subset_of(whole_grid(), plan->local_experts);
         for (int32_t e = c.index; e < plan->local_experts; e += c.subsets)
             pad_expert(task, c.workers, e);
@@ -193,22 +193,22 @@ COLD void mark_dispatch_failed(block_task task)
 {
     const ty_dispatch_job *job = task.dispatch;
     uint64_t experts = (uint64_t)job->round.plan.local_experts, word = sizeof(int32_t);
-    label_unused(job, 0, job->out.capacity, (uint32_t)lane_id(), WARP);
+    mark_unused(job, 0, job->out.capacity, (uint32_t)warp_lane(), WARP);
     if (job->out.counts)
-        zero_bytes((uint8_t *)job->out.counts, experts * word, (uint32_t)lane_id(), WARP);
+        zero_bytes((uint8_t *)job->out.counts, experts * word, (uint32_t)warp_lane(), WARP);
     if (job->out.offsets && job->round.plan.layout == TY_LAYOUT_EXPERT)
-        zero_bytes((uint8_t *)job->out.offsets, (experts + 1) * word, (uint32_t)lane_id(), WARP);
+        zero_bytes((uint8_t *)job->out.offsets, (experts + 1) * word, (uint32_t)warp_lane(), WARP);
     if (job->out.source_counts)
         zero_bytes((uint8_t *)job->out.source_counts, (uint64_t)map(task)->ranks * word,
-                   (uint32_t)lane_id(), WARP);
+                   (uint32_t)warp_lane(), WARP);
 }
 
 /* By one block: tells the host what is coming. */
 DEVICE void answer_counts(block_task task)
 {
     ty_counts_result *result = &task.ctx->report->counts_results[task.round->lane];
-    bool sound = round_ok(task);
-    for (int32_t e = (int32_t)threadIdx.x; sound && e < task.round->plan.local_experts;
+    bool ok = round_ok(task);
+    for (int32_t e = (int32_t)threadIdx.x; ok && e < task.round->plan.local_experts;
          e += (int32_t)blockDim.x)
         result->counts[e] = counts(task)[e];
     __syncthreads();
@@ -216,8 +216,8 @@ DEVICE void answer_counts(block_task task)
         result->fault = task.block->fault;
         if (ty_fault_is_fatal(task.block->fault.code))
             result->fault = task.ctx->report->failure;
-        result->rows = sound ? task.block->rows : 0;
-        result->tokens = sound ? task.block->arrivals : 0;
+        result->rows = ok ? task.block->rows : 0;
+        result->tokens = ok ? task.block->arrivals : 0;
         fence_system(); /* with the host's acquire of the ticket */
         store_relaxed_system(&result->ticket, task.dispatch->ticket);
     }

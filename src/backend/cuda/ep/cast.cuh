@@ -1,5 +1,5 @@
 /* A warp's cast of a BF16 row to FP8. A thread takes 16 channels, so eight threads share a scale,
- * and one step of the warp fills one word of UE8M0 scales. */
+ * and a tile (what a warp casts at once) fills one word of UE8M0 scales. */
 #ifndef TY_BACKEND_CUDA_EP_CAST_CUH
 #define TY_BACKEND_CUDA_EP_CAST_CUH
 
@@ -9,7 +9,7 @@
 #include "protocol/fp8.h"
 
 #define CAST_THREAD_BYTES 32
-#define CAST_STEP (WARP * CAST_THREAD_BYTES)
+#define CAST_TILE (WARP * CAST_THREAD_BYTES)
 #define CAST_GROUP_THREADS (2 * TY_FP8_GROUP / CAST_THREAD_BYTES)
 
 typedef struct channels {
@@ -63,7 +63,7 @@ DEVICE uint32_t largest_in_row(const uint8_t *row, uint32_t bytes)
 {
     uint32_t largest = 0;
 #pragma unroll 2
-    for (uint32_t at = (uint32_t)lane_id() * CAST_THREAD_BYTES; at < bytes; at += CAST_STEP) {
+    for (uint32_t at = (uint32_t)warp_lane() * CAST_THREAD_BYTES; at < bytes; at += CAST_TILE) {
         channels c = load_channels(row, at, bytes, (uintptr_t)row % 16 == 0);
         largest = max(largest, largest_of(&c));
     }
@@ -73,8 +73,8 @@ DEVICE uint32_t largest_in_row(const uint8_t *row, uint32_t bytes)
 /* Of each half of the word. */
 DEVICE uint32_t largest_in_group(uint32_t halves)
 {
-    for (int step = 1; step < CAST_GROUP_THREADS; step *= 2)
-        halves = __vmaxu2(halves, __shfl_xor_sync(ALL, halves, step));
+    for (int apart = 1; apart < CAST_GROUP_THREADS; apart *= 2)
+        halves = __vmaxu2(halves, __shfl_xor_sync(ALL, halves, apart));
     return halves;
 }
 
@@ -93,60 +93,60 @@ DEVICE void store_group_scale(const ty_row_format *format, uint8_t *row, uint32_
 
 /* Where a token is published: in the outbox, and for remote ranks in the NIC buffer, or NULL. */
 typedef struct publish_targets {
-    uint8_t *near, *remote;
+    uint8_t *outbox, *remote;
 } publish_targets;
 
-/* The largest magnitude in this thread's group, in step `own_step`. */
-template <int STEPS> DEVICE uint32_t largest_in_step(const channels *c, int32_t own_step)
+/* The largest magnitude in this thread's group, in tile `own_tile`. */
+template <int TILES> DEVICE uint32_t largest_in_tile(const channels *c, int32_t own_tile)
 {
-    if (STEPS == 1)
+    if (TILES == 1)
         return largest_in_group(largest_of(c));
     uint32_t halves = 0;
 #pragma unroll
-    for (int i = 0; i + 1 < STEPS; i += 2) {
+    for (int i = 0; i + 1 < TILES; i += 2) {
         uint32_t both = largest_in_group(largest_of(&c[i]) | largest_of(&c[i + 1]) << 16);
-        halves = own_step / 2 == i / 2 ? both : halves;
+        halves = own_tile / 2 == i / 2 ? both : halves;
     }
-    return halves >> (own_step % 2 * 16) & 0xFFFFU;
+    return halves >> (own_tile % 2 * 16) & 0xFFFFU;
 }
 
-/* A scale costs as much as the cast of its channels, so a group's threads take one step's each.
- * Several steps must be whole and aligned. */
-template <int STEPS>
+/* A scale costs as much as the cast of its channels, so a group's threads take one tile's each.
+ * Several tiles must be whole and aligned. */
+template <int TILES>
 DEVICE void cast_steps(const ty_row_format *format, const reading *r, const uint8_t *piece,
                        uint32_t base, uint32_t row_largest, publish_targets to)
 {
     uint32_t bytes = r->piece.end - r->piece.begin,
-             at = base + (uint32_t)lane_id() * CAST_THREAD_BYTES;
+             at = base + (uint32_t)warp_lane() * CAST_THREAD_BYTES;
     uint32_t channel = (r->piece.begin + at) / 2;
-    int32_t own_step = lane_id() % STEPS;
-    channels c[STEPS];
+    int32_t own_tile = warp_lane() % TILES;
+    channels c[TILES];
 #pragma unroll
-    for (int i = 0; i < STEPS; i++)
-        c[i] = load_channels(piece, at + i * CAST_STEP, STEPS > 1 ? UINT32_MAX : bytes,
-                             STEPS > 1 || !r->misaligned);
+    for (int i = 0; i < TILES; i++)
+        c[i] = load_channels(piece, at + i * CAST_TILE, TILES > 1 ? UINT32_MAX : bytes,
+                             TILES > 1 || !r->misaligned);
     ty_fp8_scale scale =
-        ty_fp8_scale_of(max(row_largest, largest_in_step<STEPS>(c, own_step)), format->scale_type);
+        ty_fp8_scale_of(max(row_largest, largest_in_tile<TILES>(c, own_tile)), format->scale_type);
 #pragma unroll
-    for (int i = 0; i < STEPS; i++) {
+    for (int i = 0; i < TILES; i++) {
         uint4 cast = cast_channels(
-            &c[i], STEPS > 1 ? __shfl_sync(ALL, scale.multiplier, lane_id() - own_step + i)
+            &c[i], TILES > 1 ? __shfl_sync(ALL, scale.multiplier, warp_lane() - own_tile + i)
                              : scale.multiplier);
-        if (STEPS > 1 || at < bytes)
-            *(uint4 *)(to.near + channel + i * CAST_STEP / 2) = cast;
-        if (to.remote && (STEPS > 1 || at < bytes))
-            *(uint4 *)(to.remote + channel + i * CAST_STEP / 2) = cast;
+        if (TILES > 1 || at < bytes)
+            *(uint4 *)(to.outbox + channel + i * CAST_TILE / 2) = cast;
+        if (to.remote && (TILES > 1 || at < bytes))
+            *(uint4 *)(to.remote + channel + i * CAST_TILE / 2) = cast;
     }
-    if (lane_id() % CAST_GROUP_THREADS >= STEPS)
+    if (warp_lane() % CAST_GROUP_THREADS >= TILES)
         return;
-    uint32_t group = (channel + (uint32_t)own_step * CAST_STEP / 2) / TY_FP8_GROUP;
-    store_group_scale(format, to.near, group, scale.scale);
+    uint32_t group = (channel + (uint32_t)own_tile * CAST_TILE / 2) / TY_FP8_GROUP;
+    store_group_scale(format, to.outbox, group, scale.scale);
     if (to.remote)
         store_group_scale(format, to.remote, group, scale.scale);
 }
 
-/* One step in three parts, so that a caller can do other work in between. The row is aligned, has a
- * scale for each TY_FP8_GROUP, and ends with a thread's channels. The step is the first of `part`.
+/* One tile in three parts, so that a caller can do other work in between. The row is aligned, has a
+ * scale for each TY_FP8_GROUP, and ends with a thread's channels. The tile is the first of `part`.
  */
 typedef struct cast_result {
     uint4 bytes;
@@ -155,12 +155,12 @@ typedef struct cast_result {
 
 DEVICE channels load_whole_channels(const uint8_t *row, span part)
 {
-    uint32_t at = part.begin + (uint32_t)lane_id() * CAST_THREAD_BYTES;
+    uint32_t at = part.begin + (uint32_t)warp_lane() * CAST_THREAD_BYTES;
     channels none = {};
     return at < part.end ? load_channels(row + at, 0, CAST_THREAD_BYTES, true) : none;
 }
 
-DEVICE cast_result cast_step(const ty_row_format *format, const channels *c)
+DEVICE cast_result cast_tile(const ty_row_format *format, const channels *c)
 {
     ty_fp8_scale scale = ty_fp8_scale_of(largest_in_group(largest_of(c)), format->scale_type);
     cast_result result = {cast_channels(c, scale.multiplier), scale.scale};
@@ -169,14 +169,14 @@ DEVICE cast_result cast_step(const ty_row_format *format, const channels *c)
 
 DEVICE void store_cast(const ty_row_format *format, uint8_t *to, span part, cast_result result)
 {
-    uint32_t at = part.begin + (uint32_t)lane_id() * CAST_THREAD_BYTES;
+    uint32_t at = part.begin + (uint32_t)warp_lane() * CAST_THREAD_BYTES;
     if (at < part.end)
         *(uint4 *)(to + at / 2) = result.bytes;
-    if (lane_id() % CAST_GROUP_THREADS == 0)
+    if (warp_lane() % CAST_GROUP_THREADS == 0)
         store_group_scale(format, to, at / 2 / TY_FP8_GROUP, result.scale);
 }
 
-/* `r` reads the BF16 row `from`, in multiples of CAST_STEP. Published rows are padded to 16. */
+/* `r` reads the BF16 row `from`, in multiples of CAST_TILE. Published rows are padded to 16. */
 DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, publish_targets to, reading r)
 {
     const ty_row_format *format = &task.round->row;
@@ -190,9 +190,9 @@ DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, publish_tar
             await_piece(m);
             m->touched = true;
         }
-        for (; !r.misaligned && base + 4 * CAST_STEP <= bytes; base += 4 * CAST_STEP)
+        for (; !r.misaligned && base + 4 * CAST_TILE <= bytes; base += 4 * CAST_TILE)
             cast_steps<4>(format, &r, piece, base, row_largest, to);
-        for (; base < bytes; base += CAST_STEP)
+        for (; base < bytes; base += CAST_TILE)
             cast_steps<1>(format, &r, piece, base, row_largest, to);
     } while (next_piece(m, &r));
 }

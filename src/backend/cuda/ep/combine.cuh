@@ -10,17 +10,17 @@
 /* By the whole grid, for a large batch or several islands: the block that finishes last sends the
  * headers. */
 DEVICE void return_before_headers(block_task task, mover *m, bool has_first_rows, bool has_batch,
-                                  bool going)
+                                  bool group_ok)
 {
     const ty_combine_job *job = task.combine;
-    if (going) {
+    if (group_ok) {
         write_headers(task, ty_combine_flags(job, task.block->most_tokens), job->buffer_offset);
         if (has_first_rows)
             send_first_rows(task);
-        going = !has_batch || return_batch(task, m);
+        group_ok = !has_batch || return_batch(task, m);
     }
     report_link_rows(task, m);
-    bool any_error = !going;
+    bool any_error = !group_ok;
     if (close_send(task, TY_KIND_COMBINE, &any_error))
         send_headers(task);
 }
@@ -41,33 +41,33 @@ DEVICE bool send_results(block_task task, mover *m, bool fused)
 
     if (!ty_route(task.ctx) && is_header_block())
         prepare_header(task, job->buffer_offset);
-    bool going = open_send(task);
+    bool group_ok = open_send(task);
     if (!fused)
-        admit_next_kernel();
+        launch_dependents();
 
     uint32_t header_flags = ty_combine_flags(job, task.block->most_tokens);
     bool has_batch = round_ok(task) && ty_pushes(job) && !(header_flags & TY_HEADER_CHUNKED);
     if (!fused &&
         (ty_route(task.ctx) || (has_batch && !ty_is_small(task.round, task.block->most_tokens)))) {
-        return_before_headers(task, m, has_first_rows, has_batch, going);
-        return going;
+        return_before_headers(task, m, has_first_rows, has_batch, group_ok);
+        return group_ok;
     }
     header_flags |= has_batch ? TY_HEADER_ROW_FLAGS : 0;
     if (threadIdx.x == blockDim.x - 1)
         task.block->own_flags = header_flags;
-    if (going && is_header_block()) {
+    if (group_ok && is_header_block()) {
         copy_headers(task, header_flags, has_first_rows);
         send_headers_early(task);
     }
-    if (going && has_batch && small.count)
+    if (group_ok && has_batch && small.count)
         finish_returning(task, m, &small);
     else if (small.slots)
         await_piece(m);
     if (!fused) {
-        count_link_rows(task, TY_KIND_COMBINE, lane_id() == 0 ? m->link_rows : 0);
+        count_link_rows(task, TY_KIND_COMBINE, warp_lane() == 0 ? m->link_rows : 0);
         record_start(task);
     }
-    return going;
+    return group_ok;
 }
 
 DEVICE void combine_send(block_task task, mover *m)

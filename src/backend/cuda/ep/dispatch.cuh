@@ -5,38 +5,38 @@
 #include "backend/cuda/ep/small_gather.cuh"
 #include "backend/cuda/ep/small_publish.cuh"
 
-/* For a large batch, a chunked call, bad arguments, or several islands. Planners resolve the
- * routing, and the block that finishes last sends the headers. */
-DEVICE void send_with_planners(block_task task, mover *m)
+/* For a large batch, a chunked call, bad arguments, or several islands. Scan blocks (route.cuh)
+ * resolve the routing, and the block that finishes last sends the headers. */
+DEVICE void send_with_scan_blocks(block_task task, mover *m)
 {
     bool accepted = task.round->refusal.code == TY_FAULT_NONE,
          chunked = ty_dispatch_is_chunked(task.round);
-    bool plans = accepted && (int32_t)blockIdx.x < task.launch->planners;
-    bool resolves = plans && !task.round->reuses;
+    bool is_scan_block = accepted && (int32_t)blockIdx.x < task.launch->scan_blocks;
+    bool scans = is_scan_block && !task.round->reuses_plan;
     bool publishes = accepted && !chunked && (int32_t)blockIdx.x >= task.launch->first_publisher;
     share mine = share_of(warp_set_of(0, warps(), task.launch->first_publisher),
-                          task.round->plan.tokens, task.dispatch->input_row_bytes, CAST_STEP);
+                          task.round->plan.tokens, task.dispatch->input_row_bytes, CAST_TILE);
     if (publishes)
         prefetch_tokens(task, mine, task.round->plan.tokens);
-    if (resolves) {
+    if (scans) {
         prefetch_routing(task);
         clear_counts(task);
     }
     prepare_block(task);
 
-    loaded_step first = {};
-    if (resolves)
+    loaded_tile first = {};
+    if (scans)
         first = count_routing(task);
-    bool going = open_send(task);
-    admit_next_kernel();
-    if (going)
+    bool group_ok = open_send(task);
+    launch_dependents();
+    if (group_ok)
         write_headers(task, chunked ? TY_HEADER_CHUNKED : 0, 0);
-    if (going && round_ok(task)) {
-        if (resolves)
-            going = resolve_routing(task, first, !chunked);
-        else if (plans)
+    if (group_ok && round_ok(task)) {
+        if (scans)
+            group_ok = resolve_routing(task, first, !chunked);
+        else if (is_scan_block)
             replay_routing(task, !chunked);
-        if (resolves && publishes) { /* the counters give the stages back */
+        if (scans && publishes) { /* the stages held counters, and will now hold rows */
             fence_stages(task);
             __syncthreads();
         }
@@ -46,12 +46,12 @@ DEVICE void send_with_planners(block_task task, mover *m)
     uint32_t *first_bad = &task.launch->scratch->first_bad;
     if (threadIdx.x == 0 && task.block->first_bad)
         atomicMax(first_bad, task.block->first_bad);
-    bool any_error = !going || (threadIdx.x == 0 && task.block->first_bad);
+    bool any_error = !group_ok || (threadIdx.x == 0 && task.block->first_bad);
     if (!close_send(task, TY_KIND_DISPATCH, &any_error))
         return;
     if (any_error) {
         announce_bad_input(task, *first_bad);
-        if (lane_id() == 0)
+        if (warp_lane() == 0)
             *first_bad = 0;
     }
     send_headers(task);
@@ -61,7 +61,7 @@ DEVICE void dispatch_send(block_task task, mover *m)
 {
     if (task.round->refusal.code != TY_FAULT_NONE ||
         !ty_is_small(task.round, task.round->plan.tokens)) {
-        send_with_planners(task, m);
+        send_with_scan_blocks(task, m);
         return;
     }
     small_batch batch = prepare_small_batch(task);
@@ -94,18 +94,18 @@ DEVICE void dispatch_counts(block_task task, mover *m)
     if (__syncthreads_or(ctx->state->failed || own->fault.code ||
                          !(own->flags & TY_HEADER_CHUNKED)))
         return;
-    fence_engine(task);
+    fence_tma(task);
     ty_ring ring = ring_of(task, TY_KIND_DISPATCH, task.round->plan.tokens);
     publish_chunks(task, m, whole_grid(), &ring, 0, min(ring.chunks, ring.slots));
 }
 
 /* For a rank whose peers, or which itself, go in chunks. False if the group failed on the way. */
-DEVICE bool exchange_chunks(block_task task, mover *m, bool keeps)
+DEVICE bool exchange_chunks(block_task task, mover *m, bool writes_output)
 {
     const ty_dispatch_job *job = task.dispatch;
     role part = role_in_chunked_call(task);
     if (!part.sends)
-        return gather_chunked(task, m, part.workers, keeps);
+        return gather_chunked(task, m, part.workers, writes_output);
     ty_ring ring = ring_of(task, TY_KIND_DISPATCH, job->round.plan.tokens);
     int32_t first = job->counted && ty_publishes_early(task.ctx) ? ring.slots : 0;
     return publish_chunks(task, m, part.workers, &ring, first, ring.chunks);
@@ -123,28 +123,28 @@ DEVICE void dispatch_receive(block_task task, mover *m)
     bool failed = is_fused(task) && !send_small_batch(task, m, batch);
     bool gathers = !ty_route(task.ctx) && header_warp() < 0;
     uint32_t findings = receive_headers(task, true, failed);
-    lay_out_arrivals(task, findings, job->round.discards ? INT64_MAX : job->out.capacity);
+    lay_out_arrivals(task, findings, job->round.skips_output ? INT64_MAX : job->out.capacity);
     pull ahead = {};
     if (gathers)
         ahead = pull_ahead(task, m);
     bool agreed = check_agreement(task, findings);
-    bool keeps = round_ok(task) && !job->round.discards;
+    bool writes_output = round_ok(task) && !job->round.skips_output;
     pulled last = {};
-    if (keeps && gathers && task.block->row_flags)
+    if (writes_output && gathers && task.block->row_flags)
         last = gather_flagged(task, m, ahead);
     else if (ahead.started)
         await_piece(m);
-    if (keeps)
+    if (writes_output)
         write_counts_and_gaps(task);
     failed = false;
     if (RARELY(agreed && (task.block->plain_batches || task.block->chunked_ranks))) {
         store_pulled(task, m, &last);
-        if (keeps && task.block->plain_batches)
+        if (writes_output && task.block->plain_batches)
             gather_batches(task, m);
-        failed = task.block->chunked_ranks && !exchange_chunks(task, m, keeps);
+        failed = task.block->chunked_ranks && !exchange_chunks(task, m, writes_output);
     }
-    if (task.launch->tiles && blockIdx.x == 0 && threadIdx.x == 0)
-        task.launch->scratch->tiles = round_ok(task) ? tiles_filled(task) : 0;
+    if (task.launch->tiles_scales && blockIdx.x == 0 && threadIdx.x == 0)
+        task.launch->scratch->scale_tiles = round_ok(task) ? tiles_filled(task) : 0;
     report_link_rows(task, m);
     failed = end_receiving(task, failed);
     store_pulled(task, m, &last);
@@ -159,7 +159,7 @@ DEVICE void transpose_scales(block_task task)
     warp_set grid = whole_grid();
     uint32_t *stage = (uint32_t *)(stages(task) + (uint32_t)warp() * task.launch->stage_bytes);
     await_previous_kernel();
-    for (int32_t tile = grid.member; tile < task.launch->scratch->tiles; tile += grid.size)
+    for (int32_t tile = grid.member; tile < task.launch->scratch->scale_tiles; tile += grid.size)
         transpose_tile(task.dispatch,
                        (uint32_t *)task.dispatch->out.scales.at + (int64_t)tile * WARP, stage);
 }

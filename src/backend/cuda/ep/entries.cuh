@@ -5,16 +5,16 @@
 
 #include "backend/cuda/device/block.cuh"
 
-/* In one step a warp takes as many whole tokens as it has threads for: one thread for each slot. */
-typedef struct step {
-    int32_t tokens;      /* in a step */
-    int32_t token, slot; /* this thread's; the token counts from the step's first */
-} step;
+/* The tokens that a warp handles at once: as many as fit, with one thread for each top-k slot. */
+typedef struct token_tile {
+    int32_t tokens;      /* in a tile */
+    int32_t token, slot; /* this thread's; the token counts from the tile's first */
+} token_tile;
 
-DEVICE step step_of(const ty_plan_view *plan)
+DEVICE token_tile token_tile_of(const ty_plan_view *plan)
 {
-    int32_t token = ty_div_small(lane_id(), plan->top_k);
-    step result = {ty_div_small(WARP, plan->top_k), token, lane_id() - token * plan->top_k};
+    int32_t token = ty_div_small(warp_lane(), plan->top_k);
+    token_tile result = {ty_div_small(WARP, plan->top_k), token, warp_lane() - token * plan->top_k};
     return result;
 }
 
@@ -24,8 +24,8 @@ DEVICE float side_at(block_task task, int32_t token, int32_t slot)
     return side ? side[token * task.round->plan.top_k + slot] : 0.0F;
 }
 
-/* For the proxy, which lists tokens with remote ranks. `index` is place * top_k + slot. */
-DEVICE void leave_route_entry(block_task task, ty_choice choice, float side, int32_t index)
+/* Copies a choice to the control block, for the proxy to send. `index` is place * top_k + slot. */
+DEVICE void list_for_proxy(block_task task, ty_choice choice, float side, int32_t index)
 {
     ty_route_entry route_entry = {choice.seat, side};
     if (ty_route(task.ctx))
@@ -39,7 +39,8 @@ DEVICE void list_choice(block_task task, ty_choice choice, int32_t token, int32_
 {
     if (choice.seat.rank < 0 || ty_is_remote(task.ctx, choice.seat.rank))
         return;
-    ty_entry *entry = ty_entry_at(map(task), lanes(task)[choice.seat.rank], task.ctx->rank, index);
+    ty_entry *entry =
+        ty_entry_at(map(task), peer_lanes(task)[choice.seat.rank], task.ctx->rank, index);
     ty_entry_slot entry_slot = {choice.seat.local, choice.ordinal, side, 0};
     ty_entry_slots(entry)[slot] = entry_slot;
     if (slot == lowest_bit(choice.slots)) {
@@ -55,25 +56,25 @@ DEVICE void send_count(block_task task, int32_t bin, int32_t count)
     if (ty_is_remote(task.ctx, bin < rank_bins ? rank : bin - rank_bins))
         ty_remote_sent_at(&map(task)->remote, task.ctx->control, task.round->lane)[bin] = count;
     else if (bin < rank_bins)
-        ty_counts_at(map(task), lanes(task)[rank], task.ctx->rank)[bin - rank * local_experts] =
-            count;
+        ty_counts_at(map(task), peer_lanes(task)[rank],
+                     task.ctx->rank)[bin - rank * local_experts] = count;
     else
-        ty_header_at(lanes(task)[bin - rank_bins], task.ctx->rank)->arrivals = count;
+        ty_header_at(peer_lanes(task)[bin - rank_bins], task.ctx->rank)->arrivals = count;
 }
 
-/* The same messages from a plan that is already resolved. */
+/* For a replay: sends the counts that the plan holds, and if it `lists`, the entries too. */
 DEVICE void replay_routing(block_task task, bool lists)
 {
     const ty_plan_view *plan = &task.round->plan;
     int32_t me = (int32_t)(blockIdx.x * blockDim.x + threadIdx.x);
-    int32_t all = task.launch->planners * (int32_t)blockDim.x;
+    int32_t all = task.launch->scan_blocks * (int32_t)blockDim.x;
     for (int32_t bin = me; bin < ty_bins(map(task)); bin += all)
         send_count(task, bin, plan->sent[bin]);
     for (int32_t i = me; lists && i < plan->tokens * plan->top_k; i += all) {
         ty_choice choice = plan->choices[i];
         float side = side_at(task, 0, i);
         list_choice(task, choice, i / plan->top_k, i % plan->top_k, side, choice.position);
-        leave_route_entry(task, choice, side, i);
+        list_for_proxy(task, choice, side, i);
     }
 }
 
@@ -81,8 +82,8 @@ DEVICE void replay_routing(block_task task, bool lists)
 DEVICE void list_chunk(block_task task, const ty_ring *ring, const ty_chunk *chunk, int32_t *listed)
 {
     const ty_plan_view *plan = &task.round->plan;
-    step s = step_of(plan);
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
+    token_tile s = token_tile_of(plan);
+    for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP)
         listed[peer] = 0;
     __syncwarp();
     for (int32_t first = chunk->first; first < chunk->end; first += s.tokens) {
@@ -91,18 +92,18 @@ DEVICE void list_chunk(block_task task, const ty_ring *ring, const ty_chunk *chu
         ty_choice choice = {{-1, 0}, 0, 0, 0};
         if (s.token < s.tokens && token < chunk->end) {
             choice = plan->choices[token * plan->top_k + s.slot];
-            leave_route_entry(task, choice, side, (token - chunk->shift) * plan->top_k + s.slot);
+            list_for_proxy(task, choice, side, (token - chunk->shift) * plan->top_k + s.slot);
         }
-        int32_t leader = choice.slots ? lane_id() - s.slot + lowest_bit(choice.slots) : 0;
-        if (choice.slots && lane_id() == leader)
+        int32_t leader = choice.slots ? warp_lane() - s.slot + lowest_bit(choice.slots) : 0;
+        if (choice.slots && warp_lane() == leader)
             index = atomicAdd(&listed[choice.seat.rank], 1);
         index = __shfl_sync(ALL, index, leader);
         list_choice(task, choice, token, s.slot, side, chunk->slot * ring->chunk_tokens + index);
     }
     __syncwarp();
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
+    for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP)
         if (!ty_is_remote(task.ctx, peer))
-            ty_ready_at(map(task), lanes(task)[peer], task.ctx->rank, chunk->slot)->entries =
+            ty_ready_at(map(task), peer_lanes(task)[peer], task.ctx->rank, chunk->slot)->entries =
                 listed[peer];
 }
 

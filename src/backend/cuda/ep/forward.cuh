@@ -20,7 +20,7 @@ DEVICE bool await_neighbours(block_task task, int32_t link, const ty_chunk *chun
 {
     const ty_rank_context *ctx = task.ctx;
     bool arrived = true;
-    for (int32_t peer = lane_id(); arrived && peer < map(task)->ranks; peer += WARP) {
+    for (int32_t peer = warp_lane(); arrived && peer < map(task)->ranks; peer += WARP) {
         if (ty_is_remote(ctx, peer) || !(flags(task)[peer] & TY_HEADER_CHUNKED))
             continue;
         const uint64_t *ready = ty_relay_ready_at(map(task), own_relay_slots(task, link),
@@ -37,9 +37,9 @@ DEVICE bool forward_token(block_task task, mover *m, int32_t link, const ty_chun
                           int32_t place)
 {
     const ty_combine_job *job = task.combine;
-    int32_t top_k = job->round.plan.top_k, index = place * top_k + lane_id();
+    int32_t top_k = job->round.plan.top_k, index = place * top_k + warp_lane();
     result r = {NULL, 1.0F, 0.0F, {0, 0.0F, 0}};
-    if (lane_id() < top_k)
+    if (warp_lane() < top_k)
         r.flag = *ty_slot_flag_at(map(task), own_relay_slots(task, link), index);
     if (r.flag.tag != chunk->tag)
         r.flag.has = 0;
@@ -49,7 +49,7 @@ DEVICE bool forward_token(block_task task, mover *m, int32_t link, const ty_chun
     if (job->round.row.trailer_bytes)
         r.trailer = sum_trailers(task, r.row ? ty_trailer_of(&job->round.row, r.row) : NULL);
     uint32_t rows = __ballot_sync(ALL, r.row != NULL);
-    if (job->one_per_rank && lane_id() != highest_bit(rows))
+    if (job->one_per_rank && warp_lane() != highest_bit(rows))
         r.flag.has &= ~(uint32_t)TY_HAS_ROW;
     return !rows ||
            queue_results(task, m, &r, relayed_ranks(task)[link], chunk, place, job->one_per_rank);
@@ -58,7 +58,7 @@ DEVICE bool forward_token(block_task task, mover *m, int32_t link, const ty_chun
 DEVICE bool forward_chunk(block_task task, mover *m, warp_set workers, int32_t link, int32_t index)
 {
     int32_t home = relayed_ranks(task)[link];
-    ty_ring ring = ring_of(task, TY_KIND_COMBINE, batches(task)[home]);
+    ty_ring ring = ring_of(task, TY_KIND_COMBINE, token_counts(task)[home]);
     if (index >= ring.chunks)
         return true;
     ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);

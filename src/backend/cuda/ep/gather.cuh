@@ -62,13 +62,13 @@ DEVICE void record_arrival(block_task task, subwarp b, const arrival *a)
     int64_t slot = (int64_t)a->index * plan->top_k + b.slot;
     if (!a->exists || b.slot >= plan->top_k)
         return;
-    if (!job->round.reuses) {
+    if (!job->round.reuses_plan) {
         plan->arrival_rows[slot] = a->row;
         if (b.slot == 0)
             plan->arrival_tokens[a->index] = a->token;
     }
     if (plan->layout == TY_LAYOUT_RANK || a->stores)
-        ty_label_output(job, plan->layout == TY_LAYOUT_RANK ? slot : a->row, a->expert, a->side);
+        ty_write_metadata(job, plan->layout == TY_LAYOUT_RANK ? slot : a->row, a->expert, a->side);
     if (job->out.origins && a->stores) {
         ty_origin origin = {a->source, a->token, b.slot};
         job->out.origins[a->row] = origin;
@@ -101,13 +101,13 @@ DEVICE void gather_scales(block_task task, subwarp b, const arrival *a, const sc
     }
 }
 
-/* Scales and labels go with a row's first slice, while that is on its way. */
+/* The warp with a row's first slice also writes its scales and metadata, while the slice loads. */
 DEVICE void gather_rows(block_task task, mover *m, subwarp b, int32_t source, received_entry l,
                         int32_t shift, span part)
 {
     const ty_dispatch_job *job = task.dispatch;
     arrival a = place_arrival(task, b, source, l);
-    const uint8_t *from = ty_token_address(task.round, lanes(task), source, l.entry, shift);
+    const uint8_t *from = ty_token_address(task.round, peer_lanes(task), source, l.entry, shift);
     uint8_t *to = a.stores ? job->out.rows + (uint64_t)a.row * job->round.row.bytes : NULL;
     bool pulls = a.exists && b.slot == 0;
     reading r = start_copy(m, pulls ? from : NULL, to, part);
@@ -122,7 +122,7 @@ DEVICE void gather_rows(block_task task, mover *m, subwarp b, int32_t source, re
     finish_copy(m, &r, to, holder_in(b));
 }
 
-/* A warp's share of one source's entries, of which the first is already being loaded. */
+/* A warp's share of one source's entries. `next` is the entry that it has loaded ahead. */
 typedef struct gathering {
     share mine;
     subwarp b;
@@ -160,7 +160,7 @@ DEVICE void finish_gathering(block_task task, mover *m, gathering g, int32_t shi
     }
 }
 
-/* The batches that came before their headers. Each source has a subset of the warps. */
+/* Gathers from the sources that sent neither chunks nor row flags. Warps split up by source. */
 DEVICE void gather_batches(block_task task, mover *m)
 {
     int32_t ranks = map(task)->ranks;
@@ -173,18 +173,18 @@ DEVICE void gather_batches(block_task task, mover *m)
     }
 }
 
-/* A rank that `keeps` no rows still frees the chunk. */
+/* A rank that writes no output still frees the chunk. */
 DEVICE bool gather_chunk(block_task task, mover *m, warp_set workers, int32_t source, int32_t index,
-                         bool keeps)
+                         bool writes_output)
 {
-    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, batches(task)[source]);
+    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, token_counts(task)[source]);
     if (!(flags(task)[source] & TY_HEADER_CHUNKED) || index >= ring.chunks)
         return true;
     ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);
     if (!await_chunk(task, TY_WAIT_READY, only(source), &chunk))
         return false;
     int32_t entries =
-        keeps ? ty_ready_at(map(task), own_lane(task), source, chunk.slot)->entries : 0;
+        writes_output ? ty_ready_at(map(task), own_lane(task), source, chunk.slot)->entries : 0;
     finish_gathering(
         task, m, start_gathering(task, workers, source, chunk.slot * ring.chunk_tokens, entries),
         chunk.shift);
@@ -194,13 +194,13 @@ DEVICE bool gather_chunk(block_task task, mover *m, warp_set workers, int32_t so
     return true;
 }
 
-DEVICE bool gather_chunked(block_task task, mover *m, warp_set receivers, bool keeps)
+DEVICE bool gather_chunked(block_task task, mover *m, warp_set receivers, bool writes_output)
 {
     uint32_t ranks = (uint32_t)map(task)->ranks, chunks = most_chunks(task, TY_KIND_DISPATCH);
     warp_subset c = warp_subset_of(receivers, task.launch->depth * (int32_t)ranks);
     m->evict_stores = true; /* the output is far larger than the cache */
     for (item i = first_item(task, c); i.chunk < chunks; i = next_item(task, c, i))
-        if (!gather_chunk(task, m, c.workers, peer_of(task, i), (int32_t)i.chunk, keeps))
+        if (!gather_chunk(task, m, c.workers, peer_of(task, i), (int32_t)i.chunk, writes_output))
             return false;
     return true;
 }

@@ -16,8 +16,8 @@ DEVICE const uint8_t *input_row(block_task task, int32_t token)
 /* Asks for a token's first piece. This touches no window, so it need not wait for the lane. */
 DEVICE reading start_publishing(block_task task, mover *m, int32_t token, span part)
 {
-    return start_reading(m, lane_id() == 0 ? input_row(task, token) : NULL, 0, part,
-                         task.round->row.scale_group ? CAST_STEP : TY_LINE);
+    return start_reading(m, warp_lane() == 0 ? input_row(task, token) : NULL, 0, part,
+                         task.round->row.scale_group ? CAST_TILE : TY_LINE);
 }
 
 DEVICE void finish_publishing(block_task task, mover *m, int32_t token, int32_t place, reading r)
@@ -29,14 +29,14 @@ DEVICE void finish_publishing(block_task task, mover *m, int32_t token, int32_t 
         cast_row(task, m, input_row(task, token), rows, r);
         return;
     }
-    for (int32_t i = lane_id(); r.piece.begin == 0 && i < job->round.row.num_scales; i += WARP) {
+    for (int32_t i = warp_lane(); r.piece.begin == 0 && i < job->round.row.num_scales; i += WARP) {
         int64_t index = token * job->scales.row_stride + i * job->scales.column_stride;
         uint32_t scale = load_scale(job, job->scales.at, index);
-        store_scale(job, rows.near + job->round.row.scales_offset, i, scale);
+        store_scale(job, rows.outbox + job->round.row.scales_offset, i, scale);
         if (rows.remote)
             store_scale(job, rows.remote + job->round.row.scales_offset, i, scale);
     }
-    finish_copy(m, &r, lane_id() == 0 ? rows.near : lane_id() == 1 ? rows.remote : NULL, 0);
+    finish_copy(m, &r, warp_lane() == 0 ? rows.outbox : warp_lane() == 1 ? rows.remote : NULL, 0);
 }
 
 DEVICE void publish_tokens(block_task task, mover *m, share mine, int32_t first, int32_t end,
@@ -51,7 +51,7 @@ DEVICE void publish_tokens(block_task task, mover *m, share mine, int32_t first,
 /* Asks L2 for the start of a warp's share of a batch. */
 DEVICE void prefetch_tokens(block_task task, share mine, int32_t end)
 {
-    uint32_t at = mine.part.begin + (uint32_t)lane_id() * TY_LINE;
+    uint32_t at = mine.part.begin + (uint32_t)warp_lane() * TY_LINE;
     if (mine.first < end && at < mine.part.end)
         prefetch_l2(input_row(task, mine.first) + at);
 }
@@ -72,7 +72,7 @@ DEVICE bool publish_chunks(block_task task, mover *m, warp_set senders, const ty
             list_chunk(task, ring, &chunk, (int32_t *)m->stage);
         }
         share mine =
-            share_of(c.workers, chunk.end - chunk.first, task.dispatch->input_row_bytes, CAST_STEP);
+            share_of(c.workers, chunk.end - chunk.first, task.dispatch->input_row_bytes, CAST_TILE);
         publish_tokens(task, m, mine, chunk.first, chunk.end, chunk.shift);
         bool last = signal_chunk(task, TY_WAIT_READY, everyone(task, 0), &chunk, c.workers,
                                  own_counter(task, &chunk));

@@ -12,7 +12,7 @@ DEVICE void load_places(block_task task)
 {
     const ty_combine_job *job = task.combine;
 #pragma unroll 1
-    for (int32_t rank = lane_id(); warp() == 0 && rank < map(task)->ranks; rank += WARP)
+    for (int32_t rank = warp_lane(); warp() == 0 && rank < map(task)->ranks; rank += WARP)
         places(task)[rank] = job->buffer ? ty_buffer_memories(job->buffer)[rank] : job->rows;
 }
 
@@ -38,7 +38,7 @@ DEVICE bool is_lost(block_task task, ty_choice choice)
 DEVICE bool brings_row(block_task task, ty_choice choice)
 {
     bool carries =
-        !task.combine->one_per_rank || lane_id() == highest_bit(slots_summed(task, choice));
+        !task.combine->one_per_rank || warp_lane() == highest_bit(slots_summed(task, choice));
     return choice.seat.rank >= 0 && carries;
 }
 
@@ -46,7 +46,7 @@ DEVICE bool brings_row(block_task task, ty_choice choice)
 DEVICE const uint8_t *await_row(block_task task, ty_choice choice, int32_t token, int32_t place)
 {
     const ty_combine_job *job = task.combine;
-    int32_t source = max(0, choice.seat.rank), slot = place * job->round.plan.top_k + lane_id();
+    int32_t source = max(0, choice.seat.rank), slot = place * job->round.plan.top_k + warp_lane();
     const uint8_t *row = NULL;
     if (brings_row(task, choice) && !is_lost(task, choice))
         row = ty_result_address(job, bases(task),
@@ -77,10 +77,10 @@ DEVICE term load_term(block_task task, int32_t token, int32_t end)
 {
     const ty_plan_view *plan = &task.round->plan;
     term t = {{{-1, 0}, 0, 0, 0}, 1.0F};
-    if (token < end && lane_id() < plan->top_k) {
-        t.choice = plan->choices[token * plan->top_k + lane_id()];
+    if (token < end && warp_lane() < plan->top_k) {
+        t.choice = plan->choices[token * plan->top_k + warp_lane()];
         if (task.combine->out.weights)
-            t.weight = task.combine->out.weights[token * plan->top_k + lane_id()];
+            t.weight = task.combine->out.weights[token * plan->top_k + warp_lane()];
     }
     return t;
 }
@@ -94,7 +94,7 @@ DEVICE float returned_side(block_task task, ty_choice choice, const uint8_t *row
                             row ? ty_result_trailer(task.combine, bases(task), choice, row) : NULL);
     if (source < 0 || !(flags(task)[source] & TY_HEADER_SIDE))
         return 0.0F;
-    return ty_sides_at(map(task), ty_lane_from(task.round, source), place)[lane_id()];
+    return ty_sides_at(map(task), ty_lane_from(task.round, source), place)[warp_lane()];
 }
 
 /* Return slots are read once. `slot` is this thread's, or NULL. The next `freed` or `done` releases
@@ -103,7 +103,7 @@ DEVICE void discard_slots(const uint8_t *slot, span part)
 {
     for (uint32_t left = __ballot_sync(ALL, slot != NULL); left; left &= left - 1) {
         const uint8_t *row = pointer_of(lowest_bit(left), slot);
-        for (uint32_t at = part.begin + (uint32_t)lane_id() * TY_LINE; at < part.end;
+        for (uint32_t at = part.begin + (uint32_t)warp_lane() * TY_LINE; at < part.end;
              at += WARP * TY_LINE)
             discard_line(row + at);
     }
@@ -124,7 +124,7 @@ DEVICE void reduce_token(block_task task, mover *m, int32_t token, term t, int32
 {
     const ty_combine_job *job = task.combine;
     const ty_plan_view *plan = &job->round.plan;
-    int32_t slot = token * plan->top_k + lane_id(), source = t.choice.seat.rank;
+    int32_t slot = token * plan->top_k + warp_lane(), source = t.choice.seat.rank;
     sum s = sum_for(task, token, t, m->evict_stores);
     s.row = await_row(task, t.choice, token, place);
     reading rows = start_sum(m, &s, part);
@@ -132,12 +132,12 @@ DEVICE void reduce_token(block_task task, mover *m, int32_t token, term t, int32
     count_rows_read(task, m, t.choice, s.row, part);
     if (part.begin == 0 && job->out.side) {
         float side = returned_side(task, t.choice, s.row, place);
-        if (lane_id() < plan->top_k)
+        if (warp_lane() < plan->top_k)
             job->out.side[slot] = side;
     }
     if (part.begin == 0 && job->out.lost) {
         uint32_t lost = __ballot_sync(ALL, is_lost(task, t.choice));
-        if (lane_id() == 0)
+        if (warp_lane() == 0)
             job->out.lost[token] = lost;
     }
     finish_sum(m, job->dtype, &s, rows);
@@ -160,7 +160,7 @@ DEVICE reduction plan_reduction(block_task task, warp_set workers, int32_t first
 {
     reduction r = {share_of(workers, end - first, task.round->row.bytes, VECTOR_BYTES), end, {}};
     r.mine.first += first;
-    if (task.round->discards || task.round->refusal.code != TY_FAULT_NONE)
+    if (task.round->skips_output || task.round->refusal.code != TY_FAULT_NONE)
         r.end = 0;
     return r;
 }
@@ -204,12 +204,13 @@ COLD void mark_combine_failed(block_task task)
 {
     const ty_combine_job *job = task.combine;
     uint64_t tokens = (uint64_t)job->round.plan.tokens;
-    zero_bytes(job->out.rows, tokens * job->round.row.bytes, (uint32_t)lane_id(), WARP);
+    zero_bytes(job->out.rows, tokens * job->round.row.bytes, (uint32_t)warp_lane(), WARP);
     if (job->out.lost)
-        zero_bytes((uint8_t *)job->out.lost, tokens * sizeof(uint32_t), (uint32_t)lane_id(), WARP);
+        zero_bytes((uint8_t *)job->out.lost, tokens * sizeof(uint32_t), (uint32_t)warp_lane(),
+                   WARP);
     if (job->out.side)
         zero_bytes((uint8_t *)job->out.side,
-                   tokens * (uint64_t)job->round.plan.top_k * sizeof(float), (uint32_t)lane_id(),
+                   tokens * (uint64_t)job->round.plan.top_k * sizeof(float), (uint32_t)warp_lane(),
                    WARP);
 }
 

@@ -52,7 +52,7 @@ DEVICE void load_own_first_rows(block_task task)
 {
     int32_t each = map(task)->local_experts, first = task.ctx->rank * each;
 #pragma unroll 1
-    for (int32_t i = first + lane_id(); i < first + each; i += WARP)
+    for (int32_t i = first + warp_lane(); i < first + each; i += WARP)
         bases(task)[i] = first_row(task, i);
 }
 
@@ -64,7 +64,8 @@ DEVICE void send_first_rows(block_task task)
          i += (int32_t)blockDim.x) {
         int32_t home = ty_div_small(i, stride);
         if (ty_reads_in_place(task.combine, rank, home))
-            ty_counts_at(map(task), lanes(task)[home], rank)[i - home * stride] = bases(task)[i];
+            ty_counts_at(map(task), peer_lanes(task)[home], rank)[i - home * stride] =
+                bases(task)[i];
     }
 }
 
@@ -87,7 +88,7 @@ DEVICE void write_results(block_task task, mover *m, const result *r, uint8_t *t
         finish_sum(m, task.combine->dtype, &s, start_sum(m, &s, part));
     } else {
         reading rows = start_copy(m, sends ? r->row : NULL, sends ? to : NULL, part);
-        finish_copy(m, &rows, sends ? to : NULL, lane_id());
+        finish_copy(m, &rows, sends ? to : NULL, warp_lane());
     }
 }
 
@@ -96,8 +97,9 @@ DEVICE bool queue_results(block_task task, mover *m, const result *r, int32_t ho
                           const ty_chunk *chunk, int32_t place, bool sums)
 {
     const ty_round *round = task.round;
-    ty_command command = ty_result_command(
-        round->lane, home, chunk, place * round->plan.top_k + lane_id(), r->flag, round->row.pitch);
+    ty_command command =
+        ty_result_command(round->lane, home, chunk, place * round->plan.top_k + warp_lane(),
+                          r->flag, round->row.pitch);
     reservation queued = reserve(task, &command, r->flag.has);
     if (!queued.granted)
         return false;
@@ -119,17 +121,17 @@ DEVICE bool goes_to_proxy(block_task task, int32_t home)
 
 /* Writes a slot's side value and flag in the window of its home, or of that home's relay. Returns
  * where its row goes there. */
-DEVICE uint8_t *label_result(block_task task, const result *r, int32_t home, int32_t place,
-                             int32_t slot, bool labels)
+DEVICE uint8_t *prepare_result(block_task task, const result *r, int32_t home, int32_t place,
+                               int32_t slot, bool writes_metadata)
 {
     int32_t index = place * task.round->plan.top_k + slot;
     bool relayed = ty_is_remote(task.ctx, home);
-    if (labels && !relayed && r->flag.has & TY_HAS_SIDE)
-        ty_sides_at(map(task), lanes(task)[home], place)[slot] = r->flag.side;
-    if (labels && relayed && r->flag.has)
-        *ty_slot_flag_at(map(task), ty_relay_slots_for(task.round, lanes(task), home), index) =
+    if (writes_metadata && !relayed && r->flag.has & TY_HAS_SIDE)
+        ty_sides_at(map(task), peer_lanes(task)[home], place)[slot] = r->flag.side;
+    if (writes_metadata && relayed && r->flag.has)
+        *ty_slot_flag_at(map(task), ty_relay_slots_for(task.round, peer_lanes(task), home), index) =
             r->flag;
-    return ty_return_slot(task.round, lanes(task), home, index);
+    return ty_return_slot(task.round, peer_lanes(task), home, index);
 }
 
 /* What the plan says of one slot of an arrival. */
@@ -182,7 +184,7 @@ DEVICE bool return_arrivals(block_task task, mover *m, subwarp b, int32_t home, 
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, r.flag.has & TY_HAS_ROW));
     if (goes_to_proxy(task, home))
         return queue_results(task, m, &r, home, chunk, place, job->presums);
-    uint8_t *to = label_result(task, &r, home, place, b.slot, leads);
+    uint8_t *to = prepare_result(task, &r, home, place, b.slot, leads);
     if (moves)
         write_results(task, m, &r, to, job->presums, part);
     if (moves && leads && job->round.row.trailer_bytes)
@@ -259,11 +261,11 @@ DEVICE bool return_batch(block_task task, mover *m)
 {
     rotation all = rotation_of(task, firsts(task));
     share mine = share_of_results(task, whole_grid(), all.count);
-    bool going = true;
-    for (int32_t i = mine.first; going && i < all.count; i += mine.stride)
-        going = return_arrival(task, m, arrival_in(all, i), mine.part);
+    bool group_ok = true;
+    for (int32_t i = mine.first; group_ok && i < all.count; i += mine.stride)
+        group_ok = return_arrival(task, m, arrival_in(all, i), mine.part);
     wait_for_stores(m);
-    return going;
+    return group_ok;
 }
 
 /* Each record is loaded while the rows of the one before it are on their way. Rows that are summed
@@ -290,7 +292,7 @@ DEVICE bool return_range(block_task task, mover *m, warp_set workers, int32_t ho
 
 DEVICE bool return_chunk(block_task task, mover *m, warp_set workers, int32_t home, int32_t index)
 {
-    ty_ring ring = ring_of(task, TY_KIND_COMBINE, batches(task)[home]);
+    ty_ring ring = ring_of(task, TY_KIND_COMBINE, token_counts(task)[home]);
     if (index >= ring.chunks)
         return true;
     ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);

@@ -17,7 +17,7 @@ typedef struct scale_dest {
 /* The rows after the last whole tile are not tiled. */
 DEVICE int32_t tiles_filled(block_task task)
 {
-    return task.launch->tiles ? (int32_t)(task.block->rows / WARP) : 0;
+    return task.launch->tiles_scales ? (int32_t)(task.block->rows / WARP) : 0;
 }
 
 DEVICE scale_dest scale_dest_of(block_task task, int32_t expert, int32_t row)
@@ -57,9 +57,7 @@ DEVICE void store_scale(const ty_dispatch_job *job, uint8_t *scales, int64_t ind
         scales[index] = (uint8_t)scale;
 }
 
-/* By one warp. Its stage has an odd number of words for each row, which spreads them over all
- * banks.
- */
+/* By one warp. Its stage has an odd number of words for each row, to avoid bank conflicts. */
 DEVICE void transpose_tile(const ty_dispatch_job *job, uint32_t *tile, uint32_t *stage)
 {
     enum { DEPTH = 32 };
@@ -69,16 +67,16 @@ DEVICE void transpose_tile(const ty_dispatch_job *job, uint32_t *tile, uint32_t 
         uint32_t held[DEPTH];
 #pragma unroll
         for (int i = 0; i < DEPTH; i++)
-            held[i] = tile[min(first + i, scales - 1) * stride + lane_id()];
+            held[i] = tile[min(first + i, scales - 1) * stride + warp_lane()];
 #pragma unroll
         for (int i = 0; i < DEPTH; i++) {
-            int32_t place = min(first + i, scales - 1) * WARP + lane_id();
+            int32_t place = min(first + i, scales - 1) * WARP + warp_lane();
             stage[place + ty_div_small(place, scales) * (pitch - scales)] = held[i];
         }
     }
     __syncwarp();
     for (int32_t column = 0; column < scales; column++)
-        tile[column * stride + lane_id()] = stage[lane_id() * pitch + column];
+        tile[column * stride + warp_lane()] = stage[warp_lane() * pitch + column];
     __syncwarp();
 }
 

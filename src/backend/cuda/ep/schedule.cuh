@@ -1,6 +1,5 @@
 /* Who works on what in a chunked call. A receive half splits each block's warps into senders,
- * receivers and a relay's forwarders, and each of those into subsets that take a chunk at a time.
- */
+ * receivers and a relay's forwarders, and those into subsets that take a chunk at a time. */
 #ifndef TY_BACKEND_CUDA_EP_SCHEDULE_CUH
 #define TY_BACKEND_CUDA_EP_SCHEDULE_CUH
 
@@ -58,12 +57,12 @@ DEVICE int32_t peer_of(block_task task, item i)
     return (int32_t)((i.position + turn) % (uint32_t)map(task)->ranks);
 }
 
-/* The chunks of the longest chunked call, once `batches` is filled in. */
+/* The chunks of the longest chunked call, once `token_counts` is filled in. */
 DEVICE uint32_t most_chunks(block_task task, int kind)
 {
     int32_t most = 0;
-    for (int32_t home = lane_id(); home < map(task)->ranks; home += WARP)
-        most = max(most, ring_of(task, kind, batches(task)[home]).chunks);
+    for (int32_t home = warp_lane(); home < map(task)->ranks; home += WARP)
+        most = max(most, ring_of(task, kind, token_counts(task)[home]).chunks);
     return (uint32_t)__reduce_max_sync(ALL, most);
 }
 

@@ -1,21 +1,20 @@
-/* Gather for small batches. A warp takes a whole token. Which ones does not depend on the counts,
- * so it can pull its first as soon as that is flagged, while the header warps work out where it
- * goes. */
+/* Gather for small batches. A warp takes whole tokens, chosen without the counts. So it can load
+ * its first token once the row flag is up, while the header warps work out where it goes. */
 #ifndef TY_BACKEND_CUDA_EP_SMALL_GATHER_CUH
 #define TY_BACKEND_CUDA_EP_SMALL_GATHER_CUH
 
 #include "backend/cuda/device/row_flags.cuh"
 #include "backend/cuda/ep/gather.cuh"
 
-/* Entry `index` of `source`. They are numbered across the sources first. */
-typedef struct listed {
+/* Entry `index` of `source`. Entry 0 of every source is numbered first, then entry 1, and so on. */
+typedef struct entry_id {
     int32_t source, index;
-} listed;
+} entry_id;
 
-DEVICE listed listed_number(block_task task, int32_t number)
+DEVICE entry_id entry_id_of(block_task task, int32_t number)
 {
     int32_t index = ty_div_small(number, map(task)->ranks);
-    listed result = {number - index * map(task)->ranks, index};
+    entry_id result = {number - index * map(task)->ranks, index};
     return result;
 }
 
@@ -34,21 +33,21 @@ typedef struct pull {
 
 /* `lane` is the source's. Before the round is agreed the entry may be stale, so its token is kept
  * within the window. */
-DEVICE pull start_pull(block_task task, mover *m, listed item, uint8_t *lane)
+DEVICE pull start_pull(block_task task, mover *m, entry_id item, uint8_t *lane)
 {
     const ty_round *round = task.round;
     pull p = {true,
               item.source,
               load_entry(task, subwarp_of(task, false), item.source, item.index, true),
               {}};
-    int32_t token = (int32_t)min((uint32_t)p.entry.entry.token, (uint32_t)round->room - 1);
+    int32_t token = (int32_t)min((uint32_t)p.entry.entry.token, (uint32_t)round->lane_tokens - 1);
     const uint8_t *from = ty_row_at(map(task), lane, round->row.pitch, token);
     stage_rows(m, 1, from, round->row.bytes);
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        if (lane_id() + i * WARP < round->row.num_scales)
+        if (warp_lane() + i * WARP < round->row.num_scales)
             p.scales[i] =
-                ((const uint32_t *)(from + round->row.scales_offset))[lane_id() + i * WARP];
+                ((const uint32_t *)(from + round->row.scales_offset))[warp_lane() + i * WARP];
     return p;
 }
 
@@ -85,8 +84,8 @@ DEVICE void store_pulled(block_task task, mover *m, pulled *token)
         uint32_t *to = (uint32_t *)pointer_of(lowest_bit(token->targets), token->row_scales);
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            if (lane_id() + i * WARP < job->round.row.num_scales)
-                to[(lane_id() + i * WARP) * job->out.scales.column_stride] = token->scales[i];
+            if (warp_lane() + i * WARP < job->round.row.num_scales)
+                to[(warp_lane() + i * WARP) * job->out.scales.column_stride] = token->scales[i];
     }
 }
 
@@ -94,14 +93,14 @@ DEVICE void store_pulled(block_task task, mover *m, pulled *token)
 DEVICE pull pull_ahead(block_task task, mover *m)
 {
     pull p = {};
-    listed item = listed_number(task, gatherers().member);
+    entry_id item = entry_id_of(task, gatherers().member);
     if (!task.launch->simple_receive || item.index >= TY_MIN(map(task)->max_tokens, TY_SMALL_BATCH))
         return p;
     uint8_t *window = task.ctx->windows[item.source];
     free_stage(m);
     if (!row_flags_precede_headers(task, true, item.source, item.index))
         return p;
-    fence_engine(task);
+    fence_tma(task);
     return start_pull(task, m, item, ty_lane_at(map(task), window, task.round->lane));
 }
 
@@ -118,7 +117,7 @@ DEVICE pulled gather_flagged(block_task task, mover *m, pull p)
     }
 #pragma unroll 1
     for (; number < end; number += workers.size) {
-        listed item = listed_number(task, number);
+        entry_id item = entry_id_of(task, number);
         if (!(flags(task)[item.source] & TY_HEADER_ROW_FLAGS) ||
             item.index >= arrivals(task)[item.source])
             continue;
@@ -133,7 +132,7 @@ DEVICE pulled gather_flagged(block_task task, mover *m, pull p)
             continue;
         }
         free_stage(m);
-        p = start_pull(task, m, item, lanes(task)[item.source]);
+        p = start_pull(task, m, item, peer_lanes(task)[item.source]);
         token = finish_pull(task, m, &p);
     }
     return token;

@@ -4,8 +4,8 @@
  * its own from there, publishes their rows, and raises their row flags. The header block comes
  * last, so its counters end as the totals, which it sends with the headers.
  *
- * A block's last warp waits for the lane, the one before it numbers, and the others count and
- * publish. */
+ * A block's last warp waits for the lane, the one before it numbers the choices, and the others
+ * count and publish. */
 #ifndef TY_BACKEND_CUDA_EP_SMALL_PUBLISH_CUH
 #define TY_BACKEND_CUDA_EP_SMALL_PUBLISH_CUH
 
@@ -28,7 +28,7 @@ DEVICE int32_t numbering_warp(void)
 typedef struct small_batch {
     run own;    /* the block's tokens */
     share mine; /* and this warp's rows among them; `first` is a token */
-    step s;
+    token_tile s;
 } small_batch;
 
 /* Before prepare_block. */
@@ -38,13 +38,13 @@ DEVICE small_batch prepare_small_batch(block_task task)
     int32_t first = min((int32_t)blockIdx.x * task.launch->block_tokens, tokens);
     small_batch batch = {{first, min(first + task.launch->block_tokens, tokens)},
                          {tokens, 1, {0, 0}},
-                         step_of(&task.round->plan)};
+                         token_tile_of(&task.round->plan)};
     if (first == tokens && !is_header_block())
         return batch;
     if (first < tokens && me < numbering_warp()) {
         warp_set publishers = {me, numbering_warp()};
         batch.mine =
-            share_of(publishers, batch.own.end - first, task.dispatch->input_row_bytes, CAST_STEP);
+            share_of(publishers, batch.own.end - first, task.dispatch->input_row_bytes, CAST_TILE);
         batch.mine.first += first;
         prefetch_tokens(task, batch.mine, batch.own.end);
     }
@@ -55,8 +55,8 @@ DEVICE small_batch prepare_small_batch(block_task task)
     return batch;
 }
 
-/* This thread's choice in the step from token `first` on, from a plan that has it. */
-DEVICE ty_choice planned_choice(block_task task, step s, int32_t first, int32_t end)
+/* This thread's choice in the tile from token `first` on, from a plan that has it. */
+DEVICE ty_choice planned_choice(block_task task, token_tile s, int32_t first, int32_t end)
 {
     ty_choice choice = {{-1, 0}, 0, 0, 0};
     if (s.token < s.tokens && first + s.token < end)
@@ -64,39 +64,39 @@ DEVICE ty_choice planned_choice(block_task task, step s, int32_t first, int32_t 
     return choice;
 }
 
-DEVICE loaded_step load_run_step(block_task task, step s, int32_t first, int32_t end)
+DEVICE loaded_tile load_run_tile(block_task task, token_tile s, int32_t first, int32_t end)
 {
-    if (!task.round->reuses)
-        return load_step(task, s, first, end);
-    loaded_step o = {{planned_choice(task, s, first, end), 0, false},
+    if (!task.round->reuses_plan)
+        return load_tile(task, s, first, end);
+    loaded_tile o = {{planned_choice(task, s, first, end), 0, false},
                      side_at(task, min(first + s.token, end - 1), s.slot),
                      0,
                      0};
     return o;
 }
 
-/* Writes the entries of the block's tokens. Returns this thread's choice in the first step. */
-DEVICE ty_choice list_run(block_task task, step s, run own, loaded_step o)
+/* Writes the entries of the block's tokens. Returns this thread's choice in the first tile. */
+DEVICE ty_choice list_run(block_task task, token_tile s, run own, loaded_tile o)
 {
-    ty_choice in_first_step = {};
+    ty_choice in_first_tile = {};
 #pragma unroll 1
     for (int32_t first = own.first;;) {
         ty_choice choice = o.d.choice;
-        if (task.round->reuses)
+        if (task.round->reuses_plan)
             list_choice(task, choice, first + s.token, s.slot, o.side, choice.position);
         else
-            choice = number_step(task, small_counters(task), s, o, first, own.end, true);
+            choice = number_tile(task, small_counters(task), s, o, first, own.end, true);
         if (first == own.first)
-            in_first_step = choice;
+            in_first_tile = choice;
         first += s.tokens;
         if (first >= own.end)
-            return in_first_step;
-        o = load_run_step(task, s, first, own.end);
+            return in_first_tile;
+        o = load_run_tile(task, s, first, own.end);
     }
 }
 
 /* A token's first slot on a rank raises the flag there. */
-DEVICE void flag_run(block_task task, step s, run own, ty_choice choice)
+DEVICE void flag_run(block_task task, token_tile s, run own, ty_choice choice)
 {
 #pragma unroll 1
     for (int32_t first = own.first; first < own.end; first += s.tokens) {
@@ -107,8 +107,8 @@ DEVICE void flag_run(block_task task, step s, run own, ty_choice choice)
     }
 }
 
-/* What a publishing warp does before the lane is free: it casts the first step of its share into
- * registers, if the send half is simple, and asks for what follows. */
+/* What a publishing warp does before the lane is free: it casts the first tile of its share into
+ * registers, given `simple_send`, and starts to load the rest. */
 typedef struct head_start {
     bool has_cast, has_reading;
     cast_result cast;
@@ -117,7 +117,7 @@ typedef struct head_start {
 
 DEVICE span rest_of(block_task task, span part)
 {
-    span rest = {task.launch->simple_send ? min(part.begin + CAST_STEP, part.end) : part.begin,
+    span rest = {task.launch->simple_send ? min(part.begin + CAST_TILE, part.end) : part.begin,
                  part.end};
     return rest;
 }
@@ -138,9 +138,9 @@ DEVICE void publish_run(block_task task, mover *m, small_batch batch, head_start
 DEVICE void send_counts_and_headers(block_task task)
 {
     int32_t *sent = task.round->plan.sent, *counters = (int32_t *)small_counters(task);
-    if (task.round->reuses || task.block->first_bad) {
-        for (int32_t bin = (int32_t)threadIdx.x; task.round->reuses && bin < ty_bins(map(task));
-             bin += (int32_t)blockDim.x)
+    if (task.round->reuses_plan || task.block->first_bad) {
+        for (int32_t bin = (int32_t)threadIdx.x;
+             task.round->reuses_plan && bin < ty_bins(map(task)); bin += (int32_t)blockDim.x)
             counters[bin] = sent[bin];
         if (threadIdx.x == 0 && task.block->first_bad)
             task.block->fault = bad_input_fault(task, task.block->first_bad);
@@ -149,7 +149,7 @@ DEVICE void send_counts_and_headers(block_task task)
     copy_headers(task, TY_HEADER_ROW_FLAGS, true);
 #pragma unroll 1
     for (int32_t bin = (int32_t)(blockDim.x - 1 - threadIdx.x);
-         !task.round->reuses && bin < ty_bins(map(task)); bin += (int32_t)blockDim.x)
+         !task.round->reuses_plan && bin < ty_bins(map(task)); bin += (int32_t)blockDim.x)
         sent[bin] = counters[bin];
     send_headers_early(task);
 }
@@ -161,8 +161,8 @@ DEVICE bool send_small_batch(block_task task, mover *m, small_batch batch)
     run own = batch.own;
     bool has_tokens = own.first < own.end, numbers = has_tokens && me == numbering_warp();
     bool publishes = batch.mine.first < own.end;
-    step s = batch.s;
-    loaded_step o = {};
+    token_tile s = batch.s;
+    loaded_tile o = {};
     head_start ahead = {};
     channels loaded = {};
     if (publishes) {
@@ -175,21 +175,21 @@ DEVICE bool send_small_batch(block_task task, mover *m, small_batch batch)
             ahead.rest = start_publishing(task, m, batch.mine.first, rest);
     }
     if (numbers)
-        o = load_run_step(task, s, own.first, own.end);
-    /* The first warps come last, because one of them also prepares the header. */
+        o = load_run_tile(task, s, own.first, own.end);
+    /* Tiles are dealt from the highest warp down, because warp 1 also prepares the header. */
     int32_t counted = (numbering_warp() - 1 - me) * s.tokens;
-    if ((has_tokens || is_header_block()) && !task.round->reuses && me < numbering_warp() &&
+    if ((has_tokens || is_header_block()) && !task.round->reuses_plan && me < numbering_warp() &&
         counted < own.first)
         count_choices(task, small_counters(task), counted, own.first, numbering_warp());
     if (ahead.has_cast)
-        ahead.cast = cast_step(&task.round->row, &loaded);
+        ahead.cast = cast_tile(&task.round->row, &loaded);
     if (is_header_block())
         prepare_header(task, 0);
-    bool going = open_send(task);
+    bool group_ok = open_send(task);
     if (!is_fused(task))
-        admit_next_kernel();
+        launch_dependents();
 
-    if (has_tokens && going && round_ok(task)) {
+    if (has_tokens && group_ok && round_ok(task)) {
         ty_choice choice = {};
         if (numbers)
             choice = list_run(task, s, own, o);
@@ -201,9 +201,9 @@ DEVICE bool send_small_batch(block_task task, mover *m, small_batch batch)
     } else if (ahead.rest.piece_bytes) {
         await_piece(m);
     }
-    if (going && is_header_block())
+    if (group_ok && is_header_block())
         send_counts_and_headers(task);
-    return going;
+    return group_ok;
 }
 
 #endif

@@ -14,7 +14,7 @@ typedef struct early_sum {
 } early_sum;
 
 /* Before check_agreement, by a warp that has a token. Without a buffer, a row's address follows
- * from the plan alone. That has not been checked yet, but any that has a name is safe to follow. */
+ * from the plan alone. That is not checked yet, but one with a nonzero `name` is complete. */
 DEVICE early_sum start_early_sum(block_task task, const reduction *r)
 {
     const ty_combine_job *job = task.combine;
@@ -33,7 +33,7 @@ DEVICE early_sum start_early_sum(block_task task, const reduction *r)
         e.s.row =
             job->rows + (uint64_t)(first + ty_row_after_first(job, choice)) * job->round.row.bytes;
     } else if (brings) {
-        e.s.row = ty_own_row(task.round, token * plan->top_k + lane_id());
+        e.s.row = ty_own_row(task.round, token * plan->top_k + warp_lane());
     }
     e.loaded =
         row_flags_precede_headers(task, brings && !in_place, max(0, choice.seat.rank), token);

@@ -7,7 +7,7 @@
 #include "backend/cuda/device/row_flags.cuh"
 #include "backend/cuda/ep/return.cuh"
 
-/* A block's arrivals: `count` of the rotation, every `stride`-th from `first` on. */
+/* A block's arrivals: `count` of `all`, every `stride`-th from `first` on. */
 typedef struct returning {
     rotation all;
     int32_t first, stride, count;
@@ -33,7 +33,7 @@ DEVICE void stage_results(block_task task, mover *m, returning *r)
     if (job->one_per_rank)
         slots = 1U << highest_bit(slots);
     if (bytes * (uint32_t)__popc(slots) > m->stage_bytes) { /* they go piece by piece, later */
-        for (uint32_t at = 0; slots >> lane_id() & 1 && at < bytes; at += TY_LINE)
+        for (uint32_t at = 0; slots >> warp_lane() & 1 && at < bytes; at += TY_LINE)
             prefetch_l2(from + at);
         return;
     }
@@ -42,9 +42,8 @@ DEVICE void stage_results(block_task task, mover *m, returning *r)
     r->staged = stage_rows(m, slots, from, bytes);
 }
 
-/* By the whole grid, before open_send: this touches no window. The plan has not been checked yet,
- * but any that has a name is safe to follow. No block gets an arrival unless the batches are small.
- */
+/* By the whole grid, before open_send: this touches no window. The plan is not checked yet, but
+ * one with a nonzero `name` is complete. Only small batches give a block arrivals. */
 DEVICE returning start_returning(block_task task, mover *m)
 {
     const ty_plan_view *plan = &task.round->plan;
@@ -61,8 +60,8 @@ DEVICE returning start_returning(block_task task, mover *m)
     r.count = ty_div_small(r.all.count - r.first + r.stride - 1, r.stride);
     warp_set block = {warp_uniform(warp()), warps() - HEADER_WARPS};
     r.mine = share_of(block, r.count, task.round->row.bytes, VECTOR_BYTES);
-    if (lane_id() < r.count)
-        r.flag_token = plan->arrival_tokens[own_arrival(&r, lane_id())];
+    if (warp_lane() < r.count)
+        r.flag_token = plan->arrival_tokens[own_arrival(&r, warp_lane())];
     if (task.launch->simple_send && r.mine.first < r.count)
         stage_results(task, m, &r);
     return r;
@@ -74,11 +73,11 @@ DEVICE void finish_returning(block_task task, mover *m, const returning *r)
     const ty_round *round = task.round;
     span part = r->mine.part;
     int32_t next = r->mine.first;
-    int32_t flag_home = source_of(task, own_arrival(r, min(lane_id(), r->count - 1)));
+    int32_t flag_home = source_of(task, own_arrival(r, min(warp_lane(), r->count - 1)));
     if (r->slots) {
         int32_t home = __shfl_sync(ALL, flag_home, next);
-        uint8_t *to =
-            ty_return_slot(round, lanes(task), home, r->token * round->plan.top_k + lane_id());
+        uint8_t *to = ty_return_slot(round, peer_lanes(task), home,
+                                     r->token * round->plan.top_k + warp_lane());
         if (part.begin == 0 && home != task.ctx->rank)
             m->link_rows += (uint32_t)__popc(r->slots);
         await_piece(m);
@@ -90,10 +89,10 @@ DEVICE void finish_returning(block_task task, mover *m, const returning *r)
 
     if (!release_rows_if_last(task, m, warps() - HEADER_WARPS))
         return;
-    if (lane_id() < r->count)
+    if (warp_lane() < r->count)
         raise_row_flag(task, flag_home, r->flag_token);
 #pragma unroll 1
-    for (int32_t i = WARP + lane_id(); i < r->count; i += WARP)
+    for (int32_t i = WARP + warp_lane(); i < r->count; i += WARP)
         raise_row_flag(task, source_of(task, own_arrival(r, i)),
                        round->plan.arrival_tokens[own_arrival(r, i)]);
 }

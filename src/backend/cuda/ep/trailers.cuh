@@ -9,7 +9,7 @@
 DEVICE float sum_trailers(block_task task, const float *trailer)
 {
     enum { DEPTH = 8 };
-    int32_t slot = min(lane_id(), task.round->plan.top_k - 1);
+    int32_t slot = min(warp_lane(), task.round->plan.top_k - 1);
     float total = 0.0F;
     for (uint32_t left = __ballot_sync(ALL, trailer != NULL); left;) {
         float held[DEPTH];

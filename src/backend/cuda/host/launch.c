@@ -7,9 +7,9 @@
 
 /* Found by search on an H100; docs/performance.md has the workload. */
 static const struct {
-    int32_t block_bytes;   /* work that is worth one more block */
-    int32_t recount_steps; /* a planner counts this many for itself sooner than wait for others */
-    int32_t planner_steps; /* of those, what is worth one more planner */
+    int32_t block_bytes;        /* work that is worth one more block */
+    int32_t count_alone_tiles;  /* up to this many token tiles, scan blocks count alone */
+    int32_t scan_block_tiles;   /* token tiles that are then worth one more scan block */
     int32_t senders[TY_KINDS];  /* of TY_MAX_WARPS, in a chunked call */
     int32_t forwarders;         /* at a relay, in a combine; by estimate, not search */
     int32_t summing_senders;    /* if they also add rows up */
@@ -20,8 +20,8 @@ static const struct {
     int32_t spared_share; /* a fused call leaves one in so many of the GPU's SMs free */
 } tuning = {
     .block_bytes = 8192,
-    .recount_steps = 64,
-    .planner_steps = 4,
+    .count_alone_tiles = 64,
+    .scan_block_tiles = 4,
     .senders = {7, 8},
     .forwarders = 5,
     .summing_senders = 12,
@@ -39,7 +39,7 @@ static uint32_t take(uint32_t *end, int32_t count, size_t size)
     return start;
 }
 
-/* A relay may have to take over all of them, and graphs cannot follow a change in these tables. */
+/* After a recovery a relay may serve any rank, and a captured graph's tables cannot grow. */
 static int32_t most_links(const ty_window_map *map)
 {
     return map->remote.route == TY_ROUTE_RELAYED ? map->ranks : 0;
@@ -48,11 +48,11 @@ static int32_t most_links(const ty_window_map *map)
 static void lay_out_tables(ty_launch *launch, const ty_window_map *map)
 {
     uint32_t end = sizeof(ty_block);
-    launch->at.lanes = take(&end, map->ranks, sizeof(void *));
+    launch->at.peer_lanes = take(&end, map->ranks, sizeof(void *));
     launch->at.places = take(&end, map->ranks, sizeof(void *));
     launch->at.buffer_offsets = take(&end, map->ranks, sizeof(uint64_t));
     launch->at.firsts = take(&end, map->ranks + 1, sizeof(int32_t));
-    launch->at.batches = take(&end, map->ranks, sizeof(int32_t));
+    launch->at.token_counts = take(&end, map->ranks, sizeof(int32_t));
     launch->at.flags = take(&end, map->ranks, sizeof(uint32_t));
     launch->at.counts = take(&end, map->local_experts, sizeof(int32_t));
     launch->at.offsets = take(&end, map->local_experts + 1, sizeof(int32_t));
@@ -63,7 +63,7 @@ static void lay_out_tables(ty_launch *launch, const ty_window_map *map)
     launch->at.stages = (uint32_t)ty_align(end, TY_LINE);
 }
 
-/* The stages also hold a planner's two sets of counters, and each one a sender's, one per rank. */
+/* Together the stages must hold two histograms (route.cuh), and each one list_chunk's counters. */
 static ty_status lay_out_stages(ty_gpu *gpu, const ty_window_map *map)
 {
     int32_t left = gpu->shared_bytes - (int32_t)gpu->launch.at.stages;
@@ -88,7 +88,7 @@ ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map)
 
     uint64_t end = 0, word = sizeof(uint32_t);
     ty_carve(&end, sizeof(ty_scratch));
-    uint64_t totals = ty_carve(&end, TY_MAX_PLANNERS * (uint64_t)ty_bins(map) * word);
+    uint64_t totals = ty_carve(&end, TY_MAX_SCAN_BLOCKS * (uint64_t)ty_bins(map) * word);
     uint64_t own = ty_carve(&end, TY_RING_SLOTS * word);
     uint64_t peers = ty_carve(&end, TY_RING_SLOTS * (uint64_t)map->ranks * word);
     uint64_t links = ty_carve(&end, TY_RING_SLOTS * (uint64_t)most_links(map) * word);
@@ -121,7 +121,7 @@ static void set_chunking(const ty_gpu *gpu, ty_round *round, int kind)
     int64_t ring_bytes = tuning.rings_kb[kind] * 1024LL / TY_MAX(2, gpu->colocated);
     int32_t *ring = &chunking->ring_tokens[kind], *chunk = &chunking->chunk_tokens[kind];
     *ring = TY_MIN(*ring, clamp(ring_bytes / token_bytes, 32, TY_MAX_TOKENS));
-    int32_t eighth = TY_MAX(16, TY_MIN(*ring, round->room) / 8);
+    int32_t eighth = TY_MAX(16, TY_MIN(*ring, round->lane_tokens) / 8);
     *chunk = TY_MIN(*chunk, clamp(tuning.chunk_kb[kind] * 1024LL / token_bytes, 1, eighth));
 }
 
@@ -130,7 +130,8 @@ static void shape_chunked(const ty_gpu *gpu, ty_task *task, int kind, int32_t bl
 {
     const ty_round *round = &task->round;
     bool sums = kind == TY_KIND_COMBINE && task->combine.presums;
-    int32_t slots = ty_ring_of(&round->ctx.map, kind, round->room, round->room + 1).slots;
+    int32_t slots =
+        ty_ring_of(&round->ctx.map, kind, round->lane_tokens, round->lane_tokens + 1).slots;
     int32_t senders = sums ? tuning.summing_senders : tuning.senders[kind];
     if (kind == TY_KIND_COMBINE && ty_route(&round->ctx) == TY_ROUTE_RELAYED)
         task->launch.forwarders = TY_MAX(1, gpu->warps * tuning.forwarders / TY_MAX_WARPS);
@@ -156,23 +157,24 @@ static int32_t blocks_worth(int64_t rows, uint64_t row_bytes, int32_t budget)
                  budget);
 }
 
-/* route.cuh says what planners, their warps and steps are. */
-static void shape_planners(const ty_gpu *gpu, ty_task *task, int32_t budget)
+/* route.cuh says what scan blocks do, and entries.cuh what a token tile is. */
+static void shape_scan_blocks(const ty_gpu *gpu, ty_task *task, int32_t budget)
 {
     ty_launch *launch = &task->launch;
-    uint32_t step_tokens = 32 / (uint32_t)task->round.plan.top_k;
-    uint32_t steps = ty_div_up((uint32_t)task->round.plan.tokens, step_tokens);
+    uint32_t tile_tokens = 32 / (uint32_t)task->round.plan.top_k;
+    uint32_t tiles = ty_div_up((uint32_t)task->round.plan.tokens, tile_tokens);
     int32_t histograms = (int32_t)launch->stage_bytes * gpu->warps /
                          (ty_bins(&task->ctx.map) * (int32_t)sizeof(uint32_t));
 
-    launch->recounts = (int32_t)steps <= tuning.recount_steps || budget == 1;
-    int32_t wanted = launch->recounts ? TY_MIN(budget / 12, (int32_t)steps / tuning.planner_steps)
-                                      : (int32_t)steps / gpu->warps;
-    launch->planners = clamp(wanted, 1, TY_MIN(budget, TY_MAX_PLANNERS));
-    launch->plan_warps =
-        clamp(ty_div_up(steps, (uint32_t)launch->planners), 1, TY_MIN(histograms - 1, gpu->warps));
-    uint32_t warps = (uint32_t)(launch->planners * launch->plan_warps);
-    launch->plan_tokens = (int32_t)(step_tokens * ty_div_up(steps, warps));
+    launch->counts_alone = (int32_t)tiles <= tuning.count_alone_tiles || budget == 1;
+    int32_t wanted = launch->counts_alone
+                         ? TY_MIN(budget / 12, (int32_t)tiles / tuning.scan_block_tiles)
+                         : (int32_t)tiles / gpu->warps;
+    launch->scan_blocks = clamp(wanted, 1, TY_MIN(budget, TY_MAX_SCAN_BLOCKS));
+    launch->scan_warps = clamp(ty_div_up(tiles, (uint32_t)launch->scan_blocks), 1,
+                               TY_MIN(histograms - 1, gpu->warps));
+    uint32_t warps = (uint32_t)(launch->scan_blocks * launch->scan_warps);
+    launch->scan_tokens = (int32_t)(tile_tokens * ty_div_up(tiles, warps));
 }
 
 static bool is_aligned(const void *rows, uint32_t row_bytes)
@@ -194,7 +196,7 @@ static void choose_dispatch_paths(ty_task *task)
     }
     launch->simple_send = row->scale_group == TY_FP8_GROUP && is_aligned(job->rows, row->bytes);
     launch->simple_receive =
-        launch->bulk && !job->round.discards && !ty_dispatch_is_chunked(&job->round) &&
+        launch->bulk && !job->round.skips_output && !ty_dispatch_is_chunked(&job->round) &&
         is_aligned(job->out.rows, row->bytes) && row->bytes <= launch->stage_bytes &&
         (row->num_scales == 0 || (row->scale_bytes == 4 && row->num_scales <= 64));
 }
@@ -230,20 +232,20 @@ static int32_t shape_dispatch_send(const ty_gpu *gpu, ty_task *task, int32_t bud
     ty_launch *launch = &task->launch;
     if (ty_is_small(round, round->plan.tokens))
         return shape_small_batch(task, budget);
-    shape_planners(gpu, task, budget);
+    shape_scan_blocks(gpu, task, budget);
     if (ty_dispatch_is_chunked(round))
-        return launch->planners;
-    /* Planners leave publishing to the others, unless that would idle much of the budget. */
-    launch->first_publisher = budget >= 8 * launch->planners ? launch->planners : 0;
+        return launch->scan_blocks;
+    /* Scan blocks leave publishing to the others, unless that would idle much of the budget. */
+    launch->first_publisher = budget >= 8 * launch->scan_blocks ? launch->scan_blocks : 0;
     int32_t publishers = blocks_worth(round->plan.tokens, task->dispatch.input_row_bytes, budget);
-    return clamp(launch->first_publisher + publishers, launch->planners, budget);
+    return clamp(launch->first_publisher + publishers, launch->scan_blocks, budget);
 }
 
 /* A warp's stage has to hold a tile. With an expert stride, not all of a tile's rows are filled. */
 static bool tiles_scales(const ty_task *task)
 {
     const ty_dispatch_job *job = &task->dispatch;
-    return ty_dispatch_is_chunked(&job->round) && !job->round.discards &&
+    return ty_dispatch_is_chunked(&job->round) && !job->round.skips_output &&
            !job->round.plan.expert_stride && job->out.scales.row_stride == 1 &&
            job->round.row.scale_bytes == 4 && job->round.row.num_scales > 1 &&
            (uint32_t)(job->round.row.num_scales | 1) <=
@@ -274,11 +276,11 @@ static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task)
     case TY_STEP_DISPATCH_RECEIVE:
         if (round->fused)
             shape_small_batch(task, budget);
-        task->launch.tiles = tiles_scales(task);
+        task->launch.tiles_scales = tiles_scales(task);
         return budget;
     case TY_STEP_COMBINE_SEND: return ty_pushes(&task->combine) ? budget : 1;
     case TY_STEP_COMBINE_RECEIVE:
-        if ((round->lent && ty_pushes(&task->combine)) || task->launch.forwarders)
+        if ((round->input_lent && ty_pushes(&task->combine)) || task->launch.forwarders)
             return budget;
         return blocks_worth((int64_t)round->plan.tokens * round->plan.top_k, round->row.bytes,
                             budget);
@@ -324,7 +326,7 @@ ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
     void *arguments[] = {&task};
     TY_TRY(TY_CU(gpu, cuLaunchKernelEx(&config, gpu->kernels[step], arguments, NULL),
                  "launching a kernel"));
-    if (!task.launch.tiles)
+    if (!task.launch.tiles_scales)
         return TY_OK;
     return TY_CU(gpu,
                  cuLaunchKernelEx(&config, gpu->kernels[TY_STEP_TRANSPOSE_SCALES], arguments, NULL),

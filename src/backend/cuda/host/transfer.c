@@ -7,7 +7,7 @@
  * many blocks keep a NIC busy. */
 #define REMOTE_BLOCKS 8
 
-#define COPY_GRAIN 8192U   /* without the bulk engine; with it, a stage */
+#define COPY_GRAIN 8192U   /* without TMA; with it, a stage */
 #define LOOKUP_GRAIN 8192U /* the bytes of the rows that a warp takes on at once */
 
 typedef struct shape {

@@ -22,7 +22,7 @@ DEVICE void clear_spare_rows(const ty_clear *c, int64_t me)
 DEVICE void clear_idle_experts(const ty_clear *c, int64_t me)
 {
     for (int32_t base = 0; base < c->experts; base += WARP) {
-        int32_t mine = base + lane_id();
+        int32_t mine = base + warp_lane();
         bool is_idle = mine < c->experts && c->offsets[mine] == c->offsets[mine + 1];
         for (uint32_t idle = __ballot_sync(ALL, is_idle); idle; idle &= idle - 1) {
             int32_t expert = base + lowest_bit(idle);

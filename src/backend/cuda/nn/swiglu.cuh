@@ -84,7 +84,7 @@ DEVICE void swiglu_backward(int32_t dtype, const ty_swiglu *s, int64_t row)
     const uint8_t *from = s->gate_up + 2 * row * bytes;
     uint8_t *to = s->grad_gate_up + 2 * row * bytes;
 
-    for (int64_t at = lane_id() * unit; at < bytes; at += WARP * unit) {
+    for (int64_t at = warp_lane() * unit; at < bytes; at += WARP * unit) {
         packed grad_gates = {}, grad_ups = {};
         if (holds_token) {
             packed gates = load_packed(from + at, unit), ups = load_packed(from + bytes + at, unit);
@@ -105,7 +105,7 @@ DEVICE void swiglu_backward(int32_t dtype, const ty_swiglu *s, int64_t row)
     }
     for (uint32_t step = WARP / 2; step; step /= 2)
         grad_weight += __shfl_xor_sync(ALL, grad_weight, step);
-    if (lane_id() == 0)
+    if (warp_lane() == 0)
         s->grad_weights[row] = grad_weight;
 }
 

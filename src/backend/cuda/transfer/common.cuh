@@ -27,23 +27,23 @@ DEVICE bool begin_transfer(block_task task, bool needs_round_ok)
     prepare_block(task);
     return !__syncthreads_or(
         task.ctx->state->failed ||
-        (needs_round_ok && task.transfer->link_table->verdict.code != TY_FAULT_NONE));
+        (needs_round_ok && task.transfer->link_table->round_fault.code != TY_FAULT_NONE));
 }
 
 /* The same for a step that moves a round's bytes. If it waits for nobody, the next may start. */
 DEVICE bool begin_moving(block_task task)
 {
-    bool going = begin_transfer(task, true);
+    bool group_ok = begin_transfer(task, true);
     if (!ty_route(task.ctx))
-        admit_next_kernel();
-    return going;
+        launch_dependents();
+    return group_ok;
 }
 
 /* By the whole block. True in one warp of the last, if no thread's wait has failed. That warp has
  * acquired the work of all. */
-DEVICE bool end_transfer(block_task task, bool going)
+DEVICE bool end_transfer(block_task task, bool group_ok)
 {
-    bool failed = __syncthreads_or(!going);
+    bool failed = __syncthreads_or(!group_ok);
     return warp() == 0 && finishes_last(task, TY_KIND_DISPATCH, &failed) && !failed;
 }
 
@@ -59,8 +59,8 @@ DEVICE void copy_bytes(mover *m, uint8_t *to, const uint8_t *from, uint32_t byte
     if (!bytes)
         return;
     span all = {0, bytes};
-    to = lane_id() == 0 ? to : NULL;
-    reading r = start_copy(m, lane_id() == 0 ? from : NULL, to, all);
+    to = warp_lane() == 0 ? to : NULL;
+    reading r = start_copy(m, warp_lane() == 0 ? from : NULL, to, all);
     finish_copy(m, &r, to, 0);
 }
 

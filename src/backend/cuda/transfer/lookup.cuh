@@ -18,14 +18,16 @@ DEVICE void gather_words(const uint8_t *from, uint8_t *to, int32_t rows, int32_t
         word held[DEPTH] = {};
 #pragma unroll
         for (int32_t i = 0; i < DEPTH; i++) {
-            int32_t at = base + i * WARP + lane_id(), row = ty_div_small(min(at, total - 1), words);
+            int32_t at = base + i * WARP + warp_lane(),
+                    row = ty_div_small(min(at, total - 1), words);
             const word *source = (const word *)pointer_of(row, from);
             if (source && at < total)
                 held[i] = __ldcg(source + (at - row * words));
         }
 #pragma unroll
         for (int32_t i = 0; i < DEPTH; i++) {
-            int32_t at = base + i * WARP + lane_id(), row = ty_div_small(min(at, total - 1), words);
+            int32_t at = base + i * WARP + warp_lane(),
+                    row = ty_div_small(min(at, total - 1), words);
             word *target = (word *)pointer_of(row, to);
             if (target && at < total)
                 target[(at - row * words) * stride] = held[i];
@@ -52,14 +54,14 @@ DEVICE void deliver_rows(const ty_lookup_job *job, const uint8_t *from, uint32_t
                                (int32_t)job->num_scales, job->scales.column_stride);
 }
 
-DEVICE void read_near_rows(block_task task)
+DEVICE void read_island_rows(block_task task)
 {
     const ty_lookup_job *job = &task.transfer->lookup;
     round_robin r = round_robin_of(whole_grid());
     for (uint64_t piece; take_piece(&r, ty_div_up(job->count, task.launch->grain), &piece);) {
         int32_t rows = (int32_t)ty_piece_bytes(job->count, task.launch->grain, piece);
         uint32_t position =
-            (uint32_t)piece * task.launch->grain + (uint32_t)min(lane_id(), rows - 1);
+            (uint32_t)piece * task.launch->grain + (uint32_t)min(warp_lane(), rows - 1);
         int64_t index = ty_index_at(job, position);
         int32_t owner = ty_owner_of(job, all_ranks(task), index);
         const uint8_t *storage = owner < 0 ? NULL : task.transfer->storages[owner];
@@ -87,9 +89,9 @@ DEVICE bool ask_for_rows(block_task task, int32_t owner, uint64_t number, uint32
     ty_ask *ask = (ty_ask *)await_slot(task, owner, pipe, number);
     if (!ask)
         return false;
-    for (uint32_t row = (uint32_t)lane_id(); row < rows; row += WARP)
+    for (uint32_t row = (uint32_t)warp_lane(); row < rows; row += WARP)
         ask->offsets[row] = ty_row_offset(job, owner, ty_index_at(job, asked_positions(task)[row]));
-    label_chunk(task, pipe, number, lane_id() == 0 ? ty_fill_ask(ask, job, rows) : 0, 0);
+    label_chunk(task, pipe, number, warp_lane() == 0 ? ty_fill_ask(ask, job, rows) : 0, 0);
     return true;
 }
 
@@ -101,11 +103,11 @@ DEVICE bool fetch_rows(block_task task, int32_t owner, uint64_t number, uint32_t
     if (!ask_for_rows(task, owner, number, rows) ||
         !await_for_warp(task, label_signal(task, owner, pipe, number)))
         return false;
-    bool served = __any_sync(ALL, lane_id() == 0 && label_of(pipe, number)->total);
-    if (!served && lane_id() == 0)
+    bool served = __any_sync(ALL, warp_lane() == 0 && label_of(pipe, number)->total);
+    if (!served && warp_lane() == 0)
         atomicMax(&task.transfer->link_table->refuser, (uint32_t)owner + 1);
     for (uint32_t first = 0; first < rows; first += WARP) {
-        uint32_t row = min(first + (uint32_t)lane_id(), rows - 1);
+        uint32_t row = min(first + (uint32_t)warp_lane(), rows - 1);
         const uint8_t *from = chunk_in(pipe, number) + row * ty_answer_pitch(ty_stored_bytes(job));
         deliver_rows(job, served ? from : NULL, asked_positions(task)[row], true,
                      (int32_t)min(rows - first, (uint32_t)WARP));
@@ -121,12 +123,12 @@ DEVICE bool fetch_from(block_task task, int32_t owner, uint32_t helper)
     uint32_t most = ty_answer_rows(ty_stored_bytes(job)), number = 0, rows = 0;
     uint32_t turns = (uint32_t)task.launch->helpers - 1;
     for (uint32_t first = 0; first < job->count; first += WARP) {
-        uint32_t position = first + (uint32_t)lane_id();
+        uint32_t position = first + (uint32_t)warp_lane();
         uint32_t left = __ballot_sync(ALL, position < job->count &&
                                                ty_owns(job, owner, ty_index_at(job, position)));
         while (left) {
-            uint32_t row = rows + (uint32_t)__popc(left & bits_below(lane_id()));
-            bool fits = left >> lane_id() & 1 && row < most, is_mine = (number & turns) == helper;
+            uint32_t row = rows + (uint32_t)__popc(left & bits_below(warp_lane()));
+            bool fits = left >> warp_lane() & 1 && row < most, is_mine = (number & turns) == helper;
             if (fits && is_mine)
                 asked_positions(task)[row] = position;
             rows = min(rows + (uint32_t)__popc(left), most);
@@ -139,7 +141,7 @@ DEVICE bool fetch_from(block_task task, int32_t owner, uint32_t helper)
             rows = 0;
         }
     }
-    if (helper == 0 && lane_id() == 0)
+    if (helper == 0 && warp_lane() == 0)
         links(task)[owner].asks = number + (rows != 0);
     return !rows || (number & turns) != helper || fetch_rows(task, owner, number, rows);
 }
@@ -164,12 +166,12 @@ DEVICE bool fetch_remote_rows(block_task task)
 DEVICE void end_lookup(block_task task)
 {
     ty_link_table *link_table = task.transfer->link_table;
-    for (int32_t peer = lane_id(); ty_route(task.ctx) && peer < all_ranks(task); peer += WARP) {
+    for (int32_t peer = warp_lane(); ty_route(task.ctx) && peer < all_ranks(task); peer += WARP) {
         uint64_t asks = load_relaxed_system(&links(task)[peer].asks);
         links(task)[peer].out[TY_PIPE_ASKS].next += asks;
         links(task)[peer].in[TY_PIPE_ANSWERS].next += asks;
     }
-    if (lane_id() != 0)
+    if (warp_lane() != 0)
         return;
     uint64_t first_bad = load_relaxed_system(&link_table->first_bad);
     uint32_t refuser = load_relaxed_system(&link_table->refuser);

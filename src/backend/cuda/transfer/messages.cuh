@@ -34,7 +34,7 @@ DEVICE bool await_size(block_task task, warp_set workers, const ty_pipe *pipe)
                                                     &link_table->announced, ty_pipe_tag(0)));
     if (!await_for_warp(task, label_signal(task, task.transfer->messages.in.partner, pipe, 0)))
         return false;
-    if (lane_id() == 0) {
+    if (warp_lane() == 0) {
         link_table->incoming = label_of(pipe, 0)->total;
         fence_device(); /* with the acquire in await_for_warp, above */
         store_relaxed_system(&link_table->announced, ty_pipe_tag(0));

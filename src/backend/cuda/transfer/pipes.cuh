@@ -9,18 +9,18 @@
 /* One thread's wait, on behalf of its warp. */
 DEVICE bool await_for_warp(block_task task, ty_awaited signal)
 {
-    bool came = lane_id() != 0 || await(task.ctx, signal);
+    bool came = warp_lane() != 0 || await(task.ctx, signal);
     __syncwarp();
-    fence_engine(task);
+    fence_tma(task);
     return __all_sync(ALL, came);
 }
 
 /* All that the warp has read and written goes before the signal. */
 DEVICE void release_for_warp(block_task task, uint64_t *word, uint64_t value)
 {
-    fence_engine(task);
+    fence_tma(task);
     __syncwarp();
-    if (lane_id() != 0)
+    if (warp_lane() != 0)
         return;
     fence_system(); /* with the acquire in await_for_warp, or those in net/proxy/pipes.c */
     store_relaxed_system(word, value);
@@ -40,7 +40,7 @@ DEVICE void label_chunk(block_task task, const ty_pipe *pipe, uint64_t index, ui
                         uint64_t total)
 {
     ty_label *label = &pipe->labels[ty_slot_of(pipe, pipe->next + index)];
-    if (lane_id() == 0) {
+    if (warp_lane() == 0) {
         label->bytes = bytes;
         label->total = total;
     }

@@ -20,14 +20,14 @@ DEVICE void check_map(block_task task)
 {
     uint32_t checksum = 0;
     int32_t first_bad = INT32_MAX;
-    for (int32_t spare = lane_id(); spare < all_spares(task); spare += WARP) {
+    for (int32_t spare = warp_lane(); spare < all_spares(task); spare += WARP) {
         checksum += ty_spare_checksum(spare, task.transfer->replicas.map[spare]);
         if (ty_check_spare(task.transfer, task.ctx, spare).code != TY_FAULT_NONE)
             first_bad = min(first_bad, spare);
     }
     checksum = __reduce_add_sync(ALL, checksum);
     first_bad = __reduce_min_sync(ALL, first_bad);
-    if (lane_id() == 0) {
+    if (warp_lane() == 0) {
         task.block->plan_name = checksum; /* which goes into TY_PARAM_MAP */
         if (first_bad != INT32_MAX)
             task.block->fault = ty_check_spare(task.transfer, task.ctx, first_bad);
@@ -40,7 +40,7 @@ DEVICE void check_map(block_task task)
 DEVICE int32_t find_spare(block_task task, int32_t from, int32_t index)
 {
     for (; from < all_spares(task); from += WARP) {
-        int32_t held = original_in(task, from + lane_id());
+        int32_t held = original_in(task, from + warp_lane());
         uint32_t found = __ballot_sync(ALL, held >= 0 && (index < 0 || held == index));
         if (found)
             return from + lowest_bit(found);
@@ -103,7 +103,7 @@ DEVICE void add_replicas(block_task task, round_robin *r, replica_terms terms)
     for (terms.tensor = 0; terms.tensor < job->count; terms.tensor++) {
         ty_extent replicas = job->replicas[terms.tensor];
         uint8_t *original = ty_original_at(job, terms.tensor, terms.index);
-        terms.early = find_term(&terms, lane_id());
+        terms.early = find_term(&terms, warp_lane());
         terms.misaligned = (uint32_t)(replicas.offset | replicas.bytes);
         for (uint64_t piece, pieces = pieces_in(task, terms.tensor);
              take_piece(r, pieces, &piece);) {

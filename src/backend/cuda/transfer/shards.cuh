@@ -72,7 +72,7 @@ DEVICE bool take_shards(block_task task, mover *m, warp_set workers)
 DEVICE void advance_shard_pipes(block_task task, bool spreads)
 {
     uint64_t pieces = ty_pieces_of(task.transfer, all_ranks(task), task.launch->grain);
-    for (int32_t peer = lane_id(); peer < all_ranks(task); peer += WARP) {
+    for (int32_t peer = warp_lane(); peer < all_ranks(task); peer += WARP) {
         if (ty_sends_shard(links(task), own_rank(task), peer, spreads))
             links(task)[peer].out[TY_PIPE_SHARDS].next += pieces;
         if (ty_takes_shard(links(task), own_rank(task), peer, spreads))
@@ -123,7 +123,7 @@ DEVICE const uint8_t *term_at(const shard_terms *terms, int32_t rank)
 DEVICE bool await_terms(block_task task, uint64_t piece)
 {
     for (int32_t first = 0; first < all_ranks(task); first += WARP) {
-        const ty_pipe *pipe = term_pipe(task, first + lane_id());
+        const ty_pipe *pipe = term_pipe(task, first + warp_lane());
         bool misses =
             pipe && load_acquire_system(&label_of(pipe, piece)->tag) != /* with ty_deliver */
                         ty_pipe_tag(pipe->next + piece);
@@ -141,7 +141,7 @@ DEVICE void free_terms(block_task task, uint64_t piece)
 {
     __syncwarp();
     fence_system(); /* with the acquire in the proxy's `acknowledge` */
-    for (int32_t rank = lane_id(); rank < all_ranks(task); rank += WARP) {
+    for (int32_t rank = warp_lane(); rank < all_ranks(task); rank += WARP) {
         const ty_pipe *pipe = term_pipe(task, rank);
         if (pipe)
             store_relaxed_system(freed_word(pipe, piece), ty_pipe_tag(pipe->next + piece));

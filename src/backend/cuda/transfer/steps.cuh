@@ -23,7 +23,7 @@ DEVICE void open_step(block_task task)
         release_headers(task);
     check_agreement(task, receive_headers(task, false, false));
     if (threadIdx.x == 0)
-        task.transfer->link_table->verdict = ty_transfer_verdict(task.block->fault);
+        task.transfer->link_table->round_fault = ty_transfer_fault(task.block->fault);
     /* The wait statistics must not charge these waits to the lane's next call. */
     for (int32_t peer = (int32_t)threadIdx.x; peer < all_ranks(task); peer += (int32_t)blockDim.x)
         open_call(task)->late[TY_WAIT_DONE][peer] = open_call(task)->late[TY_WAIT_HEADER][peer] = 0;
@@ -32,9 +32,9 @@ DEVICE void open_step(block_task task)
 /* By the first warp. */
 DEVICE void find_round(block_task task)
 {
-    for (int32_t peer = lane_id(); peer < map(task)->ranks; peer += WARP)
+    for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP)
         find_lane(task, peer, task.ctx->windows[peer]);
-    if (lane_id() == 0)
+    if (warp_lane() == 0)
         task.block->round = task.ctx->state->rounds[task.round->lane];
     __syncwarp();
 }
@@ -47,12 +47,12 @@ DEVICE void sync_step(block_task task)
     find_round(task);
     uint64_t tag = ty_tag(task.block->round, 0);
     fence_system(); /* with the acquire in the neighbours' await, below */
-    for (int32_t peer = lane_id(); peer < all_ranks(task); peer += WARP)
+    for (int32_t peer = warp_lane(); peer < all_ranks(task); peer += WARP)
         if (ty_is_neighbour(links(task), own_rank(task), peer))
-            store_relaxed_system(&ty_ready_at(map(task), lanes(task)[peer], own_rank(task), 0)->tag,
-                                 tag);
+            store_relaxed_system(
+                &ty_ready_at(map(task), peer_lanes(task)[peer], own_rank(task), 0)->tag, tag);
     __syncwarp();
-    for (int32_t peer = lane_id(); peer < all_ranks(task); peer += WARP)
+    for (int32_t peer = warp_lane(); peer < all_ranks(task); peer += WARP)
         if (ty_is_neighbour(links(task), own_rank(task), peer))
             await(task.ctx, ty_sync_signal(task.round, task.block->round, peer));
 }
@@ -63,19 +63,19 @@ DEVICE void close_step(block_task task)
     if (!begin_transfer(task, false))
         return;
     find_round(task);
-    ty_fault verdict = task.transfer->link_table->verdict;
-    bool has_shared = task.transfer->storages && verdict.code == TY_FAULT_NONE;
+    ty_fault round_fault = task.transfer->link_table->round_fault;
+    bool has_shared = task.transfer->storages && round_fault.code == TY_FAULT_NONE;
     if ((has_shared && !check_buffers(task)) || !release_lane(task))
         return;
-    if (lane_id() == 0) {
+    if (warp_lane() == 0) {
         task.ctx->state->rounds[task.round->lane] = task.block->round + 1;
-        if (verdict.code != TY_FAULT_NONE && !task.round->quiet)
-            log_fault(task.ctx, verdict);
+        if (round_fault.code != TY_FAULT_NONE && !task.round->host_reports)
+            log_fault(task.ctx, round_fault);
     }
     __syncwarp();
-    for (int32_t peer = lane_id(); has_shared && peer < all_ranks(task); peer += WARP)
+    for (int32_t peer = warp_lane(); has_shared && peer < all_ranks(task); peer += WARP)
         if (ty_is_neighbour(links(task), own_rank(task), peer))
-            await(task.ctx, late_signal(task, TY_WAIT_DONE, peer, task.block->round + 1));
+            await(task.ctx, round_signal(task, TY_WAIT_DONE, peer, task.block->round + 1));
 }
 
 DEVICE void sum_step(block_task task)
@@ -84,10 +84,10 @@ DEVICE void sum_step(block_task task)
     if (!begin_moving(task))
         return;
     int32_t senders = ty_route(task.ctx) ? warps() / 2 : 0;
-    bool going = warp_uniform(warp()) < senders
-                     ? send_shards(task, &m, warp_set_of(0, senders, 0), false)
-                     : sum_shard(task, warp_set_of(senders, warps() - senders, 0));
-    if (senders && end_transfer(task, going))
+    bool group_ok = warp_uniform(warp()) < senders
+                        ? send_shards(task, &m, warp_set_of(0, senders, 0), false)
+                        : sum_shard(task, warp_set_of(senders, warps() - senders, 0));
+    if (senders && end_transfer(task, group_ok))
         advance_shard_pipes(task, false);
 }
 
@@ -97,11 +97,11 @@ DEVICE void spread_step(block_task task)
     if (!begin_transfer(task, true))
         return;
     int32_t senders = warps() / 2;
-    bool going = warp_uniform(warp()) < senders
-                     ? send_shards(task, &m, warp_set_of(0, senders, 0), true)
-                     : take_shards(task, &m, warp_set_of(senders, warps() - senders, 0));
+    bool group_ok = warp_uniform(warp()) < senders
+                        ? send_shards(task, &m, warp_set_of(0, senders, 0), true)
+                        : take_shards(task, &m, warp_set_of(senders, warps() - senders, 0));
     wait_for_stores(&m);
-    if (end_transfer(task, going))
+    if (end_transfer(task, group_ok))
         advance_shard_pipes(task, true);
 }
 
@@ -153,12 +153,12 @@ DEVICE void pass_step(block_task task)
         return;
     ty_pipe *out = message_pipe(task, true), *in = message_pipe(task, false);
     int32_t senders = !out ? 0 : in ? warps() / 2 : warps();
-    bool going = true;
+    bool group_ok = true;
     if (out && warp_uniform(warp()) < senders)
-        going = send_message(task, &m, warp_set_of(0, senders, 0), *out);
+        group_ok = send_message(task, &m, warp_set_of(0, senders, 0), *out);
     else if (in)
-        going = receive_message(task, &m, warp_set_of(senders, warps() - senders, 0), *in);
-    if (end_transfer(task, going) && lane_id() == 0)
+        group_ok = receive_message(task, &m, warp_set_of(senders, warps() - senders, 0), *in);
+    if (end_transfer(task, group_ok) && warp_lane() == 0)
         end_messages(task, out, in);
     wait_for_stores(&m);
 }
@@ -167,7 +167,7 @@ DEVICE void lookup_step(block_task task)
 {
     if (!begin_transfer(task, false))
         return;
-    read_near_rows(task);
+    read_island_rows(task);
     if (end_transfer(task, !ty_route(task.ctx) || fetch_remote_rows(task)))
         end_lookup(task);
 }

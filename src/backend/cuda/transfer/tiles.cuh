@@ -13,7 +13,7 @@
 /* A thread past the end repeats the last vector, and stores nothing. */
 DEVICE uint32_t vector_at(uint32_t base, int vector, uint32_t bytes)
 {
-    return min(base + (uint32_t)(vector * WARP + lane_id()) * 16, bytes - 16);
+    return min(base + (uint32_t)(vector * WARP + warp_lane()) * 16, bytes - 16);
 }
 
 /* Adds the threads' terms, in their order. */
@@ -51,10 +51,10 @@ DEVICE void sum_tiles(int32_t dtype, const terms *all, float scale, uint8_t *to,
     for (uint32_t base = 0; base < bytes; base += TY_TILE_BYTES) {
         totals tile[TILE_VECTORS] = {};
         for (int32_t first = 0; first < all->count; first += WARP)
-            add_terms(dtype, tile, term_at(all, first + lane_id()), base, bytes);
+            add_terms(dtype, tile, term_at(all, first + warp_lane()), base, bytes);
 #pragma unroll
         for (int v = 0; v < TILE_VECTORS; v++) {
-            uint32_t at = base + (uint32_t)(v * WARP + lane_id()) * 16;
+            uint32_t at = base + (uint32_t)(v * WARP + warp_lane()) * 16;
             const float2 *words = tile[v].words;
             if (at < bytes)
                 *(uint4 *)(to + at) = make_uint4(scale_and_narrow(dtype, words[0], scale),
@@ -71,10 +71,10 @@ DEVICE void sum_singly(int32_t dtype, const terms *all, float scale, uint8_t *to
 {
     uint32_t size = ty_dtype_bytes(dtype);
     for (uint32_t base = 0; base < bytes; base += WARP * size) {
-        uint32_t at = base + (uint32_t)lane_id() * size;
+        uint32_t at = base + (uint32_t)warp_lane() * size;
         float2 total = {};
         for (int32_t first = 0; first < all->count; first += WARP) {
-            const uint8_t *term = term_at(all, first + lane_id());
+            const uint8_t *term = term_at(all, first + warp_lane());
             for (uint32_t left = __ballot_sync(ALL, term != NULL); left; left &= left - 1) {
                 const uint8_t *from = pointer_of(lowest_bit(left), term);
                 add_word(dtype, &total, 1.0F, at < bytes ? load_element(dtype, from + at) : 0);
