@@ -6,6 +6,8 @@
 
 /* Most waits end within this, and a sleep would add the scheduler's latency to them. */
 #define SPIN TY_MILLISECOND
+/* A GPU idles from its counts until the host has seen them, so that wait spins for longer. */
+#define SPIN_FOR_COUNTS (100 * SPIN)
 
 ty_status ty_health_check_open(const ty_group *group)
 {
@@ -130,7 +132,7 @@ ty_status ty_health_wait(ty_group *group, void *stream, const uint64_t *word, ui
     uint64_t start = ty_clock_now(), asked = start, wanted = start;
     while (!has_ticket(word, ticket)) {
         uint64_t now = ty_clock_now();
-        bool spins = now - start < SPIN, idle = false;
+        bool spins = now - start < (word ? SPIN_FOR_COUNTS : SPIN), idle = false;
         if (!word || !spins)
             TY_TRY(group->backend->is_idle(group->device, stream, &idle));
         if (idle && word && !has_ticket(word, ticket))
