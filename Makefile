@@ -3,7 +3,7 @@
 #   make             the library and the command, in build/
 #   make bench       the main job, on a GPU if there is one; ARGS="--tokens 4096" adds flags
 #   make test        installs what is missing, lints, and runs each test once where it matters
-#   make test-full   the same with every test in every setting, and on the newest PyTorch too
+#   make test-full   the same with every test in every setting, and on the oldest and newest PyTorch
 #   make format      make install [PREFIX=/usr/local]      make clean
 #
 # CONTRIBUTING.md lists the steps of the tests, each of which is a target too.
@@ -14,6 +14,7 @@ PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
 PYTHON ?= python3
 VENV ?= $(BUILD)/venv
+OLDEST_VENV ?= $(BUILD)/venv-oldest
 NEWEST_VENV ?= $(BUILD)/venv-newest
 MAKEFLAGS += --no-print-directory
 # Without cached bytecode, each import of PyTorch takes several times as long.
@@ -23,7 +24,7 @@ SOURCES = $(shell find include src tools tests examples -regex '.*\.\(c\|h\|cpp\
 
 .PHONY: all bench install clean format configure test test-full configure-test build-test \
 	build-sanitized wheel lint lint-style lint-types lint-c check check-sanitized check-python \
-	check-newest
+	check-oldest check-newest
 
 all: configure
 	cmake --build $(BUILD) -j $(JOBS) --target tokenyard tokenyard_static tokenyard_command
@@ -52,7 +53,8 @@ test: needs-test
 	@$(MAKE) -j --output-sync=line TOGETHER=1 $(STEPS)
 
 test-full: needs-test
-	@$(MAKE) -j --output-sync=line --keep-going TOGETHER=1 FULL=1 $(STEPS) check-newest
+	@$(MAKE) -j --output-sync=line --keep-going TOGETHER=1 FULL=1 $(STEPS) check-oldest \
+		check-newest
 
 # Tests have deadlines, so their steps take turns. The time that they leave idle goes to the builds
 # for later steps, and then to the linters.
@@ -85,7 +87,7 @@ build-sanitized: needs-test
 		-DTY_SANITIZE=address,undefined -DCMAKE_C_FLAGS_RELEASE=-O1
 	$(LOW) cmake --build $(BUILD)/sanitized -j $(JOBS)
 
-# Made from a source distribution, as a release is. Both environments import it from installed/.
+# Made from a source distribution, as a release is. All environments import it from installed/.
 wheel: needs-test $(VENV)/ready
 	rm -rf $(BUILD)/dist $(BUILD)/installed && mkdir -p $(BUILD)
 	$(LOW) $(VENV)/bin/python -m build --no-isolation -o $(BUILD)/dist > $(BUILD)/wheel.log 2>&1 || \
@@ -151,14 +153,17 @@ check-python: build-test $(VENV)/ready
 	$(IN_PLACE) $(IN_TURN) $(VENV)/$(PYTEST) --build=$(BUILD)/test -m 'not slow'
 endif
 
-check-newest: wheel $(NEWEST_VENV)/ready
-	$(INSTALLED) $(IN_TURN) $(NEWEST_VENV)/$(PYTEST) tests/python/test_nn*
+check-oldest: $(OLDEST_VENV)/ready wheel
+check-newest: $(NEWEST_VENV)/ready wheel
+check-oldest check-newest:
+	$(INSTALLED) $(IN_TURN) $(<D)/$(PYTEST) tests/python/test_nn*
 
 # ---- What the machine needs ---------------------------------------------------------------------
 
 $(VENV)/ready: GROUP = test
+$(OLDEST_VENV)/ready: GROUP = test-oldest
 $(NEWEST_VENV)/ready: GROUP = test-newest
-$(VENV)/ready $(NEWEST_VENV)/ready: pyproject.toml | needs-python
+$(VENV)/ready $(OLDEST_VENV)/ready $(NEWEST_VENV)/ready: pyproject.toml | needs-python
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q 'pip>=25.1'
 	$(@D)/bin/pip install -q --no-compile --group $(GROUP)

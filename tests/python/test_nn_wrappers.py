@@ -246,7 +246,7 @@ def refusals(world):
         "view cannot be applied": lambda: experts.down_proj.data.view(-1),
     }
     for message, attempt in attempts.items():
-        with pytest.raises((tokenyard.ArgumentError, NotImplementedError), match=message):
+        with pytest.raises((tokenyard.ArgumentError, RuntimeError), match=message):
             attempt()
         assert_same(sharded.state_dict(), whole.state_dict(), 0)
 

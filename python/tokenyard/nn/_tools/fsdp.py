@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._composable_state import _get_module_state
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp._fully_shard import _fsdp_init, _fsdp_param, _fully_shard
 from torch.distributed.tensor import DTensor, Shard
@@ -34,7 +35,6 @@ def _refuse_fsdp1(original: Function, self: Any, module: Any, *args: Any, **kwar
     original(self, module, *args, **kwargs)
 
 
-@wraps(_fsdp_init, "_move_states_to_device")
 def _move(original: Function, params: list[Tensor], buffers: Any, device: torch.device) -> None:
     """It expects a DTensor to be there already."""
     for parameter in params:
@@ -46,7 +46,31 @@ def _move(original: Function, params: list[Tensor], buffers: Any, device: torch.
 def _init_param_group(
     original: Function, state: Any, params: list[Tensor], modules: Any, *rest: Any, **options: Any
 ) -> None:
-    mesh_info, placement_of = rest[0], rest[3]
+    original(state, _to_be_split(params, modules, rest[0], rest[3]), modules, *rest, **options)
+
+
+def _new_param_group(original: Function, params: list[Tensor], modules: Any, *rest: Any) -> Any:
+    params = _to_be_split(params, modules, rest[0], rest[3])
+    return original(params, modules, *rest) if params else None
+
+
+def _install(module: Any) -> None:
+    if hasattr(module, "_init_param_group"):
+        wraps(module, "_init_param_group")(_init_param_group)
+    else:  # PyTorch 2.10
+        wraps(module, "FSDPParamGroup")(_new_param_group)
+        wraps(module, "_move_states_to_device")(_move)
+
+
+wraps(_fsdp_init, "_move_states_to_device")(_move)
+_install(_fully_shard)
+when_imported("torch.distributed._composable.replicate_with_fsdp")(_install)
+
+
+def _to_be_split(
+    params: list[Tensor], modules: Any, mesh_info: Any, placement_of: Any
+) -> list[Tensor]:
+    """Collective: `params` without the experts that stay as they are."""
     named = {name: p for module in modules for name, p in shards_of(module).items()}
     # Ignored ones count too, but not those that an inner call has dealt with.
     managed = {p for p in params if isinstance(p, ExpertShard)}
@@ -69,6 +93,7 @@ def _init_param_group(
         _split_among_replicas(parameter, info)
     if whole:
         average_over(whole, mesh_info.mesh.get_all_groups())
+    state: Any = _get_module_state(modules[0])
     state.expert_names = [  # FSDP replaces the parameters that it splits
         (module, name)
         for module in (module for root in modules for module in root.modules())
@@ -76,15 +101,7 @@ def _init_param_group(
         if parameter in shards
     ]
     left_out = set(whole)
-    original(state, [p for p in params if p not in left_out], modules, *rest, **options)
-
-
-wraps(_fully_shard, "_init_param_group")(_init_param_group)
-
-
-@when_imported("torch.distributed._composable.replicate_with_fsdp")
-def _for_replicate(module: Any) -> None:
-    wraps(module, "_init_param_group")(_init_param_group)
+    return [p for p in params if p not in left_out]
 
 
 def _check_only_experts_train(name: str, params: list[Tensor]) -> None:

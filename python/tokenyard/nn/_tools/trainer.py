@@ -48,12 +48,12 @@ def _for_accelerate(module: Any) -> None:
         on_each_node = accelerator.project_configuration.save_on_each_node
         return accelerator.is_local_main_process if on_each_node else accelerator.is_main_process  # type: ignore[no-any-return]
 
-    @wraps(module, "model_has_dtensor")
+    @wraps(module, "model_has_dtensor", optional=True)
     def model_has_dtensor(original: Function, model: nn.Module) -> Any:
         """It takes any DTensor for a sign that the model cannot be moved or wrapped."""
         return original(nn.ParameterList(_without_shards(model.parameters())))
 
-    @wraps(module, "fsdp2_prepare_model")
+    @wraps(module, "fsdp2_prepare_model", optional=True)
     def prepare_for_fsdp(original: Function, accelerator: Any, model: nn.Module) -> Any:
         if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading and shards_of(model):
             raise ArgumentError(
@@ -107,14 +107,15 @@ def _for_generation(module: Any) -> None:
 
 def _for_mixed_lists(module: Any) -> None:
     """Shards mix with other tensors in any list, and count their replicas once."""
-    if hasattr(module, "has_mixed_dtensor"):
-        wraps(module, "has_mixed_dtensor")(lambda original, each: original(_without_shards(each)))
+    wraps(module, "has_mixed_dtensor", optional=True)(
+        lambda original, each: original(_without_shards(each))
+    )
 
 
 @when_imported("transformers.trainer")
 def _for_trainer(module: Any) -> None:
     _for_mixed_lists(module)
-    _for_mixed_lists(sys.modules["transformers.trainer_optimizer"])
+    _for_mixed_lists(sys.modules.get("transformers.trainer_optimizer"))
 
     def when_sharded(wrapper: Function) -> None:
         @wraps(module.Trainer, wrapper.__name__)
