@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from test_nn_transformers import VOCABULARY, build, transformers
 
@@ -75,7 +76,12 @@ def test_fine_tuning_resumes_on_fewer_ranks(folder, tmp_path):
     losses(2, "resumed", 3)
     curve = losses(1, "resumed", 6, "--resume")
     assert curve == pytest.approx(losses(1, "alone", 6), rel=1e-4)
-    assert len(curve) == 6 and curve[-1] < curve[0]
+    assert len(curve) == 6
+    ours, theirs = (
+        load_file(tmp_path / f"{run}/adapter_model.safetensors") for run in ("resumed", "alone")
+    )
+    assert all(tensor.any() for tensor in ours.values())  # half of them start as zeros
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("prompts", [[[5, 6, 7], [9], [11, 3]], [[4, 8]]], ids=["three", "one"])
