@@ -204,7 +204,7 @@ check-oldest check-newest:
 
 check-frameworks: $(BUILD)/frameworks/ready wheel
 	CUDA_VISIBLE_DEVICES= $(INSTALLED) $(IN_TURN) $(VENV)/$(PYTEST) --frameworks=$(<D) \
-		tests/deep_ep/frameworks
+		tests/deep_ep/frameworks tests/python/test_microscaling.py::test_as_torchao
 
 # ---- What the machine needs ---------------------------------------------------------------------
 

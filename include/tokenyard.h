@@ -379,7 +379,11 @@ typedef struct ty_routing {
     /* Optional: says which dispatch this is, such as its layer. Ranks whose tags differ get
      * TY_MISMATCH. Combines and replays need none, since the ranks compare their plans. */
     uint32_t tag;
-    uint32_t reserved;
+    /* Nonzero, in layout expert: choices that find no room in this rank's output, or in their
+     * expert's stride, are dropped instead of being TY_OVERFLOW. Combines bring them home as zeros,
+     * and replays need the same capacity. output.memory is then sized not for the capacity, but
+     * for ranks * max(max_tokens, num_tokens); more arriving tokens are still TY_OVERFLOW. */
+    uint32_t drops;
 } ty_routing;
 
 /* A plan is a small host object. Its device memory is the caller's, in two pieces, because the size
@@ -395,8 +399,15 @@ TY_API ty_status ty_worst_case_rows(const ty_group *group, const ty_routing *rou
 
 /* ---- Dispatch ----------------------------------------------------------------------------- */
 
-/* BF16 rows can become FP8 E4M3 on the way, with one scale for 128 channels or for the token. */
-enum { TY_CAST_NONE = 0, TY_CAST_FP8_PER_128 = 1, TY_CAST_FP8_PER_TOKEN = 2 };
+/* What BF16 rows can become on the way. The last two take no scale_format: their scales are bytes,
+ * four to a 32-bit word, and `hidden` is a multiple of the channels that share one. */
+enum {
+    TY_CAST_NONE = 0,
+    TY_CAST_FP8_PER_128 = 1,   /* E4M3, with a scale for 128 channels */
+    TY_CAST_FP8_PER_TOKEN = 2, /* or for the token */
+    TY_CAST_MXFP8 = 3,         /* E4M3, with a UE8M0 scale for 32 */
+    TY_CAST_NVFP4 = 4,         /* E2M1, two to a byte, with an E4M3 scale for 16 */
+};
 
 enum {
     TY_SCALES_FLOAT = 0,        /* float */
@@ -428,6 +439,7 @@ typedef struct ty_dispatch_input {
     int64_t scale_row_stride;    /* in scales; default num_scales */
     int64_t scale_column_stride; /* default 1 */
     const float *side;           /* [num_tokens][top_k], optional: router weights, usually */
+    const float *global_scale;   /* [1], for TY_CAST_NVFP4: multiplies its scales; default 1 */
 } ty_dispatch_input;
 
 /* Where a received row came from. In layout rank, `slot` is the token's last one on this rank. */
@@ -439,7 +451,9 @@ typedef struct ty_origin {
  * origin -1 and side 0. Alignment padding also has zero bytes and scales. */
 typedef struct ty_dispatch_output {
     uint32_t size;
-    uint32_t reserved;
+    /* Nonzero, instead of strides: 32-bit scales lie in blocks of 128 rows, as block-scaled GEMMs
+     * read them. docs/api.md has the layout. */
+    uint32_t blocked_scales;
     int64_t capacity;            /* rows that the arrays hold */
     void *rows;                  /* [capacity][hidden] */
     void *scales;                /* [capacity][scales per row], if there are any */
@@ -455,6 +469,7 @@ typedef struct ty_dispatch_output {
     int32_t *offsets;       /* [local experts + 1], layout expert: first rows, then the end */
     int32_t *source_counts; /* [ranks]: tokens that came from each */
     int64_t *waits;         /* [ranks]: the call adds its wait for each, in ns; see ty_wait */
+    int32_t *dropped;       /* [1], with routing.drops: the choices that this rank has dropped */
 } ty_dispatch_output;
 
 typedef struct ty_counts {

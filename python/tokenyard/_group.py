@@ -16,11 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from tokenyard import _native
 from tokenyard._calls import autograd, tracing
 from tokenyard._calls.arguments import (
+    BLOCKED,
     Bias,
     Capacity,
     Cast,
     CombineOut,
     Layout,
+    Overflow,
     Results,
     ScaleFormat,
     Sum,
@@ -228,6 +230,7 @@ class Group(Messenger):
         topk_weights: Tensor | None = None,
         *,
         capacity: Capacity = None,
+        overflow: Overflow = "raise",
         layout: Layout = "expert",
         alignment: int = 1,
         expert_stride: int | None = None,
@@ -238,8 +241,10 @@ class Group(Messenger):
         replay: Plan | None = None,
         cast: Cast = None,
         scale_format: ScaleFormat = "float",
+        global_scale: Tensor | None = None,
         scales: Tensor | None = None,
         column_major_scales: bool = False,
+        blocked_scales: bool = False,
         out: Tensor | Outputs | None = None,
         sms: int | None = None,
         waits: Tensor | None = None,
@@ -254,6 +259,9 @@ class Group(Messenger):
             capacity: the rows of the output. "exact" makes the host wait for the counts.
                 "worst_case" (see `worst_case_rows`) and a number do not. The default is "exact",
                 and "worst_case" while a CUDA graph is being captured.
+            overflow: with "drop", in layout "expert", choices that find no room in the capacity or
+                the `expert_stride` are dropped, and add nothing to any sum. `Routed.dropped`
+                counts them.
             layout: "expert" gives a row for each token and local expert, grouped by expert.
                 "rank" gives a row for each token that chose any local expert.
             alignment: pads each expert's rows with zeros to a multiple of this.
@@ -265,10 +273,12 @@ class Group(Messenger):
             mask: bool [tokens, ranks] instead of `topk_idx`, in layout "rank".
             replay: an earlier result instead of `topk_idx`. Rows land where they did then.
             cast: turns bfloat16 into FP8 E4M3 on the way, with a scale for each 128 channels or
-                for each token. Gradients pass through `Routed.dequantize`.
-            scale_format: of a cast's scales. "ue8m0" packs four exponent bytes into an int32.
+                for each token, or into MXFP8 or NVFP4. Gradients pass through `Routed.dequantize`.
+            scale_format: of the first two casts. "ue8m0" packs four exponent bytes into an int32.
+            global_scale: one float32, the same on all ranks, which multiplies NVFP4's scales.
             scales: [tokens, scales] of a one- or four-byte dtype, for an `x` already quantised.
             column_major_scales: lays received scales out as DeepGEMM reads them.
+            blocked_scales: or in blocks of 128 rows, as block-scaled GEMMs do.
             out: where to put the rows, whose number sets the capacity, and other arrays.
             sms: the SM budget of this call.
             waits: int64 [ranks], to which the call adds the nanoseconds that it waited for each.
@@ -277,9 +287,11 @@ class Group(Messenger):
             topk_weights = weights_for_replay(replay, topk_weights)
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
-            cast, scale_format, scales, sms, placement, tag, False, is_grad_enabled(),
+            cast, scale_format, scales, sms, placement, tag, overflow, global_scale, False,
+            is_grad_enabled(),
         )  # fmt: skip
-        target = (capacity, column_major_scales, out, None, waits)
+        scale_layout = bool(column_major_scales) + BLOCKED * bool(blocked_scales)
+        target = (capacity, scale_layout, out, None, waits)
         if is_compiling():
             return tracing.dispatch(self, Tokens(*source), target)
         result = self._native.dispatch(source, target)
@@ -377,6 +389,7 @@ class Group(Messenger):
         topk_weights: Tensor | None = None,
         *,
         lend: bool = False,
+        overflow: Overflow = "raise",
         layout: Layout = "expert",
         alignment: int = 1,
         expert_stride: int | None = None,
@@ -387,6 +400,7 @@ class Group(Messenger):
         replay: Plan | None = None,
         cast: Cast = None,
         scale_format: ScaleFormat = "float",
+        global_scale: Tensor | None = None,
         scales: Tensor | None = None,
         sms: int | None = None,
     ) -> PendingDispatch:
@@ -399,9 +413,14 @@ class Group(Messenger):
             topk_weights = weights_for_replay(replay, topk_weights)
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
-            cast, scale_format, scales, sms, placement, tag, False, is_grad_enabled(),
+            cast, scale_format, scales, sms, placement, tag, overflow, global_scale, False,
+            is_grad_enabled(),
         )  # fmt: skip
-        lent = {"x": x, "topk_weights": topk_weights, "scales": scales} if lend else {}
+        lent = (
+            {"x": x, "topk_weights": topk_weights, "scales": scales, "global_scale": global_scale}
+            if lend
+            else {}
+        )
         return PendingDispatch(self._native.dispatch_send(source, lend), source, self.rank, lent)
 
     @uncompiled

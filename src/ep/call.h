@@ -68,6 +68,8 @@ ty_status ty_call_fused(ty_call *call, void *stream);
 /* Reads a fresh routing into the call's job. */
 ty_status ty_plan_read_routing(ty_call *call, const ty_routing *given);
 
+ty_status ty_plan_copy_output(const ty_dispatch_output *given, ty_dispatch_output *output);
+
 /* Points the view's arrivals into output.memory. */
 ty_status ty_plan_read_arrival_memory(const ty_group *group, const ty_dispatch_output *output,
                                       ty_plan_view *view);

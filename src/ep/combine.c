@@ -11,6 +11,7 @@ static ty_status read_sum(ty_combine_job *job, const ty_combine_input *input)
     bool by_expert = job->round.plan.layout == TY_LAYOUT_EXPERT;
     job->presums = by_expert && input->sum == TY_SUM_PER_RANK;
     job->one_per_rank = job->presums || !by_expert;
+    job->as_they_are = !job->presums && !job->round.plan.most_arrivals;
     job->round.params[TY_PARAM_SUM] = job->one_per_rank ? TY_SUM_PER_RANK : TY_SUM_EXACT;
     if (input->row_weights && !job->presums)
         return TY_REFUSE("input.row_weights needs layout expert and sum per_rank; with sum exact, "
@@ -54,7 +55,7 @@ static ty_status read_buffer(ty_call *call, ty_buffer *buffer)
                          ", and the buffer has %" PRIu64,
                          call->shape.rows, bytes, (int64_t)offset, buffer->bytes);
     call->buffer = buffer;
-    if (!job->presums) {
+    if (job->as_they_are) {
         TY_TRY(check_refill(call, buffer, offset, bytes));
         job->buffer = buffer->shared.state;
         job->buffer_offset = offset;
@@ -93,7 +94,8 @@ static ty_status read_input(ty_call *call, const ty_combine_input *given)
     TY_TRY(ty_check_aligned("input.side", input.side, sizeof(float)));
     if (input.side && call->shape.masked)
         return TY_REFUSE("input.side is given, but a routing by mask takes no side payload");
-    job->most_arrivals = (int32_t)call->shape.rows;
+    int32_t records = job->round.plan.most_arrivals;
+    job->most_arrivals = records ? records : (int32_t)call->shape.rows;
     job->rows = input.rows;
     job->side = input.side;
     if (input.flags & TY_ADD_SIDE)

@@ -39,6 +39,19 @@ static ty_scales scales_at(const ty_dispatch_job *job, const void *at, int64_t r
                        column_stride ? column_stride : 1, 0};
 }
 
+static ty_status read_microscaling(ty_dispatch_job *job, const ty_dispatch_input *input)
+{
+    const ty_row_format *row = &job->round.row;
+    if (input->scale_format)
+        return TY_REFUSE("input.scale_format is %d, but MXFP8 and NVFP4 have their own",
+                         input->scale_format);
+    if (row->elements % row->scale_group)
+        return TY_REFUSE("hidden is %d, but a cast to %s needs a multiple of %d", row->elements,
+                         input->cast == TY_CAST_MXFP8 ? "MXFP8" : "NVFP4", row->scale_group);
+    job->global_scale = input->global_scale;
+    return ty_check_aligned("input.global_scale", input->global_scale, sizeof(float));
+}
+
 static ty_status read_cast(ty_dispatch_job *job, const ty_dispatch_input *input, int32_t dtype)
 {
     TY_TRY(ty_check_range("input.scale_format", input->scale_format, TY_SCALES_FLOAT,
@@ -51,7 +64,7 @@ static ty_status read_cast(ty_dispatch_job *job, const ty_dispatch_input *input,
     job->round.row = ty_cast_format(job->round.row.elements, input->cast, input->scale_format);
     job->round.params[TY_PARAM_CAST] = (uint32_t)input->cast;
     job->round.params[TY_PARAM_SCALE_FORMAT] = (uint32_t)input->scale_format;
-    return TY_OK;
+    return ty_is_microscaled(&job->round.row) ? read_microscaling(job, input) : TY_OK;
 }
 
 static ty_status read_given_scales(ty_dispatch_job *job, const ty_dispatch_input *input)
@@ -80,12 +93,16 @@ static ty_status read_input(ty_call *call, const ty_dispatch_input *given)
 {
     ty_dispatch_job *job = &call->job.dispatch;
     ty_dispatch_input input;
-    TY_TRY(ty_read_struct("input", given, &input, sizeof input));
+    TY_TRY(ty_read_grown_struct("input", given, &input, sizeof input,
+                                offsetof(ty_dispatch_input, global_scale)));
     ty_call_input common = {input.flags, input.hidden, input.dtype, input.sms};
     TY_TRY(ty_call_read_options(call, &common));
     TY_TRY(ty_call_read_row(call, &common, TY_BYTES));
     TY_TRY(ty_check_range("input.reserved", input.reserved, 0, 0));
-    TY_TRY(ty_check_range("input.cast", input.cast, TY_CAST_NONE, TY_CAST_FP8_PER_TOKEN));
+    TY_TRY(ty_check_range("input.cast", input.cast, TY_CAST_NONE, TY_CAST_NVFP4));
+    if (input.global_scale && input.cast != TY_CAST_NVFP4)
+        return TY_REFUSE("input.global_scale is given, but input.cast is %d, not TY_CAST_NVFP4",
+                         input.cast);
     if (input.scale_bytes != 0 && input.scale_bytes != 1 && input.scale_bytes != 4)
         return TY_REFUSE("input.scale_bytes is %d, but must be 1 or 4", input.scale_bytes);
     job->input_row_bytes = job->round.row.bytes;
@@ -106,7 +123,7 @@ static ty_status read_input(ty_call *call, const ty_dispatch_input *given)
 static ty_status read_metadata(ty_dispatch_job *job, const ty_dispatch_output *output)
 {
     const ty_plan_view *plan = &job->round.plan;
-    TY_TRY(ty_check_range("output.reserved", output->reserved, 0, 0));
+    TY_TRY(ty_check_range("output.blocked_scales", output->blocked_scales, 0, 1));
     TY_TRY(ty_check_range("output.capacity", output->capacity, 0, INT32_MAX));
     TY_TRY(ty_check_aligned("output.side", output->side, sizeof(float)));
     TY_TRY(ty_check_aligned("output.ids", output->ids, ty_id_bytes(plan->id_type)));
@@ -114,6 +131,7 @@ static ty_status read_metadata(ty_dispatch_job *job, const ty_dispatch_output *o
     TY_TRY(ty_check_aligned("output.counts", output->counts, sizeof(int32_t)));
     TY_TRY(ty_check_aligned("output.offsets", output->offsets, sizeof(int32_t)));
     TY_TRY(ty_check_aligned("output.source_counts", output->source_counts, sizeof(int32_t)));
+    TY_TRY(ty_check_aligned("output.dropped", output->dropped, sizeof(int32_t)));
     TY_TRY(ty_check_aligned("output.waits", output->waits, sizeof(int64_t)));
     if (output->offsets && plan->layout == TY_LAYOUT_RANK)
         return TY_REFUSE("output.offsets is given, but layout rank does not group rows by expert");
@@ -124,7 +142,25 @@ static ty_status read_metadata(ty_dispatch_job *job, const ty_dispatch_output *o
     job->out.counts = output->counts;
     job->out.offsets = output->offsets;
     job->out.source_counts = output->source_counts;
+    job->out.dropped = output->dropped;
     job->round.waits = output->waits;
+    return TY_OK;
+}
+
+static ty_status read_blocked_scales(ty_dispatch_job *job, const ty_dispatch_output *output)
+{
+    const ty_row_format *row = &job->round.row;
+    if (output->scale_row_stride || output->scale_column_stride || output->scale_expert_stride)
+        return TY_REFUSE("output.blocked_scales is set, so the scales' strides must be unset");
+    if (row->scale_bytes != sizeof(uint32_t))
+        return TY_REFUSE("output.blocked_scales needs scales of 4 bytes, but input.scale_bytes is "
+                         "%d; pass four as one",
+                         row->scale_bytes);
+    TY_TRY(ty_check_array("output.scales", output->scales, output->capacity, 16));
+    uint64_t rows = ty_align((uint64_t)job->round.plan.expert_stride, TY_SCALE_BLOCK_ROWS);
+    job->out.scales = (ty_scales){output->scales, row->num_scales, TY_SCALE_BLOCK_ROWS,
+                                  (int64_t)rows * row->num_scales};
+    job->out.blocked_scales = true;
     return TY_OK;
 }
 
@@ -177,6 +213,20 @@ static ty_status check_apart(const ty_dispatch_job *job)
     return ty_call_check_apart(inputs, outputs, sizeof inputs / sizeof *inputs);
 }
 
+static ty_status read_dropping(ty_call *call, const ty_dispatch_output *output)
+{
+    bool drops = call->job.round.plan.most_arrivals != 0;
+    if (output->dropped && !drops)
+        return TY_REFUSE("output.dropped is given, but routing.drops is not set");
+    if (drops && call->reuses_plan && output->capacity != call->shape.capacity)
+        return TY_REFUSE("output.capacity is %" PRId64
+                         ", but the plan has dropped what did not fit "
+                         "in %" PRId64 " rows, which a replay needs too",
+                         output->capacity, call->shape.capacity);
+    call->shape.capacity = output->capacity;
+    return TY_OK;
+}
+
 static ty_status read_output(ty_call *call, const ty_dispatch_output *given)
 {
     if (call->kind != TY_KIND_DISPATCH)
@@ -188,11 +238,12 @@ static ty_status read_output(ty_call *call, const ty_dispatch_output *given)
     ty_dispatch_job *job = &call->job.dispatch;
     const ty_plan_view *plan = &job->round.plan;
     ty_dispatch_output output;
-    TY_TRY(ty_read_struct("output", given, &output, sizeof output));
+    TY_TRY(ty_plan_copy_output(given, &output));
     TY_TRY(read_metadata(job, &output));
     if (job->round.refusal.code != TY_FAULT_NONE)
         return TY_OK;
 
+    TY_TRY(read_dropping(call, &output));
     int64_t strided_rows = (int64_t)plan->local_experts * plan->expert_stride;
     if (output.capacity < strided_rows)
         return TY_REFUSE("output.capacity is %" PRId64 ", but %d experts with expert_stride %d "
@@ -204,7 +255,8 @@ static ty_status read_output(ty_call *call, const ty_dispatch_output *given)
     call->shape.rows =
         TY_MIN(call->shape.rows, plan->expert_stride ? strided_rows : output.capacity);
     if (job->round.row.num_scales > 0)
-        TY_TRY(read_output_scales(job, &output));
+        TY_TRY(output.blocked_scales ? read_blocked_scales(job, &output)
+                                     : read_output_scales(job, &output));
     if (job->round.input_lent)
         TY_TRY(check_apart(job));
     return call->reuses_plan ? TY_OK : read_arrival_memory(call, &output);

@@ -52,7 +52,13 @@ static ty_status copy_routing(const ty_routing *given, ty_routing *routing)
 {
     TY_TRY(ty_read_grown_struct("routing", given, routing, sizeof *routing,
                                 offsetof(ty_routing, tag)));
-    return ty_check_range("routing.reserved", routing->reserved, 0, 0);
+    return ty_check_range("routing.drops", routing->drops, 0, 1);
+}
+
+ty_status ty_plan_copy_output(const ty_dispatch_output *given, ty_dispatch_output *output)
+{
+    return ty_read_grown_struct("output", given, output, sizeof *output,
+                                offsetof(ty_dispatch_output, dropped));
 }
 
 /* The fields that give an output's arrays their shape. */
@@ -94,6 +100,26 @@ static ty_status read_spacing(const ty_routing *routing, ty_plan_view *view)
     return TY_OK;
 }
 
+/* A home waits for a dropped choice like any other, so every arrival needs its record. */
+static ty_status read_dropping(const ty_group_options *options, const ty_routing *routing,
+                               ty_plan_view *view)
+{
+    view->most_arrivals = 0;
+    if (!routing->drops)
+        return TY_OK;
+    int64_t arrivals = (int64_t)options->ranks * TY_MAX(options->max_tokens, view->tokens);
+    if (view->layout == TY_LAYOUT_RANK)
+        return TY_REFUSE("routing.drops is set, but only layout expert can drop rows");
+    int64_t rows = arrivals * view->top_k +
+                   (int64_t)view->local_experts * TY_MAX(view->alignment, view->expert_stride);
+    if (rows > INT32_MAX)
+        return TY_REFUSE("routing.drops is set, and %" PRId64 " rows could be needed, but a plan "
+                         "numbers at most %d",
+                         rows, INT32_MAX);
+    view->most_arrivals = (int32_t)arrivals;
+    return TY_OK;
+}
+
 static ty_status read_choices(ty_call *call, const ty_routing *routing)
 {
     if (!routing->mask)
@@ -130,16 +156,17 @@ static ty_status read_routing_memory(const ty_group *group, const ty_routing *ro
     TY_TRY(ty_check_memory("routing.memory", routing->memory, routing->memory_bytes,
                            ty_routing_memory_size(group, view->tokens), "ty_routing_memory_size"));
     ty_plan_lay_out_routing(&group->ctx.map, view->tokens, (uintptr_t)routing->memory, view);
-    return read_spacing(routing, view);
+    TY_TRY(read_spacing(routing, view));
+    return read_dropping(&group->options, routing, view);
 }
 
 ty_status ty_plan_read_arrival_memory(const ty_group *group, const ty_dispatch_output *output,
                                       ty_plan_view *view)
 {
+    int64_t arrivals = view->most_arrivals ? view->most_arrivals : output->capacity;
     TY_TRY(ty_check_memory("output.memory", output->memory, output->memory_bytes,
-                           ty_arrival_memory_size(group, output->capacity),
-                           "ty_arrival_memory_size"));
-    ty_plan_lay_out_arrivals(&group->ctx.map, output->capacity, (uintptr_t)output->memory, view);
+                           ty_arrival_memory_size(group, arrivals), "ty_arrival_memory_size"));
+    ty_plan_lay_out_arrivals(&group->ctx.map, arrivals, (uintptr_t)output->memory, view);
     return TY_OK;
 }
 
@@ -172,7 +199,7 @@ ty_status ty_plan_restore(ty_plan *plan, const ty_routing *routing,
     ty_dispatch_output arrivals;
     ty_plan_view view;
     TY_TRY(copy_routing(routing, &home));
-    TY_TRY(ty_read_struct("output", output, &arrivals, sizeof arrivals));
+    TY_TRY(ty_plan_copy_output(output, &arrivals));
     TY_TRY(read_shape(group, &home, &view));
     TY_TRY(read_routing_memory(group, &home, &view));
     int64_t strided_rows = (int64_t)view.local_experts * view.expert_stride;
@@ -181,7 +208,8 @@ ty_status ty_plan_restore(ty_plan *plan, const ty_routing *routing,
     plan->state = TY_PLAN_RESOLVED;
     plan->shape = (ty_plan_shape){.shaped = true,
                                   .masked = home.mask != NULL,
-                                  .rows = view.expert_stride ? strided_rows : arrivals.capacity};
+                                  .rows = view.expert_stride ? strided_rows : arrivals.capacity,
+                                  .capacity = arrivals.capacity};
     plan->view = view;
     return TY_OK;
 }

@@ -15,7 +15,7 @@ static const ty_field params[TY_PARAMS] = {
     [TY_PARAM_LAYOUT] = {"layout", {"expert", "rank"}},
     [TY_PARAM_DTYPE] = {"dtype", {TY_DTYPE_NAMES}},
     [TY_PARAM_HIDDEN] = {.name = "hidden"},
-    [TY_PARAM_CAST] = {"cast", {"none", "fp8_per_128", "fp8_per_token"}},
+    [TY_PARAM_CAST] = {"cast", {"none", "fp8_per_128", "fp8_per_token", "mxfp8", "nvfp4"}},
     [TY_PARAM_SCALE_FORMAT] = {"scale_format", {"float", "power_of_two", "ue8m0"}},
     [TY_PARAM_SCALES] = {.name = "num_scales"},
     [TY_PARAM_SUM] = {"sum", {"exact", "per_rank", "with topk_weights"}},
@@ -68,6 +68,26 @@ static ty_status fail_param(int32_t rank, int64_t param, int64_t its, int64_t ot
     return ty_fail_mismatch(rank, is_size ? &scale_bytes : field, its, others);
 }
 
+static ty_status fail_overflow(const ty_fault *fault)
+{
+    int32_t rank = fault->rank;
+    int64_t needed = fault->values[0], room = fault->values[1];
+    if (fault->code == TY_FAULT_EXPERT_ROWS)
+        return ty_fail(TY_OVERFLOW, rank,
+                       "rank %d: local expert %" PRId64 " needs %" PRId64
+                       " rows, but expert_stride is %" PRId64,
+                       rank, fault->values[2], needed, room);
+    if (fault->code == TY_FAULT_ARRIVALS)
+        return ty_fail(TY_OVERFLOW, rank,
+                       "rank %d gets %" PRId64
+                       " tokens, but its plan can drop from at most %" PRId64
+                       "; create the group with a max_tokens that covers every rank's batch",
+                       rank, needed, room);
+    return ty_fail(TY_OVERFLOW, rank,
+                   "rank %d needs %" PRId64 " rows, but its output's capacity is %" PRId64, rank,
+                   needed, room);
+}
+
 ty_status ty_fail_fault(const ty_rank_context *ctx, const ty_fault *fault)
 {
     int32_t rank = fault->rank;
@@ -106,14 +126,8 @@ ty_status ty_fail_fault(const ty_rank_context *ctx, const ty_fault *fault)
                        rank);
     case TY_FAULT_MISMATCH: return fail_param(rank, a, b, c);
     case TY_FAULT_ROWS:
-        return ty_fail(TY_OVERFLOW, rank,
-                       "rank %d needs %" PRId64 " rows, but its output's capacity is %" PRId64,
-                       rank, a, b);
     case TY_FAULT_EXPERT_ROWS:
-        return ty_fail(TY_OVERFLOW, rank,
-                       "rank %d: local expert %" PRId64 " needs %" PRId64
-                       " rows, but expert_stride is %" PRId64,
-                       rank, c, a, b);
+    case TY_FAULT_ARRIVALS: return fail_overflow(fault);
     case TY_FAULT_ABORTED:
         return ty_fail(TY_ABORTED, ctx->rank, "rank %d was aborted; the group has failed",
                        ctx->rank);

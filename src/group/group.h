@@ -100,9 +100,10 @@ typedef struct ty_counters {
 
 /* What the host knows of a routing. */
 typedef struct ty_plan_shape {
-    bool shaped;  /* the view has a valid shape, so outputs can at least be marked as failed */
-    bool masked;  /* it came as a mask of ranks */
-    int64_t rows; /* no row of this rank lies beyond these */
+    bool shaped;      /* the view has a valid shape, so outputs can at least be marked as failed */
+    bool masked;      /* it came as a mask of ranks */
+    int64_t rows;     /* no row of this rank lies beyond these */
+    int64_t capacity; /* of its dispatch, which decided what was dropped */
 } ty_plan_shape;
 
 struct ty_plan {

@@ -56,12 +56,15 @@ TY_INLINE const uint8_t *ty_token_address(const ty_round *round, uint8_t *const 
                : ty_row_at(&round->ctx.map, lanes[source], round->row.pitch, entry.token - shift);
 }
 
-/* The first scale of output row `row`, which belongs to local expert `expert`. */
-TY_INLINE uint8_t *ty_output_scales(const ty_dispatch_job *job, int32_t expert, int64_t row)
+/* The first scale of output row `row`, which belongs to local expert `expert`. In a block, the
+ * scales of rows 32 apart lie side by side. */
+TY_INLINE uint8_t *ty_output_scales(const ty_dispatch_job *job, int32_t expert, int64_t row,
+                                    bool blocked)
 {
     const ty_scales *scales = &job->out.scales;
-    int64_t stride = job->round.plan.expert_stride;
-    int64_t index = (row - expert * stride) * scales->row_stride;
+    int64_t stride = job->round.plan.expert_stride, within = row - expert * stride;
+    uint32_t in_block = blocked ? (uint32_t)within % TY_SCALE_BLOCK_ROWS : 0;
+    int64_t index = (within - in_block) * scales->row_stride + (in_block % 32 * 4 + in_block / 32);
     return scales->at +
            (index + (stride ? expert * scales->expert_stride : 0)) * job->round.row.scale_bytes;
 }
@@ -73,7 +76,7 @@ TY_INLINE bool ty_reads_in_place(const ty_combine_job *job, int32_t source, int3
 {
     const ty_rank_context *ctx = &job->round.ctx;
     if (source == home)
-        return job->buffer || (job->round.input_lent && !job->presums);
+        return job->buffer || (job->round.input_lent && job->as_they_are);
     return job->buffer && !ty_is_remote(ctx, source) && !ty_is_remote(ctx, home);
 }
 

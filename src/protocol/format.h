@@ -10,9 +10,17 @@
 #include "protocol/base.h"
 
 #define TY_FP8_GROUP 128
+#define TY_MXFP8_GROUP 32
+#define TY_NVFP4_GROUP 16
 
-/* Scale types beside the public TY_SCALES_*: the caller's own scales, which are only copied. */
-enum { TY_SCALES_OPAQUE_8 = TY_SCALES_UE8M0 + 1, TY_SCALES_OPAQUE_32 };
+/* Scale types beside the public TY_SCALES_*: the caller's own scales, which are only copied, and
+ * those of microscaling.h. */
+enum {
+    TY_SCALES_OPAQUE_8 = TY_SCALES_UE8M0 + 1,
+    TY_SCALES_OPAQUE_32,
+    TY_SCALES_MXFP8,
+    TY_SCALES_NVFP4
+};
 
 typedef struct ty_row_format {
     int32_t elements, element_bits;
@@ -26,10 +34,16 @@ typedef struct ty_row_format {
     uint32_t scales_offset, trailer_offset, pitch; /* on the wire */
 } ty_row_format;
 
-/* UE8M0 scales are packed four to a word. The spare bytes of the last word are zero. */
+TY_INLINE bool ty_is_microscaled(const ty_row_format *format)
+{
+    return format->scale_type >= TY_SCALES_MXFP8;
+}
+
+/* A cast's scales of one byte are packed four to a word. The spare bytes of the last word are zero.
+ */
 TY_INLINE ty_row_format ty_format_derive(ty_row_format format)
 {
-    bool packed = format.scale_type == TY_SCALES_UE8M0;
+    bool packed = format.scale_type == TY_SCALES_UE8M0 || ty_is_microscaled(&format);
     format.num_scales = packed ? (int32_t)ty_div_up((uint32_t)format.groups, 4) : format.groups;
     format.scale_bytes = format.scale_type == TY_SCALES_OPAQUE_8 ? 1 : 4;
     format.bytes = ty_div_up((uint32_t)format.elements * (uint32_t)format.element_bits, 8);
@@ -53,6 +67,14 @@ TY_INLINE ty_row_format ty_cast_format(int32_t hidden, int32_t cast, int32_t sca
     ty_row_format format = ty_plain_format(hidden, TY_BYTES);
     format.scale_group = cast == TY_CAST_FP8_PER_128 ? TY_FP8_GROUP : TY_MAX(hidden, 1);
     format.scale_type = scale_format;
+    if (cast == TY_CAST_MXFP8) {
+        format.scale_group = TY_MXFP8_GROUP;
+        format.scale_type = TY_SCALES_MXFP8;
+    } else if (cast == TY_CAST_NVFP4) {
+        format.element_bits = 4;
+        format.scale_group = TY_NVFP4_GROUP;
+        format.scale_type = TY_SCALES_NVFP4;
+    }
     format.groups = (int32_t)ty_div_up((uint32_t)hidden, (uint32_t)format.scale_group);
     return ty_format_derive(format);
 }

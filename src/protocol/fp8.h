@@ -61,6 +61,12 @@ TY_INLINE uint32_t ty_fp8_magnitude(float value)
     return ty_float_bits(fmaf(ty_float_from_bits(power), 0x1p20F + 7, magnitude)) + (power >> 20);
 }
 
+/* Of a code that is not NaN. Its fields in FP32's places make a number 2^120 times too small. */
+TY_INLINE float ty_fp8_value(uint32_t code)
+{
+    return ty_float_from_bits((code & 0x80) << 24 | (code & 0x7F) << 20) * 0x1p120F;
+}
+
 TY_INLINE uint8_t ty_ue8m0(float power_of_two)
 {
     return (uint8_t)(ty_float_bits(power_of_two) >> 23);

@@ -98,6 +98,8 @@ TY_INLINE void ty_name_plan(const ty_round *round, uint64_t number, bool succeed
     round->plan.head->round = number;
 }
 
+#define TY_SCALE_BLOCK_ROWS 128
+
 /* Scales in a caller's array. Strides count scales. */
 typedef struct ty_scales {
     uint8_t *at;
@@ -124,8 +126,10 @@ typedef struct ty_dispatch_job {
         float *side;
         void *ids;
         ty_origin *origins;
-        int32_t *counts, *offsets, *source_counts;
+        int32_t *counts, *offsets, *source_counts, *dropped;
+        bool blocked_scales; /* their row stride then counts only for whole blocks of rows */
     } out;
+    const float *global_scale; /* of the send half's cast to NVFP4, or NULL */
 } ty_dispatch_job;
 
 /* Writes one choice's expert id and side value to the output. `index` counts rows in layout expert,
@@ -147,15 +151,15 @@ typedef struct ty_combine_job {
     int32_t most_arrivals; /* the plan has room for the records of this many */
     /* If `presums`, a rank adds up its rows of a token before it returns them. Then, and in layout
      * rank, a token gets `one_per_rank`, in the slot of its last choice on that rank. Otherwise it
-     * gets a row in every slot. Rows that are not presummed are read in place instead of being
-     * pushed: by all homes if there is a `buffer`, and by their own rank if they are lent. Side
-     * values are always pushed. */
-    bool presums, one_per_rank;
+     * gets a row in every slot. Rows that go home `as_they_are`, which presummed and dropped ones
+     * do not, are read in place instead of being pushed: by all homes if there is a `buffer`, and
+     * by their own rank if they are lent. Side values are always pushed. */
+    bool presums, one_per_rank, as_they_are;
     /* Send half. A chunked call reads these in the receive half. */
     const uint8_t *rows;
     const float *row_weights, *side;
     const float *trailers;   /* [rows][top_k], if the format has a trailer */
-    ty_buffer_state *buffer; /* NULL if `presums`: those rows have to move anyway */
+    ty_buffer_state *buffer; /* NULL unless `as_they_are`: other rows have to move anyway */
     uint64_t buffer_offset;
     /* Receive half. */
     struct {

@@ -24,12 +24,16 @@ typedef struct ty_plan_head {
     uint64_t round;          /* of its dispatch */
 } ty_plan_head;
 
+/* In `arrival_rows`: a slot that went to another rank, and one that this rank had no room for. */
+enum { TY_ROW_ELSEWHERE = -1, TY_ROW_DROPPED = -2 };
+
 /* A plan's shape, and its arrays. L is the map's local_experts. */
 typedef struct ty_plan_view {
     int32_t tokens, top_k, num_experts;
     int32_t seats;         /* on all ranks: num_experts, and with a placement the spares */
     int32_t local_experts; /* this rank's own number */
     int32_t layout, alignment, expert_stride, id_type;
+    int32_t most_arrivals; /* that it has records for, if it drops what overflows; else zero */
     /* In the routing's memory. */
     ty_plan_head *head;
     int32_t *sent;   /* [ranks][L] choices of each expert, then [ranks] tokens for each rank */
@@ -39,7 +43,7 @@ typedef struct ty_plan_view {
     ty_choice *choices;    /* [tokens][top_k], followed by ty_kept_sides */
     /* In the output's memory, by arrival: source rank, then token. */
     int32_t *arrival_tokens; /* [arrivals] */
-    int32_t *arrival_rows;   /* [arrivals][top_k]: the slot's row, or -1 for another rank's */
+    int32_t *arrival_rows;   /* [arrivals][top_k]: the slot's row, or a TY_ROW_* */
 } ty_plan_view;
 
 /* [tokens][top_k]: the side values of the dispatch that resolved the plan, if it had any. A combine
@@ -81,7 +85,7 @@ TY_INLINE uint64_t ty_plan_lay_out_routing(const ty_window_map *map, int32_t tok
     return end;
 }
 
-/* Every arrival takes a row, so the capacity bounds their number. */
+/* Every arrival takes a row, so the capacity bounds their number, unless the plan drops. */
 TY_INLINE uint64_t ty_plan_lay_out_arrivals(const ty_window_map *map, int64_t capacity,
                                             uintptr_t memory, ty_plan_view *view)
 {

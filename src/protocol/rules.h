@@ -49,6 +49,19 @@ TY_INLINE bool ty_outgrows_stride(const ty_plan_view *plan, int64_t count)
     return plan->expert_stride && count > plan->expert_stride;
 }
 
+/* For a plan that drops. Experts end on their alignment, so the rows left over stay unused. */
+TY_INLINE int64_t ty_usable_rows(const ty_plan_view *plan, int64_t capacity)
+{
+    return plan->expert_stride ? capacity : ty_padded_rows(plan, capacity - plan->alignment + 1);
+}
+
+/* And how many it keeps of an expert's `count` rows, which would start at row `first`. */
+TY_INLINE int64_t ty_kept_rows(const ty_plan_view *plan, int64_t first, int64_t count,
+                               int64_t usable)
+{
+    return TY_MIN(count, plan->expert_stride ? plan->expert_stride : TY_MAX(usable - first, 0));
+}
+
 /* ---- What is chunked ---- */
 
 TY_INLINE bool ty_is_chunked(const ty_round *round, int32_t tokens)

@@ -140,6 +140,7 @@ enum {
     /* This rank's own, in a receive half. It still signals, so the others succeed. */
     TY_FAULT_ROWS,        /* rows needed, capacity */
     TY_FAULT_EXPERT_ROWS, /* rows needed, expert stride, local expert */
+    TY_FAULT_ARRIVALS,    /* tokens arriving, the plan's most_arrivals */
     /* Likewise, in a transfer that is not a round. */
     TY_FAULT_SIZE,       /* bytes sent, bytes expected */
     TY_FAULT_INDEX,      /* position, index, the table's rows */

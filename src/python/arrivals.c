@@ -1,19 +1,15 @@
 /* The output of a dispatch. Each allocation costs microseconds, so all that is small shares one:
  * the arrivals' memory, then the routing's unless it had to be made earlier, then the labels. */
 #include "call.h"
-#include "protocol/format.h"
-
-/* Column-major scales start each column on 16 bytes, as the copy engine wants them. */
-#define COLUMN_ALIGNMENT 4
-
-static int64_t round_up(int64_t number, int64_t step)
-{
-    return (number + step - 1) / step * step;
-}
 
 static int32_t row_type(const ext_call *call)
 {
     return call->input.dispatch.cast ? EXT_BYTE : call->rows.type;
+}
+
+static int64_t row_width(const ext_call *call)
+{
+    return call->rows.sizes[1] / (call->input.dispatch.cast == TY_CAST_NVFP4 ? 2 : 1);
 }
 
 static bool read_out(ext_call *call, PyObject *out, ext_arrivals *arrivals)
@@ -30,7 +26,7 @@ static bool read_out(ext_call *call, PyObject *out, ext_arrivals *arrivals)
                          EXT_OUTPUT,
                          row_type(call),
                          2,
-                         {call->state ? call->shape.capacity : EXT_ANY, call->rows.sizes[1]},
+                         {call->state ? call->shape.capacity : EXT_ANY, row_width(call)},
                          "rows, hidden"};
     return ext_read_optional(call, arrivals->given.rows, &rows, &arrivals->rows);
 }
@@ -41,7 +37,7 @@ static bool worst_case(ext_call *call, int32_t *capacity)
     int64_t rows, window = call->group->options.max_tokens;
     EXT_TRY(ext_check(ty_worst_case_rows(call->group->group, &call->routing, &rows)));
     if (call->shape.tokens > window)
-        rows *= round_up(call->shape.tokens, window) / window;
+        rows *= ext_round_up(call->shape.tokens, window) / window;
     if (rows > INT32_MAX)
         return EXT_REFUSE(call, "the worst case is %lld rows, but an output holds at most %d",
                           (long long)rows, INT32_MAX);
@@ -79,19 +75,21 @@ static bool read_capacity(ext_call *call, PyObject *asked, ext_arrivals *arrival
 
 bool ext_read_arrivals(ext_call *call, PyObject *target, ext_arrivals *arrivals)
 {
-    enum { CAPACITY, COLUMN_MAJOR, OUT, SEPARATE, WAITS, ITEMS };
+    enum { CAPACITY, SCALE_LAYOUT, OUT, SEPARATE, WAITS, ITEMS };
     PyObject *items[ITEMS];
     *arrivals = (ext_arrivals){.capacity = EXT_ANY};
     EXT_TRY(ext_unpack(target, ITEMS, items) && read_out(call, items[OUT], arrivals));
     EXT_TRY(ext_read_waits(call, items[WAITS], &arrivals->output.waits));
-    int column_major = PyObject_IsTrue(items[COLUMN_MAJOR]);
-    EXT_TRY(column_major >= 0);
-    arrivals->column_major = column_major;
+    int32_t *layout = &arrivals->scale_layout;
+    EXT_TRY(ext_read_number(call, "scale_layout", items[SCALE_LAYOUT], 0, INT32_MAX, layout));
+    if (*layout > EXT_BLOCKED)
+        return EXT_REFUSE(call, "column_major_scales and blocked_scales are both set; choose one");
     EXT_TRY(ext_read_number(call, "separate", items[SEPARATE], 0, INT32_MAX, &arrivals->separate));
     bool has_scales = call->input.dispatch.cast || call->scales.object;
-    if (!has_scales && (column_major || arrivals->given.scales != Py_None))
-        return EXT_REFUSE(call, "column_major_scales and out.scales need a cast, or scales");
-    if (column_major && arrivals->given.scales != Py_None)
+    if (!has_scales && (*layout || arrivals->given.scales != Py_None))
+        return EXT_REFUSE(
+            call, "column_major_scales, blocked_scales and out.scales need a cast, or scales");
+    if (*layout == EXT_COLUMN_MAJOR && arrivals->given.scales != Py_None)
         return EXT_REFUSE(call, "out.scales has its own strides, so leave column_major_scales out");
     if (!call->state)
         return read_capacity(call, items[CAPACITY], arrivals);
@@ -99,83 +97,17 @@ bool ext_read_arrivals(ext_call *call, PyObject *target, ext_arrivals *arrivals)
     return items[CAPACITY] == Py_None || EXT_REFUSE(call, "a replay has its plan's capacity");
 }
 
-/* Rows that hold no token may reach a sum over all rows, such as a weight's gradient. */
-static bool clear_if_needed(const ext_call *call, const ext_tensor *tensor)
-{
-    return !call->grad || call->shape.dense || ext_zero(tensor);
-}
-
 static bool prepare_rows(ext_call *call, ext_arrivals *arrivals)
 {
     if (arrivals->rows.object)
         return true;
-    PyObject *like =
-        call->input.dispatch.cast ? call->group->likes[EXT_LIKE_FP8] : call->rows.object;
-    int64_t sizes[] = {arrivals->capacity, call->rows.sizes[1]};
+    int32_t cast = call->input.dispatch.cast;
+    PyObject *like = cast
+                         ? call->group->likes[cast == TY_CAST_NVFP4 ? EXT_LIKE_UINT8 : EXT_LIKE_FP8]
+                         : call->rows.object;
+    int64_t sizes[] = {arrivals->capacity, row_width(call)};
     return ext_allocate(call, like, 2, sizes, &arrivals->rows) &&
-           clear_if_needed(call, &arrivals->rows);
-}
-
-static bool allocate_column_major(ext_call *call, PyObject *like, long long columns,
-                                  ext_tensor *scales)
-{
-    const ext_shape *shape = &call->shape;
-    long long rows = shape->expert_stride ? shape->expert_stride : shape->capacity;
-    long long pitch = round_up(rows ? rows : 1, COLUMN_ALIGNMENT);
-    PyObject *made =
-        shape->expert_stride
-            ? PyObject_CallMethod(like, "new_empty_strided", "(iLL)(LiL)", shape->local_experts,
-                                  rows, columns, columns * pitch, 1, pitch)
-            : PyObject_CallMethod(like, "new_empty_strided", "(LL)(iL)", rows, columns, 1, pitch);
-    return ext_adopt(call, made, scales);
-}
-
-/* A stride of 0 would mean the default to the library. */
-static bool read_scales(ext_call *call, PyObject *given, int32_t type, int64_t columns,
-                        ext_tensor *scales)
-{
-    const ext_shape *shape = &call->shape;
-    ext_expected expected = {"out.scales",  EXT_STRIDED, type, 2, {shape->capacity, columns},
-                             "rows, scales"};
-    if (shape->expert_stride && ext_peek(given, 3, &(dl_tensor){0}))
-        expected = (ext_expected){"out.scales",
-                                  EXT_STRIDED,
-                                  type,
-                                  3,
-                                  {shape->local_experts, shape->expert_stride, columns},
-                                  "local experts, expert_stride, scales"};
-    EXT_TRY(ext_read(call, given, &expected, scales));
-    return !ext_is_broadcast(scales) || EXT_REFUSE(call, "out.scales has a stride of 0");
-}
-
-static bool prepare_scales(ext_call *call, ext_arrivals *arrivals)
-{
-    const ty_dispatch_input *input = &call->input.dispatch;
-    PyObject *like = call->scales.object;
-    int32_t type = call->scales.type;
-    int64_t sizes[] = {arrivals->capacity, input->num_scales};
-    if (input->cast) {
-        bool packed = input->scale_format == TY_SCALES_UE8M0;
-        sizes[1] = ty_cast_format(input->hidden, input->cast, input->scale_format).num_scales;
-        like = call->group->likes[packed ? EXT_LIKE_INT32 : EXT_LIKE_FLOAT];
-        type = packed ? EXT_INT32 : EXT_FP32;
-    }
-    if (!like)
-        return true;
-
-    ext_tensor *scales = &arrivals->scales;
-    if (arrivals->given.scales != Py_None)
-        EXT_TRY(read_scales(call, arrivals->given.scales, type, sizes[1], scales));
-    else
-        EXT_TRY((arrivals->column_major ? allocate_column_major(call, like, sizes[1], scales)
-                                        : ext_allocate(call, like, 2, sizes, scales)) &&
-                clear_if_needed(call, scales));
-    int32_t last = scales->dimensions - 1;
-    arrivals->output.scales = scales->data;
-    arrivals->output.scale_column_stride = scales->strides[last];
-    arrivals->output.scale_row_stride = scales->strides[last - 1];
-    arrivals->output.scale_expert_stride = last == 2 ? scales->strides[0] : 0;
-    return true;
+           ext_clear_if_needed(call, &arrivals->rows);
 }
 
 static ext_expected describe_label(const ext_call *call, int label)
@@ -203,6 +135,7 @@ static ext_expected describe_label(const ext_call *call, int label)
         return (ext_expected){
             "out.offsets",      EXT_OUTPUT, EXT_INT32, 1, {shape->local_experts + 1},
             "local experts + 1"};
+    case EXT_DROPPED: return (ext_expected){"out.dropped", EXT_OUTPUT, EXT_INT32, 1, {1}, "1"};
     default:
         return (ext_expected){"out.source_counts",          EXT_OUTPUT, EXT_INT32, 1,
                               {call->group->options.ranks}, "ranks"};
@@ -219,6 +152,8 @@ static bool prepare_label(ext_call *call, ext_arrivals *arrivals, int label, int
         return given == Py_None || EXT_REFUSE(call, "out.weights needs topk_weights");
     if (label == EXT_OFFSETS && call->shape.by_rank)
         return given == Py_None || EXT_REFUSE(call, "out.offsets needs layout 'expert'");
+    if (label == EXT_DROPPED && !call->shape.most_arrivals)
+        return given == Py_None || EXT_REFUSE(call, "out.dropped needs overflow 'drop'");
     if (given != Py_None)
         return ext_read(call, given, &expected, &arrivals->labels[label]);
     /* Callers pass these on to autograd, and a call that waits anyway can afford to allocate. */
@@ -226,7 +161,9 @@ static bool prepare_label(ext_call *call, ext_arrivals *arrivals, int label, int
                     label <= (call->shape.by_rank ? EXT_IDS : EXT_WEIGHTS);
     if (call->state && label != EXT_WEIGHTS && !per_slot)
         return true;
-    if (call->state || per_slot || arrivals->separate == EXT_SEPARATE_ALL) {
+    /* A caller may keep the count of dropped rows for long, and should not keep the plan with it.
+     */
+    if (call->state || per_slot || label == EXT_DROPPED || arrivals->separate == EXT_SEPARATE_ALL) {
         int like = expected.types == EXT_FP32    ? EXT_LIKE_FLOAT
                    : expected.types == EXT_INT64 ? EXT_LIKE_INT64
                                                  : EXT_LIKE_INT32;
@@ -234,7 +171,7 @@ static bool prepare_label(ext_call *call, ext_arrivals *arrivals, int label, int
                             &arrivals->labels[label]);
     }
     int64_t cells = expected.sizes[0] * (expected.dimensions > 1 ? expected.sizes[1] : 1);
-    arrivals->places[label] = round_up(*end, 4);
+    arrivals->places[label] = ext_round_up(*end, 4);
     *end = arrivals->places[label] + cells * (expected.types == EXT_INT64 ? 2 : 1);
     return true;
 }
@@ -265,7 +202,7 @@ bool ext_prepare_arrivals(ext_call *call, ext_arrivals *arrivals)
         EXT_TRY(arrivals->separate != EXT_SEPARATE_ALL || call->routing_memory.object ||
                 ext_allocate_routing(call));
     }
-    int64_t words = ext_words_for(&group->arrival_words, arrivals->capacity);
+    int64_t words = ext_arrival_words(call);
     output->memory_bytes = (uint64_t)words * sizeof(int32_t);
     if (!call->routing_memory.object)
         words += ext_words_for(&group->routing_words, call->shape.tokens);
@@ -275,7 +212,7 @@ bool ext_prepare_arrivals(ext_call *call, ext_arrivals *arrivals)
         EXT_TRY(ext_allocate(call, group->likes[EXT_LIKE_INT32], 1, &words, &call->arrival_memory));
         ext_place_routing(call);
     }
-    EXT_TRY(prepare_rows(call, arrivals) && prepare_scales(call, arrivals));
+    EXT_TRY(prepare_rows(call, arrivals) && ext_prepare_scales(call, arrivals));
 
     output->size = sizeof *output;
     output->capacity = arrivals->capacity;
@@ -287,6 +224,7 @@ bool ext_prepare_arrivals(ext_call *call, ext_arrivals *arrivals)
     output->counts = address_of(call, arrivals, EXT_COUNTS);
     output->offsets = address_of(call, arrivals, EXT_OFFSETS);
     output->source_counts = address_of(call, arrivals, EXT_SOURCE_COUNTS);
+    output->dropped = address_of(call, arrivals, EXT_DROPPED);
     return true;
 }
 

@@ -7,7 +7,8 @@
 /* All that the host knows of a plan. Python holds it as a tuple, in the order of its Shape. */
 typedef struct ext_shape {
     int32_t group, tokens, top_k, num_experts, local_experts, id_bytes, by_rank, alignment;
-    int32_t expert_stride, masked, capacity, dense, on_default_stream, placement, tag;
+    int32_t expert_stride, masked, capacity, dense, on_default_stream, placement, tag,
+        most_arrivals;
 } ext_shape;
 
 enum {
@@ -46,7 +47,7 @@ typedef struct ext_call {
     bool allocates_fast;   /* tensor.c has found, in this half, that Inductor's allocator serves */
     bool returns_side;     /* a combine was given a side payload */
     const char *side_name; /* what errors call that payload, if not "side" */
-    ext_tensor rows, weights, scales, routing_memory, arrival_memory;
+    ext_tensor rows, weights, scales, global_scale, routing_memory, arrival_memory;
     PyObject *state, *labels; /* of the plan that the call follows, if any */
     union {
         ty_dispatch_input dispatch;
@@ -161,13 +162,16 @@ bool ext_convert(ext_call *call, PyObject *method, ext_tensor *tensor);
 
 /* Takes over a reference to a tensor that has just been allocated, or NULL after an error. */
 bool ext_adopt(ext_call *call, PyObject *object, ext_tensor *tensor);
-bool ext_zero(const ext_tensor *tensor);
+
+/* Zeroes an output if its rows that hold no token may reach a sum over all rows, such as a weight's
+ * gradient. */
+bool ext_clear_if_needed(const ext_call *call, const ext_tensor *tensor);
 
 /* The second size of a tensor of rows, within the library's limits. */
 bool ext_read_width(ext_call *call, const char *name, const ext_tensor *tensor, int32_t *width);
 
-/* Describes a dense tensor of that many dimensions. For anything else it is false, and raises
- * nothing. */
+/* Describes a dense tensor of that many dimensions, or EXT_ANY. For anything else it is false, and
+ * raises nothing. */
 bool ext_peek(PyObject *object, int32_t dimensions, dl_tensor *view);
 int32_t ext_type_of(const dl_tensor *view); /* EXT_BF16 and so on, or 0 */
 bool ext_is_contiguous(const dl_tensor *view);
@@ -181,6 +185,11 @@ static inline void *ext_data_of(const dl_tensor *view)
     return view->data ? (char *)view->data + view->byte_offset : NULL;
 }
 
+static inline int64_t ext_round_up(int64_t number, int64_t step)
+{
+    return (number + step - 1) / step * step;
+}
+
 static inline PyObject *ext_or_none(PyObject *object)
 {
     return object ? object : Py_None;
@@ -191,6 +200,14 @@ static inline PyObject *ext_or_none(PyObject *object)
 static inline int64_t ext_words_for(const ext_words *words, int64_t count)
 {
     return (words->base + words->each * count + 3) / 4 * 4;
+}
+
+/* Of the arrivals' memory, without whatever shares its tensor. */
+static inline int64_t ext_arrival_words(const ext_call *call)
+{
+    const ext_shape *shape = &call->shape;
+    return ext_words_for(&call->group->arrival_words,
+                         shape->most_arrivals ? shape->most_arrivals : shape->capacity);
 }
 
 /* Fills in `routing` from the call's shape, all but its arrays. */
@@ -214,15 +231,27 @@ bool ext_open_plan(ext_call *call, ty_plan **plan);
 /* ---- arrivals.c ---- */
 
 /* The labels of a dispatch: its small output arrays, which describe the rows. */
-enum { EXT_WEIGHTS, EXT_IDS, EXT_ORIGINS, EXT_COUNTS, EXT_OFFSETS, EXT_SOURCE_COUNTS, EXT_LABELS };
+enum {
+    EXT_WEIGHTS,
+    EXT_IDS,
+    EXT_ORIGINS,
+    EXT_COUNTS,
+    EXT_OFFSETS,
+    EXT_SOURCE_COUNTS,
+    EXT_DROPPED,
+    EXT_LABELS
+};
 
 /* Which labels get a tensor of their own. The rest lie in the plan's memory. */
 enum { EXT_SEPARATE_NONE, EXT_SEPARATE_SLOTS /* weights and ids */, EXT_SEPARATE_ALL };
 
+/* How scales lie. A caller who asks for both of the last two gets their sum. */
+enum { EXT_ROW_MAJOR, EXT_COLUMN_MAJOR, EXT_BLOCKED };
+
 /* The outputs of a dispatch. */
 typedef struct ext_arrivals {
     bool waits; /* for the counts */
-    bool column_major;
+    int32_t scale_layout;
     int32_t separate; /* EXT_SEPARATE_* */
     int32_t capacity; /* EXT_ANY until the counts have come */
     struct {
@@ -242,5 +271,10 @@ bool ext_prepare_arrivals(ext_call *call, ext_arrivals *arrivals);
 
 /* The `_labels` of a Routed, as a new reference. */
 PyObject *ext_write_labels(const ext_call *call, const ext_arrivals *arrivals);
+
+/* ---- scales.c ---- */
+
+/* Allocates or reads the output's scales, if the call has any. */
+bool ext_prepare_scales(ext_call *call, ext_arrivals *arrivals);
 
 #endif

@@ -18,6 +18,8 @@ enum {
     SMS,
     PLACEMENT,
     TAG,
+    ON_OVERFLOW,
+    GLOBAL_SCALE,
     IN_LAYER,
     GRAD,
     ITEMS
@@ -70,14 +72,37 @@ static bool read_layout(ext_call *call, PyObject *const *items, ext_shape *shape
     return true;
 }
 
+static bool read_overflow(ext_call *call, PyObject *const *items, int32_t *drops)
+{
+    static const char *const words[] = {"raise", "drop", NULL};
+    return ext_read_word(call, "overflow", items[ON_OVERFLOW], words, drops);
+}
+
+/* See ty_routing.drops. The library refuses a number that is too large. */
+static bool read_dropping(ext_call *call, PyObject *const *items)
+{
+    const ty_group_options *options = &call->group->options;
+    ext_shape *shape = &call->shape;
+    int32_t drops = false;
+    EXT_TRY(read_overflow(call, items, &drops));
+    if (drops && shape->by_rank)
+        return EXT_REFUSE(call, "overflow 'drop' needs layout 'expert'");
+    int64_t most = (int64_t)options->ranks *
+                   (shape->tokens > options->max_tokens ? shape->tokens : options->max_tokens);
+    shape->most_arrivals = !drops ? 0 : most < INT32_MAX ? (int32_t)most : INT32_MAX;
+    return true;
+}
+
 static bool read_replay(ext_call *call, PyObject *const *items)
 {
     ext_shape asked;
     EXT_TRY(read_layout(call, items, &asked));
-    if (asked.by_rank || asked.alignment > 1 || asked.expert_stride || asked.tag ||
+    int32_t drops = false;
+    EXT_TRY(read_overflow(call, items, &drops));
+    if (asked.by_rank || asked.alignment > 1 || asked.expert_stride || asked.tag || drops ||
         items[NUM_EXPERTS] != Py_None)
         return EXT_REFUSE(call, "a replay has its plan's layout, alignment, expert_stride, "
-                                "num_experts and tag, so leave them out");
+                                "num_experts, overflow and tag, so leave them out");
     EXT_TRY(ext_read_plan(call, "replay", items[REPLAY]));
     call->labels = ext_keep(call, PyObject_GetAttr(items[REPLAY], ext._labels_name));
     return call->labels != NULL;
@@ -111,6 +136,7 @@ static bool read_choices(ext_call *call, PyObject *const *items)
         call->routing.ids = choices.data;
     }
     shape->id_bytes = choices.type == EXT_INT64 ? 8 : 4;
+    EXT_TRY(read_dropping(call, items));
     ext_describe_routing(call);
     if (!shape->tag)
         ext_note_dispatch(call->group, items[X]);
@@ -140,9 +166,23 @@ static bool read_scales(ext_call *call, PyObject *given)
     return true;
 }
 
+/* A scalar, or any other shape of one element. */
+static bool read_global_scale(ext_call *call, PyObject *given)
+{
+    dl_tensor view;
+    int32_t dimensions =
+        ext_peek(given, EXT_ANY, &view) && view.dimensions <= 3 ? view.dimensions : 1;
+    ext_expected expected = {"global_scale", EXT_INPUT, EXT_FP32, dimensions, {1, 1, 1}, "1"};
+    if (call->input.dispatch.cast != TY_CAST_NVFP4)
+        return EXT_REFUSE(call, "global_scale needs cast 'nvfp4'");
+    EXT_TRY(ext_read(call, given, &expected, &call->global_scale));
+    call->input.dispatch.global_scale = call->global_scale.data;
+    return true;
+}
+
 static bool read_encoding(ext_call *call, PyObject *const *items)
 {
-    static const char *const casts[] = {"fp8_per_128", "fp8_per_token", NULL};
+    static const char *const casts[] = {"fp8_per_128", "fp8_per_token", "mxfp8", "nvfp4", NULL};
     static const char *const formats[] = {"float", "power_of_two", "ue8m0", NULL};
     ty_dispatch_input *input = &call->input.dispatch;
     int32_t cast = -1;
@@ -152,6 +192,10 @@ static bool read_encoding(ext_call *call, PyObject *const *items)
     input->cast = TY_CAST_FP8_PER_128 + cast;
     if (!input->cast && input->scale_format)
         return EXT_REFUSE(call, "scale_format is %R, but there is no cast", items[SCALE_FORMAT]);
+    if (input->cast >= TY_CAST_MXFP8 && input->scale_format)
+        return EXT_REFUSE(call, "scale_format is %R, but cast %R has its own", items[SCALE_FORMAT],
+                          items[CAST]);
+    EXT_TRY(items[GLOBAL_SCALE] == Py_None || read_global_scale(call, items[GLOBAL_SCALE]));
     if (input->cast && items[SCALES] != Py_None)
         return EXT_REFUSE(call, "a cast makes its own scales, so leave scales out");
     if (input->cast && call->rows.type != EXT_BF16)
@@ -255,10 +299,12 @@ static PyObject *write_result(ext_call *call, const ext_arrivals *arrivals)
     PyObject *state = ext_keep(call, ext_write_state(call));
     PyObject *labels = state ? ext_keep(call, ext_write_labels(call, arrivals)) : NULL;
     EXT_TRY(labels);
-    PyObject *fields = Py_BuildValue("OOOOOOOLi", state, labels, home_weights(call),
-                                     ext_or_none(call->host_counts), Py_None, arrivals->rows.object,
-                                     ext_or_none(arrivals->scales.object),
-                                     (long long)call->counts.tokens, call->input.dispatch.cast);
+    bool were_kept = call->counts.rows <= arrivals->capacity;
+    PyObject *fields = Py_BuildValue("OOOOOOOLiO", state, labels, home_weights(call),
+                                     ext_or_none(were_kept ? call->host_counts : NULL), Py_None,
+                                     arrivals->rows.object, ext_or_none(arrivals->scales.object),
+                                     (long long)call->counts.tokens, call->input.dispatch.cast,
+                                     ext_or_none(call->global_scale.object));
     return ext_keep(call, fields) ? ext_pair_with_grad(call, fields) : NULL;
 }
 

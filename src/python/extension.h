@@ -76,7 +76,15 @@ PyObject *ext_tuple_of(const int32_t *numbers, int32_t count);
 /* ---- group.c ---- */
 
 /* Empty tensors on the group's device, one for each dtype that the extension allocates. */
-enum { EXT_LIKE_INT32, EXT_LIKE_INT64, EXT_LIKE_FLOAT, EXT_LIKE_FP8, EXT_LIKES };
+enum {
+    EXT_LIKE_INT32,
+    EXT_LIKE_INT64,
+    EXT_LIKE_FLOAT,
+    EXT_LIKE_FP8,
+    EXT_LIKE_UINT8,
+    EXT_LIKE_UE8M0,
+    EXT_LIKES
+};
 
 /* A plan's memory takes at most base + each * count 32-bit words. Unlike the library's exact sizes,
  * that can be worked out for a count that a compiler knows only as a symbol. */

@@ -18,6 +18,7 @@ void ext_describe_routing(ext_call *call)
     routing->alignment = shape->alignment;
     routing->expert_stride = shape->expert_stride;
     routing->tag = (uint32_t)shape->tag;
+    routing->drops = shape->most_arrivals != 0;
 }
 
 static bool read_shape(PyObject *tuple, ext_shape *shape)
@@ -37,7 +38,7 @@ void ext_place_routing(ext_call *call)
     int64_t first = 0;
     if (!memory->object) {
         memory = &call->arrival_memory;
-        first = ext_words_for(&call->group->arrival_words, call->shape.capacity);
+        first = ext_arrival_words(call);
     }
     call->routing.memory = (int32_t *)memory->data + first;
     call->routing.memory_bytes =

@@ -136,8 +136,10 @@ bool ext_allocate(ext_call *call, PyObject *like, int32_t dimensions, const int6
     return ext_adopt(call, new_empty(call, like, dimensions, sizes), tensor);
 }
 
-bool ext_zero(const ext_tensor *tensor)
+bool ext_clear_if_needed(const ext_call *call, const ext_tensor *tensor)
 {
+    if (!call->grad || call->shape.dense)
+        return true;
     PyObject *same = PyObject_CallMethodObjArgs(tensor->object, ext.zero__name, NULL);
     Py_XDECREF(same);
     return same != NULL;
@@ -274,7 +276,8 @@ bool ext_peek(PyObject *object, int32_t dimensions, dl_tensor *view)
     if (!PyObject_TypeCheck(object, (PyTypeObject *)ext.tensor_type))
         return false;
     if (ext.exchange->borrow(object, view) == 0)
-        return view->dimensions == dimensions && (view->data || is_empty(view)) &&
+        return (dimensions == EXT_ANY || view->dimensions == dimensions) &&
+               (view->data || is_empty(view)) &&
                (view->device.type == DL_CPU || view->device.type == DL_CUDA);
     PyErr_Clear();
     return false;

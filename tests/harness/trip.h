@@ -5,10 +5,10 @@
 
 #include "harness/array.h"
 
-enum { WHOLE, SPLIT, LENT };                 /* how a call is made */
-enum { DISTINCT, ROUGH, SKEWED, FIRST };     /* ROUGH has -1 and repeats; FIRST is 0, 1, ... */
-enum { EXACT, COUNTED, WORST_CASE };         /* capacity; COUNTED asks between the halves */
-enum { ROW_MAJOR, COLUMN_MAJOR, WITH_GAPS }; /* scales */
+enum { WHOLE, SPLIT, LENT };             /* how a call is made */
+enum { DISTINCT, ROUGH, SKEWED, FIRST }; /* ROUGH has -1 and repeats; FIRST is 0, 1, ... */
+enum { EXACT, COUNTED, WORST_CASE };     /* capacity; COUNTED asks between the halves */
+enum { ROW_MAJOR, COLUMN_MAJOR, WITH_GAPS, BLOCKED }; /* scales; the last only going out */
 #define FITTED (-1) /* an expert stride with just enough room for the fullest expert */
 
 /* Fields that are passed on as they are mean what tokenyard.h says. Those in the second list may
@@ -17,6 +17,8 @@ enum { ROW_MAJOR, COLUMN_MAJOR, WITH_GAPS }; /* scales */
 #define SCENARIO_FIELDS(X)                                                                         \
     X(tokens)  /* of each rank; default 16 */                                                      \
     X(choices) /* DISTINCT ... */                                                                  \
+    X(drops)   /* with `room` for a capacity; all ranks then space their experts alike */          \
+    X(room)                                                                                        \
     X(top_k) X(num_experts) X(layout) X(mask)                                                      \
     X(hidden) X(dtype) X(cast) X(scale_format) X(num_scales) X(scale_bytes) X(side)                \
     X(result_hidden) X(result_dtype) X(sum) X(side_back) X(in_place)                               \
@@ -48,6 +50,7 @@ typedef struct scenario {
     const int32_t *ids;     /* every rank's, instead of `choices` */
     const ty_placement *placement;
     const int32_t *seats; /* what that placement holds now */
+    float global_scale;   /* 0 for none */
     uint64_t seed;        /* default: a new one */
     const trip *replays;  /* use this trip's plan, and so its routing */
 } scenario;
@@ -55,9 +58,9 @@ typedef struct scenario {
 /* Inputs first. The optional outputs are those from OUT_SIDE to OUT_SOURCE_COUNTS, and SUM_SIDE. */
 /* clang-format off */
 #define TRIP_ARRAYS(X)                                                                             \
-    X(IN_IDS) X(IN_ROWS) X(IN_SCALES) X(IN_SIDE)                                                   \
+    X(IN_IDS) X(IN_ROWS) X(IN_SCALES) X(IN_GLOBAL_SCALE) X(IN_SIDE)                                \
     X(RESULT_ROWS) X(RESULT_WEIGHTS) X(RESULT_SIDE) X(SUM_WEIGHTS) X(SUM_BIAS_0) X(SUM_BIAS_1)     \
-    X(ROUTING_MEMORY) X(ARRIVAL_MEMORY) X(OUT_ROWS) X(OUT_SCALES)                                  \
+    X(ROUTING_MEMORY) X(ARRIVAL_MEMORY) X(OUT_ROWS) X(OUT_SCALES) X(OUT_DROPPED)                   \
     X(OUT_SIDE) X(OUT_IDS) X(OUT_ORIGINS) X(OUT_COUNTS) X(OUT_OFFSETS) X(OUT_SOURCE_COUNTS)        \
     X(SUM_SIDE) X(SUM_LOST) X(SUM_ROWS)
 /* clang-format on */

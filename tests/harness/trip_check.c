@@ -100,6 +100,7 @@ ty_dispatch_output trip_host_output(const trip *p)
     output.counts = p->arrays[OUT_COUNTS].host;
     output.offsets = p->arrays[OUT_OFFSETS].host;
     output.source_counts = p->arrays[OUT_SOURCE_COUNTS].host;
+    output.dropped = p->arrays[OUT_DROPPED].host;
     return output;
 }
 
@@ -134,7 +135,7 @@ void trip_check_dispatch(trip *p)
 void trip_check_failed_dispatch(trip *p)
 {
     fetch(p, ROUTING_MEMORY, OUT_SOURCE_COUNTS);
-    for (int32_t i = OUT_SIDE; i <= OUT_SOURCE_COUNTS; i++)
+    for (int32_t i = OUT_DROPPED; i <= OUT_SOURCE_COUNTS; i++)
         require_filled(p, i, i == OUT_IDS || i == OUT_ORIGINS ? 0xFF : 0, "after a failure");
 }
 
@@ -227,7 +228,8 @@ static bool returns_each_slot(const trip *p)
 static void check_link_rows(const trip *p, ty_group_stats before, ty_group_stats after)
 {
     const rig_plan *plan = &p->expected;
-    bool home_reads = p->s.in_place && (p->s.sum == TY_SUM_EXACT || p->s.layout == TY_LAYOUT_RANK);
+    bool home_reads = p->s.in_place && !plan->routing.drops &&
+                      (p->s.sum == TY_SUM_EXACT || p->s.layout == TY_LAYOUT_RANK);
     rig_traffic pulled = rig_count_rows(plan, RIG_ANY_RANK, plan->rank, false);
     rig_traffic pushed = rig_count_rows(plan, RIG_ANY_RANK, plan->rank, returns_each_slot(p));
     rig_traffic read = rig_count_rows(plan, plan->rank, RIG_ANY_RANK, returns_each_slot(p));

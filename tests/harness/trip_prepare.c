@@ -117,7 +117,9 @@ static void route(trip *p)
                            .placement = group->placement,
                            .firsts = p->firsts,
                            .island_of = p->t->island_of,
-                           .route = p->t->route};
+                           .route = p->t->route,
+                           .drops = s->drops,
+                           .capacity = s->room};
     size_t top_k = (size_t)routing.top_k, tokens = (size_t)p->firsts[routing.ranks];
     free(p->ids);
     routing.ids = p->ids = rig_calloc(tokens * top_k, sizeof(int32_t));
@@ -190,7 +192,7 @@ static void build_routing(trip *p)
         TY_INIT(ty_routing, .num_tokens = p->expected.tokens, .top_k = s->top_k,
                 .num_experts = s->num_experts, .id_type = s->id_type, .layout = s->layout,
                 .alignment = s->alignment, .expert_stride = p->expected.routing.expert_stride,
-                .placement = s->placement,
+                .placement = s->placement, .drops = (uint32_t)s->drops,
                 .memory_bytes = ty_routing_memory_size(p->group, p->expected.tokens));
     p->routing.memory = add_plan_memory(p, ROUTING_MEMORY, p->routing.memory_bytes);
     if (s->mask)
@@ -212,6 +214,8 @@ static void build_input(trip *p)
     int64_t scales = lay_out_scales(s->scales_in, tokens, s->num_scales, &in->scale_row_stride,
                                     &in->scale_column_stride);
     in->scales = add(p, IN_SCALES, scales, (size_t)d->scale_bytes, NAN_BYTE);
+    if (s->global_scale != 0)
+        in->global_scale = add(p, IN_GLOBAL_SCALE, 1, 4, NAN_BYTE);
     if (s->side)
         in->side = add(p, IN_SIDE, tokens * p->expected.routing.top_k, 4, NAN_BYTE);
 }
@@ -226,6 +230,8 @@ static int64_t result_rows(const trip *p, int64_t capacity)
 static int64_t capacity_of(trip *p)
 {
     int64_t rows = p->expected.rows;
+    if (p->expected.routing.drops && !p->expected.routing.expert_stride)
+        return p->expected.routing.capacity;
     if (p->s.capacity == WORST_CASE) {
         OK(ty_worst_case_rows(p->group, p->s.replays ? &p->s.replays->routing : &p->routing,
                               &rows));
@@ -242,6 +248,11 @@ static int64_t lay_out_output_scales(trip *p)
 {
     ty_dispatch_output *out = &p->output;
     int64_t stride = p->expected.routing.expert_stride, columns = rig_row_scales(&p->dispatch);
+    if (p->s.scales_out == BLOCKED) {
+        out->blocked_scales = true;
+        int64_t rows = ((stride ? stride : out->capacity) + 127) / 128 * 128;
+        return rows * columns * (stride ? p->expected.local_experts : 1);
+    }
     bool blocks = stride && p->s.scales_out == COLUMN_MAJOR;
     int64_t span = lay_out_scales(p->s.scales_out, blocks ? stride : out->capacity, columns,
                                   &out->scale_row_stride, &out->scale_column_stride);
@@ -269,18 +280,25 @@ static void build_output(trip *p)
 {
     const rig_dispatch *d = &p->dispatch;
     int64_t capacity = capacity_of(p), experts = p->expected.local_experts;
+    size_t element = d->cast ? 1 : rig_dtype_bytes(d->dtype);
     ty_dispatch_output *out = &p->output;
     *out = TY_INIT(ty_dispatch_output, .capacity = capacity);
     if (!p->s.replays) {
-        out->memory_bytes = ty_arrival_memory_size(p->group, capacity);
+        int64_t batch = p->expected.tokens, window = p->t->options.max_tokens;
+        int64_t arrivals = p->s.drops ? p->t->ranks * (batch > window ? batch : window) : capacity;
+        out->memory_bytes = ty_arrival_memory_size(p->group, arrivals);
         out->memory = add_plan_memory(p, ARRIVAL_MEMORY, out->memory_bytes);
     }
     if (p->s.echo && p->s.in_place)
         out->rows = place_in_buffer(p, (uint64_t)capacity * rig_row_bytes(d));
     else
-        out->rows = add(p, OUT_ROWS, capacity * d->hidden, d->cast ? 1 : rig_dtype_bytes(d->dtype),
-                        NAN_BYTE);
-    out->scales = add(p, OUT_SCALES, lay_out_output_scales(p), rig_scale_bytes(d), NAN_BYTE);
+        out->rows =
+            add(p, OUT_ROWS, capacity * (int64_t)(rig_row_bytes(d) / element), element, NAN_BYTE);
+    if (p->expected.routing.drops)
+        out->dropped = add(p, OUT_DROPPED, 1, 4, JUNK_BYTE);
+    size_t scale_bytes = (size_t)lay_out_output_scales(p) * rig_scale_bytes(d);
+    size_t unit = out->blocked_scales ? 16 : rig_scale_bytes(d);
+    out->scales = add(p, OUT_SCALES, (int64_t)(scale_bytes / unit), unit, NAN_BYTE);
     out->side = add(p, OUT_SIDE, capacity * side_columns(p), 4, NAN_BYTE);
     out->ids = add(p, OUT_IDS, capacity * side_columns(p), id_bytes(p), JUNK_BYTE);
     out->origins = add(p, OUT_ORIGINS, capacity * 3, 4, JUNK_BYTE);
@@ -337,6 +355,7 @@ static void describe_numbers(trip *p)
                                  .num_scales = s->num_scales,
                                  .scale_bytes = first_given(s->scale_bytes, 4, 0),
                                  .id_type = s->id_type,
+                                 .global_scale = s->global_scale != 0 ? s->global_scale : 1,
                                  .side = s->side,
                                  .exotic = s->exotic};
     p->combine = (rig_combine){.seed = s->seed,
@@ -386,6 +405,8 @@ void trip_reload(trip *p)
     input.scales = a[IN_SCALES].host;
     input.side = a[IN_SIDE].host;
     rig_dispatch_fill(&p->expected, &p->dispatch, &input);
+    if (a[IN_GLOBAL_SCALE].host)
+        memcpy(a[IN_GLOBAL_SCALE].host, &p->s.global_scale, sizeof(float));
 
     ty_combine_input results = {.rows = a[RESULT_ROWS].host,
                                 .row_weights = a[RESULT_WEIGHTS].host,

@@ -209,7 +209,7 @@ def replays_and_outputs(world):
         case.check_routed(again, alignment=4)
         case.check_sums(group.combine(run_experts(again, case.gains), again))
 
-        names = [name for name in tokenyard.Outputs._fields if name != "scales"]
+        names = [name for name in tokenyard.Outputs._fields if name not in ("scales", "dropped")]
         out = tokenyard.Outputs(**{name: torch.empty_like(getattr(again, name)) for name in names})
         routed = group.dispatch(x, ids, weights, alignment=4, out=out)
         assert all(getattr(routed, name) is getattr(out, name) for name in names)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import tokenyard
 from reference import SMALL, Batch, Case, dequantise, layer, run_experts, same
 from tokenyard._calls import autograd, ops, tracing
-from tokenyard._calls.arguments import Results, Tokens
+from tokenyard._calls.arguments import BLOCKED, COLUMN_MAJOR, Results, Tokens
 
 TOKENS = [7, 0, 16]
 
@@ -357,14 +357,18 @@ def operators(world):
     with world.group(**SMALL) as group:
         x, ids, weights = Case(world, group, [9]).batch
         sizes = (1, *group._plan_words)
-        plain = (None, "float", False, True, False, None)
-        fp8 = ("fp8_per_128", "ue8m0", True, True, False, None)
+        plain = (None, "float", 0, True, False, None)
+        fp8 = ("fp8_per_128", "ue8m0", COLUMN_MAJOR, True, False, None)
         # Memory that a plan leaves unused differs from run to run, so no values are compared.
         checks = ("test_schema", "test_autograd_registration", "test_faketensor")
         for options, capacity, encoding in [
             ({}, None, plain),
             ({"layout": "rank"}, "worst_case", fp8),
             ({"expert_stride": 9}, None, fp8),
+            ({"overflow": "drop"}, 5, ("nvfp4", "float", BLOCKED, True, False, None)),
+            ({"expert_stride": 9}, None, ("mxfp8", "float", BLOCKED, True, False, None)),
+            ({}, 30, ("mxfp8", "float", COLUMN_MAJOR, True, False, None)),
+            ({}, 30, ("nvfp4", "float", 0, True, False, None)),
         ]:
             shape = tracing._shape(group, Tokens(x, ids, **options), ids, capacity)
             inputs = (x, weights.requires_grad_(), None, ids, shape, sizes, *encoding)

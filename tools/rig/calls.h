@@ -16,6 +16,9 @@ typedef struct rig_routing {
     const float *weights;     /* like `ids`, optional: dispatch's side and combine's weights */
     const int32_t *island_of; /* [ranks], or NULL for one island */
     int32_t route;            /* TY_ROUTE_*, if there are several */
+    /* If it drops, all ranks have this capacity, and the same alignment and expert_stride. */
+    bool drops;
+    int64_t capacity;
 } rig_routing;
 
 /* A routing as one rank sees it. It borrows the routing's arrays. */
@@ -27,6 +30,8 @@ typedef struct rig_plan {
     int64_t arrivals;                          /* tokens arriving, each counted once */
     int32_t *counts, *offsets, *source_counts; /* as in ty_dispatch_output */
     ty_origin *origins;                        /* [rows]; all -1 where no token lies */
+    bool *is_dropped;                          /* like the routing's `ids` */
+    int32_t dropped;                           /* by this rank */
 } rig_plan;
 
 typedef struct rig_dispatch {
@@ -34,8 +39,9 @@ typedef struct rig_dispatch {
     int32_t hidden, dtype, cast, scale_format;
     int32_t num_scales, scale_bytes; /* without a cast; both may be 0 */
     int32_t id_type;
-    bool side;   /* the input has side values; if not, the output's are zero */
-    bool exotic; /* some rows hold zeros, 448, denormals, the largest numbers, Inf and NaN */
+    float global_scale; /* for NVFP4 */
+    bool side;          /* the input has side values; if not, the output's are zero */
+    bool exotic;        /* some rows hold zeros, 448, denormals, the largest numbers, Inf and NaN */
 } rig_dispatch;
 
 typedef struct rig_combine {

@@ -37,12 +37,16 @@ void rig_narrow(void *to, int32_t dtype, const float *from, int32_t count);
 
 /* FP8 E4M3: nearest even, saturating at 448. */
 uint8_t rig_e4m3(float value);
+float rig_from_e4m3(uint8_t code);
+
+/* FP4 E2M1, likewise, saturating at 6. */
+uint8_t rig_e2m1(float value);
 
 /* The 32-bit scales of a cast row. */
 int32_t rig_cast_words(int32_t hidden, int32_t cast, int32_t scale_format);
 
-/* Casts one BF16 row. */
+/* Casts one BF16 row. Only NVFP4 has a `global_scale`. */
 void rig_cast(uint8_t *to, uint32_t *scales, const uint16_t *from, int32_t hidden, int32_t cast,
-              int32_t scale_format);
+              int32_t scale_format, float global_scale);
 
 #endif

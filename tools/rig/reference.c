@@ -40,6 +40,33 @@ static void seat_experts(rig_plan *plan)
     free(held);
 }
 
+/* Numbers every rank's rows as if there were room, and marks those that lie beyond it. */
+static void drop_choices(rig_plan *plan)
+{
+    const rig_routing *routing = &plan->routing;
+    int64_t choices = (int64_t)routing->firsts[routing->ranks] * routing->top_k;
+    int64_t alignment = routing->alignment ? routing->alignment : 1;
+    int64_t room = routing->expert_stride ? routing->expert_stride
+                                          : routing->capacity - routing->capacity % alignment;
+    int64_t *next = rig_calloc((size_t)routing->num_experts, sizeof *next);
+    int64_t *ends = rig_calloc((size_t)routing->ranks, sizeof *ends);
+    for (int64_t i = 0; !routing->expert_stride && i < choices; i++)
+        if (routing->ids[i] >= 0)
+            next[routing->ids[i]]++;
+    for (int32_t id = 0; id < routing->num_experts; id++) {
+        int64_t count = next[id], *end = &ends[plan->expert_rank[id]];
+        next[id] = *end;
+        *end += (count + alignment - 1) / alignment * alignment;
+    }
+    for (int64_t i = 0; i < choices; i++) {
+        int32_t id = routing->ids[i];
+        plan->is_dropped[i] = id >= 0 && next[id]++ >= room;
+        plan->dropped += plan->is_dropped[i] && plan->expert_rank[id] == plan->rank;
+    }
+    free(next);
+    free(ends);
+}
+
 static void count_arrivals(rig_plan *plan)
 {
     const rig_routing *routing = &plan->routing;
@@ -48,7 +75,7 @@ static void count_arrivals(rig_plan *plan)
              token++) {
             plan->source_counts[source] += last_slot_on(plan, token, plan->rank) >= 0;
             for (int32_t slot = 0; slot < routing->top_k; slot++)
-                if (rank_at(plan, token, slot) == plan->rank)
+                if (rank_at(plan, token, slot) == plan->rank && !is_dropped(plan, token, slot))
                     plan->counts[plan->expert_local[id_at(plan, token, slot)]]++;
         }
         plan->arrivals += plan->source_counts[source];
@@ -71,7 +98,7 @@ static void place_rows(rig_plan *plan)
         for (int32_t token = routing->firsts[source]; token < routing->firsts[source + 1];
              token++) {
             for (int32_t slot = 0; slot < routing->top_k; slot++) {
-                if (rank_at(plan, token, slot) != plan->rank)
+                if (rank_at(plan, token, slot) != plan->rank || is_dropped(plan, token, slot))
                     continue;
                 ty_origin origin = {source, token - routing->firsts[source], slot};
                 int32_t expert = plan->expert_local[id_at(plan, token, slot)];
@@ -94,6 +121,9 @@ void rig_plan_create(rig_plan *plan, const rig_routing *routing, int32_t rank)
     plan->expert_rank = rig_calloc((size_t)routing->num_experts, sizeof(int32_t));
     plan->expert_local = rig_calloc((size_t)routing->num_experts, sizeof(int32_t));
     seat_experts(plan);
+    plan->is_dropped = rig_calloc((size_t)routing->firsts[routing->ranks], (size_t)routing->top_k);
+    if (routing->drops)
+        drop_choices(plan);
 
     plan->counts = rig_calloc((size_t)plan->local_experts, sizeof(int32_t));
     plan->offsets = rig_calloc((size_t)plan->local_experts + 1, sizeof(int32_t));
@@ -119,6 +149,7 @@ void rig_plan_destroy(rig_plan *plan)
     free(plan->offsets);
     free(plan->source_counts);
     free(plan->origins);
+    free(plan->is_dropped);
     *plan = (rig_plan){0};
 }
 
@@ -166,6 +197,8 @@ static void compare(const comparison *j, const char *array, int64_t row, const v
 
 size_t rig_row_bytes(const rig_dispatch *dispatch)
 {
+    if (dispatch->cast == TY_CAST_NVFP4)
+        return (size_t)dispatch->hidden / 2;
     return (size_t)dispatch->hidden * (dispatch->cast ? 1 : rig_dtype_bytes(dispatch->dtype));
 }
 
@@ -214,6 +247,14 @@ typedef struct scratch {
     uint8_t *scales_found;
 } scratch;
 
+/* In an array of [experts with a stride][blocks][words][32][4]. */
+static size_t blocked_index(int64_t stride, int64_t words, int64_t row, int64_t word)
+{
+    int64_t within = stride ? row % stride : row;
+    int64_t block = (stride ? row / stride * ((stride + 127) / 128) : 0) + within / 128;
+    return (size_t)(((block * words + word) * 32 + within % 32) * 4 + within % 128 / 32);
+}
+
 /* Checks the bytes and scales of a row, which holds a token or is padding. */
 static void check_payload(const comparison *j, const rig_plan *plan, const rig_dispatch *dispatch,
                           const ty_dispatch_output *output, int64_t row, int32_t expert,
@@ -228,14 +269,15 @@ static void check_payload(const comparison *j, const rig_plan *plan, const rig_d
     } else if (dispatch->cast) {
         rig_token_row(want->token, dispatch, token_of(plan, origin));
         rig_cast(want->row, want->scales, want->token, dispatch->hidden, dispatch->cast,
-                 dispatch->scale_format);
+                 dispatch->scale_format, dispatch->global_scale);
     } else {
         rig_token_row(want->row, dispatch, token_of(plan, origin));
         rig_token_scales(want->scales, dispatch, token_of(plan, origin));
     }
+    size_t element = dispatch->cast ? 1 : rig_dtype_bytes(dispatch->dtype);
     if (output->rows)
         compare(j, "rows", row, (uint8_t *)output->rows + (size_t)row * row_bytes, want->row,
-                dispatch->hidden, row_bytes / (size_t)dispatch->hidden);
+                (int64_t)(row_bytes / element), element);
     if (!output->scales)
         return;
 
@@ -246,6 +288,8 @@ static void check_payload(const comparison *j, const rig_plan *plan, const rig_d
         first = expert * output->scale_expert_stride + row % stride * row_stride;
     for (int32_t s = 0; s < scales; s++) {
         size_t index = (size_t)(first + s * or_default(output->scale_column_stride, 1));
+        if (output->blocked_scales)
+            index = blocked_index(stride, scales, row, s);
         memcpy(want->scales_found + (size_t)s * size, (uint8_t *)output->scales + index * size,
                size);
     }
@@ -313,6 +357,8 @@ void rig_dispatch_check(const rig_plan *plan, const rig_dispatch *dispatch,
     if (output->source_counts)
         compare(&j, "source_counts", 0, output->source_counts, plan->source_counts,
                 plan->routing.ranks, 4);
+    if (output->dropped)
+        compare(&j, "dropped", 0, output->dropped, &plan->dropped, 1, 4);
     for (int64_t row = 0; row < output->capacity; row++)
         check_labels(&j, plan, dispatch, output, row);
     check_payloads(&j, plan, dispatch, output);
@@ -332,7 +378,9 @@ static float returned_side(const rig_plan *plan, const rig_combine *combine, int
                            int32_t slot)
 {
     if (!combine->adds_side)
-        return id_at(plan, token, slot) >= 0 ? rig_side(~combine->seed, token, slot) : 0;
+        return id_at(plan, token, slot) >= 0 && !is_dropped(plan, token, slot)
+                   ? rig_side(~combine->seed, token, slot)
+                   : 0;
     float total = 0;
     for (int32_t k = 0; k < plan->routing.top_k; k++) {
         int32_t rank = rank_at(plan, token, k);

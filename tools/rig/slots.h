@@ -16,6 +16,11 @@ static inline float weight_at(const rig_plan *plan, uint64_t seed, int32_t token
                  : rig_weight(seed, token, slot);
 }
 
+static inline bool is_dropped(const rig_plan *plan, int32_t token, int32_t slot)
+{
+    return plan->is_dropped[(int64_t)token * plan->routing.top_k + slot];
+}
+
 /* The rank that a slot names, or -1. */
 static inline int32_t rank_at(const rig_plan *plan, int32_t token, int32_t slot)
 {

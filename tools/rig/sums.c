@@ -46,7 +46,7 @@ static void sum_on_rank(const sum *s, const rig_plan *plan, int32_t token, int32
     const rig_combine *combine = s->combine;
     memset(s->partial, 0, (size_t)combine->hidden * sizeof(float));
     for (int32_t slot = 0; slot < plan->routing.top_k; slot++) {
-        if (rank_at(plan, token, slot) != rank)
+        if (rank_at(plan, token, slot) != rank || is_dropped(plan, token, slot))
             continue;
         rig_result_row(s->row, combine, token, slot);
         add_row(s, s->partial,
@@ -86,6 +86,8 @@ static bool row_in_slot(const sum *s, const rig_plan *plan, int32_t token, int32
         return false;
     if (returns_every_slot(plan, s->combine->sum)) {
         rig_result_row(s->row, s->combine, token, slot);
+        if (is_dropped(plan, token, slot))
+            memset(s->row, 0, (size_t)s->combine->hidden * rig_dtype_bytes(s->combine->dtype));
         return true;
     }
     int32_t island = island_of(plan, rank);

@@ -12,7 +12,8 @@ from tokenyard._calls.routed import Plan
 
 Capacity = Literal["exact", "worst_case"] | int | None
 Layout = Literal["expert", "rank"]
-Cast = Literal["fp8_per_128", "fp8_per_token"] | None
+Overflow = Literal["raise", "drop"]
+Cast = Literal["fp8_per_128", "fp8_per_token", "mxfp8", "nvfp4"] | None
 ScaleFormat = Literal["float", "power_of_two", "ue8m0"]
 Sum = Literal["exact", "per_rank"]
 Bias = Tensor | tuple[Tensor, Tensor] | None
@@ -23,12 +24,15 @@ Packed = tuple[Any, ...]
 SEPARATE_SLOTS, SEPARATE_ALL = 1, 2
 """Which labels get tensors of their own: the weights and ids, or all. None is the fewest."""
 
+COLUMN_MAJOR, BLOCKED = 1, 2
+"""Layouts of scales beside the row-major one. The extension refuses their sum."""
+
 OWN_TAG = 2**31 - 1
 """Of the dispatches that carry the library's own data, and no layer's tokens."""
 
 
 class Tokens(NamedTuple):
-    """A dispatch's source. Its target is (capacity, column_major_scales, out, separate, waits)."""
+    """A dispatch's source. Its target is (capacity, scale layout, out, separate, waits)."""
 
     x: Tensor
     topk_idx: Tensor | None = None
@@ -45,6 +49,8 @@ class Tokens(NamedTuple):
     sms: int | None = None
     placement: Any = None
     tag: int = 0
+    overflow: str = "raise"
+    global_scale: Tensor | None = None
     in_layer: bool = False
     """Every rank follows this call with a combine, which a rank where it fails must abandon."""
     grad: bool = False

@@ -27,7 +27,7 @@ Gradients = tuple[Tensor | None, ...]
 def _send_out(
     x: Tensor, side: Tensor | None, plan: Packed, sms: int | None
 ) -> tuple[Tensor, Tensor]:
-    encoding = (None, "float", False, True, False, sms)
+    encoding = (None, "float", 0, True, False, sms)
     rows, _, row_side = ops.replay.default(x, side, None, *plan, *encoding)
     return rows, row_side
 

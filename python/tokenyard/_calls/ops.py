@@ -1,6 +1,7 @@
 """The two calls as PyTorch operators, for compiled graphs and for backward passes.
 
 A plan is passed as its shape and its two memories. An output that a call lacks is an empty tensor.
+With a cast, `scales` is its global scale.
 """
 
 import threading
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 
 from tokenyard import _native
-from tokenyard._calls.arguments import SEPARATE_ALL, Packed, Results, Tokens
+from tokenyard._calls.arguments import BLOCKED, COLUMN_MAJOR, SEPARATE_ALL, Packed, Results, Tokens
 from tokenyard._calls.library import define, library
 from tokenyard._calls.routed import WEIGHTS, Plan, Shape
 from tokenyard._calls.sizes import cast_scales, plan_words
@@ -21,9 +22,7 @@ from tokenyard._runtime.placement import find as find_placement
 
 _TOKENS = "Tensor x, Tensor? weights, Tensor? scales"
 _PLAN = "Tensor? routing, Tensor arrivals, SymInt[] shape"
-_ENCODING = (
-    "str? cast, str scale_format, bool column_major, bool zeroed, bool in_layer, SymInt? sms"
-)
+_ENCODING = "str? cast, str scale_format, int scale_layout, bool zeroed, bool in_layer, SymInt? sms"
 _SCHEMAS = {
     # Sends, waits for the counts, and returns a tensor of [capacity, dense, 0]. The `dispatch` that
     # follows, with the same inputs, only receives. Inductor cannot have one operator do both.
@@ -31,7 +30,7 @@ _SCHEMAS = {
     # `sizes` is the rank count, then the extension's `plan_words`. All that decides an output's
     # size is an argument, since that is what compiled graphs are cached by.
     "dispatch": f"({_TOKENS}, Tensor choices, SymInt[] shape, SymInt[] sizes, "
-    f"{_ENCODING}) -> ({', '.join(['Tensor'] * 10)})",
+    f"{_ENCODING}) -> ({', '.join(['Tensor'] * 11)})",
     "replay": f"({_TOKENS}, {_PLAN}, {_ENCODING}) -> (Tensor, Tensor, Tensor)",
     "combine": "(Tensor rows, Tensor? weights, Tensor? row_weights, Tensor? side, Tensor? bias0, "
     f"Tensor? bias1, Tensor? link, Tensor? origins, {_PLAN}, str sum, SymInt? sms)"
@@ -49,7 +48,7 @@ def _or_empty(like: Tensor, dtype: torch.dtype, tensor: Tensor | None) -> Tensor
 
 
 def _plan(routing: Tensor | None, arrivals: Tensor, fields: Sequence[int]) -> Plan:
-    return Plan((tuple(fields), routing, arrivals), (None,) * 6, True, None, None)
+    return Plan((tuple(fields), routing, arrivals), (None,) * 7, True, None, None)
 
 
 def _tokens(inputs: Packed, shape: Shape, encoding: Packed) -> Tokens:
@@ -58,8 +57,10 @@ def _tokens(inputs: Packed, shape: Shape, encoding: Packed) -> Tokens:
     topk_idx, mask = (None, choices) if shape.masked else (choices, None)
     return Tokens(
         x, topk_idx, weights, mask, None, "rank" if shape.by_rank else "expert", shape.alignment,
-        shape.expert_stride or None, shape.num_experts, cast, scale_format, scales, sms,
-        find_placement(shape.placement) if shape.placement else None, shape.tag, in_layer, zeroed,
+        shape.expert_stride or None, shape.num_experts, cast, scale_format,
+        None if cast else scales, sms, find_placement(shape.placement) if shape.placement else None,
+        shape.tag, "drop" if shape.most_arrivals else "raise", scales if cast else None, in_layer,
+        zeroed,
     )  # fmt: skip
 
 
@@ -83,7 +84,7 @@ def _dispatch(*arguments: Any) -> tuple[Tensor, ...]:
         result, _ = call.receive(target)
     else:
         result, _ = native.dispatch(_tokens(arguments[:4], shape, encoding), target)
-    (_, routing, arrivals), (row_weights, *labels), *_, rows, row_scales, _, _ = result
+    (_, routing, arrivals), (row_weights, *labels), *_, rows, row_scales, _, _, _ = result
     floats = [_or_empty(x, torch.float32, tensor) for tensor in (row_scales, row_weights)]
     integers = [_or_empty(x, torch.int32, label) for label in labels]
     return (rows, *floats, *integers, routing, arrivals)
@@ -91,15 +92,16 @@ def _dispatch(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _replay(x: Tensor, weights: Tensor | None, scales: Tensor | None, *rest: Any) -> Packed:
     plan = _plan(*rest[:3])
-    cast, scale_format, column_major, zeroed, in_layer, sms = rest[3:]
+    cast, scale_format, scale_layout, zeroed, in_layer, sms = rest[3:]
     source = Tokens(
-        x, None, weights, replay=plan, cast=cast, scale_format=scale_format, scales=scales,
-        sms=sms, in_layer=in_layer, grad=zeroed,
+        x, None, weights, replay=plan, cast=cast, scale_format=scale_format,
+        scales=None if cast else scales, sms=sms, global_scale=scales if cast else None,
+        in_layer=in_layer, grad=zeroed,
     )  # fmt: skip
     result, _ = find(plan._state[0][0]).dispatch(
-        source, (None, column_major, None, SEPARATE_ALL, None)
+        source, (None, scale_layout, None, SEPARATE_ALL, None)
     )
-    _, labels, *_, rows, row_scales, _, _ = result
+    _, labels, *_, rows, row_scales, _, _, _ = result
     return (rows, *(_or_empty(x, torch.float32, t) for t in (row_scales, labels[WEIGHTS])))
 
 
@@ -120,16 +122,21 @@ def _combine(rows: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _fake_scales(x: Tensor, scales: Tensor | None, shape: Shape, *encoding: Any) -> Tensor:
-    cast, scale_format, column_major = encoding[:3]
+    cast, scale_format, layout = encoding[:3]
     if cast:
         columns, dtype = cast_scales(x.shape[1], cast, scale_format)
     elif scales is not None:
         columns, dtype = scales.shape[1], scales.dtype
     else:
         return _or_empty(x, torch.float32, None)
-    if not column_major:
-        return x.new_empty((shape.capacity, columns), dtype=dtype)
+    packing = 4 // dtype.itemsize if cast else 1
     rows = shape.expert_stride or shape.capacity
+    if layout == BLOCKED:
+        experts = (shape.local_experts,) if shape.expert_stride else ()
+        return x.new_empty((*experts, (rows + 127) // 128, columns, 32, 4, packing), dtype=dtype)
+    if layout != COLUMN_MAJOR:
+        return x.new_empty((shape.capacity, columns * packing), dtype=dtype)
+    dtype = torch.int32 if packing > 1 else dtype
     pitch = (torch.sym_max(rows, 1) + 3) // 4 * 4
     if not shape.expert_stride:
         return x.new_empty_strided((rows, columns), (1, pitch), dtype=dtype)
@@ -139,9 +146,11 @@ def _fake_scales(x: Tensor, scales: Tensor | None, shape: Shape, *encoding: Any)
 
 def _fake_replay(x: Tensor, weights: Tensor | None, scales: Tensor | None, *rest: Any) -> Packed:
     shape, encoding = Shape(*rest[2]), rest[3:]
-    dtype = torch.float8_e4m3fn if encoding[0] else x.dtype
+    width, dtype = x.shape[1], torch.float8_e4m3fn if encoding[0] else x.dtype
+    if encoding[0] == "nvfp4":
+        width, dtype = width // 2, torch.uint8
     return (
-        x.new_empty((shape.capacity, x.shape[1]), dtype=dtype),
+        x.new_empty((shape.capacity, width), dtype=dtype),
         _fake_scales(x, scales, shape, *encoding),
         x.new_empty((0,) if weights is None else shape.per_slot(), dtype=torch.float32),
     )
@@ -159,8 +168,9 @@ def _fake_dispatch(x: Tensor, weights: Tensor | None, scales: Tensor | None, *re
         (shape.local_experts,),
         (0 if shape.by_rank else shape.local_experts + 1,),
         (ranks,),
+        (1 if shape.most_arrivals else 0,),
         (plan_words(bounds[:2], x.shape[0]),),
-        (plan_words(bounds[2:], shape.capacity),),
+        (plan_words(bounds[2:], shape.most_arrivals or shape.capacity),),
     ]
     return (
         *_fake_replay(x, weights, scales, None, None, shape, *encoding),

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenyard._calls.formats import dequantize
 from tokenyard._errors import ArgumentError
 
-CASTS = (None, "fp8_per_128", "fp8_per_token")
+CASTS = (None, "fp8_per_128", "fp8_per_token", "mxfp8", "nvfp4")
 SCALE_FORMATS = ("float", "power_of_two", "ue8m0")
 """Both in the order of their constants in tokenyard.h."""
 
@@ -34,6 +35,8 @@ class Shape(NamedTuple):
     placement: int
     """Nonzero if there was one. For an operator, its number."""
     tag: int
+    most_arrivals: int
+    """Nonzero if it drops what overflows: the tokens that it has records for."""
 
     def per_slot(self) -> tuple[int, ...]:
         """The sizes of the weights and of the ids."""
@@ -46,7 +49,7 @@ State = tuple[tuple[int, ...], Tensor | None, Tensor]
 Labels = tuple[Tensor | int | None, ...]
 """The arrays from `weights` on in `Outputs`: each a tensor, or its place in the second memory."""
 
-WEIGHTS, IDS, ORIGINS, COUNTS, OFFSETS, SOURCE_COUNTS = range(6)
+WEIGHTS, IDS, ORIGINS, COUNTS, OFFSETS, SOURCE_COUNTS, DROPPED = range(7)
 _LOCAL_EXPERTS, DENSE = map(Shape._fields.index, ("local_experts", "dense"))
 
 
@@ -54,7 +57,8 @@ class Outputs(NamedTuple):
     """Tensors of your own for a dispatch to fill, shaped as the attributes of `Routed`.
 
     The rest are allocated. All are contiguous but `scales`, which may have any strides, and with
-    an `expert_stride` may also be [local experts, expert_stride, scales].
+    an `expert_stride` may also be [local experts, expert_stride, scales]. With `blocked_scales` it
+    is contiguous, and of any shape.
     """
 
     rows: Tensor | None = None
@@ -65,6 +69,7 @@ class Outputs(NamedTuple):
     counts: Tensor | None = None
     offsets: Tensor | None = None
     source_counts: Tensor | None = None
+    dropped: Tensor | None = None
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -81,7 +86,7 @@ class Plan:
     # replay shares that memory with the plan's other calls, so its weights are a tensor of its own.
     _home_weights: Tensor | bool
     host_counts: tuple[int, ...] | None
-    """`counts` on the host, if the dispatch waited for them."""
+    """`counts` on the host, if the dispatch waited for them, and its capacity cut none."""
     # An output of the dispatch's autograd node, if it has one. Every combine takes it as an input,
     # so that the node runs even on a rank whose experts did not touch the rows.
     _link: Tensor | None
@@ -136,6 +141,11 @@ class Plan:
         label = self._labels[SOURCE_COUNTS]
         return label if isinstance(label, Tensor) else self._state[2][label:]  # it comes last
 
+    @property
+    def dropped(self) -> Tensor | None:
+        """int32 [1], with overflow "drop": the choices that this rank had no room for."""
+        return None if self._labels[DROPPED] is None else self._words(DROPPED, 1)
+
     def record_stream(self, stream: torch.cuda.Stream) -> None:
         """`Tensor.record_stream` for all these tensors, if your work on `stream` reads them."""
         for tensor in (*self._state[1:], *self._labels):
@@ -151,13 +161,14 @@ class Routed(Plan):
     """
 
     rows: Tensor
-    """[rows, hidden]"""
+    """[rows, hidden], or after a cast to NVFP4 uint8 [rows, hidden / 2]."""
     scales: Tensor | None
     """[rows, scales], after a cast or if the tokens came with scales."""
     _host_tokens: int
     _cast: int
+    _global_scale: Tensor | None
     grad_rows: Tensor | None = None
-    """After a cast under autograd: bfloat16 zeros shaped like `rows`, which take no memory.
+    """After a cast under autograd: bfloat16 zeros of [rows, hidden], which take no memory.
 
     The gradient that they receive passes straight through to `x`. FP8 `rows` cannot carry it, since
     autograd rounds a gradient to its tensor's dtype.
@@ -176,19 +187,8 @@ class Routed(Plan):
         """After a cast: `rows` times `scales`, in bfloat16. Its gradient passes straight to `x`."""
         if not self._cast or self.scales is None:
             raise ArgumentError("dequantize needs the result of a dispatch with a cast")
-        count, hidden = self.rows.shape
-        scales = self.scales
-        if scales.dim() == 3:  # column-major within each expert's stride
-            scales = scales.flatten(0, 1)
-            scales = torch.nn.functional.pad(scales, (0, 0, 0, count - len(scales)))
-        if scales.dtype == torch.int32:  # four exponents each
-            shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=scales.device)
-            scales = ((scales[..., None] >> shifts & 0xFF) << 23).view(torch.float32).flatten(1)
-        if CASTS[self._cast] == "fp8_per_token":
-            scales = scales[:, :1]
-        else:
-            scales = scales.repeat_interleave(128, 1)[:, :hidden]
-        rows = self.rows.float().mul_(scales).bfloat16()
+        stride = Shape(*self._state[0]).expert_stride
+        rows = dequantize(self.rows, self.scales, CASTS[self._cast], stride, self._global_scale)
         return rows if self.grad_rows is None else rows + self.grad_rows
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:

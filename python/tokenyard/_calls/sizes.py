@@ -15,11 +15,13 @@ from tokenyard._calls.routed import CASTS, SCALE_FORMATS, Plan, Shape
 from tokenyard._errors import ArgumentError
 from tokenyard._runtime.placement import Placement
 
+_MICROSCALES = {"mxfp8": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
+
 
 def cast_scales(hidden: int, cast: str, scale_format: str) -> tuple[int, torch.dtype]:
-    """The columns and the dtype of a cast's scales. A symbolic `hidden` becomes a constant."""
+    """A row's 32-bit words of scales, and their dtype. A symbolic `hidden` becomes a constant."""
     kind = CASTS.index(cast), SCALE_FORMATS.index(scale_format)
-    dtype = torch.int32 if scale_format == "ue8m0" else torch.float32
+    dtype = _MICROSCALES.get(cast, torch.int32 if scale_format == "ue8m0" else torch.float32)
     return _native.count_scales(int(hidden), *kind), dtype
 
 
@@ -77,7 +79,9 @@ class GroupSizes:
         if shape.group != self._handle:
             raise ArgumentError("routed came from another group")
         if routing is None:
-            routing = arrivals[plan_words(self._plan_words[2:], shape.capacity) :]
+            routing = arrivals[
+                plan_words(self._plan_words[2:], shape.most_arrivals or shape.capacity) :
+            ]
         first, each = self._choice_words
         choices = routing[first:][: each * shape.tokens * shape.top_k].view(torch.int16)
         return choices.view(shape.tokens, shape.top_k, 2 * each)[..., :2].clone()

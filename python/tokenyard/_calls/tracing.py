@@ -27,7 +27,7 @@ def _is_matrix(tensor: object) -> bool:
 
 
 def _shape(group: GroupSizes, tokens: Tokens, choices: Tensor, capacity: Capacity) -> Shape:
-    masked = tokens.mask is not None
+    masked, drops = tokens.mask is not None, tokens.overflow == "drop"
     top_k = group.top_k if masked else choices.shape[1]
     experts = group._count_local(tokens.num_experts, tokens.placement)
     stride = tokens.expert_stride or 0
@@ -49,6 +49,7 @@ def _shape(group: GroupSizes, tokens: Tokens, choices: Tensor, capacity: Capacit
         4 if masked or choices.dtype == torch.int32 else 8, int(tokens.layout == "rank"),
         tokens.alignment, stride, int(masked), rows, 0, 0,
         0 if tokens.placement is None else tokens.placement._name.shape[0], tokens.tag,
+        group.ranks * max(group.max_tokens, tokens.x.shape[0]) if drops else 0,
     )  # fmt: skip
 
 
@@ -57,6 +58,10 @@ def _fits_operator(group: GroupSizes, tokens: Tokens, capacity: Capacity) -> boo
     if not _is_matrix(tokens.x):
         return False
     if tokens.cast not in CASTS or tokens.scale_format not in SCALE_FORMATS:
+        return False
+    if tokens.overflow not in ("raise", "drop"):
+        return False
+    if (tokens.scales if tokens.cast else tokens.global_scale) is not None:
         return False
     if tokens.placement is not None and (
         not isinstance(tokens.placement, Placement) or tokens.topk_idx is None
@@ -68,6 +73,7 @@ def _fits_operator(group: GroupSizes, tokens: Tokens, capacity: Capacity) -> boo
     if tokens.replay is not None:
         plain = tokens.topk_idx is None and tokens.mask is None and capacity is None
         plain = plain and tokens.layout == "expert" and not spaced and not tokens.tag
+        plain = plain and tokens.overflow == "raise"
         return plain and _is_ours(group, tokens.replay)
     if isinstance(capacity, str):
         sized = capacity in ("exact", "worst_case")
@@ -82,15 +88,19 @@ def _is_ours(group: GroupSizes, plan: object) -> bool:
 
 
 def dispatch(group: GroupSizes, tokens: Tokens, target: Packed) -> Routed:
-    capacity, column_major, out, _, waits = target
+    capacity, scale_layout, out, _, waits = target
     if out is not None or waits is not None or not _fits_operator(group, tokens, capacity):
         return torch.compiler.disable(dispatch_eagerly)(group, tokens, target)  # type: ignore[no-any-return]
     inputs = (tokens.x, tokens.topk_weights, tokens.scales)
     needs_grad = tokens.grad and any(t is not None and t.requires_grad for t in inputs[:2])
     if tokens.cast:  # its gradient takes another operator
-        inputs = (tokens.x.detach(), None if inputs[1] is None else inputs[1].detach(), inputs[2])
+        inputs = (
+            tokens.x.detach(),
+            None if inputs[1] is None else inputs[1].detach(),
+            tokens.global_scale,
+        )
     encoding = (
-        tokens.cast, tokens.scale_format, column_major, tokens.grad, tokens.in_layer, tokens.sms,
+        tokens.cast, tokens.scale_format, scale_layout, tokens.grad, tokens.in_layer, tokens.sms,
     )  # fmt: skip
     if tokens.replay is not None:
         state, labels = tokens.replay._state, tokens.replay._labels[1:]
@@ -107,17 +117,21 @@ def dispatch(group: GroupSizes, tokens: Tokens, target: Packed) -> Routed:
             )
             shape = shape._replace(capacity=counted.shape[0], dense=counted.shape[1])
         sizes = (group.ranks, *group._plan_words)
-        rows, scales, weights, ids, origins, counts, offsets, source_counts, routing, arrivals = (
-            _choose(ops.dispatch)(*inputs, choices, list(shape), sizes, *encoding)
+        rows, scales, weights, *arrays, routing, arrivals = _choose(ops.dispatch)(
+            *inputs, choices, list(shape), sizes, *encoding
         )
+        ids, origins, counts, offsets, source_counts, dropped = arrays
         state = (tuple(shape), routing, arrivals)
-        labels = (ids, origins, counts, None if shape.by_rank else offsets, source_counts)
+        labels = (
+            ids, origins, counts, None if shape.by_rank else offsets, source_counts,
+            dropped if tokens.overflow == "drop" else None,
+        )  # fmt: skip
 
     weighted, scaled = tokens.topk_weights is not None, tokens.cast or tokens.scales is not None
     at_home = weighted and not Shape(*state[0]).by_rank
     routed = Routed(
         state, (weights if weighted else None, *labels), at_home, None, weights, rows,
-        scales if scaled else None, 0, CASTS.index(tokens.cast),
+        scales if scaled else None, 0, CASTS.index(tokens.cast), tokens.global_scale,
     )  # fmt: skip
     if tokens.cast and needs_grad:
         autograd.track_dispatch(routed, tokens)

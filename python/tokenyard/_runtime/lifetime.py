@@ -21,7 +21,14 @@ from tokenyard._runtime.checks import is_capturing, positive, seconds, word
 from tokenyard._runtime.limits import MEMORIES, Limits
 from tokenyard._runtime.rendezvous import Bootstrap
 
-_LIKES = (torch.int32, torch.int64, torch.float32, torch.float8_e4m3fn)
+_LIKES = (
+    torch.int32,
+    torch.int64,
+    torch.float32,
+    torch.float8_e4m3fn,
+    torch.uint8,
+    torch.float8_e8m0fnu,
+)
 _TIME_SCALE = 1.0
 """Multiplies the default timeouts. Only tests change it."""
 

@@ -7,6 +7,7 @@
 #define TY_MAX_WARPS 16
 #define TY_MAX_SCAN_BLOCKS 32
 #define TY_PIECE_VECTORS 14 /* the most that a thread holds of a small batch's row, of 16 bytes */
+#define TY_PIECE_SCALES 4   /* and of its scales; half as many in a call that is ty_is_basic */
 #define TY_SMALL_DISPATCH_ROLES 3 /* a block's last warps, which move no rows */
 
 /* What the blocks of a kernel tell each other. A rank's kernels run one after another, so one of
@@ -32,6 +33,7 @@ typedef struct ty_block {
     int32_t chunked_ranks; /* ranks whose header says that they go in chunks */
     int32_t relayed_ranks; /* remote ranks that this one forwards results to */
     uint32_t link_rows;
+    int32_t dropped;    /* choices, in a dispatch whose plan drops */
     uint32_t first_bad; /* as in ty_scratch, among the choices that this block has read */
     bool plain_batches; /* in a dispatch, some rank's tokens came before its header */
     bool row_flags;     /* some rank's header has TY_HEADER_ROW_FLAGS */
@@ -61,6 +63,8 @@ typedef struct ty_launch {
     bool simple_send, simple_receive; /* and whether each may take its short path */
     bool has_gpu;                     /* no other rank of the group runs beside this one */
     bool tiles_scales;                /* scales are written in tiles: see scales.cuh */
+    bool blocks_scales;               /* or row by row, to be put in blocks afterwards */
+    bool wide_scales;                 /* they can be copied 16 bytes at a time */
     bool drops;          /* a chunked call's home drops results from L2 once it has summed them */
     int32_t scan_blocks; /* the first blocks of a dispatch's send half: see route.cuh */
     int32_t scan_warps;  /* with this many warps each, as their counters fit */
@@ -110,6 +114,13 @@ TY_INLINE int32_t ty_small_counter_words(const ty_window_map *map, int32_t block
     return map->ranks * (TY_SMALL_BATCH / 32 + 2 * map->local_experts) + block_tokens;
 }
 
+/* Most small dispatches need none of these features, and have a kernel that lacks their code. */
+TY_INLINE bool ty_is_basic(const ty_dispatch_job *job)
+{
+    return !ty_is_microscaled(&job->round.row) && !job->out.blocked_scales &&
+           job->round.row.num_scales <= 16 * TY_PIECE_SCALES && !job->round.plan.most_arrivals;
+}
+
 /* Whether a counts step starts on a chunked call's first lap. A chunk of a round that then fails is
  * harmless in a window, but a proxy would wait for the rest. */
 TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
@@ -128,9 +139,10 @@ TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
     X(tokenyard_notify_close)                                                                      \
     X(tokenyard_transpose_scales)
 
-/* By TY_KIND_*. */
+/* By TY_KIND_*, and then for the dispatches that are not ty_is_basic. */
 #define TY_SMALL_KERNELS(X)                                                                        \
     X(tokenyard_small_dispatch)                                                                    \
-    X(tokenyard_small_combine)
+    X(tokenyard_small_combine)                                                                     \
+    X(tokenyard_small_dispatch_extended)
 
 #endif

@@ -53,8 +53,9 @@ typedef struct ty_cpu_many {
 /* `to` may be one of the rows. */
 void ty_cpu_sum_many(const ty_cpu_path *path, uint8_t *to, const ty_cpu_many *many, size_t bytes);
 
-/* Casts a BF16 row to `format`, a ty_cast_format, and writes its scales to `scales`. */
+/* Casts a BF16 row to `format`, a ty_cast_format, and writes its scales to `scales`. Only NVFP4
+ * has a `global_scale`. */
 void ty_cpu_cast_row(const ty_cpu_path *path, uint8_t *to, uint8_t *scales, const uint16_t *values,
-                     const ty_row_format *format);
+                     const ty_row_format *format, float global_scale);
 
 #endif

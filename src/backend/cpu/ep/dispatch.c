@@ -46,7 +46,7 @@ void ty_cpu_dispatch_counts(const ty_cpu_lane *lane, const ty_dispatch_job *job)
     ty_cpu_totals demand = {.fault = ty_cpu_await_headers(lane)};
     bool counted = demand.fault.code == TY_FAULT_NONE;
     if (counted)
-        demand = ty_cpu_add_up(lane, plan);
+        demand = ty_cpu_add_up(lane, plan, INT64_MAX);
 
     result->fault = demand.fault;
     result->rows = demand.rows;
@@ -151,10 +151,7 @@ static ty_fault receive_rows(const ty_cpu_lane *lane, const ty_dispatch_job *job
     exchange work = {.job = job};
     ty_cpu_totals demand = {.fault = TY_CPU_NO_FAULT};
     if (!job->round.skips_output) {
-        demand = ty_cpu_add_up(lane, &job->round.plan);
-        if (demand.fault.code == TY_FAULT_NONE && demand.rows > job->out.capacity)
-            demand.fault =
-                ty_fault_of(TY_FAULT_ROWS, lane->rank, demand.rows, job->out.capacity, 0);
+        demand = ty_cpu_add_up(lane, &job->round.plan, job->out.capacity);
         work.writes = demand.fault.code == TY_FAULT_NONE;
     }
     if (work.writes) {

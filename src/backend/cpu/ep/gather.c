@@ -15,10 +15,18 @@ static void write_row(const ty_cpu_lane *lane, const ty_dispatch_job *job, const
     size_t bytes = job->round.row.bytes;
     lane->cpu->path->copy(job->out.rows + (size_t)row * bytes, token->row, bytes, token->bypass);
     if (job->round.row.num_scales)
-        ty_cpu_copy_scales(job, ty_output_scales(job, expert, row), job->out.scales.column_stride,
-                           token->scales, 1);
+        ty_cpu_copy_scales(job, ty_output_scales(job, expert, row, job->out.blocked_scales),
+                           job->out.scales.column_stride, token->scales, 1);
     if (job->out.origins)
         job->out.origins[row] = (ty_origin){token->source, token->entry->token, slot};
+}
+
+/* In layout expert. The first source's base is the expert's first row. */
+static int32_t row_of(const ty_cpu_lane *lane, int32_t source, const ty_entry_slot *choice)
+{
+    const int32_t *bases = lane->cpu->bases + choice->expert;
+    int32_t row = bases[(int64_t)source * lane->map->local_experts] + choice->ordinal;
+    return row - bases[0] < lane->cpu->totals[choice->expert] ? row : TY_ROW_DROPPED;
 }
 
 /* A token's rows are written one after the other, so only the first copy reaches into its home's
@@ -27,18 +35,19 @@ static void deliver(const ty_cpu_lane *lane, const ty_dispatch_job *job, const a
 {
     static const ty_entry_slot elsewhere = {.expert = -1};
     const ty_plan_view *plan = &job->round.plan;
-    const int32_t *bases = lane->cpu->bases + (int64_t)token->source * lane->map->local_experts;
     int64_t first_slot = (int64_t)token->index * plan->top_k;
     uint32_t slots = token->entry->slots;
 
     for (int32_t slot = 0; slot < plan->top_k; slot++) {
         bool local = slots >> slot & 1;
         const ty_entry_slot *choice = local ? &ty_entry_slots(token->entry)[slot] : &elsewhere;
-        int32_t row = local ? token->index : -1;
+        int32_t row = local ? token->index : TY_ROW_ELSEWHERE;
         if (plan->layout == TY_LAYOUT_RANK) {
             ty_write_metadata(job, first_slot + slot, choice->expert, choice->side);
         } else if (local) {
-            row = bases[choice->expert] + choice->ordinal;
+            row = row_of(lane, token->source, choice);
+        }
+        if (plan->layout == TY_LAYOUT_EXPERT && row >= 0) {
             ty_write_metadata(job, row, choice->expert, choice->side);
             write_row(lane, job, token, slot, choice->expert, row);
         }

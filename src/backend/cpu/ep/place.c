@@ -1,7 +1,23 @@
 /* From the counts of a dispatch to the rows of its output, before any token moves (rule 3). */
 #include "backend/cpu/ep/tokens.h"
 
-ty_cpu_totals ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan)
+static void add_up_experts(const ty_cpu_lane *lane, const ty_plan_view *plan, int64_t capacity,
+                           ty_cpu_totals *demand)
+{
+    int64_t *totals = lane->cpu->totals, usable = ty_usable_rows(plan, capacity);
+    for (int32_t expert = 0; expert < plan->local_experts; expert++) {
+        int64_t count = totals[expert];
+        if (plan->most_arrivals)
+            totals[expert] = ty_kept_rows(plan, demand->rows, count, usable);
+        demand->dropped += count - totals[expert];
+        demand->rows += ty_expert_span(plan, totals[expert]);
+        if (ty_outgrows_stride(plan, totals[expert]) && demand->fault.code == TY_FAULT_NONE)
+            demand->fault =
+                ty_fault_of(TY_FAULT_EXPERT_ROWS, lane->rank, count, plan->expert_stride, expert);
+    }
+}
+
+ty_cpu_totals ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan, int64_t capacity)
 {
     ty_cpu_totals demand = {.fault = TY_CPU_NO_FAULT};
     int64_t *totals = lane->cpu->totals;
@@ -12,16 +28,15 @@ ty_cpu_totals ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan)
         for (int32_t expert = 0; expert < plan->local_experts; expert++)
             totals[expert] += counts[expert];
     }
-    if (plan->layout == TY_LAYOUT_RANK) {
+    if (plan->layout == TY_LAYOUT_RANK)
         demand.rows = demand.tokens;
-        return demand;
-    }
-    for (int32_t expert = 0; expert < plan->local_experts; expert++) {
-        demand.rows += ty_expert_span(plan, totals[expert]);
-        if (ty_outgrows_stride(plan, totals[expert]) && demand.fault.code == TY_FAULT_NONE)
-            demand.fault = ty_fault_of(TY_FAULT_EXPERT_ROWS, lane->rank, totals[expert],
-                                       plan->expert_stride, expert);
-    }
+    else
+        add_up_experts(lane, plan, capacity, &demand);
+    if (plan->most_arrivals && demand.tokens > plan->most_arrivals)
+        demand.fault =
+            ty_fault_of(TY_FAULT_ARRIVALS, lane->rank, demand.tokens, plan->most_arrivals, 0);
+    if (demand.fault.code == TY_FAULT_NONE && demand.rows > capacity)
+        demand.fault = ty_fault_of(TY_FAULT_ROWS, lane->rank, demand.rows, capacity, 0);
     return demand;
 }
 
@@ -47,8 +62,8 @@ static void zero_padding(const ty_dispatch_job *job, int32_t expert, int64_t fir
     static const uint8_t zero[sizeof(float)];
     fill(job->out.rows, job->round.row.bytes, first, end, 0);
     for (int64_t row = first; row < end && job->round.row.num_scales; row++)
-        ty_cpu_copy_scales(job, ty_output_scales(job, expert, row), job->out.scales.column_stride,
-                           zero, 0);
+        ty_cpu_copy_scales(job, ty_output_scales(job, expert, row, job->out.blocked_scales),
+                           job->out.scales.column_stride, zero, 0);
 }
 
 static void place_experts(const ty_cpu_lane *lane, const ty_dispatch_job *job)
@@ -106,6 +121,8 @@ void ty_cpu_place(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_
         job->out.counts[expert] = (int32_t)lane->cpu->totals[expert];
     if (plan->layout == TY_LAYOUT_EXPERT)
         place_experts(lane, job);
+    if (job->out.dropped)
+        *job->out.dropped = (int32_t)demand->dropped;
     mark_vacant(job, demand->rows, job->out.capacity);
     if (!job->round.reuses_plan)
         record_sources(lane, plan, demand->tokens);
@@ -116,6 +133,7 @@ void ty_cpu_clear_output(const ty_cpu_lane *lane, const ty_dispatch_job *job)
     const ty_plan_view *plan = &job->round.plan;
     mark_vacant(job, 0, job->out.capacity);
     fill(job->out.counts, sizeof(int32_t), 0, plan->local_experts, 0);
+    fill(job->out.dropped, sizeof(int32_t), 0, 1, 0);
     fill(job->out.source_counts, sizeof(int32_t), 0, lane->ranks, 0);
     if (plan->layout == TY_LAYOUT_EXPERT)
         fill(job->out.offsets, sizeof(int32_t), 0, plan->local_experts + 1, 0);

@@ -72,7 +72,7 @@ static void write_row(const ty_cpu_path *path, const ty_dispatch_job *job, int32
     const uint8_t *from = job->rows + (size_t)token * job->input_row_bytes;
     if (job->round.row.scale_group) {
         ty_cpu_cast_row(path, to, to + job->round.row.scales_offset, (const uint16_t *)from,
-                        &job->round.row);
+                        &job->round.row, job->global_scale ? *job->global_scale : 1.0F);
         return;
     }
     path->copy(to, from, job->round.row.bytes, bypass);

@@ -45,10 +45,11 @@ static void push(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_ch
     uint8_t *const *lanes = lane->cpu->lanes;
     int32_t index = r->place * job->round.plan.top_k + r->slot;
     bool has_row = r->flag.has & TY_HAS_ROW, remote = ty_is_remote(lane->ctx, r->home);
+    bool adds = job->presums || r->addends.rows.count == 0; /* a dropped row is an empty sum */
     lane->ctx->state->link_rows[TY_KIND_COMBINE] += has_row && r->home != lane->rank;
 
     if (remote && !needs_relay(lane, job, r->home, chunk)) {
-        ty_cpu_send_result(lane, job, r->home, chunk, index, r->flag, &r->addends, job->presums);
+        ty_cpu_send_result(lane, job, r->home, chunk, index, r->flag, &r->addends, adds);
         return;
     }
     if (remote)
@@ -58,7 +59,7 @@ static void push(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_ch
         ty_sides_at(lane->map, lanes[r->home], r->place)[r->slot] = r->flag.side;
     if (has_row)
         ty_cpu_make_row(lane, job, ty_return_slot(lane->call, lanes, r->home, index), &r->addends,
-                        job->presums, bypass);
+                        adds, bypass);
 }
 
 static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
@@ -68,7 +69,7 @@ static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, i
     const int32_t *rows = plan->arrival_rows + (int64_t)arrival * plan->top_k;
     bool moves_rows = !ty_reads_in_place(job, lane->rank, home);
     int32_t last = plan->top_k - 1;
-    while (rows[last] < 0)
+    while (rows[last] == TY_ROW_ELSEWHERE)
         last--;
 
     result r;
@@ -77,20 +78,21 @@ static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, i
     ty_cpu_clear_addends(&r.addends, job);
     for (r.slot = 0; r.slot <= last; r.slot++) {
         int64_t row = rows[r.slot];
-        if (row < 0)
+        if (row == TY_ROW_ELSEWHERE)
             continue;
         if (!job->presums)
             ty_cpu_clear_addends(&r.addends, job);
         if (job->round.row.trailer_bytes)
             ty_cpu_add_trailer(&r.addends, ty_input_trailer(job, row));
-        ty_cpu_add_term(&r.addends.rows, job->rows + (size_t)row * job->round.row.bytes,
-                        job->row_weights ? job->row_weights[row] : 1.0F);
+        if (row != TY_ROW_DROPPED)
+            ty_cpu_add_term(&r.addends.rows, job->rows + (size_t)row * job->round.row.bytes,
+                            job->row_weights ? job->row_weights[row] : 1.0F);
         r.flag = (ty_slot_flag){.tag = chunk->tag};
         if (moves_rows && (r.slot == last || !job->one_per_rank))
             r.flag.has = TY_HAS_ROW;
         if (job->side) {
             r.flag.has |= TY_HAS_SIDE;
-            r.flag.side = *ty_input_side(job, arrival, r.slot, row);
+            r.flag.side = row == TY_ROW_DROPPED ? 0.0F : *ty_input_side(job, arrival, r.slot, row);
         }
         if (r.flag.has)
             push(lane, job, chunk, &r, bypass);

@@ -25,12 +25,12 @@ static inline bool ty_cpu_skips_outbox(const ty_dispatch_job *job)
 
 /* What the headers and counts of a round add up to. */
 typedef struct ty_cpu_totals {
-    int64_t rows, tokens;
-    ty_fault fault; /* an expert that outgrows its stride */
+    int64_t rows, tokens, dropped;
+    ty_fault fault; /* an output of that capacity is too small */
 } ty_cpu_totals;
 
-/* Also leaves each local expert's count in the scratch `totals`. */
-ty_cpu_totals ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan);
+/* Also leaves each local expert's count, less what is dropped, in the scratch `totals`. */
+ty_cpu_totals ty_cpu_add_up(const ty_cpu_lane *lane, const ty_plan_view *plan, int64_t capacity);
 
 /* Given those totals and an output that holds them: gives every source its rows, in the scratch and
  * in a fresh plan, and writes all of the output but the rows that hold tokens. */

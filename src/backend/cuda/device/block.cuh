@@ -17,6 +17,7 @@ typedef struct block_task {
     };
     const struct ty_transfer *transfer; /* NULL in a dispatch or combine */
     ty_block *block; /* ty_shared_bytes of shared memory, at any multiple of TY_LINE */
+    bool is_basic; /* the kernel gets only jobs that are ty_is_basic, and has no code for others */
 } block_task;
 
 #define TABLE(type, name)                                                                          \

@@ -7,6 +7,11 @@
 #include "backend/cuda/device/mover.cuh"
 #include "backend/cuda/ep/scales.cuh"
 
+DEVICE bool drops(block_task task)
+{
+    return !task.is_basic && task.round->plan.most_arrivals;
+}
+
 /* Turns each source's count of expert `e` into its first row within that expert, in `bases`.
  * Returns their total. */
 DEVICE int64_t add_up_sources(block_task task, const int32_t *sent, int32_t e)
@@ -49,7 +54,7 @@ DEVICE int64_t lay_out_experts(block_task task, const int32_t *sent)
             counts(task)[e] = (int32_t)count;
             offsets(task)[e] = (int32_t)(through - rows);
         }
-        uint32_t over = __ballot_sync(ALL, ty_outgrows_stride(plan, count));
+        uint32_t over = __ballot_sync(ALL, !drops(task) && ty_outgrows_stride(plan, count));
         if (warp_lane() == lowest_bit(over) && round_ok(task))
             task.block->fault =
                 ty_fault_of(TY_FAULT_EXPERT_ROWS, task.ctx->rank, count, plan->expert_stride, e);
@@ -59,6 +64,28 @@ DEVICE int64_t lay_out_experts(block_task task, const int32_t *sent)
     if (warp_lane() == 0)
         offsets(task)[plan->local_experts] = (int32_t)end;
     return end;
+}
+
+/* By the same warp, for a plan that drops: cuts those `rows` to fit. Returns what is left. */
+DEVICE int64_t drop_overflow(block_task task, int64_t rows, int64_t capacity)
+{
+    const ty_plan_view *plan = &task.round->plan;
+    int64_t usable = ty_usable_rows(plan, capacity);
+    int32_t dropped = 0;
+#pragma unroll 1
+    for (int32_t e = warp_lane(); e < plan->local_experts; e += WARP) {
+        int64_t first = offsets(task)[e];
+        int32_t kept = (int32_t)ty_kept_rows(plan, first, counts(task)[e], usable);
+        dropped += counts(task)[e] - kept;
+        counts(task)[e] = kept;
+        offsets(task)[e] = (int32_t)TY_MIN(first, usable);
+    }
+    dropped = running_sum(dropped);
+    if (warp_lane() == WARP - 1)
+        task.block->dropped = dropped;
+    if (warp_lane() == 0)
+        offsets(task)[plan->local_experts] = (int32_t)TY_MIN(rows, usable);
+    return TY_MIN(rows, usable);
 }
 
 /* By one warp: fills `firsts` with the exclusive prefix sum of `arrivals`. Returns the total. */
@@ -91,6 +118,11 @@ DEVICE void lay_out_output(block_task task, int32_t me, const int32_t *sent, int
 {
     bool by_expert = task.round->plan.layout == TY_LAYOUT_EXPERT;
     int64_t rows = me == 0 ? lay_out_experts(task, sent) : lay_out_sources(task);
+    int32_t records = task.round->plan.most_arrivals;
+    if (drops(task) && me == 0)
+        rows = drop_overflow(task, rows, capacity);
+    else if (drops(task) && warp_lane() == 0 && rows > records && round_ok(task))
+        task.block->fault = ty_fault_of(TY_FAULT_ARRIVALS, task.ctx->rank, rows, records, 0);
     if (warp_lane() == 0 && by_expert == (me == 0)) {
         task.block->rows = rows;
         if (rows > capacity && round_ok(task))
@@ -127,6 +159,8 @@ DEVICE void save_counts(block_task task, int32_t me, int32_t all)
             job->out.offsets[i] = offsets(task)[i];
         if (job->out.source_counts && i < ranks)
             job->out.source_counts[i] = arrivals(task)[i];
+        if (drops(task) && job->out.dropped && i == 0)
+            *job->out.dropped = task.block->dropped;
         if (reuses_plan)
             continue;
         int32_t e = i - ty_div_small(i, stride) * stride;
@@ -211,6 +245,8 @@ COLD void mark_dispatch_failed(block_task task)
         zero_bytes((uint8_t *)job->out.counts, experts * word, (uint32_t)warp_lane(), WARP);
     if (job->out.offsets && job->round.plan.layout == TY_LAYOUT_EXPERT)
         zero_bytes((uint8_t *)job->out.offsets, (experts + 1) * word, (uint32_t)warp_lane(), WARP);
+    if (job->out.dropped && warp_lane() == 0)
+        *job->out.dropped = 0;
     if (job->out.source_counts)
         zero_bytes((uint8_t *)job->out.source_counts, (uint64_t)map(task)->ranks * word,
                    (uint32_t)warp_lane(), WARP);

@@ -174,7 +174,10 @@ DEVICE void cast_steps(const ty_row_format *format, const reading *r, const uint
  */
 typedef struct cast_result {
     uint4 bytes;
-    float scale;
+    union {
+        float scale;
+        uint32_t code; /* of a scale of microscaling.cuh */
+    };
 } cast_result;
 
 DEVICE channels load_whole_channels(const uint8_t *row, span part)
@@ -198,7 +201,7 @@ DEVICE void store_whole_channels(uint8_t *row, span part, const channels *c)
 DEVICE cast_result cast_tile(const ty_row_format *format, const channels *c)
 {
     ty_fp8_scale scale = ty_fp8_scale_of(largest_in_group(largest_of(c)), format->scale_type);
-    cast_result result = {cast_channels(c, scale.multiplier), scale.scale};
+    cast_result result = {cast_channels(c, scale.multiplier), {scale.scale}};
     return result;
 }
 
@@ -211,6 +214,16 @@ DEVICE void store_cast(const ty_row_format *format, uint8_t *to, span part, cast
         store_group_scale(format, to, at / 2 / TY_FP8_GROUP, result.scale);
 }
 
+/* Where the current piece of the row `from` lies, once it can be read. */
+DEVICE const uint8_t *await_channels(mover *m, const reading *r, const uint8_t *from)
+{
+    if (!r->piece_bytes)
+        return from + r->piece.begin;
+    await_piece(m);
+    m->touched = true;
+    return m->stage;
+}
+
 /* `r` reads the BF16 row `from`, in multiples of CAST_TILE. Published rows are padded to 16. */
 DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, publish_targets to, reading r)
 {
@@ -220,11 +233,7 @@ DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, publish_tar
                                : 0;
     do {
         uint32_t base = 0, bytes = r.piece.end - r.piece.begin;
-        const uint8_t *piece = r.piece_bytes ? m->stage : from + r.piece.begin;
-        if (r.piece_bytes) {
-            await_piece(m);
-            m->touched = true;
-        }
+        const uint8_t *piece = await_channels(m, &r, from);
         for (; !r.misaligned && base + 4 * CAST_TILE <= bytes; base += 4 * CAST_TILE)
             cast_steps<4>(format, &r, piece, base, row_largest, to);
         for (; base < bytes; base += CAST_TILE)

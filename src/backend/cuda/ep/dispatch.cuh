@@ -119,8 +119,9 @@ DEVICE void receive_tokens(block_task task, mover *m, bool failed)
             gather_batches(task, m);
     }
     failed = agreed && task.block->chunked_ranks && !exchange_chunks(task, m, writes_output);
-    if (task.launch->tiles_scales && blockIdx.x == 0 && threadIdx.x == 0)
-        task.launch->scratch->scale_tiles = round_ok(task) ? tiles_filled(task) : 0;
+    if ((task.launch->tiles_scales || task.launch->blocks_scales) && blockIdx.x == 0 &&
+        threadIdx.x == 0)
+        note_scale_tiles(task);
     report_link_rows(task, m);
     if (close_receive(task, TY_KIND_DISPATCH, end_receiving(task, failed), false))
         mark_dispatch_failed(task);
@@ -133,15 +134,22 @@ DEVICE void dispatch_receive(block_task task, mover *m)
     receive_tokens(task, m, false);
 }
 
-/* Follows a receive half that has left its scales in tiles. */
+/* Follows a receive half that has left its scales in tiles, or row by row instead of in blocks. */
 DEVICE void transpose_scales(block_task task)
 {
     warp_set grid = whole_grid();
     uint32_t *stage = (uint32_t *)(stages(task) + (uint32_t)warp() * task.launch->stage_bytes);
+    uint32_t *scales = (uint32_t *)task.dispatch->out.scales.at;
+    int32_t columns = task.round->row.num_scales;
     await_previous_kernel();
-    for (int32_t tile = grid.member; tile < task.launch->scratch->scale_tiles; tile += grid.size)
-        transpose_tile(task.dispatch,
-                       (uint32_t *)task.dispatch->out.scales.at + (int64_t)tile * WARP, stage);
+    int64_t tiles = task.launch->scratch->scale_tiles;
+    if (task.launch->blocks_scales)
+        for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x)
+            block_scales(columns, (uint4 *)(scales + tile * TY_SCALE_BLOCK_ROWS * columns),
+                         (uint32_t *)stages(task));
+    else
+        for (int64_t tile = grid.member; tile < tiles; tile += grid.size)
+            transpose_tile(task.dispatch, scales + tile * WARP, stage);
 }
 
 #endif

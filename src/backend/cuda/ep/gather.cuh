@@ -10,7 +10,7 @@
 typedef struct arrival {
     bool exists;
     int32_t source, token, index;
-    int32_t expert, row; /* -1 if the slot went to another rank */
+    int32_t expert, row; /* -1 if the slot went to another rank; the row may be TY_ROW_DROPPED */
     float side;
     bool stores; /* this thread has a row of the output to fill */
 } arrival;
@@ -52,6 +52,10 @@ DEVICE arrival place_arrival(block_task task, subwarp b, int32_t source, receive
                                 bases(task)[source * map(task)->local_experts + a.expert]
                           : a.index;
         a.stores = by_expert || b.slot == highest_bit(l.entry.slots);
+        if (drops(task) && a.row - offsets(task)[a.expert] >= counts(task)[a.expert]) {
+            a.row = TY_ROW_DROPPED;
+            a.stores = false;
+        }
     }
     return a;
 }
@@ -84,8 +88,9 @@ DEVICE void gather_scales(block_task task, subwarp b, const arrival *a, const sc
     const ty_dispatch_job *job = task.dispatch;
     uint32_t targets = ballot_in(b, a->stores) << holder_in(b);
     scale_dest mine = scale_dest_of(task, a->expert, a->row);
-    int32_t count = a->exists ? job->round.row.num_scales : 0;
-    for (int32_t base = 0; base < job->round.row.num_scales; base += DEPTH * b.threads) {
+    int32_t all = job->round.row.num_scales / (sizeof(scale) == 16 ? 4 : 1);
+    int32_t count = a->exists ? all : 0;
+    for (int32_t base = 0; base < all; base += DEPTH * b.threads) {
         int32_t first = base + b.slot;
         scale held[DEPTH] = {};
 #pragma unroll
@@ -115,7 +120,9 @@ DEVICE void gather_rows(block_task task, mover *m, subwarp b, int32_t source, re
     if (part.begin == 0) {
         record_arrival(task, b, &a);
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, pulls && source != task.ctx->rank));
-        if (job->round.row.scale_bytes == 4)
+        if (!task.is_basic && task.launch->wide_scales)
+            gather_scales(task, b, &a, (const uint4 *)(from + job->round.row.scales_offset));
+        else if (job->round.row.scale_bytes == 4)
             gather_scales(task, b, &a, (const uint32_t *)(from + job->round.row.scales_offset));
         else
             gather_scales(task, b, &a, from + job->round.row.scales_offset);

@@ -4,8 +4,8 @@
 
 #include "backend/cuda/device/chunks.cuh"
 #include "backend/cuda/device/commands.cuh"
-#include "backend/cuda/ep/cast.cuh"
 #include "backend/cuda/ep/entries.cuh"
+#include "backend/cuda/ep/microscaling.cuh"
 #include "backend/cuda/ep/scales.cuh"
 
 DEVICE const uint8_t *input_row(block_task task, int32_t token)
@@ -25,6 +25,10 @@ DEVICE void finish_publishing(block_task task, mover *m, int32_t token, int32_t 
     const ty_dispatch_job *job = task.dispatch;
     publish_targets rows = {ty_own_row(task.round, place),
                             ty_route(task.ctx) ? ty_nic_row(task.round, place) : NULL};
+    if (microscales(task)) {
+        microscale_row(task, m, input_row(task, token), rows, r);
+        return;
+    }
     if (job->round.row.scale_group) {
         cast_row(task, m, input_row(task, token), rows, r);
         return;

@@ -61,7 +61,7 @@ DEVICE void send_first_rows(block_task task, int32_t threads)
 
 /* What a thread holds of one token's results: those of its top-k slot. */
 typedef struct result {
-    const uint8_t *row; /* or NULL */
+    const uint8_t *row; /* or NULL, which travels as zeros if the flag has a row */
     float weight, trailer;
     ty_slot_flag flag; /* what travels in this slot */
 } result;
@@ -77,8 +77,12 @@ DEVICE void write_results(block_task task, mover *m, const result *r, uint8_t *t
         sum s = {r->row, r->weight, {NULL, NULL}, sole, false};
         finish_sum(m, task.combine->dtype, &s, start_sum(m, &s, part));
     } else {
-        reading rows = start_copy(m, sends ? r->row : NULL, sends ? to : NULL, part);
-        finish_copy(m, &rows, sends ? to : NULL, warp_lane());
+        uint8_t *target = sends && r->row ? to : NULL;
+        reading rows = start_copy(m, sends ? r->row : NULL, target, part);
+        finish_copy(m, &rows, target, warp_lane());
+        for (uint32_t left = __ballot_sync(ALL, sends && !r->row); RARELY(left); left &= left - 1)
+            zero_bytes(pointer_of(lowest_bit(left), to) + part.begin, part.end - part.begin,
+                       (uint32_t)warp_lane(), WARP);
     }
 }
 
@@ -126,13 +130,13 @@ DEVICE uint8_t *prepare_result(block_task task, const result *r, int32_t home, i
 
 /* What the plan says of one slot of an arrival. */
 typedef struct record {
-    int32_t arrival, token, row; /* the row is -1 for another rank's slot */
+    int32_t arrival, token, row; /* or a TY_ROW_* */
 } record;
 
 DEVICE record load_record(block_task task, subwarp b, int32_t arrival, bool exists)
 {
     const ty_plan_view *plan = &task.round->plan;
-    record made = {arrival, 0, -1};
+    record made = {arrival, 0, TY_ROW_ELSEWHERE};
     if (exists)
         made.token = plan->arrival_tokens[arrival];
     if (exists && b.slot < plan->top_k)
@@ -144,21 +148,23 @@ DEVICE result load_result(block_task task, subwarp b, record of, uint64_t tag, b
 {
     const ty_combine_job *job = task.combine;
     const ty_plan_view *plan = &job->round.plan;
-    int32_t last = highest_bit(ballot_in(b, of.row >= 0));
+    int32_t last = highest_bit(ballot_in(b, of.row != TY_ROW_ELSEWHERE));
     result r = {NULL, 1.0F, 0.0F, {tag, 0.0F, 0}};
     if (job->round.row.trailer_bytes && with_side && last >= 0 && b.slot < plan->top_k)
         r.trailer = ty_input_trailer(job, of.arrival)[b.slot];
-    if (of.row < 0)
+    if (of.row == TY_ROW_ELSEWHERE)
+        return r;
+    if (!job->one_per_rank || b.slot == last)
+        r.flag.has = TY_HAS_ROW;
+    if (job->side && with_side)
+        r.flag.has |= TY_HAS_SIDE;
+    if (of.row == TY_ROW_DROPPED)
         return r;
     r.row = job->rows + (uint64_t)of.row * job->round.row.bytes;
     if (job->row_weights)
         r.weight = job->row_weights[of.row];
-    if (!job->one_per_rank || b.slot == last)
-        r.flag.has = TY_HAS_ROW;
-    if (job->side && with_side) {
-        r.flag.has |= TY_HAS_SIDE;
+    if (r.flag.has & TY_HAS_SIDE)
         r.flag.side = *ty_input_side(job, of.arrival, b.slot, of.row);
-    }
     return r;
 }
 

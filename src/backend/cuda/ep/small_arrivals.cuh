@@ -54,6 +54,8 @@ DEVICE void lay_out_few_counts(block_task task, const uint32_t *sent)
     }
     if (e == WARP - 1)
         offsets(task)[plan->local_experts] = (int32_t)through;
+    if (e == WARP - 1 && drops(task))
+        task.block->dropped = 0;
     if (e == WARP - 1 && by_expert)
         task.block->rows = through;
     if (RARELY((exists && stride && count > stride) ||

@@ -56,8 +56,13 @@ typedef struct pull {
     piece_id id;
     received_entry entry;
     uint4 held[TY_PIECE_VECTORS];
-    uint32_t scales[2];
+    uint32_t scales[TY_PIECE_SCALES];
 } pull;
+
+DEVICE int32_t held_scales(block_task task)
+{
+    return task.is_basic ? TY_PIECE_SCALES / 2 : TY_PIECE_SCALES;
+}
 
 /* This thread's bytes of a piece are 16 of every VECTOR_BYTES in this span. */
 DEVICE span span_of_piece(block_task task, int32_t piece)
@@ -89,7 +94,7 @@ DEVICE void pull_row(block_task task, pull *p, uint8_t *lane, int32_t token)
         p->held[i] = i * VECTOR_BYTES < left ? __ldcg((const uint4 *)(from + part.begin) + i * WARP)
                                              : make_uint4(0, 0, 0, 0);
 #pragma unroll
-    for (int i = 0; i < 2; i++)
+    for (int i = 0; i < held_scales(task); i++)
         p->scales[i] =
             p->id.piece == 0 && warp_lane() + i * WARP < format->num_scales
                 ? __ldcg((const uint32_t *)(from + format->scales_offset) + warp_lane() + i * WARP)
@@ -114,7 +119,7 @@ DEVICE void store_pull(block_task task, const pull *p, const arrival *a)
     span part = span_of_piece(task, p->id.piece);
     int32_t left = (int32_t)(part.end - part.begin);
     uint8_t *row = job->out.rows + (uint64_t)a->row * job->round.row.bytes;
-    uint8_t *row_scales = ty_output_scales(job, a->expert, a->row);
+    uint8_t *row_scales = ty_output_scales(job, a->expert, a->row, has_blocked_scales(task));
 #pragma unroll 1
     for (uint32_t targets = __ballot_sync(ALL, a->stores); targets; targets &= targets - 1) {
         uint4 *to = (uint4 *)(pointer_of(lowest_bit(targets), row) + part.begin);
@@ -124,7 +129,7 @@ DEVICE void store_pull(block_task task, const pull *p, const arrival *a)
             if (i * VECTOR_BYTES < left)
                 store_global(to + i * WARP, p->held[i]);
 #pragma unroll
-        for (int i = 0; i < 2; i++)
+        for (int i = 0; i < held_scales(task); i++)
             if (p->id.piece == 0 && warp_lane() + i * WARP < job->round.row.num_scales)
                 store_global(scales + (warp_lane() + i * WARP) * job->out.scales.column_stride,
                              p->scales[i]);

@@ -12,6 +12,13 @@ DEVICE block_task enter_small_kernel(const ty_task *argument)
 
 KERNEL tokenyard_small_dispatch(ARGUMENT ty_task argument)
 {
+    block_task task = enter_small_kernel(&argument);
+    task.is_basic = true;
+    small_dispatch(task);
+}
+
+KERNEL tokenyard_small_dispatch_extended(ARGUMENT ty_task argument)
+{
     small_dispatch(enter_small_kernel(&argument));
 }
 

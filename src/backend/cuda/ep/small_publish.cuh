@@ -27,6 +27,7 @@ DEVICE share share_of_run(block_task task, small_roles roles, run own)
 typedef struct held_tiles {
     channels loaded[HELD_TILES];
     cast_result cast[HELD_TILES];
+    float global_scale;
 } held_tiles;
 
 DEVICE span from_tile(span part, uint32_t tile)
@@ -41,13 +42,17 @@ DEVICE void load_tiles(block_task task, held_tiles *held, int32_t token, span pa
 #pragma unroll
     for (uint32_t i = 0; i < HELD_TILES; i++)
         held->loaded[i] = load_whole_channels(input_row(task, token), from_tile(part, i));
+    if (microscales(task))
+        held->global_scale = load_global_scale(task);
 }
 
 DEVICE void cast_tiles(block_task task, held_tiles *held)
 {
 #pragma unroll
     for (int i = 0; task.round->row.scale_group && i < HELD_TILES; i++)
-        held->cast[i] = cast_tile(&task.round->row, &held->loaded[i]);
+        held->cast[i] = microscales(task) ? microscale_tile(&task.round->row, &held->loaded[i],
+                                                            held->global_scale)
+                                          : cast_tile(&task.round->row, &held->loaded[i]);
 }
 
 DEVICE void store_tiles(block_task task, const held_tiles *held, int32_t token, span part)
@@ -58,6 +63,8 @@ DEVICE void store_tiles(block_task task, const held_tiles *held, int32_t token, 
         span tile = from_tile(part, i);
         if (!task.round->row.scale_group)
             store_whole_channels(row, tile, &held->loaded[i]);
+        else if (tile.begin < tile.end && microscales(task))
+            store_microscaled(&task.round->row, row, tile, held->cast[i]);
         else if (tile.begin < tile.end)
             store_cast(&task.round->row, row, tile, held->cast[i]);
     }

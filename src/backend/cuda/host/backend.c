@@ -12,7 +12,7 @@
 #define TRANSFER_NAME_OF(kernel, step) #kernel,
 static const char *const kernel_names[TY_KERNEL_COUNT] = {TY_KERNELS(NAME_OF)};
 static const char *const net_names[TY_KERNEL_COUNT] = {TY_KERNELS(NET_NAME_OF)};
-static const char *const small_names[TY_KINDS] = {TY_SMALL_KERNELS(NAME_OF)};
+static const char *const small_names[TY_SMALL_KERNEL_COUNT] = {TY_SMALL_KERNELS(NAME_OF)};
 static const char *const transfer_names[TY_STEP_COPY] = {TY_TRANSFER_KERNELS(TRANSFER_NAME_OF)};
 
 static int32_t attribute(const ty_gpu *gpu, CUdevice_attribute which)
@@ -100,7 +100,7 @@ static ty_status load_kernels(ty_gpu *gpu)
     for (int i = 0; i < TY_KERNEL_COUNT; i++)
         TY_TRY(load_kernel(gpu, gpu->module, (gpu->one_island ? kernel_names : net_names)[i],
                            &gpu->kernels[i]));
-    for (int i = 0; gpu->one_island && i < TY_KINDS; i++)
+    for (int i = 0; gpu->one_island && i < TY_SMALL_KERNEL_COUNT; i++)
         TY_TRY(load_kernel(gpu, gpu->small_module, small_names[i], &gpu->small_kernels[i]));
     for (int i = 0; i < TY_STEP_COPY; i++)
         TY_TRY(

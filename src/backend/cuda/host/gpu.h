@@ -8,6 +8,7 @@
 #include "os/error.h"
 
 enum { TY_STEP_NOTIFY_CLOSE = TY_STEPS, TY_STEP_TRANSPOSE_SCALES, TY_KERNEL_COUNT };
+enum { TY_SMALL_EXTENDED = TY_KINDS, TY_SMALL_KERNEL_COUNT };
 
 /* The end of this rank's latest step, among eager calls or within one capture. */
 typedef struct ty_last_launch {
@@ -24,7 +25,8 @@ typedef struct ty_gpu {
     CUcontext context; /* the primary one, which the CUDA runtime and PyTorch use too */
     CUstream stream;   /* for setting up and tearing down */
     CUmodule module, small_module, transfer_module;
-    CUfunction kernels[TY_KERNEL_COUNT], small_kernels[TY_KINDS], transfer_kernels[TY_STEP_COPY];
+    CUfunction kernels[TY_KERNEL_COUNT], small_kernels[TY_SMALL_KERNEL_COUNT],
+        transfer_kernels[TY_STEP_COPY];
     ty_last_launch eager, captured;
     ty_launch launch; /* the fields that are the same for every kernel */
     uint64_t scratch_bytes;

@@ -219,7 +219,8 @@ static void shape_small_dispatch(ty_task *task, int32_t budget)
     launch->block_tokens =
         (int32_t)ty_div_up((uint32_t)job->round.plan.tokens, (uint32_t)ty_row_senders(budget));
     bool has_words = row->num_scales == 0 || row->scale_bytes == 4; /* of scales, if any */
-    launch->simple_send = (row->scale_group ? row->scale_group == TY_FP8_GROUP : has_words) &&
+    bool casts_tiles = row->scale_group == TY_FP8_GROUP || ty_is_microscaled(row);
+    launch->simple_send = (row->scale_group ? casts_tiles : has_words) &&
                           is_aligned(job->rows, 0) && job->input_row_bytes % 32 == 0 &&
                           launch->block_tokens <= tuning.cast_tokens;
 
@@ -227,9 +228,9 @@ static void shape_small_dispatch(ty_task *task, int32_t budget)
              pieces = ty_div_up(vectors, TY_PIECE_VECTORS);
     launch->pieces = (int32_t)pieces;
     launch->piece_bytes = ty_div_up(vectors, pieces) * VECTOR_BYTES;
-    launch->simple_receive = launch->receives && !job->round.skips_output &&
-                             is_aligned(job->out.rows, row->bytes) &&
-                             pieces <= tuning.most_pieces && has_words && row->num_scales <= 64;
+    launch->simple_receive =
+        launch->receives && !job->round.skips_output && is_aligned(job->out.rows, row->bytes) &&
+        pieces <= tuning.most_pieces && has_words && row->num_scales <= 32 * TY_PIECE_SCALES;
 }
 
 static void shape_small_combine(ty_task *task, int32_t budget)
@@ -239,7 +240,7 @@ static void shape_small_combine(ty_task *task, int32_t budget)
     bool aligned = is_aligned(job->rows, job->round.row.bytes);
     bool has_trailers = job->round.row.trailer_bytes != 0;
     bool few = !launch->bulk || job->round.plan.tokens <= tuning.sum_tokens * budget;
-    launch->simple_send = few && aligned && !has_trailers && !job->side && !job->presums;
+    launch->simple_send = few && aligned && !has_trailers && !job->side && job->as_they_are;
     launch->simple_receive = few && launch->receives && !job->round.skips_output && aligned &&
                              !has_trailers && job->round.plan.top_k <= 8 && !job->out.side &&
                              !job->out.lost && is_aligned(job->out.rows, 0) &&
@@ -297,15 +298,26 @@ static int32_t shape_dispatch_send(const ty_gpu *gpu, ty_task *task, int32_t bud
     return clamp(launch->first_publisher + publishers, launch->scan_blocks, budget);
 }
 
-/* A warp's stage has to hold a tile. With an expert stride, not all of a tile's rows are filled. */
-static bool tiles_scales(const ty_task *task)
+/* A warp's stage has to hold a tile, or all stages a block of rows. With an expert stride, not all
+ * of those rows are filled. */
+static void shape_scales(const ty_gpu *gpu, ty_task *task)
 {
-    const ty_dispatch_job *job = &task->dispatch;
-    return ty_dispatch_is_chunked(&job->round) && !job->round.skips_output &&
-           !job->round.plan.expert_stride && job->out.scales.row_stride == 1 &&
-           job->round.row.scale_bytes == 4 && job->round.row.num_scales > 1 &&
-           (uint32_t)(job->round.row.num_scales | 1) <=
-               task->launch.stage_bytes / (32 * sizeof(float));
+    ty_dispatch_job *job = &task->dispatch;
+    ty_scales *scales = &job->out.scales;
+    ty_launch *launch = &task->launch;
+    int32_t words = job->round.row.scale_bytes == 4 ? job->round.row.num_scales : 0;
+    uint32_t staged_rows = launch->stage_bytes / ((uint32_t)(words | 1) * sizeof(uint32_t));
+    bool rearranges = ty_dispatch_is_chunked(&job->round) && !job->round.skips_output &&
+                      !job->round.plan.expert_stride && words > 1;
+    launch->tiles_scales = rearranges && scales->row_stride == 1 && staged_rows >= 32;
+    launch->blocks_scales = rearranges && job->out.blocked_scales &&
+                            staged_rows * (uint32_t)gpu->warps >= TY_SCALE_BLOCK_ROWS;
+    if (launch->blocks_scales) {
+        job->out.blocked_scales = false;
+        scales->column_stride = 1;
+    }
+    launch->wide_scales = words && scales->column_stride == 1 && is_aligned(scales->at, 0) &&
+                          (words | scales->row_stride | scales->expert_stride) % 4 == 0;
 }
 
 /* Blocks wait for each other, so a grid has to fit in this rank's share of the stream's SMs. A
@@ -344,7 +356,7 @@ static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task, CUstream s
     case TY_STEP_DISPATCH_SEND: return shape_dispatch_send(gpu, task, budget);
     case TY_STEP_DISPATCH_COUNTS:
         return ty_dispatch_is_chunked(round) && ty_publishes_early(&round->ctx) ? budget : 1;
-    case TY_STEP_DISPATCH_RECEIVE: task->launch.tiles_scales = tiles_scales(task); return budget;
+    case TY_STEP_DISPATCH_RECEIVE: shape_scales(gpu, task); return budget;
     case TY_STEP_COMBINE_SEND: return ty_pushes(&task->combine) ? budget : 1;
     case TY_STEP_COMBINE_RECEIVE:
         if ((round->input_lent && ty_pushes(&task->combine)) || task->launch.forwarders)
@@ -366,6 +378,15 @@ static size_t job_bytes(int step)
     }
 }
 
+static CUfunction kernel_for(const ty_gpu *gpu, int step, const ty_task *task)
+{
+    if (!task->launch.sends && !task->launch.simple_receive)
+        return gpu->kernels[step];
+    int kind = ty_kind(&task->round);
+    bool extended = kind == TY_KIND_DISPATCH && !ty_is_basic(&task->dispatch);
+    return gpu->small_kernels[extended ? TY_SMALL_EXTENDED : kind];
+}
+
 ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
 {
     ty_task task = {.launch = gpu->launch};
@@ -374,9 +395,7 @@ ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
     int32_t blocks = is_call ? shape_call(gpu, step, &task, stream) : 1;
     if (task.launch.simple_receive && ty_kind(&task.round) == TY_KIND_COMBINE)
         task.launch.summing_blocks = summing_blocks(gpu, &task, blocks);
-    CUfunction kernel = task.launch.sends || task.launch.simple_receive
-                            ? gpu->small_kernels[ty_kind(&task.round)]
-                            : gpu->kernels[step];
+    CUfunction kernel = kernel_for(gpu, step, &task);
 
     CUlaunchAttribute early = TY_EARLY_START;
     CUlaunchConfig config = {.gridDimX = (unsigned)blocks,
@@ -391,7 +410,7 @@ ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
                              .numAttrs = gpu->starts_early};
     void *arguments[] = {&task};
     TY_TRY(TY_CU(gpu, cuLaunchKernelEx(&config, kernel, arguments, NULL), "launching a kernel"));
-    if (!task.launch.tiles_scales)
+    if (!task.launch.tiles_scales && !task.launch.blocks_scales)
         return TY_OK;
     return TY_CU(gpu,
                  cuLaunchKernelEx(&config, gpu->kernels[TY_STEP_TRANSPOSE_SCALES], arguments, NULL),

@@ -1,0 +1,103 @@
+/* A warp's cast of a BF16 row to MXFP8 or NVFP4, in the tiles of cast.cuh. A thread's 16 channels
+ * have an NVFP4 scale to themselves, and share an MXFP8 one with the next thread's. */
+#ifndef TY_BACKEND_CUDA_EP_MICROSCALING_CUH
+#define TY_BACKEND_CUDA_EP_MICROSCALING_CUH
+
+#include "backend/cuda/ep/cast.cuh"
+#include "protocol/microscaling.h"
+
+DEVICE bool microscales(block_task task)
+{
+    return !task.is_basic && ty_is_microscaled(&task.round->row);
+}
+
+DEVICE float load_global_scale(block_task task)
+{
+    return task.dispatch->global_scale ? *task.dispatch->global_scale : 1.0F;
+}
+
+/* In the low byte, without their signs. */
+DEVICE uint32_t fp4_pair(uint32_t pair, float multiplier)
+{
+    float2 values = widen(TY_BF16, pair);
+    return ty_fp4_magnitude(values.x * multiplier) + 16 * ty_fp4_magnitude(values.y * multiplier);
+}
+
+DEVICE uint32_t fp4_word(const uint32_t *pairs, float multiplier)
+{
+    uint32_t low =
+        __byte_perm(fp4_pair(pairs[0], multiplier), fp4_pair(pairs[1], multiplier), 0x40);
+    uint32_t high =
+        __byte_perm(fp4_pair(pairs[2], multiplier), fp4_pair(pairs[3], multiplier), 0x40);
+    uint32_t first = __byte_perm(pairs[0], pairs[1], 0x7531); /* the bytes with the signs */
+    uint32_t last = __byte_perm(pairs[2], pairs[3], 0x7531);
+    return __byte_perm(low, high, 0x5410) | (__byte_perm(first, last, 0x6420) >> 4 & 0x08080808U) |
+           (__byte_perm(first, last, 0x7531) & 0x80808080U);
+}
+
+/* NVFP4 fills the first half of the result's bytes. */
+DEVICE cast_result microscale_tile(const ty_row_format *format, const channels *c,
+                                   float global_scale)
+{
+    uint32_t largest = largest_of(c);
+    ty_microscale scale;
+    cast_result result;
+    if (format->scale_type == TY_SCALES_NVFP4) {
+        scale = ty_nvfp4_scale_of(largest, global_scale);
+        result.bytes = make_uint4(fp4_word(c->pairs, scale.multiplier),
+                                  fp4_word(c->pairs + 4, scale.multiplier), 0, 0);
+    } else {
+        scale = ty_mxfp8_scale_of(max(largest, __shfl_xor_sync(ALL, largest, 1)));
+        result.bytes = cast_channels(c, scale.multiplier);
+    }
+    result.code = scale.code;
+    return result;
+}
+
+/* The tile is the first of `part`. Threads past the row's end zero the spare scales. */
+DEVICE void store_microscaled(const ty_row_format *format, uint8_t *to, span part,
+                              cast_result result)
+{
+    uint32_t at = part.begin + (uint32_t)warp_lane() * CAST_THREAD_BYTES;
+    bool is_fp4 = format->scale_type == TY_SCALES_NVFP4, exists = at < part.end;
+    if (exists && is_fp4)
+        *(uint2 *)(to + at / 4) = make_uint2(result.bytes.x, result.bytes.y);
+    else if (exists)
+        *(uint4 *)(to + at / 2) = result.bytes;
+    uint32_t group = is_fp4 ? at / (2 * TY_NVFP4_GROUP) : at / (2 * TY_MXFP8_GROUP);
+    if ((is_fp4 || warp_lane() % 2 == 0) && group < 4 * (uint32_t)format->num_scales)
+        to[format->scales_offset + group] = exists ? (uint8_t)result.code : 0;
+}
+
+/* As cast_row. */
+DEVICE void microscale_row(block_task task, mover *m, const uint8_t *from, publish_targets to,
+                           reading r)
+{
+    enum { DEPTH = 2 };
+    const ty_row_format *format = &task.round->row;
+    float global_scale = load_global_scale(task);
+    do {
+        const uint8_t *piece = await_channels(m, &r, from);
+        uint32_t bytes = r.piece.end - r.piece.begin;
+#pragma unroll 1
+        for (uint32_t base = 0; base < bytes; base += DEPTH * CAST_TILE) {
+            uint32_t at = base + (uint32_t)warp_lane() * CAST_THREAD_BYTES;
+            channels c[DEPTH];
+#pragma unroll
+            for (uint32_t i = 0; i < DEPTH; i++)
+                c[i] = load_channels(piece, at + i * CAST_TILE, bytes, !r.misaligned);
+#pragma unroll
+            for (uint32_t i = 0; i < DEPTH; i++) {
+                span tile = {r.piece.begin + base + i * CAST_TILE, r.piece.end};
+                if (tile.begin >= tile.end)
+                    break;
+                cast_result cast = microscale_tile(format, &c[i], global_scale);
+                store_microscaled(format, to.outbox, tile, cast);
+                if (to.remote)
+                    store_microscaled(format, to.remote, tile, cast);
+            }
+        }
+    } while (next_piece(m, &r));
+}
+
+#endif
