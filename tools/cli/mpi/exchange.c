@@ -182,7 +182,7 @@ static void pack_token(cli_exchange *x, int32_t token, const uint16_t *values, i
                                : (choice){x->expert_local[x->ids[first_slot + (size_t)other]],
                                           x->weights[first_slot + (size_t)other]};
         if (x->scales && !scales) {
-            ty_cpu_cast_row(x->path, row, (uint8_t *)(label + x->top_k), values, &x->fp8);
+            ty_cpu_cast_row(x->path, row, (uint8_t *)(label + x->top_k), values, &x->fp8, 1.0F);
             payload = row;
             scales = label + x->top_k;
             continue;
