@@ -64,7 +64,7 @@ embed_kernels(0 backend/cuda/ep/kernels.cu 0)
 embed_kernels(1 backend/cuda/ep/kernels.cu 1)
 embed_kernels(SMALL backend/cuda/ep/small_kernels.cu 1)
 embed_kernels(TRANSFERS backend/cuda/transfer/kernels.cu 0)
-embed_kernels(HISTOGRAM compat/histogram.cu 0)
+embed_kernels(COMPAT compat/kernels.cu 0)
 embed_kernels(NN backend/cuda/nn/kernels.cu 0)
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/backend/cuda/host/*.c)

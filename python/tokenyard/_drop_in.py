@@ -3,7 +3,8 @@
 The two distributions are released together, and pinned to each other.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from tokenyard._diagnostics.diagnosis import Diagnosis
 from tokenyard._diagnostics.metrics import add_up
 from tokenyard._errors import ArgumentTypeError
 from tokenyard._group import Group
-from tokenyard._native import Event, default_timeout, record_event
+from tokenyard._native import Event, convert_routing, default_timeout, record_event
 from tokenyard._runtime.checks import dense, is_capturing, positive, uncompiled
 from tokenyard._runtime.placement import MOST_EXPERTS
 from tokenyard._runtime.rendezvous import is_process_group, store_of
@@ -28,6 +29,7 @@ __all__ = [
     "Tokens",
     "add_up",
     "cast_scales",
+    "convert_routing",
     "default_timeout",
     "has_ended",
     "is_capturing",
@@ -76,22 +78,43 @@ class DropInGroup(Group):
         return self._native.dispatch_send(source, True)
 
     def combine_ranks(
-        self, x: Tensor, floats: Tensor | None, plan: Plan, bias: Bias, sms: int
+        self, x: Tensor, floats: Tensor | None, plan: Plan, bias: Bias, sms: int, knows_stream: bool
     ) -> Packed:
         """Sums the rows of `x`, and those of `floats`, in layout "rank".
 
         A float for each top-k slot travels with its row. A routing by mask has no slots, so there
         they take a round of their own. All ranks route alike, so they agree on that.
+        `knows_stream` says that the plan has been used on the current stream before.
         """
         if floats is not None and plan._state[0][_MASKED]:
             return self.combine(x, plan, bias=bias, sms=sms), self.combine(floats, plan, sms=sms)
-        source, target = (
+        source = (
             (x, plan, "exact", False, floats, None, sms, False),
-            (bias, None, None, None),
+            floats is not None,
+            knows_stream,
         )
-        if floats is None:
-            return self._native.combine(source, target)[0], None
-        return tuple(self._native.combine_adding_side(source, target)[0])
+        result: Packed = self._native.combine_ranks(source, (bias, None, None, None))[0]
+        return (result, None) if floats is None else result
+
+    def await_peers(self) -> None:
+        """Not collective: the stream waits until all have finished the calls that this rank has."""
+        self._native.await_peers()
+
+    def show_failure(self, mask: Tensor, shown: Tensor) -> None:
+        """In stream order, if the group has failed: sets the ranks at fault in `mask`, and `shown`.
+
+        Both are int32. The first is on the group's device, and the second in pinned memory.
+        """
+        self._native.show_failure(mask.data_ptr(), shown.data_ptr())
+
+    @contextlib.contextmanager
+    def hurrying(self) -> Iterator[None]:
+        """In the block, a rank without a heartbeat fails the group at once."""
+        self._native.hurry(True)
+        try:
+            yield
+        finally:
+            self._native.hurry(False)
 
 
 def diagnose_busiest(groups: Sequence[Group], reset: bool) -> Diagnosis:

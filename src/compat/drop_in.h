@@ -1,17 +1,23 @@
-/* Two things that DeepEP's first interface needs, and ours does not. They are for the deep_ep
- * package, and no part of the public interface. */
+/* What DeepEP's interfaces need, and ours does not. It is for the deep_ep package, and no part of
+ * the public interface. */
 #ifndef TY_COMPAT_DROP_IN_H
 #define TY_COMPAT_DROP_IN_H
 
 #include "compat/histogram.h"
+#include "compat/routing_map.h"
 
 /* A flag of a combine in layout rank, without a buffer. Each slot's side value is summed over all
  * of the token's ranks, and not taken from that slot's alone. All ranks must agree on it. Every row
  * takes one more line of the window, so a split call holds fewer tokens. */
 #define TY_ADD_SIDE (1U << 31)
 
-/* Local, and needs no group. On a GPU it is queued in `stream`. */
-ty_status ty_count_routing(int32_t device, int32_t index, const ty_routing_histogram *histogram,
-                           void *stream);
+/* Not collective: `stream` waits until every rank has finished the calls that this one has. */
+ty_status ty_await_peers(ty_group *group, void *stream);
+
+/* In the order of `stream`, and from any thread: see ty_blame. */
+ty_status ty_show_failure(const ty_group *group, int32_t *mask, int32_t *shown, void *stream);
+
+/* While a group hurries, neither a call nor a recovery waits long for a rank that is silent. */
+void ty_hurry(ty_group *group, bool hurries);
 
 #endif

@@ -10,6 +10,7 @@
 /* All zeros for none. A build without CUDA queues nothing on a GPU, so its events are all none. */
 typedef struct ty_gpu_event {
     void *handle;
+    int32_t index; /* of its GPU */
     bool captured; /* it belongs to the capture of a graph */
 } ty_gpu_event;
 

@@ -58,4 +58,8 @@ TY_INLINE ty_histogram_bins ty_histogram_bins_of(const ty_routing_histogram *c, 
     return vote;
 }
 
+/* Local, and needs no group. On a GPU it is queued in `stream`. */
+ty_status ty_count_routing(int32_t device, int32_t index, const ty_routing_histogram *histogram,
+                           void *stream);
+
 #endif

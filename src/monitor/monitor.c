@@ -15,6 +15,7 @@
 #include "os/thread.h"
 
 /* A busy machine can keep a thread waiting for some tenths of a second. */
+#define HURRIED_TIMEOUT (300 * TY_MILLISECOND)
 #define MIN_STALE_MS 600
 #define MAX_STALE_MS 5000
 
@@ -48,6 +49,14 @@ static ty_observations evidence_of(const ty_monitor *monitor, uint32_t epoch)
                              .stale_ms = (uint32_t)TY_MAX(stale_ms, 8 * ty_gossip_period(monitor)),
                              .stuck_ms = (uint32_t)TY_MIN(timeout_ms / 2, UINT32_MAX),
                              .no_network = monitor->hosts.count > 1 && !monitor->transport};
+}
+
+void ty_monitor_hurry(ty_monitor *monitor, bool hurries)
+{
+    pthread_mutex_lock(&monitor->lock);
+    monitor->timeout_ns = TY_MIN(monitor->patience_ns, hurries ? HURRIED_TIMEOUT : UINT64_MAX);
+    monitor->evidence.stale_ms = evidence_of(monitor, 0).stale_ms;
+    pthread_mutex_unlock(&monitor->lock);
 }
 
 ty_status ty_monitor_create(const ty_monitor_setup *setup, ty_transport *transport,

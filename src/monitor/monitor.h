@@ -45,6 +45,10 @@ void ty_monitor_destroy(ty_monitor *monitor);
  * close, or to recover. */
 void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers);
 
+/* While it hurries, a wait for a rank that is silent ends as soon as that shows, and only one for a
+ * rank that is late lasts. For a group that was given a timeout, which is then its patience. */
+void ty_monitor_hurry(ty_monitor *monitor, bool hurries);
+
 /* Once the device has failed: waits for the group's verdict, and fails with it. */
 ty_status ty_monitor_explain(ty_monitor *monitor);
 

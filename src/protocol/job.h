@@ -174,6 +174,7 @@ typedef struct ty_combine_job {
 typedef struct ty_acquire_job {
     ty_rank_context ctx;
     ty_buffer_state *buffer;
+    int32_t lanes; /* without a buffer: waits until every rank has finished these lanes' rounds */
 } ty_acquire_job;
 
 #endif

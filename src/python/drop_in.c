@@ -35,6 +35,37 @@ PyObject *ext_count_routing(PyObject *module, PyObject *arguments)
     return ext_check(status) ? Py_NewRef(Py_True) : NULL;
 }
 
+/* Takes (packs, experts, given_ids, map, probs, ids, weights), as in ty_routing_map. Python has
+ * checked the tensors, and passes None for those that are absent. */
+PyObject *ext_convert_routing(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    enum { GIVEN_IDS, MAP, PROBS, IDS, WEIGHTS, ARRAYS };
+    ty_routing_map r = {0};
+    PyObject *given[ARRAYS];
+    dl_tensor views[ARRAYS] = {0}, *ids = &views[IDS];
+    void *stream = NULL;
+    int packs;
+    ty_status status;
+    EXT_TRY(PyArg_ParseTuple(arguments, "piOOOOO", &packs, &r.experts, &given[GIVEN_IDS],
+                             &given[MAP], &given[PROBS], &given[IDS], &given[WEIGHTS]));
+    for (int i = 0; i < ARRAYS; i++)
+        EXT_TRY((given[i] == Py_None && i != IDS) || ext_peek(given[i], 2, &views[i]) ||
+                ext_raise("ArgumentTypeError", -1, "a routing must be on a CPU or a GPU"));
+    bool on_gpu = ids->device.type == DL_CUDA;
+    EXT_TRY(!on_gpu || ext.exchange->current_stream(DL_CUDA, ids->device.index, &stream) == 0);
+    r.tokens = (int32_t)TY_MIN(ids->sizes[0], INT32_MAX);
+    r.top_k = (int32_t)TY_MIN(ids->sizes[1], INT32_MAX);
+    r.id_bytes = views[GIVEN_IDS].bits / 8;
+    r.given_ids = ext_data_of(&views[GIVEN_IDS]);
+    r.map = ext_data_of(&views[MAP]);
+    r.probs = ext_data_of(&views[PROBS]);
+    r.ids = ext_data_of(ids);
+    r.weights = ext_data_of(&views[WEIGHTS]);
+    EXT_WITHOUT_GIL(status = ty_convert_routing(on_gpu, ids->device.index, &r, packs, stream));
+    return ext_check(status) ? Py_NewRef(Py_None) : NULL;
+}
+
 static bool holds_rows(const ext_group *self, const dl_tensor *rows)
 {
     int32_t type = ext_type_of(rows);
@@ -60,16 +91,60 @@ PyObject *ext_experts_if_plain(ext_group *self, PyObject *const *arguments, Py_s
     return PyLong_FromLongLong(plain ? per_expert.sizes[0] : 0);
 }
 
-static bool read_source_adding_side(ext_call *call, PyObject *source)
+/* Takes (source, adds_side, knows_stream). The last says that PyTorch's allocator has already been
+ * told that this stream uses the plan's memory. */
+static bool read_source_of_ranks(ext_call *call, PyObject *source)
 {
-    call->input.combine.flags = TY_ADD_SIDE;
-    call->side_name = "topk_weights";
-    return ext_combine_steps.read_source(call, source);
+    PyObject *items[3];
+    EXT_TRY(ext_unpack(source, EXT_COUNT(items), items));
+    if (items[1] == Py_True) {
+        call->input.combine.flags = TY_ADD_SIDE;
+        call->side_name = "topk_weights";
+    }
+    EXT_TRY(ext_combine_steps.read_source(call, items[0]));
+    for (int32_t i = 0; items[2] == Py_True && i < call->kept_count; i++)
+        if (call->kept[i] == call->routing_memory.object ||
+            call->kept[i] == call->arrival_memory.object)
+            call->foreign &= ~(1U << i);
+    return true;
 }
 
-PyObject *ext_combine_adding_side(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
+PyObject *ext_combine_ranks(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
 {
-    ext_steps adding = ext_combine_steps;
-    adding.read_source = read_source_adding_side;
-    return ext_run_whole(&adding, self, arguments, count);
+    ext_steps steps = ext_combine_steps;
+    steps.read_source = read_source_of_ranks;
+    return ext_run_whole(&steps, self, arguments, count);
+}
+
+PyObject *ext_await_peers(ext_group *self, PyObject *unused)
+{
+    (void)unused;
+    void *stream;
+    ty_status status;
+    EXT_TRY(ext_enter(self, &stream));
+    self->last_stream = stream;
+    EXT_WITHOUT_GIL(status = ty_await_peers(self->group, stream));
+    return ext_leave_with(self, status);
+}
+
+/* Takes the addresses of `mask` and `shown`. It takes no lock, which a waiting call may hold. */
+PyObject *ext_show_failure(ext_group *self, PyObject *arguments)
+{
+    void *mask, *shown, *stream;
+    ty_status status;
+    EXT_TRY(PyArg_ParseTuple(arguments, "O&O&", ext_read_address, &mask, ext_read_address, &shown));
+    EXT_TRY(ext_find_stream(self, &stream));
+    EXT_TRY(!self->closed || ext_raise("AbortedError", -1, "the group is closed"));
+    const ty_group *group = self->group;
+    self->readers++;
+    EXT_WITHOUT_GIL(status = ty_show_failure(group, mask, shown, stream); self->readers--);
+    return ext_check(status) ? Py_NewRef(Py_None) : NULL;
+}
+
+PyObject *ext_hurry(ext_group *self, PyObject *hurries)
+{
+    void *stream;
+    EXT_TRY(ext_enter(self, &stream));
+    ty_hurry(self->group, hurries == Py_True);
+    return ext_leave_with(self, TY_OK);
 }

@@ -201,8 +201,9 @@ ext_function ext_balance, ext_diagnose, ext_swiglu, ext_clear, ext_log_to;
 ext_function ext_parse_trace;
 
 /* drop_in.c and event.c, for the deep_ep package alone. */
-ext_fast_method ext_combine_adding_side, ext_experts_if_plain;
-ext_function ext_count_routing, ext_record_event;
+ext_fast_method ext_combine_ranks, ext_experts_if_plain;
+ext_method ext_await_peers, ext_show_failure, ext_hurry;
+ext_function ext_count_routing, ext_convert_routing, ext_record_event;
 extern PyType_Spec ext_event_spec;
 
 #endif

@@ -99,6 +99,7 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyMethodDef functions[] = {
         {"balance", ext_balance, METH_VARARGS, NULL},
         {"clear", ext_clear, METH_VARARGS, NULL},
+        {"convert_routing", ext_convert_routing, METH_VARARGS, NULL},
         {"count_routing", ext_count_routing, METH_VARARGS, NULL},
         {"count_scales", count_scales, METH_VARARGS, NULL},
         {"default_timeout", default_timeout, METH_NOARGS, NULL},

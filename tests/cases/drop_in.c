@@ -1,4 +1,6 @@
 /* What the library does for the deep_ep package alone. random.c also adds side values up. */
+#include <string.h>
+
 #include "compat/drop_in.h"
 #include "harness/trip.h"
 
@@ -83,4 +85,70 @@ CASE(drop_in_histogram, .ranks = {1})
     static const int32_t batches[] = {0, 1, 130, 5001};
     for (int32_t i = 0; i < COUNT(batches); i++)
         count_and_check(t, batches[i]);
+}
+
+enum { MAP_TOKENS = 37, MAP_EXPERTS = 70, MAP_TOP_K = 6, MAP_CELLS = MAP_TOKENS * MAP_EXPERTS };
+enum { GIVEN, MAP, PROBS, IDS, WEIGHTS, MAP_ARRAYS };
+
+static void convert(test *t, test_array *arrays, bool packs, bool by_ids)
+{
+    for (int i = 0; i < MAP_ARRAYS; i++)
+        test_array_upload(t, &arrays[i]);
+    ty_routing_map routing = {.tokens = MAP_TOKENS,
+                              .experts = MAP_EXPERTS,
+                              .top_k = MAP_TOP_K,
+                              .id_bytes = sizeof(int16_t),
+                              .given_ids = by_ids ? arrays[GIVEN].at : NULL,
+                              .map = arrays[MAP].at,
+                              .probs = arrays[PROBS].at,
+                              .ids = arrays[IDS].at,
+                              .weights = arrays[WEIGHTS].at};
+    OK(ty_convert_routing(t->kind, 0, &routing, packs, t->streams[0]));
+    for (int i = 0; i < MAP_ARRAYS; i++) {
+        test_array_download(t, &arrays[i]);
+        REQUIRE(test_array_guards_hold(&arrays[i]));
+    }
+}
+
+/* From ids with repeats to a map, and from that to ids again. Each prob is its cell's number. */
+CASE(drop_in_routing_map, .ranks = {1})
+{
+    const size_t slots = (size_t)MAP_TOKENS * MAP_TOP_K;
+    const size_t bytes[] = {2 * slots, MAP_CELLS, sizeof(float) * MAP_CELLS, 4 * slots, 4 * slots};
+    test_array arrays[MAP_ARRAYS];
+    for (int i = 0; i < MAP_ARRAYS; i++) {
+        arrays[i] = test_array_create(t, bytes[i], 0, 0xA5, false);
+        test_array_poison(&arrays[i]);
+    }
+    int16_t *given = arrays[GIVEN].host;
+    uint8_t *map = arrays[MAP].host, want[MAP_CELLS] = {0};
+    float *probs = arrays[PROBS].host, *weights = arrays[WEIGHTS].host;
+    int32_t *ids = arrays[IDS].host;
+    for (size_t i = 0; i < slots; i++) {
+        given[i] = (int16_t)(i % 7 ? rig_below(&t->random, 10) * 7 + 6 : -1);
+        if (given[i] >= 0)
+            want[i / MAP_TOP_K * MAP_EXPERTS + (size_t)given[i]] = 1;
+    }
+    for (int32_t i = 0; i < MAP_CELLS; i++)
+        probs[i] = (float)i;
+    convert(t, arrays, true, true);
+    convert(t, arrays, false, false);
+    for (int32_t i = 0; i < MAP_CELLS; i++)
+        REQUIRE(map[i] == want[i] && probs[i] == (float)(want[i] * i));
+
+    memset(map + MAP_CELLS - MAP_EXPERTS, 1, MAP_EXPERTS);
+    convert(t, arrays, true, false);
+    REQUIRE_EQUAL(ids[slots - MAP_TOP_K], -MAP_EXPERTS);
+    for (int32_t token = 0; token < MAP_TOKENS - 1; token++) {
+        int32_t slot = token * MAP_TOP_K, first = token * MAP_EXPERTS;
+        for (int32_t cell = first; cell < first + MAP_EXPERTS; cell++)
+            if (want[cell]) {
+                REQUIRE(ids[slot] == cell - first && weights[slot] == (float)cell);
+                slot++;
+            }
+        for (; slot < (token + 1) * MAP_TOP_K; slot++)
+            REQUIRE(ids[slot] == -1 && weights[slot] == 0);
+    }
+    for (int i = MAP_ARRAYS - 1; i >= 0; i--)
+        test_array_destroy(t, &arrays[i]);
 }

@@ -5,7 +5,7 @@
 #include "backend/cuda/ep/kernels.cu"       /* NOLINT(bugprone-suspicious-include) */
 #include "backend/cuda/nn/kernels.cu"       /* NOLINT(bugprone-suspicious-include) */
 #include "backend/cuda/transfer/kernels.cu" /* NOLINT(bugprone-suspicious-include) */
-#include "compat/histogram.cu"              /* NOLINT(bugprone-suspicious-include) */
+#include "compat/kernels.cu"                /* NOLINT(bugprone-suspicious-include) */
 
 KERNEL cli_hold(uint64_t nanoseconds)
 {
@@ -22,6 +22,9 @@ KERNEL cli_hold(uint64_t nanoseconds)
 static const emu_kernel kernels[] = {{"cli_read_through", nullptr, 0},
                                      EMU_KERNEL(cli_hold, uint64_t),
                                      EMU_KERNEL(tokenyard_histogram, ty_routing_histogram),
+                                     EMU_KERNEL(tokenyard_pack_routing, ty_routing_map),
+                                     EMU_KERNEL(tokenyard_unpack_routing, ty_routing_map),
+                                     EMU_KERNEL(tokenyard_blame, ty_blame),
                                      TY_KERNELS(NET) TY_NN_KERNELS(TYPED)
                                          TY_TRANSFER_KERNELS(TRANSFER){}};
 

@@ -239,6 +239,12 @@ int ty_proxy_doorbell(const ty_proxy *proxy)
     return proxy->doorbell;
 }
 
+void ty_proxy_hurry(ty_proxy *proxy, bool hurries)
+{
+    if (proxy)
+        __atomic_store_n(&proxy->hurries, hurries, __ATOMIC_RELAXED);
+}
+
 void ty_proxy_destroy(ty_proxy *proxy)
 {
     if (!proxy)

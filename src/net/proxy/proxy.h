@@ -34,6 +34,9 @@ void ty_proxy_register(ty_proxy *proxy, ty_registry_entry *entry);
 /* An eventfd that wakes the proxy. */
 int ty_proxy_doorbell(const ty_proxy *proxy);
 
+/* While it hurries, its end waits for acks only as long as after a failure. NULL is allowed. */
+void ty_proxy_hurry(ty_proxy *proxy, bool hurries);
+
 /* Call it after the device has stopped. Waits briefly for the peers' proxies to acknowledge all
  * that was sent, but not for their ranks. NULL is allowed. */
 void ty_proxy_destroy(ty_proxy *proxy);

@@ -152,6 +152,7 @@ struct ty_proxy {
     bool started;
     int doorbell;
     uint32_t stopping; /* set by the rank's thread */
+    uint32_t hurries;  /* see ty_proxy_hurry; it orders nothing */
     int32_t awaited;   /* a peer whose hello has not come yet, or -1 */
 };
 

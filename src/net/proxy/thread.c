@@ -204,6 +204,7 @@ static void serve(ty_proxy *proxy)
     uint64_t timeout = proxy->setup.timeout_ns;
     bool orderly =
         !proxy->failed && proxy->awaited < 0 &&
+        !__atomic_load_n(&proxy->hurries, __ATOMIC_RELAXED) &&
         work_until(proxy, ty_pipes_are_delivered, TY_MIN(LINGER, timeout), timeout + LINGER);
     for (proxy->close_message = TY_CLOSE_BEGUN; proxy->close_message < TY_CLOSE_KINDS;
          proxy->close_message++) {

@@ -55,6 +55,11 @@ void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round)
     ty_cpu_wait(lane, all_are_done, &(release){round, true});
 }
 
+void ty_cpu_await_finishers(const ty_cpu_lane *lane)
+{
+    ty_cpu_wait(lane, all_are_done, &(release){lane->round - 1, false});
+}
+
 ty_header ty_cpu_make_header(const ty_cpu_lane *lane)
 {
     const ty_combine_job *combine = lane->kind == TY_KIND_COMBINE ? (const void *)lane->call : NULL;

@@ -12,6 +12,9 @@ bool ty_cpu_await_lane(const ty_cpu_lane *lane);
 /* Until the neighbours have finished the round that read a buffer. */
 void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round);
 
+/* Waits for every rank's `done` of the lane's previous round, outside any call. */
+void ty_cpu_await_finishers(const ty_cpu_lane *lane);
+
 /* The call's header, with the fault that ty_precheck_call finds, and a combine's flags. */
 ty_header ty_cpu_make_header(const ty_cpu_lane *lane);
 

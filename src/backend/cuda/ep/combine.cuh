@@ -99,21 +99,37 @@ DEVICE void combine_receive(block_task task, mover *m)
     receive_results(task, m, false);
 }
 
-/* Waits for the readers of a buffer. */
+/* Waits for the `done` of the neighbours, or of the remote ranks, with the fence in release_lane or
+ * the release in ty_deliver. */
+DEVICE void await_round(const ty_rank_context *ctx, int32_t lane, uint64_t round, bool remote)
+{
+    uint8_t *own = ty_lane_at(&ctx->map, ctx->window, lane);
+    for (int32_t peer = (int32_t)threadIdx.x; peer < ctx->map.ranks; peer += (int32_t)blockDim.x) {
+        ty_awaited signal = ty_awaited_of(TY_KIND_COMBINE, TY_WAIT_DONE, peer, round,
+                                          ty_done_at(&ctx->map, own, peer), round);
+        if (ty_is_remote(ctx, peer) != remote ||
+            ty_satisfies(load_acquire_system(signal.word), signal))
+            continue;
+        if (remote)
+            signal.word =
+                ty_done_at(&ctx->map, ty_inbox_lane_at(&ctx->map, ctx->inbox, lane), peer);
+        await(ctx, signal);
+    }
+    __syncwarp();
+}
+
+/* Waits for the readers of a buffer, or without one for all ranks. */
 DEVICE void acquire_buffer(const ty_acquire_job *job)
 {
     const ty_rank_context *ctx = &job->ctx;
     await_previous_kernel();
-    ty_buffer_state offered = *job->buffer;
-    if (!offered.used || ctx->state->failed)
+    if (__any_sync(ALL, ctx->state->failed))
         return;
-    uint8_t *lane = ty_lane_at(&ctx->map, ctx->window, offered.lane);
-    for (int32_t peer = (int32_t)threadIdx.x; peer < ctx->map.ranks; peer += (int32_t)blockDim.x) {
-        ty_awaited signal = ty_awaited_of(TY_KIND_COMBINE, TY_WAIT_DONE, peer, offered.round,
-                                          ty_done_at(&ctx->map, lane, peer), offered.round);
-        if (!ty_is_remote(ctx, peer))
-            await(ctx, signal);
-    }
+    if (job->buffer && job->buffer->used)
+        await_round(ctx, job->buffer->lane, job->buffer->round, false);
+    for (int32_t lane = 0; lane < job->lanes; lane++)
+        for (int32_t pass = 0; pass < 2; pass++) /* see wait_passes */
+            await_round(ctx, lane, ctx->state->rounds[lane] - 1, pass == 1);
 }
 
 #endif

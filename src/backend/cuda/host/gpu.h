@@ -39,7 +39,7 @@ typedef struct ty_gpu {
     const char *path; /* hooks */
 } ty_gpu;
 
-typedef enum ty_standalone_image { TY_IMAGE_HISTOGRAM, TY_IMAGE_NN } ty_standalone_image;
+typedef enum ty_standalone_image { TY_IMAGE_COMPAT, TY_IMAGE_NN } ty_standalone_image;
 
 /* A kernel that runs without a group, on one GPU. */
 typedef struct ty_standalone {

@@ -14,7 +14,7 @@ EMBED(ty_cuda_image_for_many, TY_FATBIN_0);
 EMBED(ty_cuda_image_for_one, TY_FATBIN_1);
 EMBED(ty_cuda_image_for_small, TY_FATBIN_SMALL);
 EMBED(ty_cuda_image_for_transfers, TY_FATBIN_TRANSFERS);
-EMBED(ty_cuda_image_for_histogram, TY_FATBIN_HISTOGRAM);
+EMBED(ty_cuda_image_for_compat, TY_FATBIN_COMPAT);
 EMBED(ty_cuda_image_for_nn, TY_FATBIN_NN);
 
 typedef struct loaded {
@@ -86,7 +86,7 @@ ty_status ty_gpu_hold_modules(ty_gpu *gpu)
 
 ty_status ty_gpu_hold_standalone_module(ty_gpu *gpu, ty_standalone_image image)
 {
-    return hold(gpu, image == TY_IMAGE_NN ? ty_cuda_image_for_nn : ty_cuda_image_for_histogram,
+    return hold(gpu, image == TY_IMAGE_NN ? ty_cuda_image_for_nn : ty_cuda_image_for_compat,
                 &gpu->module);
 }
 

@@ -71,7 +71,7 @@ ty_status ty_gpu_find_standalone(int32_t index, ty_standalone_image image, const
 
 ty_status ty_gpu_find_context(int32_t index, const ty_standalone **opened)
 {
-    return ty_gpu_find_standalone(index, TY_IMAGE_HISTOGRAM, "", opened);
+    return ty_gpu_find_standalone(index, TY_IMAGE_COMPAT, "", opened);
 }
 
 ty_status ty_gpu_launch_standalone(const ty_standalone *kernel, uint32_t blocks, uint32_t threads,

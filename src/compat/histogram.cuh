@@ -1,4 +1,6 @@
-/* A kernel that runs without a group. It waits for no other rank. */
+#ifndef TY_COMPAT_HISTOGRAM_CUH
+#define TY_COMPAT_HISTOGRAM_CUH
+
 #include "backend/cuda/device/ptx.cuh"
 #include "compat/histogram.h"
 
@@ -23,9 +25,8 @@ DEVICE void count_tokens(const ty_routing_histogram *histogram, int32_t *counts,
 
 /* Each block counts in shared memory, and then adds to the totals, which start as zeros. A lone
  * block overwrites them instead. */
-KERNEL tokenyard_histogram(ARGUMENT ty_routing_histogram argument)
+DEVICE void count_batch(const ty_routing_histogram *histogram)
 {
-    const ty_routing_histogram *histogram = &argument;
     int32_t *counts = (int32_t *)shared_memory(), counters = ty_histogram_counters(histogram);
     int32_t each = (int32_t)ty_div_up((uint32_t)histogram->tokens, gridDim.x);
     int32_t first = min((int32_t)blockIdx.x * each, histogram->tokens);
@@ -40,3 +41,5 @@ KERNEL tokenyard_histogram(ARGUMENT ty_routing_histogram argument)
         else if (counts[i])
             atomicAdd(&histogram->counts[i], counts[i]);
 }
+
+#endif
