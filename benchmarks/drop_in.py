@@ -1,7 +1,7 @@
 """The GPU time of dispatch and combine through whichever `deep_ep` is installed.
 
     python benchmarks/drop_in.py             # DeepEP or Tokenyard, with V1's interface
-    python benchmarks/drop_in.py --native    # also V2, and the tokenyard call beside each
+    python benchmarks/drop_in.py --native    # also V2, HybridEP, and the native call beside each
 
 Ranks are processes, dealt out over the GPUs; those that share one need MPS. A time is that of a
 burst of calls over their number, on the slowest rank, as the median of the repeats. Bursts are
@@ -27,6 +27,7 @@ from torch import Tensor
 import deep_ep
 
 BURST = 10
+PADDING = 16
 HEAD_START = 20_000_000  # cycles: about 10 ms
 
 Call = Callable[[], Any]
@@ -156,6 +157,48 @@ def native_elastic(options: argparse.Namespace, batch: Batch) -> Iterator[Call]:
     yield lambda: group.combine(routed.rows, routed, sum="per_rank")
 
 
+def hybrid(options: argparse.Namespace, batch: Batch) -> Cases:
+    """As Megatron calls it, with ids and dense probs, and then as torchtitan does."""
+    from deep_ep.hybrid_ep_buffer import indices_to_map
+
+    (x, ids, weights), experts, sms = batch, options.experts, options.sms
+    shape = options.hidden, len(x), experts // options.ranks
+    buffer = deep_ep.HybridEPBuffer(dist.group.WORLD, *shape, False, sms, sms)
+    routing_map, probs = indices_to_map(ids, weights, len(x), experts)
+    dispatch = functools.partial(buffer.dispatch_with_permute, hidden=x, pad_multiple=PADDING)
+    by_ids = functools.partial(dispatch, topk_idx=ids.short(), num_of_experts=experts, probs=probs)
+    static = {"num_permuted_tokens": hybrid_capacity(options, batch), "non_blocking": True}
+    rows, row_probs, _, _, handle = by_ids()
+    combine = functools.partial(buffer.combine_with_unpermute, hidden=rows, handle=handle)
+    batch.check(combine()[0], options.top_k)
+    unknown = routing_map.clone()
+    yield "HybridEP dispatch", by_ids
+    yield "HybridEP dispatch by any map", lambda: dispatch(routing_map=unknown, probs=probs)
+    yield (
+        "HybridEP dispatch, no wait",
+        lambda: dispatch(routing_map=routing_map, probs=probs, **static),
+    )
+    yield "HybridEP cached dispatch", lambda: dispatch(handle=handle)
+    yield "HybridEP combine", combine
+    yield "HybridEP combine with probs", lambda: combine(probs=row_probs)
+
+
+def native_hybrid(options: argparse.Namespace, batch: Batch) -> Iterator[Call]:
+    group = native_group(options, 512, options.sms)
+    dispatch = functools.partial(group.dispatch, *batch, alignment=PADDING)
+    routed = dispatch()
+    combine = functools.partial(group.combine, routed.rows, routed, sum="per_rank", weights=False)
+    yield from 2 * [dispatch]
+    yield lambda: dispatch(capacity=hybrid_capacity(options, batch), overflow="drop")
+    yield lambda: group.dispatch(batch.x, replay=routed)
+    yield combine
+    yield lambda: combine(side=routed.weights)
+
+
+def hybrid_capacity(options: argparse.Namespace, batch: Batch) -> int:
+    return (batch.ids.numel() * 5 // 4 // PADDING + options.experts // options.ranks) * PADDING
+
+
 def native_group(options: argparse.Namespace, window: int, sms: int | None = None) -> Any:
     import tokenyard
 
@@ -202,6 +245,7 @@ def measure_all(options: argparse.Namespace) -> dict[str, Times]:
     work += [(normal, native_normal, tokens) for tokens in options.prefill]
     if options.native:
         work += [(elastic, native_elastic, tokens) for tokens in options.decode + options.prefill]
+        work += [(hybrid, native_hybrid, tokens) for tokens in options.prefill]
     results = {}
     for cases, native_cases, tokens in work:
         batch = Batch.uniform(options, tokens)

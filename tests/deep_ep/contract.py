@@ -46,7 +46,7 @@ def quantise(x, round_scale=False):
     """The low-latency FP8 rule: values, and a float scale for each 128 channels."""
     groups = [group.float() for group in x.split(128, dim=1)]
     largest = torch.stack([group.abs().amax(1) for group in groups], 1).clamp(min=1e-4)
-    scales, factors = largest * torch.tensor(1 / 448), torch.tensor(448.0) / largest
+    scales, factors = largest * torch.tensor(1 / 448), largest.new_tensor(448.0) / largest
     if round_scale:
         scales = torch.exp2(torch.log2(scales.double()).ceil()).float()
         factors = 1 / scales
@@ -67,6 +67,35 @@ def dequantise(values, scales):
     return (values.float() * scales.repeat_interleave(128, -1)[..., : values.shape[-1]]).bfloat16()
 
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def quantise_fp4(x, global_scale=1.0):
+    """The NVFP4 rule: two values to a byte, and an FP8 scale for each 16 channels."""
+    blocks = x.float().unflatten(1, (x.shape[1] // 16, 16))
+    scales = (global_scale * (blocks.abs().amax(2) / 6)).clamp(max=448).to(FP8)
+    factors = torch.where(scales.float() == 0, 0, global_scale / scales.float())
+    scaled = (blocks * factors[..., None]).flatten(1)
+    even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
+    distances = (scaled.abs()[..., None] - E2M1[even_first].to(x.device)).abs()
+    codes = even_first.to(x.device)[distances.argmin(2)] + 8 * scaled.signbit()
+    return (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8), scales
+
+
+def dequantise_fp4(values, scales, global_scale=1.0):
+    codes = torch.stack([values & 15, values >> 4], -1).flatten(-2).long()
+    signed = torch.cat([E2M1, -E2M1]).to(values.device)[codes]
+    return (signed * scales.float().repeat_interleave(16, -1) / global_scale).bfloat16()
+
+
+def untile(scales, rows):
+    """[experts, rows, scales], from FlashInfer's view of their tiles."""
+    assert scales.permute(5, 2, 4, 0, 1, 3).is_contiguous()
+    row = torch.arange(rows, device=scales.device)
+    picked = scales.view(torch.uint8)[row % 32, row % 128 // 32, row // 128]
+    return picked.permute(3, 0, 2, 1).flatten(2).view(scales.dtype)
+
+
 def gain(expert):
     """An expert multiplies its rows by this, which bfloat16 holds exactly."""
     return 1 + expert % 61 / 16
@@ -74,9 +103,9 @@ def gain(expert):
 
 class Traffic:
     """The tokens of all ranks, one after another, on the CPU. `x`, `ids` and `weights` are this
-    rank's, on its device. A tenth of the slots are -1, as are all of each fifth token's."""
+    rank's, on its device. With `gaps`, a tenth of the slots are -1, as is each fifth token."""
 
-    def __init__(self, world, tokens=TOKENS, hidden=256, experts=32, top_k=4, seed=0):
+    def __init__(self, world, tokens=TOKENS, hidden=256, experts=32, top_k=4, seed=0, gaps=True):
         self.world, self.hidden, self.experts, self.top_k = world, hidden, experts, top_k
         self.tokens = [tokens[rank % len(tokens)] for rank in range(world.size)]
         self.random = torch.Generator().manual_seed(seed)
@@ -86,8 +115,9 @@ class Traffic:
         self.all_x = self.draw(hidden)
         scores = torch.rand(total, experts, generator=self.random)
         self.all_weights, self.all_ids = scores.topk(top_k)
-        self.all_ids[torch.rand(total, top_k, generator=self.random) < 0.1] = -1
-        self.all_ids[4::5] = -1
+        if gaps:
+            self.all_ids[torch.rand(total, top_k, generator=self.random) < 0.1] = -1
+            self.all_ids[4::5] = -1
 
         shares = torch.arange(experts).tensor_split(world.size)
         self.first, self.local = sum(map(len, shares[: world.rank])), len(shares[world.rank])
@@ -158,6 +188,25 @@ class Traffic:
             getattr(self, name).copy_(getattr(other, name))
 
 
+def drop_beyond(traffic, pad, room):
+    """Takes the choices for which a rank has no room out of `all_ids`, but not out of `ids`.
+
+    Returns this rank's padded counts, and whether it has dropped any.
+    """
+    counts, dropped = [], False
+    for rank in range(traffic.world.size):
+        mine, used = rank == traffic.world.rank, 0
+        for expert in range(rank * traffic.local, (rank + 1) * traffic.local):
+            choices = (traffic.all_ids == expert).nonzero()
+            rows = up(len(choices), pad)
+            rows = rows if room is None else min(rows, room - used)
+            traffic.all_ids[choices[rows:].unbind(1)] = -1
+            used += rows
+            counts += [rows] * mine
+            dropped |= mine and rows < len(choices)
+    return counts, dropped
+
+
 def layout_of(buffer, traffic, **options):
     """The keywords of a V1 dispatch, and the layout's event."""
     *tensors, event = buffer.get_dispatch_layout(traffic.ids, traffic.experts, **options)
@@ -173,9 +222,9 @@ def normal_dispatch(buffer, traffic, x=None, **options):
     )
 
 
-def capture(world, step):
+def capture(world, step, warm=True):
     """A function that repeats `step` into the same result: from a CUDA graph, if on a GPU."""
-    result = step()
+    result = step() if warm or world.device.type == "cpu" else None
     if world.device.type == "cpu":
         return lambda: result.copy_(step())
     torch.cuda.synchronize()

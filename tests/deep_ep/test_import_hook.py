@@ -36,7 +36,7 @@ for name in ("deep_ep", "deep_ep_cpp"):
 USE = """
 import importlib.util, logging, pickle, torch, torch.distributed as dist
 logging.basicConfig(level=logging.INFO)
-import deep_ep, deep_ep._C, deep_ep_cpp
+import deep_ep, deep_ep._C, deep_ep_cpp, hybrid_ep_cpp
 
 assert deep_ep.__version__.endswith("+tokenyard")
 assert deep_ep.Config is deep_ep._C.Config is deep_ep_cpp.Config

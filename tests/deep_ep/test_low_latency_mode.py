@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deep_ep
-from contract import CAP, Traffic, close, exponent_bytes, quantise, same
+from contract import CAP, Traffic, capture, close, exponent_bytes, quantise, same
 
 
 def make(world):
@@ -215,3 +215,25 @@ def one_rank_over_the_cap(world):
 
 def test_one_ranks_mistake_keeps_the_others_in_step(run):
     run(one_rank_over_the_cap)
+
+
+def captured_first(world, shrinks):
+    """As SGLang does with --cuda-graph-persistence."""
+    buffer = deep_ep.Buffer(world.process_group, low_latency_mode=True, enable_shrink=shrinks)
+    traffic = Traffic(world)
+
+    def step():
+        rows, _, handle, _, _ = dispatch(buffer, traffic)
+        results = buffer.get_next_low_latency_combine_buffer(handle).copy_(traffic.run_packed(rows))
+        routing = traffic.ids, traffic.weights
+        return buffer.low_latency_combine(results, *routing, handle, zero_copy=True)[0]
+
+    replay = capture(world, step, warm=False)
+    for seed in (1, 2):
+        traffic.refill(other := Traffic(world, seed=seed))
+        close(replay(), other.layer())
+
+
+@pytest.mark.parametrize("shrinks, island", [(False, None), (True, None), (False, 2)])
+def test_a_capture_needs_no_eager_call_first(run_on_gpu, shrinks, island):
+    run_on_gpu(captured_first, shrinks, size=4, island=island)

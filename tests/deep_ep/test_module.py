@@ -22,6 +22,8 @@ PATHS = {
         topk_idx_t get_physical_domain_size get_logical_domain_size get_num_allocation_alignment
         get_num_rdma_alignment get_num_tma_alignment destroy_all_managed_nccl_comm
         BucketBuffer BucketSession BufferAllocator EngramBuffer PPBuffer""",
+    "deep_ep.hybrid_ep_buffer": "HybridEPBuffer indices_to_map",
+    "hybrid_ep_cpp": "HybridEpConfigInstance",
     "deep_ep_cpp": "Config EventHandle",
     "deep_ep._C": "Config EventHandle",
     "deep_ep.buffer": "Buffer",
@@ -46,11 +48,6 @@ def test_import_paths(path):
     for name in PATHS[path].split():
         found = getattr(importlib.import_module(path), name)
         assert found is getattr(deep_ep, name, found)
-
-
-def test_megatron_finds_no_hybrid_buffer():
-    with pytest.raises(ImportError):
-        from deep_ep import HybridEPBuffer  # noqa: F401
 
 
 def test_both_distributions_have_one_version():

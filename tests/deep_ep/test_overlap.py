@@ -152,11 +152,8 @@ def capturing(world):
         return buffer.combine(traffic.run_compact(rows, ids, weights), handle)[0]
 
     buffer, traffic = deep_ep.Buffer(world.process_group), Traffic(world)
-    fresh, graph = deep_ep.Buffer(world.process_group), torch.cuda.CUDAGraph()
-    layer()
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        with pytest.raises(RuntimeError, match="before the capture"):
-            normal_dispatch(fresh, traffic, num_worst_tokens=200)
         with pytest.raises(RuntimeError, match="pass num_worst_tokens"):
             layer()
         y = layer(num_worst_tokens=200)

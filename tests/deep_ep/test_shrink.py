@@ -3,8 +3,10 @@
 import contextlib
 import os
 import select
+import signal
 import socket
 import threading
+import time
 
 import pytest
 import torch
@@ -177,18 +179,22 @@ def test_a_rank_killed_before_a_hook(ranks, island):
     ranks.run(4, "cpu", impatiently, killed_before_a_hook, dying=[0], island=island)
 
 
-def cleaning_up(world, when):
-    """Rank 0 holds the store. Waiting for it would outlast the test."""
+def served_by_rank_0(world):
     store = world.process_group.get_group_store()
     if world.rank == 0:
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
         served = dist.TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach())
         store.set("port", str(port))
-    else:
-        served = dist.TCPStore("127.0.0.1", int(store.get("port")))
+        return served
+    return dist.TCPStore("127.0.0.1", int(store.get("port")))
+
+
+def cleaning_up(world, when):
+    """Rank 0 holds the store. Waiting for it would outlast the test."""
+    store = world.process_group.get_group_store()
     deep_ep.Buffer._TIMEOUT = 1000.0
-    group = dist.ProcessGroup(served, world.rank, world.size)
+    group = dist.ProcessGroup(served_by_rank_0(world), world.rank, world.size)
     buffer, traffic = deep_ep.Buffer(group, 0, 0, True, enable_shrink=True), Traffic(world)
     layer(buffer, traffic)
     gone = {0, 3} if when == "beside a masked rank" else {0}
@@ -213,6 +219,47 @@ def cleaning_up(world, when):
 @pytest.mark.parametrize("when", ["unnoticed", "after its mask", "beside a masked rank"])
 def test_cleaning_does_not_wait_for_the_dead(ranks, when):
     ranks.run(5, "cpu", impatiently, cleaning_up, when, dying=[0], deadline=90)
+
+
+def host_goes_silent(world):
+    """A stopped process closes nothing, like a host without power. Rank 0 holds the store."""
+    store = world.process_group.get_group_store()
+    deep_ep.Buffer._TIMEOUT = 1000.0
+    group = dist.ProcessGroup(served_by_rank_0(world), world.rank, world.size)
+    buffer, traffic = deep_ep.Buffer(group, 0, 0, True, enable_shrink=True), Traffic(world)
+    layer(buffer, traffic)
+    store.set(f"pid/{world.rank}", str(os.getpid()))
+    world.meet("start")
+    if world.rank == 0:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    try:
+        for _ in range(2):
+            buffer.low_latency_clean_mask_buffer()
+            buffer.low_latency_update_mask_buffer(0, True)
+            assert masked(world, buffer) == {0}
+            layer(buffer, traffic, {0})
+        world.meet("cleaned", range(1, world.size))
+    finally:
+        if world.rank == 1:
+            os.kill(int(store.get("pid/0")), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("island", [pytest.param(None, marks=pytest.mark.slow), 1])
+def test_cleaning_does_not_wait_for_the_silent(ranks, island):
+    ranks.run(3, "cpu", impatiently, host_goes_silent, dying=[0], island=island, deadline=90)
+
+
+def late_for_cleaning(world):
+    buffer, traffic = make(world), Traffic(world)
+    layer(buffer, traffic)
+    time.sleep(1.5 * (world.rank == 1))
+    buffer.low_latency_clean_mask_buffer()
+    assert masked(world, buffer) == set()
+
+
+@pytest.mark.slow
+def test_cleaning_waits_for_the_living(ranks):
+    ranks.run(3, "cpu", impatiently, late_for_cleaning, island=1)
 
 
 def dead_beside_late(world):
@@ -268,7 +315,7 @@ def test_masking_by_hand(run, island):
 
 
 def leaves_a_graph(world):
-    """A graph cannot mask a rank, so on a GPU the query does."""
+    """A graph cannot mask a rank. On a GPU the query shows it, and the next replay masks it."""
     buffer, traffic = make(world), Traffic(world)
     replay = capture_layer(world, buffer, traffic)
     if world.rank == 1:
@@ -280,6 +327,42 @@ def leaves_a_graph(world):
 
 def test_a_graph_goes_on_after_a_query(run):
     run(leaves_a_graph)
+
+
+def query_behind_work(world):
+    """It returns while the stream still waits, even for a rank that has not made the call."""
+    buffer, traffic = make(world), Traffic(world)
+    replay = capture_layer(world, buffer, traffic)
+    status = torch.ones(world.size, dtype=torch.int32, device=world.device)
+    buffer.low_latency_query_mask_buffer(status)
+    if world.rank == 0:
+        world.meet("queried")
+    y = replay()
+    buffer.low_latency_query_mask_buffer(status)
+    if world.rank != 0:
+        assert not torch.cuda.current_stream().query()
+        world.meet("queried")
+    assert not status.any()
+    check_sums(traffic, y, ())
+
+
+def test_a_query_does_not_wait(run_on_gpu):
+    run_on_gpu(query_behind_work, size=4)
+
+
+def some_replay(world):
+    buffer, traffic = make(world), Traffic(world)
+    replay = capture_layer(world, buffer, traffic)
+    for step in range(4):
+        if (world.rank + step) % 2:
+            check_sums(traffic, replay(), ())
+        else:
+            layer(buffer, traffic)
+
+
+@pytest.mark.parametrize("island", [None, 2])
+def test_graphs_meet_eager_calls(run_on_gpu, island):
+    run_on_gpu(some_replay, size=4, island=island)
 
 
 def normal_mode(world):

@@ -1,4 +1,4 @@
-"""DeepEP's V1, V2 and V2.5 interfaces, running on Tokenyard."""
+"""DeepEP's V1, V2, V2.5 and HybridEP interfaces, running on Tokenyard."""
 
 from deep_ep import comm, utils
 from deep_ep._C import Config, EventHandle, topk_idx_t
@@ -16,6 +16,7 @@ from deep_ep.comm import (
     get_logical_domain_size,
     get_physical_domain_size,
 )
+from deep_ep.hybrid_ep_buffer import HybridEPBuffer
 from deep_ep.utils.event import EventOverlap
 
 __version__ = "2.5.0+tokenyard"
@@ -34,6 +35,7 @@ __all__ = [
     "EngramBuffer",
     "EventHandle",
     "EventOverlap",
+    "HybridEPBuffer",
     "PPBuffer",
     "__version__",
     "comm",

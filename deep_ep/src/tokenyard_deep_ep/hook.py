@@ -11,7 +11,7 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
 _VARIABLE = "TOKENYARD_DEEP_EP"
-_MODULES = ("deep_ep", "deep_ep_cpp")
+_MODULES = ("deep_ep", "deep_ep_cpp", "hybrid_ep_cpp")
 
 
 class _Finder:

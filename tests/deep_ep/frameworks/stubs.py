@@ -1,4 +1,4 @@
-"""Imports a framework's own modules, unchanged, without the rest of it and without a GPU."""
+"""Imports a framework's own modules, unchanged, without the rest of it."""
 
 import contextlib
 import importlib.abc
@@ -62,7 +62,10 @@ def returning(value):
 
 @contextlib.contextmanager
 def cuda_on_cpu(**functions):
-    """Makes tensors for "cuda" on the CPU, and replaces these functions of `torch.cuda`."""
+    """Without a GPU: makes tensors for "cuda" on the CPU, and replaces these of `torch.cuda`."""
+    if torch.cuda.is_available():
+        yield
+        return
 
     class OnCpu(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), keywords=None):

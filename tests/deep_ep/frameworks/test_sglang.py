@@ -10,7 +10,20 @@ import pytest
 import torch
 
 import stubs
-from contract import CAP, Traffic, close, dequantise, exponent_bytes, gain, quantise, up
+from contract import (
+    CAP,
+    Traffic,
+    capture,
+    close,
+    dequantise,
+    dequantise_fp4,
+    exponent_bytes,
+    gain,
+    quantise,
+    quantise_fp4,
+    untile,
+    up,
+)
 from stubs import returning
 from test_call_sequences import PREFILL, interleave
 
@@ -63,7 +76,7 @@ def load(folder):
 
 
 def start(world, folder, wire, **variables):
-    """`wire` is "bf16", "fp8", or "ue8m0" for FP8 as on Blackwell."""
+    """`wire` is "bf16", "fp8", "nvfp4", or "ue8m0" for FP8 as on Blackwell."""
     load(folder)
     from sglang.srt.layers import deep_gemm_wrapper as gemm
 
@@ -72,7 +85,7 @@ def start(world, folder, wire, **variables):
     server.buffers = {}
     server.moe = SimpleNamespace(
         deepep_config="", tbo_enabled=True, deepep_v2_mode="hybrid",
-        deepep_dispatcher_output_dtype="bf16" if wire == "bf16" else "fp8",
+        deepep_dispatcher_output_dtype="fp8" if wire == "ue8m0" else wire,
     )  # fmt: skip
     gpu = SimpleNamespace(multi_processor_count=132)
     world.closing.enter_context(stubs.cuda_on_cpu(get_device_properties=returning(gpu)))
@@ -94,12 +107,21 @@ def expected(traffic, wire):
     return traffic.layer(traffic.all_x if wire == "bf16" else rounded)
 
 
-def v1(world, folder, mode, wire, hooks):
-    cap = {"SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": str(CAP)}
-    start(world, folder, wire, **cap)
+def make_v1(world, folder, mode, wire, hooks):
+    """Two dispatchers, which share a buffer."""
+    start(world, folder, wire, SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK=str(CAP))
     from sglang.srt.layers.moe.token_dispatcher.deepep import DeepEPDispatcher
     from sglang.srt.layers.moe.utils import DeepEPMode
 
+    options = {"deepep_mode": DeepEPMode(mode), "async_finish": True, "return_recv_hook": hooks}
+    shape = 4, True, 32, 32 // world.size, HIDDEN, torch.bfloat16
+    dispatchers = [DeepEPDispatcher(world.process_group, *shape, **options) for _ in range(2)]
+    dispatchers[0].prebuild()
+    server.prefills = False
+    return dispatchers
+
+
+def v1(world, folder, mode, wire, hooks):
     def layer(dispatcher, traffic):
         """It yields wherever two-batch overlap turns to the other batch."""
         yield dispatcher.dispatch_a(traffic.x, routing(traffic))
@@ -113,10 +135,7 @@ def v1(world, folder, mode, wire, hooks):
         yield dispatcher.combine_a((results, arrived.topk_ids, arrived.topk_weights))
         yield dispatcher.combine_b()
 
-    options = {"deepep_mode": DeepEPMode(mode), "async_finish": True, "return_recv_hook": hooks}
-    shape = 4, True, 32, 32 // world.size, HIDDEN, torch.bfloat16
-    dispatchers = [DeepEPDispatcher(world.process_group, *shape, **options) for _ in range(2)]
-    dispatchers[0].prebuild()
+    dispatchers = make_v1(world, folder, mode, wire, hooks)
     for step in range(4):
         server.prefills = {"normal": True, "low_latency": False, "auto": step % 2 == 0}[mode]
         tokens = (PREFILL,) if server.prefills else ()
@@ -139,6 +158,54 @@ def test_v1_with_two_batch_overlap(run_framework, mode, wire, hooks, island):
     run_framework(v1, mode, wire, hooks, island=island)
 
 
+def decode(dispatcher, traffic, rows_of=rows_of):
+    arrived = dispatcher.dispatch(traffic.x, routing(traffic))
+    results = traffic.run_packed(rows_of(arrived))
+    return dispatcher.combine((results, arrived.topk_ids, arrived.topk_weights))
+
+
+def captured_first(world, folder):
+    dispatcher, _ = make_v1(world, folder, "auto", "fp8", True)
+    traffic = Traffic(world, hidden=HIDDEN)
+    replay = capture(world, functools.partial(decode, dispatcher, traffic), warm=False)
+    traffic.refill(other := Traffic(world, hidden=HIDDEN, seed=1))
+    close(replay(), expected(other, "fp8"))
+
+
+def test_cuda_graph_persistence(run_framework):
+    run_framework(captured_first)
+
+
+def nvfp4(world, folder, per_token):
+    dispatcher, _ = make_v1(world, folder, "low_latency", "nvfp4", True)
+    from sglang.srt.layers.moe.token_dispatcher import deepep
+
+    def quantise_tokens(x):
+        """In place of FlashInfer's."""
+        values, scales = quantise_fp4(x, 8.0)
+        return values, scales.view(torch.uint8), x.new_full((len(x),), 1 / 8, dtype=torch.float32)
+
+    def rows_of(arrived):
+        values, tiles = arrived.hidden_states, arrived.hidden_states_scale
+        scales = untile(tiles, world.size * CAP)
+        if per_token:
+            return dequantise_fp4(values, scales) * arrived.per_token_scale[..., None]
+        return dequantise_fp4(values.permute(2, 0, 1), scales, 8.0)
+
+    traffic, scale = Traffic(world, hidden=HIDDEN), torch.tensor(8.0, device=world.device)
+    dispatcher.set_quant_config(
+        {"input_global_scale": scale, "nvfp4_per_token_activation": per_token}
+    )
+    with mock.patch.object(deepep, "_quantize_per_token_nvfp4", quantise_tokens):
+        y = decode(dispatcher, traffic, rows_of)
+    close(y, traffic.layer(dequantise_fp4(*quantise_fp4(traffic.all_x, 8.0), 8.0)))
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+def test_nvfp4(run_framework, per_token):
+    run_framework(nvfp4, per_token)
+
+
 def v2(world, folder, mode, wire):
     """Prefill is compact with "ue8m0", and otherwise expanded, as decode is."""
     start(world, folder, wire, SGLANG_DEEPEP_V2_NUM_MAX_DISPATCH_TOKENS_PER_RANK=str(max(PREFILL)))
@@ -156,7 +223,9 @@ def v2(world, folder, mode, wire):
         assert arrived.is_expanded == (wire != "ue8m0" or not server.prefills)
         if arrived.is_expanded:
             ends = arrived.psum_num_recv_tokens_per_expert
-            experts = torch.searchsorted(ends, torch.arange(len(rows)), right=True)
+            experts = torch.searchsorted(
+                ends, torch.arange(len(rows), device=ends.device), right=True
+            )
             results = (rows * (weights * gain(experts + traffic.first))[:, None]).bfloat16()
         else:
             results = traffic.run_compact(rows, arrived.topk_ids, weights)

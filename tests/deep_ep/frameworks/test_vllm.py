@@ -14,7 +14,19 @@ import torch
 import torch.distributed as dist
 
 import stubs
-from contract import CAP, FP8, Traffic, close, dequantise, gain, quantise
+from contract import (
+    CAP,
+    FP8,
+    Traffic,
+    capture,
+    close,
+    dequantise,
+    dequantise_fp4,
+    gain,
+    quantise,
+    quantise_fp4,
+    untile,
+)
 from ranks import PATIENCE, die
 from stubs import returning
 from test_shrink import check_sums
@@ -46,7 +58,9 @@ def quantise_input(x, scale, quant_dtype, *_, **__):
 
 @functools.cache
 def load(folder):
-    os.environ["TRITON_INTERPRET"] = "1"  # its one kernel here then runs on the CPU
+    on_gpu = torch.cuda.is_available()
+    os.environ["TRITON_INTERPRET"] = str(int(not on_gpu))  # for its one kernel here
+    stream = torch.cuda.current_stream if on_gpu else lambda: engine.stream
     import triton
     import triton.language
 
@@ -66,7 +80,7 @@ def load(folder):
         "vllm.platforms": {"current_platform": SimpleNamespace(is_rocm=returning(False))},
         "vllm.triton_utils": {"triton": triton, "tl": triton.language},
         "vllm.utils.system_utils": {"suppress_stdout": contextlib.nullcontext},
-        "vllm.utils.torch_utils": {"current_stream": lambda: engine.stream, "PIN_MEMORY": False},
+        "vllm.utils.torch_utils": {"current_stream": stream, "PIN_MEMORY": False},
         f"{MOE}.utils": {"moe_kernel_quantize_input": quantise_input},
     }
     stubs.install(folder, REAL, given)
@@ -114,7 +128,7 @@ def make_step(world, folder, backend, fp8, group=None, tolerant=False, **layout)
     return manager, step
 
 
-def layer(step, traffic, fp8):
+def layer(step, traffic, fp8, global_scale=None):
     from vllm.model_executor.layers.fused_moe import topk_weight_and_reduce as reductions
     from vllm.v1.worker import ubatching
 
@@ -133,11 +147,15 @@ def layer(step, traffic, fp8):
         a1_scale=None, a2_scale=None, per_act_token_quant=False, is_scale_swizzled=False,
         mx_alignment=0, act_scale_is_tensor_wide=returning(False),
     )  # fmt: skip
+    if global_scale is not None:
+        quantisation.quant_dtype, quantisation.a1_gscale = "nvfp4", global_scale
     routing = traffic.weights, traffic.ids
     ubatching.dbo_maybe_run_recv_hook()
     started = step.prepare_async(traffic.x, *routing, 32, None, False, quantisation)
     rows, scales, _, ids, weights = complete(started)
     rows = dequantise(rows, scales) if fp8 else rows
+    if global_scale is not None:
+        rows = dequantise_fp4(rows, untile(scales, rows.shape[1]), global_scale[0])
     if ids is None:
         results, reduction = traffic.run_packed(rows), reductions.TopKWeightAndReduceDelegate()
     else:
@@ -150,7 +168,7 @@ def layer(step, traffic, fp8):
 
 
 def overlapped(work, batches):
-    """Streams and events do nothing, but the two threads take turns as they do on a GPU."""
+    """The two threads take turns. Without a GPU, streams and events do nothing."""
     from vllm.v1.worker.ubatching import make_ubatch_contexts
 
     def thread(context, batch):
@@ -158,9 +176,15 @@ def overlapped(work, batches):
             return work(batch)
 
     ready = threading.Barrier(3, timeout=PATIENCE)
-    with mock.patch.object(torch, "Event", mock.Mock):
-        contexts = make_ubatch_contexts(2, mock.Mock(), mock.Mock(), [engine] * 2, ready)
-    with mock.patch.object(torch.Tensor, "record_stream"), ThreadPoolExecutor(2) as threads:
+    with contextlib.ExitStack() as stack:
+        if torch.cuda.is_available():
+            streams = torch.cuda.current_stream(), torch.cuda.Stream()
+        else:
+            streams = mock.Mock(), mock.Mock()
+            stack.enter_context(mock.patch.object(torch, "Event", mock.Mock))
+            stack.enter_context(mock.patch.object(torch.Tensor, "record_stream"))
+        contexts = make_ubatch_contexts(2, *streams, [engine] * 2, ready)
+        threads = stack.enter_context(ThreadPoolExecutor(2))
         outputs = threads.map(thread, contexts, batches)
         ready.wait()
         contexts[0].cpu_wait_event.set()
@@ -190,8 +214,20 @@ def test_alone_and_with_dual_batch_overlap(run_framework, backend, layout, fp8, 
     run_framework(serve, backend, fp8, layout, island=island)
 
 
+def nvfp4(world, folder):
+    _, step = make_step(world, folder, "low_latency", False)
+    traffic = Traffic(world, hidden=HIDDEN)
+    with mock.patch.dict(os.environ, VLLM_DEEPEPLL_NVFP4_DISPATCH="1"):
+        y = layer(step, traffic, False, torch.full((traffic.local,), 8.0, device=world.device))
+    close(y, traffic.layer(dequantise_fp4(*quantise_fp4(traffic.all_x, 8.0), 8.0)))
+
+
+def test_nvfp4(run_framework):
+    run_framework(nvfp4)
+
+
 def survive(world, folder, dead):
-    """In a group that it has made by hand, as in its elastic mode."""
+    """In a group that it has made by hand, as in its elastic mode, and on a GPU in a graph."""
     load(folder)
     from vllm.distributed.utils import init_gloo_process_group
 
@@ -200,23 +236,26 @@ def survive(world, folder, dead):
     group = init_gloo_process_group(store, world.rank, world.size, patience)
     manager, step = make_step(world, folder, "low_latency", False, group, tolerant=True)
     type(manager)._mask = type(manager)._last_mask = None
-    traffic = Traffic(world, hidden=HIDDEN)
-    check_sums(traffic, layer(step, traffic, False), ())
+    traffic, on_gpu = Traffic(world, hidden=HIDDEN), world.device.type == "cuda"
+    replay = capture(world, lambda: layer(step, traffic, False))
+    check_sums(traffic, replay(), ())
     assert not manager.query_fault()
     world.meet("start")
     if world.rank == dead:
-        die()
+        return manager.destroy() if on_gpu else die()  # a kill can hang the others on its GPU
 
-    layer(step, traffic, False)
+    replay()
     assert manager.query_fault()
     assert manager.query_active_mask().tolist() == [rank == dead for rank in range(world.size)]
-    with mock.patch.object(torch.accelerator, "synchronize"):
+    with (
+        contextlib.nullcontext() if on_gpu else mock.patch.object(torch.accelerator, "synchronize")
+    ):
         manager.clean_buffers()
         manager.update_mask(dead)
-    check_sums(traffic, layer(step, traffic, False), {dead})
+    check_sums(traffic, replay(), {dead})
     assert not manager.query_fault()
 
 
 @pytest.mark.parametrize("dead", [0, 2])
 def test_fault_tolerance(run_framework, dead):
-    run_framework(survive, dead, dying=[dead])
+    run_framework(survive, dead, dying=[] if torch.cuda.is_available() else [dead])

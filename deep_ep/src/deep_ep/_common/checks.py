@@ -12,8 +12,6 @@ from tokenyard._drop_in import is_capturing
 
 T = TypeVar("T")
 
-WARM_UP = "make one call with the same shapes on all ranks before the capture"
-
 
 class UsageError(tokenyard.ArgumentError, AssertionError):
     """DeepEP's callers catch RuntimeError for some mistakes and AssertionError for others."""
@@ -99,7 +97,7 @@ def positive(name: str, value: int | None) -> int:
     return value
 
 
-def check_not_capturing(device: torch.device, work: str, advice: str = WARM_UP) -> None:
+def check_not_capturing(device: torch.device, work: str, advice: str) -> None:
     if is_capturing(device):
         raise UsageError(f"this call has to {work}, which a CUDA graph cannot capture; {advice}")
 

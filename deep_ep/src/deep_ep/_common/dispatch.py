@@ -55,8 +55,7 @@ class Arrival(NamedTuple):
     """The number that came, if the host waited for the counts."""
 
 
-def check_may_wait(device: torch.device) -> None:
-    advice = "pass num_worst_tokens to a Buffer, and do_cpu_sync=False to the others"
+def check_may_wait(device: torch.device, advice: str) -> None:
     check_not_capturing(device, "make the host wait for the counts", advice)
 
 

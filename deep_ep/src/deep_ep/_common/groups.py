@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 
 import tokenyard
-from deep_ep._common.checks import UsageError, check_not_capturing, require
+from deep_ep._common.capture import outside_capture
+from deep_ep._common.checks import UsageError, require
 from tokenyard._drop_in import DropInGroup, add_up, diagnose_busiest
 
 STREAM_TOKENS = 512
@@ -159,8 +160,8 @@ class Groups(Runtime):
             if all(map(operator.le, needed, limits)):
                 return group
             needed = Limits(*map(max, limits, needed))
-        check_not_capturing(device, f"allocate windows for {needed}")
-        return self._grow(device, needed)
+        with outside_capture(device):
+            return self._grow(device, needed)
 
     def _grow(self, device: torch.device, needed: Limits) -> DropInGroup:
         return self.add(self._peers, device, needed)

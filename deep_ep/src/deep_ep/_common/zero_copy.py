@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import tokenyard
-from deep_ep._common.checks import UsageError, check_not_capturing
+from deep_ep._common.capture import outside_capture
+from deep_ep._common.checks import UsageError
 
 
 @dataclass
@@ -41,8 +42,8 @@ class Staging:
             if stage.group is group and stage.buffer.nbytes >= nbytes and not stage.busy:
                 break
         else:
-            check_not_capturing(group.device, f"allocate {nbytes} bytes for zero_copy")
-            stage = self._grow(group, nbytes)
+            with outside_capture(group.device):
+                stage = self._grow(group, nbytes)
         self._acquire(stage, shape)
         self._latest = stage
         return stage.rows

@@ -7,12 +7,16 @@ no decision, and nobody comes back.
 
 import contextlib
 import json
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import DistError
+
+_GLANCE = 0.2
+"""The seconds for which a silent rank's request is looked for."""
 
 
 class Admissions:
@@ -35,6 +39,22 @@ class Admissions:
 
     def _request_of(self, rank: int) -> str:
         return f"{self._number}/requests/{rank}"
+
+    def asking(self, ranks: set[int]) -> set[int]:
+        """Those that ask within a moment. A store on their own host may never answer."""
+        found: set[int] = set()
+        end = time.monotonic() + _GLANCE
+
+        def look() -> None:
+            with contextlib.suppress(DistError):
+                while found != ranks and time.monotonic() < end:
+                    found.update([r for r in ranks if self.store.check([self._request_of(r)])])
+                    time.sleep(_GLANCE / 20)
+
+        thread = threading.Thread(target=look, daemon=True)
+        thread.start()
+        thread.join(_GLANCE)
+        return found.copy()
 
     def decide(self, wanted: set[int], decision_for: Callable[[set[int]], Any]) -> Any:
         """Waits for `wanted`. Returns the decision on those that came, the same on all ranks."""

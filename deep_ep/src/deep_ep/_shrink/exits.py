@@ -1,10 +1,13 @@
 """Which masked ranks have gone for good, so that unmasking need not wait for them."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from deep_ep._shrink.masks import Masks
 from tokenyard._drop_in import all_gather, has_ended, this_process
+
+_SILENT = ("frozen", "link")
 
 
 class Exits:
@@ -16,11 +19,16 @@ class Exits:
     def _all_gather(self, mine: object) -> list[Any]:
         return list(map(json.loads, all_gather(self._masks.control, json.dumps(mine).encode())))
 
-    def among(self, ranks: set[int]) -> set[int]:
+    def among(self, ranks: set[int], asking: Callable[[set[int]], set[int]]) -> set[int]:
         """Collective among the unmasked ranks, who all get the same answer.
 
         A rank may have been masked for its exit. One that exits later is seen only from its host.
+        One that was masked for its silence counts too, unless `asking` finds it back already.
         """
-        exited = self._masks.exited
-        seen = [rank for rank in ranks if rank in exited or has_ended(*self._processes[rank])]
-        return ranks.intersection(set().union(*self._masks.retry(lambda: self._all_gather(seen))))
+        causes = self._masks.causes
+        ended = {r for r in ranks if causes.get(r) == "exited" or has_ended(*self._processes[r])}
+        silent = {rank for rank in ranks - ended if causes.get(rank) in _SILENT}
+        mine = [sorted(some) for some in (ended, silent, asking(silent))]
+        everyones = self._masks.retry(lambda: self._all_gather(mine))
+        ended, silent, back = (set().union(*some) for some in zip(*everyones, strict=True))
+        return ranks & (ended | (silent - back))

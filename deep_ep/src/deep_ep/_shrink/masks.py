@@ -1,6 +1,7 @@
 """Which ranks are masked: those that all of a buffer's groups have excluded."""
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -9,6 +10,7 @@ import torch
 import tokenyard
 from deep_ep._common.checks import check_not_capturing
 from deep_ep._common.groups import default_device
+from tokenyard._drop_in import DropInGroup
 
 T = TypeVar("T")
 
@@ -30,22 +32,36 @@ class Unfinished(Protocol):
 
 
 class Masks:
-    def __init__(self, rank: int, ranks: int, control: tokenyard.Group) -> None:
+    def __init__(self, rank: int, ranks: int, control: DropInGroup) -> None:
         self.rank, self.control = rank, control
         self.groups = [control]
         """In the order of their recovery, with the control group last."""
         self.unfinished: list[Unfinished] = []
         """Oldest first."""
         self.masked: set[int] = set()
-        self.exited: set[int] = set()
-        """The ranks that were masked because they had exited, or destroyed their buffers."""
+        self.causes: dict[int, str | None] = {}
+        """For each rank that was masked because it had failed."""
         self.ahead: set[tokenyard.Group] = set()
         """Where the last recovery found that this rank had finished a call and another had not."""
         with torch.inference_mode(False):
             self.status = torch.zeros(ranks, dtype=torch.int32, device=default_device())
+            self._shown = torch.zeros(
+                1, dtype=torch.int32, device="cpu", pin_memory=self.status.is_cuda
+            )
+        self._is_shown = ctypes.c_int32.from_address(self._shown.data_ptr())
+        """A query has run since a failure that is still to be recovered from."""
+
+    def query(self) -> torch.Tensor:
+        """In stream order: the masks, and those that the next recovery is expected to add."""
+        found = self.status.clone()
+        for group in self.groups:
+            if group.device == found.device:
+                group.show_failure(found, self._shown)
+        return found
 
     def set_masked(self, masked: Iterable[int]) -> None:
         self.masked = set(masked)
+        self.causes = {rank: why for rank, why in self.causes.items() if rank in self.masked}
         flags = [rank in self.masked for rank in range(len(self.status))]
         self.status.copy_(torch.tensor(flags, dtype=torch.int32, device="cpu"))
 
@@ -80,6 +96,7 @@ class Masks:
                 self.set_masked({*masked, self.rank})
             raise
         finally:
+            self._is_shown.value = 0  # a recovery has waited for all queries
             for call in self.unfinished:
                 call.pending = None
         self.set_masked(masked)
@@ -96,9 +113,13 @@ class Masks:
                     raise
                 before = self.masked
                 self.recover([error.rank] if error.cause in _EXCLUDING_CAUSES else [])
-                if error.cause == "exited":
-                    self.exited |= {error.rank} & self.masked
+                self.causes |= dict.fromkeys(self.masked - before, error.cause)
                 idle += self.masked == before
+
+    def resume(self) -> None:
+        """Catches up if a query has shown a failure, since the caller now counts on that mask."""
+        if self._is_shown.value:
+            self.catch_up()
 
     def catch_up(self) -> None:
         """Recovers from a failure that no call has waited for, as in a graph."""

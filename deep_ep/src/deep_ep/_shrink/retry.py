@@ -1,7 +1,8 @@
 """Calls that retry a rank's failure: they mask that rank, and start again.
 
-A rank may die in mid-call, so that only some survivors finish. Each call is therefore followed by
-an empty round, its commit. Whoever finishes that knows that all have finished the call.
+A rank may die in mid-call, so that only some survivors finish. Each call therefore has a commit: it
+returns only once all ranks have finished it. That sends nothing, so the others may be in a graph,
+where calls are the plain ones.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from torch import Tensor
 import tokenyard
 from deep_ep._common.checks import require
 from deep_ep._shrink.masks import Masks, is_failure
-from tokenyard._drop_in import is_capturing
+from tokenyard._drop_in import DropInGroup
 
 
 def _no_tokens(group: tokenyard.Group) -> tuple[Tensor, Tensor]:
@@ -23,15 +24,10 @@ def _no_tokens(group: tokenyard.Group) -> tuple[Tensor, Tensor]:
     return empty(dtype=group.dtype), empty(dtype=torch.int32)
 
 
-def _wait(group: tokenyard.Group) -> None:
-    if not is_capturing(group.device):
-        group.synchronize()
-
-
 class Call:
     """A call between its halves, which can be sent again if a recovery drops it."""
 
-    def __init__(self, masks: Masks, group: tokenyard.Group, half: Callable[[], Any]) -> None:
+    def __init__(self, masks: Masks, group: DropInGroup, half: Callable[[], Any]) -> None:
         self._masks, self._group, self._half = masks, group, half
         self.pending: Any = None
         masks.unfinished.append(self)
@@ -68,14 +64,14 @@ class Call:
             self._send_all()
             try:
                 result = self.pending.receive(**target)
-                _wait(group)
+                group.synchronize()
             except tokenyard.Error as error:
                 if is_failure(error):
                     raise
                 result = error  # the round has run, so its commit must follow
             outcome.append(result)
-            group.dispatch(*_no_tokens(group), capacity=0)
-            _wait(group)
+            group.await_peers()
+            group.synchronize()
 
         try:
             masks.retry(attempt)
@@ -100,29 +96,29 @@ def _restorable(rows: Tensor, plan: tokenyard.Plan) -> Callable[[], Tensor]:
 
 
 class RetryingGroup:
-    """A group's calls, as low-latency mode makes them.
+    """A group's eager calls, as low-latency mode makes them.
 
     The caller may overwrite its rows before a hook, which may have to send them again. So a send
     half keeps a copy.
     """
 
-    def __init__(self, masks: Masks, group: tokenyard.Group) -> None:
+    def __init__(self, masks: Masks, group: DropInGroup) -> None:
         self._group, self.device = group, group.device
         self._call = partial(Call, masks, group)
 
     def dispatch_send(self, x: Tensor, topk_idx: Tensor, **route: Any) -> Call:
-        if not is_capturing(self.device):
-            x, topk_idx = x.clone(), topk_idx.clone()
+        x, topk_idx = x.clone(), topk_idx.clone()
+        route |= {name: t.clone() for name, t in route.items() if isinstance(t, Tensor)}
         return self._call(partial(self._group.dispatch_send, x, topk_idx, **route))
 
     def combine_send(self, rows: Tensor, plan: tokenyard.Plan, **source: Any) -> Call:
-        stays = source["buffer"] is not None or is_capturing(self.device)
-        fetch = (lambda: rows) if stays else _restorable(rows, plan)
+        fetch = _restorable(rows, plan) if source["buffer"] is None else lambda: rows
         return self._call(lambda: self._group.combine_send(fetch(), plan, **source))
 
-    def dispatch(self, x: Tensor, topk_idx: Tensor, out: Any, waits: Any, **route: Any) -> Any:
+    def dispatch(self, x: Tensor, topk_idx: Tensor, **route: Any) -> Any:
+        target = {name: route.pop(name) for name in ("out", "blocked_scales", "waits")}
         half = partial(self._group.dispatch_send, x, topk_idx, lend=True, **route)
-        return self._call(half).receive(out=out, waits=waits)
+        return self._call(half).receive(**target)
 
     def combine(self, rows: Tensor, plan: tokenyard.Plan, out: Any, waits: Any, **more: Any) -> Any:
         half = partial(self._group.combine_send, rows, plan, lend=True, **more)

@@ -1,6 +1,7 @@
 """What `enable_shrink` adds to a buffer. Memory is allocated among the unmasked ranks alone, and a
 rank that is unmasked allocates what it has missed."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -44,6 +45,7 @@ class _MaskedGroups(Groups):
         """The latest low-latency group recovers first, since a rank may be waiting in its call."""
         group, groups = super().add(peers, device, needed, joins), self._masks.groups
         groups.insert(0 if self._first else len(groups) - 1, group)
+        self._masks.query()  # loads its kernel now: later, that could wait for a call that waits
         return group
 
 
@@ -86,21 +88,31 @@ class Shrink:
     def mask(self, ranks: set[int]) -> None:
         masks = self.masks
         check_not_capturing(default_device(), "mask a rank", "make it before or after")
+        masks.resume()
         if not ranks <= masks.masked and masks.rank not in masks.masked:
             with masks.unless_masked():
                 masks.recover(ranks)
 
-    def unmask(self, ranks: set[int]) -> None:
+    def unmask(self, ranks: set[int], patient: bool) -> None:
+        """Only if `patient` does it wait for ranks that have no heartbeat, or had none."""
         masks = self.masks
         check_not_capturing(default_device(), "unmask a rank", "make it before or after")
-        masks.catch_up()
-        with masks.unless_masked():
+        before = masks.masked
+        with masks.unless_masked(), contextlib.ExitStack() as stack:
+            for group in () if patient else masks.groups:
+                stack.enter_context(group.hurrying())
+            masks.catch_up()
             check_members(masks)  # a rank that has been silent does not yet know that it is masked
         if not ranks & masks.masked or masks.rank in masks.masked - ranks:
             return
+
+        def asking(silent: set[int]) -> set[int]:
+            return self._admissions.asking(silent & before)
+
         require(not masks.unfinished, "a rank cannot be unmasked while a hook is pending")
         if masks.rank not in masks.masked:
-            wanted = (ranks & masks.masked) - self._exits.among(ranks & masks.masked)
+            wanted = ranks & masks.masked
+            wanted -= self._exits.among(wanted, set if patient else asking)
             decision = self._admissions.decide(wanted, self._decision) if wanted else None
         elif (decision := self._admissions.request()) is None:
             raise tokenyard.PeerError(f"no other rank has unmasked rank {masks.rank}", masks.rank)

@@ -10,7 +10,6 @@ from torch import Tensor
 import tokenyard
 from deep_ep._common import checks
 from deep_ep._common.checks import UsageError, expect, matrix, positive, refuse, require
-from deep_ep._common.dispatch import Rows
 from deep_ep._common.events import EventOverlap
 from deep_ep._common.groups import (
     Groups,
@@ -22,17 +21,21 @@ from deep_ep._common.groups import (
 from deep_ep._common.peers import rank_and_size
 from deep_ep._common.streams import CommStreams, Launch
 from deep_ep._common.zero_copy import Staging
+from deep_ep._shrink import replays
 from deep_ep._shrink.retry import RetryingGroup, check_members
 from deep_ep._shrink.shrink import Shrink
+from deep_ep._v1 import encodings
 from deep_ep._v1.config import TYPICAL_TOP_K
 from deep_ep._v1.handles import LowLatencyHandle
-from tokenyard._drop_in import cast_scales, default_timeout, is_capturing, uncompiled
+from tokenyard._drop_in import DropInGroup, default_timeout, is_capturing, uncompiled
 
 CAP = "num_max_dispatch_tokens_per_rank"
 LANES = 2
 """The hooks that may be pending at once."""
 
 Hook = Callable[[], None] | None
+Encode = Callable[[Tensor, torch.Size], encodings.Encoded]
+Dispatched = tuple[Any, Tensor, Sequence[Any], EventOverlap, Hook]
 
 _MASK_TIMEOUT = 100.0
 """The seconds after which `enable_shrink` masks a rank, even one that is only late."""
@@ -67,6 +70,8 @@ class LowLatencyBuffer(ObservedBuffer):
         return limits.window_bytes(num_ranks, LANES, "direct")
 
     def destroy(self) -> None:
+        if self._shrink is not None and self.explicitly_destroy:
+            replays.forget(self._shrink.masks)
         super().destroy()
         self._staging.clear()
 
@@ -78,8 +83,15 @@ class LowLatencyBuffer(ObservedBuffer):
         if self._shrink is not None and not is_capturing(default_device()):
             check_members(self._shrinking().masks)
 
-    def _caller(self, group: tokenyard.Group) -> tokenyard.Group | RetryingGroup:
-        return group if self._shrink is None else RetryingGroup(self._shrink.masks, group)
+    def _caller(self, group: DropInGroup) -> tokenyard.Group | RetryingGroup:
+        if self._shrink is None:
+            return group
+        masks = self._shrink.masks
+        if not is_capturing(group.device):
+            return RetryingGroup(masks, group)
+        masks.check_unmasked()
+        replays.resume_before_replays(masks)
+        return group
 
     def _launch(self, device: torch.device, asynchronous: bool, hooked: bool) -> Launch:
         """These kernels take every SM, so another stream would overlap nothing. It would only keep
@@ -102,7 +114,10 @@ class LowLatencyBuffer(ObservedBuffer):
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
-    ) -> tuple[Rows, Tensor, Sequence[Any], EventOverlap, Hook]:
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
+    ) -> Dispatched:
         """Sends each token to each of its experts. Only with `enable_shrink` does the host wait.
 
         To `dispatch_wait_recv_cost_stats`, int64 [ranks], it adds the nanoseconds that it waited
@@ -111,28 +126,81 @@ class LowLatencyBuffer(ObservedBuffer):
         Returns:
             The rows as [local experts, ranks * the token cap, hidden], paired with column-major
             scales if `use_fp8`; each expert's count; the handle; the event; and with
-            `return_recv_hook` the receive half, before which none of them is valid.
+            `return_recv_hook` the receive half, before which none of them is valid. With
+            `use_nvfp4`, rows and scales are views in the order that FlashInfer's GEMM takes.
         """
-        cap, statistics = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
-        tokens, hidden = matrix("x", x).shape
+        require(not (use_fp8 and use_nvfp4), "use_nvfp4 needs use_fp8=False")
+        encode: Encode = encodings.plain
+        if use_fp8:
+            encode = partial(encodings.fp8, round_scale, use_ue8m0)
+        elif use_nvfp4:
+            encode = partial(encodings.nvfp4, x_global_scale)
+        return self._dispatch(
+            x, matrix("x", x).shape[1], encode, topk_idx, num_max_dispatch_tokens_per_rank,
+            num_experts, async_finish, return_recv_hook, cumulative_local_expert_recv_stats,
+            dispatch_wait_recv_cost_stats,
+        )  # fmt: skip
+
+    @uncompiled
+    def low_latency_dispatch_fp4(
+        self,
+        x: Tensor,
+        scales: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        *,
+        per_token_scale: Tensor | None = None,
+        swizzle_scales: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> Dispatched:
+        """`low_latency_dispatch` of tokens in FP4, which have a scale for each 16 channels.
+
+        Its first result is the rows; their scales, as with `use_nvfp4` if `swizzle_scales`; and
+        with a `per_token_scale`, that of each row.
+        """
+        top_k = matrix("topk_idx", topk_idx).shape[1]
+        encode = partial(encodings.given_fp4, scales, per_token_scale, top_k, bool(swizzle_scales))
+        return self._dispatch(
+            x, 2 * matrix("x", x).shape[1], encode, topk_idx, num_max_dispatch_tokens_per_rank,
+            num_experts, async_finish, return_recv_hook,
+        )  # fmt: skip
+
+    def _dispatch(
+        self,
+        x: Tensor,
+        hidden: int,
+        encode: Encode,
+        topk_idx: Tensor,
+        cap: int,
+        num_experts: int,
+        async_finish: bool,
+        return_recv_hook: bool,
+        statistics: Tensor | None = None,
+        waits: Tensor | None = None,
+    ) -> Dispatched:
         launch = self._launch(x.device, async_finish, return_recv_hook)
-        encoding = _encoding(use_fp8, round_scale, use_ue8m0)
         columns = hidden * ((x.itemsize + 1) // 2)
         top_k = matrix("topk_idx", topk_idx).shape[1]
         limits = Limits(columns, positive("num_experts", num_experts), top_k, positive(CAP, cap))
         group = self._low_latency.at_least(x.device, limits)
         experts = len(experts_of(self.rank, self.group_size, num_experts))
-        caller, waits = self._caller(group), dispatch_wait_recv_cost_stats
-        checks.check_tokens(caller, tokens, CAP, cap)
+        caller = self._caller(group)
+        checks.check_tokens(caller, len(x), CAP, cap)
         checks.check_statistics(caller, statistics, experts)
         checks.check_waits(caller, "dispatch", waits, self.group_size)
 
         shape = torch.Size((experts, self.group_size * cap, hidden))
         handle = LowLatencyHandle(group, topk_idx, shape, num_experts)
-        route: dict[str, Any] = encoding | {"expert_stride": shape[1], "num_experts": num_experts}
-        rows, scales = _allocate(x, shape, encoding)
+        try:
+            source, result, rows, scales, blocked, weights = encode(x, shape)
+        except UsageError as error:
+            refuse(caller, str(error))
+        source |= {"expert_stride": shape[1], "num_experts": num_experts}
         counts = x.new_empty(experts, dtype=torch.int32)
-        out = tokenyard.Outputs(rows.flatten(0, 1), scales, counts=counts)
+        out = tokenyard.Outputs(rows.flatten(0, 1), scales, weights, counts=counts)
+        target: dict[str, Any] = {"out": out, "blocked_scales": blocked, "waits": waits}
 
         def received(routed: tokenyard.Routed) -> None:
             handle._set_plan(routed, None)
@@ -141,13 +209,13 @@ class LowLatencyBuffer(ObservedBuffer):
 
         with launch:
             if return_recv_hook:
-                pending = caller.dispatch_send(x, topk_idx, **route)
+                pending = caller.dispatch_send(x, topk_idx, **source)
             else:
-                received(caller.dispatch(x, topk_idx, out=out, waits=waits, **route))
+                received(caller.dispatch(x, topk_idx, **source, **target))
         hook = None
         if return_recv_hook:
-            hook = uncompiled(lambda: received(pending.receive(out=out, waits=waits)))
-        return rows if scales is None else (rows, scales), counts, handle, launch.overlap, hook
+            hook = uncompiled(lambda: received(pending.receive(**target)))
+        return result, counts, handle, launch.overlap, hook
 
     @uncompiled
     def get_next_low_latency_combine_buffer(self, handle: Sequence[Any]) -> Tensor:
@@ -219,39 +287,32 @@ class LowLatencyBuffer(ObservedBuffer):
         shrink = self._shrinking()
         within = isinstance(rank_to_mask, int) and 0 <= rank_to_mask < self.group_size
         require(within, f"rank_to_mask is {rank_to_mask!r}, but there are {self.group_size} ranks")
-        (shrink.mask if mask else shrink.unmask)({rank_to_mask})
+        if mask:
+            shrink.mask({rank_to_mask})
+        else:
+            shrink.unmask({rank_to_mask}, patient=True)
 
     @uncompiled
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """Fills int32 [ranks] with 1 for each masked rank.
+        """Fills int32 [ranks] with 1 for each masked rank, in stream order. The host never waits.
 
-        Outside a capture, it first waits for the stream, and recovers if a graph has failed.
+        That includes a rank that has failed in a graph, which the next call or replay masks.
         """
         masks, status = self._shrinking().masks, expect("mask_status", mask_status, Tensor)
         fits = (status.dtype, status.shape) == (torch.int32, (self.group_size,))
         require(fits, f"mask_status must be int32 [{self.group_size}]")
-        if not is_capturing(status.device):
-            masks.catch_up()
-        status.copy_(masks.status)
+        status.copy_(masks.query())
 
     @uncompiled
     def low_latency_clean_mask_buffer(self) -> None:
-        """Collective: unmasks the ranks that make this call too, within the timeout."""
-        self._shrinking().unmask(set(range(self.group_size)))
+        """Collective: unmasks the ranks that make this call too. It waits for none that is dead."""
+        self._shrinking().unmask(set(range(self.group_size)), patient=False)
 
     def _shrinking(self) -> Shrink:
         require(self.runtime is not None, "the buffer has been destroyed")
         if self._shrink is None:
             raise UsageError("this call needs a buffer made with enable_shrink=True")
         return self._shrink
-
-
-def _encoding(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> dict[str, Any]:
-    if not use_fp8:
-        return {}
-    require(round_scale or not use_ue8m0, "use_ue8m0 needs round_scale")
-    scale_format = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "float"
-    return {"cast": "fp8_per_128", "scale_format": scale_format}
 
 
 def _without_dropped(weights: Tensor, topk_idx: Tensor) -> Tensor:
@@ -261,15 +322,3 @@ def _without_dropped(weights: Tensor, topk_idx: Tensor) -> Tensor:
     """
     masked: Tensor = torch.ops.aten.threshold_backward(weights.float(), topk_idx, -1)
     return masked
-
-
-def _allocate(
-    x: Tensor, shape: torch.Size, encoding: dict[str, Any]
-) -> tuple[Tensor, Tensor | None]:
-    """Rows and scales. With a hook, the caller gets them before the receive half has run."""
-    if not encoding:
-        return x.new_empty(shape), None
-    experts, rows, hidden = shape
-    columns, dtype = cast_scales(hidden, **encoding)
-    scales = x.new_empty_strided((experts, rows, columns), (rows * columns, 1, rows), dtype=dtype)
-    return x.new_empty(shape, dtype=torch.float8_e4m3fn), scales

@@ -197,7 +197,7 @@ class ExpertBuffer(RankedBuffer, ObservedBuffer):
         route = _route(routing, settings, topk_idx)
         source = Tokens(payload.rows, topk_weights=weights, scales=payload.scales, sms=sms, **route)
         if capacity is None:
-            check_may_wait(payload.device)
+            check_may_wait(payload.device, "pass do_cpu_sync=False")
 
         def finish(launch: Launch, sent: Any) -> Arrival:
             rows = None if source.replay else capacity

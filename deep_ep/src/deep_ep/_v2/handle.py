@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deep_ep._common.checks import check_not_capturing, require
+from deep_ep._common.capture import outside_capture
+from deep_ep._common.checks import require
 from deep_ep._common.dispatch import Arrival, Handle, version_of
 from deep_ep._common.groups import aligned, experts_of
 from tokenyard._drop_in import DropInGroup
@@ -50,12 +51,12 @@ def _holders(num_experts: int, ranks: int, device: torch.device) -> Tensor:
 
     The copy to the device blocks, after which any stream may read it.
     """
-    check_not_capturing(device, "upload a table of experts")
     holders = torch.zeros(num_experts + 2, ranks, dtype=torch.bool, device="cpu")
     for rank in range(ranks):
         experts = experts_of(rank, ranks, num_experts)
         holders[experts.start + 1 : experts.stop + 1, rank] = True
-    return holders.to(device)
+    with outside_capture(device):
+        return holders.to(device)
 
 
 class EPHandle(Handle):

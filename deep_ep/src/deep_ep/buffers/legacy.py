@@ -162,6 +162,8 @@ class Buffer(LowLatencyBuffer):
             The rows, their local expert ids and weights, each local expert's count rounded up to
             `expert_alignment`, the handle and the event. With a handle, only the first and last.
         """
+        if self._shrink is not None:
+            self._shrinking().masks.resume()
         sms, made, payload = _budget(config), self._normal.made, None
         if handle is not None:
             require(topk_idx is None and topk_weights is None, "a handle takes no top-k inputs")
@@ -190,7 +192,7 @@ class Buffer(LowLatencyBuffer):
             rows, scales = payload.rows, payload.scales
             group, experts = self._group_for(payload, *routing), routing[2].numel()
             if not num_worst_tokens:
-                check_may_wait(payload.device)
+                check_may_wait(payload.device, "pass num_worst_tokens")
 
         source = Tokens(
             rows, topk_idx, topk_weights, None if by_ids else is_token_in_rank, None, "rank", 1,
@@ -210,6 +212,7 @@ class Buffer(LowLatencyBuffer):
             counts = [aligned(count, expert_alignment) for count in counts]
         known = (NormalHandle if group.islands == 1 else InternodeHandle)(group, routing[1], sms)
         known._set_plan(routed, launch.overlap.event)
+        known._has_left = launch.leaves
         received = routed.rows if routed.scales is None else (routed.rows, routed.scales)
         received = payload.as_given(routed) if payload else received
         return received, ids, weights, counts, known, launch.overlap
@@ -246,8 +249,12 @@ class Buffer(LowLatencyBuffer):
         summed over the ranks too, slot by slot."""
         known, sms = expect("handle", handle, NormalHandle), _budget(config)
         group, plan = known._group, known._received_plan()
+        if self._shrink is not None:
+            self._shrinking().masks.resume()
         with Launch(self._streams, group.device, previous_event, async_finish) as launch:
-            sums, weights = group.combine_ranks(x, topk_weights, plan, bias, sms)
+            again = launch.leaves and known._has_left
+            sums, weights = group.combine_ranks(x, topk_weights, plan, bias, sms, again)
+            known._has_left |= launch.leaves
             launch.share(sums, weights)
         return sums, weights, launch.overlap
 
