@@ -131,7 +131,7 @@ ty_status ty_call_fit(ty_call *call, bool must_fit)
     round->params[TY_PARAM_PITCH] = (uint32_t)pitch;
     round->lane_tokens = lane_tokens;
     if (must_fit && !ty_fits(round, round->plan.tokens))
-        return ty_call_refuse(call, TY_FAULT_TOKENS, round->plan.tokens, lane_tokens);
+        return ty_call_refuse(call, TY_FAULT_TOKENS, round->plan.tokens, ty_split_tokens(round));
     return TY_OK;
 }
 

@@ -13,7 +13,8 @@
 TY_INLINE int32_t ty_lane_tokens(const ty_window_map *map, int kind, uint64_t pitch, int32_t top_k)
 {
     uint64_t token_bytes = kind == TY_KIND_COMBINE ? pitch * (uint64_t)top_k : pitch;
-    uint64_t lane_tokens = TY_MIN((uint64_t)map->max_tokens, map->rows_bytes / token_bytes);
+    int32_t most = kind == TY_KIND_COMBINE ? map->max_tokens : map->listed_tokens;
+    uint64_t lane_tokens = TY_MIN((uint64_t)most, map->rows_bytes / token_bytes);
     if (!map->remote.route)
         return (int32_t)lane_tokens;
     if (kind == TY_KIND_DISPATCH)
@@ -21,10 +22,16 @@ TY_INLINE int32_t ty_lane_tokens(const ty_window_map *map, int kind, uint64_t pi
     return pitch <= map->remote.widest_result ? (int32_t)lane_tokens : 0;
 }
 
-/* Lent rows can go in chunks, so any number fit. Others must all be in the window at once. */
+/* The most tokens of a call whose rows must all be in the window at once. */
+TY_INLINE int32_t ty_split_tokens(const ty_round *round)
+{
+    return TY_MIN(round->lane_tokens, round->ctx.map.max_tokens);
+}
+
+/* Lent rows can go in chunks, so any number fit. */
 TY_INLINE bool ty_fits(const ty_round *round, int32_t tokens)
 {
-    return round->input_lent || tokens <= round->lane_tokens;
+    return round->input_lent || tokens <= ty_split_tokens(round);
 }
 
 /* An expert's rows with their padding, which never reaches into the next expert's stride. */

@@ -12,6 +12,11 @@
 #define TY_SMALL_BATCH 256           /* the most tokens that can have row flags */
 #define TY_WINDOW_GRANULE (2U << 20) /* windows and buffers are multiples of this */
 
+/* A dispatch's ring has to cover a link's bandwidth times the delay from publishing a chunk to its
+ * being freed. At 450 GB/s, 40 us and five readers to a row, that is this much before an FP8 cast.
+ */
+#define TY_RING_BYTES (8U << 20)
+
 /* How a group cuts large batches up. A back end chooses it; the ranks must agree on it. */
 typedef struct ty_chunking {
     int32_t batch_tokens;           /* a whole call up to this size travels in one piece */
@@ -39,6 +44,7 @@ typedef struct ty_window_map {
     int32_t local_experts; /* the most on any rank */
     ty_chunking chunking;
     uint32_t entry_bytes;
+    int32_t listed_tokens; /* of each writer: the most that a lane holds of a dispatch */
     uint64_t first_lane, lane_bytes, total_bytes;
     uint64_t done, ready, freed, counts, entries, row_flags, sides,
         rows; /* offsets within a lane */
@@ -54,6 +60,15 @@ TY_INLINE uint64_t ty_carve(uint64_t *end, uint64_t bytes)
     return start;
 }
 
+/* The return slots have room for top_k times as many tokens of a dispatch. Within one island, they
+ * are listed as far as a ring needs them, if the lists then take at most an eighth of the rows. */
+TY_INLINE uint64_t ty_listed_tokens(const ty_window_map *map, uint64_t pitch)
+{
+    uint64_t wanted = TY_MIN(TY_RING_BYTES, map->rows_bytes) / pitch;
+    uint64_t afforded = map->rows_bytes / 8 / ((uint64_t)map->ranks * map->entry_bytes);
+    return TY_MAX((uint64_t)map->max_tokens, map->remote.route ? 0 : TY_MIN(wanted, afforded));
+}
+
 /* Lays out a lane, from the map's first four fields and its route. */
 TY_INLINE void ty_window_lay_out(ty_window_map *map, uint64_t pitch)
 {
@@ -62,13 +77,15 @@ TY_INLINE void ty_window_lay_out(ty_window_map *map, uint64_t pitch)
 
     map->entry_bytes = (uint32_t)(sizeof(ty_entry) + (size_t)map->top_k * sizeof(ty_entry_slot));
     map->rows_bytes = slots * pitch;
+    uint64_t listed = ty_listed_tokens(map, pitch);
+    map->listed_tokens = (int32_t)listed;
     ty_carve(&end, ranks * sizeof(ty_header));
     map->done = ty_carve(&end, (1 + TY_LATE_WAITS) * ranks * sizeof(uint64_t));
     map->ready = ty_carve(&end, TY_RING_SLOTS * ranks * sizeof(ty_ready));
     map->freed = ty_carve(&end, TY_RING_SLOTS * ranks * sizeof(uint64_t));
     map->counts = ty_carve(&end, ranks * (uint64_t)map->local_experts * sizeof(int32_t));
-    map->entries = ty_carve(&end, ranks * tokens * map->entry_bytes);
-    uint64_t flagged = map->remote.route ? 0 : TY_MIN(tokens, TY_SMALL_BATCH);
+    map->entries = ty_carve(&end, ranks * listed * map->entry_bytes);
+    uint64_t flagged = map->remote.route ? 0 : TY_MIN(listed, TY_SMALL_BATCH);
     map->row_flags = ty_carve(&end, ranks * flagged * sizeof(uint64_t));
     map->sides = ty_carve(&end, slots * sizeof(float));
     map->rows = ty_carve(&end, map->rows_bytes);
@@ -132,7 +149,7 @@ TY_INLINE int32_t *ty_counts_at(const ty_window_map *map, uint8_t *lane, int32_t
 TY_INLINE ty_entry *ty_entry_at(const ty_window_map *map, uint8_t *lane, int32_t writer,
                                 int32_t index)
 {
-    uint64_t entry = (uint64_t)writer * (uint64_t)map->max_tokens + (uint64_t)index;
+    uint64_t entry = (uint64_t)writer * (uint64_t)map->listed_tokens + (uint64_t)index;
     return (ty_entry *)(lane + map->entries + entry * map->entry_bytes);
 }
 
@@ -147,7 +164,7 @@ TY_INLINE uint64_t *ty_row_flag_at(const ty_window_map *map, uint8_t *lane, int3
                                    int32_t index)
 {
     return (uint64_t *)(lane + map->row_flags) +
-           (writer * TY_MIN(map->max_tokens, TY_SMALL_BATCH) + index);
+           (writer * TY_MIN(map->listed_tokens, TY_SMALL_BATCH) + index);
 }
 
 /* The side values that come home with the token at `place` in the ring, one per top-k slot. */

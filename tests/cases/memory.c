@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "harness/trip.h"
+#include "protocol/rules.h"
 
 static uint64_t window_size(test *t, int32_t ranks, test_group group)
 {
@@ -21,6 +22,19 @@ CASE(memory_decode_window, .ranks = {1})
         .hidden = 7168, .top_k = 8, .num_experts = 256, .max_tokens = 128, .lanes = 2};
     REQUIRE(window_size(t, 8, decode) <= 35000000);
     REQUIRE(window_size(t, 8, decode) >= 2 * 128 * 8 * 7168 * 2);
+}
+
+/* Against the latency of a link, a ring of a decode window's 128 tokens would be too short. */
+CASE(memory_ring_covers_a_link, .ranks = {1}, .traits = PURE)
+{
+    ty_window_map map = {.ranks = 8, .max_tokens = 128, .top_k = 8, .local_experts = 32};
+    map.chunking = (ty_chunking){.chunk_tokens = {32, 32}, .ring_tokens = {2048, 2048}};
+    ty_window_lay_out(&map, 2 * 7168);
+    int32_t room = ty_lane_tokens(&map, TY_KIND_DISPATCH, 7424, 8);
+    ty_ring ring = ty_ring_of(&map, TY_KIND_DISPATCH, room, 4096);
+    REQUIRE(ring.slots * ring.chunk_tokens * 7424 >= 4000000);
+    REQUIRE_EQUAL(ty_lane_tokens(&map, TY_KIND_DISPATCH, 4 * 7168, 8), 512);
+    REQUIRE_EQUAL(ty_lane_tokens(&map, TY_KIND_COMBINE, 2 * 7168, 8), 128);
 }
 
 static bool has_mapping_of(uint64_t bytes)
