@@ -160,6 +160,21 @@ void emu_barrier_wait(uint64_t *word, uint32_t parity)
     }
 }
 
+/* A thread's own copy of one vector, with no barrier. */
+void emu_async_load(void *shared, const void *global)
+{
+    check_copy("async_load", shared, global, 16);
+    memset(shared, EMU_JUNK, 16);
+    emu_copy *copy = add_copy(&emu_self()->loads, shared, global, 16);
+    if (emu_random() % 4 == 0)
+        read_source(copy);
+}
+
+void emu_async_loads_done(void)
+{
+    emu_complete(&emu_self()->loads);
+}
+
 /* ---- Stores. ---- */
 
 void emu_bulk_store(void *global, const void *shared, uint32_t bytes)
@@ -188,6 +203,8 @@ void emu_bulk_stores_written(void)
 void emu_retire_copies(void)
 {
     emu_thread *self = emu_self();
+    if (self->loads)
+        emu_fail("exits with an async_load in flight");
     if (self->unread)
         emu_fail("exits before its bulk stores have read their shared memory");
     move_copies(&emu_running->unwritten, &self->unwritten);

@@ -34,7 +34,7 @@ typedef struct emu_thread {
     bool early; /* it has not called await_previous_kernel yet */
     const char *waits_in;
     const emu_barrier *barrier; /* if it waits for one */
-    emu_copy *unread, *unwritten;
+    emu_copy *loads, *unread, *unwritten;
 } emu_thread;
 
 typedef struct emu_warp {

@@ -69,6 +69,8 @@ void emu_signalled(void);
 void emu_barrier_init(uint64_t *word);
 void emu_barrier_expect(uint64_t *word, uint32_t bytes);
 void emu_barrier_wait(uint64_t *word, uint32_t parity);
+void emu_async_load(void *shared, const void *global);
+void emu_async_loads_done(void);
 void emu_bulk_load(void *shared, const void *global, uint32_t bytes, uint64_t *word);
 void emu_bulk_store(void *global, const void *shared, uint32_t bytes);
 void emu_bulk_stores_read(void);

@@ -51,8 +51,10 @@ template <typename T> DEVICE void store_relaxed_system(T *word, std::common_type
 #define await_previous_kernel emu_await_previous_kernel
 #define launch_dependents() ((void)0)
 
-/* ---- The bulk copy engine. ---- */
+/* ---- Asynchronous copies. ---- */
 
+#define async_load(shared, global, passing) ((void)(passing), emu_async_load(shared, global))
+#define async_loads_done emu_async_loads_done
 #define barrier_init emu_barrier_init
 #define barrier_expect emu_barrier_expect
 #define barrier_wait emu_barrier_wait

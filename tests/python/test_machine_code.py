@@ -61,10 +61,11 @@ def test_no_kernel_calls_the_driver(images: list[Path]) -> None:
         assert not re.findall(r" FUNC .* UND (\S+)", symbols)
 
 
-def test_sm_80_uses_no_fp64(images: list[Path]) -> None:
-    """As CUDA's own cast to FP8 does there."""
+def test_sm_80_uses_no_fp64_and_stages_its_rows(images: list[Path]) -> None:
+    """CUDA's own cast to FP8 does use it there. LDGSTS is `cp.async`."""
     for image in images:
         (cubin,) = image.glob("*.sm_80.cubin")
         code = output_of(cuda_tool("nvdisasm"), "--print-code", "--no-dataflow", cubin)
         assert " EXIT " in code
         assert not set(re.findall(r"\.F64\b|\bD(?:ADD|FMA|MUL|SETP)\b", code))
+        assert "LDGSTS" in code or not re.search(r"tokenyard_(dispatch|combine)", code)

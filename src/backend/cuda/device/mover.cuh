@@ -1,8 +1,10 @@
 /* How a warp copies rows. Each thread may name a row of its own, which suits a token's top-k slots.
  *
- * With TMA, rows pass through the warp's stage, its staging buffer in shared memory, a piece of
- * each at a time. The warp waits for each piece, and the block's other warps keep the memory system
- * busy meanwhile. Without TMA, or for rows not aligned to 16, it uses plain loads and stores. */
+ * Rows pass through the warp's stage, its staging buffer in shared memory, a piece of each at a
+ * time. The warp waits for each piece, and the block's other warps keep the memory system busy
+ * meanwhile. TMA fills and empties the stage. Without it, the threads do, with asynchronous loads:
+ * registers alone would keep too few bytes in flight for a link. Rows not aligned to 16 skip the
+ * stage. */
 #ifndef TY_BACKEND_CUDA_DEVICE_MOVER_CUH
 #define TY_BACKEND_CUDA_DEVICE_MOVER_CUH
 
@@ -14,9 +16,10 @@
 typedef struct mover {
     uint8_t *stage;
     uint64_t *barrier;
-    uint32_t stage_bytes; /* zero without TMA */
+    uint32_t stage_bytes; /* zero if the kernel has no stages */
     uint32_t parity;      /* of the barrier's current phase */
     uint32_t link_rows;
+    bool bulk;                      /* it uses TMA */
     bool touched;                   /* ordinary accesses have used the stage since TMA did */
     bool evict_loads, evict_stores; /* nobody needs these bytes again soon */
 } mover;
@@ -28,9 +31,10 @@ DEVICE mover start_mover(block_task task, int32_t set = 0)
     mover m = {};
     m.stage = stages(task) + index * task.launch->stage_bytes;
     m.barrier = &task.block->barriers[set][index];
+    m.stage_bytes = task.launch->stage_bytes;
+    m.bulk = HAS_BULK && task.launch->bulk;
 #if HAS_BULK
-    if (task.launch->bulk) {
-        m.stage_bytes = task.launch->stage_bytes;
+    if (m.bulk) {
         if (warp_lane() == 0)
             barrier_init(m.barrier);
         fence_proxy_shared(); /* with the first bulk_load, which completes on the barrier */
@@ -43,7 +47,7 @@ DEVICE mover start_mover(block_task task, int32_t set = 0)
 DEVICE void free_stage(mover *m)
 {
 #if HAS_BULK
-    if (m->stage_bytes) {
+    if (m->bulk) {
         bulk_stores_read();
         if (m->touched)
             fence_proxy_shared(); /* with the next bulk_load */
@@ -70,7 +74,7 @@ DEVICE void fence_stages(block_task task)
 DEVICE void wait_for_stores(mover *m)
 {
 #if HAS_BULK
-    if (m->stage_bytes)
+    if (m->bulk)
         bulk_stores_written();
 #else
     (void)m;
@@ -106,23 +110,37 @@ DEVICE uint8_t *staged(const mover *m, const reading *r, int32_t holder)
     return m->stage + (uint32_t)__popc(r->rows & bits_below(holder)) * r->piece_bytes;
 }
 
+DEVICE void request_vectors(const mover *m, const reading *r)
+{
+    uint8_t *piece = m->stage;
+#pragma unroll 1
+    for (uint32_t left = r->rows; left; left &= left - 1, piece += r->piece_bytes) {
+        const uint8_t *from = pointer_of(lowest_bit(left), r->from) + r->piece.begin;
+#pragma unroll 2
+        for (uint32_t at = (uint32_t)warp_lane() * 16; at < r->piece.end - r->piece.begin;
+             at += VECTOR_BYTES)
+            async_load(piece + at, from + at, m->evict_loads);
+    }
+}
+
 DEVICE void request_piece(mover *m, reading *r, uint32_t begin)
 {
     r->piece.begin = begin;
     r->piece.end = r->piece_bytes ? min(begin + r->piece_bytes, r->end) : r->end;
-#if HAS_BULK
-    if (r->piece_bytes) {
-        uint32_t bytes = r->piece.end - begin;
-        free_stage(m);
-        if (warp_lane() == 0)
-            barrier_expect(m->barrier, bytes * (uint32_t)__popc(r->rows));
-        __syncwarp();
-        if (r->from)
-            bulk_load(staged(m, r, warp_lane()), r->from + begin, bytes, m->barrier,
-                      m->evict_loads);
+    if (!r->piece_bytes)
+        return;
+    free_stage(m);
+    if (!m->bulk) {
+        request_vectors(m, r);
+        return;
     }
-#else
-    (void)m;
+#if HAS_BULK
+    uint32_t bytes = r->piece.end - begin;
+    if (warp_lane() == 0)
+        barrier_expect(m->barrier, bytes * (uint32_t)__popc(r->rows));
+    __syncwarp();
+    if (r->from)
+        bulk_load(staged(m, r, warp_lane()), r->from + begin, bytes, m->barrier, m->evict_loads);
 #endif
 }
 
@@ -146,10 +164,15 @@ DEVICE reading start_reading(mover *m, const uint8_t *from, uintptr_t others, sp
 /* For rows that are staged. */
 DEVICE void await_piece(mover *m)
 {
+    if (!m->bulk) {
+        async_loads_done();
+        __syncwarp();
+        return;
+    }
 #if HAS_BULK
     barrier_wait(m->barrier, m->parity);
-#endif
     m->parity ^= 1;
+#endif
 }
 
 DEVICE bool next_piece(mover *m, reading *r)
@@ -201,23 +224,42 @@ DEVICE reading start_copy(mover *m, const uint8_t *from, uint8_t *to, span part)
     return start_reading(m, from, (uintptr_t)to, part, TY_LINE);
 }
 
+/* `piece` is where this thread's `to` finds its bytes. */
+DEVICE void store_vectors(const mover *m, const reading *r, uint8_t *to, const uint8_t *piece)
+{
+#pragma unroll 1
+    for (uint32_t left = __ballot_sync(ALL, to != NULL); left; left &= left - 1) {
+        uint4 *target = (uint4 *)(pointer_of(lowest_bit(left), to) + r->piece.begin);
+        const uint4 *from =
+            (const uint4 *)(m->stage +
+                            __shfl_sync(ALL, (uint32_t)(piece - m->stage), lowest_bit(left)));
+#pragma unroll 2
+        for (uint32_t i = (uint32_t)warp_lane(); i < (r->piece.end - r->piece.begin) / 16;
+             i += WARP)
+            if (m->evict_stores)
+                __stcs(target + i, from[i]);
+            else
+                store_global(target + i, from[i]);
+    }
+}
+
 /* Each thread with a `to` gets a copy of the row of thread `holder`. */
 DEVICE void finish_copy(mover *m, reading *r, uint8_t *to, int32_t holder)
 {
-#if HAS_BULK
-    if (r->piece_bytes) {
-        do {
-            await_piece(m);
-            if (to)
-                bulk_store(to + r->piece.begin, staged(m, r, holder), r->piece.end - r->piece.begin,
-                           m->evict_stores);
-        } while (next_piece(m, r));
+    if (!r->piece_bytes) {
+        copy_with_loads(r, to, holder);
         return;
     }
-#else
-    (void)m;
+    do {
+        await_piece(m);
+        if (!m->bulk)
+            store_vectors(m, r, to, staged(m, r, holder));
+#if HAS_BULK
+        else if (to)
+            bulk_store(to + r->piece.begin, staged(m, r, holder), r->piece.end - r->piece.begin,
+                       m->evict_stores);
 #endif
-    copy_with_loads(r, to, holder);
+    } while (next_piece(m, r));
 }
 
 /* Short rows are copied several at a time, each by its own few threads, to keep the stage full. */

@@ -146,9 +146,8 @@ DEVICE void launch_dependents(void)
 #endif
 }
 
-/* ---- TMA (cp.async.bulk). Addresses and sizes are multiples of 16. ---- */
+/* ---- Copies to shared memory that take no registers. Addresses are multiples of 16. ---- */
 
-#if HAS_BULK
 DEVICE uint32_t shared_address(const void *pointer)
 {
     return (uint32_t)__cvta_generic_to_shared(pointer);
@@ -165,6 +164,24 @@ DEVICE uint64_t cache_policy(bool evict_first)
     return policy;
 }
 
+/* 16 bytes, past the L1 cache. For ordering it counts as an ordinary load and store. */
+DEVICE void async_load(void *shared, const void *global, bool evict_first)
+{
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
+                     shared_address(shared)),
+                 "l"(global), "l"(cache_policy(evict_first))
+                 : "memory");
+}
+
+/* This thread's have landed. */
+DEVICE void async_loads_done(void)
+{
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+/* ---- TMA (cp.async.bulk). Sizes are multiples of 16 too. ---- */
+
+#if HAS_BULK
 /* A barrier whose phase ends with one barrier_expect and the bytes that it announced. */
 DEVICE void barrier_init(uint64_t *barrier)
 {

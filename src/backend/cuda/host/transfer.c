@@ -7,7 +7,7 @@
  * many blocks keep a NIC busy. */
 #define REMOTE_BLOCKS 8
 
-#define COPY_GRAIN 8192U   /* without TMA; with it, a stage */
+#define COPY_GRAIN 8192U   /* if a stage is tiny; otherwise a stage */
 #define LOOKUP_GRAIN 8192U /* the bytes of the rows that a warp takes on at once */
 
 typedef struct shape {
@@ -31,7 +31,7 @@ static uint64_t bytes_of(const ty_extent *extents, int32_t count)
 static uint32_t copy_grain(const ty_launch *launch)
 {
     uint32_t stage = launch->stage_bytes;
-    return launch->bulk && stage >= 1024 ? stage / 1024 * 1024 : COPY_GRAIN;
+    return stage >= 1024 ? stage / 1024 * 1024 : COPY_GRAIN;
 }
 
 static int32_t shape_lookup(const ty_gpu *gpu, ty_transfer_args *args, int32_t budget)
@@ -79,9 +79,10 @@ static shape shape_of(const ty_gpu *gpu, ty_transfer_step step, ty_transfer_args
     const ty_round *round = &args->job.round;
     ty_launch *launch = &args->launch;
     int32_t budget = ty_gpu_budget(gpu, round, stream);
-    launch->bulk &= step == TY_STEP_SPREAD || step == TY_STEP_PULL || step == TY_STEP_PUSH ||
-                    step == TY_STEP_PASS;
-    uint32_t stage = launch->bulk ? launch->stage_bytes : 0;
+    bool copies = step == TY_STEP_SPREAD || step == TY_STEP_PULL || step == TY_STEP_PUSH ||
+                  step == TY_STEP_PASS;
+    launch->bulk &= copies;
+    uint32_t stage = launch->stage_bytes = copies ? launch->stage_bytes : 0;
     switch (step) {
     case TY_STEP_OPEN: return (shape){1, TY_MIN(round->ctx.map.ranks, gpu->warps), 0};
     case TY_STEP_SYNC:
