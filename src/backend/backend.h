@@ -24,13 +24,14 @@ typedef struct ty_mapping {
 /* What opening a device yields. Each back end's own state starts with it. */
 typedef struct ty_device {
     ty_device_info info;
-    uint8_t identity[16]; /* equal for ranks that share a GPU; zero for a CPU */
-    char bus[16];         /* a GPU's PCI address */
-    uint64_t granule;     /* a GPU shares memory in multiples of this power of two; else zero */
-    ty_report *report;    /* zeroed; the same address serves the host and the device */
-    bool fuses;           /* once started: its receive steps accept a round that is `fused` */
-    bool has_made_name;   /* it could create a piece of TY_MEMORY_FABRIC */
-    bool zero_copy;       /* set by the group: the proxy accepts net/proxy/zero_copy.h's commands */
+    uint8_t identity[16];  /* equal for ranks that share a GPU; zero for a CPU */
+    char bus[16];          /* a GPU's PCI address */
+    uint64_t granule;      /* a GPU shares memory in multiples of this power of two; else zero */
+    ty_report *report;     /* zeroed; the same address serves the host and the device */
+    bool fuses;            /* once started: its receive steps accept a round that is `fused` */
+    bool has_host_windows; /* set by the group before a start */
+    bool has_made_name;    /* it could create a piece of TY_MEMORY_FABRIC */
+    bool zero_copy; /* set by the group: the proxy accepts net/proxy/zero_copy.h's commands */
     /* Set by the group if the proxy has no core of its own. A CPU rank then polls it during calls.
      */
     struct ty_proxy *proxy;

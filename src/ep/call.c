@@ -82,16 +82,11 @@ ty_status ty_call_refuse(ty_call *call, int32_t code, int64_t a, int64_t b)
     return ty_fail_fault(&round->ctx, &round->refusal);
 }
 
-#define HOST_WINDOW_SMS 16
-
-/* A small batch is over before it could fill a link, and ends soonest on the whole share. But every
- * block reads every header, which is slow if the windows are in the host's memory. */
+/* A small batch is over before it could fill NVLink, and ends soonest on as many SMs as it may
+ * have. */
 static int32_t default_budget(const ty_group *group, int32_t tokens)
 {
-    if (tokens > group->ctx.map.chunking.batch_tokens || group->options.sms)
-        return group->info.sms;
-    return group->info.window_memory == TY_MEMORY_HOST ? TY_MIN(group->most_sms, HOST_WINDOW_SMS)
-                                                       : group->most_sms;
+    return tokens <= group->ctx.map.chunking.batch_tokens ? group->small_sms : group->info.sms;
 }
 
 ty_status ty_call_read_options(ty_call *call, const ty_call_input *input)
@@ -106,10 +101,10 @@ ty_status ty_call_read_options(ty_call *call, const ty_call_input *input)
     if (call->reuses_plan && call->plan->state == TY_PLAN_FAILED)
         return ty_call_refuse(call, TY_FAULT_FAILED_PLAN, 0, 0);
     TY_TRY(ty_check_range("input.sms", input->sms, 0, INT32_MAX));
-    /* A send half may wait too: for the peers to finish the lane's last call. */
     const ty_group *group = call->group;
     round->sms = input->sms ? TY_MIN(input->sms, group->most_sms)
-                            : TY_MIN(default_budget(group, round->plan.tokens), group->waiting_sms);
+                            : default_budget(group, round->plan.tokens);
+    round->has_budget = input->sms || group->options.sms;
     round->input_lent |= (input->flags & TY_LEND) != 0;
     round->params[TY_PARAM_EXPERTS] = (uint32_t)round->plan.seats;
     round->params[TY_PARAM_TOP_K] = (uint32_t)round->plan.top_k;

@@ -54,6 +54,7 @@ ty_status ty_buffer_share(ty_group *group, ty_status status, const ty_buffer_req
                             .is_storage = request->is_storage,
                             .shared = shared};
         LIST_INSERT_HEAD(&group->buffers, made, list);
+        __atomic_store_n(&group->ctx.report->has_buffers, 1, __ATOMIC_RELAXED);
         if (made->is_storage)
             ty_late_writes_list(made);
         *buffer = made;

@@ -126,6 +126,7 @@ static ty_status reset_state(ty_group *group, bool admits)
     report->failed = report->exits_version = 0;
     report->stall = report->wait_limit_ns = 0;
     memset(report->exited, 0, sizeof report->exited);
+    memset(report->silent, 0, sizeof report->silent);
     group->faults_taken = report->faults;
 
     ty_state *old = calloc(2, sizeof *old), *state = group->ctx.state;
@@ -139,15 +140,27 @@ static ty_status reset_state(ty_group *group, bool admits)
     return status;
 }
 
+#define PCIE_SMS 4 /* fill PCIe 5.0; more would only queue for the signals */
+
+/* While rows move, each rank's grid needs all the others to be running. So a call gets half of the
+ * SMs by default, and two groups' calls can start in any order. */
+static int32_t most_by_default(const ty_group *group)
+{
+    bool alone = group->options.ranks == 1 || group->hooks.take_turns;
+    int32_t sms = alone ? group->most_sms : TY_MAX(1, group->most_sms / 2);
+    return group->device->has_host_windows ? TY_MIN(sms, PCIE_SMS) : sms;
+}
+
 /* The default budget follows NVLink's bandwidth only if the windows are in GPU memory and each rank
  * has its own GPU. */
 static ty_status choose_budget(ty_group *group)
 {
     const ty_group_options *options = &group->options;
     ty_group_info *info = &group->info;
-    info->sms = TY_MIN(or_default(options->sms, group->most_sms), group->most_sms);
+    info->sms = group->small_sms =
+        TY_MIN(or_default(options->sms, most_by_default(group)), group->most_sms);
     if (options->sms || info->sms == 0 || options->ranks == 1 || info->ranks_on_device > 1 ||
-        info->window_memory != TY_MEMORY_DEVICE)
+        group->device->has_host_windows)
         return TY_OK;
 
     ty_device_info device;
@@ -157,7 +170,7 @@ static ty_status choose_budget(ty_group *group)
                                  .hosts = group->islands.count, .num_experts = options->num_experts,
                                  .top_k = options->top_k, .link_gbs = device.link_gbs),
                         &budget));
-    info->sms = budget.sms;
+    info->sms = TY_MIN(budget.sms, TY_MAX(1, group->most_sms / 3)); /* with room for NCCL too */
     return TY_OK;
 }
 
@@ -167,13 +180,10 @@ static ty_status start_device(ty_group *group)
     if (!group->epoch_state.epoch)
         group->epoch_state.colocated =
             info->ranks_on_device == group->options.ranks ? group->options.ranks : 1;
+    group->device->has_host_windows = info->window_memory == TY_MEMORY_HOST;
     TY_TRY(group->backend->start(group->device, &group->ctx, info->ranks_on_device,
                                  group->epoch_state.colocated, &group->most_sms));
     group->started = true;
-    /* A kernel that waits gets half of the SMs by default. If it filled this GPU while NCCL or a
-     * second group filled another, each would wait for a kernel that cannot start. */
-    bool alone = info->ranks_on_device == group->options.ranks;
-    group->waiting_sms = alone || group->options.sms ? group->most_sms : (group->most_sms + 1) / 2;
     info->lanes = group->options.lanes;
     info->split_tokens = group->ctx.map.max_tokens;
     info->island_of = group->islands.of;

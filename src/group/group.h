@@ -199,7 +199,7 @@ struct ty_group {
     LIST_HEAD(, ty_placement) placements;
     int32_t *local_experts;
     ty_group_info info;
-    int32_t most_sms, waiting_sms; /* of any kernel, and by default of one that waits for peers */
+    int32_t most_sms, small_sms; /* of any kernel, and by default of a small batch's */
     ty_pipes pipes;
     ty_storage_registry registry;
     LIST_HEAD(, ty_buffer) buffers; /* and storages */

@@ -85,6 +85,15 @@ static void tell_device_of_exits(ty_monitor *monitor)
     }
 }
 
+static void tell_device_of_silence(ty_monitor *monitor)
+{
+    const ty_observations *evidence = &monitor->evidence;
+    for (int32_t rank = 0; !evidence->no_network && rank < monitor->ranks; rank++)
+        __atomic_store_n(&monitor->report->silent[rank],
+                         !monitor->pages[rank] && !ty_is_responsive(evidence, rank),
+                         __ATOMIC_RELAXED);
+}
+
 /* ---- The group ------------------------------------------------------------------------------ */
 
 /* Gossip is rare while all is well, so a remote rank's silence counts only from the first stall. */
@@ -177,8 +186,10 @@ static void tick(ty_monitor *monitor)
     publish(monitor);
     update_alarms(monitor);
     ty_seek_partners(monitor);
-    if (!monitor->ignores_device)
+    if (!monitor->ignores_device) {
+        tell_device_of_silence(monitor);
         ty_limit_wait(monitor);
+    }
     if (!ty_has_verdict(&monitor->own, monitor->evidence.epoch)) {
         judge(monitor);
         if (ty_has_verdict(&monitor->own, monitor->evidence.epoch))

@@ -26,6 +26,13 @@ typedef struct ty_state {
     ty_wait_stats stats;
 } ty_state;
 
+/* What a GPU last saw of a signal in the host's memory, and when: see wait.cuh. */
+typedef struct ty_poll {
+    uint64_t period, seen;
+} ty_poll;
+
+#define TY_POLLS 2048
+
 /* The device's part of a ty_buffer. The address of each rank's memory follows it. */
 typedef struct ty_buffer_state {
     uint64_t round; /* of the last receive half to read it; its `done` covers the earlier ones */
@@ -73,6 +80,8 @@ typedef struct ty_report {
     uint32_t abort;               /* end all waits */
     uint32_t exits_version;       /* changes, with a release, after `exited` has */
     uint8_t exited[TY_MAX_RANKS]; /* the device treats these ranks as closed */
+    uint8_t silent[TY_MAX_RANKS]; /* ranks on other hosts that are not heard: see leave_notices */
+    uint32_t has_buffers;         /* peers may read memory that this rank's caller writes */
     uint64_t wait_limit_ns;       /* waits this long have timed out; zero while none has */
     /* Written by the device. */
     uint64_t stall;                 /* a ty_stall */

@@ -18,7 +18,7 @@ typedef struct ty_call_stats {
 /* A call's times between its steps. */
 typedef struct ty_open_call {
     uint64_t start, sent; /* on a GPU: the two ends of its send half */
-    uint64_t counts_ns;   /* and how long its counts step took */
+    uint64_t between_ns;  /* and the time that a counts step or a gate has taken since */
     uint64_t late[TY_LATE_WAITS][TY_MAX_RANKS];
 } ty_open_call;
 

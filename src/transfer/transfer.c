@@ -64,9 +64,9 @@ ty_status ty_transfer_set_budget(ty_transfer_call *call, const char *name, int32
     const ty_group *group = call->group;
     ty_round *round = &call->job.round;
     TY_TRY(ty_check_range(name, sms, 0, INT32_MAX));
-    int32_t budget =
-        sms ? TY_MIN(sms, group->most_sms) : TY_MIN(group->info.sms, group->waiting_sms);
+    int32_t budget = sms ? TY_MIN(sms, group->most_sms) : group->info.sms;
     round->sms = TY_MAX(round->sms, budget);
+    round->has_budget |= sms || group->options.sms;
     return TY_OK;
 }
 

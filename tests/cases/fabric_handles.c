@@ -1,6 +1,9 @@
 /* Hosts in one NVLink domain. Few drivers grant fabric handles; the emulator does on request. */
+#include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "group/group.h"
 #include "harness/members.h"
 #include "harness/transfers.h"
 #include "harness/trip.h"
@@ -47,6 +50,43 @@ CASE(fabric_handles_join_hosts, .traits = CUDA_ONLY | NETWORK | CONCURRENT)
 
     open_on_two_hosts(t, true);
     REQUIRE(test_info(t).islands >= 2);
+}
+
+/* Whether rank 0 leaves a notice in the window of the second host, which is stopped meanwhile. */
+static bool notifies_a_silent_host(test *t, uint64_t buffer_bytes)
+{
+    pid_t mine = getpid(), pids[4];
+    REQUIRE(rig_all_gather(t->self, &mine, pids, sizeof mine) == 0);
+    OPEN(t, .timeout = 1, .buffer_bytes = buffer_bytes,
+         .hooks = {.island = t->rank / 2, .as_hosts = true});
+    REQUIRE_EQUAL(test_info(t).islands, 1);
+    trip *p = TRIP(t);
+    test_begin(t);
+    if (t->rank < 2) {
+        REQUIRE(kill(pids[t->rank + 2], SIGSTOP) == 0);
+        trip_dispatch(p);
+        test_wait(t);
+        rig_sleep(0.2); /* for the neighbour to fail too */
+        REQUIRE(kill(pids[t->rank + 2], SIGCONT) == 0);
+        EXPECT(t, TY_PEER, ANY_RANK, " ");
+    }
+    rig_barrier(t->self);
+    ty_notices notices, all[4];
+    OK(ty_group_copy(t->group, &notices, ty_notices_at(t->group->ctx.window, 0), sizeof notices));
+    REQUIRE(rig_all_gather(t->self, &notices, all, sizeof notices) == 0);
+    REQUIRE(all[1].failed);
+    t->has_failed = true;
+    test_close(t);
+    return all[2].failed;
+}
+
+/* Its memory may be gone. But a rank that reads in place relies on the notice. */
+CASE(fabric_handles_leave_a_silent_host_alone, .traits = CUDA_ONLY | NETWORK | CONCURRENT | SLOW)
+{
+    t->network.islands = 0;
+    REQUIRE(test_run.processes);
+    REQUIRE(!notifies_a_silent_host(t, 0));
+    REQUIRE(notifies_a_silent_host(t, 1 << 20));
 }
 
 /* Their monitors cannot hear each other, so every meeting takes the caller's all-gather. */

@@ -49,7 +49,8 @@ CASE(small_batches_fuse_within_their_budget, .ranks = {2}, .traits = CONCURRENT 
     OPEN(t);
     for (int32_t sms = 0; sms <= 1000; sms += 1000) {
         trip *p = TRIP(t, .sms = sms);
-        bool fuses = !t->route && (sms == 0 || test_info(t).ranks_on_device == t->ranks);
+        bool fuses = !t->route && !test_run.host_windows &&
+                     (sms == 0 || test_info(t).ranks_on_device == t->ranks);
         REQUIRE_EQUAL(runs_as_one_kernel(p, trip_dispatch), fuses);
         REQUIRE_EQUAL(runs_as_one_kernel(p, trip_combine), fuses);
         trip_check(p);

@@ -14,6 +14,7 @@
 #   TY_EMULATOR_PEER_ACCESS  0 if they cannot map each other's memory, 2 if they only seem to (1)
 #   TY_EMULATOR_GRANULE_MB   the unit of shareable memory, a power of two (2)
 #   TY_EMULATOR_FABRIC       1 if the driver grants fabric handles (0)
+#   TY_EMULATOR_REMOTE_DOMAIN  1 if every kernel has to be in that memory-sync domain (0)
 #   TY_EMULATOR_NVLINKS      links of 25 GB/s that the libnvidia-ml.so.1 beside it reports (0)
 #   TY_EMULATOR_SEED         varies the order in which warps and lanes run (0)
 
@@ -87,13 +88,15 @@ add_emulated(full_blocks "WARPS=32;SMS=8" --seed 3 basics_whole basics_streams "
              small_batches_meet_large_ones
              UNSPLIT LABELS full)
 add_emulated(several_gpus "DEVICES=3;SMS=6" --gpus 3 "basics_*" "graphs_*" "teardown_*"
-             "small_*" "transfers_*" LABELS full)
+             "small_*" "starving_*" "transfers_*" LABELS full)
 add_emulated(several_gpus_short "DEVICES=3;SMS=6" --gpus 3 basics_whole
              small_batches_fuse_within_their_budget overlap_two_groups_in_opposite_orders
              transfers_lookups_between_gpus UNSPLIT LABELS short)
+add_emulated(remote_domain "DEVICES=2;REMOTE_DOMAIN=1" --gpus 2 small_batches_meet_large_ones UNSPLIT)
+add_emulated(sixteen_warps "WARPS=16;SMS=2" grids_stage_a_whole_row UNSPLIT)
 add_emulated(large_granule "GRANULE_MB=16" basics_whole metrics_only_rise UNSPLIT)
 add_emulated(green_context "SMS=48;GREEN_SMS=16" basics_whole basics_halves graphs_replay
-             small_batches_meet_large_ones UNSPLIT)
+             small_batches_meet_large_ones starving_neither_of_two_groups UNSPLIT)
 # Four warps have stages so large that they would hold almost any row whole.
 add_emulated(small_stages "SHARED_KB=12" --seed 4 "random_*" shapes_long_rows shapes_top_k
              "transfers_*" LABELS full)
@@ -113,7 +116,7 @@ add_emulated(pipes_on_gpu "SEED=8;WARPS=16" --islands 2 --shuffle 8 --as-gpu "tr
 add_emulated(two_nics_on_gpu "SEED=9" --islands 2 --shuffle 9 --as-gpu "basics_*" transfers_lookups
              UNSPLIT LABELS full)
 set_property(TEST emulator.two_nics_on_gpu APPEND PROPERTY ENVIRONMENT TOKENYARD_INTERFACE=lo,lo)
-add_emulated(fabric_handles "FABRIC=1" --processes "fabric_handles_*" UNSPLIT)
+add_emulated(fabric_handles "FABRIC=1" --processes --slow "fabric_handles_*" UNSPLIT)
 
 # The benchmark spreads its ranks over all GPUs, and fails if any element is wrong.
 function(add_emulated_bench name settings tokens)

@@ -81,6 +81,7 @@ CUresult emu_cuInit(unsigned flags)
         emu_machine.peer_access = setting("TY_EMULATOR_PEER_ACCESS", 1, 0, EMU_LOSSY_PEERS);
         emu_machine.granule = setting("TY_EMULATOR_GRANULE_MB", 2, 1, 512) << 20;
         emu_machine.fabric = setting("TY_EMULATOR_FABRIC", 0, 0, 1);
+        emu_machine.remote_domain = setting("TY_EMULATOR_REMOTE_DOMAIN", 0, 0, 1);
         emu_machine.seed = setting("TY_EMULATOR_SEED", 0, 0, INT32_MAX);
         emu_explain_crashes();
         emu_protect_device_memory();
@@ -291,7 +292,15 @@ CUresult emu_cuGreenCtxGetDevResource(CUgreenCtx green, CUdevResource *resource,
     return CUDA_SUCCESS;
 }
 
-/* Attributes are ignored: a kernel that is allowed to start early does not have to. */
+static bool is_in_remote_domain(const CUlaunchConfig *config)
+{
+    for (unsigned i = 0; i < config->numAttrs; i++)
+        if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN)
+            return config->attrs[i].value.memSyncDomain == CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+    return false;
+}
+
+/* Attributes have no effect: a kernel that is allowed to start early does not have to. */
 CUresult emu_cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
                               void **extra)
 {
@@ -301,6 +310,8 @@ CUresult emu_cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function,
     REQUIRE(function && function->context == stream->context, INVALID_HANDLE);
     if (!function->kernel->call)
         return CUDA_SUCCESS;
+    if (emu_machine.remote_domain && !is_in_remote_domain(config))
+        emu_fail("%s is not in the remote domain", function->kernel->name);
     REQUIRE(arguments && !extra && config->sharedMemBytes <= function->shared_limit, INVALID_VALUE);
     REQUIRE(config->gridDimX > 0 && config->gridDimX <= INT32_MAX, INVALID_VALUE);
     REQUIRE(config->blockDimX > 0 && config->blockDimX <= 32U * emu_machine.warps, INVALID_VALUE);

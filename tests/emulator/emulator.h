@@ -63,7 +63,8 @@ static inline void emu_unlock(const int *held)
 #define EMU_LOSSY_PEERS 2
 
 typedef struct emu_settings {
-    int devices, sms, green_sms, warps, shared_bytes, peer_access, granule, fabric, seed;
+    int devices, sms, green_sms, warps, shared_bytes, peer_access, granule, fabric, remote_domain,
+        seed;
 } emu_settings;
 
 struct CUctx_st {

@@ -53,7 +53,7 @@ template <typename T> DEVICE void store_relaxed_system(T *word, std::common_type
 
 /* ---- Asynchronous copies. ---- */
 
-#define async_load(shared, global, passing) ((void)(passing), emu_async_load(shared, global))
+#define async_load emu_async_load
 #define async_loads_done emu_async_loads_done
 #define barrier_init emu_barrier_init
 #define barrier_expect emu_barrier_expect

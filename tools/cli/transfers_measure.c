@@ -33,13 +33,14 @@ static ty_group *create_group(cli_transfer_rank *p, uint32_t uses, uint64_t room
     const cli_transfer_options *o = p->options;
     int32_t rank = p->self->rank,
             partners[] = {(rank + 1) % o->ranks, (rank + o->ranks - 1) % o->ranks};
-    ty_group_options options =
-        TY_INIT(ty_group_options, .rank = rank, .ranks = o->ranks, .device = o->device,
-                .device_index = rank % o->devices, .sms = o->sms,
-                .island_ranks = o->hosts > 1 ? (o->ranks + o->hosts - 1) / o->hosts : 0,
-                .all_gather = rig_all_gather, .interrupted = rig_interrupted, .context = p->self,
-                .stream = p->stream, .uses = uses, .message_bytes = room, .messages = messages,
-                .partners = partners, .num_partners = 2);
+    bool shares_gpu = o->device == TY_DEVICE_CUDA && o->ranks > o->devices; /* as in the bench */
+    ty_group_options options = TY_INIT(
+        ty_group_options, .rank = rank, .ranks = o->ranks, .device = o->device,
+        .device_index = rank % o->devices, .sms = shares_gpu && !o->sms ? INT32_MAX : o->sms,
+        .island_ranks = o->hosts > 1 ? (o->ranks + o->hosts - 1) / o->hosts : 0,
+        .all_gather = rig_all_gather, .interrupted = rig_interrupted, .context = p->self,
+        .stream = p->stream, .uses = uses, .message_bytes = room, .messages = messages,
+        .partners = partners, .num_partners = 2);
     ty_group *group = NULL;
     rig_require(ty_group_create_hooked(&options, &o->hooks, &group), "creating a group");
     return group;

@@ -211,12 +211,17 @@ ty_group_options cli_workload_group(const cli_workload *workload, int32_t rank)
     const cli_options *options = &workload->options;
     /* Ranks meet on the host before every run, so a long wait on a GPU can only be a fault. */
     double timeout = options->device == TY_DEVICE_CUDA ? GPU_TIMEOUT_SECONDS : 0;
+    /* No link limits ranks on one GPU, and nothing else runs there, so each takes its whole share.
+     */
+    bool shares_gpu = options->device == TY_DEVICE_CUDA && cli_sharers(workload) > 1 &&
+                      options->window_memory != TY_MEMORY_HOST;
     int32_t seat = options->launch ? options->launch->local_rank : rank;
     return TY_INIT(
         ty_group_options, .rank = rank, .ranks = options->ranks, .device = options->device,
         .device_index = workload->first_gpu + seat % workload->devices * workload->gpu_step,
         .hidden = options->hidden, .num_experts = options->experts, .top_k = options->top_k,
-        .max_tokens = options->max_tokens, .sms = options->sms,
+        .max_tokens = options->max_tokens,
+        .sms = shares_gpu && !options->sms ? INT32_MAX : options->sms,
         .window_memory = options->window_memory, .timeout = timeout, .route = route_of(options));
 }
 

@@ -13,10 +13,11 @@
 /* What the blocks of a kernel tell each other. A rank's kernels run one after another, so one of
  * these serves all lanes. Whoever completes a counter resets it. */
 typedef struct ty_scratch {
-    uint32_t blocks;     /* that have finished */
-    uint32_t first_bad;  /* the complement of the lowest bad token * top_k + slot; else zero */
-    uint64_t summing;    /* blocks of a small combine that may have sums yet to store */
-    int64_t scale_tiles; /* that the last receive half has left to be transposed */
+    uint32_t blocks;    /* that have finished */
+    uint32_t first_bad; /* the complement of the lowest bad token * top_k + slot; else zero */
+    uint32_t votes[TY_LATE_WAITS]; /* for the grid to shrink: see shrink.cuh */
+    uint64_t summing;              /* blocks of a small combine that may have sums yet to store */
+    int64_t scale_tiles;           /* that the last receive half has left to be transposed */
     uint64_t totals_ready[TY_MAX_SCAN_BLOCKS]; /* a tag, released after that scan block's totals */
 } ty_scratch;
 
@@ -43,6 +44,7 @@ typedef struct ty_block {
     bool writes_rows;  /* the send half has rows to write, with row flags */
     bool headers_read; /* or given up on; warps that poll for rows ahead of them stop */
     bool falls_back;   /* the round needs the general steps */
+    int8_t shrunk_at;  /* the TY_WAIT_* in which the grid has shrunk, or -1 */
 } ty_block;
 
 typedef struct ty_launch {
@@ -62,6 +64,8 @@ typedef struct ty_launch {
     bool sends, receives;             /* the halves that a kernel for small batches runs */
     bool simple_send, simple_receive; /* and whether each may take its short path */
     bool has_gpu;                     /* no other rank of the group runs beside this one */
+    bool follows_gate, ends_as_gate;  /* a send half's: see late_ranks.cuh */
+    uint8_t patience_shift; /* a small call's grid shrinks after once to twice 2^this ns */
     bool tiles_scales;                /* scales are written in tiles: see scales.cuh */
     bool blocks_scales;               /* or row by row, to be put in blocks afterwards */
     bool wide_scales;                 /* they can be copied 16 bytes at a time */
@@ -136,6 +140,7 @@ TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
     X(tokenyard_combine_send)                                                                      \
     X(tokenyard_combine)                                                                           \
     X(tokenyard_acquire)                                                                           \
+    X(tokenyard_gate)                                                                              \
     X(tokenyard_notify_close)                                                                      \
     X(tokenyard_transpose_scales)
 

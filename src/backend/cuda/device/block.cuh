@@ -18,6 +18,7 @@ typedef struct block_task {
     const struct ty_transfer *transfer; /* NULL in a dispatch or combine */
     ty_block *block; /* ty_shared_bytes of shared memory, at any multiple of TY_LINE */
     bool is_basic; /* the kernel gets only jobs that are ty_is_basic, and has no code for others */
+    bool alone;      /* the grid has shrunk to this block, its first: see shrink.cuh */
 } block_task;
 
 #define TABLE(type, name)                                                                          \
@@ -61,10 +62,30 @@ DEVICE bool is_fused(block_task task)
     return !ty_route(task.ctx) && task.round->fused;
 }
 
-/* The block that writes the headers. */
-DEVICE bool is_header_block(void)
+DEVICE uint32_t blocks(block_task task)
 {
-    return blockIdx.x == gridDim.x - 1;
+    return task.alone ? 1 : gridDim.x;
+}
+
+/* Warps [first, first + count) of every block from `block` on. Neighbouring members lie on
+ * different SMs, so that even a little work has all of them. */
+DEVICE warp_set warp_set_of(block_task task, int32_t first, int32_t count, int32_t block)
+{
+    int32_t each = (int32_t)blocks(task) - block;
+    warp_set result = {(warp_uniform(warp()) - first) * each + (int32_t)blockIdx.x - block,
+                       count * each};
+    return result;
+}
+
+DEVICE warp_set whole_grid(block_task task)
+{
+    return warp_set_of(task, 0, warps(), 0);
+}
+
+/* The block that writes the headers. */
+DEVICE bool is_header_block(block_task task)
+{
+    return blockIdx.x == blocks(task) - 1;
 }
 
 DEVICE bool round_ok(block_task task)

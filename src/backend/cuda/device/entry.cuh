@@ -12,7 +12,7 @@ DEVICE block_task enter_kernel(const ty_launch *launch, const ty_round *round,
                                const struct ty_transfer *transfer)
 {
     enum { WORDS = 16, LINES = sizeof(ty_task) / 4 / WORDS };
-    block_task task = {launch, {round}, transfer, (ty_block *)shared_memory(), false};
+    block_task task = {launch, {round}, transfer, (ty_block *)shared_memory(), false, false};
     int32_t seen = map(task)->ranks;
     for (uint32_t line = (uint32_t)warp(); line < LINES; line += (uint32_t)warps())
         seen &= ((const int32_t *)launch)[line * WORDS];

@@ -3,7 +3,7 @@
 #define TY_BACKEND_CUDA_DEVICE_HEADERS_CUH
 
 #include "backend/cuda/device/commands.cuh"
-#include "backend/cuda/device/wait_stats.cuh"
+#include "backend/cuda/device/late_ranks.cuh"
 
 /* How many headers to write: one for each rank, which is skipped if that is remote, and one in the
  * control block for all remote ranks. */
@@ -36,7 +36,7 @@ DEVICE void fill_headers(block_task task, uint32_t plan_name, uint32_t header_fl
 /* The same by the whole grid, after open_send. */
 DEVICE void write_headers(block_task task, uint32_t header_flags, uint64_t buffer_offset)
 {
-    if (is_header_block() && warp() == warps() - 1)
+    if (is_header_block(task) && warp() == warps() - 1)
         fill_headers(task, task.block->plan_name, header_flags, buffer_offset, &task.block->fault);
 }
 

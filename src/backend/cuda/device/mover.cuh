@@ -119,7 +119,7 @@ DEVICE void request_vectors(const mover *m, const reading *r)
 #pragma unroll 2
         for (uint32_t at = (uint32_t)warp_lane() * 16; at < r->piece.end - r->piece.begin;
              at += VECTOR_BYTES)
-            async_load(piece + at, from + at, m->evict_loads);
+            async_load(piece + at, from + at);
     }
 }
 

@@ -153,23 +153,11 @@ DEVICE uint32_t shared_address(const void *pointer)
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-/* L2's policy for a copy: data that nobody needs again soon should be the first to go. */
-DEVICE uint64_t cache_policy(bool evict_first)
+/* 16 bytes, past the L1 cache. For ordering it counts as an ordinary load and store. It takes no cache
+ * policy, with which ptxas 13.0 can make an illegal instruction of it. */
+DEVICE void async_load(void *shared, const void *global)
 {
-    uint64_t policy;
-    if (evict_first)
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    else
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
-/* 16 bytes, past the L1 cache. For ordering it counts as an ordinary load and store. */
-DEVICE void async_load(void *shared, const void *global, bool evict_first)
-{
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                     shared_address(shared)),
-                 "l"(global), "l"(cache_policy(evict_first))
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
                  : "memory");
 }
 
@@ -182,6 +170,17 @@ DEVICE void async_loads_done(void)
 /* ---- TMA (cp.async.bulk). Sizes are multiples of 16 too. ---- */
 
 #if HAS_BULK
+/* L2's policy for a copy: data that nobody needs again soon should be the first to go. */
+DEVICE uint64_t cache_policy(bool evict_first)
+{
+    uint64_t policy;
+    if (evict_first)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
 /* A barrier whose phase ends with one barrier_expect and the bytes that it announced. */
 DEVICE void barrier_init(uint64_t *barrier)
 {

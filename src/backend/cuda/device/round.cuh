@@ -14,6 +14,7 @@ DEVICE void clear_block(block_task task)
         task.block->relayed_ranks = 0;
         task.block->link_rows = 0;
         task.block->first_bad = 0;
+        task.block->shrunk_at = -1;
         task.block->plain_batches = task.block->headers_read = task.block->falls_back = false;
         task.block->row_flags = task.block->row_was_late = task.block->row_failed = false;
         prefetch_l2(task.ctx->state);
@@ -76,12 +77,6 @@ DEVICE bool open_send(block_task task)
     return !failed;
 }
 
-DEVICE void count_link_rows(block_task task, int kind, uint32_t rows)
-{
-    if (rows)
-        add_to(&task.ctx->state->link_rows[kind], rows);
-}
-
 /* One warp counts its block as finished, and learns whether it is the last. In that block,
  * `any_error` and `row_was_late` then cover all blocks. */
 DEVICE bool finishes_last(block_task task, int kind, bool *any_error)
@@ -90,9 +85,9 @@ DEVICE bool finishes_last(block_task task, int kind, bool *any_error)
     uint32_t all = 0;
     if (warp_lane() == 0) {
         all = 1 + (*any_error ? ERROR : 0) + (task.block->row_was_late ? LATE : 0);
-        if (gridDim.x > 1)
+        if (blocks(task) > 1)
             all += add_acq_rel_device(&task.launch->scratch->blocks, all);
-        if (all % ERROR == gridDim.x)
+        if (all % ERROR == blocks(task))
             task.launch->scratch->blocks = 0;
         task.block->row_was_late = all >= LATE;
         count_link_rows(task, kind, task.block->link_rows);
@@ -100,12 +95,12 @@ DEVICE bool finishes_last(block_task task, int kind, bool *any_error)
     __syncwarp();
     all = __shfl_sync(ALL, all, 0);
     *any_error = all % LATE >= ERROR;
-    return all % ERROR == gridDim.x;
+    return all % ERROR == blocks(task);
 }
 
 DEVICE void record_start(block_task task)
 {
-    if (is_stats_warp() && warp_lane() == 0)
+    if (is_stats_warp() && warp_lane() == 0 && !task.launch->follows_gate)
         open_call(task)->start = task.block->started;
 }
 

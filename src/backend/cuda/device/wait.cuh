@@ -7,16 +7,25 @@
 #define POLL_PAUSE_NS 40
 #define BRIEF_POLLS 12        /* a few microseconds */
 #define CHECK_PERIOD_SHIFT 20 /* a wait looks for reasons to give up once every 2^20 ns */
+#define HOST_POLL_SHIFT 11    /* a word in the host's memory is polled once every 2^11 ns */
 #define STALL_LEASE 24        /* of those periods */
 #define LEAST_CHARGE_NS 4000  /* shorter waits for chunks are too many to count */
 
+/* Touching the memory of a host that is lost ends a GPU's context, so silent ranks get no notice.
+ * But one that may yet read this rank's buffers has to learn that they are no longer kept for it.
+ */
 COLD void leave_notices(const ty_rank_context *ctx, uint64_t notice)
 {
+    bool tells_all = load_relaxed_system(&ctx->report->has_buffers);
+    uint64_t silent = 0;
     fence_system(); /* with the acquire in should_give_up: our signals come before our notice */
-    for (int32_t peer = 0; peer < ctx->map.ranks; peer++)
-        if (!ty_is_remote(ctx, peer))
+    for (int32_t peer = 0; peer < ctx->map.ranks; peer++, silent >>= 8) {
+        if (peer % 8 == 0 && !tells_all)
+            silent = load_relaxed_system((const uint64_t *)(ctx->report->silent + peer));
+        if (!ty_is_remote(ctx, peer) && !(silent & 0xFF))
             store_relaxed_system(
                 ty_notice_word(ty_notices_at(ctx->windows[peer], ctx->rank), notice), notice);
+    }
     fence_system(); /* with the fence in release_lane: the notice comes before any refill */
 }
 
@@ -156,11 +165,26 @@ DEVICE void raise_to(uint64_t *most, uint64_t value)
     atomicMax((unsigned long long *)most, (unsigned long long)value);
 }
 
+/* What a signal probably is. Reads of one line of the host's memory queue behind each other, so
+ * there one thread reads for all that wait, and leaves what it saw on the GPU. */
+DEVICE uint64_t peek(const ty_rank_context *ctx, const uint64_t *word, uint64_t now)
+{
+    if (!ctx->polls)
+        return load_relaxed_system(word);
+    ty_poll *poll = &ctx->polls[(uintptr_t)word / sizeof *word % TY_POLLS];
+    if (!first_to_write(&poll->period, now >> HOST_POLL_SHIFT))
+        return load_relaxed_system(&poll->seen);
+    uint64_t seen = load_relaxed_system(word);
+    store_relaxed_system(&poll->seen, seen);
+    return seen;
+}
+
 /* An acquire empties the SM's L1 cache, which other warps are using, so this polls without. */
 COLD bool keep_polling(const ty_rank_context *ctx, ty_awaited signal)
 {
     uint64_t since = clock_ns(), checked = since, now = since;
-    while (!ty_satisfies(load_relaxed_system(signal.word), signal)) {
+    while (!ty_satisfies(peek(ctx, signal.word, now), signal) ||
+           !ty_satisfies(load_acquire_system(signal.word), signal)) {
         pause_ns(POLL_PAUSE_NS);
         now = clock_ns();
         if ((now - checked) >> CHECK_PERIOD_SHIFT) {
@@ -169,7 +193,6 @@ COLD bool keep_polling(const ty_rank_context *ctx, ty_awaited signal)
             checked = now;
         }
     }
-    load_acquire_system(signal.word);
     if (signal.charged && now - since >= LEAST_CHARGE_NS && signal.peer != ctx->rank)
         raise_to(&ctx->state->stats.chunk_waits[signal.peer], now - since);
     return true;

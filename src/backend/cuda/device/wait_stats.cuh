@@ -29,68 +29,17 @@ DEVICE void add_to(uint64_t *total, uint64_t amount)
 
 DEVICE void start_clock(block_task task)
 {
-    if (blockIdx.x != 0 || threadIdx.x != blockDim.x - 1)
+    if (blockIdx.x != 0 || threadIdx.x != blockDim.x - 1 || task.alone)
         return;
     task.block->started = clock_ns();
     prefetch_l2(open_call(task));
     prefetch_l2(open_call(task)->late[TY_WAIT_HEADER]);
 }
 
-/* The `done` or the header of `peer` that this round needs. */
-DEVICE ty_awaited round_signal(block_task task, int32_t what, int32_t peer, uint64_t round)
+DEVICE void count_link_rows(block_task task, int kind, uint32_t rows)
 {
-    bool done = what == TY_WAIT_DONE;
-    const uint64_t *word = done ? ty_done_at(map(task), own_lane(task), peer)
-                                : &ty_header_at(own_lane(task), peer)->tag;
-    return ty_awaited_of(ty_kind(task.round), what, peer, round, word,
-                         done ? round - 1 : ty_tag(round, 0));
-}
-
-/* A remote signal counts from when it is in the inbox, so `signal` may be left pointing there. */
-DEVICE bool has_come(block_task task, ty_awaited *signal)
-{
-    if (ty_satisfies(load_relaxed_system(signal->word), *signal))
-        return true;
-    if (!ty_is_remote(task.ctx, signal->peer))
-        return false;
-    signal->word = in_inbox(task, signal->word);
-    return ty_satisfies(load_relaxed_system(signal->word), *signal);
-}
-
-/* Polls the peers `first`, `first + stride` and so on all at once, so that none is hidden behind
- * another, until they have signalled or the group has failed. It acquires nothing. */
-COLD void time_late_peers(block_task task, int32_t what, uint64_t round, int32_t first,
-                          int32_t stride, uint64_t since)
-{
-    uint64_t checked = since;
-    for (bool missing = true; missing;) {
-        uint64_t now = clock_ns();
-        bool checks = (now - checked) >> CHECK_PERIOD_SHIFT;
-        checked = checks ? now : checked;
-        missing = false;
-        for (int32_t peer = first; peer < map(task)->ranks; peer += stride) {
-            ty_awaited signal = round_signal(task, what, peer, round);
-            if (peer == task.ctx->rank || has_come(task, &signal))
-                continue;
-            if (checks && should_give_up(task.ctx, signal, since))
-                return;
-            open_call(task)->late[what][peer] = now - since;
-            missing = true;
-        }
-        if (missing)
-            pause_ns(POLL_PAUSE_NS);
-    }
-}
-
-/* By a whole warp that first missed a signal at `since`. Only its first miss in block 0 is timed.
- */
-DEVICE void time_miss(block_task task, ty_awaited signal, int32_t first, int32_t stride,
-                      uint64_t since, bool *timed)
-{
-    if (!*timed && blockIdx.x == 0)
-        time_late_peers(task, signal.what, signal.round, first, stride, since);
-    *timed = true;
-    __syncwarp();
+    if (rows)
+        add_to(&task.ctx->state->link_rows[kind], rows);
 }
 
 DEVICE uint64_t longest_in_warp(uint64_t wait)
@@ -160,7 +109,7 @@ DEVICE void record_call(block_task task, int kind, bool failed)
 {
     ty_open_call *call = open_call(task);
     bool moved = !failed && task.block->fault.code == TY_FAULT_NONE && !task.round->skips_output;
-    uint64_t start = call->start, sent = call->sent, counts_ns = call->counts_ns;
+    uint64_t start = call->start, sent = call->sent, between_ns = call->between_ns;
     if (is_fused(task))
         start = sent = task.block->started;
     ty_plan_head rows = {};
@@ -170,13 +119,13 @@ DEVICE void record_call(block_task task, int kind, bool failed)
     record_waits(task, kind, !failed, &line);
     if (warp_lane() != 0)
         return;
-    call->counts_ns = 0;
+    call->between_ns = 0;
     if (failed)
         return;
     bool each_slot = kind == TY_KIND_COMBINE && !task.combine->one_per_rank;
     ty_call_stats *to = call_record(task);
     to->start = start;
-    to->idle = task.block->started - sent - counts_ns + line.late;
+    to->idle = task.block->started - sent - between_ns + line.late;
     to->late = line.late;
     to->bytes = ty_rows_moved(&rows, each_slot) * task.round->row.bytes;
     to->kind = kind;

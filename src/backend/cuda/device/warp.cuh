@@ -96,21 +96,6 @@ typedef struct warp_set {
     int32_t member, size;
 } warp_set;
 
-/* Warps [first, first + count) of every block from `block` on. Neighbouring members lie on
- * different SMs, so that even a little work has all of them. */
-DEVICE warp_set warp_set_of(int32_t first, int32_t count, int32_t block)
-{
-    int32_t blocks = (int32_t)gridDim.x - block;
-    warp_set result = {(warp_uniform(warp()) - first) * blocks + (int32_t)blockIdx.x - block,
-                       count * blocks};
-    return result;
-}
-
-DEVICE warp_set whole_grid(void)
-{
-    return warp_set_of(0, warps(), 0);
-}
-
 /* One of the subsets into which a warp set splits to work on several things at once. */
 typedef struct warp_subset {
     int32_t index, subsets;

@@ -216,7 +216,7 @@ DEVICE bool has_metadata(const ty_dispatch_job *job)
 DEVICE void write_counts_and_tail(block_task task, int32_t role)
 {
     const ty_dispatch_job *job = task.dispatch;
-    int32_t me = (int32_t)blockIdx.x * WARP + warp_lane(), all = (int32_t)gridDim.x * WARP;
+    int32_t me = (int32_t)blockIdx.x * WARP + warp_lane(), all = (int32_t)blocks(task) * WARP;
     if (role == 0)
         save_counts(task, me, all);
     else if (has_metadata(job))

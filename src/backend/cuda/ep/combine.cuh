@@ -7,29 +7,11 @@
 #include "backend/cuda/ep/reduce.cuh"
 #include "backend/cuda/ep/return.cuh"
 
-/* By the whole grid, once the lane is open and `firsts` is filled in. The block that finishes last
- * sends the headers. */
-DEVICE void return_before_headers(block_task task, mover *m, bool group_ok)
-{
-    const ty_combine_job *job = task.combine;
-    uint32_t header_flags = ty_combine_flags(job, task.block->most_tokens);
-    if (group_ok)
-        write_headers(task, header_flags, job->buffer_offset);
-    if (group_ok && round_ok(task)) {
-        if (job->buffer && is_header_block())
-            send_first_rows(task, (int32_t)blockDim.x);
-        if (ty_pushes(job) && !(header_flags & TY_HEADER_CHUNKED))
-            group_ok = return_batch(task, m);
-    }
-    report_link_rows(task, m);
-    bool any_error = !group_ok;
-    if (close_send(task, TY_KIND_COMBINE, &any_error))
-        send_headers(task);
-}
-
+/* The block that finishes last sends the headers. */
 DEVICE void combine_send(block_task task, mover *m)
 {
-    bool accepted = task.round->refusal.code == TY_FAULT_NONE;
+    const ty_combine_job *job = task.combine;
+    bool accepted = job->round.refusal.code == TY_FAULT_NONE;
     m->evict_loads = true; /* each result is read once */
     if (accepted)
         prefetch_arrivals(task);
@@ -38,8 +20,20 @@ DEVICE void combine_send(block_task task, mover *m)
     if (accepted)
         load_firsts(task);
     bool group_ok = open_send(task);
-    launch_dependents();
-    return_before_headers(task, m, group_ok);
+    admit_receive_half(task);
+    uint32_t header_flags = ty_combine_flags(job, task.block->most_tokens);
+    if (group_ok)
+        write_headers(task, header_flags, job->buffer_offset);
+    if (group_ok && round_ok(task)) {
+        if (job->buffer && is_header_block(task))
+            send_first_rows(task, (int32_t)blockDim.x);
+        if (ty_pushes(job) && !(header_flags & TY_HEADER_CHUNKED))
+            group_ok = return_batch(task, m);
+    }
+    report_link_rows(task, m);
+    bool any_error = !group_ok;
+    if (close_send(task, TY_KIND_COMBINE, &any_error))
+        send_headers(task);
 }
 
 /* For a round in which some rank goes in chunks. False if the group failed on the way. */
@@ -69,7 +63,7 @@ DEVICE void receive_results(block_task task, mover *m, bool failed)
     const ty_combine_job *job = task.combine;
     bool accepted = job->round.refusal.code == TY_FAULT_NONE;
     bool in_place = accepted && ty_reads_in_place(job, task.ctx->rank, task.ctx->rank);
-    reduction batch = plan_reduction(task, whole_grid(), 0, job->round.plan.tokens);
+    reduction batch = plan_reduction(task, whole_grid(task), 0, job->round.plan.tokens);
     start_reduction(task, &batch);
     uint32_t findings = receive_headers(task, in_place && job->buffer, failed);
     if (in_place && header_warp() == 0 && !findings) {

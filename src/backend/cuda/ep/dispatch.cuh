@@ -15,7 +15,7 @@ DEVICE void dispatch_send(block_task task, mover *m)
     bool is_scan_block = accepted && (int32_t)blockIdx.x < task.launch->scan_blocks;
     bool scans = is_scan_block && !task.round->reuses_plan;
     bool publishes = accepted && !chunked && (int32_t)blockIdx.x >= task.launch->first_publisher;
-    share mine = share_of(warp_set_of(0, warps(), task.launch->first_publisher),
+    share mine = share_of(warp_set_of(task, 0, warps(), task.launch->first_publisher),
                           task.round->plan.tokens, task.dispatch->input_row_bytes, CAST_TILE);
     if (publishes)
         prefetch_tokens(task, mine, task.round->plan.tokens);
@@ -29,7 +29,7 @@ DEVICE void dispatch_send(block_task task, mover *m)
     if (scans)
         first = count_routing(task);
     bool group_ok = open_send(task);
-    launch_dependents();
+    admit_receive_half(task);
     if (group_ok)
         write_headers(task, chunked ? TY_HEADER_CHUNKED : 0, 0);
     if (group_ok && round_ok(task)) {
@@ -70,7 +70,7 @@ DEVICE void dispatch_counts(block_task task, mover *m)
         check_agreement(task, findings);
         answer_counts(task);
         if (threadIdx.x == 0)
-            open_call(task)->counts_ns = clock_ns() - task.block->started;
+            open_call(task)->between_ns = clock_ns() - task.block->started;
     }
     if (!ty_publishes_early(ctx))
         return;
@@ -84,7 +84,7 @@ DEVICE void dispatch_counts(block_task task, mover *m)
         return;
     fence_tma(task);
     ty_ring ring = ring_of(task, TY_KIND_DISPATCH, task.round->plan.tokens);
-    publish_chunks(task, m, whole_grid(), &ring, 0, min(ring.chunks, ring.slots));
+    publish_chunks(task, m, whole_grid(task), &ring, 0, min(ring.chunks, ring.slots));
 }
 
 /* For a rank whose peers, or which itself, go in chunks. False if the group failed on the way. */
@@ -112,7 +112,7 @@ DEVICE void receive_tokens(block_task task, mover *m, bool failed)
         if (role >= 0)
             write_counts_and_tail(task, role);
         if (has_padding(job))
-            pad_experts(task, whole_grid());
+            pad_experts(task, whole_grid(task));
         if (!ty_route(task.ctx) && task.block->row_flags)
             gather_flagged(task, m);
         if (task.block->plain_batches)
@@ -137,7 +137,7 @@ DEVICE void dispatch_receive(block_task task, mover *m)
 /* Follows a receive half that has left its scales in tiles, or row by row instead of in blocks. */
 DEVICE void transpose_scales(block_task task)
 {
-    warp_set grid = whole_grid();
+    warp_set grid = whole_grid(task);
     uint32_t *stage = (uint32_t *)(stages(task) + (uint32_t)warp() * task.launch->stage_bytes);
     uint32_t *scales = (uint32_t *)task.dispatch->out.scales.at;
     int32_t columns = task.round->row.num_scales;

@@ -172,7 +172,7 @@ DEVICE void finish_gathering(block_task task, mover *m, gathering g, int32_t shi
 DEVICE void gather_batches(block_task task, mover *m)
 {
     int32_t ranks = map(task)->ranks;
-    warp_subset c = warp_subset_of(whole_grid(), ranks);
+    warp_subset c = warp_subset_of(whole_grid(task), ranks);
     for (int32_t turn = c.index; turn < ranks; turn += c.subsets) {
         int32_t source = (task.ctx->rank + 1 + turn) % ranks;
         if (!(flags(task)[source] & (TY_HEADER_CHUNKED | TY_HEADER_ROW_FLAGS)))
@@ -196,7 +196,7 @@ DEVICE entry_id entry_id_of(block_task task, int32_t number)
 /* Gathers from the sources whose tokens have row flags. */
 DEVICE void gather_flagged(block_task task, mover *m)
 {
-    warp_set workers = whole_grid();
+    warp_set workers = whole_grid(task);
     subwarp b = subwarp_of(task, false);
     span whole = {0, task.round->row.bytes};
     int32_t end = min(task.block->most_tokens, TY_SMALL_BATCH) * map(task)->ranks;

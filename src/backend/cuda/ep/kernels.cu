@@ -10,23 +10,33 @@
 #define VARIANT(kernel) kernel##_net
 #endif
 
-#define STEP_KERNEL(kernel, step)                                                                  \
+#define STEP_KERNEL(kernel, step, sends)                                                           \
     KERNEL VARIANT(kernel)(ARGUMENT ty_task argument)                                              \
     {                                                                                              \
         block_task task = enter_kernel(&argument.launch, &argument.round, NULL);                   \
         mover m = start_mover(task);                                                               \
         step(task, &m);                                                                            \
+        if (sends && ends_as_gate(task))                                                           \
+            end_as_gate(task);                                                       \
     }
 
-STEP_KERNEL(tokenyard_dispatch_send, dispatch_send)
-STEP_KERNEL(tokenyard_dispatch_counts, dispatch_counts)
-STEP_KERNEL(tokenyard_dispatch, dispatch_receive)
-STEP_KERNEL(tokenyard_combine_send, combine_send)
-STEP_KERNEL(tokenyard_combine, combine_receive)
+STEP_KERNEL(tokenyard_dispatch_send, dispatch_send, true)
+STEP_KERNEL(tokenyard_dispatch_counts, dispatch_counts, false)
+STEP_KERNEL(tokenyard_dispatch, dispatch_receive, false)
+STEP_KERNEL(tokenyard_combine_send, combine_send, true)
+STEP_KERNEL(tokenyard_combine, combine_receive, false)
 
 KERNEL VARIANT(tokenyard_transpose_scales)(ARGUMENT ty_task argument)
 {
     transpose_scales(enter_kernel(&argument.launch, &argument.round, NULL));
+}
+
+/* Takes the argument of the kernel that follows it, and no shared memory. */
+KERNEL VARIANT(tokenyard_gate)(ARGUMENT ty_task argument)
+{
+    block_task task = enter_kernel(&argument.launch, &argument.round, NULL);
+    await_previous_kernel();
+    hold_gate(task, task.launch->follows_gate ? TY_WAIT_DONE : TY_WAIT_HEADER);
 }
 
 KERNEL VARIANT(tokenyard_acquire)(ARGUMENT ty_task argument)

@@ -215,7 +215,7 @@ DEVICE void prefetch_arrivals(block_task task)
         prefetch_l2(plan->head);
         prefetch_l2(plan->firsts);
     }
-    if (is_header_block() && (int32_t)threadIdx.x * WARP < ty_rank_bin(map(task), 0))
+    if (is_header_block(task) && (int32_t)threadIdx.x * WARP < ty_rank_bin(map(task), 0))
         prefetch_l2(plan->bases + threadIdx.x * WARP);
     if (warp() == 0 && at < TY_MIN(tokens_bytes, likely))
         prefetch_l2((const uint8_t *)plan->arrival_tokens + at);
@@ -255,7 +255,7 @@ DEVICE bool return_arrival(block_task task, mover *m, int32_t arrival, span part
 DEVICE bool return_batch(block_task task, mover *m)
 {
     rotation all = rotation_of(task);
-    share mine = share_of_results(task, whole_grid(), all.count);
+    share mine = share_of_results(task, whole_grid(task), all.count);
     bool group_ok = true;
     for (int32_t i = mine.first; group_ok && i < all.count; i += mine.stride)
         group_ok = return_arrival(task, m, arrival_in(all, i), mine.part);

@@ -18,9 +18,9 @@ DEVICE role role_in_chunked_call(block_task task)
         ty_route(task.ctx) && task.block->relayed_ranks ? task.launch->forwarders : 0;
     int32_t me = warp_uniform(warp()), others = senders + forwarders;
     role part = {me < senders, forwarders && me >= senders && me < others, {}};
-    part.workers = part.sends      ? warp_set_of(0, senders, 0)
-                   : part.forwards ? warp_set_of(senders, forwarders, 0)
-                                   : warp_set_of(others, warps() - others, 0);
+    part.workers = part.sends      ? warp_set_of(task, 0, senders, 0)
+                   : part.forwards ? warp_set_of(task, senders, forwarders, 0)
+                                   : warp_set_of(task, others, warps() - others, 0);
     return part;
 }
 

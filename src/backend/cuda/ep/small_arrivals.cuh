@@ -7,11 +7,10 @@
 #include "backend/cuda/ep/small_round.cuh"
 #include "backend/cuda/ep/small_route.cuh"
 
-/* By the last warp. */
-DEVICE void lay_out_small_sources(block_task task, small_roles roles, const ty_header *header)
+/* By the last warp, after check_small_headers. */
+DEVICE void lay_out_small_sources(block_task task)
 {
     int32_t rank = task.ctx->rank;
-    check_small_headers(task, TY_KIND_DISPATCH, roles, header);
     if (task.launch->sends && warp_lane() == 0) {
         arrivals(task)[rank] = tokens_sent(task, rank);
         token_counts(task)[rank] = task.round->plan.tokens;

@@ -89,9 +89,10 @@ DEVICE bool check_results(block_task task, small_roles roles)
     const ty_header *header = first_header(task);
     start_timing(task);
 
+    if (task.launch->receives)
+        check_small_headers(task, TY_KIND_COMBINE, roles, header);
     if (!task.launch->simple_receive)
         return task.launch->receives;
-    check_small_headers(task, TY_KIND_COMBINE, roles, header);
     if (!decides_short(task))
         return true;
     if (task.combine->buffer && blockIdx.x == 0 && warp_lane() == 0)
@@ -112,19 +113,25 @@ DEVICE void small_combine(block_task task)
                                                  : check_results(task, roles);
     if (!task.launch->receives) {
         __syncthreads();
-        general = task.block->falls_back;
+        general = task.block->falls_back || has_shrunk(task);
         if (threadIdx.x == 0 && !general)
             count_link_rows(task, TY_KIND_COMBINE, task.block->link_rows);
     }
-    if (!RARELY(general))
+    if (!RARELY(general) || !stays_in_grid(&task))
         return;
-    mover m = fall_back(task);
-    m.evict_loads = true;
+    bool sends =
+        !task.launch->receives || (task.block->shrunk_at == TY_WAIT_DONE && task.launch->sends);
+    bool failed = task.block->group_failed && !task.alone;
+    if (sends) {
+        mover m = fall_back(task, 0);
+        combine_send(task, &m);
+        if (threadIdx.x == 0)
+            task.block->link_rows = 0; /* it has counted them */
+    }
     if (task.launch->receives) {
-        receive_results(task, &m, task.block->group_failed);
-    } else {
-        fence_tma(task); /* with the signaller's acquire of `done` */
-        return_before_headers(task, &m, !task.block->group_failed);
+        mover m = fall_back(task, 1);
+        m.evict_loads = true;
+        receive_results(task, &m, failed);
     }
 }
 

@@ -79,9 +79,11 @@ DEVICE bool check_tokens(block_task task, small_roles roles)
     const ty_header *header = first_header(task);
     start_timing(task);
 
+    if (task.launch->receives)
+        check_small_headers(task, TY_KIND_DISPATCH, roles, header);
     if (!task.launch->simple_receive)
         return task.launch->receives;
-    lay_out_small_sources(task, roles, header);
+    lay_out_small_sources(task);
     if (!decides_short(task))
         return true;
     write_counts_and_tail(task, 1);
@@ -89,6 +91,13 @@ DEVICE bool check_tokens(block_task task, small_roles roles)
     if (RARELY(close_round(task, TY_KIND_DISPATCH, task.block->row_failed, false)))
         mark_dispatch_failed(task);
     return false;
+}
+
+/* For a grid that has shrunk before it could send. */
+COLD void send_tokens_alone(block_task task)
+{
+    mover m = fall_back(task, 0);
+    dispatch_send(task, &m);
 }
 
 DEVICE void small_dispatch(block_task task)
@@ -106,9 +115,19 @@ DEVICE void small_dispatch(block_task task)
                    : roles.me == roles.signaller ? signal_tokens(task, roles, own)
                    : roles.me < warps() - 1      ? count_tokens(task, roles)
                                                  : check_tokens(task, roles);
-    if (RARELY(general)) {
-        mover m = fall_back(task);
-        receive_tokens(task, &m, task.block->group_failed);
+    if (!task.launch->receives) {
+        __syncthreads();
+        general = has_shrunk(task);
+    }
+    if (!RARELY(general) || !stays_in_grid(&task))
+        return;
+    bool sends = task.block->shrunk_at == TY_WAIT_DONE && task.launch->sends;
+    bool failed = task.block->group_failed && !task.alone;
+    if (sends)
+        send_tokens_alone(task);
+    if (task.launch->receives) {
+        mover m = fall_back(task, 1);
+        receive_tokens(task, &m, failed);
     }
 }
 

@@ -43,7 +43,7 @@ typedef struct piece_list {
 DEVICE piece_list piece_list_of(block_task task, small_roles roles, run own)
 {
     bool has_own = task.launch->sends && roles.me >= roles.first_writer;
-    warp_set workers = warp_set_of(0, roles.signaller, 0);
+    warp_set workers = warp_set_of(task, 0, roles.signaller, 0);
     piece_list list = {roles.signaller - 1 - roles.me, writers(roles),
                        has_own ? (own.end - own.first) * task.launch->pieces : 0, workers,
                        workers.member};

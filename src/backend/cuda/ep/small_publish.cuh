@@ -138,7 +138,7 @@ DEVICE void publish_run(block_task task, small_roles roles, run own, share mine)
         copy_scales(task, own, me, all);
     if (RARELY(!simple && mine.first < own.end && task.block->writes_rows))
         publish_with_mover(task, mine, own.end);
-    if (is_header_block() && !task.block->group_failed)
+    if (is_header_block(task) && !task.block->group_failed)
         send_small_counts(task, me, all);
     sync_warps(ROWS_WRITTEN, writers(roles) + 1);
 }
@@ -183,7 +183,7 @@ DEVICE void signal_run(block_task task, small_roles roles, run own, token_tile s
         list_tile(task, s, own, &tile);
     if (RARELY(has_later_tiles))
         list_later_tiles(task, own, tile.choice.seat);
-    bool sends_headers = is_header_block() && group_ok;
+    bool sends_headers = is_header_block(task) && group_ok;
     if (sends_headers)
         fill_headers(task, checked.plan_name, TY_HEADER_ROW_FLAGS, 0, &checked.fault);
     if (RARELY(sends_headers && first_bad))

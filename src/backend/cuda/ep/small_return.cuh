@@ -196,7 +196,7 @@ COLD void return_each_arrival(block_task task, small_roles roles, returning arri
 DEVICE void return_small(block_task task, small_roles roles, returning r, token_tile s, record of)
 {
     bool simple = task.launch->simple_send, has_arrivals = r.first < r.end;
-    bool has_first_rows = is_header_block() && task.combine->buffer;
+    bool has_first_rows = is_header_block(task) && task.combine->buffer;
     if (simple && has_arrivals && (uint32_t)roles.me * RETURN_BYTES < task.round->row.bytes) {
         copy_results(task, roles, &r, s, of);
     } else if (has_first_rows || RARELY(!simple && has_arrivals)) {
@@ -227,7 +227,7 @@ DEVICE void flag_arrivals(block_task task, const returning *r, int32_t home, int
 }
 
 /* By the signaller. A split call whose other homes have large batches is left to
- * return_before_headers. */
+ * combine_send. */
 DEVICE void signal_arrivals(block_task task, small_roles roles, returning r, const uint64_t *done)
 {
     const ty_combine_job *job = task.combine;
@@ -262,7 +262,7 @@ DEVICE void signal_arrivals(block_task task, small_roles roles, returning r, con
     if (!task.launch->receives)
         launch_dependents();
 
-    bool sends_headers = is_header_block() && group_ok && !is_large;
+    bool sends_headers = is_header_block(task) && group_ok && !is_large;
     if (RARELY(is_large))
         task.block->falls_back = true;
     if (sends_headers)

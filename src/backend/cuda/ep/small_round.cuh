@@ -6,7 +6,8 @@
  * - The header warps come last. They check the headers, and close the round.
  *
  * Anything unusual, such as a fault or a peer that sends chunks, makes the whole block fall back on
- * the general receive half, before it has stored anything. */
+ * the general receive half, before it has stored anything. So does a grid that shrinks, and if it
+ * does so before it has sent, the block that stays falls back on the general send half too. */
 #ifndef TY_BACKEND_CUDA_EP_SMALL_ROUND_CUH
 #define TY_BACKEND_CUDA_EP_SMALL_ROUND_CUH
 
@@ -72,16 +73,6 @@ DEVICE void start_timing(block_task task)
 
 /* ---- The signaller ---- */
 
-COLD bool await_late_lane(block_task task)
-{
-    bool failed = false, timed = false;
-    for (int32_t first = 0; first < map(task)->ranks; first += WARP) {
-        int32_t peer = first + warp_lane();
-        failed |= !await_done(task, peer < map(task)->ranks ? peer : task.ctx->rank, &timed);
-    }
-    return !__any_sync(ALL, failed);
-}
-
 /* Before await_previous_kernel: the first of the `done` words that this thread takes. */
 DEVICE const uint64_t *first_done(block_task task)
 {
@@ -89,11 +80,11 @@ DEVICE const uint64_t *first_done(block_task task)
 }
 
 /* Waits until the lane's previous round is over everywhere, and fills in `peer_lanes`. False if the
- * group has failed. */
+ * group has failed, or the grid has shrunk, in which case the block goes on as if it had failed. */
 DEVICE bool await_lane(block_task task, const uint64_t *done)
 {
     uint64_t round = task.ctx->state->rounds[task.round->lane];
-    bool open = !task.ctx->state->failed;
+    bool failed = task.ctx->state->failed, open = !failed;
     int32_t peer = first_peer(task);
 #pragma unroll 1
     do {
@@ -106,7 +97,7 @@ DEVICE bool await_lane(block_task task, const uint64_t *done)
     } while ((peer += WARP) < map(task)->ranks);
     open = __all_sync(ALL, open);
     if (RARELY(!open))
-        open = await_late_lane(task);
+        open = !__any_sync(ALL, failed) && await_late_ranks(task, TY_WAIT_DONE, round, true);
     if (warp_lane() == 0) {
         task.block->round = round;
         task.block->group_failed = !open;
@@ -118,12 +109,12 @@ DEVICE bool await_lane(block_task task, const uint64_t *done)
 /* Lets the header warps go on. `usual` is false if this rank's call rules the short path out. */
 DEVICE void pass_own_call(block_task task, small_roles roles, bool usual)
 {
-    if (!task.launch->simple_receive)
+    if (!task.launch->receives)
         return;
     if (RARELY(!usual))
         task.block->falls_back = true;
     arrive_at(CALL_CHECKED, 2);
-    if (roles.signaller + 2 < warps())
+    if (roles.signaller + 2 < warps() && task.launch->simple_receive)
         arrive_at(CALL_CHECKED + 1, 2);
 }
 
@@ -133,7 +124,7 @@ DEVICE void release_small(block_task task)
 {
     __syncwarp();
     fence_system(); /* with the acquires in row_flags.cuh, headers_have_come and await_headers */
-    if (!is_header_block())
+    if (!is_header_block(task))
         return;
     tag_headers(task);
     if (!task.launch->receives && warp_lane() == 0)
@@ -186,30 +177,8 @@ DEVICE bool read_usual_headers(block_task task, int kind, const ty_header *at, n
     return !__any_sync(ALL, unusual);
 }
 
-/* Waits for the lowest rank that is missing, and then looks at all the others again at once. */
-COLD bool await_late_small_headers(block_task task, uint64_t round, bool times)
-{
-    int32_t ranks = map(task)->ranks, known = known_rank(task);
-    bool timed = !times;
-    for (int32_t first = 0; first < ranks; first += WARP) {
-        int32_t peer = first + warp_lane();
-        ty_awaited signal = round_signal(task, TY_WAIT_HEADER, min(peer, ranks - 1), round);
-        uint64_t since = clock_ns();
-        bool missing = peer < ranks && peer != known && !poll_briefly(signal);
-        if (__any_sync(ALL, missing))
-            time_miss(task, signal, warp_lane(), WARP, since, &timed);
-        for (uint32_t left; (left = __ballot_sync(ALL, missing));) {
-            if (!__all_sync(ALL, warp_lane() != lowest_bit(left) || keep_polling(task.ctx, signal)))
-                return false;
-            missing = missing && !ty_satisfies(load_acquire_system(signal.word), signal);
-        }
-    }
-    __syncwarp();
-    return true;
-}
-
 /* A wait for a header starts only once the lane is open, since a peer that is still in the previous
- * round is not to blame for its header. The last warp times it. False if the group has failed.
+ * round is not to blame for its header. The last warp times it. False as for await_lane.
  * `waited` says whether the warp has passed CALL_CHECKED. */
 DEVICE bool acquire_small_headers(block_task task, small_roles roles, const ty_header *header,
                                   bool *waited)
@@ -220,7 +189,7 @@ DEVICE bool acquire_small_headers(block_task task, small_roles roles, const ty_h
         return true;
     sync_warps(CALL_CHECKED + warps() - 1 - roles.me, 2);
     return !task.block->group_failed &&
-           await_late_small_headers(task, round, roles.me == warps() - 1);
+           await_late_ranks(task, TY_WAIT_HEADER, round, roles.me == warps() - 1);
 }
 
 DEVICE void await_own_call(small_roles roles, bool waited)
@@ -296,15 +265,16 @@ DEVICE void await_readers(void)
     arrive_at(PATH_KNOWN, 2);
 }
 
-/* By the whole block, before a general step. */
-DEVICE mover fall_back(block_task task)
+/* By the whole block, before a general half. It gets the `set` of barriers that nothing has used.
+ */
+DEVICE mover fall_back(block_task task, int32_t set)
 {
     fence_stages(task); /* they may have held counters, or rows that were cast or summed */
     __syncthreads();
     if (threadIdx.x == 0)
         task.block->fault.code = TY_FAULT_NONE;
     __syncthreads();
-    return start_mover(task, 1);
+    return start_mover(task, set);
 }
 
 #endif

@@ -111,7 +111,7 @@ DEVICE void count_small_batch(block_task task, run own, int32_t me, int32_t all)
 {
     const ty_plan_view *plan = &task.round->plan;
     bool has_tokens = own.first < own.end;
-    bool whole = is_header_block() || task.launch->simple_receive;
+    bool whole = is_header_block(task) || task.launch->simple_receive;
     int32_t end = (whole ? plan->tokens : has_tokens ? own.end : 0) * plan->top_k;
     if (has_even_ids(task))
         count_even_choices(task, me, end, all, has_tokens ? own.first : 0);

@@ -201,6 +201,7 @@ static ty_status start(ty_device *device, const ty_rank_context *ctx, int32_t sh
     *sms = gpu->share;
     gpu->colocated = colocated;
     gpu->one_island = !ty_route(ctx);
+    gpu->crosses_link = colocated < ctx->map.ranks || device->has_host_windows;
     CUcontext theirs = ty_gpu_enter(gpu);
     TY_TRY(ty_gpu_leave(gpu, theirs, load_kernels(gpu)));
     return ty_gpu_prepare_launches(gpu, &ctx->map);
@@ -233,7 +234,7 @@ static ty_status run_in_order(ty_gpu *gpu, int step, const void *job, CUstream s
     ty_last_launch *last = NULL;
     cuuint64_t capture = 0;
     TY_TRY(follow_last_launch(gpu, stream, &last, &capture));
-    TY_TRY(ty_gpu_launch(gpu, step, job, stream));
+    TY_TRY(ty_gpu_launch(gpu, step, job, stream, more));
     return record_last_launch(gpu, stream, last, capture, more);
 }
 

@@ -7,7 +7,7 @@
 #include "backend/cuda/launch.h"
 #include "os/error.h"
 
-enum { TY_STEP_NOTIFY_CLOSE = TY_STEPS, TY_STEP_TRANSPOSE_SCALES, TY_KERNEL_COUNT };
+enum { TY_STEP_GATE = TY_STEPS, TY_STEP_NOTIFY_CLOSE, TY_STEP_TRANSPOSE_SCALES, TY_KERNEL_COUNT };
 enum { TY_SMALL_EXTENDED = TY_KINDS, TY_SMALL_KERNEL_COUNT };
 
 /* The end of this rank's latest step, among eager calls or within one capture. */
@@ -30,14 +30,23 @@ typedef struct ty_gpu {
     ty_last_launch eager, captured;
     ty_launch launch; /* the fields that are the same for every kernel */
     uint64_t scratch_bytes;
-    int32_t share;               /* of the SMs */
-    int32_t colocated;           /* the group's ranks if all of them share this GPU, else 1 */
-    int32_t warps, shared_bytes; /* of a block */
-    bool starts_early;           /* the kernels support programmatic dependent launch */
-    bool one_island;             /* they leave out the network */
+    int32_t share;                 /* of the SMs */
+    int32_t colocated;             /* the group's ranks if all of them share this GPU, else 1 */
+    int32_t warps, shared_bytes;   /* of a block */
+    bool starts_early;             /* the kernels support programmatic dependent launch */
+    bool one_island;               /* they leave out the network */
+    bool crosses_link;             /* some of what they write leaves this GPU */
+    bool has_waited[TY_MAX_LANES]; /* a step of the lane's open call has waited for the headers */
+    ty_poll *polls;                /* for the context of each kernel */
     bool take_turns;
     const char *path; /* hooks */
 } ty_gpu;
+
+typedef struct ty_grid {
+    int32_t blocks, warps;
+    uint32_t shared_bytes;
+    bool follows; /* it never starts before the kernel ahead of it has ended */
+} ty_grid;
 
 typedef enum ty_standalone_image { TY_IMAGE_COMPAT, TY_IMAGE_NN } ty_standalone_image;
 
@@ -107,10 +116,14 @@ ty_status ty_gpu_find_context(int32_t index, const ty_standalone **opened); /* w
 ty_status ty_gpu_launch_standalone(const ty_standalone *kernel, uint32_t blocks, uint32_t threads,
                                    uint32_t shared_bytes, const void *argument, CUstream stream);
 
-/* launch.c and transfer.c: in the GPU's context. */
+/* kernel.c, launch.c and transfer.c: in the GPU's context. `more` is as for the back end's `run`.
+ */
+ty_status ty_gpu_start_kernel(const ty_gpu *gpu, CUfunction kernel, ty_grid grid, void *argument,
+                              CUstream stream);
 ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map);
 int32_t ty_gpu_budget(const ty_gpu *gpu, const ty_round *round, CUstream stream);
-ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream);
+int32_t ty_gpu_shape(const ty_gpu *gpu, int step, ty_task *task, CUstream stream); /* blocks */
+ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream, bool more);
 ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_transfer_job *job,
                                  CUstream stream);
 

@@ -23,6 +23,10 @@ static const struct {
     int32_t cast_tokens;  /* up to this many of a block's tokens are published without TMA */
     int32_t sum_tokens;   /* and are returned and summed without it */
     uint32_t most_pieces; /* a row with more is gathered with TMA */
+
+    /* By judgement. A grid that has shrunk is slow, so it first waits long enough for that to
+     * matter little. But on a GPU that ranks share, it is probably in the late one's way. */
+    uint8_t patience_shift, shared_patience_shift;
 } tuning = {
     .block_bytes = 8192,
     .count_alone_tiles = 64,
@@ -38,6 +42,9 @@ static const struct {
     .cast_tokens = 2,
     .sum_tokens = 4,
     .most_pieces = 4,
+
+    .patience_shift = 25,
+    .shared_patience_shift = 22,
 };
 
 static uint32_t take(uint32_t *end, int32_t count, size_t size)
@@ -84,15 +91,21 @@ static ty_status lay_out_stages(ty_gpu *gpu, const ty_window_map *map)
                        (int32_t)gpu->launch.at.stages + TY_MAX(counters, LEAST_WARPS * least),
                        gpu->shared_bytes);
     gpu->warps = TY_MIN(gpu->warps, left / least);
+    /* A row that takes two pieces takes two trips, which costs more than a warp. */
+    int64_t row = (int64_t)map->rows_bytes / map->max_tokens / map->top_k;
+    if (gpu->warps == TY_MAX_WARPS && left / row == gpu->warps - 1)
+        gpu->warps--;
     gpu->launch.stage_bytes = (uint32_t)(left / gpu->warps / TY_LINE * TY_LINE);
     return TY_OK;
 }
 
-/* Otherwise small batches take the general kernels, and precede their headers. */
+/* Otherwise small batches take the general kernels, and precede their headers. In the host's
+ * memory, all the warps that poll a row flag would queue for it. */
 static bool has_small_kernels(const ty_gpu *gpu, const ty_window_map *map)
 {
     uint32_t counters = (uint32_t)ty_small_counter_words(map, TY_SMALL_BATCH) * sizeof(uint32_t);
-    return gpu->one_island && gpu->warps > TY_SMALL_DISPATCH_ROLES &&
+    return gpu->one_island && !gpu->device.has_host_windows &&
+           gpu->warps > TY_SMALL_DISPATCH_ROLES &&
            counters <= TY_SMALL_DISPATCH_ROLES * gpu->launch.stage_bytes;
 }
 
@@ -101,6 +114,8 @@ ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map)
     lay_out_tables(&gpu->launch, map);
     TY_TRY(lay_out_stages(gpu, map));
     gpu->launch.has_gpu = gpu->share == gpu->device.info.sms;
+    gpu->launch.patience_shift =
+        gpu->launch.has_gpu ? tuning.patience_shift : tuning.shared_patience_shift;
     gpu->device.fuses = has_small_kernels(gpu, map);
 
     uint64_t end = 0, word = sizeof(uint32_t);
@@ -110,6 +125,7 @@ ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map)
     uint64_t peers = ty_carve(&end, TY_RING_SLOTS * (uint64_t)map->ranks * word);
     uint64_t links = ty_carve(&end, TY_RING_SLOTS * (uint64_t)most_links(map) * word);
     uint64_t claims = ty_carve(&end, map->remote.route ? map->counts : 0);
+    uint64_t polls = ty_carve(&end, gpu->device.has_host_windows ? TY_POLLS * sizeof(ty_poll) : 0);
     void *memory = NULL;
     TY_TRY(ty_gpu_allocate(&gpu->device, end, &memory));
     gpu->scratch_bytes = end;
@@ -119,6 +135,7 @@ ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map)
     gpu->launch.peer_done = (uint32_t *)memory + peers / word;
     gpu->launch.link_done = (uint32_t *)memory + links / word;
     gpu->launch.claims = (uint64_t *)memory + claims / sizeof(uint64_t);
+    gpu->polls = gpu->device.has_host_windows ? (ty_poll *)memory + polls / sizeof(ty_poll) : NULL;
     return TY_OK;
 }
 
@@ -239,7 +256,7 @@ static void shape_small_combine(ty_task *task, int32_t budget)
     ty_launch *launch = &task->launch;
     bool aligned = is_aligned(job->rows, job->round.row.bytes);
     bool has_trailers = job->round.row.trailer_bytes != 0;
-    bool few = !launch->bulk || job->round.plan.tokens <= tuning.sum_tokens * budget;
+    bool few = job->round.plan.tokens <= tuning.sum_tokens * budget;
     launch->simple_send = few && aligned && !has_trailers && !job->side && job->as_they_are;
     launch->simple_receive = few && launch->receives && !job->round.skips_output && aligned &&
                              !has_trailers && job->round.plan.top_k <= 8 && !job->out.side &&
@@ -272,15 +289,17 @@ static int32_t summing_blocks(const ty_gpu *gpu, const ty_task *task, int32_t bl
                  TY_MIN(blocks, (int32_t)vectors));
 }
 
-static void shape_small(int step, ty_task *task, int32_t budget)
+static void shape_small(const ty_gpu *gpu, int step, ty_task *task, int32_t budget)
 {
     ty_launch *launch = &task->launch;
     launch->receives = step == TY_STEP_DISPATCH_RECEIVE || step == TY_STEP_COMBINE_RECEIVE;
     launch->sends = !launch->receives || task->round.fused;
-    if (ty_kind(&task->round) == TY_KIND_DISPATCH)
+    if (ty_kind(&task->round) == TY_KIND_DISPATCH) {
         shape_small_dispatch(task, budget);
-    else
+        shape_scan_blocks(gpu, task, 1); /* in case the grid shrinks */
+    } else {
         shape_small_combine(task, budget);
+    }
 }
 
 static int32_t shape_dispatch_send(const ty_gpu *gpu, ty_task *task, int32_t budget)
@@ -320,16 +339,18 @@ static void shape_scales(const ty_gpu *gpu, ty_task *task)
                           (words | scales->row_stride | scales->expert_stride) % 4 == 0;
 }
 
-/* Blocks wait for each other, so a grid has to fit in this rank's share of the stream's SMs. A
- * fused call between GPUs leaves half of those free, as ty_call_can_fuse has it for a whole GPU. */
+/* Blocks wait for each other, so a grid has to fit in this rank's share of the stream's SMs. In a green
+ * context, a default budget and a fused call between GPUs leave half of those free, as they do of a
+ * whole GPU. */
 int32_t ty_gpu_budget(const ty_gpu *gpu, const ty_round *round, CUstream stream)
 {
     int32_t budget = round->sms ? round->sms : gpu->share, sms = ty_green_sms(stream);
     if (sms == 0)
         return budget;
-    int32_t share = sms * gpu->share / gpu->device.info.sms;
-    bool spans_gpus = gpu->colocated < round->ctx.map.ranks;
-    return clamp(round->fused && spans_gpus ? (share + 1) / 2 : share, 1, budget);
+    int32_t share = sms * gpu->share / gpu->device.info.sms, ranks = round->ctx.map.ranks;
+    bool has_peers = ranks > 1 && !gpu->take_turns, spans_gpus = gpu->colocated < ranks;
+    bool halves = (has_peers && !round->has_budget) || (spans_gpus && round->fused);
+    return clamp(halves ? share / 2 : share, 1, budget);
 }
 
 /* Returns the blocks. A rank knows only its own batch, so halves that may have to serve larger ones
@@ -350,14 +371,15 @@ static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task, CUstream s
     if (kind == TY_KIND_DISPATCH)
         find_even_experts(task);
     if (step != TY_STEP_DISPATCH_COUNTS && is_small(gpu, round))
-        shape_small(step, task, budget);
+        shape_small(gpu, step, task, budget);
 
     switch (step) {
     case TY_STEP_DISPATCH_SEND: return shape_dispatch_send(gpu, task, budget);
     case TY_STEP_DISPATCH_COUNTS:
         return ty_dispatch_is_chunked(round) && ty_publishes_early(&round->ctx) ? budget : 1;
     case TY_STEP_DISPATCH_RECEIVE: shape_scales(gpu, task); return budget;
-    case TY_STEP_COMBINE_SEND: return ty_pushes(&task->combine) ? budget : 1;
+    case TY_STEP_COMBINE_SEND:
+        return ty_pushes(&task->combine) && !ty_is_chunked(round, round->plan.tokens) ? budget : 1;
     case TY_STEP_COMBINE_RECEIVE:
         if ((round->input_lent && ty_pushes(&task->combine)) || task->launch.forwarders)
             return budget;
@@ -367,52 +389,10 @@ static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task, CUstream s
     }
 }
 
-static size_t job_bytes(int step)
+int32_t ty_gpu_shape(const ty_gpu *gpu, int step, ty_task *task, CUstream stream)
 {
-    switch (step) {
-    case TY_STEP_COMBINE_SEND:
-    case TY_STEP_COMBINE_RECEIVE: return sizeof(ty_combine_job);
-    case TY_STEP_ACQUIRE: return sizeof(ty_acquire_job);
-    case TY_STEP_NOTIFY_CLOSE: return sizeof(ty_rank_context);
-    default: return sizeof(ty_dispatch_job);
-    }
-}
-
-static CUfunction kernel_for(const ty_gpu *gpu, int step, const ty_task *task)
-{
-    if (!task->launch.sends && !task->launch.simple_receive)
-        return gpu->kernels[step];
-    int kind = ty_kind(&task->round);
-    bool extended = kind == TY_KIND_DISPATCH && !ty_is_basic(&task->dispatch);
-    return gpu->small_kernels[extended ? TY_SMALL_EXTENDED : kind];
-}
-
-ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream)
-{
-    ty_task task = {.launch = gpu->launch};
-    memcpy(&task.ctx, job, job_bytes(step));
-    bool is_call = step != TY_STEP_ACQUIRE && step != TY_STEP_NOTIFY_CLOSE;
-    int32_t blocks = is_call ? shape_call(gpu, step, &task, stream) : 1;
-    if (task.launch.simple_receive && ty_kind(&task.round) == TY_KIND_COMBINE)
-        task.launch.summing_blocks = summing_blocks(gpu, &task, blocks);
-    CUfunction kernel = kernel_for(gpu, step, &task);
-
-    CUlaunchAttribute early = TY_EARLY_START;
-    CUlaunchConfig config = {.gridDimX = (unsigned)blocks,
-                             .gridDimY = 1,
-                             .gridDimZ = 1,
-                             .blockDimX = is_call ? (unsigned)gpu->warps * 32 : 32,
-                             .blockDimY = 1,
-                             .blockDimZ = 1,
-                             .sharedMemBytes = is_call ? (unsigned)gpu->shared_bytes : 0,
-                             .hStream = stream,
-                             .attrs = &early,
-                             .numAttrs = gpu->starts_early};
-    void *arguments[] = {&task};
-    TY_TRY(TY_CU(gpu, cuLaunchKernelEx(&config, kernel, arguments, NULL), "launching a kernel"));
-    if (!task.launch.tiles_scales && !task.launch.blocks_scales)
-        return TY_OK;
-    return TY_CU(gpu,
-                 cuLaunchKernelEx(&config, gpu->kernels[TY_STEP_TRANSPOSE_SCALES], arguments, NULL),
-                 "launching a kernel");
+    int32_t blocks = shape_call(gpu, step, task, stream);
+    if (task->launch.simple_receive && ty_kind(&task->round) == TY_KIND_COMBINE)
+        task->launch.summing_blocks = summing_blocks(gpu, task, blocks);
+    return blocks;
 }

@@ -107,22 +107,11 @@ ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_tr
                                    stream),
                      "copying a shard");
     ty_transfer_args args = {gpu->launch, *job};
+    args.job.round.ctx.polls = gpu->polls;
     shape s = shape_of(gpu, step, &args, stream);
     /* These grids can follow a kernel of the caller's, and must hold no SM while that one waits. */
     bool may_lead = step == TY_STEP_PASS || step == TY_STEP_LOOKUP;
-    CUlaunchAttribute early = TY_EARLY_START;
-    CUlaunchConfig config = {.gridDimX = (unsigned)s.blocks,
-                             .gridDimY = 1,
-                             .gridDimZ = 1,
-                             .blockDimX = (unsigned)s.warps * 32,
-                             .blockDimY = 1,
-                             .blockDimZ = 1,
-                             .sharedMemBytes =
-                                 gpu->launch.at.stages + (unsigned)s.warps * s.stage_bytes,
-                             .hStream = stream,
-                             .attrs = &early,
-                             .numAttrs = gpu->starts_early && !may_lead};
-    void *arguments[] = {&args};
-    return TY_CU(gpu, cuLaunchKernelEx(&config, gpu->transfer_kernels[step], arguments, NULL),
-                 "launching a kernel");
+    ty_grid grid = {s.blocks, s.warps, gpu->launch.at.stages + (uint32_t)s.warps * s.stage_bytes,
+                    may_lead};
+    return ty_gpu_start_kernel(gpu, gpu->transfer_kernels[step], grid, &args, stream);
 }

@@ -57,7 +57,7 @@ DEVICE void deliver_rows(const ty_lookup_job *job, const uint8_t *from, uint32_t
 DEVICE void read_island_rows(block_task task)
 {
     const ty_lookup_job *job = &task.transfer->lookup;
-    round_robin r = round_robin_of(whole_grid());
+    round_robin r = round_robin_of(whole_grid(task));
     for (uint64_t piece; take_piece(&r, ty_div_up(job->count, task.launch->grain), &piece);) {
         int32_t rows = (int32_t)ty_piece_bytes(job->count, task.launch->grain, piece);
         uint32_t position =
@@ -149,7 +149,7 @@ DEVICE bool fetch_from(block_task task, int32_t owner, uint32_t helper)
 /* A proxy sends asks in their order, so an owner's helpers have to be at work together. */
 DEVICE bool fetch_remote_rows(block_task task)
 {
-    warp_set grid = whole_grid();
+    warp_set grid = whole_grid(task);
     int32_t subsets = grid.size / task.launch->helpers,
             subset_index = grid.member / task.launch->helpers;
     for (int32_t turn = subset_index; subset_index < subsets && turn < all_ranks(task);

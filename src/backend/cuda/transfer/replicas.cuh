@@ -116,7 +116,7 @@ DEVICE void add_replicas(block_task task, round_robin *r, replica_terms terms)
 
 DEVICE void add_gradients(block_task task)
 {
-    round_robin r = round_robin_of(whole_grid());
+    round_robin r = round_robin_of(whole_grid(task));
     for (int32_t first = 0; (first = find_spare(task, first, -1)) < all_spares(task); first++) {
         int32_t index = original_in(task, first), last = first;
         if (find_spare(task, 0, index) != first)

@@ -82,7 +82,7 @@ DEVICE void advance_shard_pipes(block_task task, bool spreads)
 
 DEVICE void pull_shards(block_task task, mover *m)
 {
-    for (tour t = tour_of(task, whole_grid()); next_stop(task, &t);) {
+    for (tour t = tour_of(task, whole_grid(task)); next_stop(task, &t);) {
         int32_t holder = links(task)[t.peer].holder;
         if (holder < 0 || holder == own_rank(task))
             continue;

@@ -85,8 +85,8 @@ DEVICE void sum_step(block_task task)
         return;
     int32_t senders = ty_route(task.ctx) ? warps() / 2 : 0;
     bool group_ok = warp_uniform(warp()) < senders
-                        ? send_shards(task, &m, warp_set_of(0, senders, 0), false)
-                        : sum_shard(task, warp_set_of(senders, warps() - senders, 0));
+                        ? send_shards(task, &m, warp_set_of(task, 0, senders, 0), false)
+                        : sum_shard(task, warp_set_of(task, senders, warps() - senders, 0));
     if (senders && end_transfer(task, group_ok))
         advance_shard_pipes(task, false);
 }
@@ -98,8 +98,8 @@ DEVICE void spread_step(block_task task)
         return;
     int32_t senders = warps() / 2;
     bool group_ok = warp_uniform(warp()) < senders
-                        ? send_shards(task, &m, warp_set_of(0, senders, 0), true)
-                        : take_shards(task, &m, warp_set_of(senders, warps() - senders, 0));
+                        ? send_shards(task, &m, warp_set_of(task, 0, senders, 0), true)
+                        : take_shards(task, &m, warp_set_of(task, senders, warps() - senders, 0));
     wait_for_stores(&m);
     if (end_transfer(task, group_ok))
         advance_shard_pipes(task, true);
@@ -125,7 +125,7 @@ DEVICE void push_step(block_task task)
         find_round(task);
     if (__syncthreads_or(warp() == 0 && !check_buffers(task)))
         return;
-    round_robin r = round_robin_of(whole_grid());
+    round_robin r = round_robin_of(whole_grid(task));
     int32_t start = (own_rank(task) + 1) * task.transfer->replicas.spares;
     for (int32_t lap = 0; lap < 2; lap++)
         push_weights(task, &m, &r, lap ? 0 : start, lap ? start : all_spares(task));
@@ -155,9 +155,9 @@ DEVICE void pass_step(block_task task)
     int32_t senders = !out ? 0 : in ? warps() / 2 : warps();
     bool group_ok = true;
     if (out && warp_uniform(warp()) < senders)
-        group_ok = send_message(task, &m, warp_set_of(0, senders, 0), *out);
+        group_ok = send_message(task, &m, warp_set_of(task, 0, senders, 0), *out);
     else if (in)
-        group_ok = receive_message(task, &m, warp_set_of(senders, warps() - senders, 0), *in);
+        group_ok = receive_message(task, &m, warp_set_of(task, senders, warps() - senders, 0), *in);
     if (end_transfer(task, group_ok) && warp_lane() == 0)
         end_messages(task, out, in);
     wait_for_stores(&m);
