@@ -156,7 +156,6 @@ def moe_matches(world, how, ranks_per_group=None, **options):
         experts_group, _ = dist.new_subgroups_by_enumeration(grid.tolist())
         replicas, _ = dist.new_subgroups_by_enumeration(grid.T.tolist())
     shape = {"hidden": 32, "num_experts": EXPERTS, "top_k": TOP_K, "max_tokens": WINDOW}
-    shape["sms"] = 8 if ranks_per_group else None  # the groups may share a GPU
     with tokenyard.Group(experts_group, device=world.device, timeout=50, **shape) as group:
         layer, state = seeded_moe(group, **options)
         inputs = [noise(2, 3 + rank, 32) for rank in range(world.size)]

@@ -176,9 +176,7 @@ def test_another_ranks_state_is_refused_with_the_expert_ids(ranks, device, tmp_p
 
 def format_1(world, seats):
     """Plain tensors of a rank's own seats, and with spare seats the layer's `placement`."""
-    whole, sharded = models(
-        world, **({"spare_experts": len(seats) // 2 - 4} if seats else {}) | {"sms": 8}
-    )
+    whole, sharded = models(world, **({"spare_experts": len(seats) // 2 - 4} if seats else {}))
     theirs = adam(whole)
     train(whole, theirs, [batch(world, 0)])
     own = torch.tensor(seats or range(8)).chunk(world.size)[world.rank].clamp(min=0)

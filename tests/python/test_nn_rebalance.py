@@ -113,7 +113,7 @@ def training(world, wrap, groups=1):
     if groups > 1:
         replicas, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
         world.process_group, _ = dist.new_subgroups(2)
-    options = {"dtype": torch.float32, "sms": 16}  # a group knows only of its own ranks on a GPU
+    options = {"dtype": torch.float32}
     with open_group(world, **options) as group:
         figures, state, _ = train(world, group, False, WRAPS["eager"], replicas)
     with open_group(world, spare_experts=2, **options) as group:

@@ -1,7 +1,6 @@
 """`Trainer`, Accelerate and the expert parallelism of `transformers`, against one process."""
 
 import contextlib
-import functools
 import importlib.util
 import os
 from unittest import mock
@@ -13,7 +12,6 @@ from safetensors.torch import load_file
 import tokenyard
 from test_nn_transformers import build, transformers
 from test_nn_wrappers import with_lora
-from tokenyard.nn._transformers import expert_parallel
 from training import (
     GPU_BACKEND,  # noqa: F401
     SEATINGS,
@@ -175,9 +173,7 @@ def by_transformers(world, folder, family, sizes):
     config = transformers.DistributedConfig(ep_implementation="tokenyard", **sizes)
     load = transformers.AutoModelForCausalLM.from_pretrained
     whole = load(folder, experts_implementation="eager").to(world.device)
-    # A group knows only of its own ranks on a GPU, so two groups could fill it and both wait.
-    modest = functools.partial(tokenyard.Group, sms=8)
-    with launched(world), mock.patch.object(expert_parallel, "Group", modest):
+    with launched(world):
         sharded = load(folder, distributed_config=config)
         ids = batch(world, 0).chunk(world.size // config.tp_size)[world.rank // config.tp_size]
         spy = mock.patch.object(tokenyard.Group, "combine", autospec=True)

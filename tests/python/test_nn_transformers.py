@@ -94,7 +94,7 @@ def pair(world, family, dtype=torch.float32, changes=None, **options):
     whole = build(family, dtype, **changes or {}).to(world.device)
     sharded = copy.deepcopy(whole)
     # On a shared GPU, ranks that wait must leave a late rank's GEMMs room for their clusters.
-    return whole, sharded, nn.shard_experts(sharded, **{"max_tokens": 16, "sms": 8} | options)
+    return whole, sharded, nn.shard_experts(sharded, **{"max_tokens": 16} | options)
 
 
 def backward_of_mean_loss(model, batches):
@@ -294,7 +294,7 @@ def more_than_matrices(world, extra, **options):
     else:
         whole = with_extras("olmoe", extra).to(world.device)
     sharded, batches = copy.deepcopy(whole), texts(world)
-    with nn.shard_experts(sharded, sms=8, **options) as group, nan_in_fresh_memory():
+    with nn.shard_experts(sharded, **options) as group, nan_in_fresh_memory():
         if group.spare_experts:
             nn.rebalance(sharded, min_replicas=2)
         backward_of_mean_loss(sharded, [batches[world.rank]])

@@ -22,7 +22,7 @@ SEATINGS = {
 
 def shard(world, model, group=None, **options):
     """Groups close when their job ends. With enough spare seats, every expert gets a replica."""
-    options = {"max_tokens": 16, "sms": 8, "device": world.device, "timeout": 60} | options
+    options = {"max_tokens": 16, "device": world.device, "timeout": 60} | options
     group = nn.shard_experts(model, group, **options)
     world.closing.enter_context(group)
     if (
