@@ -54,7 +54,7 @@ typedef struct ty_round {
     ty_rank_context ctx;
     int32_t lane;
     int32_t sms;       /* the budget asked for; 0 for all of this rank's share */
-    bool has_budget; /* the caller gave that, to the call or to the group */
+    bool has_budget;   /* the caller gave that, to the call or to the group */
     bool input_lent;   /* TY_LEND: the input stays valid until the receive half ends */
     bool fused;        /* the receive step runs the send half first: see ty_can_fuse */
     bool reuses_plan;  /* a combine or a replay; the plan's name goes in TY_PARAM_PLAN */

@@ -66,9 +66,9 @@ typedef struct ty_launch {
     bool has_gpu;                     /* no other rank of the group runs beside this one */
     bool follows_gate, ends_as_gate;  /* a send half's: see late_ranks.cuh */
     uint8_t patience_shift; /* a small call's grid shrinks after once to twice 2^this ns */
-    bool tiles_scales;                /* scales are written in tiles: see scales.cuh */
-    bool blocks_scales;               /* or row by row, to be put in blocks afterwards */
-    bool wide_scales;                 /* they can be copied 16 bytes at a time */
+    bool tiles_scales;      /* scales are written in tiles: see scales.cuh */
+    bool blocks_scales;     /* or row by row, to be put in blocks afterwards */
+    bool wide_scales;       /* they can be copied 16 bytes at a time */
     bool drops;          /* a chunked call's home drops results from L2 once it has summed them */
     int32_t scan_blocks; /* the first blocks of a dispatch's send half: see route.cuh */
     int32_t scan_warps;  /* with this many warps each, as their counters fit */

@@ -18,7 +18,7 @@ typedef struct block_task {
     const struct ty_transfer *transfer; /* NULL in a dispatch or combine */
     ty_block *block; /* ty_shared_bytes of shared memory, at any multiple of TY_LINE */
     bool is_basic; /* the kernel gets only jobs that are ty_is_basic, and has no code for others */
-    bool alone;      /* the grid has shrunk to this block, its first: see shrink.cuh */
+    bool alone;    /* the grid has shrunk to this block, its first: see shrink.cuh */
 } block_task;
 
 #define TABLE(type, name)                                                                          \

@@ -116,7 +116,8 @@ DEVICE bool ends_as_gate(block_task task)
     return task.launch->ends_as_gate && blockIdx.x == 0;
 }
 
-/* Its wait starts once this rank's own headers have gone, since a peer is not to blame for missing them. */
+/* Its wait starts once this rank's own headers have gone, since a peer is not to blame for missing
+ * them. */
 DEVICE void end_as_gate(block_task task)
 {
     uint64_t round = task.ctx->state->rounds[task.round->lane];

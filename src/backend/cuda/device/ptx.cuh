@@ -153,11 +153,12 @@ DEVICE uint32_t shared_address(const void *pointer)
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-/* 16 bytes, past the L1 cache. For ordering it counts as an ordinary load and store. It takes no cache
- * policy, with which ptxas 13.0 can make an illegal instruction of it. */
+/* 16 bytes, past the L1 cache. For ordering it counts as an ordinary load and store. It takes no
+ * cache policy, with which ptxas 13.0 can make an illegal instruction of it. */
 DEVICE void async_load(void *shared, const void *global)
 {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+                 "l"(global)
                  : "memory");
 }
 

@@ -17,7 +17,7 @@
         mover m = start_mover(task);                                                               \
         step(task, &m);                                                                            \
         if (sends && ends_as_gate(task))                                                           \
-            end_as_gate(task);                                                       \
+            end_as_gate(task);                                                                     \
     }
 
 STEP_KERNEL(tokenyard_dispatch_send, dispatch_send, true)

@@ -65,8 +65,10 @@ static bool is_worth_a_gate(const ty_gpu *gpu, const ty_task *task, int32_t bloc
     return blocks > gpu->share / GATED_SHARE || ty_green_sms(stream);
 }
 
-/* Whether a gate goes before this grid: see late_ranks.cuh. A counts step waits in one block only. */
-static bool place_gates(ty_gpu *gpu, int step, ty_task *task, int32_t blocks, CUstream stream, bool more)
+/* Whether a gate goes before this grid: see late_ranks.cuh. A counts step waits in one block only.
+ */
+static bool place_gates(ty_gpu *gpu, int step, ty_task *task, int32_t blocks, CUstream stream,
+                        bool more)
 {
     ty_launch *launch = &task->launch;
     bool *has_waited = &gpu->has_waited[task->round.lane];

@@ -339,9 +339,9 @@ static void shape_scales(const ty_gpu *gpu, ty_task *task)
                           (words | scales->row_stride | scales->expert_stride) % 4 == 0;
 }
 
-/* Blocks wait for each other, so a grid has to fit in this rank's share of the stream's SMs. In a green
- * context, a default budget and a fused call between GPUs leave half of those free, as they do of a
- * whole GPU. */
+/* Blocks wait for each other, so a grid has to fit in this rank's share of the stream's SMs. In a
+ * green context, a default budget and a fused call between GPUs leave half of those free, as they
+ * do of a whole GPU. */
 int32_t ty_gpu_budget(const ty_gpu *gpu, const ty_round *round, CUstream stream)
 {
     int32_t budget = round->sms ? round->sms : gpu->share, sms = ty_green_sms(stream);
