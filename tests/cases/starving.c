@@ -100,6 +100,30 @@ CASE(starving_no_rank_that_is_late_with_its_done, .traits = CONCURRENT | CUDA_ON
     }
 }
 
+/* The late rank's `done` comes, and much later its header. The kernel after the one that waits for
+ * both must stay out meanwhile; only a GPU would start it early. */
+CASE(starving_no_rank_that_is_late_twice, .traits = CONCURRENT | CUDA_ONLY)
+{
+    trip *crowd = crowding_trip(t);
+    open_for_calls(t);
+    trip *first = TRIP(t, .tokens = 1, .dispatch_mode = SPLIT), *p = TRIP(t);
+    get_ahead(first);
+    test_begin(t);
+    if (t->rank != LATE)
+        trip_call(p);
+    rig_sleep(0.2);
+    if (t->rank == LATE)
+        trip_dispatch_receive(first);
+    rig_sleep(0.1);
+    trip_dispatch(crowd);
+    t->device->synchronize(t->streams[1]);
+    if (t->rank == LATE)
+        trip_call(p);
+    test_settle(t);
+    trip_check_dispatch(crowd);
+    trip_check(p);
+}
+
 /* Chunks keep a grid until every peer's has run, so two groups' default grids must fit together. */
 CASE(starving_neither_of_two_groups, .ranks = {2, 4}, .traits = CONCURRENT | CUDA_ONLY)
 {

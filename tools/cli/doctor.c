@@ -76,7 +76,7 @@ static void describe_budgets(const cli_machine *machine)
     else
         printf(LABEL "%s\n", "NVLink", "unknown: no link is up, or there is no libnvidia-ml.so.1");
     for (int32_t hosts = 1; hosts <= 2; hosts++) {
-        ty_traffic traffic = TY_INIT(ty_traffic, .sms = gpu->sms, .hosts = hosts,
+        ty_traffic traffic = TY_INIT(ty_traffic, .sms = TY_MAX(1, gpu->sms / 3), .hosts = hosts,
                                      .ranks = hosts * (machine->gpus > 1 ? machine->gpus : 8),
                                      .num_experts = 256, .top_k = 8, .link_gbs = gpu->link_gbs);
         ty_budget budget = {.size = sizeof budget};
