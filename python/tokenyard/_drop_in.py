@@ -78,23 +78,28 @@ class DropInGroup(Group):
         return self._native.dispatch_send(source, True)
 
     def combine_ranks(
-        self, x: Tensor, floats: Tensor | None, plan: Plan, bias: Bias, sms: int, knows_stream: bool
+        self, x: Tensor, floats: Tensor | None, plan: Plan, bias: Bias, sms: int
     ) -> Packed:
         """Sums the rows of `x`, and those of `floats`, in layout "rank".
 
         A float for each top-k slot travels with its row. A routing by mask has no slots, so there
         they take a round of their own. All ranks route alike, so they agree on that.
-        `knows_stream` says that the plan has been used on the current stream before.
         """
         if floats is not None and plan._state[0][_MASKED]:
             return self.combine(x, plan, bias=bias, sms=sms), self.combine(floats, plan, sms=sms)
-        source = (
-            (x, plan, "exact", False, floats, None, sms, False),
-            floats is not None,
-            knows_stream,
-        )
-        result: Packed = self._native.combine_ranks(source, (bias, None, None, None))[0]
+        source = (x, plan, "exact", False, floats, None, sms, False)
+        target = (bias, None, None, None)
+        result: Packed = self._native.combine_ranks((source, floats is not None, 0), target)[0]
         return (result, None) if floats is None else result
+
+    def combine_aside(self, x: Tensor, plan: Plan, bias: Bias, sms: int, stream: int) -> Packed:
+        """The same without floats, on another stream, which first waits for the current one.
+
+        Returns the sums, an event at the end, and the tensors that the call uses. They belong to
+        the current stream, so hold them until that has waited for the event.
+        """
+        source = (x, plan, "exact", False, None, None, sms, False)
+        return self._native.combine_ranks((source, False, stream), (bias, None, None, None))
 
     def await_peers(self) -> None:
         """Not collective: the stream waits until all have finished the calls that this rank has."""

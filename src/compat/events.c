@@ -101,3 +101,13 @@ void ty_gpu_event_destroy(ty_gpu_event *event)
 }
 
 #endif
+
+ty_status ty_gpu_stream_follow(int32_t index, void *follower, void *leader)
+{
+    ty_gpu_event event;
+    ty_status status = ty_gpu_event_record(&event, index, leader);
+    if (status == TY_OK)
+        status = ty_gpu_event_wait(&event, index, follower);
+    ty_gpu_event_destroy(&event);
+    return status;
+}

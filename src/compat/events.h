@@ -20,6 +20,9 @@ ty_status ty_gpu_event_record(ty_gpu_event *event, int32_t index, void *stream);
 /* Makes the stream, but not the host, wait for that point. */
 ty_status ty_gpu_event_wait(const ty_gpu_event *event, int32_t index, void *stream);
 
+/* Both in one: `follower` waits for the point that `leader` has reached. */
+ty_status ty_gpu_stream_follow(int32_t index, void *follower, void *leader);
+
 /* Waits for nothing, and streams that wait for the event go on doing so. */
 void ty_gpu_event_destroy(ty_gpu_event *event);
 

@@ -36,6 +36,7 @@ enum { EXT_MOST_KEPT = 32 };
 typedef struct ext_call {
     ext_group *group;
     void *stream;
+    void *aside;           /* a stream that the call is to move to, as it launches */
     ty_call *pending;      /* between the halves */
     ext_exception refusal; /* what the send half found wrong, for the receive half to raise */
     bool grad;             /* autograd is on */

@@ -1,6 +1,7 @@
 /* What only the deep_ep package uses, by way of tokenyard._drop_in. */
 #include "compat/drop_in.h"
 #include "call.h"
+#include "compat/events.h"
 
 /* Takes (topk_idx, island_of, islands, counts, in_rank), of which Python has allocated the last
  * two. Returns False, and does nothing, unless topk_idx is contiguous and of int32 or int64. */
@@ -91,28 +92,50 @@ PyObject *ext_experts_if_plain(ext_group *self, PyObject *const *arguments, Py_s
     return PyLong_FromLongLong(plain ? per_expert.sizes[0] : 0);
 }
 
-/* Takes (source, adds_side, knows_stream). The last says that PyTorch's allocator has already been
- * told that this stream uses the plan's memory. */
+/* Takes (source, adds_side, aside). The last is a stream's handle, or 0 for the current stream. */
 static bool read_source_of_ranks(ext_call *call, PyObject *source)
 {
     PyObject *items[3];
-    EXT_TRY(ext_unpack(source, EXT_COUNT(items), items));
+    EXT_TRY(ext_unpack(source, EXT_COUNT(items), items) &&
+            ext_read_address(items[2], &call->aside));
     if (items[1] == Py_True) {
         call->input.combine.flags = TY_ADD_SIDE;
         call->side_name = "topk_weights";
     }
-    EXT_TRY(ext_combine_steps.read_source(call, items[0]));
-    for (int32_t i = 0; items[2] == Py_True && i < call->kept_count; i++)
-        if (call->kept[i] == call->routing_memory.object ||
-            call->kept[i] == call->arrival_memory.object)
-            call->foreign &= ~(1U << i);
-    return true;
+    return ext_combine_steps.read_source(call, items[0]);
+}
+
+static PyObject *list_tensors(const ext_call *call)
+{
+    PyObject *tensors = PyTuple_New(__builtin_popcount(call->tensors));
+    for (int32_t i = 0, count = 0; tensors && i < call->kept_count; i++)
+        if (call->tensors >> i & 1)
+            PyTuple_SetItem(tensors, count++, Py_NewRef(call->kept[i]));
+    return tensors;
+}
+
+/* On another stream, the result is followed by an Event at the call's end, and by the tensors that
+ * must live until the caller's stream has waited for it. After an error, that stream waits now. */
+static PyObject *combine_ranks(ext_call *call, PyObject *target)
+{
+    int32_t gpu = call->group->device.index;
+    void *callers = call->stream;
+    PyObject *pair = ext_keep(call, ext_combine_steps.whole(call, target));
+    if (call->stream == callers)
+        return Py_XNewRef(pair);
+    PyObject *end = pair ? ext_keep(call, ext_event_at(gpu, call->stream)) : NULL;
+    PyObject *tensors = end ? ext_keep(call, list_tensors(call)) : NULL;
+    PyObject *result = tensors ? PyTuple_Pack(3, PyTuple_GetItem(pair, 0), end, tensors) : NULL;
+    if (!result)
+        EXT_WITHOUT_GIL((void)ty_gpu_stream_follow(gpu, callers, call->stream));
+    return result;
 }
 
 PyObject *ext_combine_ranks(ext_group *self, PyObject *const *arguments, Py_ssize_t count)
 {
     ext_steps steps = ext_combine_steps;
     steps.read_source = read_source_of_ranks;
+    steps.whole = combine_ranks;
     return ext_run_whole(&steps, self, arguments, count);
 }
 

@@ -13,19 +13,23 @@ static bool find_stream(PyObject *gpu, int32_t *index, void **stream)
            ext.exchange->current_stream(DL_CUDA, *index, stream) == 0;
 }
 
+PyObject *ext_event_at(int32_t gpu, void *stream)
+{
+    ty_status status;
+    PyObject *self = PyType_GenericAlloc((PyTypeObject *)ext.event_type, 0);
+    EXT_TRY(self);
+    EXT_WITHOUT_GIL(status = ty_gpu_event_record(&((event_object *)self)->event, gpu, stream));
+    if (!ext_check(status))
+        Py_CLEAR(self);
+    return self;
+}
+
 PyObject *ext_record_event(PyObject *module, PyObject *gpu)
 {
     (void)module;
     int32_t index;
     void *stream;
-    ty_status status;
-    EXT_TRY(find_stream(gpu, &index, &stream));
-    PyObject *self = PyType_GenericAlloc((PyTypeObject *)ext.event_type, 0);
-    EXT_TRY(self);
-    EXT_WITHOUT_GIL(status = ty_gpu_event_record(&((event_object *)self)->event, index, stream));
-    if (!ext_check(status))
-        Py_CLEAR(self);
-    return self;
+    return find_stream(gpu, &index, &stream) ? ext_event_at(index, stream) : NULL;
 }
 
 static PyObject *event_wait(event_object *self, PyObject *gpu)

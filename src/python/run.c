@@ -1,6 +1,7 @@
 /* Runs a call, whole or in halves. If it fails on this rank, the rank still completes the round, so
  * that no peer is left waiting. */
 #include "call.h"
+#include "compat/events.h"
 
 /* A call between its halves. */
 typedef struct split_call {
@@ -18,11 +19,26 @@ static void drop_references(ext_call *call)
     }
 }
 
+/* The call's tensors stay in the pool of the caller's stream, and the caller holds them. Telling
+ * PyTorch's allocator would take the host longer than the launch. */
+static bool step_aside(ext_call *call)
+{
+    ty_status status;
+    int32_t gpu = call->group->device.index;
+    EXT_WITHOUT_GIL(status = ty_gpu_stream_follow(gpu, call->aside, call->stream));
+    EXT_TRY(ext_check(status));
+    call->stream = call->aside;
+    call->aside = NULL;
+    call->foreign = 0;
+    return true;
+}
+
 /* PyTorch's allocator reuses freed memory at once, for the stream that allocated it. As long as all
  * has happened on the default stream, that is safe without being told. */
 bool ext_launching(ext_call *call)
 {
     ext_group *group = call->group;
+    EXT_TRY(!call->aside || step_aside(call));
     group->last_stream = call->stream;
     call->shape.on_default_stream &= !call->stream;
     if (call->shape.on_default_stream || group->device.type == DL_CPU)

@@ -1,5 +1,6 @@
 """What a call waits for, what waits for it, and what it lets the allocator reuse."""
 
+import functools
 import time
 
 import pytest
@@ -83,6 +84,32 @@ def slow_peer(world):
 
 def test_an_asynchronous_call_holds_its_input_but_not_the_stream(run_on_gpu):
     run_on_gpu(slow_peer)
+
+
+def slow_combine(world, keeps_event):
+    """Its input comes late, and all of its tensors are dropped while a peer holds it up."""
+    buffer, traffic, repeat = warmed_up(world)
+    handle, rows = normal_dispatch(buffer, traffic)[4], repeat()[0]
+    combine = functools.partial(buffer.combine, handle=handle, config=FEW_SMS, async_finish=True)
+    combine(rows.T.contiguous().T.copy_(rows), bias=traffic.x)[2].current_stream_wait()
+    wanted = buffer.combine(rows, handle, bias=traffic.x, config=FEW_SMS)[0].cpu()
+    late, bias = torch.zeros_like(rows), traffic.x.T.contiguous().T
+    world.barrier()
+    if world.rank == 2:
+        time.sleep(0.5)
+    torch.cuda._sleep(DELAY // 10)
+    y, _, event = combine(late.copy_(rows), bias=bias)
+    del late, bias
+    event = event if keeps_event else combine(rows)[2]
+    squatters = [torch.empty_like(like).fill_(0) for like in 4 * [rows, traffic.x]]
+    event.current_stream_wait()
+    same(y, wanted)
+    assert not any(squatter.any() for squatter in squatters)
+
+
+@pytest.mark.parametrize("keeps_event", [True, False])
+def test_an_asynchronous_combine_holds_its_tensors(run_on_gpu, keeps_event):
+    run_on_gpu(slow_combine, keeps_event, size=4)
 
 
 def late_bias(world):

@@ -1,9 +1,10 @@
 """Events. Work on CPU tensors ends before its call returns, so without a GPU they are empty."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import _accelerator_getDeviceIndex as current_device
 
 from deep_ep._common.checks import UsageError, require
@@ -45,6 +46,31 @@ class EventHandle:
             return
         if self._event.is_captured() == torch.cuda.is_current_stream_capturing():
             self._event.wait(current_device())
+
+
+class HoldingEvent(EventHandle):
+    """The end of a call that uses tensors of the current stream on another.
+
+    It holds them until the first has waited for it. That is quicker than `record_stream`, and lets
+    their memory be reused sooner.
+    """
+
+    __slots__ = ("_comm", "_owner", "_tensors")
+
+    def __init__(self, event: Event, tensors: Sequence[Tensor], comm: torch.cuda.Stream) -> None:
+        self._event, self._awaited, self._tensors, self._comm = event, False, tensors, comm
+        self._owner = comm.device_index, torch._C._cuda_getCurrentRawStream(comm.device_index)
+
+    def _wait(self) -> None:
+        assert self._event is not None
+        gpu = current_device()
+        self._event.wait(gpu)
+        if self._owner == (gpu, torch._C._cuda_getCurrentRawStream(gpu)):
+            self._tensors = ()
+
+    def __del__(self) -> None:
+        for tensor in self._tensors:
+            tensor.record_stream(self._comm)
 
 
 class EventOverlap:

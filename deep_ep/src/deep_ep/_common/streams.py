@@ -74,7 +74,6 @@ class Launch:
         self._asynchronous = asynchronous
         leaves = asynchronous or self._after is not None or streams.handed_out
         self._comm = streams.on(device) if leaves and not stays else None
-        self.leaves = self._comm is not None
         self.overlap = EventOverlap()
 
     def __enter__(self) -> "Launch":

@@ -39,8 +39,6 @@ class NormalHandle(TupleHandle):
         super().__init__(group)
         self._in_rank = in_rank
         self._num_sms = num_sms
-        self._has_left = False
-        """The plan has been used on the communication stream."""
 
     @property
     def _prefix(self) -> Tensor:

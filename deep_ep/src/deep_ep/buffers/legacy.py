@@ -10,7 +10,7 @@ import tokenyard
 from deep_ep._common import groups
 from deep_ep._common.checks import expect, matrix, positive, require
 from deep_ep._common.dispatch import Payload, Rows, check_may_wait, dispatch
-from deep_ep._common.events import EventHandle, EventOverlap
+from deep_ep._common.events import EventHandle, EventOverlap, HoldingEvent
 from deep_ep._common.groups import Limits, aligned, default_device, experts_of
 from deep_ep._common.islands import islands_of
 from deep_ep._common.streams import Launch, Previous
@@ -212,7 +212,6 @@ class Buffer(LowLatencyBuffer):
             counts = [aligned(count, expert_alignment) for count in counts]
         known = (NormalHandle if group.islands == 1 else InternodeHandle)(group, routing[1], sms)
         known._set_plan(routed, launch.overlap.event)
-        known._has_left = launch.leaves
         received = routed.rows if routed.scales is None else (routed.rows, routed.scales)
         received = payload.as_given(routed) if payload else received
         return received, ids, weights, counts, known, launch.overlap
@@ -251,10 +250,14 @@ class Buffer(LowLatencyBuffer):
         group, plan = known._group, known._received_plan()
         if self._shrink is not None:
             self._shrinking().masks.resume()
-        with Launch(self._streams, group.device, previous_event, async_finish) as launch:
-            again = launch.leaves and known._has_left
-            sums, weights = group.combine_ranks(x, topk_weights, plan, bias, sms, again)
-            known._has_left |= launch.leaves
+        streams = self._streams
+        plain = previous_event is None and topk_weights is None and not streams.handed_out
+        if async_finish and plain and (comm := streams.on(group.device)) is not None:
+            sums, end, used = group.combine_aside(x, plan, bias, sms, comm.cuda_stream)
+            streams.latest = HoldingEvent(end, used, comm)
+            return sums, None, EventOverlap(streams.latest)
+        with Launch(streams, group.device, previous_event, async_finish) as launch:
+            sums, weights = group.combine_ranks(x, topk_weights, plan, bias, sms)
             launch.share(sums, weights)
         return sums, weights, launch.overlap
 
