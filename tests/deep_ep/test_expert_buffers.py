@@ -351,7 +351,7 @@ def description(world, kind):
     assert 4 == slow < fast < most and fast % (4 if kind == "EPBuffer" else 2) == 0
     assert 4 <= estimate(256, 8, rdma_gbs=0, nvlink_gbs=0) <= most
     buffer.prefer_overlap_with_compute = False
-    assert estimate(256, 8, nvlink_gbs=1) == min(64, most)
+    assert estimate(256, 8, nvlink_gbs=1) == 64 > most
 
 
 @both

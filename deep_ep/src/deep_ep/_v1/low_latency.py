@@ -117,6 +117,7 @@ class LowLatencyBuffer(ObservedBuffer):
         *,
         use_nvfp4: bool = False,
         x_global_scale: Tensor | None = None,
+        use_ue8m0_for_sf: bool = False,
     ) -> Dispatched:
         """Sends each token to each of its experts. Only with `enable_shrink` does the host wait.
 
@@ -130,6 +131,8 @@ class LowLatencyBuffer(ObservedBuffer):
             `use_nvfp4`, rows and scales are views in the order that FlashInfer's GEMM takes.
         """
         require(not (use_fp8 and use_nvfp4), "use_nvfp4 needs use_fp8=False")
+        if use_nvfp4 and use_ue8m0_for_sf:
+            raise checks.unsupported("use_ue8m0_for_sf")
         encode: Encode = encodings.plain
         if use_fp8:
             encode = partial(encodings.fp8, round_scale, use_ue8m0)
@@ -239,11 +242,22 @@ class LowLatencyBuffer(ObservedBuffer):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 3,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Sums each token's rows, times their weights, in slot order and with one rounding.
 
         Rows travel without loss, whatever `use_logfmt` says. The statistics are as in dispatch.
         """
+        if overlap:
+            raise checks.unsupported("overlap=True")
         known = expect("handle", handle, LowLatencyHandle)
         group, plan = known._group, known._received_plan()
         caller, waits = self._caller(group), combine_wait_recv_cost_stats

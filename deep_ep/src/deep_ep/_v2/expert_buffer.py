@@ -146,17 +146,20 @@ class ExpertBuffer(RankedBuffer, ObservedBuffer):
         sm_read_gbs: float = 0,
         sm_write_gbs: float = 0,
     ) -> int:
-        """The SMs that keep the slowest link busy, or all of them if no bandwidth is known.
+        """The SMs that keep the slowest link busy, up to a third of the GPU.
 
         The rates of an SM describe DeepEP's kernels, so Tokenyard's own take their place.
         """
         require(num_scaleout_topk == 0, f"num_scaleout_topk is {num_scaleout_topk}, but must be 0")
+        made, all_sms = self._groups.made, sms_of(self._device)
+        if made and made[-1].window_memory == "host" and made[-1].sms:
+            return min(aligned(made[-1].sms, self._SM_STEP), all_sms)  # more would be slower
         wanted = sms_for_links(
             self._device, self.num_ranks, nvlink_gbs, hosts=self.num_rdma_ranks,
             network_gbs=rdma_gbs, num_experts=num_experts, top_k=num_topk,
         )  # fmt: skip
         fewest = FEWEST_SMS if self.prefer_overlap_with_compute else FEWEST_SMS_ALONE
-        return min(aligned(max(wanted, fewest), self._SM_STEP), sms_of(self._device))
+        return min(aligned(max(min(wanted, all_sms // 3), fewest), self._SM_STEP), all_sms)
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         """DeepEP's figure. Tokenyard has one endpoint for each rank, whatever it says."""
