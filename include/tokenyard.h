@@ -238,6 +238,8 @@ typedef struct ty_group_info {
     uint64_t calls_kept;
     /* Why rows take a slower way than the hardware should allow, or empty. It is logged too. */
     char fallback[256];
+    int32_t asleep; /* see ty_group_sleep */
+    int32_t reserved;
 } ty_group_info;
 
 /* Totals since creation, counted by the code that moves the rows. */
@@ -278,6 +280,16 @@ TY_API ty_status ty_group_synchronize(ty_group *group, void *stream);
 
 /* Ends this rank's waits and fails the group. Safe from any thread and from a signal handler. */
 TY_API void ty_group_abort(ty_group *group);
+
+/* Collective. Waits for the group's calls and for `stream`, then gives the windows' memory back.
+ * Calls are refused until ty_group_wake. Graphs, plans, buffers and storages stay valid. It is
+ * TY_BUSY while a call is between its halves, or a message has not been received. */
+TY_API ty_status ty_group_sleep(ty_group *group, void *stream);
+
+/* Collective. If a rank lacks the memory, all stay asleep, and may try again. A rank that has
+ * launched a graph of the group meanwhile wakes, but gets TY_INVALID. Neither function does
+ * anything if the group is that way already. */
+TY_API ty_status ty_group_wake(ty_group *group, void *stream);
 
 /* ---- Recovery ----------------------------------------------------------------------------- */
 

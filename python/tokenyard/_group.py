@@ -491,6 +491,23 @@ class Group(Messenger):
         """Waits for the current stream and this group's eager calls, then acts as `check`."""
         self._native.synchronize()
 
+    @uncompiled
+    def sleep(self) -> None:
+        """Collective: waits for the group's calls, and gives its windows' memory back until `wake`.
+
+        Calls raise meanwhile. Graphs, plans, buffers and storages stay valid.
+        """
+        self._native.sleep()
+
+    @uncompiled
+    def wake(self) -> None:
+        """Collective. If a rank lacks the memory, all raise and stay asleep, and may try again."""
+        self._native.wake()
+
+    @property
+    def asleep(self) -> bool:
+        return self._native.is_asleep()
+
     def stats(self) -> Stats:
         """Totals since creation. Waits for no call."""
         return Stats(*self._native.stats())

@@ -18,6 +18,7 @@ typedef struct ty_mapping {
     void *host;       /* for the host; NULL if it lies on a GPU */
     uint64_t bytes;
     uint64_t kept, reach; /* the back end's */
+    bool is_vacant;       /* likewise */
     ty_memory_name name;
 } ty_mapping;
 
@@ -97,6 +98,9 @@ typedef struct ty_backend {
     /* Replaces a piece with new memory that has its address and contents. Whoever has mapped the
      * old memory no longer reaches this rank. */
     ty_status (*move)(ty_device *device, int32_t memory, ty_mapping *mapping, int *fd);
+    /* Frees a piece's memory until `create` replaces it. Its addresses can still be read. A GPU
+     * leaves the host's memory as it is. */
+    ty_status (*vacate)(ty_device *device, ty_mapping *mapping);
     ty_status (*map)(ty_device *device, int32_t memory, uint64_t bytes, int fd,
                      ty_mapping *mapping);
     /* NULL for a back end without TY_MEMORY_FABRIC. */

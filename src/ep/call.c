@@ -33,7 +33,7 @@ ty_status ty_call_begin(ty_plan *plan, int kind, bool reuses_plan, ty_call **cal
     TY_TRY(ty_check_given("plan", plan));
     ty_group *group = plan->group;
     int32_t lane = 0;
-    TY_TRY(ty_health_check(group));
+    TY_TRY(ty_health_check_awake(group));
     TY_TRY(find_lane(plan, reuses_plan, &lane));
 
     ty_call *begun = *call = &group->calls[lane];

@@ -12,7 +12,7 @@ static_assert(sizeof(ty_device_info) == FIELDS(2, 2, 0) + 96 + 32, "padding");
 static_assert(sizeof(ty_traffic) == FIELDS(6, 2, 0), "padding");
 static_assert(sizeof(ty_budget) == FIELDS(2, 0, 0) + 120, "padding");
 static_assert(sizeof(ty_group_options) == FIELDS(20, 2, 9), "padding");
-static_assert(sizeof(ty_group_info) == FIELDS(12, 2, 3) + 32 + 32 + 48 + 256, "padding");
+static_assert(sizeof(ty_group_info) == FIELDS(14, 2, 3) + 32 + 32 + 48 + 256, "padding");
 static_assert(sizeof(ty_group_stats) == FIELDS(2, 6, 0), "padding");
 static_assert(sizeof(ty_routing) == FIELDS(10, 1, 4), "padding");
 static_assert(sizeof(ty_balance_input) == FIELDS(6, 1, 3), "padding");

@@ -99,7 +99,7 @@ ty_status ty_buffer_create(ty_group *group, uint64_t bytes, ty_buffer **buffer)
     ty_buffer *none = NULL;
     if (buffer)
         *buffer = NULL;
-    TY_TRY(ty_health_check(group));
+    TY_TRY(ty_health_check_awake(group));
     ty_buffer *old = ty_buffer_unclaimed(group, false);
     if (old)
         return claim(old, bytes, buffer);
@@ -194,7 +194,7 @@ ty_status ty_buffer_acquire(ty_buffer *buffer, void *stream, void **memory)
     TY_TRY(ty_check_given("buffer", buffer));
     TY_TRY(ty_check_given("memory", memory));
     ty_group *group = buffer->group;
-    TY_TRY(ty_health_check(group));
+    TY_TRY(ty_health_check_awake(group));
     if (is_in_use(buffer))
         return ty_fail(TY_BUSY, -1,
                        "the buffer is busy: a combine from it awaits its receive half");

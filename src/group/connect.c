@@ -252,7 +252,7 @@ ty_status ty_connect(ty_group *group)
     bool on_gpu = group->info.window_memory == TY_MEMORY_DEVICE &&
                   group->epoch_state.nic_buffer_memory != TY_MEMORY_HOST;
     ty_status status = try_connecting(group, &on_gpu);
-    if (status != TY_OK && on_gpu && !group->bootstrap.broken && !group->epoch_state.epoch) {
+    if (status != TY_OK && on_gpu && !group->bootstrap.broken && !ty_is_founded(group)) {
         ty_announce_fallback(group, "the network's rows pass through host memory: %s",
                              ty_error_message());
         ty_network_free(group);

@@ -104,7 +104,10 @@ static ty_status open_device(ty_group *group)
     return assign_experts(group);
 }
 
-static void carry_over(ty_group *group, bool admits, const ty_state *old, ty_state *state)
+/* What has become of the ranks since the device last ran. */
+typedef enum change { SAME_RANKS, FEWER_RANKS, OTHER_RANKS } change;
+
+static void carry_over(ty_group *group, change ranks, const ty_state *old, ty_state *state)
 {
     uint64_t round = group->epoch_state.round + 1;
     for (int32_t lane = 0; lane < TY_MAX_LANES; lane++)
@@ -114,13 +117,14 @@ static void carry_over(ty_group *group, bool admits, const ty_state *old, ty_sta
     memcpy(state->link_rows, old->link_rows, sizeof state->link_rows);
     /* Old plans cannot be replayed: they would wait for an excluded rank's rows. After an admission
      * they cannot be combined either, because a new rank does not have them. */
-    state->oldest_plan[TY_KIND_DISPATCH] = round;
-    group->oldest_plan = admits ? round : group->oldest_plan;
+    state->oldest_plan[TY_KIND_DISPATCH] =
+        ranks == SAME_RANKS ? old->oldest_plan[TY_KIND_DISPATCH] : round;
+    group->oldest_plan = ranks == OTHER_RANKS ? round : group->oldest_plan;
     state->oldest_plan[TY_KIND_COMBINE] = group->oldest_plan + (group->is_ahead ? TY_AHEAD : 0);
 }
 
-/* The device must be idle, and the monitor must be ignoring its report. */
-static ty_status reset_state(ty_group *group, bool admits)
+/* The monitor must be ignoring it. */
+static void reset_report(ty_group *group)
 {
     ty_report *report = group->ctx.report;
     report->failed = report->exits_version = 0;
@@ -128,12 +132,16 @@ static ty_status reset_state(ty_group *group, bool admits)
     memset(report->exited, 0, sizeof report->exited);
     memset(report->silent, 0, sizeof report->silent);
     group->faults_taken = report->faults;
+}
 
+/* The device must be idle. */
+static ty_status reset_state(ty_group *group, change ranks)
+{
     ty_state *old = calloc(2, sizeof *old), *state = group->ctx.state;
     if (!old)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a group's state");
     ty_status status = ty_group_copy(group, old, state, offsetof(ty_state, stats));
-    carry_over(group, admits, old, old + 1);
+    carry_over(group, ranks, old, old + 1);
     if (status == TY_OK)
         status = ty_metrics_replace_state(group, old + 1);
     free(old);
@@ -192,14 +200,17 @@ static ty_status start_device(ty_group *group)
     return choose_budget(group);
 }
 
-static ty_status ready_device(ty_group *group, bool admits)
+static ty_status ready_device(ty_group *group, change ranks)
 {
     group->info.islands = group->islands.count;
-    ty_resume_compare(group);
+    if (ranks != SAME_RANKS) {
+        ty_resume_compare(group);
+        reset_report(group);
+    }
     TY_TRY(ty_windows_fill(group));
     TY_TRY(ty_pipes_upload(group));
     TY_TRY(ty_placements_renew(group));
-    TY_TRY(reset_state(group, admits));
+    TY_TRY(reset_state(group, ranks));
     return group->started ? group->backend->restart(group->device) : start_device(group);
 }
 
@@ -251,7 +262,7 @@ static ty_status share_and_connect(ty_group *group, const ty_monitoring *fresh)
     TY_TRY(ty_pipes_share(group));
     if (group->islands.route)
         TY_TRY(ty_connect(group));
-    return group->epoch_state.epoch ? ty_buffers_renew(group, fresh != NULL) : TY_OK;
+    return ty_is_founded(group) ? ty_buffers_renew(group, fresh != NULL) : TY_OK;
 }
 
 /* No device memory is freed after the last exchange: freeing waits for the kernels of other ranks
@@ -261,7 +272,8 @@ ty_status ty_group_assemble(ty_group *group, ty_monitoring *fresh)
     bool is_new = !group->started;
     ty_status status = share_and_connect(group, fresh);
     if (status == TY_OK)
-        status = ty_bootstrap_barrier(&group->bootstrap, ready_device(group, fresh != NULL));
+        status = ty_bootstrap_barrier(&group->bootstrap,
+                                      ready_device(group, fresh ? OTHER_RANKS : FEWER_RANKS));
     if (status != TY_OK) {
         int32_t culprit = ty_error_rank() < 0 ? group->ctx.rank : ty_error_rank();
         ty_network_fail(group, ty_notice_of(TY_FAULT_LEFT, culprit));
@@ -272,10 +284,18 @@ ty_status ty_group_assemble(ty_group *group, ty_monitoring *fresh)
         ty_monitoring_swap(group, fresh);
     group->failure.status = TY_OK;
     group->halted = false;
+    group->info.asleep = false;
     group->bootstrap.regrouped = true;
     ty_monitor_renew(group->monitoring.monitor, group->epoch_state.epoch);
     ty_announce(group, is_new);
     return TY_OK;
+}
+
+ty_status ty_group_assemble_again(ty_group *group)
+{
+    group->is_current = true;
+    TY_TRY(share_and_connect(group, NULL));
+    return ty_bootstrap_barrier(&group->bootstrap, ready_device(group, SAME_RANKS));
 }
 
 ty_status ty_group_end_joining(ty_group *group, ty_status status, ty_monitoring *unused)

@@ -18,6 +18,9 @@ ty_status ty_group_introduce(ty_group *group, ty_status status, ty_monitoring *f
  * with the group's own, if this succeeds. */
 ty_status ty_group_assemble(ty_group *group, ty_monitoring *fresh);
 
+/* Collective: those stages for a group that wakes, in a meeting on its own monitor. */
+ty_status ty_group_assemble_again(ty_group *group);
+
 /* Follows ty_group_introduce, whatever has failed. Returns `status` with its message. */
 ty_status ty_group_end_joining(ty_group *group, ty_status status, ty_monitoring *unused);
 

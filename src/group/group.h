@@ -218,6 +218,13 @@ static inline const ty_backend *ty_backend_of(int32_t device)
     return device == TY_DEVICE_CUDA ? &ty_cuda_backend : &ty_cpu_backend;
 }
 
+/* Until then, the ranks are free to choose layouts and kinds of memory. Afterwards graphs hold
+ * them. */
+static inline bool ty_is_founded(const ty_group *group)
+{
+    return group->epoch_state.epoch || group->started;
+}
+
 /* The caller and each plan hold a reference, so that a plan can be destroyed after its group. */
 static inline void ty_group_unref(ty_group *group)
 {

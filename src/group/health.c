@@ -49,6 +49,13 @@ ty_status ty_health_check(ty_group *group)
     return group->failure.status;
 }
 
+ty_status ty_health_check_awake(ty_group *group)
+{
+    TY_TRY(ty_health_check(group));
+    return group->info.asleep ? TY_REFUSE("the group is asleep: wake it first, on every rank")
+                              : TY_OK;
+}
+
 ty_status ty_health_fail(ty_group *group, ty_status status)
 {
     if (ty_health_check(group) == TY_OK) {

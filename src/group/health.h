@@ -8,6 +8,8 @@
 ty_status ty_health_check_open(const ty_group *group);
 /* The same, but also fails if the group has failed. */
 ty_status ty_health_check(ty_group *group);
+/* Or if it is asleep. */
+ty_status ty_health_check_awake(ty_group *group);
 /* Fails if `stream` is being captured, in which case the host cannot do `what`. */
 ty_status ty_health_check_eager(ty_group *group, void *stream, const char *what);
 /* The outcome of the step just run, as far as it is known without waiting. */

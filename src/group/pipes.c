@@ -332,13 +332,31 @@ ty_status ty_pipes_upload(ty_group *group)
     return status;
 }
 
+ty_status ty_pipes_message_surplus(ty_group *group, int64_t *surplus)
+{
+    *surplus = 0;
+    for (int32_t rank = 0; group->options.message_bytes && rank < group->options.ranks; rank++) {
+        ty_link link;
+        if (!ty_is_partner(&group->pipes.partners, rank))
+            continue;
+        TY_TRY(ty_group_copy(group, &link, ty_links(group->pipes.link_table) + rank, sizeof link));
+        *surplus += (int64_t)(link.out[TY_PIPE_MESSAGES].next - link.in[TY_PIPE_MESSAGES].next);
+    }
+    return TY_OK;
+}
+
+void ty_pipes_free_rings(ty_group *group)
+{
+    ty_unshare(group, &group->pipes.lookup_rings);
+    ty_unshare(group, &group->pipes.data_rings);
+    ty_unshare(group, &group->pipes.local_rings);
+}
+
 void ty_pipes_free(ty_group *group)
 {
     ty_pipes *pipes = &group->pipes;
     if (pipes->link_table)
         group->backend->release(group->device, pipes->link_table);
-    ty_unshare(group, &pipes->lookup_rings);
-    ty_unshare(group, &pipes->data_rings);
-    ty_unshare(group, &pipes->local_rings);
+    ty_pipes_free_rings(group);
     free(pipes->for_proxy.configs);
 }

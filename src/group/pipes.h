@@ -28,7 +28,12 @@ ty_status ty_pipes_upload(ty_group *group);
 /* What the remote pipes add to a transport's request. */
 uint64_t ty_pipes_max_incoming(const ty_group *group);
 
-/* After the proxy has ended. */
+/* The chunks of messages that this rank has sent, less those that it has received. The device must
+ * be idle. */
+ty_status ty_pipes_message_surplus(ty_group *group, int64_t *surplus);
+
+/* After the proxy has ended: only the memory that the collective functions make again, or all. */
+void ty_pipes_free_rings(ty_group *group);
 void ty_pipes_free(ty_group *group);
 
 #endif

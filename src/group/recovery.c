@@ -222,6 +222,8 @@ ty_status ty_group_admit(ty_group *group, ty_all_gather_fn all_gather, void *con
 {
     TY_RANGE("admit");
     TY_TRY(ty_health_check_open(group));
+    if (group->info.asleep)
+        return TY_REFUSE("the group is asleep: wake it or recover it first, on every rank");
     if (!all_gather)
         return TY_REFUSE("all_gather is NULL");
     ty_bootstrap *bootstrap = &group->bootstrap;

@@ -75,6 +75,20 @@ static void unmap_piece(ty_group *group, ty_shared *shared, int32_t rank)
         shared->backend->unmap(group->device, &shared->pieces[rank]);
 }
 
+static void unmap_peers(ty_group *group, ty_shared *shared)
+{
+    for (int32_t rank = 0; rank < group->bootstrap.ranks; rank++)
+        if (rank != group->bootstrap.rank)
+            unmap_piece(group, shared, rank);
+}
+
+static void release_sink(const ty_group *group, ty_shared *shared)
+{
+    if (shared->sink)
+        group->backend->release(group->device, shared->sink);
+    shared->sink = NULL;
+}
+
 static void close_descriptor(ty_shared *shared)
 {
     if (shared->has_fd)
@@ -91,9 +105,7 @@ static ty_status prepare(sharing *s, piece_info *mine)
         shared->pieces = calloc((size_t)ranks, sizeof *shared->pieces);
     if (!shared->pieces)
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for a table of %d ranks", ranks);
-    for (int32_t rank = 0; rank < ranks; rank++)
-        if (rank != me)
-            unmap_piece(s->group, shared, rank);
+    unmap_peers(s->group, shared);
 
     uint64_t bytes = s->request->bytes;
     mine->bytes = rounded(s, bytes);
@@ -182,9 +194,7 @@ static ty_status upload_addresses(const sharing *s)
     const ty_group *group = s->group;
     if (s->request->host_only)
         return TY_OK;
-    if (s->shared->sink)
-        group->backend->release(group->device, s->shared->sink);
-    s->shared->sink = NULL;
+    release_sink(group, s->shared);
     if (s->request->sink_bytes && group->info.num_excluded)
         TY_TRY(group->backend->allocate(group->device, s->request->sink_bytes, &s->shared->sink));
     return write_table(group, s->shared, s->request->state_bytes);
@@ -229,6 +239,15 @@ ty_status ty_share_drop_excluded(ty_group *group, ty_shared *shared, size_t stat
     return write_table(group, shared, state_bytes);
 }
 
+ty_status ty_share_vacate(ty_group *group, ty_shared *shared)
+{
+    if (!shared->pieces)
+        return TY_OK;
+    unmap_peers(group, shared);
+    release_sink(group, shared);
+    return shared->backend->vacate(group->device, &shared->pieces[group->bootstrap.rank]);
+}
+
 void ty_unshare(ty_group *group, ty_shared *shared)
 {
     /* Pairs with the other holders' decrements, which may be in other threads. */
@@ -238,8 +257,7 @@ void ty_unshare(ty_group *group, ty_shared *shared)
         free(shared->refs);
     if (shared->state)
         group->backend->release(group->device, shared->state);
-    if (shared->sink)
-        group->backend->release(group->device, shared->sink);
+    release_sink(group, shared);
     for (int32_t rank = 0; shared->pieces && rank < group->bootstrap.ranks; rank++)
         unmap_piece(group, shared, rank);
     close_descriptor(shared);

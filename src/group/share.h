@@ -27,6 +27,10 @@ ty_status ty_share(ty_group *group, ty_status status, const ty_share_request *re
 /* Local. Harmless on a zeroed `shared`. */
 void ty_unshare(ty_group *group, ty_shared *shared);
 
+/* Local. Frees all that ty_share can make again, and keeps the addresses that graphs hold. Harmless
+ * on a zeroed `shared`. */
+ty_status ty_share_vacate(ty_group *group, ty_shared *shared);
+
 /* Unmaps the pieces of excluded ranks, so that a dead rank's memory is freed. */
 ty_status ty_share_drop_excluded(ty_group *group, ty_shared *shared, size_t state_bytes);
 

@@ -21,7 +21,7 @@ static ty_status check_links(ty_group *group)
 static ty_status try_windows(ty_group *group, int32_t memory)
 {
     ty_rank_context *ctx = &group->ctx;
-    if (!group->epoch_state.epoch)
+    if (!ty_is_founded(group))
         group->epoch_state.shape = ty_net_shape_of(&group->islands);
     group->info.window_bytes =
         ty_limits_lay_out(&group->options, &group->epoch_state.shape, &group->islands, &ctx->map);
@@ -34,7 +34,7 @@ static ty_status try_windows(ty_group *group, int32_t memory)
         .sink_bytes = ctx->map.first_lane + (uint64_t)group->options.lanes * ctx->map.lane_bytes,
         .with = ty_neighbours(&group->islands, ctx->rank)};
     TY_TRY(ty_share(group, TY_OK, &request, &group->windows));
-    if (memory != TY_MEMORY_HOST && !group->epoch_state.epoch)
+    if (memory != TY_MEMORY_HOST && !ty_is_founded(group))
         TY_TRY(check_links(group));
     ctx->window = group->windows.pieces[ctx->rank].address;
     ctx->state = group->windows.state;
@@ -119,7 +119,7 @@ static ty_status renew_windows(ty_group *group)
 ty_status ty_windows_share(ty_group *group)
 {
     group->islands = group->hosts;
-    return group->epoch_state.epoch ? renew_windows(group) : choose_windows(group);
+    return ty_is_founded(group) ? renew_windows(group) : choose_windows(group);
 }
 
 /* Sets every rank's `done` to the round before the first. An excluded rank gets signals that

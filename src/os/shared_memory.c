@@ -97,6 +97,13 @@ ty_status ty_shared_memory_map_again(void *from, uint64_t bytes, uint64_t reach,
     return TY_OK;
 }
 
+ty_status ty_shared_memory_vacate(void *address, uint64_t bytes)
+{
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    bool mapped = mmap(address, bytes, PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED;
+    return mapped ? TY_OK : failed("unmap", bytes, errno);
+}
+
 static ty_status use_view(int fd, ino_t inode, uint64_t bytes, void **address)
 {
     for (view *known = LIST_FIRST(&views); known; known = LIST_NEXT(known, list)) {

@@ -20,6 +20,9 @@ ty_status ty_shared_memory_map_again(void *from, uint64_t bytes, uint64_t reach,
  * 65,530. */
 ty_status ty_shared_memory_map_once(int fd, uint64_t bytes, void **address);
 
+/* Replaces a mapping with zeros, which take no memory unless they are written. */
+ty_status ty_shared_memory_vacate(void *address, uint64_t bytes);
+
 /* For all kinds of mapping. */
 void ty_shared_memory_unmap(void *address, uint64_t bytes);
 

@@ -56,13 +56,15 @@ enum {
     TY_KIND_BUFFER,
     TY_KIND_STORAGE,
     TY_KIND_EXCHANGE,
+    TY_KIND_SLEEP,
+    TY_KIND_WAKE,
     TY_ALL_KINDS
 };
 
 #define TY_KIND_NAMES                                                                              \
     "dispatch", "combine", "barrier", "all-gather", "reduce-scatter", "all-reduce",                \
         "weight prefetch", "gradient reduction", "send", "receive", "lookup", "joining",           \
-        "buffer creation", "storage creation", "exchange of data"
+        "buffer creation", "storage creation", "exchange of data", "going to sleep", "waking"
 
 /* What all ranks of a round must agree on, in the order that mismatches are reported. Parameters
  * that do not apply are zero. */

@@ -23,6 +23,7 @@ typedef struct ty_state {
     uint64_t wait_limit_ns; /* the report's, as of then */
     uint64_t stall_owner;   /* which of a GPU's waits writes the report's `stall`: see wait.cuh */
     uint32_t exits_version; /* the report's, when it was last acted on */
+    uint32_t has_failed_calls; /* a GPU has ended one because of `failed` */
     ty_wait_stats stats;
 } ty_state;
 

@@ -192,6 +192,7 @@ typedef PyObject *ext_function(PyObject *module, PyObject *arguments);
 
 ext_fast_method ext_dispatch, ext_dispatch_send, ext_combine, ext_combine_send;
 ext_method ext_abandon, ext_recover, ext_admit, ext_resume, ext_add_steps, ext_profile, ext_metrics;
+ext_method ext_sleep, ext_wake, ext_is_asleep;
 ext_method ext_buffer_create, ext_buffer_acquire, ext_storage_create, ext_destroy_handle;
 ext_method ext_placement_create, ext_placement_set;
 ext_method ext_pass_messages, ext_barrier, ext_collective, ext_replicas, ext_lookup;

@@ -114,7 +114,7 @@ ty_status ty_storage_create(ty_group *group, const ty_storage_options *options,
     ty_buffer_request request = {.is_storage = true};
     if (storage)
         *storage = NULL;
-    TY_TRY(ty_health_check(group));
+    TY_TRY(ty_health_check_awake(group));
     ty_status status = read_options(group, options, &request);
     if (status == TY_OK && (!storage || !memory))
         status = TY_REFUSE("%s is NULL", storage ? "memory" : "storage");

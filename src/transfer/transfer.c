@@ -19,7 +19,7 @@ static void list_transfer(const ty_transfer_call *call)
 ty_status ty_transfer_begin(ty_transfer_call *call, ty_group *group, int kind, void *stream)
 {
     int32_t lane = 0;
-    TY_TRY(ty_health_check(group));
+    TY_TRY(ty_health_check_awake(group));
     if (kind < TY_ROUND_KINDS)
         TY_TRY(ty_call_find_lane(group, &lane));
     call->group = group;

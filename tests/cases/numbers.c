@@ -152,7 +152,8 @@ CASE(reference_rounds_to_nearest_even, .traits = STANDALONE | PURE)
 CASE(reference_finds_a_flipped_bit, .ranks = {2})
 {
     OPEN(t);
-    trip *p = TRIP(t, .cast = TY_CAST_FP8_PER_128, .alignment = 8, .side = true, .side_back = true);
+    trip *p = TRIP(t, .cast = TY_CAST_FP8_PER_128, .alignment = 8, .side = true, .side_back = true,
+                   .drops = true, .room = 24);
     trip_make(p);
     ty_dispatch_output output = trip_host_output(p);
     ty_combine_output sums = {.rows = p->arrays[SUM_ROWS].host, .side = p->arrays[SUM_SIDE].host};

@@ -163,6 +163,12 @@ static ty_status move(ty_device *device, int32_t memory, ty_mapping *mapping, in
     return status;
 }
 
+static ty_status vacate(ty_device *device, ty_mapping *mapping)
+{
+    (void)device;
+    return ty_shared_memory_vacate(mapping->host, mapping->bytes);
+}
+
 static void unmap(ty_device *device, ty_mapping *mapping)
 {
     (void)device;
@@ -267,6 +273,7 @@ const ty_backend ty_cpu_backend = {
     .close = close_device,
     .create = create,
     .move = move,
+    .vacate = vacate,
     .map = map,
     .unmap = unmap,
     .allocate = allocate,

@@ -120,8 +120,10 @@ DEVICE void record_call(block_task task, int kind, bool failed)
     if (warp_lane() != 0)
         return;
     call->between_ns = 0;
-    if (failed)
+    if (failed) {
+        task.ctx->state->has_failed_calls = true;
         return;
+    }
     bool each_slot = kind == TY_KIND_COMBINE && !task.combine->one_per_rank;
     ty_call_stats *to = call_record(task);
     to->start = start;

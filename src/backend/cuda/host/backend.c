@@ -317,6 +317,7 @@ const ty_backend ty_cuda_backend = {
     .close = close_gpu,
     .create = ty_gpu_create,
     .move = ty_gpu_move,
+    .vacate = ty_gpu_vacate,
     .map = ty_gpu_map,
     .map_named = ty_gpu_map_named,
     .unmap = ty_gpu_unmap,

@@ -94,6 +94,7 @@ uint64_t ty_gpu_granule(const ty_gpu *gpu);
 ty_status ty_gpu_create(ty_device *device, int32_t memory, uint64_t bytes, uint64_t reach,
                         ty_mapping *mapping, int *fd);
 ty_status ty_gpu_move(ty_device *device, int32_t memory, ty_mapping *mapping, int *fd);
+ty_status ty_gpu_vacate(ty_device *device, ty_mapping *mapping);
 ty_status ty_gpu_map(ty_device *device, int32_t memory, uint64_t bytes, int fd,
                      ty_mapping *mapping);
 ty_status ty_gpu_map_named(ty_device *device, uint64_t bytes, const ty_memory_name *name,

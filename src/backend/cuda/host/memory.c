@@ -29,8 +29,9 @@ static void empty_out(ty_gpu *gpu, ty_mapping *mapping)
 {
     if (mapping->bytes && mapping->host)
         gpu->cu->cuMemHostUnregister(mapping->host);
-    else if (mapping->bytes)
-        gpu->cu->cuMemUnmap((CUdeviceptr)mapping->address, mapping->bytes);
+    uint64_t step = mapping->is_vacant ? gpu->device.granule : mapping->bytes;
+    for (uint64_t at = 0; !mapping->host && at < mapping->bytes; at += step)
+        gpu->cu->cuMemUnmap((CUdeviceptr)mapping->address + at, step);
     mapping->bytes = 0;
 }
 
@@ -46,6 +47,7 @@ static void give_back(ty_gpu *gpu, ty_mapping *mapping)
     *mapping = (ty_mapping){0};
 }
 
+/* A vacant mapping has one granule of memory, over and over. */
 static ty_status back_with(ty_gpu *gpu, CUmemGenericAllocationHandle handle, uint64_t bytes,
                            ty_mapping *mapping)
 {
@@ -55,9 +57,14 @@ static ty_status back_with(ty_gpu *gpu, CUmemGenericAllocationHandle handle, uin
         TY_TRY(TY_CU(gpu, cuMemAddressReserve(&address, mapping->reach, gpu->device.granule, 0, 0),
                      "reserving addresses"));
     mapping->address = (uint8_t *)address;
-    TY_TRY(TY_CU(gpu, cuMemMap(address, bytes, 0, handle, 0), "mapping shared memory"));
-    mapping->bytes = bytes;
-    return TY_CU(gpu, cuMemSetAccess(address, bytes, &access, 1), "asking for peer access");
+    uint64_t step = mapping->is_vacant ? gpu->device.granule : bytes;
+    for (uint64_t at = 0; at < bytes; at += step) {
+        TY_TRY(TY_CU(gpu, cuMemMap(address + at, step, 0, handle, 0), "mapping shared memory"));
+        mapping->bytes = at + step;
+        TY_TRY(
+            TY_CU(gpu, cuMemSetAccess(address + at, step, &access, 1), "asking for peer access"));
+    }
+    return TY_OK;
 }
 
 static ty_status pin(ty_gpu *gpu, uint64_t bytes, ty_mapping *mapping)
@@ -136,6 +143,7 @@ static ty_status create_piece(ty_gpu *gpu, int32_t memory, uint64_t bytes, ty_ma
 static ty_status put(ty_gpu *gpu, const ty_mapping *source, ty_mapping *mapping)
 {
     empty_out(gpu, mapping);
+    mapping->is_vacant = source->is_vacant;
     if (!mapping->host)
         return back_with(gpu, source->kept, source->bytes, mapping);
     TY_TRY(ty_shared_memory_map_again(source->host, source->bytes, mapping->reach, &mapping->host));
@@ -143,10 +151,12 @@ static ty_status put(ty_gpu *gpu, const ty_mapping *source, ty_mapping *mapping)
 }
 
 /* Kernels load from their own window before they know that the group has failed, and graphs may be
- * replayed at any time. So the addresses get their old memory back if the new cannot go there. */
-static ty_status swap_in(ty_gpu *gpu, ty_mapping *fresh, ty_mapping *mapping)
+ * replayed at any time. So the addresses get their old memory back if the new cannot go there.
+ * `next` says how to map the memory of `fresh`, which is left with the old. */
+static ty_status swap_in(ty_gpu *gpu, ty_mapping next, ty_mapping *fresh, ty_mapping *mapping)
 {
-    ty_mapping next = *fresh, old = {.bytes = mapping->bytes, .kept = mapping->kept};
+    ty_mapping old = {
+        .bytes = mapping->bytes, .kept = mapping->kept, .is_vacant = mapping->is_vacant};
     if (mapping->host && old.bytes)
         TY_TRY(ty_shared_memory_map_again(mapping->host, old.bytes, old.bytes, &old.host));
     empty_out(gpu, fresh);
@@ -184,7 +194,7 @@ static ty_status replace(ty_gpu *gpu, int32_t memory, uint64_t bytes, bool keeps
     if (status == TY_OK && keeps_contents)
         status = copy(gpu, fresh.address, mapping->address, bytes);
     if (status == TY_OK)
-        status = swap_in(gpu, &fresh, mapping);
+        status = swap_in(gpu, fresh, &fresh, mapping);
     give_back(gpu, &fresh);
     return status;
 }
@@ -232,6 +242,25 @@ ty_status ty_gpu_move(ty_device *device, int32_t memory, ty_mapping *mapping, in
     ty_status status = mapping->bytes ? replace(gpu, memory, mapping->bytes, true, mapping, &made)
                                       : ty_fail(TY_SYSTEM, -1, "its memory has been lost");
     return hand_over(ty_gpu_leave(gpu, theirs, status), made, fd);
+}
+
+/* Where nothing is mapped, a graph that is launched by mistake would ruin the whole context. */
+ty_status ty_gpu_vacate(ty_device *device, ty_mapping *mapping)
+{
+    if (mapping->host || mapping->is_vacant)
+        return TY_OK;
+    ty_gpu *gpu = (ty_gpu *)device;
+    CUcontext theirs = ty_gpu_enter(gpu);
+    ty_mapping zeros = {.reach = device->granule};
+    int unused = -1;
+    ty_status status = create_on_device(gpu, TY_MEMORY_DEVICE, device->granule, &zeros, &unused);
+    if (unused >= 0)
+        close(unused);
+    ty_mapping next = {.bytes = mapping->bytes, .kept = zeros.kept, .is_vacant = true};
+    if (status == TY_OK)
+        status = swap_in(gpu, next, &zeros, mapping);
+    give_back(gpu, &zeros);
+    return ty_gpu_leave(gpu, theirs, status);
 }
 
 ty_status ty_gpu_map(ty_device *device, int32_t memory, uint64_t bytes, int fd, ty_mapping *mapping)
