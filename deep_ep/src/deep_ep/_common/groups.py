@@ -128,7 +128,7 @@ class TransferGroups(Runtime):
     def close(self) -> None:
         last, self.barrier_on_close = self.barrier_on_close, None
         try:
-            if last is not None:
+            if last is not None and not last.asleep:
                 last.barrier()
         finally:
             super().close()
@@ -160,6 +160,7 @@ class Groups(Runtime):
             if all(map(operator.le, needed, limits)):
                 return group
             needed = Limits(*map(max, limits, needed))
+        require(not any(group.asleep for group in self.made), "the buffer is asleep: call wake")
         with outside_capture(device):
             return self._grow(device, needed)
 
@@ -212,6 +213,23 @@ class BufferBase:
         with contextlib.ExitStack() as stack:
             for groups in runtime or ():
                 stack.callback(groups.close)
+
+    def _sleepers(self) -> list[DropInGroup]:
+        require(self.runtime is not None, "the buffer has been destroyed")
+        return [group for groups in self.runtime or () for group in groups.made]
+
+    def sleep(self) -> None:
+        """Collective: gives the windows' memory back until `wake`. Graphs and handles stay valid.
+
+        DeepEP has neither method; see `tokenyard.Group.sleep`.
+        """
+        for group in self._sleepers():
+            group.sleep()
+
+    def wake(self) -> None:
+        """Collective. If a rank lacks the memory, all raise, and may try again."""
+        for group in self._sleepers():
+            group.wake()
 
     def print_memory_usage(self) -> None:
         """Prints the windows and the storage that this rank has allocated so far."""

@@ -75,6 +75,23 @@ class LowLatencyBuffer(ObservedBuffer):
         super().destroy()
         self._staging.clear()
 
+    def _sleepers(self) -> list[DropInGroup]:
+        """The group that finds failures is on the CPU, and stays awake."""
+        groups = super()._sleepers()
+        return [g for g in groups if self._shrink is None or g is not self._shrink.masks.control]
+
+    def sleep(self) -> None:
+        self._despite_failures(super().sleep)
+
+    def wake(self) -> None:
+        self._despite_failures(super().wake)
+
+    def _despite_failures(self, meeting: Callable[[], None]) -> None:
+        if self._shrink is None:
+            meeting()
+        else:
+            self._shrink.masks.retry(meeting)
+
     @uncompiled
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
