@@ -6,12 +6,13 @@
 enum { WHOLE_SHARE = 1000, LATE = 0, SMALL = 16, LARGE = TY_SMALL_BATCH + 1 };
 
 /* Like NCCL's kernels, or a GEMM in clusters, this call needs all of its blocks at once. They take
- * all of each rank's share but one SM. */
+ * all of each rank's share but the few SMs that a grid may wait on without a gate. */
 static trip *crowding_trip(test *t)
 {
     t->network.islands = 0;
     OPEN(t, .hidden = 16, .max_tokens = 8, .sms = WHOLE_SHARE);
-    return TRIP(t, .tokens = 40, .stream = 1, .sms = TY_MAX(1, test_info(t).sms - 1));
+    int32_t share = test_info(t).sms;
+    return TRIP(t, .tokens = 40, .stream = 1, .sms = TY_MAX(1, share - 1 - share / 16));
 }
 
 static uint64_t stall_of(const test *t)

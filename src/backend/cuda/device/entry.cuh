@@ -11,12 +11,13 @@
 DEVICE block_task enter_kernel(const ty_launch *launch, const ty_round *round,
                                const struct ty_transfer *transfer)
 {
-    enum { WORDS = 16, LINES = sizeof(ty_task) / 4 / WORDS };
+    enum { LINE_WORDS = 16, LAST_WORD = sizeof(ty_task) / 4 - 1 };
+    static_assert(LAST_WORD / LINE_WORDS + 1 < 2 * TY_MAX_WARPS, "a warp loads two lines");
     block_task task = {launch, {round}, transfer, (ty_block *)shared_memory(), false, false};
-    int32_t seen = map(task)->ranks;
-    for (uint32_t line = (uint32_t)warp(); line < LINES; line += (uint32_t)warps())
-        seen &= ((const int32_t *)launch)[line * WORDS];
-    if (seen < 0)
+    const int32_t *words = (const int32_t *)launch;
+    int32_t first = words[warp() * LINE_WORDS];
+    int32_t second = words[min((warp() + TY_MAX_WARPS) * LINE_WORDS, (int32_t)LAST_WORD)];
+    if ((map(task)->ranks & first & second) < 0)
         task.block->link_rows = 0;
     return task;
 }

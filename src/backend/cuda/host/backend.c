@@ -194,6 +194,9 @@ static ty_status start(ty_device *device, const ty_rank_context *ctx, int32_t sh
 {
     ty_gpu *gpu = (ty_gpu *)device;
     gpu->share = gpu->take_turns ? device->info.sms : device->info.sms / sharers;
+    if (gpu->share > 2 &&
+        gpu->share < device->info.sms) /* SMs come in pairs, which MPS does not split */
+        gpu->share -= gpu->share % 2;
     if (gpu->share == 0)
         return ty_fail(TY_INVALID, -1,
                        "%d ranks share a GPU with %d SMs, and each needs one: use more GPUs",
