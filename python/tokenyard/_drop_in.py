@@ -20,6 +20,7 @@ from tokenyard._errors import ArgumentTypeError
 from tokenyard._group import Group
 from tokenyard._native import Event, convert_routing, default_timeout, record_event
 from tokenyard._runtime.checks import dense, is_capturing, positive, uncompiled
+from tokenyard._runtime.lifetime import beside_capture
 from tokenyard._runtime.placement import MOST_EXPERTS
 from tokenyard._runtime.rendezvous import is_process_group, store_of
 from tokenyard._runtime.store import has_ended, this_process
@@ -28,6 +29,7 @@ __all__ = [
     "Event",
     "Tokens",
     "add_up",
+    "beside_capture",
     "cast_scales",
     "convert_routing",
     "default_timeout",

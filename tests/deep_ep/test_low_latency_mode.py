@@ -220,9 +220,11 @@ def test_one_ranks_mistake_keeps_the_others_in_step(run):
 def captured_first(world, shrinks):
     """As SGLang does with --cuda-graph-persistence."""
     buffer = deep_ep.Buffer(world.process_group, low_latency_mode=True, enable_shrink=shrinks)
-    traffic = Traffic(world)
+    traffic, spent = Traffic(world), [make(world)]
+    dispatch(spent[0], traffic)
 
     def step():
+        spent.clear()  # freeing its windows now would end the capture
         rows, _, handle, _, _ = dispatch(buffer, traffic)
         results = buffer.get_next_low_latency_combine_buffer(handle).copy_(traffic.run_packed(rows))
         routing = traffic.ids, traffic.weights

@@ -101,7 +101,7 @@ def three_go_silent(world):
     if world.rank == 5:
         with pytest.raises(tokenyard.PeerError) as caught:
             dispatch(buffer, traffic)
-        assert caught.value.rank == 5 and 5 in masked(world, buffer)
+        assert caught.value.rank == 5 and {5} <= masked(world, buffer) <= {1, 3, 5}
     buffer.low_latency_clean_mask_buffer()
     assert masked(world, buffer) == set()
     layer(buffer, traffic, zero_copy=True)

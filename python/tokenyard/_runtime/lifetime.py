@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ _TIME_SCALE = 1.0
 _handles = itertools.count()
 _alive: dict[int, _native.Group] = {}
 _deferred: list[tuple[_native.Group, torch.device]] = []
+_captures: list[torch.device] = []
+"""The devices with a capture that the current stream does not show."""
 
 
 def find(handle: int) -> _native.Group:
@@ -82,11 +84,21 @@ def _fast_allocator(device: torch.device) -> tuple[Any, Any, Any]:
     return guards._empty_strided_cpu, lambda: 0, is_deterministic
 
 
+@contextlib.contextmanager
+def beside_capture(device: torch.device) -> Iterator[None]:
+    """For a block that leaves a capturing stream: it frees no group either."""
+    _captures.append(device)
+    try:
+        yield
+    finally:
+        _captures.remove(device)
+
+
 def _free_deferred() -> None:
     for _ in range(len(_deferred)):
         native, device = _deferred.pop(0)
         # From a signal handler, this thread may itself be inside one of the group's calls.
-        if native.refuse_calls() or is_capturing(device):
+        if native.refuse_calls() or is_capturing(device) or device in _captures:
             _deferred.append((native, device))
             continue
         try:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tokenyard._drop_in import is_capturing
+from tokenyard._drop_in import beside_capture, is_capturing
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
@@ -24,7 +24,7 @@ def outside_capture(device: torch.device) -> Iterator[None]:
     mode = ctypes.byref(ctypes.c_int(_RELAXED))
     exchange(mode)
     try:
-        with torch.cuda.stream(torch.cuda.default_stream(device)):
+        with beside_capture(device), torch.cuda.stream(torch.cuda.default_stream(device)):
             yield
     finally:
         exchange(mode)

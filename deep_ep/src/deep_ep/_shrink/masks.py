@@ -55,7 +55,7 @@ class Masks:
         """In stream order: the masks, and those that the next recovery is expected to add."""
         found = self.status.clone()
         for group in self.groups:
-            if group.device == found.device:
+            if group.device == found.device and self.rank not in self.masked:
                 group.show_failure(found, self._shown)
         return found
 

@@ -11,16 +11,17 @@ import torch
 
 from deep_ep._shrink.masks import Masks
 
-_captured: weakref.WeakSet[Masks] = weakref.WeakSet()
+_captured: weakref.WeakKeyDictionary[Masks, None] = weakref.WeakKeyDictionary()
+"""Ordered, since all ranks must recover their buffers in one order."""
 
 
 def resume_before_replays(masks: Masks) -> None:
     _wrap_replay()
-    _captured.add(masks)
+    _captured[masks] = None
 
 
 def forget(masks: Masks) -> None:
-    _captured.discard(masks)
+    _captured.pop(masks, None)
 
 
 @functools.cache
@@ -29,7 +30,7 @@ def _wrap_replay() -> None:
 
     @functools.wraps(plain)
     def replay(self: torch.cuda.CUDAGraph) -> None:
-        for masks in _captured:
+        for masks in list(_captured):
             masks.resume()
         plain(self)
 
