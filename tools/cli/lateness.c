@@ -87,6 +87,7 @@ void cli_lateness_find(cli_rank *rank, int kind, cli_lateness *lateness)
     if (rig_all_gather(self, mine, all, bytes) != 0)
         rig_fail("another rank failed");
     if (self->rank == 0) {
+        *lateness = (cli_lateness){0};
         time_runs(all, self->ranks, lateness);
         name_late_ranks(rank, kind, all, lateness);
     }

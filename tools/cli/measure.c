@@ -296,6 +296,16 @@ static cli_traffic count_traffic(cli_rank *rank, int which)
                          .network_bytes = network_rows * row_bytes};
 }
 
+static cli_times time_with_lateness(trial *test, int which)
+{
+    rig_require(ty_group_reset_profile(test->rank->group), "resetting the profile");
+    cli_times times = time_runs(test, true);
+    if (!in_turns(test))
+        cli_lateness_find(test->rank, which == CLI_DISPATCH ? TY_KIND_DISPATCH : TY_KIND_COMBINE,
+                          &test->shared->result.lateness[which]);
+    return times;
+}
+
 static cli_times time_call(trial *test, int which)
 {
     cli_rank *rank = test->rank;
@@ -307,18 +317,17 @@ static cli_times time_call(trial *test, int which)
 
     test->mine->traffic[which] = count_traffic(rank, which);
 
+    /* Ranks that are on time make headway while one is late, so what is left of the call then would
+     * flatter the links. */
     cli_result *result = &test->shared->result;
-    if (rank->workload->options.late.given) {
-        cli_times on_time = time_runs(test, false);
-        if (rank->self->rank == 0)
-            result->on_time[which] = on_time;
-        test->delays = true;
+    cli_times times = time_with_lateness(test, which);
+    if (rank->self->rank == 0) {
+        result->on_time[which] = times;
+        result->moving[which] = TY_MAX(0, times.median - result->lateness[which].skew);
     }
-    rig_require(ty_group_reset_profile(rank->group), "resetting the profile");
-    cli_times times = time_runs(test, true);
-    if (!in_turns(test))
-        cli_lateness_find(rank, which == CLI_DISPATCH ? TY_KIND_DISPATCH : TY_KIND_COMBINE,
-                          &result->lateness[which]);
+    test->delays = rank->workload->options.late.given;
+    if (test->delays)
+        times = time_with_lateness(test, which);
     show(test, "checking");
     check_outputs(test);
     return times;

@@ -27,7 +27,8 @@ typedef struct cli_link {
 /* The pairs are for CLI_DISPATCH and CLI_COMBINE. Under a launcher, only rank 0 has a result. */
 typedef struct cli_result {
     cli_times times[CLI_OPERATIONS];
-    cli_times on_time[2];     /* with --late: the same runs without it */
+    cli_times on_time[2];     /* without --late */
+    double moving[2];         /* seconds from the last rank's call, in runs with no delay */
     cli_lateness lateness[2]; /* zero in turns */
     cli_traffic traffic[2];   /* of all ranks together */
     rig_verdict verdict;

@@ -22,17 +22,11 @@ static double total(const cli_times *times)
     return times[CLI_DISPATCH].median + times[CLI_COMBINE].median;
 }
 
-/* From the last rank's call to the last rank's end. Bandwidths are over this. */
-static double moving(const cli_result *result, int call)
-{
-    return TY_MAX(0, result->times[call].median - result->lateness[call].skew);
-}
-
 /* One rank's, over links of either kind. */
 static double gbs(const cli_result *result, int call, int32_t ranks)
 {
     const cli_traffic *traffic = &result->traffic[call];
-    double seconds = moving(result, call);
+    double seconds = result->moving[call];
     return ratio((double)(traffic->island_bytes + traffic->network_bytes) / ranks, seconds) / 1e9;
 }
 
@@ -112,14 +106,14 @@ static void print_links(const char *name, int call, int32_t ranks, const cli_res
 {
     const cli_traffic *traffic = &result->traffic[call];
     printf("%-13s %11s", name, cli_size_of((double)traffic->own_bytes / ranks).text);
-    print_link(traffic->island_bytes, ranks, moving(result, call));
-    print_link(traffic->network_bytes, ranks, moving(result, call));
+    print_link(traffic->island_bytes, ranks, result->moving[call]);
+    print_link(traffic->network_bytes, ranks, result->moving[call]);
     printf(" %10" PRIu64 " %13" PRIu64 "\n", traffic->link_rows, traffic->network_rows);
 }
 
 static double share_of_peak(const cli_result *result, const cli_link *link, int call)
 {
-    return ratio((double)link->bytes[call], moving(result, call) * link->peak);
+    return ratio((double)link->bytes[call], result->moving[call] * link->peak);
 }
 
 static void print_peaks(const cli_result *result)
@@ -136,7 +130,7 @@ static void print_split(const char *name, int call, const cli_options *options,
 {
     const cli_lateness *lateness = &result->lateness[call];
     printf("%-13s %11.1f %11.1f %13.1f", name, lateness->skew * MICROSECONDS,
-           moving(result, call) * MICROSECONDS, lateness->longest_wait * MICROSECONDS);
+           result->moving[call] * MICROSECONDS, lateness->longest_wait * MICROSECONDS);
     if (options->late.given)
         printf(" %15.1f", result->on_time[call].median * MICROSECONDS);
     putchar('\n');
@@ -263,7 +257,7 @@ static void print_split_json(const char *name, int call, const cli_options *opti
 {
     const cli_lateness *lateness = &result->lateness[call];
     printf("\"%s_late_us\": %.3f, \"%s_moving_us\": %.3f, \"%s_wait_us\": %.3f, ", name,
-           lateness->skew * MICROSECONDS, name, moving(result, call) * MICROSECONDS, name,
+           lateness->skew * MICROSECONDS, name, result->moving[call] * MICROSECONDS, name,
            lateness->longest_wait * MICROSECONDS);
     printf("\"%s_gbs\": %.4g, ", name, gbs(result, call, options->ranks));
     if (options->late.given)
