@@ -25,6 +25,7 @@ static const ty_field limits[] = {
     {.name = "chunking (tokens in a combine's chunk)"},
     {.name = "chunking (tokens in a dispatch's ring)"},
     {.name = "chunking (tokens in a combine's ring)"},
+    {.name = "chunking (tokens on a link)"},
 };
 
 #define LIMITS (sizeof limits / sizeof *limits)
@@ -58,7 +59,7 @@ static join_info join_info_of(const ty_group *group)
                                  o->top_k, o->max_tokens, o->lanes, o->window_memory, o->route,
                                  o->island_ranks, chunking->batch_tokens, chunking->chunk_tokens[0],
                                  chunking->chunk_tokens[1], chunking->ring_tokens[0],
-                                 chunking->ring_tokens[1]},
+                                 chunking->ring_tokens[1], chunking->link_tokens},
                       .island = group->hooks.island,
                       .host = ty_host_hash(),
                       .placement = group->placement,

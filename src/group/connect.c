@@ -158,17 +158,6 @@ static ty_proxy_setup setup_of(const ty_group *group, ty_network *network)
                             .pipes = group->pipes.for_proxy};
 }
 
-static void announce_transport(ty_group *group, const ty_transport *transport)
-{
-    if (transport->fallback[0])
-        ty_announce_fallback(group, "%s", transport->fallback);
-    if (transport->exposes_regions)
-        ty_log(&group->logger, TY_LOG_WARNING,
-               "rank %d: libfabric's registration cache is on, so peers can read the network's "
-               "buffers; set FI_MR_CACHE_MAX_COUNT=0 before any library starts libfabric",
-               group->ctx.rank);
-}
-
 /* Follows the exchange of that NIC's addresses. An excluded rank's is unused. */
 static ty_status connect_stripe(ty_group *group, ty_transport *transport, int32_t nic)
 {
@@ -204,7 +193,7 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
         !common.reaches_gpu)
         status = ty_fail(TY_UNAVAILABLE, -1,
                          "the group's NICs write to its GPUs' memory, but a new rank's cannot");
-    if (status == TY_OK && *on_gpu && !common.reaches_gpu && transport && !transport->anywhere &&
+    if (status == TY_OK && *on_gpu && !common.reaches_gpu && transport && !transport->is_tcp &&
         !group->started)
         ty_announce_fallback(group,
                              "the network's rows pass through host memory, since %s cannot "
@@ -225,7 +214,6 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
     info->network_memory = *on_gpu ? TY_MEMORY_DEVICE : TY_MEMORY_HOST;
     memcpy(info->network_provider, transport->provider, sizeof info->network_provider);
     memcpy(info->network_interface, transport->nic, sizeof info->network_interface);
-    group->device->zero_copy = transport->anywhere != NULL;
     ty_proxy_setup setup = setup_of(group, network);
     ty_proxy_address address = {0};
     void *previous = enter_context(group);
@@ -240,8 +228,8 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
     }
     TY_TRY(TY_ALL_GATHER(&group->bootstrap, status, address));
     *on_gpu = false; /* whatever fails from here on would fail with any NIC buffer */
-    if (!group->started)
-        announce_transport(group, transport);
+    if (!group->started && transport->fallback[0])
+        ty_announce_fallback(group, "%s", transport->fallback);
     return ty_bootstrap_barrier(&group->bootstrap, start_proxy(group, network, common.imm_bits));
 }
 

@@ -30,7 +30,10 @@ static int32_t or_default(int32_t preferred, int32_t otherwise)
 
 static ty_chunking chunking_of(const ty_chunking *hooked, const ty_chunking *usual)
 {
-    ty_chunking chunking = {.batch_tokens = or_default(hooked->batch_tokens, usual->batch_tokens)};
+    ty_chunking chunking = {.batch_tokens = or_default(hooked->batch_tokens, usual->batch_tokens),
+                            .direct_batch_tokens =
+                                or_default(hooked->batch_tokens, TY_MAX_DIRECT_TOKENS),
+                            .link_tokens = hooked->link_tokens};
     for (int kind = 0; kind < TY_KINDS; kind++) {
         chunking.chunk_tokens[kind] =
             or_default(hooked->chunk_tokens[kind], usual->chunk_tokens[kind]);
@@ -193,7 +196,7 @@ static ty_status start_device(ty_group *group)
                                  group->epoch_state.colocated, &group->most_sms));
     group->started = true;
     info->lanes = group->options.lanes;
-    info->split_tokens = group->ctx.map.max_tokens;
+    info->split_tokens = group->ctx.map.split_tokens;
     info->island_of = group->islands.of;
     info->excluded = group->excluded;
     memcpy(info->path, group->device->info.path, sizeof info->path);

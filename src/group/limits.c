@@ -151,7 +151,7 @@ uint64_t ty_limits_lay_out(const ty_group_options *options, const ty_net_shape *
                            .chunking = map->chunking};
     ty_islands_lay_out(shape, ty_net_shape_of(islands).links, options,
                        !ty_backend_of(options->device)->wake, map);
-    uint64_t messages = shape->route ? ty_proxy_bytes(map, options->lanes) : 0;
+    uint64_t messages = shape->route ? ty_proxy_bytes(map) : 0;
     return map->total_bytes + map->remote.nic_buffer_bytes + map->remote.control_bytes + messages;
 }
 

@@ -81,7 +81,8 @@ ty_time ty_gossip_period(const ty_monitor *monitor)
 static bool is_served(const ty_monitor *monitor, const ty_gossip_peer *peer)
 {
     ty_time lease = 2 * ty_gossip_period(monitor) * TY_IDLE_PERIODS;
-    return (peer->is_partner && (peer->reached || ty_is_member(&monitor->members, peer->rank))) ||
+    bool is_asked = peer->is_partner || peer->is_witness;
+    return (is_asked && (peer->reached || ty_is_member(&monitor->members, peer->rank))) ||
            (peer->asked && monitor->now - peer->asked < lease);
 }
 
@@ -130,9 +131,8 @@ static bool was_in_touch(const ty_monitor *monitor, const ty_gossip_peer *with)
  * then resets their TCP connections, whereas one over a dead link accepts writes for minutes. */
 static bool has_disconnected(const ty_monitor *monitor, const ty_gossip_peer *to)
 {
-    return monitor->transport->detects_exit && to->reached && to->refused &&
-           was_in_touch(monitor, to) && monitor->now - to->refused >= DISCONNECT_MS &&
-           is_host_quiet(monitor, to->rank);
+    return monitor->transport->is_tcp && to->reached && to->refused && was_in_touch(monitor, to) &&
+           monitor->now - to->refused >= DISCONNECT_MS && is_host_quiet(monitor, to->rank);
 }
 
 /* In a shared slot another sender's table may have landed on top. That one is merged in its place,
@@ -191,14 +191,15 @@ static void send_table(ty_monitor *monitor, ty_gossip_peer *to)
     bool payloads = lacks_payloads(monitor, to) ||
                     (monitor->agreement_active &&
                      monitor->now - to->payloads_sent > 4 * ty_gossip_period(monitor));
-    to->write = (ty_write){.peer = (int32_t)(to - monitor->peers),
-                           .count = 1,
-                           .imm = monitor->secret | (payloads ? WITH_PAYLOADS : 0) |
-                                  (to->is_partner ? ASKS : 0) | (uint64_t)monitor->rank,
-                           .pieces = {{.from = &monitor->source,
-                                       .to = &to->recv_buffer,
-                                       .to_offset = slot_offset(monitor, monitor->rank),
-                                       .bytes = ty_gossip_table_bytes(monitor->ranks, payloads)}}};
+    to->write =
+        (ty_write){.peer = (int32_t)(to - monitor->peers),
+                   .count = 1,
+                   .imm = monitor->secret | (payloads ? WITH_PAYLOADS : 0) |
+                          (to->is_partner || to->is_witness ? ASKS : 0) | (uint64_t)monitor->rank,
+                   .pieces = {{.from = &monitor->source,
+                               .to = &to->recv_buffer,
+                               .to_offset = slot_offset(monitor, monitor->rank),
+                               .bytes = ty_gossip_table_bytes(monitor->ranks, payloads)}}};
     to->posted = monitor->transport->post(monitor->transport, &to->write) == TY_POSTED;
     if (!to->posted) {
         to->refused = ty_since(monitor, to->refused, true);

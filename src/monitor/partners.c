@@ -50,13 +50,17 @@ void ty_add_partner(ty_monitor *monitor, int32_t rank)
         peer->is_partner = true;
 }
 
-void ty_seek_witnesses(ty_monitor *monitor)
+void ty_seek_witnesses(ty_monitor *monitor, bool wanted)
 {
     const ty_islands *hosts = &monitor->hosts;
     int32_t next = hosts->firsts[hosts->of[monitor->rank] + 1] % hosts->firsts[hosts->count];
     ty_ranks host = ty_neighbours(hosts, hosts->members[next]);
-    for (int32_t step = 1; step <= MOST_WITNESSES; step++)
-        ty_add_partner(monitor, host.at[(hosts->position[monitor->rank] + step) % host.count]);
+    for (int32_t step = 1; step <= MOST_WITNESSES; step++) {
+        int32_t rank = host.at[(hosts->position[monitor->rank] + step) % host.count];
+        ty_gossip_peer *peer = ty_gossip_peer_of(monitor, rank);
+        if (peer)
+            peer->is_witness = wanted;
+    }
 }
 
 void ty_seek_partners(ty_monitor *monitor)

@@ -16,9 +16,10 @@ void ty_replace_partners(ty_monitor *monitor, const ty_member_set *members);
 /* Adds one. Nothing happens for a neighbour. */
 void ty_add_partner(ty_monitor *monitor, int32_t rank);
 
-/* A rank that hears none of its partners cannot tell its own dead link from theirs. This adds some
- * on other rails. */
-void ty_seek_witnesses(ty_monitor *monitor);
+/* A rank that hears none of its partners cannot tell its own dead link from theirs. It then asks
+ * some ranks on other rails too, until they are no longer `wanted`. They are no partners: the
+ * network may not reach them, so nothing waits for them. */
+void ty_seek_witnesses(ty_monitor *monitor, bool wanted);
 
 /* If many ranks are lost at once, no partners may be left between the survivors. So during a stall
  * each rank adds the quiet ranks that follow its host, up to the first that it hears. That joins

@@ -14,7 +14,7 @@ typedef uint64_t ty_time;
 /* A rank on another host. It gets gossip tables if it is a partner, or while it asks for them. */
 typedef struct ty_gossip_peer {
     int32_t rank;
-    bool is_partner;
+    bool is_partner, is_witness;
     ty_key recv_buffer;
     ty_write write;
     bool posted;

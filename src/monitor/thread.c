@@ -121,8 +121,8 @@ static void update_alarms(ty_monitor *monitor)
     ty_time silence = ty_gossip_silence(monitor);
     ty_time unheard = monitor->alarmed ? TY_MIN(silence, monitor->now - monitor->alarmed) : 0;
     bool isolated = unheard > evidence->stale_ms;
-    if (unheard > evidence->stale_ms / 4 && !monitor->evicted)
-        ty_seek_witnesses(monitor);
+    if (!monitor->alarmed || (unheard > evidence->stale_ms / 4 && !monitor->evicted))
+        ty_seek_witnesses(monitor, monitor->alarmed != 0);
     monitor->own.silent_ms = (uint32_t)silence;
     monitor->own.flags =
         (monitor->own.flags & ~TY_HEARTBEAT_ISOLATED) | (isolated ? TY_HEARTBEAT_ISOLATED : 0);

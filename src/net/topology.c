@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#define MAX_DIRECT_TOKENS 512 /* beyond this, saving network bytes is worth an extra hop */
-
 void ty_islands_build(ty_islands *islands, const ty_group_options *options, const uint64_t *labels,
                       const uint8_t *excluded)
 {
@@ -22,7 +20,10 @@ void ty_islands_build(ty_islands *islands, const ty_group_options *options, cons
         }
         islands->firsts[++islands->count] = placed;
     }
-    bool large = options->max_tokens > MAX_DIRECT_TOKENS;
+    islands->are_equal = true;
+    for (int32_t island = 1; island < islands->count; island++)
+        islands->are_equal &= islands->firsts[island + 1] == (island + 1) * islands->firsts[1];
+    bool large = options->max_tokens > TY_MAX_DIRECT_TOKENS;
     if (islands->count > 1)
         islands->route = options->route ? options->route
                          : large        ? TY_ROUTE_RELAYED
@@ -62,8 +63,20 @@ ty_ranks ty_relay_readers(const ty_islands *islands, int32_t relay)
                                               : (ty_ranks){island.at + islands->position[relay], 1};
 }
 
+/* The number of the island of `rank`, among all but that of `other`. */
+static int32_t remote_island(const ty_islands *islands, int32_t rank, int32_t other)
+{
+    return islands->of[rank] - (islands->of[rank] > islands->of[other]);
+}
+
+/* Only relays between unequal islands have to count. */
 int32_t ty_link_of(const ty_islands *islands, int32_t home, int32_t relay)
 {
+    if (islands->route == TY_ROUTE_DIRECT)
+        return islands->firsts[islands->of[home]] + islands->position[home] -
+               (islands->of[home] > islands->of[relay] ? ty_neighbours(islands, relay).count : 0);
+    if (islands->are_equal)
+        return remote_island(islands, home, relay);
     int32_t link = 0;
     for (int32_t other = 0; other < home; other++)
         link += ty_crosses_network(islands, relay, other) &&
@@ -71,9 +84,15 @@ int32_t ty_link_of(const ty_islands *islands, int32_t home, int32_t relay)
     return link;
 }
 
+int32_t ty_return_link_of(const ty_islands *islands, int32_t from, int32_t to)
+{
+    return islands->route == TY_ROUTE_DIRECT ? ty_link_of(islands, from, to)
+                                             : remote_island(islands, from, to);
+}
+
 ty_peer ty_peer_of(const ty_islands *islands, int32_t rank, int32_t peer)
 {
-    ty_peer seen = {.island = (int16_t)islands->of[peer], .relay = -1};
+    ty_peer seen = {.island = (int16_t)islands->of[peer], .relay = -1, .our_relay = -1};
     /* The device treats an excluded rank as a neighbour. */
     if (!ty_crosses_network(islands, rank, peer)) {
         seen.number = (int16_t)(islands->route == TY_ROUTE_RELAYED ? islands->position[peer] : 0);
@@ -81,6 +100,6 @@ ty_peer ty_peer_of(const ty_islands *islands, int32_t rank, int32_t peer)
     }
     seen.relay = (int16_t)ty_relay_of(islands, peer, rank);
     seen.number = (int16_t)ty_link_of(islands, peer, seen.relay);
-    seen.answers = (int16_t)(ty_relay_of(islands, rank, peer) == peer);
+    seen.our_relay = (int16_t)ty_relay_of(islands, rank, peer);
     return seen;
 }

@@ -4,9 +4,12 @@
 
 #include "protocol/remote.h"
 
+#define TY_MAX_DIRECT_TOKENS 512 /* beyond this, saving network bytes is worth an extra hop */
+
 typedef struct ty_islands {
     int32_t ranks, count;
     int32_t route;                    /* zero for one island */
+    bool are_equal;                   /* in size */
     int32_t of[TY_MAX_RANKS];         /* in the order of their lowest ranks; -1 if excluded */
     int32_t position[TY_MAX_RANKS];   /* of each rank within its island */
     int32_t members[TY_MAX_RANKS];    /* island by island */
@@ -46,6 +49,10 @@ ty_ranks ty_relay_readers(const ty_islands *islands, int32_t relay);
 
 /* The link of `home` at `relay`: its index among the remote ranks that `relay` receives from. */
 int32_t ty_link_of(const ty_islands *islands, int32_t home, int32_t relay);
+
+/* The index of `from` among the ranks that return results to `to`. There are never more of those
+ * than some relay has links. */
+int32_t ty_return_link_of(const ty_islands *islands, int32_t from, int32_t to);
 
 ty_peer ty_peer_of(const ty_islands *islands, int32_t rank, int32_t peer);
 

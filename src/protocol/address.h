@@ -28,12 +28,36 @@ TY_INLINE uint8_t *ty_own_row(const ty_round *round, int32_t index)
     return ty_row_at(&round->ctx.map, ty_own_lane(round), round->row.pitch, index);
 }
 
-/* The same for remote ranks, in the NIC buffer. */
-TY_INLINE uint8_t *ty_nic_row(const ty_round *round, int32_t index)
+/* ---- Tokens ---- */
+
+/* The link that takes a token to `reader`, as its ty_link_turn. Zero if none is needed. */
+TY_INLINE int32_t ty_link_to(const ty_rank_context *ctx, int32_t reader)
+{
+    int32_t relay = reader < 0 ? -1 : ctx->peers[reader].our_relay;
+    return relay < 0 ? 0 : ty_link_turn(&ctx->map, ctx->rank, relay);
+}
+
+/* Row number `row` of those that a chunk has for all its links: see ty_packed_tokens_offset. */
+TY_INLINE uint8_t *ty_packed_token(const ty_round *round, const ty_chunk *chunk, int32_t row)
 {
     const ty_rank_context *ctx = &round->ctx;
-    return ctx->nic_buffer +
-           ty_nic_row_offset(&ctx->map.remote, round->lane, round->row.pitch, index);
+    int64_t first =
+        (int64_t)(chunk->first - chunk->shift) * ty_spread(&ctx->map, round->plan.top_k);
+    return ctx->nic_buffer + ty_packed_tokens_offset(&ctx->map.remote, round->lane) +
+           (uint64_t)(first + row) * round->row.pitch;
+}
+
+/* The index for ty_entry_at of the first entry that `writer` has for a chunk. Behind a relay the
+ * neighbours' lists are the longer ones, and follow all others. */
+TY_INLINE int32_t ty_first_entry(const ty_rank_context *ctx, int32_t writer, const ty_chunk *chunk)
+{
+    const ty_window_map *map = &ctx->map;
+    if (ty_route(ctx) != TY_ROUTE_RELAYED)
+        return chunk->first - chunk->shift;
+    if (ty_is_remote(ctx, writer))
+        return chunk->link_first;
+    return (map->ranks - writer) * map->listed_tokens +
+           ctx->peers[writer].number * map->max_tokens + chunk->first - chunk->shift;
 }
 
 /* A row in the receive buffer of the remote rank `source`, which lies with its relay. */
@@ -41,11 +65,9 @@ TY_INLINE const uint8_t *ty_received_row(const ty_round *round, int32_t source, 
 {
     const ty_rank_context *ctx = &round->ctx;
     ty_peer peer = ctx->peers[source];
-    return ctx->nic_buffers[peer.relay] +
-           ty_recv_buffer_offset(&ctx->map.remote, round->lane, peer.number, round->row.pitch, row);
+    return ctx->nic_buffers[peer.relay] + (uint64_t)row * round->row.pitch +
+           ty_recv_buffer_offset(&ctx->map.remote, round->lane, peer.number);
 }
-
-/* ---- Tokens ---- */
 
 /* Where to pull a token that `source` has listed for this rank. `shift` is its chunk's. */
 TY_INLINE const uint8_t *ty_token_address(const ty_round *round, uint8_t *const *lanes,
@@ -108,16 +130,37 @@ TY_INLINE uint8_t *ty_relay_slots_for(const ty_round *round, uint8_t *const *lan
     return ty_relay_slots_at(&round->ctx.map, lanes[peer.relay], round->lane, peer.number);
 }
 
-/* Where to push a result: to a neighbour's return slot, or to a remote home's relay. A result that
- * takes the direct route goes to the send ring instead, with a command. */
+/* A return slot of the neighbour `home`. */
 TY_INLINE uint8_t *ty_return_slot(const ty_round *round, uint8_t *const *lanes, int32_t home,
                                   int32_t index)
 {
+    return ty_row_at(&round->ctx.map, lanes[home], round->row.pitch, index);
+}
+
+/* Flags a result for the return slot `index` of a remote home, and returns where its row goes.
+ * `choice` counts the link's earlier choices. No slot of the home's ring has more than its part of
+ * the link's rows, so those in use at once never meet. */
+TY_INLINE uint8_t *ty_relay_result(const ty_round *round, uint8_t *const *lanes, int32_t home,
+                                   int32_t index, ty_slot_flag flag, int32_t choice, bool flags)
+{
     const ty_window_map *map = &round->ctx.map;
-    return ty_is_remote(&round->ctx, home)
-               ? ty_relay_row_at(map, ty_relay_slots_for(round, lanes, home), round->row.pitch,
-                                 index)
-               : ty_row_at(map, lanes[home], round->row.pitch, index);
+    uint8_t *relay_slots = ty_relay_slots_for(round, lanes, home);
+    uint32_t row = (uint32_t)choice % (uint32_t)(round->lane_tokens * round->plan.top_k);
+    flag.has += row * TY_RELAY_ROW;
+    if (flags)
+        *ty_slot_flag_at(map, relay_slots, index) = flag;
+    return ty_relay_row_at(map, relay_slots, round->row.pitch, (int32_t)row);
+}
+
+/* Where the row of a ty_result_command goes, which starts at `start` in the proxy's queue. */
+TY_INLINE uint8_t *ty_outgoing_result(const ty_rank_context *ctx, const ty_command *command,
+                                      uint64_t start)
+{
+    const ty_remote_map *remote = &ctx->map.remote;
+    if (command->lines)
+        return ctx->nic_buffer + ty_send_ring_offset(remote, start);
+    return ctx->nic_buffer + (uint64_t)command->result.packed_first * TY_LINE +
+           ty_results_out_offset(remote, command->lane, ctx->peers[command->peer].number);
 }
 
 /* ---- Results, at home. `first_rows` is [ranks][L]: what every rank wrote to ty_counts_at ---- */
@@ -143,8 +186,11 @@ TY_INLINE const uint8_t *ty_result_address(const ty_combine_job *job, const int3
                                            const uint8_t *rows, ty_choice choice, int32_t index)
 {
     const ty_round *round = &job->round;
-    if (ty_is_remote(&round->ctx, choice.seat.rank))
-        return ty_nic_row(round, index);
+    if (ty_is_remote(&round->ctx, choice.seat.rank)) {
+        uint8_t *inbox = ty_lane_from(round, choice.seat.rank);
+        return round->ctx.nic_buffer +
+               (uint64_t)ty_result_lines_at(&round->ctx.map, inbox)[index] * TY_LINE;
+    }
     if (!ty_reads_in_place(job, choice.seat.rank, round->ctx.rank))
         return ty_own_row(round, index);
     return rows + (uint64_t)ty_in_place_row(job, first_rows, choice) * round->row.bytes;

@@ -4,7 +4,7 @@
 #define TY_PROTOCOL_JOB_H
 
 #include "protocol/format.h"
-#include "protocol/remote.h"
+#include "protocol/links.h"
 #include "protocol/state.h"
 
 /* A rank, as its back end sees it. */

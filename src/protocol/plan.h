@@ -44,6 +44,7 @@ typedef struct ty_plan_view {
     /* In the output's memory, by arrival: source rank, then token. */
     int32_t *arrival_tokens; /* [arrivals] */
     int32_t *arrival_rows;   /* [arrivals][top_k]: the slot's row, or a TY_ROW_* */
+    int32_t *first_choices;  /* [arrivals], on the relayed route: as in a remote one's entry */
 } ty_plan_view;
 
 /* [tokens][top_k]: the side values of the dispatch that resolved the plan, if it had any. A combine
@@ -92,6 +93,8 @@ TY_INLINE uint64_t ty_plan_lay_out_arrivals(const ty_window_map *map, int64_t ca
     uint64_t column = (uint64_t)capacity * sizeof(int32_t), end = 0;
     view->arrival_tokens = (int32_t *)(memory + ty_carve(&end, column));
     view->arrival_rows = (int32_t *)(memory + ty_carve(&end, column * (uint64_t)map->top_k));
+    view->first_choices =
+        (int32_t *)(memory + ty_carve(&end, map->remote.route == TY_ROUTE_RELAYED ? column : 0));
     return end;
 }
 

@@ -20,8 +20,9 @@ typedef struct ty_peer {
     /* A remote rank's index among its relay's links; a neighbour's among the ranks behind a relay.
      */
     int16_t number;
-    /* It is this rank's relay on its island, and so returns that island's results. */
-    int16_t answers;
+    /* The rank of its island that gets this rank's tokens for it, and returns their results; or -1.
+     * That is the rank itself on the direct route. */
+    int16_t our_relay;
 } ty_peer;
 
 /* One slot of a published token. The proxy makes remote ranks' entries from these. */
@@ -33,14 +34,14 @@ typedef struct ty_route_entry {
 enum {
     TY_HAS_ROW = 1 << 0,
     TY_HAS_SIDE = 1 << 1,
-    TY_HAS_RECV_BUFFER = 1 << 2, /* the row goes to the receive buffer, not a return slot */
+    TY_RELAY_ROW = 1 << 2,
 };
 
-/* A relay does not know the routing, so a neighbour flags each relay slot that it fills. */
+/* A relay does not know the routing, so a neighbour flags each return slot that it answers. */
 typedef struct ty_slot_flag {
     alignas(16) uint64_t tag;
     float side;
-    uint32_t has; /* TY_HAS_* */
+    uint32_t has; /* TY_HAS_*; at a relay, plus TY_RELAY_ROW times the number of its row */
 } ty_slot_flag;
 
 /* ---- Commands ---- */
@@ -51,24 +52,29 @@ enum {
     TY_COMMAND_RESULT,    /* to `peer`, for its return slot `index`: a row, a side value or both */
     TY_COMMAND_RETURNED,  /* to `peer`: the results for its chunk `index` are complete */
     TY_COMMAND_DONE,      /* to all */
+    TY_COMMAND_ASK,       /* to all, for their `done`: see ty_needs_remote_done */
 };
 
 /* Commands and the rows of the send ring form one queue. A position in it counts commands in its
  * low half and the send ring's lines in its high half, so one addition reserves both. */
 typedef struct ty_command {
-    alignas(16) uint64_t end; /* the position after this command, released after the rest */
+    uint64_t end; /* the position after this command, released after the rest */
     uint8_t what, lane;
-    uint8_t slot; /* of the chunk, or TY_BATCH_SLOT */
+    uint8_t slot; /* ty_message_slot of the chunk */
     uint8_t has;  /* TY_HAS_* */
-    int16_t peer;
-    uint16_t top_k; /* with TY_HAS_RECV_BUFFER, since a batch's results precede its header */
+    int32_t peer;
     int32_t index;
+    uint32_t lines; /* that its row takes in the send ring */
     union {
-        int32_t first;  /* of a result: the place of its chunk's first token */
-        int32_t tokens; /* otherwise: the batch that the chunk is of */
+        struct {
+            int32_t tokens; /* the batch that the chunk is of */
+            uint32_t flags; /* and those of its header */
+        } chunk;
+        struct {
+            float side;
+            uint32_t packed_first, packed_end; /* its lines among the link's packed results */
+        } result;
     };
-    uint32_t lines; /* that its row takes */
-    float side;
 } ty_command;
 
 TY_INLINE uint64_t ty_command_size(uint32_t lines)
@@ -86,30 +92,28 @@ TY_INLINE bool ty_queue_holds(const ty_remote_map *remote, uint64_t drained, uin
 
 TY_INLINE ty_command ty_command_of(int what, int32_t lane)
 {
-    ty_command command = {0, (uint8_t)what, (uint8_t)lane, TY_BATCH_SLOT, 0, 0, 0, 0, {0}, 0, 0.0F};
+    ty_command command = {0, (uint8_t)what, (uint8_t)lane, TY_BATCH_SLOT, 0, 0, 0, 0, {{0, 0}}};
     return command;
 }
 
-TY_INLINE ty_command ty_chunk_command(int what, int32_t lane, int32_t peer, const ty_chunk *chunk)
+/* A chunk's slot as proxies name it. A call's slots are spread over all that there are, so the name
+ * also says where in a mailbox the chunk's message lies, and that has room for it. */
+TY_INLINE int32_t ty_message_slot(const ty_chunk *chunk)
+{
+    return chunk->slot == TY_BATCH_SLOT ? TY_BATCH_SLOT
+                                        : chunk->slot * (TY_RING_SLOTS / chunk->slots);
+}
+
+/* `flags` are those of the home's header. */
+TY_INLINE ty_command ty_chunk_command(int what, int32_t lane, int32_t peer, const ty_chunk *chunk,
+                                      uint32_t flags)
 {
     ty_command command = ty_command_of(what, lane);
-    command.slot = (uint8_t)chunk->slot;
-    command.peer = (int16_t)peer;
+    command.slot = (uint8_t)ty_message_slot(chunk);
+    command.peer = peer;
     command.index = chunk->index;
-    command.tokens = chunk->batch;
-    return command;
-}
-
-/* For the slot `index` of `home`, in a chunk that is being returned. */
-TY_INLINE ty_command ty_result_command(int32_t lane, int32_t home, const ty_chunk *chunk,
-                                       int32_t index, ty_slot_flag result, uint32_t pitch)
-{
-    ty_command command = ty_chunk_command(TY_COMMAND_RESULT, lane, home, chunk);
-    command.index = index;
-    command.first = chunk->first - chunk->shift;
-    command.has = (uint8_t)result.has;
-    command.side = result.side;
-    command.lines = result.has & TY_HAS_ROW ? pitch / TY_LINE : 0;
+    command.chunk.tokens = chunk->batch;
+    command.chunk.flags = flags;
     return command;
 }
 
@@ -135,27 +139,34 @@ TY_INLINE ty_command *ty_command_at(const ty_remote_map *remote, ty_control_bloc
     return (ty_command *)(control + 1) + ((uint32_t)start & (remote->commands - 1));
 }
 
-/* The header that all remote ranks are to get. A lane of the control block starts with it. */
-TY_INLINE ty_header *ty_remote_header_at(const ty_remote_map *remote, ty_control_block *control,
-                                         int32_t lane)
+TY_INLINE uint8_t *ty_control_lane_at(const ty_remote_map *remote, ty_control_block *control,
+                                      int32_t lane)
 {
-    return (ty_header *)((uint8_t *)control + remote->first_control_lane +
-                         (uint64_t)lane * remote->control_lane_bytes);
+    return (uint8_t *)control + remote->first_control_lane +
+           (uint64_t)lane * remote->control_lane_bytes;
 }
 
-/* As a plan's `sent`. Only the remote ranks' counters are filled in. */
-TY_INLINE int32_t *ty_remote_sent_at(const ty_remote_map *remote, ty_control_block *control,
-                                     int32_t lane)
+/* The header that all remote ranks are to get. A lane starts with two, for even and odd rounds,
+ * since the device may begin a round before its proxy has read the last one's. */
+TY_INLINE ty_header *ty_remote_header_at(const ty_remote_map *remote, ty_control_block *control,
+                                         int32_t lane, uint64_t round)
 {
-    return (int32_t *)(ty_remote_header_at(remote, control, lane) + 1);
+    return (ty_header *)(ty_control_lane_at(remote, control, lane) +
+                         (round & 1) * (remote->route_entries / 2));
+}
+
+/* As a plan's `sent`. Only the remote ranks' counters count, and in a combine only their tokens. */
+TY_INLINE int32_t *ty_remote_sent_at(const ty_remote_map *remote, ty_control_block *control,
+                                     int32_t lane, uint64_t round)
+{
+    return (int32_t *)(ty_remote_header_at(remote, control, lane, round) + 1);
 }
 
 /* [place][top-k of the call] */
 TY_INLINE ty_route_entry *ty_route_entries_at(const ty_remote_map *remote,
                                               ty_control_block *control, int32_t lane)
 {
-    return (ty_route_entry *)((uint8_t *)ty_remote_header_at(remote, control, lane) +
-                              remote->route_entries);
+    return (ty_route_entry *)(ty_control_lane_at(remote, control, lane) + remote->route_entries);
 }
 
 /* `freed` for a chunk that came from the remote rank `writer`, in the control block of the proxy
@@ -163,8 +174,8 @@ TY_INLINE ty_route_entry *ty_route_entries_at(const ty_remote_map *remote,
 TY_INLINE uint64_t *ty_remote_freed_at(const ty_window_map *map, ty_control_block *control,
                                        int32_t lane, int32_t writer, int32_t slot)
 {
-    uint64_t *words = (uint64_t *)((uint8_t *)ty_remote_header_at(&map->remote, control, lane) +
-                                   map->remote.freed);
+    uint64_t *words =
+        (uint64_t *)(ty_control_lane_at(&map->remote, control, lane) + map->remote.freed);
     return words + (int64_t)(slot * map->ranks + writer) * map->remote.fanout;
 }
 
@@ -175,20 +186,40 @@ TY_INLINE uint8_t *ty_inbox_lane_at(const ty_window_map *map, uint8_t *inbox, in
 
 /* ---- The NIC buffer. These give offsets, which is what a remote write needs too ---- */
 
-/* As ty_row_at: the outbox for remote readers in a dispatch, their return slots in a combine. */
-TY_INLINE uint64_t ty_nic_row_offset(const ty_remote_map *remote, int32_t lane, uint64_t pitch,
-                                     int32_t index)
+/* A lane's outbox for remote readers. A chunk's rows start at its first place times ty_spread, and
+ * lie link by link, in the order of ty_link_turn, and then by token. */
+TY_INLINE uint64_t ty_packed_tokens_offset(const ty_remote_map *remote, int32_t lane)
 {
-    return (uint64_t)lane * remote->nic_buffer_lane_bytes + (uint64_t)index * pitch;
+    return (uint64_t)lane * remote->nic_buffer_lane_bytes;
 }
 
-/* Where the tokens of a relay's remote rank number `link` land. The receive buffers come last, so
- * that a relay can take over the links of an excluded one while nothing moves. */
-TY_INLINE uint64_t ty_recv_buffer_offset(const ty_remote_map *remote, int32_t lane, int32_t link,
-                                         uint64_t pitch, int32_t index)
+/* A lane's return slots, for the results that could not be packed. On the direct route a round may
+ * overlap one of the other kind, so there the two kinds share no memory. */
+TY_INLINE uint64_t ty_nic_slot_offset(const ty_remote_map *remote, int32_t lane, uint64_t pitch,
+                                      int32_t index)
 {
-    return remote->recv_buffer + (uint64_t)(link * remote->lanes + lane) * remote->link_bytes +
-           (uint64_t)index * pitch;
+    return ty_packed_tokens_offset(remote, lane) + (uint64_t)index * pitch +
+           (remote->route == TY_ROUTE_DIRECT ? remote->outbox_bytes : 0);
+}
+
+/* Where the tokens of a relay's remote rank number `link` land. The links' buffers come last, so
+ * that a relay can take over the links of an excluded one while nothing moves. */
+TY_INLINE uint64_t ty_recv_buffer_offset(const ty_remote_map *remote, int32_t lane, int32_t link)
+{
+    return remote->link_buffers + (uint64_t)(link * remote->lanes + lane) * remote->link_bytes;
+}
+
+/* Where the results for that rank are packed. They end a link's buffer. */
+TY_INLINE uint64_t ty_results_out_offset(const ty_remote_map *remote, int32_t lane, int32_t link)
+{
+    return ty_recv_buffer_offset(remote, lane, link) + remote->link_bytes -
+           remote->link_result_bytes;
+}
+
+/* Where packed results land, from the rank whose ty_return_link_of is `link`. */
+TY_INLINE uint64_t ty_results_in_offset(const ty_remote_map *remote, int32_t lane, int32_t link)
+{
+    return ty_results_out_offset(remote, lane, link) - remote->link_result_bytes;
 }
 
 /* The row of the command at `start`. It may reach past the send ring's end, into spare room. */
@@ -197,7 +228,8 @@ TY_INLINE uint64_t ty_send_ring_offset(const ty_remote_map *remote, uint64_t sta
     return remote->send_ring + (start >> 32 & (remote->send_ring_lines - 1)) * TY_LINE;
 }
 
-/* ---- Relay slots: return slots for each of a relay's links, at the end of its window ---- */
+/* ---- Relay slots, at the end of a relay's window. Each link has a flag for each of its home's
+ * return slots, and a ring of rows that only the choices on that link take ---- */
 
 /* `lane` is the relay's lane of that `index`. */
 TY_INLINE uint8_t *ty_relay_slots_at(const ty_window_map *map, uint8_t *lane, int32_t index,

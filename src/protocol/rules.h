@@ -8,24 +8,10 @@
 
 /* ---- What fits ---- */
 
-/* The tokens that a lane holds at once. A token takes one row in a dispatch, and a return slot for
- * each of its choices in a combine. Between islands, the NIC buffer must hold the rows too. */
-TY_INLINE int32_t ty_lane_tokens(const ty_window_map *map, int kind, uint64_t pitch, int32_t top_k)
-{
-    uint64_t token_bytes = kind == TY_KIND_COMBINE ? pitch * (uint64_t)top_k : pitch;
-    int32_t most = kind == TY_KIND_COMBINE ? map->max_tokens : map->listed_tokens;
-    uint64_t lane_tokens = TY_MIN((uint64_t)most, map->rows_bytes / token_bytes);
-    if (!map->remote.route)
-        return (int32_t)lane_tokens;
-    if (kind == TY_KIND_DISPATCH)
-        return (int32_t)TY_MIN(lane_tokens, map->remote.link_bytes / pitch);
-    return pitch <= map->remote.widest_result ? (int32_t)lane_tokens : 0;
-}
-
 /* The most tokens of a call whose rows must all be in the window at once. */
 TY_INLINE int32_t ty_split_tokens(const ty_round *round)
 {
-    return TY_MIN(round->lane_tokens, round->ctx.map.max_tokens);
+    return TY_MIN(round->lane_tokens, round->ctx.map.split_tokens);
 }
 
 /* Lent rows can go in chunks, so any number fit. */
@@ -73,8 +59,10 @@ TY_INLINE int64_t ty_kept_rows(const ty_plan_view *plan, int64_t first, int64_t 
 
 TY_INLINE bool ty_is_chunked(const ty_round *round, int32_t tokens)
 {
-    return round->input_lent &&
-           tokens > TY_MIN(round->lane_tokens, round->ctx.map.chunking.batch_tokens);
+    const ty_chunking *chunking = &round->ctx.map.chunking;
+    int32_t most = ty_route(&round->ctx) == TY_ROUTE_DIRECT ? chunking->direct_batch_tokens
+                                                            : chunking->batch_tokens;
+    return round->input_lent && tokens > TY_MIN(round->lane_tokens, most);
 }
 
 /* A dispatch is chunked if this rank's own batch is large. */
@@ -100,8 +88,37 @@ TY_INLINE uint32_t ty_combine_flags(const ty_combine_job *job, int32_t most_toke
  * sends its island's in chunks, however they came to it. */
 TY_INLINE bool ty_returns_chunks(const ty_rank_context *ctx, int32_t source, uint32_t flags)
 {
-    return ty_is_relayed(ctx, source) ? ctx->peers[source].answers != 0
+    return ty_is_relayed(ctx, source) ? ctx->peers[source].our_relay == source
                                       : (flags & TY_HEADER_CHUNKED) != 0;
+}
+
+/* Zero unless this rank is to choose the size of its chunks. */
+TY_INLINE int32_t ty_own_longest_chunk(const ty_round *round)
+{
+    return ty_route(&round->ctx) != TY_ROUTE_RELAYED
+               ? 0
+               : ty_longest_chunk(&round->ctx.map, ty_kind(round), round->row.pitch,
+                                  round->plan.top_k, round->plan.tokens);
+}
+
+/* What each link holds of such a chunk: tokens in a dispatch, and choices in a combine. */
+TY_INLINE int32_t ty_link_room(const ty_round *round, int32_t chunk_tokens)
+{
+    int32_t tokens =
+        ty_chosen_ring(round->lane_tokens, round->plan.tokens, chunk_tokens).link_tokens;
+    return ty_kind(round) == TY_KIND_DISPATCH ? tokens : tokens * round->plan.top_k;
+}
+
+/* ---- What a send half waits for ---- */
+
+/* On the direct route, a dispatch and a combine write to different memory on other islands. One
+ * that follows the other therefore needs only the round before that to be over, and the last
+ * round's headers have shown that it is. Remote ranks send `done` only if they are asked. */
+TY_INLINE bool ty_needs_remote_done(const ty_round *round)
+{
+    const ty_rank_context *ctx = &round->ctx;
+    return ty_route(ctx) != TY_ROUTE_DIRECT || ty_kind(round) >= TY_KINDS ||
+           ty_kind(round) == ctx->state->kinds[round->lane];
 }
 
 /* ---- What is small. Only a GPU makes use of these ---- */

@@ -183,6 +183,10 @@ enum {
     TY_HEADER_ROW_FLAGS = 1 << 3, /* the rows follow token by token, each with a row flag */
 };
 
+/* The flags' bits from this one on are the size that a home has chosen for its chunks, or zero: see
+ * protocol/links.h. */
+#define TY_HEADER_CHUNK_SHIFT 8
+
 /* The one message that every rank sends to every rank in every round. */
 typedef struct ty_header {
     alignas(TY_LINE) uint64_t tag; /* ty_tag(round, 0), released after the rest */
@@ -214,7 +218,7 @@ typedef struct ty_entry_slot {
     alignas(16) int32_t expert; /* the reader's local id */
     int32_t ordinal;            /* among all that the sender has for that expert */
     float side;
-    int32_t unused;
+    int32_t first_choice; /* from another island: the choices on its link before the entry's */
 } ty_entry_slot;
 
 /* A rank that fails or closes writes a notice to every rank. A rank that finds one while it waits

@@ -16,6 +16,7 @@ typedef struct ty_state {
     uint32_t faults;               /* the device's copy of the report's count */
     uint64_t link_rows[TY_KINDS];
     uint64_t oldest_plan[TY_KINDS]; /* the first round whose plan such a call may follow */
+    uint8_t kinds[TY_MAX_LANES];    /* between islands, that of each lane's last round */
     uint64_t queued;                /* the end of its proxy's queue */
     uint64_t drained;               /* a GPU's copy of the control block's `drained` */
     uint64_t drained_at;            /* when that copy was made */

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "harness/trip.h"
+#include "net/layout.h"
 #include "protocol/rules.h"
 
 static uint64_t window_size(test *t, int32_t ranks, test_group group)
@@ -29,7 +30,8 @@ CASE(memory_ring_covers_a_link, .ranks = {1}, .traits = PURE)
 {
     ty_window_map map = {.ranks = 8, .max_tokens = 128, .top_k = 8, .local_experts = 32};
     map.chunking = (ty_chunking){.chunk_tokens = {32, 32}, .ring_tokens = {2048, 2048}};
-    ty_window_lay_out(&map, 2 * 7168);
+    ty_islands_lay_out(&(ty_net_shape){0}, 0, &(ty_group_options){.hidden = 7168, .dtype = TY_BF16},
+                       false, &map);
     int32_t room = ty_lane_tokens(&map, TY_KIND_DISPATCH, 7424, 8);
     ty_ring ring = ty_ring_of(&map, TY_KIND_DISPATCH, room, 4096);
     REQUIRE(ring.slots * ring.chunk_tokens * 7424 >= 4000000);

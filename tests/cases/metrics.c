@@ -92,7 +92,6 @@ static ty_status open_flawed(const ty_transport_request *request, uint64_t seed,
     TY_TRY(ty_fabric_open(request, transport));
     if (request->rank == 0)
         strcpy((*transport)->fallback, "an unused NIC");
-    (*transport)->exposes_regions = request->rank == 1;
     return TY_OK;
 }
 
@@ -101,5 +100,5 @@ CASE(flaws_of_the_network_are_logged, .ranks = {2}, .traits = NETWORK | CONCURRE
     t->network = (test_network){.islands = 2};
     ty_group_info info = info_of_new_group(t, (ty_hooks){.open_transport = open_flawed});
     REQUIRE_EQUAL(strstr(info.fallback, "an unused NIC") != NULL, t->rank == 0);
-    REQUIRE(strstr(line_of(t), t->rank == 0 ? "an unused NIC" : "FI_MR_CACHE_MAX_COUNT=0"));
+    REQUIRE(t->rank != 0 || strstr(line_of(t), "an unused NIC"));
 }

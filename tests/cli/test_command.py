@@ -148,9 +148,9 @@ def test_hosts(command, tmp_path):
         dispatch_link_rows=30,
         dispatch_network_rows=20,
         combine_network_rows=20,
-        # A header and a `done` each way between 4 pairs, and 5 adjacent rows one way.
-        dispatch_network_writes=20,
-        combine_network_writes=20 if command.device == "cpu" else 36,  # a GPU posts each row
+        # A header each way between 4 pairs, and their packed rows one way.
+        dispatch_network_writes=12,
+        combine_network_writes=12,
         dispatch_own_bytes=4000,
         dispatch_island_bytes=4000,
         dispatch_network_bytes=8000,

@@ -96,10 +96,9 @@ static void keys_allow_only_what_was_asked(void)
     ty_write write = write_of(hosts, 1, &hosts[1].source.key, 0, 4096);
     EXPECT(post_until_accepted(hosts, 2, &write) == TY_POSTED);
     POLL_UNTIL(hosts, 2, hosts->sent + hosts->failed == 2);
-    EXPECT(hosts->net->exposes_regions == !is_zero(hosts[1].source.at, 4096));
-    bool exposed = hosts->net->exposes_regions;
+    EXPECT(is_zero(hosts[1].source.at, 4096));
     close_hosts(hosts, 2);
-    printf("regions are %s\n", exposed ? "exposed" : "protected");
+    puts("regions are protected");
 }
 
 /* The target has not read its events when it closes, or when the sender does. */

@@ -5,15 +5,19 @@
 #include "fuzz.h"
 #include "net/proxy/control_message.h"
 
-#define MOST_TOKENS (3 * ROOM)
+#define MOST_TOKENS (5 * ROOM)
 
 typedef struct game {
     /* The round being played, and the rank whose turn it is. */
     ty_header own;
     reader_view readers[RANKS][FIRST_REMOTE];
     int32_t lane, writer;
+    bool is_idle; /* this rank has sent no token to any remote rank */
     ty_wire_route routes[MOST_TOKENS][TOP_K];
     int32_t counts[FIRST_REMOTE][MOST_LOCAL + 1];
+
+    int32_t empties;                  /* chunks since its last message */
+    uint32_t told_done[RANKS][LANES]; /* writes that count towards a rank's next header */
 
     int32_t liar; /* or -1 */
     const uint8_t *input, *end;
@@ -26,14 +30,14 @@ static int32_t choose(game *g, int32_t choices)
     return g->input < g->end ? *g->input++ % choices : 0;
 }
 
-static uint8_t *mailbox_of(const game *g, int32_t rank)
+static uint8_t *message_of(const game *g, int32_t rank, int32_t slot)
 {
-    return g->host.mailboxes + (uint64_t)rank * ty_lane_mailbox_at(&g->host.map, LANES);
+    return host_message(&g->host, rank, g->lane, slot);
 }
 
-static uint8_t *lane_mailbox_of(const game *g, int32_t rank)
+static int32_t batch_slot(const game *g)
 {
-    return mailbox_of(g, rank) + ty_lane_mailbox_at(&g->host.map, g->lane);
+    return ty_batch_slot(g->rounds[g->lane]);
 }
 
 static uint64_t imm_of(const game *g, ty_imm_data imm)
@@ -44,17 +48,20 @@ static uint64_t imm_of(const game *g, ty_imm_data imm)
 static void land(game *g, uint64_t imm)
 {
     host_land(&g->host, imm);
-    for (int32_t writer = FIRST_REMOTE; writer < RANKS; writer++)
-        for (int32_t rank = 0; rank < g->host.readers.count; rank++)
-            reader_look(&g->readers[writer][rank], &g->host, &g->own);
-    host_settle(&g->host);
+    do { /* chunks that are freed may let others in */
+        for (int32_t writer = FIRST_REMOTE; writer < RANKS; writer++)
+            for (int32_t rank = 0; rank < g->host.readers.count; rank++)
+                reader_look(&g->readers[writer][rank], &g->host, &g->own);
+    } while (host_settle(&g->host));
 }
 
 /* ---- Mischief ------------------------------------------------------------------------------- */
 
 static int32_t any_slot(game *g)
 {
-    return choose(g, 2) ? TY_BATCH_SLOT : choose(g, 2) ? choose(g, 4) : choose(g, 128);
+    return choose(g, 2)   ? TY_BATCH_SLOT + choose(g, 2)
+           : choose(g, 2) ? 16 * choose(g, 4)
+                          : choose(g, 128);
 }
 
 /* Half a word or a whole one, somewhere in those bytes. */
@@ -79,7 +86,7 @@ static void announce_close(game *g)
     int32_t which = choose(g, TY_CLOSE_KINDS), code = choose(g, TY_FAULT_CLOSED + 2);
     ty_close_message close_message = {ty_notice_of(code, choose(g, RANKS + 1)), 0};
     close_message.writes = (uint64_t)choose(g, 32);
-    memcpy(mailbox_of(g, g->liar) + (size_t)which * sizeof close_message, &close_message,
+    memcpy(host_mailbox(&g->host, g->liar) + (size_t)which * sizeof close_message, &close_message,
            sizeof close_message);
     land(g, imm_of(g, (ty_imm_data){g->liar, 0, which, TY_IMM_CLOSE}));
 }
@@ -87,13 +94,14 @@ static void announce_close(game *g)
 /* A header that announces a fault, for this round or too early for the next. */
 static void announce_fault(game *g)
 {
-    ty_lane_mailbox *lane_mailbox = (ty_lane_mailbox *)lane_mailbox_of(g, g->liar);
+    uint64_t round = g->rounds[g->lane] + (uint64_t)choose(g, 2);
+    int32_t slot = ty_batch_slot(round);
+    ty_round_mailbox *message = (ty_round_mailbox *)message_of(g, g->liar, slot);
     ty_header header = {.fault.code = choose(g, TY_FAULT_CLOSED)};
     header.fault.rank = choose(g, RANKS + 2) - 1;
-    memcpy(lane_mailbox->header, &header, sizeof header);
-    lane_mailbox->commits[TY_BATCH_SLOT] =
-        (ty_commit){ty_tag(g->rounds[g->lane] + choose(g, 2), 0), 1, 0};
-    land(g, imm_of(g, (ty_imm_data){g->liar, g->lane, TY_BATCH_SLOT, TY_IMM_COMMIT}));
+    memcpy(message->header, &header, sizeof header);
+    message->commit = (ty_commit){.tag = ty_tag(round, 0), .writes = 1 + (uint32_t)choose(g, 2)};
+    land(g, imm_of(g, (ty_imm_data){g->liar, g->lane, slot, TY_IMM_COMMIT}));
 }
 
 /* An outsider may name any rank, but lacks the secret. */
@@ -106,11 +114,12 @@ static void make_up_imm(game *g, bool is_outsider)
     land(g, imm_of(g, imm) ^ (is_outsider ? 1ULL << (TY_IMM_BITS + choose(g, 9)) : 0));
 }
 
-/* Between any two writes. `items` are those of the control message that is on its way. */
-static void maybe_misbehave(game *g, int32_t slot, uint64_t items)
+/* Between any two writes of the message in `slot`. */
+static void maybe_misbehave(game *g, int32_t slot)
 {
     const ty_window_map *map = &g->host.map;
-    uint8_t *lane_mailbox = lane_mailbox_of(g, g->writer);
+    uint8_t *message = message_of(g, g->writer, slot),
+            *round = message_of(g, g->writer, batch_slot(g));
     for (int32_t deed; (deed = choose(g, 64)) > 0 && deed < 12;) {
         if (deed == 1)
             make_up_imm(g, true);
@@ -121,22 +130,25 @@ static void maybe_misbehave(game *g, int32_t slot, uint64_t items)
         else if (deed <= 4)
             make_up_imm(g, false);
         else if (deed == 5)
-            spoil(g, lane_mailbox + (size_t)slot * sizeof(ty_commit), sizeof(ty_commit));
+            spoil(g, message, sizeof(ty_commit));
         else if (deed <= 7)
-            spoil(g, lane_mailbox + offsetof(ty_lane_mailbox, header), sizeof(ty_header));
+            spoil(g, round + offsetof(ty_round_mailbox, header), sizeof(ty_header));
         else if (deed == 8)
-            spoil(g, lane_mailbox + sizeof(ty_lane_mailbox),
-                  ty_lane_mailbox_items(map) - sizeof(ty_lane_mailbox));
+            spoil(g, round + sizeof(ty_round_mailbox),
+                  ty_items_offset(map, TY_BATCH_SLOT) - sizeof(ty_round_mailbox));
         else
-            spoil(g, lane_mailbox + items, 2 * ty_item_bytes(TY_KIND_DISPATCH, TOP_K));
+            spoil(g, message + ty_items_offset(map, slot),
+                  2 * ty_item_bytes(TY_KIND_DISPATCH, TOP_K));
     }
 }
 
 /* ---- Sound control messages ------------------------------------------------------------------ */
 
-static void route_tokens(game *g, int32_t tokens)
+/* One token in `period` takes the link. Returns how many each reader gets, together. */
+static int32_t route_tokens(game *g, int32_t tokens, int32_t period)
 {
     uint32_t dice = (uint32_t)choose(g, 256);
+    int32_t arrivals = 0;
     memset(g->counts, 0, sizeof g->counts);
     for (int32_t token = 0; token < tokens; token++) {
         uint32_t readers = 0;
@@ -145,49 +157,76 @@ static void route_tokens(game *g, int32_t tokens)
             int16_t number = (int16_t)((dice >> 16) % 3);
             int16_t expert = (int16_t)((dice >> 24) % ty_contiguous_count(EXPERTS, RANKS, number));
             g->routes[token][slot] = (ty_wire_route){-1, -1, 0};
-            if (number >= g->host.readers.count)
+            if (number >= g->host.readers.count || token % period != period - 1)
                 continue;
             g->routes[token][slot] = (ty_wire_route){number, expert, 0};
             g->counts[number][expert]++;
             g->counts[number][MOST_LOCAL] += !(readers >> number & 1);
             readers |= 1U << number;
         }
+        arrivals += __builtin_popcount(readers);
     }
-    memcpy(lane_mailbox_of(g, g->writer) + sizeof(ty_lane_mailbox), g->counts,
+    memcpy(message_of(g, g->writer, batch_slot(g)) + sizeof(ty_round_mailbox), g->counts,
            (size_t)g->host.readers.count * sizeof *g->counts);
+    return arrivals;
 }
 
-/* Returns how many. */
+/* Returns how many. Every other result is packed. */
 static int32_t write_items(const game *g, uint8_t *to, const ty_chunk *chunk)
 {
-    int32_t top_k = (int32_t)g->own.params[TY_PARAM_TOP_K];
+    int32_t top_k = (int32_t)g->own.params[TY_PARAM_TOP_K], items = 0;
     int kind = (int)g->own.params[TY_PARAM_KIND];
     for (int32_t token = chunk->first; token < chunk->end; token++) {
-        ty_side_item side = {(token - chunk->shift) * top_k + token % top_k, 1};
+        ty_wire_result result = {(token - chunk->shift) * top_k + token % top_k,
+                                 items % 2 ? TY_NOT_PACKED : (uint32_t)items, 1};
+        bool comes = false;
+        for (int32_t slot = 0; slot < top_k; slot++)
+            comes |= g->routes[token][slot].reader >= 0;
+        if (!comes)
+            continue;
         if (kind == TY_KIND_COMBINE) {
-            memcpy(to, &side, sizeof side);
+            memcpy(to, &result, sizeof result);
         } else {
             memcpy(to, &token, sizeof token);
             memcpy(to + sizeof token, g->routes[token], (size_t)top_k * sizeof(ty_wire_route));
         }
         to += ty_item_bytes(kind, top_k);
+        items++;
     }
-    return chunk->end - chunk->first;
+    return items;
 }
 
-/* Its commit record arrives at any place among its writes. */
-static void send_message(game *g, const ty_chunk *chunk)
+/* Its commit record arrives at any place among its writes. An empty chunk has none unless it
+ * `is_due`.
+ */
+static void send_message(game *g, const ty_chunk *chunk, bool is_due)
 {
-    uint8_t *lane_mailbox = lane_mailbox_of(g, g->writer);
-    uint64_t items = ty_chunk_items(&g->host.map, chunk->first - chunk->shift);
+    bool is_batch = chunk->slot == TY_BATCH_SLOT;
+    int32_t slot = is_batch ? batch_slot(g) : ty_message_slot(chunk);
+    uint8_t *message = message_of(g, g->writer, slot);
+    int32_t items = write_items(g, message + ty_items_offset(&g->host.map, slot), chunk);
+    if (!items && !is_due) {
+        g->empties++;
+        return;
+    }
     int32_t writes = 1 + choose(g, 3), commit_at = choose(g, writes);
-    ty_commit commit = {chunk->tag, (uint32_t)writes, write_items(g, lane_mailbox + items, chunk)};
-    memcpy(lane_mailbox + (size_t)chunk->slot * sizeof commit, &commit, sizeof commit);
+    uint32_t earlier = is_batch ? g->told_done[g->writer][g->lane] : 0;
+    ty_commit commit = {chunk->tag, earlier + (uint32_t)writes, items, g->empties, 0};
+    memcpy(message, &commit, sizeof commit);
+    g->empties = 0;
     for (int32_t write = 0; write < writes; write++) {
         int32_t what = write == commit_at ? TY_IMM_COMMIT : TY_IMM_PAYLOAD;
-        maybe_misbehave(g, chunk->slot, items);
-        land(g, imm_of(g, (ty_imm_data){g->writer, g->lane, chunk->slot, what}));
+        maybe_misbehave(g, slot);
+        land(g, imm_of(g, (ty_imm_data){g->writer, g->lane, slot, what}));
     }
+}
+
+/* Any size that the home may choose, as flags. */
+static uint32_t choose_chunks(game *g, int kind, int32_t tokens)
+{
+    int32_t top_k = (int32_t)g->own.params[TY_PARAM_TOP_K];
+    int32_t longest = ty_longest_chunk(&g->host.map, kind, TY_LINE, top_k, tokens);
+    return longest ? (uint32_t)longest >> choose(g, 5) << TY_HEADER_CHUNK_SHIFT : 0;
 }
 
 /* Returns the number of chunks. */
@@ -198,25 +237,30 @@ static int32_t send_call(game *g)
     uint64_t round = g->rounds[g->lane];
     ty_header header = g->own;
     header.tokens = choose(g, MOST_TOKENS + 1);
-    int32_t tokens = kind == TY_KIND_DISPATCH ? header.tokens : g->own.tokens;
+    const ty_header *home = kind == TY_KIND_DISPATCH ? &header : &g->own;
     bool relays = kind == TY_KIND_COMBINE && islands->route == TY_ROUTE_RELAYED;
-    bool chunked = relays || tokens > ROOM || choose(g, 2);
-    header.flags = chunked ? TY_HEADER_CHUNKED : 0;
-    memcpy(lane_mailbox_of(g, g->writer) + offsetof(ty_lane_mailbox, header), &header,
+    bool chunked = relays || home->tokens > ROOM || choose(g, 2);
+    header.flags = (chunked ? TY_HEADER_CHUNKED : 0) | choose_chunks(g, kind, header.tokens);
+    ty_ring ring = ty_home_ring(&g->host.map, kind, ROOM, home->tokens, home->flags);
+    int32_t period = (int32_t)ty_div_up((uint32_t)ring.chunk_tokens, (uint32_t)ring.link_tokens);
+    header.arrivals = route_tokens(g, home->tokens, period << choose(g, 4));
+    memcpy(message_of(g, g->writer, batch_slot(g)) + offsetof(ty_round_mailbox, header), &header,
            sizeof header);
-    if (kind == TY_KIND_DISPATCH)
-        route_tokens(g, tokens);
 
-    ty_chunk batch = ty_whole_batch(round, chunked ? 0 : tokens);
-    send_message(g, &batch);
-    if (!chunked || (relays && ty_relay_of(islands, 0, g->writer) != g->writer))
+    ty_chunk batch = ty_whole_batch(round, chunked ? 0 : home->tokens);
+    g->host.credits[g->writer] = 0;
+    send_message(g, &batch, true);
+    if (relays && ty_relay_of(islands, 0, g->writer) != g->writer)
         return 0;
-    ty_ring ring = ty_ring_of(&g->host.map, kind, ROOM, tokens);
-    for (int32_t index = 0; index < ring.chunks; index++) {
+    if (kind == TY_KIND_DISPATCH ? header.arrivals == 0 : g->is_idle)
+        return 0;
+    int32_t half = ty_credit_chunks(&ring);
+    for (int32_t index = 0; chunked && index < ring.chunks; index++) {
         ty_chunk chunk = ty_chunk_of(&ring, round, index);
-        send_message(g, &chunk);
+        EXPECT(g->writer == g->liar || index < g->host.credits[g->writer] * half + ring.slots);
+        send_message(g, &chunk, (index + 1) % half == 0 || index + 1 == ring.chunks);
     }
-    return ring.chunks;
+    return chunked ? ring.chunks : 0;
 }
 
 /* ---- Rounds --------------------------------------------------------------------------------- */
@@ -233,8 +277,7 @@ static void require_delivered(const game *g, int32_t chunks)
     fuzz_so_far.valid_rounds++;
 }
 
-/* This rank makes a chunked dispatch with no token for any remote rank, so each owes it a
- * credit. */
+/* In a dispatch, this rank publishes its first half ring, so that a credit may be due. */
 static void start_round(game *g)
 {
     host *h = &g->host;
@@ -251,12 +294,20 @@ static void start_round(game *g)
     g->own.params[TY_PARAM_KIND] = (uint32_t)choose(g, TY_KINDS);
     g->own.params[TY_PARAM_TOP_K] = (uint32_t)(TOP_K - choose(g, TOP_K));
     g->own.tokens = choose(g, MOST_TOKENS + 1);
-    *ty_remote_header_at(&h->map.remote, h->control_blocks[0], g->lane) = g->own;
+    int kind = (int)g->own.params[TY_PARAM_KIND];
+    g->own.flags |= choose_chunks(g, kind, g->own.tokens);
+    g->is_idle = choose(g, 4) == 1;
+    *ty_remote_header_at(&h->map.remote, h->control_blocks[0], g->lane, round) = g->own;
+    int32_t *sent = ty_remote_sent_at(&h->map.remote, h->control_blocks[0], g->lane, round);
+    for (int32_t rank = FIRST_REMOTE; rank < RANKS; rank++)
+        sent[ty_rank_bin(&h->map, rank)] = !g->is_idle;
     host_command(h, ty_command_of(TY_COMMAND_HEADER, g->lane));
-    ty_ring ring = ty_ring_of(&h->map, TY_KIND_DISPATCH, ROOM, g->own.tokens);
-    ty_chunk first = ty_chunk_of(&ring, round, 0);
-    if (g->own.params[TY_PARAM_KIND] == TY_KIND_DISPATCH && ring.chunks)
-        host_command(h, ty_chunk_command(TY_COMMAND_PUBLISHED, g->lane, -1, &first));
+    ty_ring ring = ty_home_ring(&h->map, kind, ROOM, g->own.tokens, g->own.flags);
+    for (int32_t index = TY_MIN(ty_credit_chunks(&ring), ring.chunks) - 1;
+         kind == TY_KIND_DISPATCH && index >= 0; index--) {
+        ty_chunk chunk = ty_chunk_of(&ring, round, index);
+        host_command(h, ty_chunk_command(TY_COMMAND_PUBLISHED, g->lane, 0, &chunk, g->own.flags));
+    }
 }
 
 static void play_round(game *g)
@@ -266,7 +317,11 @@ static void play_round(game *g)
         if (ty_relay_of(&g->host.islands, g->writer, 0) != 0)
             continue;
         int32_t chunks = send_call(g);
-        land(g, imm_of(g, (ty_imm_data){g->writer, g->lane, 0, TY_IMM_DONE}));
+        int32_t next = ty_batch_slot(g->rounds[g->lane] + 1);
+        bool tells = g->host.islands.route == TY_ROUTE_RELAYED || choose(g, 2);
+        g->told_done[g->writer][g->lane] = tells;
+        if (tells)
+            land(g, imm_of(g, (ty_imm_data){g->writer, g->lane, next, TY_IMM_DONE}));
         if (g->writer != g->liar)
             require_delivered(g, chunks);
     }
@@ -277,9 +332,10 @@ static void play_round(game *g)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static game g;
+    memset(g.told_done, 0, sizeof g.told_done);
     g.input = data;
     g.end = data + size;
-    int32_t route = TY_ROUTE_DIRECT + choose(&g, 2);
+    int32_t route = TY_ROUTE_DIRECT + choose(&g, 3);
     uint64_t before = choose(&g, 2) ? UINT64_MAX - 1 : 0;
     g.liar = choose(&g, 8) ? FIRST_REMOTE + choose(&g, RANKS - FIRST_REMOTE) : -1;
     host_open(&g.host, route, choose(&g, 2), before);

@@ -12,7 +12,10 @@
 #include "seeded.h"
 
 /* The islands are {0, 1} and {2, 3, 4}, and the proxy is rank 0's. */
-enum { RANKS = 5, FIRST_REMOTE = 2, LANES = 2, EXPERTS = 6, MOST_LOCAL = 2, TOP_K = 3, ROOM = 8 };
+enum { RANKS = 5, FIRST_REMOTE = 2, LANES = 2, EXPERTS = 6, MOST_LOCAL = 2, TOP_K = 3 };
+
+/* The tokens that a link holds. A home holds as many, or with long chunks, four times that. */
+enum { ROOM = 8, LONG_ROOM = 4 * ROOM };
 
 /* ---- host.c: the proxy, with its memory and a network that the fuzzer drives ---- */
 
@@ -24,20 +27,28 @@ typedef struct host {
     uint8_t *inboxes[RANKS];
     ty_control_block *control_blocks[RANKS];
     ty_proxy *proxy;
-    uint8_t *mailboxes; /* where control messages land */
+    uint8_t *mailboxes;     /* where control messages land */
+    int32_t credits[RANKS]; /* that the proxy has sent to each */
     uint64_t secret, queued;
     ty_event events[256];
     int32_t waiting;
 } host;
+
+/* Besides TY_ROUTE_*: relayed, and homes choose the size of their chunks. */
+enum { LONG_CHUNKS = TY_ROUTE_RELAYED + 1 };
 
 void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before);
 void host_open_with(host *h, int32_t route, bool on_gpu, uint64_t rounds_before,
                     ty_proxy_pipes pipes);
 void host_close(host *h);
 /* Each lets the proxy work until it has nothing left to do. */
-void host_settle(host *h);
+bool host_settle(host *h); /* false if it had nothing */
 void host_land(host *h, uint64_t imm);
 void host_command(host *h, ty_command command);
+
+/* Where that rank's writes to the proxy land: its mailbox, and in that a slot's message. */
+uint8_t *host_mailbox(const host *h, int32_t rank);
+uint8_t *host_message(const host *h, int32_t rank, int32_t lane, int32_t slot);
 
 /* ---- reader.c: one rank's view of one remote rank in one round ---- */
 
@@ -48,7 +59,7 @@ typedef struct reader_view {
     bool has_header;
     int32_t counts[MOST_LOCAL];
     int32_t chunks, arrivals, rows[MOST_LOCAL]; /* taken so far */
-    int32_t next_token;
+    int32_t next_token, next_choice;
 } reader_view;
 
 /* Takes and frees what has come, as a device whose own header is `own` would. Aborts at anything

@@ -2,7 +2,7 @@
 
 #include "fuzz.h"
 #include "net/layout.h"
-#include "net/proxy/control_message.h"
+#include "net/proxy/state.h"
 
 #define SECRET 0xA5A5A5A5A5A5A5A5
 
@@ -29,6 +29,7 @@ static ty_posting post(ty_transport *transport, ty_write *write)
 {
     const ty_piece *piece = write->pieces;
     EXPECT(write->peer >= FIRST_REMOTE && write->peer < RANKS);
+    ((host *)transport)->credits[write->peer] += ty_imm_unpack(write->imm).what == TY_IMM_FREED;
     EXPECT(piece->from_offset + piece->bytes <= piece->from->bytes);
     return finish((host *)transport, write);
 }
@@ -64,9 +65,11 @@ static void *zeros(uint64_t bytes)
 static void lay_out(host *h, int32_t route)
 {
     static const uint64_t labels[RANKS] = {0, 0, 1, 1, 1};
-    ty_group_options options = {.ranks = RANKS, .hidden = 64, .lanes = LANES, .route = route};
+    ty_group_options options = {
+        .ranks = RANKS, .hidden = 64, .lanes = LANES, .route = TY_MIN(route, TY_ROUTE_RELAYED)};
     ty_islands_build(&h->islands, &options, labels, NULL);
-    h->map = (ty_window_map){RANKS, ROOM, TOP_K, MOST_LOCAL, .chunking = {4, {2, 2}, {ROOM, ROOM}}};
+    h->map = (ty_window_map){RANKS, route == LONG_CHUNKS ? LONG_ROOM : ROOM, TOP_K, MOST_LOCAL,
+                             .chunking = {4, 4, {2, 2}, {ROOM, ROOM}, ROOM}};
     ty_net_shape shape = ty_net_shape_of(&h->islands);
     ty_islands_lay_out(&shape, shape.links, &options, true, &h->map);
     h->readers = ty_relay_readers(&h->islands, 0);
@@ -122,10 +125,12 @@ void host_close(host *h)
     }
 }
 
-void host_settle(host *h)
+bool host_settle(host *h)
 {
-    for (int32_t turns = 0; ty_proxy_progress(h->proxy); turns++)
-        EXPECT(turns < 100);
+    int32_t turns = 0;
+    while (ty_proxy_progress(h->proxy))
+        EXPECT(++turns < 100);
+    return turns > 0;
 }
 
 void host_land(host *h, uint64_t imm)
@@ -140,6 +145,16 @@ void host_command(host *h, ty_command command)
     *ty_command_at(&h->map.remote, h->control_blocks[0], h->queued) = command;
     h->queued = command.end;
     host_settle(h);
+}
+
+uint8_t *host_mailbox(const host *h, int32_t rank)
+{
+    return ty_mailbox_with(h->proxy, TY_MAILBOXES_IN, h->proxy->by_rank[rank]);
+}
+
+uint8_t *host_message(const host *h, int32_t rank, int32_t lane, int32_t slot)
+{
+    return host_mailbox(h, rank) + ty_message_offset(&h->map, lane, slot);
 }
 
 const size_t fuzz_inputs = 20000, fuzz_input_bytes = 256;

@@ -88,9 +88,7 @@ static void land(game *g, int32_t rank, int kind, uint64_t slot, int32_t what)
 
 static ty_commit *commit_of(const game *g, int32_t rank, int kind, uint64_t burst)
 {
-    ty_peer_mailbox *mailbox =
-        (ty_peer_mailbox *)(g->host.mailboxes +
-                            (uint64_t)rank * ty_lane_mailbox_at(&g->host.map, LANES));
+    ty_peer_mailbox *mailbox = (ty_peer_mailbox *)host_mailbox(&g->host, rank);
     return &mailbox->bursts[kind][burst % TY_BURSTS];
 }
 
@@ -100,7 +98,8 @@ static void send_burst(game *g, int32_t rank, int kind, int32_t chunks, uint64_t
 {
     counts *c = &g->counts[rank][kind];
     int32_t writes = 1 + choose(g, 3), commit = choose(g, writes);
-    *commit_of(g, rank, kind, c->bursts) = (ty_commit){total, (uint32_t)writes, chunks};
+    *commit_of(g, rank, kind, c->bursts) =
+        (ty_commit){.tag = total, .writes = (uint32_t)writes, .items = chunks};
     for (int32_t write = 0; write < writes; write++) {
         EXPECT(rank == g->liar ||
                g->pipe_configs[rank][kind].in.labels[c->sent % SLOTS].tag != ty_pipe_tag(c->sent));
@@ -203,8 +202,8 @@ static void lie(game *g)
     uint64_t burst = g->counts[g->liar][kind % TY_PIPES].bursts;
     uint64_t slot =
         choose(g, 2) ? (burst + (uint64_t)choose(g, 2)) % TY_BURSTS : (uint64_t)choose(g, 32);
-    *commit_of(g, g->liar, kind % TY_PIPES, slot) =
-        (ty_commit){UINT64_MAX, (uint32_t)choose(g, 3), odd[choose(g, 8)]};
+    *commit_of(g, g->liar, kind % TY_PIPES, slot) = (ty_commit){
+        .tag = UINT64_MAX, .writes = (uint32_t)choose(g, 3), .items = odd[choose(g, 8)]};
     land(g, g->liar, kind, slot, choose(g, 4));
 }
 

@@ -25,7 +25,8 @@ static bool is_cut_off(int32_t rank)
 
 static ty_header *start_dispatch(int32_t tokens)
 {
-    ty_header *own = ty_remote_header_at(&h.map.remote, h.control_blocks[0], 0);
+    ty_header *own = ty_remote_header_at(&h.map.remote, h.control_blocks[0], 0, 1);
+    ty_remote_sent_at(&h.map.remote, h.control_blocks[0], 0, 1)[ty_rank_bin(&h.map, HEALTHY)] = 1;
     *own = (ty_header){.params = {[TY_PARAM_TOP_K] = TOP_K, [TY_PARAM_PITCH] = TY_LINE},
                        .tokens = tokens,
                        .flags = TY_HEADER_CHUNKED};
@@ -67,8 +68,7 @@ static ty_posting refuse_flush(ty_transport *transport, const ty_region *probe, 
 static void a_refused_flush_is_no_progress(void)
 {
     h.transport.flush = refuse_flush;
-    uint8_t *mailbox = h.mailboxes + ty_mailbox_of(h.proxy, FIRST_REMOTE);
-    ((ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->commits[0].writes = 2;
+    ((ty_commit *)host_message(&h, FIRST_REMOTE, 0, 0))->writes = 2;
     host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_PAYLOAD));
     host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_COMMIT));
     EXPECT(h.proxy->flushing.count == 1 && !ty_proxy_progress(h.proxy));
@@ -123,27 +123,84 @@ static void a_peer_keeps_to_its_allowance(void)
 
 /* ---- Peers that are hasty ------------------------------------------------------------------- */
 
+static uint64_t done_from(int32_t rank)
+{
+    return *ty_done_at(&h.map, ty_inbox_of(h.proxy, 0, 0), rank);
+}
+
 static void nobody_is_done_before_the_header(void)
 {
     start_dispatch(0);
-    host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_DONE));
-    EXPECT(!is_cut_off(FIRST_REMOTE));
-    host_land(&h, imm_from(FIRST_REMOTE, 0, TY_IMM_DONE));
-    EXPECT(is_cut_off(FIRST_REMOTE));
-    EXPECT(*ty_done_at(&h.map, ty_inbox_of(h.proxy, 0, 0), FIRST_REMOTE) == 1);
+    for (uint64_t round = 1; round <= 3; round++) {
+        host_land(&h, imm_from(FIRST_REMOTE, ty_batch_slot(round + 1), TY_IMM_DONE));
+        EXPECT(done_from(FIRST_REMOTE) == 1);
+    }
+}
+
+static void land_header(uint64_t round)
+{
+    int32_t slot = ty_batch_slot(round);
+    ty_round_mailbox *message = (ty_round_mailbox *)host_message(&h, FIRST_REMOTE, 0, slot);
+    memcpy(message->header, &(ty_header){.fault.code = TY_FAULT_ARGUMENT}, sizeof(ty_header));
+    message->commit = (ty_commit){.tag = ty_tag(round, 0), .writes = 1};
+    host_land(&h, imm_from(FIRST_REMOTE, slot, TY_IMM_COMMIT));
+}
+
+/* The device is still reading the last one. */
+static void an_early_header_waits(void)
+{
+    const ty_header *header = ty_header_at(ty_inbox_of(h.proxy, 0, 0), FIRST_REMOTE);
+    start_dispatch(0);
+    land_header(1);
+    land_header(2);
+    EXPECT(header->tag == ty_tag(1, 0) && done_from(FIRST_REMOTE) == 0);
+    host_command(&h, ty_command_of(TY_COMMAND_DONE, 0));
+    EXPECT(header->tag == ty_tag(2, 0) && done_from(FIRST_REMOTE) == 1 &&
+           !is_cut_off(FIRST_REMOTE));
+}
+
+static void publish(int32_t tokens, int32_t index)
+{
+    ty_ring ring = ty_ring_of(&h.map, TY_KIND_DISPATCH, ROOM, tokens);
+    ty_chunk chunk = ty_chunk_of(&ring, 1, index);
+    host_command(&h, ty_chunk_command(TY_COMMAND_PUBLISHED, 0, 0, &chunk, TY_HEADER_CHUNKED));
+}
+
+/* It would let the device overwrite rows that the NIC is reading. */
+static void no_credit_comes_before_its_chunks(void)
+{
+    start_dispatch(3 * ROOM);
+    publish(3 * ROOM, 0);
+    publish(3 * ROOM, 1);
+    publish(3 * ROOM, 2);
+    for (int32_t credits = 1; credits <= 2; credits++) {
+        host_land(&h, imm_from(HEALTHY, 0, TY_IMM_FREED));
+        EXPECT(is_cut_off(HEALTHY) == (credits == 2));
+    }
 }
 
 /* A false `done` lets the device start on its next header, here that of a refused call. */
 static void commands_outlive_their_header(void)
 {
-    ty_header *own = start_dispatch(ROOM);
-    ty_ring ring = ty_ring_of(&h.map, TY_KIND_DISPATCH, ROOM, ROOM);
-    ty_chunk chunk = ty_chunk_of(&ring, 1, 1);
+    ty_header *own = start_dispatch(1);
     *own = (ty_header){.fault.code = TY_FAULT_ARGUMENT};
-    host_command(&h, ty_chunk_command(TY_COMMAND_PUBLISHED, 0, -1, &chunk));
-    const uint8_t *mailbox = ty_mailbox_with(h.proxy, TY_MAILBOXES_OUT, h.proxy->by_rank[HEALTHY]);
-    EXPECT(((const ty_lane_mailbox *)(mailbox + ty_lane_mailbox_at(&h.map, 0)))->commits[1].tag ==
-           chunk.tag);
+    publish(1, 0);
+    ty_slot_ref to = {h.proxy->by_rank[HEALTHY], 0, 0};
+    EXPECT(((const ty_commit *)ty_message_with(h.proxy, TY_MAILBOXES_OUT, to))->tag ==
+           ty_tag(1, 0));
+}
+
+/* Its home has chosen longer chunks than its routing allows. */
+static void too_many_results_stay_in_the_mailbox(void)
+{
+    ty_chunk batch = ty_whole_batch(1, ROOM);
+    ty_command result = ty_result_command(&h.map.remote, LANES - 1, HEALTHY, &batch, 0,
+                                          (ty_slot_flag){.has = TY_HAS_SIDE}, TY_LINE, 0);
+    for (int32_t results = 0; results < ROOM * TOP_K; results++)
+        host_command(&h, result);
+    EXPECT(!is_cut_off(HEALTHY));
+    host_command(&h, result);
+    EXPECT(is_cut_off(HEALTHY));
 }
 
 /* ---- Peers that are talkative --------------------------------------------------------------- */
@@ -151,8 +208,7 @@ static void commands_outlive_their_header(void)
 /* Each would take memory for an ack. */
 static void a_close_message_is_said_once(void)
 {
-    ty_peer_mailbox *mailbox =
-        (ty_peer_mailbox *)(h.mailboxes + ty_mailbox_of(h.proxy, FIRST_REMOTE));
+    ty_peer_mailbox *mailbox = (ty_peer_mailbox *)host_mailbox(&h, FIRST_REMOTE);
     mailbox->closes[TY_CLOSE_BEGUN].notice = ty_notice_closed(FIRST_REMOTE);
     for (int32_t times = 1; times <= 2; times++) {
         host_land(&h, imm_from(FIRST_REMOTE, TY_CLOSE_BEGUN, TY_IMM_CLOSE));
@@ -229,6 +285,9 @@ int main(int count, char **arguments)
         NAMED(stuck_ranks_leave_room_for_a_healthy_one),
         NAMED(a_refused_flush_is_no_progress),
         NAMED(nobody_is_done_before_the_header),
+        NAMED(an_early_header_waits),
+        NAMED(no_credit_comes_before_its_chunks),
+        NAMED(too_many_results_stay_in_the_mailbox),
         NAMED(commands_outlive_their_header),
         NAMED(a_close_message_is_said_once),
         NAMED(an_outsider_does_not_delay_leaving),

@@ -25,11 +25,15 @@ static void check_counts(const reader_view *r)
 static void take_entry(reader_view *r, ty_entry *entry, const ty_chunk *chunk)
 {
     EXPECT(entry->token >= TY_MAX(r->next_token, chunk->first) && entry->token < chunk->end);
-    EXPECT(entry->row >= chunk->first - chunk->shift && entry->row < chunk->end - chunk->shift);
+    EXPECT(entry->row >= chunk->link_first &&
+           entry->row < TY_MIN(chunk->link_first + chunk->link_tokens, ROOM));
     EXPECT(entry->position == r->arrivals && r->arrivals < r->header.arrivals);
     EXPECT(entry->slots && entry->slots >> r->header.params[TY_PARAM_TOP_K] == 0);
     r->next_token = entry->token + 1;
     r->arrivals++;
+    int32_t first_choice = ty_entry_slots(entry)[__builtin_ctz(entry->slots)].first_choice;
+    EXPECT(first_choice >= r->next_choice);
+    r->next_choice = first_choice + __builtin_popcount(entry->slots);
     for (uint32_t wait_for_work = entry->slots; wait_for_work; wait_for_work &= wait_for_work - 1) {
         ty_entry_slot slot = ty_entry_slots(entry)[__builtin_ctz(wait_for_work)];
         EXPECT(slot.expert >= 0 && slot.expert < MOST_LOCAL);
@@ -42,18 +46,27 @@ static void take_entry(reader_view *r, ty_entry *entry, const ty_chunk *chunk)
 static void take_entries(reader_view *r, const host *h, uint8_t *lane, const ty_chunk *chunk,
                          int32_t entries)
 {
-    EXPECT(chunk->end - chunk->shift <= ROOM);
+    EXPECT(!entries || chunk->end - chunk->shift <= h->map.max_tokens);
     EXPECT(entries >= 0 && entries <= chunk->end - chunk->first);
     for (int32_t i = 0; i < entries; i++)
-        take_entry(r, ty_entry_at(&h->map, lane, r->writer, chunk->first - chunk->shift + i),
-                   chunk);
+        take_entry(r, ty_entry_at(&h->map, lane, r->writer, chunk->link_first + i), chunk);
     if (chunk->end == r->header.tokens) /* or the reader's plan would have a hole */
         EXPECT(r->arrivals == r->header.arrivals && !memcmp(r->rows, r->counts, sizeof r->rows));
 }
 
-static void take_chunks(reader_view *r, const host *h, uint8_t *lane, int kind, int32_t tokens)
+/* A home reads a row wherever the inbox says, whether or not its sender has listed it. */
+static void check_result_lines(const host *h, uint8_t *lane)
 {
-    ty_ring ring = ty_ring_of(&h->map, kind, ROOM, tokens);
+    const uint32_t *lines = ty_result_lines_at(&h->map, lane);
+    for (int32_t index = 0; index < h->map.max_tokens * TOP_K; index++)
+        EXPECT((uint64_t)lines[index] * TY_LINE + h->map.remote.widest_result <=
+               h->map.remote.nic_buffer_bytes);
+}
+
+static void take_chunks(reader_view *r, const host *h, uint8_t *lane, const ty_header *home)
+{
+    int kind = (int)home->params[TY_PARAM_KIND];
+    ty_ring ring = ty_home_ring(&h->map, kind, ROOM, home->tokens, home->flags);
     for (; r->chunks < ring.chunks; r->chunks++) {
         ty_chunk chunk = ty_chunk_of(&ring, r->round, r->chunks);
         const ty_ready *ready = ty_ready_at(&h->map, lane, r->writer, chunk.slot);
@@ -102,14 +115,18 @@ void reader_look(reader_view *r, const host *h, const ty_header *own)
 
     EXPECT(header->tokens >= 0 && header->tokens <= TY_MAX_TOKENS);
     if (own->params[TY_PARAM_KIND] == TY_KIND_COMBINE) {
+        int32_t before = r->chunks;
         if (r->rank == 0)
-            take_chunks(r, h, lane, TY_KIND_COMBINE, own->tokens);
+            take_chunks(r, h, lane, own);
+        if (is_new || r->chunks > before)
+            check_result_lines(h, lane);
         return;
     }
     check_counts(r);
+    EXPECT(header->flags >> TY_HEADER_CHUNK_SHIFT <= LONG_ROOM);
     ty_chunk batch = ty_whole_batch(r->round, header->tokens);
     if (header->flags & TY_HEADER_CHUNKED)
-        take_chunks(r, h, lane, TY_KIND_DISPATCH, header->tokens);
+        take_chunks(r, h, lane, header);
     else if (is_new)
         take_entries(r, h, lane, &batch, header->arrivals);
 }

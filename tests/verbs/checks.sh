@@ -20,7 +20,8 @@ prints() {
 choices() {
     providers=$build/tests/fabric/test_fabric_providers
     prints 'regions are protected' "$providers" verbs
-    prints 'regions are exposed' env FI_MR_CACHE_MAX_COUNT=1024 "$providers" verbs
+    prints 'network +FAILED: .*registration cache is on' \
+        env FI_MR_CACHE_MAX_COUNT=1024 "$build/tokenyard" doctor
     prints 'network +exact, over verbs;ofi_rxm on rxe0' "$build/tokenyard" doctor
     prints 'network +FAILED: .*enabling the endpoint' \
         env FI_UNIVERSE_SIZE=1024 "$build/tokenyard" doctor
@@ -37,7 +38,8 @@ cases() {
         survival_of_a_replacement transfers_messages_round_a_ring
     (export TOKENYARD_INTERFACE=rxe0,rxe0 && suite --islands 2 basics_whole)
     suite islands_of_any_shape islands_network_rows islands_writes_in_any_order \
-        islands_far_rank_leaves islands_relay_leaves
+        islands_far_rank_leaves islands_relay_leaves links_hold_part_of_a_chunk \
+        links_give_done_when_asked
 }
 
 closes() {

@@ -107,9 +107,7 @@ static void stop(ty_device *device, const ty_rank_context *ctx)
 
 static ty_status restart(ty_device *device)
 {
-    ty_cpu *cpu = (ty_cpu *)device;
-    cpu->zero_copy_end = 0;
-    cpu->zero_copy_pending = false;
+    (void)device;
     return TY_OK;
 }
 

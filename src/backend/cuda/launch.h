@@ -16,8 +16,9 @@ typedef struct ty_scratch {
     uint32_t blocks;    /* that have finished */
     uint32_t first_bad; /* the complement of the lowest bad token * top_k + slot; else zero */
     uint32_t votes[TY_LATE_WAITS]; /* for the grid to shrink: see shrink.cuh */
-    uint64_t summing;              /* blocks of a small combine that may have sums yet to store */
-    int64_t scale_tiles;           /* that the last receive half has left to be transposed */
+    uint32_t shortening; /* by how much some warp has had to divide ty_own_longest_chunk */
+    uint64_t summing;    /* blocks of a small combine that may have sums yet to store */
+    int64_t scale_tiles; /* that the last receive half has left to be transposed */
     uint64_t totals_ready[TY_MAX_SCAN_BLOCKS]; /* a tag, released after that scan block's totals */
 } ty_scratch;
 
@@ -53,6 +54,7 @@ typedef struct ty_launch {
     uint32_t *own_done;  /* [TY_RING_SLOTS]: warps that have finished a chunk of this home */
     uint32_t *peer_done; /* [TY_RING_SLOTS][ranks]: the same for each peer's chunks */
     uint32_t *link_done; /* [TY_RING_SLOTS][links]: and for those that it forwards */
+    uint32_t *packed;    /* [TY_BATCH_SLOT + 1][ranks]: a chunk's rows so far for a remote home */
     uint64_t *claims;    /* one for each word of a lane's signals: see inbox.cuh */
     struct {             /* offsets in shared memory; block.cuh says what each holds */
         uint32_t peer_lanes, places, buffer_offsets, firsts, arrivals, token_counts, flags, counts,

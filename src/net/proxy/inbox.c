@@ -17,13 +17,15 @@ static int32_t room_in(const ty_window_map *map, const uint32_t *params)
 }
 
 ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const uint32_t *params,
-                                       int32_t tokens, uint64_t round)
+                                       int32_t tokens, uint32_t flags, uint64_t round)
 {
     int kind = (int)params[TY_PARAM_KIND];
     return (ty_chunk_sequence){.kind = kind,
                                .round = round,
                                .top_k = (int32_t)params[TY_PARAM_TOP_K],
-                               .ring = ty_ring_of(map, kind, room_in(map, params), tokens)};
+                               .pitch = params[TY_PARAM_PITCH],
+                               .ring =
+                                   ty_home_ring(map, kind, room_in(map, params), tokens, flags)};
 }
 
 /* ---- Dispatch ------------------------------------------------------------------------------- */
@@ -41,11 +43,12 @@ static int32_t experts_on(const ty_proxy *proxy, const ty_header *header, int32_
  * token must have at least one row. */
 static bool read_counts(const ty_proxy *proxy, ty_slot_ref from, const ty_header *header)
 {
-    ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
+    ty_lane_state *lane_state = ty_lane_state_at(from);
     int32_t experts = proxy->map->local_experts;
     size_t bytes = (size_t)proxy->readers.count * (size_t)(experts + 1) * sizeof(int32_t);
     memcpy(lane_state->expected,
-           ty_lane_mailbox_with(proxy, TY_MAILBOXES_IN, from) + sizeof(ty_lane_mailbox), bytes);
+           ty_message_with(proxy, TY_MAILBOXES_IN, from) + sizeof(ty_round_mailbox), bytes);
+    lane_state->choices = 0;
     memset(lane_state->seen, 0, bytes);
 
     const int32_t *counts = lane_state->expected;
@@ -58,7 +61,7 @@ static bool read_counts(const ty_proxy *proxy, ty_slot_ref from, const ty_header
             rows += counts[expert];
         }
         if (!within(arrivals, 0, header->tokens) ||
-            !within(rows, arrivals, arrivals * lane_state->sequence.top_k))
+            !within(rows, arrivals, arrivals * lane_state->in.top_k))
             return false;
         memcpy(ty_counts_at(proxy->map, ty_inbox_of(proxy, reader, from.lane), from.rank->rank),
                counts, (size_t)experts * sizeof *counts);
@@ -89,7 +92,7 @@ static int32_t take_index(const ty_proxy *proxy, ty_lane_state *lane_state, int3
 static bool write_entry(const ty_proxy *proxy, token_item *token, int32_t first)
 {
     const ty_window_map *map = proxy->map;
-    ty_lane_state *lane_state = &token->from.rank->lane_states[token->from.lane];
+    ty_lane_state *lane_state = ty_lane_state_at(token->from);
     int32_t reader = token->routes[first].reader;
     if (!within(reader, 0, proxy->readers.count - 1))
         return false;
@@ -98,7 +101,8 @@ static bool write_entry(const ty_proxy *proxy, token_item *token, int32_t first)
                     token->from.rank->rank, token->first_entry + token->entries[reader]++);
     ty_entry made = {token->token, 0, take_index(proxy, lane_state, reader, map->local_experts),
                      token->row};
-    for (int32_t slot = first; slot < lane_state->sequence.top_k; slot++) {
+    int32_t first_choice = lane_state->choices;
+    for (int32_t slot = first; slot < lane_state->in.top_k; slot++) {
         ty_wire_route *route = &token->routes[slot];
         if (route->reader != reader)
             continue;
@@ -107,7 +111,9 @@ static bool write_entry(const ty_proxy *proxy, token_item *token, int32_t first)
         int32_t ordinal = take_index(proxy, lane_state, reader, route->expert);
         if (ordinal < 0)
             return false;
-        ty_entry_slots(entry)[slot] = (ty_entry_slot){route->expert, ordinal, route->side, 0};
+        ty_entry_slots(entry)[slot] =
+            (ty_entry_slot){route->expert, ordinal, route->side, first_choice};
+        lane_state->choices++;
         made.slots |= 1U << slot;
         route->reader = -1;
     }
@@ -117,16 +123,15 @@ static bool write_entry(const ty_proxy *proxy, token_item *token, int32_t first)
 
 /* Tokens must ascend within the chunk, which bounds the number of entries and rows. */
 static bool read_tokens(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk,
-                        int32_t *entries)
+                        int32_t items, int32_t *entries)
 {
-    ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
-    int32_t first = chunk->first - chunk->shift, items = ty_slot_state_at(from)->commit.items;
-    int32_t top_k = lane_state->sequence.top_k, least = chunk->first;
-    const uint8_t *item =
-        ty_lane_mailbox_with(proxy, TY_MAILBOXES_IN, from) + ty_chunk_items(proxy->map, first);
+    ty_lane_state *lane_state = ty_lane_state_at(from);
+    int32_t first = chunk->link_first;
+    int32_t top_k = lane_state->in.top_k, least = chunk->first;
+    const uint8_t *item = ty_items_with(proxy, TY_MAILBOXES_IN, from);
     token_item token = {.from = from, .row = first, .first_entry = first, .entries = entries};
     memset(entries, 0, (size_t)proxy->readers.count * sizeof *entries);
-    if (!within(items, 0, chunk->end - chunk->first))
+    if (!within(items, 0, TY_MIN(chunk->end - chunk->first, chunk->link_tokens)))
         return false;
     for (; token.row < first + items; token.row++, item += ty_item_bytes(TY_KIND_DISPATCH, top_k)) {
         memcpy(&token.token, item, sizeof token.token);
@@ -140,32 +145,49 @@ static bool read_tokens(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk 
     }
     /* A row that was counted but never listed would leave a hole in the reader's plan. */
     size_t counters = (size_t)proxy->readers.count * (size_t)(proxy->map->local_experts + 1);
-    return chunk->end < lane_state->sequence.ring.tokens ||
+    return chunk->end < lane_state->in.ring.tokens ||
            memcmp(lane_state->seen, lane_state->expected, counters * sizeof *lane_state->seen) == 0;
 }
 
 /* ---- Combine -------------------------------------------------------------------------------- */
 
-static bool read_sides(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk,
-                       int32_t top_k)
+/* Notes where each result lies, and its side value. */
+static bool read_results(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk,
+                         const ty_chunk_sequence *call, int32_t items)
 {
-    int32_t first = chunk->first - chunk->shift, slots = (chunk->end - chunk->first) * top_k;
-    int32_t items = ty_slot_state_at(from)->commit.items;
-    const uint8_t *at =
-        ty_lane_mailbox_with(proxy, TY_MAILBOXES_IN, from) + ty_chunk_items(proxy->map, first);
-    float *sides = ty_sides_at(proxy->map, ty_inbox_of(proxy, proxy->setup.rank, from.lane), 0);
-    if (!within(items, 0, slots))
+    const ty_window_map *map = proxy->map;
+    int32_t top_k = call->top_k, first = (chunk->first - chunk->shift) * top_k;
+    int32_t tokens = chunk->end - chunk->first;
+    const uint8_t *at = ty_items_with(proxy, TY_MAILBOXES_IN, from);
+    uint8_t *inbox = ty_inbox_of(proxy, proxy->setup.rank, from.lane);
+    uint64_t packed = ty_results_in_offset(&map->remote, from.lane, from.rank->its_return_link);
+    if (!within(items, 0, (int64_t)TY_MIN(tokens, chunk->link_tokens) * top_k))
         return false;
-    for (ty_side_item item; items--; at += sizeof item) {
+    for (ty_wire_result item; items--; at += sizeof item) {
         memcpy(&item, at, sizeof item);
-        if (!within((int64_t)item.index - (int64_t)first * top_k, 0, slots - 1))
+        uint64_t offset = (uint64_t)item.line * TY_LINE;
+        bool is_packed = item.line != TY_NOT_PACKED;
+        if (!within((int64_t)item.index - first, 0, (int64_t)tokens * top_k - 1) ||
+            (is_packed && offset + call->pitch > map->remote.link_result_bytes))
             return false;
-        sides[item.index / top_k * proxy->map->top_k + item.index % top_k] = item.side;
+        offset = is_packed ? packed + offset
+                           : ty_nic_slot_offset(&map->remote, from.lane, call->pitch, item.index);
+        ty_result_lines_at(map, inbox)[item.index] = (uint32_t)(offset / TY_LINE);
+        ty_sides_at(map, inbox, item.index / top_k)[item.index % top_k] = item.side;
     }
     return true;
 }
 
 /* ---- Both ----------------------------------------------------------------------------------- */
+
+static bool is_chunk_size(const ty_window_map *map, const ty_header *header)
+{
+    const uint32_t *params = header->params;
+    int32_t longest = ty_longest_chunk(map, (int)params[TY_PARAM_KIND], params[TY_PARAM_PITCH],
+                                       (int32_t)params[TY_PARAM_TOP_K], header->tokens);
+    uint32_t chosen = header->flags >> TY_HEADER_CHUNK_SHIFT;
+    return within(chosen, longest != 0, longest) && (chosen & (chosen - 1)) == 0;
+}
 
 /* Checks ranges only. The reader compares the parameters with its own before it reads anything. */
 static bool is_in_range(const ty_proxy *proxy, const ty_header *header)
@@ -179,38 +201,46 @@ static bool is_in_range(const ty_proxy *proxy, const ty_header *header)
         return params[TY_PARAM_KIND] < TY_ROUND_KINDS;
     return within(params[TY_PARAM_TOP_K], 1, map->top_k) &&
            within(params[TY_PARAM_EXPERTS], 1, TY_MAX_EXPERTS) && params[TY_PARAM_PITCH] > 0 &&
-           within(header->tokens, 0, TY_MAX_TOKENS) && room_in(map, params) > 0;
+           params[TY_PARAM_PITCH] % TY_LINE == 0 && within(header->tokens, 0, TY_MAX_TOKENS) &&
+           room_in(map, params) > 0 && is_chunk_size(map, header);
 }
 
-/* Whether all readers have finished the previous round. A correct sender has waited for that. */
-static bool readers_are_done(const ty_proxy *proxy, int32_t lane, uint64_t round)
+bool ty_readers_are_done(const ty_proxy *proxy, int32_t lane, uint64_t round)
 {
     for (int32_t i = 0; i < proxy->readers.count; i++) {
         const uint64_t *finished =
             &proxy->setup.control_blocks[proxy->readers.at[i]]->finished[lane];
-        if (__atomic_load_n(finished, __ATOMIC_ACQUIRE) != round - 1) /* pairs with send_done */
+        if (__atomic_load_n(finished, __ATOMIC_ACQUIRE) != round) /* pairs with finish_round */
             return false;
     }
     return true;
 }
 
-static bool read_batch(const ty_proxy *proxy, ty_slot_ref from, const ty_header *header)
+/* A link that gets none of its home's tokens has no chunks, and the header is changed to say so. */
+static bool read_batch(const ty_proxy *proxy, ty_slot_ref from, ty_header *header)
 {
-    ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
+    ty_lane_state *lane_state = ty_lane_state_at(from);
     int32_t room = room_in(proxy->map, header->params), entries[TY_MAX_RANKS];
-    if (header->params[TY_PARAM_KIND] == TY_KIND_COMBINE) {
+    int32_t items = ty_slot_state_at(from)->commit.items;
+    ty_chunk_sequence call = ty_chunk_sequence_of(proxy->map, header->params, header->tokens,
+                                                  header->flags, lane_state->header_round);
+    if (call.kind == TY_KIND_COMBINE) {
         ty_chunk slots = ty_whole_batch(0, proxy->map->remote.route == TY_ROUTE_DIRECT ? room : 0);
-        return read_sides(proxy, from, &slots, (int32_t)header->params[TY_PARAM_TOP_K]);
+        if (header->arrivals == 0)
+            header->tokens = 0;
+        return read_results(proxy, from, &slots, &call, items);
     }
-    lane_state->sequence =
-        ty_chunk_sequence_of(proxy->map, header->params, header->tokens, lane_state->header_round);
+    lane_state->in = call;
     if (!read_counts(proxy, from, header))
         return false;
+    if (header->arrivals == 0)
+        header->flags &= ~(uint32_t)TY_HEADER_CHUNKED;
     if (header->flags & TY_HEADER_CHUNKED)
         return true;
     ty_chunk batch = ty_whole_batch(0, header->tokens);
-    lane_state->sequence.ring.chunks = 0;
-    return header->tokens <= room && read_tokens(proxy, from, &batch, entries);
+    lane_state->in.ring.chunks = 0;
+    return (header->tokens <= room || items == 0) &&
+           read_tokens(proxy, from, &batch, items, entries);
 }
 
 /* Which reader is signalled at each step. This rank comes last: once signalled it may finish and
@@ -222,18 +252,16 @@ static int32_t delivery_order(const ty_proxy *proxy, ty_ranks readers, int32_t s
 
 bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
 {
-    ty_lane_state *lane_state = &from.rank->lane_states[from.lane];
+    ty_lane_state *lane_state = ty_lane_state_at(from);
     int32_t writer = from.rank->rank, experts = proxy->map->local_experts;
     uint64_t tag = ty_tag(++lane_state->header_round, 0);
     ty_header header;
     memcpy(&header,
-           ty_lane_mailbox_with(proxy, TY_MAILBOXES_IN, from) + offsetof(ty_lane_mailbox, header),
+           ty_message_with(proxy, TY_MAILBOXES_IN, from) + offsetof(ty_round_mailbox, header),
            sizeof header);
     bool has_batch = header.fault.code == TY_FAULT_NONE && header.params[TY_PARAM_KIND] < TY_KINDS;
     if (!from.rank->we_relay || ty_slot_state_at(from)->commit.tag != tag ||
-        !is_in_range(proxy, &header) ||
-        !readers_are_done(proxy, from.lane, lane_state->header_round) ||
-        (has_batch && !read_batch(proxy, from, &header)))
+        !is_in_range(proxy, &header) || (has_batch && !read_batch(proxy, from, &header)))
         return false;
 
     for (int32_t step = 0; step < proxy->readers.count; step++) {
@@ -249,14 +277,14 @@ bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
     return true;
 }
 
-bool ty_read_chunk(ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk)
+bool ty_read_chunk(ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk, int32_t items)
 {
-    const ty_chunk_sequence *sequence = &from.rank->lane_states[from.lane].sequence;
+    const ty_chunk_sequence *sequence = &ty_lane_state_at(from)->in;
     bool dispatches = sequence->kind == TY_KIND_DISPATCH;
     ty_ranks readers = ty_readers_of(proxy, sequence->kind);
     int32_t entries[TY_MAX_RANKS];
-    if (!(dispatches ? read_tokens(proxy, from, chunk, entries)
-                     : read_sides(proxy, from, chunk, sequence->top_k)))
+    if (!(dispatches ? read_tokens(proxy, from, chunk, items, entries)
+                     : read_results(proxy, from, chunk, sequence, items)))
         return false;
     for (int32_t step = 0; step < readers.count; step++) {
         int32_t i = delivery_order(proxy, readers, step);

@@ -9,11 +9,14 @@
 
 /* How the sender of a valid header chunks its tokens. Their results return in the same chunks. */
 ty_chunk_sequence ty_chunk_sequence_of(const ty_window_map *map, const uint32_t *params,
-                                       int32_t tokens, uint64_t round);
+                                       int32_t tokens, uint32_t flags, uint64_t round);
+
+/* Whether all of this relay's readers have finished that round. */
+bool ty_readers_are_done(const ty_proxy *proxy, int32_t lane, uint64_t round);
 
 /* Each returns false if the control message is malformed. */
 bool ty_read_header(ty_proxy *proxy, ty_slot_ref from);
-bool ty_read_chunk(ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk);
+bool ty_read_chunk(ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk, int32_t items);
 
 void ty_deliver_notice(const ty_proxy *proxy, const ty_remote_rank *from, uint64_t notice);
 /* Ends all traffic with a rank. Whoever waits for it fails at once, with this TY_FAULT_*. */

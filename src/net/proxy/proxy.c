@@ -12,7 +12,8 @@
 #include "os/nic_memory.h"
 
 /* In the worst case every row is a write, or several small ones. Each chunk adds a message body, a
- * commit record and a credit; each round adds a body, a commit record and a `done`. */
+ * commit record and a credit; each round adds a body, a commit record and a `done`. On the direct
+ * route two rounds of a lane can overlap. */
 int32_t ty_proxy_max_incoming(const ty_window_map *map, int32_t lanes)
 {
     uint64_t peers = 2 * (uint64_t)map->remote.links, tokens = (uint64_t)map->max_tokens;
@@ -21,15 +22,16 @@ int32_t ty_proxy_max_incoming(const ty_window_map *map, int32_t lanes)
     uint64_t rows = tokens * (uint64_t)TY_MAX(map->remote.links, map->top_k);
     uint64_t bytes = map->remote.nic_buffer_lane_bytes +
                      (uint64_t)map->remote.links * map->remote.link_bytes +
-                     ty_mailboxes_bytes(map, 1);
+                     ty_mailboxes_bytes(map) / (uint64_t)lanes;
     uint64_t messages = peers * 3 * (TY_MIN(tokens, TY_RING_SLOTS) + 1);
-    uint64_t total = (uint64_t)lanes * (rows + bytes / TY_SMALL_WRITE_BYTES + messages);
+    uint64_t rounds = (uint64_t)lanes * (map->remote.route == TY_ROUTE_DIRECT ? 2 : 1);
+    uint64_t total = rounds * (rows + bytes / TY_SMALL_WRITE_BYTES + messages);
     return (int32_t)TY_MIN(total + peers * (1 + 2 * TY_CLOSE_KINDS), INT32_MAX);
 }
 
-uint64_t ty_proxy_bytes(const ty_window_map *map, int32_t lanes)
+uint64_t ty_proxy_bytes(const ty_window_map *map)
 {
-    return 2 * ty_mailboxes_bytes(map, lanes);
+    return 2 * ty_mailboxes_bytes(map);
 }
 
 static bool has_pipes_with(const ty_proxy *proxy, int32_t rank)
@@ -53,7 +55,8 @@ static bool add_peer(ty_proxy *proxy, ty_remote_rank described)
         return false;
     for (size_t lane = 0; lane < lanes; lane++) {
         ty_lane_state *state = &peer->lane_states[lane];
-        state->header_round = state->done = proxy->setup.rounds_before;
+        state->header_round = state->done = state->told_done = state->out.round =
+            proxy->setup.rounds_before;
         state->expected = peer->counters + 2 * lane * counters;
         state->seen = state->expected + counters;
     }
@@ -65,19 +68,48 @@ static bool add_peer(ty_proxy *proxy, ty_remote_rank described)
     return peer->pipe_states != NULL;
 }
 
+/* See ty_mailbox_offset. */
+static uint64_t mailbox_at(const ty_proxy *proxy, int32_t from, int32_t to)
+{
+    const ty_islands *islands = proxy->setup.islands;
+    int32_t links = proxy->map->remote.links, number = 2 * links + from;
+    if (ty_relay_of(islands, from, to) == to)
+        number = ty_link_of(islands, from, to);
+    else if (ty_relay_of(islands, to, from) == from)
+        number = links + ty_return_link_of(islands, from, to);
+    return ty_mailbox_offset(proxy->map, number);
+}
+
+static ty_remote_rank describe(const ty_proxy *proxy, int32_t rank)
+{
+    const ty_islands *islands = proxy->setup.islands;
+    int32_t me = proxy->setup.rank;
+    ty_remote_rank peer = {.rank = rank,
+                           .is_our_relay = ty_relay_of(islands, me, rank) == rank,
+                           .we_relay = ty_relay_of(islands, rank, me) == me,
+                           .mailbox = mailbox_at(proxy, me, rank),
+                           .its_mailbox = mailbox_at(proxy, rank, me)};
+    if (peer.is_our_relay) {
+        peer.link = ty_link_of(islands, me, rank);
+        peer.its_return_link = ty_return_link_of(islands, rank, me);
+    }
+    if (peer.we_relay) {
+        peer.its_link = ty_link_of(islands, rank, me);
+        peer.return_link = ty_return_link_of(islands, me, rank);
+    }
+    return peer;
+}
+
 static bool find_peers(ty_proxy *proxy)
 {
     const ty_islands *islands = proxy->setup.islands;
     int32_t me = proxy->setup.rank;
-    /* Starting after this rank, so that the ranks do not all write to the same one first. */
+    /* In the order of ty_link_turn. */
     for (int32_t step = 1; step < islands->ranks; step++) {
         int32_t rank = (me + step) % islands->ranks;
         if (!ty_crosses_network(islands, me, rank))
             continue;
-        ty_remote_rank peer = {.rank = rank,
-                               .is_our_relay = ty_relay_of(islands, me, rank) == rank,
-                               .we_relay = ty_relay_of(islands, rank, me) == me};
-        peer.link = peer.is_our_relay ? ty_link_of(islands, me, rank) : 0;
+        ty_remote_rank peer = describe(proxy, rank);
         if ((peer.is_our_relay || peer.we_relay || has_pipes_with(proxy, rank)) &&
             !add_peer(proxy, peer))
             return false;
@@ -90,12 +122,12 @@ static bool find_peers(ty_proxy *proxy)
 
 static ty_status allocate(ty_proxy *proxy)
 {
-    size_t ranks = (size_t)proxy->map->ranks,
-           slots = (size_t)proxy->setup.lanes * (TY_BATCH_SLOT + 1);
-    proxy->mailboxes = ty_nic_memory_create(ty_proxy_bytes(proxy->map, proxy->setup.lanes));
+    size_t ranks = (size_t)proxy->map->ranks, lanes = (size_t)proxy->setup.lanes;
+    proxy->mailboxes = ty_nic_memory_create(ty_proxy_bytes(proxy->map));
     proxy->peers = calloc(ranks, sizeof *proxy->peers);
-    proxy->flushing.at = calloc(ranks * (slots + TY_PIPES * TY_BURSTS), sizeof(ty_slot_ref));
-    proxy->unfreed.at = calloc(ranks * slots, sizeof(ty_slot_ref));
+    proxy->flushing.at =
+        calloc(ranks * (lanes * TY_SLOTS + TY_PIPES * TY_BURSTS), sizeof(ty_slot_ref));
+    proxy->unfreed.at = calloc(ranks * lanes, sizeof(ty_slot_ref));
     if (!proxy->mailboxes || !proxy->peers || !proxy->flushing.at || !proxy->unfreed.at ||
         !find_peers(proxy))
         return ty_fail(TY_NO_MEMORY, -1, "no host memory for the network");
@@ -121,21 +153,21 @@ static ty_status share_out_queue(ty_proxy *proxy)
     return TY_OK;
 }
 
-/* Peers can write to the NIC buffer's lanes, to its receive buffers, to the rings of pipes and to
+/* Peers can write to the NIC buffer's lanes, to its links' buffers, to the rings of pipes and to
  * the mailboxes that come in, and can read nothing. */
 static ty_status register_regions(ty_proxy *proxy)
 {
     const ty_remote_map *remote = &proxy->map->remote;
     uint32_t gpu = proxy->setup.nic_buffer_on_gpu ? TY_REGION_ON_GPU : 0;
-    uint64_t mailboxes = ty_mailboxes_bytes(proxy->map, proxy->setup.lanes);
+    uint64_t mailboxes = ty_mailboxes_bytes(proxy->map);
     uint8_t *nic_buffer = proxy->setup.nic_buffer;
     const ty_region regions[TY_REGIONS] = {
         [TY_NIC_BUFFER] = {.at = nic_buffer,
                            .bytes = remote->send_ring,
                            .uses = TY_REGION_SOURCE | TY_REGION_TARGET | gpu},
-        [TY_RECV_BUFFER] = {.at = nic_buffer + remote->recv_buffer,
-                            .bytes = remote->nic_buffer_bytes - remote->recv_buffer,
-                            .uses = TY_REGION_TARGET | gpu},
+        [TY_LINK_BUFFERS] = {.at = nic_buffer + remote->link_buffers,
+                             .bytes = remote->nic_buffer_bytes - remote->link_buffers,
+                             .uses = TY_REGION_SOURCE | TY_REGION_TARGET | gpu},
         [TY_SEND_RING] = {.at = nic_buffer + remote->send_ring,
                           .bytes = remote->probe - remote->send_ring,
                           .uses = TY_REGION_SOURCE | gpu},
@@ -187,6 +219,7 @@ ty_status ty_proxy_create(const ty_proxy_setup *setup, ty_transport *transport,
     TY_TRY(register_regions(proxy));
 
     for (int32_t lane = 0; lane < setup->lanes; lane++) {
+        proxy->params[lane][TY_PARAM_KIND] = TY_ALL_KINDS;
         proxy->rounds[lane] = setup->rounds_before + 1;
         proxy->header_round[lane] = proxy->control->finished[lane] = setup->rounds_before;
         for (int32_t rank = 0; rank < setup->map.ranks; rank++)
@@ -197,7 +230,7 @@ ty_status ty_proxy_create(const ty_proxy_setup *setup, ty_transport *transport,
     own->address = transport->address;
     own->allowance = proxy->allowance;
     own->keys = (ty_proxy_keys){regions[TY_MAILBOXES_IN].key, regions[TY_NIC_BUFFER].key,
-                                regions[TY_RECV_BUFFER].key, regions[TY_DATA_RINGS].key,
+                                regions[TY_LINK_BUFFERS].key, regions[TY_DATA_RINGS].key,
                                 regions[TY_LOOKUP_RINGS].key};
     if (getrandom(&own->secret, sizeof own->secret, 0) < 0)
         return ty_fail(TY_SYSTEM, -1, "cannot make a secret: %s", strerror(errno));
@@ -253,7 +286,7 @@ void ty_proxy_destroy(ty_proxy *proxy)
     proxy->transport->close(proxy->transport);
     if (proxy->doorbell >= 0)
         close(proxy->doorbell);
-    ty_nic_memory_destroy(proxy->mailboxes, ty_proxy_bytes(proxy->map, proxy->setup.lanes));
+    ty_nic_memory_destroy(proxy->mailboxes, ty_proxy_bytes(proxy->map));
     ty_requests_free(proxy);
     free(proxy->unfreed.at);
     free(proxy->flushing.at);

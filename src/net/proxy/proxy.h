@@ -18,7 +18,7 @@ typedef struct ty_proxy_address {
 int32_t ty_proxy_max_incoming(const ty_window_map *map, int32_t lanes);
 
 /* The size of a proxy's mailboxes. */
-uint64_t ty_proxy_bytes(const ty_window_map *map, int32_t lanes);
+uint64_t ty_proxy_bytes(const ty_window_map *map);
 
 /* Takes over the transport, even if it fails. */
 ty_status ty_proxy_create(const ty_proxy_setup *setup, ty_transport *transport,

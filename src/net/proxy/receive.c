@@ -2,43 +2,73 @@
 
 #include <string.h>
 
+#include "net/proxy/credits.h"
 #include "net/proxy/inbox.h"
 #include "net/proxy/pipes.h"
 #include "net/proxy/writes.h"
 
 /* ---- Control messages ------------------------------------------------------------------------ */
 
-/* Delivers what is complete, in order: the header, then the chunks. */
-static bool deliver_completed(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane)
+/* Whether the next chunk can be delivered. If so, `message` is set to its own, or is left if the
+ * chunk is empty. A message with another tag is of a later call, and has come before its header. */
+static bool next_chunk_has_come(ty_slot_ref from, ty_slot_state **message)
 {
-    ty_lane_state *lane_state = &rank->lane_states[lane];
-    ty_chunk_sequence *sequence = &lane_state->sequence;
-    if (lane_state->slots[TY_BATCH_SLOT].phase == TY_SLOT_COMPLETE) {
-        lane_state->slots[TY_BATCH_SLOT].phase = TY_SLOT_EMPTY;
-        if (!ty_read_header(proxy, (ty_slot_ref){rank, lane, TY_BATCH_SLOT}))
-            return false;
+    const ty_chunk_sequence *in = &ty_lane_state_at(from)->in;
+    int32_t end = TY_MIN(in->ring.chunks, in->credited + in->ring.slots);
+    for (int32_t index = in->next; index < end; index++) {
+        ty_chunk chunk = ty_chunk_of(&in->ring, in->round, index);
+        from.slot = ty_message_slot(&chunk);
+        ty_slot_state *state = ty_slot_state_at(from);
+        if (state->phase != TY_SLOT_COMPLETE || state->commit.tag != chunk.tag)
+            continue;
+        *message = index == in->next ? state : NULL;
+        return state->commit.empties >= index - in->next;
     }
-    for (; sequence->next < sequence->ring.chunks; sequence->next++) {
-        ty_chunk chunk = ty_chunk_of(&sequence->ring, sequence->round, sequence->next);
-        ty_slot_ref ref = {rank, lane, chunk.slot};
-        /* A different tag belongs to a later call, whose chunk has arrived before its header. */
-        if (ty_slot_state_at(ref)->phase != TY_SLOT_COMPLETE ||
-            ty_slot_state_at(ref)->commit.tag != chunk.tag)
-            break;
-        if (!ty_read_chunk(proxy, ref, &chunk))
+    return false;
+}
+
+/* On the direct route a header may come while this rank is still in the round before. */
+static bool deliver_header(ty_proxy *proxy, ty_slot_ref from)
+{
+    uint64_t round = ty_lane_state_at(from)->header_round + 1;
+    from.slot = ty_batch_slot(round);
+    if (ty_slot_state_at(from)->phase != TY_SLOT_COMPLETE)
+        return true;
+    if (!ty_readers_are_done(proxy, from.lane, round - 1))
+        return proxy->map->remote.route == TY_ROUTE_DIRECT;
+    ty_slot_state_at(from)->phase = TY_SLOT_EMPTY;
+    ty_deliver_done(proxy, from, round - 1);
+    return ty_read_header(proxy, from);
+}
+
+static bool deliver_chunks(ty_proxy *proxy, ty_slot_ref from)
+{
+    ty_chunk_sequence *in = &ty_lane_state_at(from)->in;
+    for (ty_slot_state *message = NULL; next_chunk_has_come(from, &message); in->next++) {
+        ty_chunk chunk = ty_chunk_of(&in->ring, in->round, in->next);
+        from.slot = ty_message_slot(&chunk);
+        if (!ty_read_chunk(proxy, from, &chunk, message ? message->commit.items : 0))
             return false;
-        ty_slot_state_at(ref)->phase = chunk.followed ? TY_SLOT_READ : TY_SLOT_EMPTY;
-        if (chunk.followed)
-            proxy->unfreed.at[proxy->unfreed.count++] = ref;
+        if (message)
+            message->phase = TY_SLOT_EMPTY;
     }
+    ty_watch_readers(proxy, from);
     return true;
+}
+
+void ty_deliver_completed(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane)
+{
+    ty_slot_ref from = {rank, lane, 0};
+    if (!rank->lost && !(deliver_header(proxy, from) && deliver_chunks(proxy, from)))
+        ty_drop_peer(proxy, rank, TY_FAULT_GARBLED);
 }
 
 static void complete_slot(ty_proxy *proxy, ty_slot_ref ref)
 {
     ty_slot_state_at(ref)->phase = TY_SLOT_COMPLETE;
-    if (!ref.rank->lost && !(ty_is_piped(ref) ? ty_read_bursts(proxy, ref)
-                                              : deliver_completed(proxy, ref.rank, ref.lane)))
+    if (!ty_is_piped(ref))
+        ty_deliver_completed(proxy, ref.rank, ref.lane);
+    else if (!ref.rank->lost && !ty_read_bursts(proxy, ref))
         ty_drop_peer(proxy, ref.rank, TY_FAULT_GARBLED);
 }
 
@@ -46,7 +76,7 @@ static bool is_complete(ty_slot_ref ref)
 {
     const ty_slot_state *state = ty_slot_state_at(ref);
 #ifdef TY_TRUSTS_WRITE_ORDER /* a wrong build, to show that the tests would catch one */
-    if (ref.slot == TY_BATCH_SLOT)
+    if (ref.slot >= TY_BATCH_SLOT)
         return state->phase == TY_SLOT_COUNTING;
 #endif
     return state->phase == TY_SLOT_COUNTING && state->landed == state->commit.writes;
@@ -59,9 +89,7 @@ static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_commit)
     if (is_commit) {
         if (state->phase != TY_SLOT_EMPTY)
             return false;
-        memcpy(&state->commit,
-               ty_mailbox_with(proxy, TY_MAILBOXES_IN, ref.rank) + ty_commit_offset(proxy, ref),
-               sizeof state->commit);
+        memcpy(&state->commit, ty_message_with(proxy, TY_MAILBOXES_IN, ref), sizeof state->commit);
         state->phase = TY_SLOT_COUNTING;
     }
     state->landed++;
@@ -78,69 +106,20 @@ static bool count_write(ty_proxy *proxy, ty_slot_ref ref, bool is_commit)
     return true;
 }
 
-/* ---- Credits -------------------------------------------------------------------------------- */
-
-/* Turns a credit into `freed` signals. In a dispatch it stands for all readers at the peer's relay.
- * In a combine it goes to all ranks whose results this relay forwarded. */
-static bool deliver_freed(const ty_proxy *proxy, ty_slot_ref ref)
-{
-    ty_slot_state *state = ty_slot_state_at(ref);
-    bool dispatched = state->kind == TY_KIND_DISPATCH;
-    ty_ranks writers = ty_readers_of(proxy, dispatched ? TY_KIND_COMBINE : TY_KIND_DISPATCH);
-    ty_ranks readers = dispatched ? ty_relay_readers(proxy->setup.islands, ref.rank->rank)
-                                  : (ty_ranks){&ref.rank->rank, 1};
-    if (!state->unfreed_tag)
-        return false;
-    for (int32_t w = 0; w < writers.count; w++) {
-        uint8_t *lane = ty_inbox_of(proxy, writers.at[w], ref.lane);
-        for (int32_t r = 0; r < readers.count; r++)
-            ty_deliver(proxy, writers.at[w], readers.at[r],
-                       ty_freed_at(proxy->map, lane, readers.at[r], ref.slot), state->unfreed_tag);
-    }
-    state->unfreed_tag = 0;
-    return true;
-}
-
-/* A `done` for a round whose header this rank has not yet sent is malformed. */
-static bool deliver_done(const ty_proxy *proxy, ty_remote_rank *from, int32_t lane)
-{
-    uint64_t round = ++from->lane_states[lane].done;
-    if (!from->we_relay || !ty_reached(proxy->header_round[lane], round))
-        return false;
-    for (int32_t i = 0; i < proxy->readers.count; i++) {
-        int32_t reader = proxy->readers.at[i];
-        ty_record_arrival_time(proxy, reader, (ty_slot_ref){from, lane, 0}, TY_WAIT_DONE);
-        ty_deliver(proxy, reader, from->rank,
-                   ty_done_at(proxy->map, ty_inbox_of(proxy, reader, lane), from->rank), round);
-    }
-    return true;
-}
-
-static bool is_freed(const ty_proxy *proxy, ty_slot_ref ref)
-{
-    const uint64_t *words =
-        ty_remote_freed_at(proxy->map, proxy->control, ref.lane, ref.rank->rank, ref.slot);
-    int32_t readers = ty_readers_of(proxy, ref.rank->lane_states[ref.lane].sequence.kind).count;
-    for (int32_t i = 0; i < readers; i++) /* pairs with each reader's release */
-        if (__atomic_load_n(&words[i], __ATOMIC_ACQUIRE) != ty_slot_state_at(ref)->commit.tag)
-            return false;
-    return true;
-}
-
-static bool free_chunks(ty_proxy *proxy)
+static bool return_credits(ty_proxy *proxy)
 {
     ty_slot_refs *unfreed = &proxy->unfreed;
-    int32_t before = unfreed->count;
-    for (int32_t i = before - 1; i >= 0; i--) {
+    bool any = false;
+    for (int32_t i = unfreed->count - 1; i >= 0; i--) {
         ty_slot_ref ref = unfreed->at[i];
-        if (!is_freed(proxy, ref))
+        if (!ty_return_credit(proxy, ref))
             continue;
-        ty_slot_state_at(ref)->phase = TY_SLOT_EMPTY;
-        ty_send_signal(proxy, ref, TY_IMM_FREED);
-        ty_count_writes(proxy, (uint32_t)ref.rank->lane_states[ref.lane].sequence.kind, 1);
         unfreed->at[i] = unfreed->at[--unfreed->count];
+        ty_lane_state_at(ref)->is_unfreed = false;
+        ty_watch_readers(proxy, ref);
+        any = true;
     }
-    return unfreed->count < before;
+    return any;
 }
 
 /* ---- Close messages -------------------------------------------------------------------------- */
@@ -198,8 +177,6 @@ static bool note_landed(ty_proxy *proxy, ty_slot_ref ref)
     ref.rank->landed++;
     if (!proxy->allowance || ref.rank->landed % (proxy->allowance / 2) != 0)
         return true;
-    if (!ty_is_piped(ref))
-        ty_count_writes(proxy, proxy->params[ref.lane][TY_PARAM_KIND], 1);
     return ty_send_receipt(proxy, ref.rank);
 }
 
@@ -229,15 +206,16 @@ static bool take_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
     if (ty_is_piped(ref))
         return take_pipe_imm(proxy, ref, what);
     if (ref.lane >= proxy->setup.lanes ||
-        ref.slot > (what >= TY_IMM_CLOSE ? TY_CLOSE_KINDS - 1 : TY_BATCH_SLOT))
+        ref.slot > (what >= TY_IMM_CLOSE ? TY_CLOSE_KINDS : TY_SLOTS) - 1)
         return false;
-    if (what <= TY_IMM_DONE && !note_landed(proxy, ref))
+    if (what <= TY_IMM_DONE &&
+        (!(rank->we_relay || rank->is_our_relay) || !note_landed(proxy, ref)))
         return false;
     switch (what) {
     case TY_IMM_PAYLOAD:
     case TY_IMM_COMMIT: return count_write(proxy, ref, what == TY_IMM_COMMIT);
-    case TY_IMM_FREED: return deliver_freed(proxy, ref);
-    case TY_IMM_DONE: return deliver_done(proxy, rank, ref.lane);
+    case TY_IMM_FREED: return ty_take_credit(proxy, ref);
+    case TY_IMM_DONE: return ty_take_done(proxy, ref) && count_write(proxy, ref, false);
     case TY_IMM_HELLO: return take_hello(ref);
     case TY_IMM_CLOSE: return record_close(rank, ref.slot);
     case TY_IMM_ACK: rank->acks |= 1U << ref.slot; return true;
@@ -295,5 +273,5 @@ bool ty_receive_progress(ty_proxy *proxy)
 {
     bool moved = start_flush(proxy);
     moved |= ty_pipes_progress(proxy);
-    return free_chunks(proxy) || moved;
+    return return_credits(proxy) || moved;
 }

@@ -11,4 +11,7 @@ bool ty_imm_landed(ty_proxy *proxy, uint64_t bits);
 bool ty_receive_progress(ty_proxy *proxy);
 void ty_flush_finished(ty_proxy *proxy, bool failed);
 
+/* Delivers what is due of all that has come from that rank, in order: a header, then its chunks. */
+void ty_deliver_completed(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane);
+
 #endif

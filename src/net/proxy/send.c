@@ -2,9 +2,10 @@
 
 #include <string.h>
 
+#include "net/proxy/credits.h"
 #include "net/proxy/inbox.h"
+#include "net/proxy/receive.h"
 #include "net/proxy/writes.h"
-#include "net/proxy/zero_copy.h"
 
 #define COMMANDS_PER_PASS 256
 
@@ -19,121 +20,109 @@ static int32_t top_k_of(const ty_proxy *proxy, int32_t lane)
     return (int32_t)proxy->params[lane][TY_PARAM_TOP_K];
 }
 
-/* Where rows lie: row n starts at `first + n * row_bytes`, and takes `pitch` at the receiver. */
-typedef struct source {
-    const ty_region *region;
-    uint64_t first, row_bytes, pitch;
-} source;
-
-/* The rows that the current command names: see zero_copy.h. */
-static source zero_copy_source_of(const ty_proxy *proxy)
+static ty_slot_ref slot_for(const ty_proxy *proxy, ty_remote_rank *rank, const ty_command *command)
 {
-    ty_zero_copy_source zero_copy;
-    memcpy(&zero_copy,
-           proxy->setup.nic_buffer + ty_send_ring_offset(&proxy->map->remote, proxy->taken),
-           sizeof zero_copy);
-    return (source){proxy->transport->anywhere, (uintptr_t)zero_copy.rows, zero_copy.row_bytes,
-                    zero_copy.pitch};
+    int32_t batch_slot = ty_batch_slot(proxy->rounds[command->lane]);
+    return (ty_slot_ref){rank, command->lane,
+                         command->slot == TY_BATCH_SLOT ? batch_slot : command->slot};
 }
 
-/* The result is indexed by token, not by place in the ring, so its `first` may wrap below zero. */
-static source outbox_of(const ty_proxy *proxy, int32_t lane, const ty_chunk *chunk)
+/* `from` and `target` are offsets in the two NIC buffers. */
+static void send_rows(ty_proxy *proxy, ty_slot_ref to, int region, uint64_t from, uint64_t target,
+                      uint64_t bytes)
 {
-    uint64_t pitch = proxy->params[lane][TY_PARAM_PITCH];
-    uint64_t first =
-        ty_nic_row_offset(&proxy->map->remote, lane, pitch, 0) - (uint64_t)chunk->shift * pitch;
-    return (source){&proxy->regions[TY_NIC_BUFFER], first, pitch, pitch};
-}
-
-static source send_ring_of(const ty_proxy *proxy, const ty_command *command)
-{
-    const ty_remote_map *remote = &proxy->map->remote;
-    uint64_t pitch = (uint64_t)command->lines * TY_LINE;
-    return (source){&proxy->regions[TY_SEND_RING],
-                    ty_send_ring_offset(remote, proxy->taken) - remote->send_ring, pitch, pitch};
-}
-
-/* The chunk that a command names. Results use the same chunk boundaries as their home's tokens. */
-static ty_chunk chunk_in(const ty_proxy *proxy, const ty_command *command)
-{
-    ty_chunk_sequence sequence = ty_chunk_sequence_of(
-        proxy->map, proxy->params[command->lane], command->tokens, proxy->rounds[command->lane]);
-    return ty_chunk_of(&sequence.ring, sequence.round, command->index);
-}
-
-static void send_row(ty_proxy *proxy, ty_slot_ref to, int kind, const source *rows, int32_t row,
-                     uint64_t to_offset)
-{
-    bool in_recv_buffer = to_offset >= proxy->map->remote.recv_buffer;
+    const ty_region *source = &proxy->regions[region];
+    uint64_t links = proxy->map->remote.link_buffers;
     ty_send_piece(
         proxy, to, TY_IMM_PAYLOAD,
-        (ty_piece){.from = rows->region,
-                   .to = in_recv_buffer ? &to.rank->keys.recv_buffer : &to.rank->keys.nic_buffer,
-                   .from_offset = rows->first + (uint64_t)row * rows->row_bytes,
-                   .to_offset = to_offset - (in_recv_buffer ? proxy->map->remote.recv_buffer : 0),
-                   .bytes = rows->row_bytes});
-    ty_add_to_total(&proxy->setup.totals->rows[kind], 1);
+        (ty_piece){.from = source,
+                   .to = target >= links ? &to.rank->keys.link_buffers : &to.rank->keys.nic_buffer,
+                   .from_offset = from - (uint64_t)(source->at - proxy->setup.nic_buffer),
+                   .to_offset = target - (target >= links ? links : 0),
+                   .bytes = bytes});
 }
 
 /* Ends a batch or a chunk: sends its control message, with the commit record that counts its
- * writes. The items start at offset `items` in the lane mailbox. */
-static void send_message(ty_proxy *proxy, ty_slot_ref to, uint64_t items, uint64_t tag)
+ * writes. */
+static void send_message(ty_proxy *proxy, ty_slot_ref to, ty_commit commit)
 {
     ty_slot_state *state = ty_slot_state_at(to);
-    uint64_t lane_mailbox = ty_lane_mailbox_at(proxy->map, to.lane);
-    uint64_t body = to.slot == TY_BATCH_SLOT ? offsetof(ty_lane_mailbox, header) : items;
-    uint64_t end = items + (uint64_t)state->items *
-                               ty_item_bytes(kind_of(proxy, to.lane), top_k_of(proxy, to.lane));
-
-    bool one_write =
-        to.slot == TY_BATCH_SLOT && sizeof(ty_commit) + end - body <= TY_SMALL_WRITE_BYTES;
+    uint64_t item_bytes = ty_item_bytes(kind_of(proxy, to.lane), top_k_of(proxy, to.lane));
+    uint64_t bytes = ty_items_offset(proxy->map, to.slot) + (uint64_t)state->items * item_bytes;
+    uint64_t body = bytes - sizeof commit;
+    bool one_write = bytes <= TY_SMALL_WRITE_BYTES;
     if (!one_write)
-        ty_send_from_mailbox(proxy, to, TY_IMM_PAYLOAD, lane_mailbox + body, end - body);
-    ty_send_commit(proxy, to, (ty_commit){.tag = tag, .items = state->items},
-                   one_write ? end - body : 0);
+        ty_send_from_mailbox(proxy, to, TY_IMM_PAYLOAD, ty_commit_offset(proxy, to) + sizeof commit,
+                             body);
+    commit.items = state->items;
+    ty_send_commit(proxy, to, commit, one_write ? body : 0);
     state->items = 0;
 }
 
-static void send_chunk_message(ty_proxy *proxy, ty_slot_ref to, const ty_chunk *chunk)
+/* ---- Chunks --------------------------------------------------------------------------------- */
+
+/* The call that a chunk's command is of. Results are chunked as their home's tokens are. */
+static ty_chunk_sequence sequence_in(const ty_proxy *proxy, const ty_command *command)
 {
-    ty_slot_state *state = ty_slot_state_at(to);
-    state->kind = kind_of(proxy, to.lane);
-    state->unfreed_tag = chunk->followed ? chunk->tag : 0;
-    send_message(proxy, to, ty_chunk_items(proxy->map, chunk->first - chunk->shift), chunk->tag);
+    return ty_chunk_sequence_of(proxy->map, proxy->params[command->lane], command->chunk.tokens,
+                                command->chunk.flags, proxy->rounds[command->lane]);
+}
+
+static void send_next_chunk(ty_proxy *proxy, ty_slot_ref to, const ty_chunk *chunk)
+{
+    ty_chunk_sequence *out = &ty_lane_state_at(to)->out;
+    bool is_due = ++out->next % ty_credit_chunks(&out->ring) == 0 || out->next == out->ring.chunks;
+    ty_slot_state_at(to)->is_built = false;
+    if (is_due || ty_slot_state_at(to)->items) {
+        send_message(proxy, to, (ty_commit){.tag = chunk->tag, .empties = out->empties});
+        out->empties = 0;
+    } else {
+        out->empties++;
+    }
+}
+
+/* A chunk's rows have gone, and its items are complete. A GPU finishes chunks in any order, but
+ * their messages go in order, since each stands for the empty chunks before it. */
+static void end_chunk(ty_proxy *proxy, ty_slot_ref to, const ty_chunk_sequence *sequence)
+{
+    ty_lane_state *state = ty_lane_state_at(to);
+    if (state->out.round != sequence->round)
+        state->out = *sequence;
+    ty_slot_state_at(to)->is_built = true;
+    while (state->out.next < state->out.ring.chunks) {
+        ty_chunk chunk = ty_chunk_of(&state->out.ring, state->out.round, state->out.next);
+        to.slot = ty_message_slot(&chunk);
+        if (!ty_slot_state_at(to)->is_built)
+            return;
+        send_next_chunk(proxy, to, &chunk);
+    }
 }
 
 /* ---- Dispatch ------------------------------------------------------------------------------- */
 
-/* The token's item in the control message to a relay. The first call for it also sends its row. */
-static uint8_t *item_for(ty_proxy *proxy, ty_slot_ref to, const ty_chunk *chunk, const source *rows,
-                         int32_t token)
+/* The token's item in the control message to a relay. */
+static uint8_t *item_for(const ty_proxy *proxy, ty_slot_ref to, int32_t token)
 {
-    const ty_remote_map *remote = &proxy->map->remote;
     uint64_t bytes = ty_item_bytes(TY_KIND_DISPATCH, top_k_of(proxy, to.lane));
-    int32_t first = chunk->first - chunk->shift, *items = &ty_slot_state_at(to)->items;
+    int32_t *items = &ty_slot_state_at(to)->items;
     bool fresh = *items == 0 || to.rank->token != token;
     *items += fresh;
-    uint8_t *item = ty_lane_mailbox_with(proxy, TY_MAILBOXES_OUT, to) +
-                    ty_chunk_items(proxy->map, first) + (uint64_t)(*items - 1) * bytes;
+    uint8_t *item = ty_items_with(proxy, TY_MAILBOXES_OUT, to) + (uint64_t)(*items - 1) * bytes;
     if (fresh) {
         to.rank->token = token;
         memset(item, -1, bytes);
         memcpy(item, &token, sizeof token);
-        send_row(
-            proxy, to, TY_KIND_DISPATCH, rows, token,
-            ty_recv_buffer_offset(remote, to.lane, to.rank->link, rows->pitch, first + *items - 1));
     }
     return item;
 }
 
-/* The NIC reads each row from the outbox once for each relay, so no row is copied here. On the
- * direct route every destination is its own relay. */
-static void send_tokens(ty_proxy *proxy, int32_t lane, const ty_chunk *chunk, source rows)
+static void list_tokens(const ty_proxy *proxy, const ty_command *command, const ty_chunk *chunk)
 {
     const ty_islands *islands = proxy->setup.islands;
-    int32_t top_k = top_k_of(proxy, lane);
-    const ty_route_entry *entry = ty_route_entries_at(&proxy->map->remote, proxy->control, lane) +
-                                  (int64_t)(chunk->first - chunk->shift) * top_k;
+    int32_t top_k = top_k_of(proxy, command->lane);
+    const ty_route_entry *entry =
+        ty_route_entries_at(&proxy->map->remote, proxy->control, command->lane) +
+        (int64_t)(chunk->first - chunk->shift) * top_k;
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         for (int32_t slot = 0; slot < top_k; slot++, entry++) {
             int32_t reader = entry->seat.rank;
@@ -142,109 +131,187 @@ static void send_tokens(ty_proxy *proxy, int32_t lane, const ty_chunk *chunk, so
                 continue;
             int32_t index = islands->route == TY_ROUTE_RELAYED ? islands->position[reader] : 0;
             ty_wire_route wire = {(int16_t)index, entry->seat.local, entry->side};
-            uint8_t *item =
-                item_for(proxy, (ty_slot_ref){relay, lane, chunk->slot}, chunk, &rows, token);
+            uint8_t *item = item_for(proxy, slot_for(proxy, relay, command), token);
             memcpy(item + sizeof token + (size_t)slot * sizeof wire, &wire, sizeof wire);
         }
     }
 }
 
-static void write_counts(const ty_proxy *proxy, ty_slot_ref to)
+/* The device has packed the rows as ty_packed_tokens_offset says, so each link takes one write. */
+static void send_tokens(ty_proxy *proxy, const ty_command *command, const ty_chunk *chunk)
 {
-    const ty_window_map *map = proxy->map;
-    const int32_t *sent = ty_remote_sent_at(&map->remote, proxy->control, to.lane);
-    int32_t *counts =
-        (int32_t *)(ty_lane_mailbox_with(proxy, TY_MAILBOXES_OUT, to) + sizeof(ty_lane_mailbox));
-    ty_ranks readers = ty_relay_readers(proxy->setup.islands, to.rank->rank);
-    for (int32_t i = 0; i < readers.count; i++, counts += map->local_experts + 1) {
-        memcpy(counts, sent + ty_expert_bin(map, (ty_seat){(int16_t)readers.at[i], 0}),
-               (size_t)map->local_experts * sizeof *counts);
-        counts[map->local_experts] = sent[ty_rank_bin(map, readers.at[i])];
+    const ty_remote_map *remote = &proxy->map->remote;
+    int32_t lane = command->lane, spread = ty_spread(proxy->map, top_k_of(proxy, lane));
+    uint64_t pitch = proxy->params[lane][TY_PARAM_PITCH];
+    uint64_t from = ty_packed_tokens_offset(remote, lane) +
+                    (uint64_t)(chunk->first - chunk->shift) * (uint64_t)spread * pitch;
+    list_tokens(proxy, command, chunk);
+    for (ty_remote_rank *relay = proxy->peers; relay < proxy->peers + proxy->num_peers; relay++) {
+        if (!relay->is_our_relay)
+            continue;
+        ty_slot_ref to = slot_for(proxy, relay, command);
+        uint64_t rows = (uint64_t)ty_slot_state_at(to)->items;
+        send_rows(proxy, to, TY_NIC_BUFFER, from,
+                  ty_recv_buffer_offset(remote, lane, relay->link) +
+                      (uint64_t)chunk->link_first * pitch,
+                  rows * pitch);
+        from += rows * pitch;
+        ty_add_to_total(&proxy->setup.totals->rows[TY_KIND_DISPATCH], rows);
     }
 }
 
 static void send_published(ty_proxy *proxy, const ty_command *command)
 {
-    ty_chunk chunk = chunk_in(proxy, command);
-    send_tokens(proxy, command->lane, &chunk,
-                command->has & TY_HAS_ZERO_COPY ? zero_copy_source_of(proxy)
-                                                : outbox_of(proxy, command->lane, &chunk));
+    ty_chunk_sequence sequence = sequence_in(proxy, command);
+    ty_chunk chunk = ty_chunk_of(&sequence.ring, sequence.round, command->index);
+    send_tokens(proxy, command, &chunk);
     for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
-        if (to->is_our_relay)
-            send_chunk_message(proxy, (ty_slot_ref){to, command->lane, chunk.slot}, &chunk);
+        if (to->is_our_relay && !to->lane_states[command->lane].is_idle)
+            end_chunk(proxy, slot_for(proxy, to, command), &sequence);
 }
 
 /* ---- Combine -------------------------------------------------------------------------------- */
 
-static void send_result(ty_proxy *proxy, const ty_command *command)
+/* False if the mailbox is full. That takes a home whose chunks are longer than its routing allows.
+ */
+static bool list_result(const ty_proxy *proxy, ty_slot_ref to, ty_wire_result item)
+{
+    int32_t *items = &ty_slot_state_at(to)->items;
+    uint64_t offset = ty_commit_offset(proxy, to) + ty_items_offset(proxy->map, to.slot) +
+                      (uint64_t)*items * sizeof item;
+    if (offset + sizeof item > ty_message_offset(proxy->map, to.lane, TY_SLOTS))
+        return false;
+    memcpy(ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to.rank) + offset, &item, sizeof item);
+    ++*items;
+    return true;
+}
+
+static void take_result(ty_proxy *proxy, const ty_command *command)
 {
     const ty_remote_map *remote = &proxy->map->remote;
-    ty_slot_ref to = {proxy->by_rank[command->peer], command->lane, command->slot};
-    source row =
-        command->has & TY_HAS_ZERO_COPY ? zero_copy_source_of(proxy) : send_ring_of(proxy, command);
-    uint64_t offset = command->has & TY_HAS_RECV_BUFFER
-                          ? ty_recv_buffer_offset(remote, to.lane, to.rank->link, row.pitch,
-                                                  command->index / command->top_k)
-                          : ty_nic_row_offset(remote, to.lane, row.pitch, command->index);
-    if (command->has & TY_HAS_ROW)
-        send_row(proxy, to, TY_KIND_COMBINE, &row, 0, offset);
-    if (command->has & TY_HAS_SIDE) {
-        ty_side_item item = {command->index, command->side};
-        memcpy(ty_lane_mailbox_with(proxy, TY_MAILBOXES_OUT, to) +
-                   ty_chunk_items(proxy->map, command->first) +
-                   (size_t)ty_slot_state_at(to)->items++ * sizeof item,
-               &item, sizeof item);
+    ty_slot_ref to = slot_for(proxy, proxy->by_rank[command->peer], command);
+    ty_slot_state *state = ty_slot_state_at(to);
+    uint32_t first = command->result.packed_first, end = command->result.packed_end;
+    uint64_t pitch = (uint64_t)command->lines * TY_LINE;
+    proxy->kinds[to.lane] = TY_KIND_COMBINE;
+    if (!list_result(proxy, to,
+                     (ty_wire_result){command->index, first < end ? first : TY_NOT_PACKED,
+                                      command->result.side}))
+        ty_drop_peer(proxy, to.rank, TY_FAULT_GARBLED);
+    if (first < end) {
+        state->packed_first = state->packed_end ? TY_MIN(state->packed_first, first) : first;
+        state->packed_end = TY_MAX(state->packed_end, end);
     }
+    send_rows(proxy, to, TY_SEND_RING, ty_send_ring_offset(remote, proxy->taken),
+              ty_nic_slot_offset(remote, to.lane, pitch, command->index), pitch);
+    ty_add_to_total(&proxy->setup.totals->rows[TY_KIND_COMBINE], command->has & TY_HAS_ROW);
+}
+
+static void send_packed_results(ty_proxy *proxy, ty_slot_ref to)
+{
+    const ty_remote_map *remote = &proxy->map->remote;
+    ty_slot_state *state = ty_slot_state_at(to);
+    uint64_t first = (uint64_t)state->packed_first * TY_LINE;
+    send_rows(proxy, to, TY_LINK_BUFFERS,
+              ty_results_out_offset(remote, to.lane, to.rank->its_link) + first,
+              ty_results_in_offset(remote, to.lane, to.rank->return_link) + first,
+              (uint64_t)state->packed_end * TY_LINE - first);
+    state->packed_first = state->packed_end = 0;
 }
 
 static void send_returned(ty_proxy *proxy, const ty_command *command)
 {
-    ty_chunk chunk = chunk_in(proxy, command);
-    send_chunk_message(
-        proxy, (ty_slot_ref){proxy->by_rank[command->peer], command->lane, command->slot}, &chunk);
+    ty_chunk_sequence sequence = sequence_in(proxy, command);
+    ty_slot_ref to = slot_for(proxy, proxy->by_rank[command->peer], command);
+    send_packed_results(proxy, to);
+    end_chunk(proxy, to, &sequence);
 }
 
 /* ---- Both ----------------------------------------------------------------------------------- */
 
-static void send_header(ty_proxy *proxy, int32_t lane)
+/* Returns the tokens that the relay's readers get, together. A combine's counts are only those. */
+static int32_t write_counts(const ty_proxy *proxy, ty_slot_ref to)
 {
-    const ty_header *header = ty_remote_header_at(&proxy->map->remote, proxy->control, lane);
-    uint64_t round = proxy->header_round[lane] = proxy->rounds[lane];
-    memcpy(proxy->params[lane], header->params, sizeof header->params);
-    bool valid = header->fault.code == TY_FAULT_NONE;
-    bool dispatches = valid && kind_of(proxy, lane) == TY_KIND_DISPATCH;
-    ty_chunk batch = ty_whole_batch(round, header->tokens);
-    if (dispatches && !(header->flags & TY_HEADER_CHUNKED))
-        send_tokens(proxy, lane, &batch, outbox_of(proxy, lane, &batch));
+    const ty_window_map *map = proxy->map;
+    const int32_t *sent =
+        ty_remote_sent_at(&map->remote, proxy->control, to.lane, proxy->rounds[to.lane]);
+    int32_t *counts =
+        (int32_t *)(ty_message_with(proxy, TY_MAILBOXES_OUT, to) + sizeof(ty_round_mailbox));
+    ty_ranks readers = ty_relay_readers(proxy->setup.islands, to.rank->rank);
+    int32_t arrivals = 0;
+    for (int32_t i = 0; i < readers.count; i++, counts += map->local_experts + 1) {
+        if (kind_of(proxy, to.lane) == TY_KIND_DISPATCH)
+            memcpy(counts, sent + ty_expert_bin(map, (ty_seat){(int16_t)readers.at[i], 0}),
+                   (size_t)map->local_experts * sizeof *counts);
+        counts[map->local_experts] = sent[ty_rank_bin(map, readers.at[i])];
+        arrivals = (int32_t)TY_MIN((int64_t)arrivals + counts[map->local_experts], INT32_MAX);
+    }
+    return arrivals;
+}
 
+static void send_header_to(ty_proxy *proxy, ty_slot_ref to, const ty_header *own)
+{
+    ty_header header = *own;
+    ty_lane_state *state = ty_lane_state_at(to);
+    uint64_t round = proxy->rounds[to.lane];
+    if (header.fault.code == TY_FAULT_NONE && kind_of(proxy, to.lane) < TY_KINDS) {
+        header.arrivals = write_counts(proxy, to);
+        state->is_idle = header.arrivals == 0;
+        if (kind_of(proxy, to.lane) == TY_KIND_COMBINE)
+            state->in = ty_chunk_sequence_of(
+                proxy->map, header.params, state->is_idle ? 0 : header.tokens, header.flags, round);
+    }
+    memcpy(ty_message_with(proxy, TY_MAILBOXES_OUT, to) + offsetof(ty_round_mailbox, header),
+           &header, sizeof header);
+    send_packed_results(proxy, to);
+    send_message(proxy, to, (ty_commit){.tag = ty_tag(round, 0)});
+    state->told_done = round - 1;
+    if (proxy->map->remote.route == TY_ROUTE_RELAYED) /* for the `done` to come, after the call */
+        ty_count_write(proxy, to.lane);
+}
+
+static void send_header(ty_proxy *proxy, const ty_command *command)
+{
+    int32_t lane = command->lane;
+    uint64_t round = proxy->header_round[lane] = proxy->rounds[lane];
+    ty_header header = *ty_remote_header_at(&proxy->map->remote, proxy->control, lane, round);
+    proxy->repeats[lane] = proxy->params[lane][TY_PARAM_KIND] == header.params[TY_PARAM_KIND];
+    memcpy(proxy->params[lane], header.params, sizeof header.params);
+    proxy->kinds[lane] = header.params[TY_PARAM_KIND];
+    ty_chunk batch = ty_whole_batch(round, header.tokens);
+    if (header.fault.code == TY_FAULT_NONE && kind_of(proxy, lane) == TY_KIND_DISPATCH &&
+        !(header.flags & TY_HEADER_CHUNKED))
+        send_tokens(proxy, command, &batch);
+    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
+        if (to->is_our_relay)
+            send_header_to(proxy, slot_for(proxy, to, command), &header);
+}
+
+/* On the direct route, `done` goes unasked only if the next call is likely to need it. */
+static void finish_round(ty_proxy *proxy, int32_t lane)
+{
+    uint64_t round = proxy->rounds[lane]++;
+    bool tells_all = proxy->map->remote.route == TY_ROUTE_RELAYED || proxy->repeats[lane] ||
+                     kind_of(proxy, lane) >= TY_KINDS;
+    /* Pairs with the acquire in ty_readers_are_done, here and in the neighbours' proxies. The order
+     * between the two comes from the network: the header checked there answers the `done` sent
+     * below. */
+    __atomic_store_n(&proxy->control->finished[lane], round, __ATOMIC_SEQ_CST);
     for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
         if (!to->is_our_relay)
             continue;
-        ty_slot_ref ref = {to, lane, TY_BATCH_SLOT};
-        if (dispatches)
-            write_counts(proxy, ref);
-        /* The results that it returns will be chunked as this header says. */
-        else if (valid && kind_of(proxy, lane) == TY_KIND_COMBINE)
-            to->lane_states[lane].sequence =
-                ty_chunk_sequence_of(proxy->map, header->params, header->tokens, round);
-        memcpy(ty_lane_mailbox_with(proxy, TY_MAILBOXES_OUT, ref) +
-                   offsetof(ty_lane_mailbox, header),
-               header, sizeof *header);
-        send_message(proxy, ref, ty_chunk_items(proxy->map, 0), batch.tag);
-        /* The `done` to come, which may be sent only after the call has returned. */
-        ty_count_writes(proxy, (uint32_t)kind_of(proxy, lane), 1);
+        if (tells_all || to->lane_states[lane].done == round) /* it has asked */
+            ty_tell_done(proxy, to, lane);
+        ty_deliver_completed(proxy, to, lane);
     }
 }
 
-static void send_done(ty_proxy *proxy, int32_t lane)
+/* A rank whose `done` has come has been answered, or has sent its next header without waiting. */
+static void ask_for_done(ty_proxy *proxy, int32_t lane)
 {
-    /* Pairs with the acquire in readers_are_done, here and in the neighbours' proxies. The order
-     * between the two comes from the network: the header checked there answers the `done` sent
-     * below. */
-    __atomic_store_n(&proxy->control->finished[lane], proxy->rounds[lane]++, __ATOMIC_SEQ_CST);
     for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
-        if (to->is_our_relay)
-            ty_send_signal(proxy, (ty_slot_ref){to, lane, 0}, TY_IMM_DONE);
+        if (to->lane_states[lane].done != proxy->rounds[lane] - 1)
+            ty_tell_done(proxy, to, lane);
 }
 
 const ty_command *ty_next_command(const ty_proxy *proxy)
@@ -259,20 +326,14 @@ bool ty_take_commands(ty_proxy *proxy)
     int32_t taken = 0;
     for (const ty_command *command; taken < COMMANDS_PER_PASS && (command = ty_next_command(proxy));
          taken++) {
-        uint64_t pieces = proxy->pieces;
         switch (command->what) {
-        case TY_COMMAND_HEADER: send_header(proxy, command->lane); break;
+        case TY_COMMAND_HEADER: send_header(proxy, command); break;
         case TY_COMMAND_PUBLISHED: send_published(proxy, command); break;
-        case TY_COMMAND_RESULT: send_result(proxy, command); break;
+        case TY_COMMAND_RESULT: take_result(proxy, command); break;
         case TY_COMMAND_RETURNED: send_returned(proxy, command); break;
-        default: send_done(proxy, command->lane); break;
+        case TY_COMMAND_ASK: ask_for_done(proxy, command->lane); break;
+        default: finish_round(proxy, command->lane); break;
         }
-        if (command->what != TY_COMMAND_DONE)
-            ty_count_writes(proxy,
-                            command->what == TY_COMMAND_RESULT
-                                ? TY_KIND_COMBINE
-                                : (uint32_t)kind_of(proxy, command->lane),
-                            proxy->pieces - pieces);
         proxy->taken = command->end;
     }
     return taken > 0;

@@ -9,37 +9,38 @@
 
 typedef struct ty_write_request ty_write_request;
 
-/* The traffic with one peer in one ring slot of one lane. The `freed` and `done` signals allow only
- * one batch or chunk in it at a time, in each direction. */
+/* The traffic with one peer in one slot of one lane. Credits and headers allow only one batch or
+ * chunk in it at a time, in each direction. */
 typedef struct ty_slot_state {
-    uint32_t written, landed; /* RDMA writes sent and received for it so far */
-    int32_t items;            /* in the control message being built */
-    int32_t kind;             /* of the chunk last sent */
-    uint64_t unfreed_tag;     /* that chunk's tag, until the peer frees it */
-    ty_commit commit;         /* the incoming message's */
-    enum {
-        TY_SLOT_EMPTY,
-        TY_SLOT_COUNTING,
-        TY_SLOT_FLUSHING,
-        TY_SLOT_COMPLETE,
-        TY_SLOT_READ
-    } phase;
+    uint32_t written, landed;          /* RDMA writes sent and received for it so far */
+    int32_t items;                     /* in the control message being built */
+    uint32_t packed_first, packed_end; /* the lines of its packed results */
+    bool is_built;                     /* it is a chunk's, and waits only for the earlier chunks' */
+    enum { TY_SLOT_EMPTY, TY_SLOT_COUNTING, TY_SLOT_FLUSHING, TY_SLOT_COMPLETE } phase;
+    ty_commit commit; /* the incoming message's */
 } ty_slot_state;
 
-/* The chunks expected from one peer in one lane. */
+/* A call's chunks on one link, in one direction. */
 typedef struct ty_chunk_sequence {
     int kind;
     uint64_t round;
     int32_t top_k;
+    uint32_t pitch;
     ty_ring ring;
-    int32_t next; /* the index of the next to deliver */
+    int32_t next;     /* the index of the next to send or deliver */
+    int32_t empties;  /* when sending: those just before it that have had no message */
+    int32_t credited; /* all before this one */
 } ty_chunk_sequence;
 
 typedef struct ty_lane_state {
     uint64_t header_round, done; /* the rounds of that rank's last header and last `done` */
-    ty_chunk_sequence sequence;
-    int32_t *expected, *seen; /* token counts, laid out as in a lane mailbox */
-    ty_slot_state slots[TY_BATCH_SLOT + 1];
+    uint64_t told_done;          /* the last round that it has been told this rank has finished */
+    ty_chunk_sequence in, out;
+    bool is_idle;    /* this rank's call has no token for it, and so neither end sends a chunk */
+    bool is_unfreed; /* it is in the proxy's list of those */
+    int32_t *expected, *seen; /* token counts, laid out as in a round's mailbox */
+    int32_t choices;          /* all that have been seen */
+    ty_slot_state slots[TY_SLOTS];
 } ty_lane_state;
 
 /* The progress of the two pipes of one kind with one peer. In `config`, `out.next` is the first
@@ -56,8 +57,10 @@ typedef struct ty_pipe_state {
  * hold, since every rank is its own relay. */
 typedef struct ty_remote_rank {
     int32_t rank;
-    bool is_our_relay, we_relay; /* it receives our tokens; we receive its tokens */
-    int32_t link;                /* our index among the ranks that it receives from */
+    bool is_our_relay, we_relay;          /* it receives our tokens; we receive its tokens */
+    int32_t link, its_link;               /* as ty_link_of: ours with it, and its with us */
+    int32_t return_link, its_return_link; /* likewise, as ty_return_link_of */
+    uint64_t mailbox, its_mailbox;        /* the offsets of ours with it, and of its with us */
     ty_proxy_keys keys;
     ty_pipe_state *pipe_states; /* [TY_PIPES], or NULL */
     ty_lane_state *lane_states; /* [lanes] */
@@ -79,7 +82,7 @@ typedef struct ty_remote_rank {
     enum { TY_FINAL_UNSENT, TY_FINAL_QUEUED, TY_FINAL_SENT } final_write; /* ours to it */
 } ty_remote_rank;
 
-/* Names a ty_slot_state: `slot` is a chunk's place in the lane's ring, or TY_BATCH_SLOT. */
+/* Names a ty_slot_state: `slot` is a chunk's ty_message_slot, or a ty_batch_slot. */
 typedef struct ty_slot_ref {
     ty_remote_rank *rank;
     int32_t lane, slot;
@@ -92,7 +95,7 @@ typedef struct ty_slot_refs {
 
 enum {
     TY_NIC_BUFFER,
-    TY_RECV_BUFFER,
+    TY_LINK_BUFFERS,
     TY_SEND_RING,
     TY_MAILBOXES_IN,
     TY_MAILBOXES_OUT,
@@ -127,22 +130,21 @@ struct ty_proxy {
     /* The round of the last header sent on each lane. A peer's `done` is checked against it, since
      * a false one would let the device overwrite the control block's header too soon. */
     uint64_t header_round[TY_MAX_LANES];
-    uint32_t params[TY_MAX_LANES][TY_PARAMS];
-    uint64_t failed;   /* when this rank's failure was announced, or 0 */
-    int close_message; /* the TY_CLOSE_* whose acks are awaited */
+    uint32_t params[TY_MAX_LANES][TY_PARAMS]; /* of that header */
+    uint32_t kinds[TY_MAX_LANES];             /* likewise, but a batch's results precede it */
+    bool repeats[TY_MAX_LANES]; /* that call was of the same kind as the one before it */
+    uint64_t failed;            /* when this rank's failure was announced, or 0 */
+    int close_message;          /* the TY_CLOSE_* whose acks are awaited */
 
     ty_remote_rank *busy[TY_MAX_RANKS]; /* peers with write requests to post */
     int32_t num_busy, posted;
-    uint64_t pieces; /* of all requests so far */
-    /* Unfinished requests that read the send ring or zero-copy rows, oldest first. */
-    TAILQ_HEAD(, ty_write_request) holders;
-    int32_t zero_copy_writes;            /* unfinished writes from zero-copy rows */
-    ty_write_request *spare, *allocated; /* lists of those to reuse, and of all */
+    TAILQ_HEAD(, ty_write_request) holders; /* those that read the send ring, oldest first */
+    ty_write_request *spare, *allocated;    /* lists of those to reuse, and of all */
 
     ty_slot_refs flushing; /* complete, but not yet known to be in the GPU's memory */
     int32_t in_flush;      /* how many of those the posted flush covers */
     ty_write flush;
-    ty_slot_refs unfreed; /* delivered chunks whose credit is still to be returned */
+    ty_slot_refs unfreed; /* lanes whose next credit waits only for the readers */
 
     pthread_t thread;
     pthread_mutex_t progress_lock; /* held by whoever calls ty_proxy_progress */
@@ -161,29 +163,23 @@ static inline void ty_add_to_total(uint64_t *total, uint64_t more)
     __atomic_store_n(total, *total + more, __ATOMIC_RELAXED);
 }
 
-/* Those of a transfer's round are not counted. */
-static inline void ty_count_writes(const ty_proxy *proxy, uint32_t kind, uint64_t writes)
+/* Towards the kind of the lane's current call, or its last. A transfer's are not counted. */
+static inline void ty_count_write(const ty_proxy *proxy, int32_t lane)
 {
-    if (kind < TY_KINDS)
-        ty_add_to_total(&proxy->setup.totals->writes[kind], writes);
-}
-
-/* The offset of the mailbox for `rank`, in either region. */
-static inline uint64_t ty_mailbox_of(const ty_proxy *proxy, int32_t rank)
-{
-    return (uint64_t)rank * ty_lane_mailbox_at(proxy->map, proxy->setup.lanes);
+    if (lane < TY_FIRST_PIPE_LANE && proxy->kinds[lane] < TY_KINDS)
+        ty_add_to_total(&proxy->setup.totals->writes[proxy->kinds[lane]], 1);
 }
 
 /* `region` is TY_MAILBOXES_IN or TY_MAILBOXES_OUT. */
 static inline uint8_t *ty_mailbox_with(const ty_proxy *proxy, int region,
                                        const ty_remote_rank *rank)
 {
-    return proxy->regions[region].at + ty_mailbox_of(proxy, rank->rank);
+    return proxy->regions[region].at + rank->its_mailbox;
 }
 
-static inline uint8_t *ty_lane_mailbox_with(const ty_proxy *proxy, int region, ty_slot_ref ref)
+static inline ty_lane_state *ty_lane_state_at(ty_slot_ref ref)
 {
-    return ty_mailbox_with(proxy, region, ref.rank) + ty_lane_mailbox_at(proxy->map, ref.lane);
+    return &ref.rank->lane_states[ref.lane];
 }
 
 static inline bool ty_is_piped(ty_slot_ref ref)
@@ -199,19 +195,27 @@ static inline ty_pipe_state *ty_pipe_state_at(ty_slot_ref ref)
 /* The offset of a slot's commit record in a mailbox. */
 static inline uint64_t ty_commit_offset(const ty_proxy *proxy, ty_slot_ref ref)
 {
-    uint64_t first =
-        ty_is_piped(ref)
-            ? offsetof(ty_peer_mailbox, bursts) +
-                  (uint64_t)(ref.lane - TY_FIRST_PIPE_LANE) * TY_BURSTS * sizeof(ty_commit)
-            : ty_lane_mailbox_at(proxy->map, ref.lane) + offsetof(ty_lane_mailbox, commits);
-    return first + (uint64_t)ref.slot * sizeof(ty_commit);
+    if (!ty_is_piped(ref))
+        return ty_message_offset(proxy->map, ref.lane, ref.slot);
+    int32_t burst = (ref.lane - TY_FIRST_PIPE_LANE) * TY_BURSTS + ref.slot;
+    return offsetof(ty_peer_mailbox, bursts) + (uint64_t)burst * sizeof(ty_commit);
+}
+
+static inline uint8_t *ty_message_with(const ty_proxy *proxy, int region, ty_slot_ref ref)
+{
+    return ty_mailbox_with(proxy, region, ref.rank) + ty_commit_offset(proxy, ref);
+}
+
+static inline uint8_t *ty_items_with(const ty_proxy *proxy, int region, ty_slot_ref ref)
+{
+    return ty_message_with(proxy, region, ref) + ty_items_offset(proxy->map, ref.slot);
 }
 
 static inline ty_slot_state *ty_slot_state_at(ty_slot_ref ref)
 {
     if (ty_is_piped(ref))
         return &ty_pipe_state_at(ref)->slots[ref.slot];
-    return &ref.rank->lane_states[ref.lane].slots[ref.slot];
+    return &ty_lane_state_at(ref)->slots[ref.slot];
 }
 
 /* Who reads an incoming chunk: tokens are for all of this relay's readers, results for this

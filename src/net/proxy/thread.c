@@ -160,14 +160,6 @@ static bool is_stopped(ty_proxy *proxy)
            !unannounced_failure(proxy);
 }
 
-/* Also if this rank has failed and waits for its zero-copy writes, which a peer is not accepting.
- */
-static bool should_exit(ty_proxy *proxy)
-{
-    return is_stopped(proxy) || (proxy->failed && proxy->zero_copy_writes &&
-                                 ty_clock_now() - proxy->failed > LINGER_FAILED);
-}
-
 static bool is_connected(ty_proxy *proxy)
 {
     int32_t awaited = -1;
@@ -193,14 +185,7 @@ static bool has_acks(ty_proxy *proxy)
 static void serve(ty_proxy *proxy)
 {
     work_until(proxy, is_connected, UINT64_MAX, UINT64_MAX);
-    work_until(proxy, should_exit, UINT64_MAX, UINT64_MAX);
-    /* A posted write cannot be cancelled, but it reads nothing once polling stops. So the device
-     * may then have all of its queue back, and the transport must never be polled again. */
-    if (proxy->zero_copy_writes) {
-        TAILQ_INIT(&proxy->holders);
-        ty_requests_report(proxy);
-        return;
-    }
+    work_until(proxy, is_stopped, UINT64_MAX, UINT64_MAX);
     uint64_t timeout = proxy->setup.timeout_ns;
     bool orderly =
         !proxy->failed && proxy->awaited < 0 &&

@@ -5,8 +5,8 @@
 
 #include "net/proxy/inbox.h"
 
-/* Larger writes gain nothing on any network, and would hold the send ring for longer. */
-#define MAX_WRITE_BYTES (1U << 20)
+/* Several NICs take writes in turn, and larger ones than this would leave some of them idle. */
+#define STRIPE_BYTES (1U << 20)
 
 struct ty_write_request {
     ty_write write;
@@ -15,9 +15,9 @@ struct ty_write_request {
     bool is_counted, is_receipt; /* see TY_RECEIPT_SLOT */
     ty_write_request *next;      /* in its rank's queue, or among the spare ones */
     ty_write_request *next_allocated;
-    /* Set if it reads the send ring or zero-copy rows. The command queue cannot drain past
-     * `position`, that of its first command, until it completes. */
-    bool holds_queue, zero_copy;
+    /* Set if it reads the send ring. The command queue cannot drain past `position`, that of its
+     * first command, until it completes. */
+    bool holds_queue;
     uint64_t position;
     TAILQ_ENTRY(ty_write_request) among_holders;
 };
@@ -28,11 +28,9 @@ void ty_requests_free(ty_proxy *proxy)
         proxy->allocated = request->next_allocated;
 }
 
-static void hold_queue(ty_proxy *proxy, ty_write_request *request, bool zero_copy)
+static void hold_queue(ty_proxy *proxy, ty_write_request *request)
 {
     request->holds_queue = true;
-    request->zero_copy = zero_copy;
-    proxy->zero_copy_writes += zero_copy;
     request->position = proxy->taken;
     TAILQ_INSERT_TAIL(&proxy->holders, request, among_holders);
 }
@@ -73,16 +71,16 @@ static ty_write_request *open_request(ty_proxy *proxy, ty_slot_ref to, int what,
     enqueue(proxy, rank, request);
     rank->open = request;
     rank->written += request->is_counted;
-    if (what <= TY_IMM_COMMIT)
+    if (what <= TY_IMM_COMMIT || (what == TY_IMM_DONE && !ty_is_piped(to)))
         ty_slot_state_at(to)->written++;
     return request;
 }
 
 /* Adds as much of the piece as fits to the request, and returns how many bytes that was. */
-static uint64_t pack(ty_proxy *proxy, ty_write_request *request, const ty_piece *piece)
+static uint64_t pack(const ty_proxy *proxy, ty_write_request *request, const ty_piece *piece)
 {
     const ty_transport *transport = proxy->transport;
-    uint64_t most = TY_MIN(transport->max_bytes, MAX_WRITE_BYTES);
+    uint64_t most = TY_MIN(transport->max_bytes, transport->nics > 1 ? STRIPE_BYTES : UINT64_MAX);
     uint64_t bytes = TY_MIN(piece->bytes, most - request->bytes);
     ty_write *write = &request->write;
     ty_piece *last = &write->pieces[TY_MAX(write->count - 1, 0)];
@@ -95,7 +93,9 @@ static uint64_t pack(ty_proxy *proxy, ty_write_request *request, const ty_piece 
         last = &write->pieces[write->count++];
         *last = *piece;
         last->bytes = 0;
-        proxy->pieces++;
+        ty_imm_data imm = ty_imm_unpack(write->imm);
+        if (imm.what < TY_IMM_DONE || ty_is_receipt(imm))
+            ty_count_write(proxy, imm.lane);
     }
     last->bytes += bytes;
     request->bytes += bytes;
@@ -117,9 +117,8 @@ void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, ty_piece piece)
             ty_drop_peer(proxy, rank, TY_FAULT_UNREACHABLE);
             return;
         }
-        bool zero_copy = piece.from == proxy->transport->anywhere;
-        if ((zero_copy || piece.from == &proxy->regions[TY_SEND_RING]) && !request->holds_queue)
-            hold_queue(proxy, request, zero_copy);
+        if (piece.from == &proxy->regions[TY_SEND_RING] && !request->holds_queue)
+            hold_queue(proxy, request);
         uint64_t packed = pack(proxy, request, &piece);
         piece.from_offset += packed;
         piece.to_offset += packed;
@@ -135,8 +134,8 @@ void ty_send_from_mailbox(ty_proxy *proxy, ty_slot_ref to, int what, uint64_t of
     ty_send_piece(proxy, to, what,
                   (ty_piece){.from = &proxy->regions[TY_MAILBOXES_OUT],
                              .to = &to.rank->keys.mailboxes,
-                             .from_offset = ty_mailbox_of(proxy, to.rank->rank) + offset,
-                             .to_offset = ty_mailbox_of(proxy, proxy->setup.rank) + offset,
+                             .from_offset = to.rank->its_mailbox + offset,
+                             .to_offset = to.rank->mailbox + offset,
                              .bytes = bytes});
     to.rank->open = NULL;
 }
@@ -229,7 +228,6 @@ void ty_request_finished(ty_proxy *proxy, ty_write *write, bool failed)
         rank->final_write = TY_FINAL_SENT;
     if (request->holds_queue)
         TAILQ_REMOVE(&proxy->holders, request, among_holders);
-    proxy->zero_copy_writes -= request->zero_copy;
     request->next = proxy->spare;
     proxy->spare = request;
     if (failed)

@@ -78,13 +78,10 @@ struct ty_transport {
     /* The most TY_EVENT_LANDED that may be waiting for `poll`, if that is fewer than were asked
      * for; or 0. The peers must keep to it. */
     int32_t max_incoming;
-    int32_t buffer_bytes; /* ranks that differ in this cannot connect */
-    bool exposes_regions; /* any region's key lets a peer read and write it, whatever its `uses` */
+    int32_t buffer_bytes;             /* ranks that differ in this cannot connect */
     char fallback[TY_FALLBACK_BYTES]; /* as in ty_fabric_choice */
     bool reaches_gpu;                 /* TY_REGION_ON_GPU is worth trying */
-    bool detects_exit; /* a connected peer refuses writes only if its process has ended */
-    /* A source that spans all host memory, so that offsets are addresses. Only TCP has one. */
-    const ty_region *anywhere;
+    bool is_tcp; /* then a connected peer refuses writes only if its process has ended */
 
     /* The region must stay where it is until `close`. A failure leaves the transport usable. */
     ty_status (*register_region)(ty_transport *transport, ty_region *region);

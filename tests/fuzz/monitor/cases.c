@@ -315,6 +315,7 @@ static void a_lone_rank_seeks_witnesses(void)
         hear(0xF);
     }
     EXPECT(the.written >> 6 & 1);
+    EXPECT(!ty_gossip_peer_of(the.monitor, 6)->is_partner); /* or creation would wait for it */
 }
 
 /* The evicted rank's table lands on a member's. It must not be believed in that member's name. */

@@ -190,7 +190,7 @@ static void lay_out(const char *hosts)
 
 void stage_open(const char *hosts, int32_t rank)
 {
-    the = (stage){.transport = {.detects_exit = true,
+    the = (stage){.transport = {.is_tcp = true,
                                 .register_region = register_region,
                                 .add_peers = add_peers,
                                 .post = post,

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <mpi.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -104,6 +105,8 @@ int main(int argc, char **argv)
         cli_error("this program is started by tokenyard bench");
         return CLI_USAGE;
     }
+    if (!baseline) /* MPI may start libfabric, and a group refuses verbs with its cache on */
+        setenv("FI_MR_CACHE_MAX_COUNT", "0", 0);
     cli_launch launch = join();
     int status = baseline ? run_baseline(argv[2], &launch) : run_bench(argc - 1, argv + 1, &launch);
     MPI_Finalize();

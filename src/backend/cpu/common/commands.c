@@ -2,18 +2,16 @@
 
 #include <stddef.h>
 
-/* Results wake the proxy only this often, so that it can send them in large writes. */
+/* Results in the send ring wake the proxy only this often. */
 #define LINES_PER_RING ((256U << 10) / TY_LINE)
 
-/* With the proxy's release, after the NIC has read what is to be overwritten. */
-uint64_t ty_cpu_drained(const ty_rank_context *ctx)
-{
-    return __atomic_load_n(&ctx->control->drained, __ATOMIC_ACQUIRE);
-}
-
-bool ty_cpu_miss_proxy(ty_cpu_poll *poll)
+static bool has_room(ty_cpu_poll *poll, void *end)
 {
     const ty_rank_context *ctx = poll->lane->ctx;
+    /* With the proxy's release, after the NIC has read what is to be overwritten. */
+    uint64_t drained = __atomic_load_n(&ctx->control->drained, __ATOMIC_ACQUIRE);
+    if (ty_queue_holds(&ctx->map.remote, drained, *(const uint64_t *)end))
+        return true;
     ty_cpu_wake_proxy(ctx);
     ty_cpu_miss(poll, TY_WAIT_SEND_RING,
                 (int32_t)__atomic_load_n(&ctx->control->blocker, __ATOMIC_RELAXED));
@@ -21,20 +19,10 @@ bool ty_cpu_miss_proxy(ty_cpu_poll *poll)
     return false;
 }
 
-static bool has_room(ty_cpu_poll *poll, void *end)
+bool ty_cpu_reserve(const ty_cpu_lane *lane, const ty_command *command)
 {
-    const ty_rank_context *ctx = poll->lane->ctx;
-    return ty_queue_holds(&ctx->map.remote, ty_cpu_drained(ctx), *(const uint64_t *)end) ||
-           ty_cpu_miss_proxy(poll);
-}
-
-uint8_t *ty_cpu_reserve(const ty_cpu_lane *lane, const ty_command *command)
-{
-    const ty_rank_context *ctx = lane->ctx;
-    uint64_t start = ctx->state->queued, end = start + ty_command_size(command->lines);
-    return ty_cpu_wait(lane, has_room, &end)
-               ? ctx->nic_buffer + ty_send_ring_offset(&lane->map->remote, start)
-               : NULL;
+    uint64_t end = lane->ctx->state->queued + ty_command_size(command->lines);
+    return ty_cpu_wait(lane, has_room, &end);
 }
 
 void ty_cpu_submit(const ty_cpu_lane *lane, ty_command command)

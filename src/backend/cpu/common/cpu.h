@@ -13,6 +13,8 @@ typedef struct ty_cpu_peer {
     int32_t forwarded;       /* combine: the chunks that this rank has sent on as its relay */
     int32_t arrival;         /* combine: the next of its tokens to return */
     int32_t entries;         /* dispatch: listed for it in the chunk being published */
+    int32_t packed;          /* rows of a chunk: for it as a home, or for the link of that turn */
+    bool has_tokens;         /* as a relay, it has some of this rank's */
     int32_t first_arrival;   /* dispatch: as the plan's `firsts`, which a replay must not write */
     const uint8_t *in_place; /* combine: its rows, if this rank reads them where they lie */
     uint64_t sent, taken;    /* a transfer: how far it is each way */
@@ -29,14 +31,12 @@ typedef struct ty_cpu {
     const ty_cpu_path *path;
     ty_interrupted_fn interrupted;
     void *context;
-    uint64_t spin_ns;       /* how long a wait polls before it sleeps */
-    uint64_t asked_ns;      /* when `interrupted` was last called */
-    uint64_t zero_copy_end; /* where the last command with a zero-copy source ends */
-    bool zero_copy_pending; /* in this step */
-    bool drives;            /* it has taken over the proxy */
-    uint64_t driven_ns;     /* when its polling of the proxy last made progress */
-    uint64_t passes;        /* of all waits so far */
-    ty_cpu_charge *charges; /* [ranks] */
+    uint64_t spin_ns;                       /* how long a wait polls before it sleeps */
+    uint64_t asked_ns;                      /* when `interrupted` was last called */
+    bool drives;                            /* it has taken over the proxy */
+    uint64_t driven_ns;                     /* when its polling of the proxy last made progress */
+    uint64_t passes;                        /* of all waits so far */
+    ty_cpu_charge *charges;                 /* [ranks] */
     ty_call_stats open_calls[TY_MAX_LANES]; /* of the unfinished calls */
     /* Scratch, which no step expects to find as it left it. L is the map's local_experts. */
     ty_cpu_peer *peers; /* [ranks] */

@@ -3,7 +3,6 @@
 #include <stddef.h>
 
 #include "backend/cpu/common/wait_stats.h"
-#include "backend/cpu/common/zero_copy.h"
 #include "os/clock.h"
 
 /* A ring grows with the group, so that each peer's share of a chunk stays worth its signals. */
@@ -47,7 +46,10 @@ static void signal_timed(const ty_cpu_lane *lane, int32_t what, int32_t reader, 
 
 bool ty_cpu_await_lane(const ty_cpu_lane *lane)
 {
-    return await_all(lane, TY_WAIT_DONE, all_are_done, &(release){lane->round - 1, false});
+    bool awaits_remote = ty_needs_remote_done(lane->call);
+    if (awaits_remote && ty_route(lane->ctx) == TY_ROUTE_DIRECT)
+        ty_cpu_command(lane, ty_command_of(TY_COMMAND_ASK, lane->index));
+    return await_all(lane, TY_WAIT_DONE, all_are_done, &(release){lane->round - 1, !awaits_remote});
 }
 
 void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round)
@@ -83,7 +85,11 @@ void ty_cpu_queue_header(const ty_cpu_lane *lane, const ty_header *header)
 {
     if (!ty_route(lane->ctx))
         return;
-    *ty_remote_header_at(&lane->map->remote, lane->ctx->control, lane->index) = *header;
+    const ty_remote_map *remote = &lane->map->remote;
+    *ty_remote_header_at(remote, lane->ctx->control, lane->index, lane->round) = *header;
+    if (header->fault.code == TY_FAULT_NONE && lane->kind < TY_KINDS)
+        memcpy(ty_remote_sent_at(remote, lane->ctx->control, lane->index, lane->round),
+               lane->call->plan.sent, (size_t)ty_bins(lane->map) * sizeof(int32_t));
     ty_cpu_command(lane, ty_command_of(TY_COMMAND_HEADER, lane->index));
 }
 
@@ -131,7 +137,6 @@ void ty_cpu_log_fault(const ty_rank_context *ctx, ty_fault fault)
 bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_fault fault)
 {
     lane->cpu->path->drain();
-    ty_cpu_await_zero_copy(lane);
     if (ty_route(lane->ctx) && !lane->ctx->state->failed)
         ty_cpu_command(lane, ty_command_of(TY_COMMAND_DONE, lane->index));
     if (lane->ctx->state->failed)
@@ -143,6 +148,7 @@ bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_faul
                          ty_done_at(lane->map, lane->cpu->lanes[rank], lane->rank), lane->round);
     }
     lane->ctx->state->rounds[lane->index] = lane->round + 1;
+    lane->ctx->state->kinds[lane->index] = (uint8_t)lane->kind;
     if (fault.code != TY_FAULT_NONE && !round->host_reports)
         ty_cpu_log_fault(lane->ctx, fault);
     return fault.code == TY_FAULT_NONE;

@@ -39,6 +39,21 @@ static inline bool ty_cpu_is_chunked(const ty_cpu_lane *lane, int32_t rank)
     return ty_header_at(lane->own, rank)->flags & TY_HEADER_CHUNKED;
 }
 
+/* How `home` cuts its batch up, in a round that is agreed. */
+static inline ty_ring ty_cpu_ring_of(const ty_cpu_lane *lane, int32_t home, int32_t capacity)
+{
+    const ty_header *header = ty_header_at(lane->own, home);
+    return ty_home_ring(lane->map, lane->kind, capacity, header->tokens, header->flags);
+}
+
+/* Tells the proxy that a chunk of `home` has been published or returned. */
+static inline void ty_cpu_queue_chunk(const ty_cpu_lane *lane, int what, int32_t home,
+                                      const ty_chunk *chunk)
+{
+    uint32_t flags = ty_header_at(lane->own, home)->flags;
+    ty_cpu_command(lane, ty_chunk_command(what, lane->index, home, chunk, flags));
+}
+
 /* The part of `capacity` that a chunked call should cycle through to stay in cache, if it writes
  * `token_bytes` for each token. The same on every rank. */
 int32_t ty_cpu_cached_tokens(const ty_cpu_lane *lane, int32_t capacity, uint64_t token_bytes);

@@ -19,6 +19,7 @@ static void return_batch(const ty_cpu_lane *lane, const ty_combine_job *job, int
     const ty_plan_view *plan = &job->round.plan;
     ty_chunk batch = ty_whole_batch(lane->round, plan->token_counts[home]);
     lane->cpu->peers[home].arrival = plan->firsts[home];
+    lane->cpu->peers[home].packed = 0;
     ty_cpu_return(lane, job, home, &batch,
                   ty_cpu_should_bypass(plan->firsts[lane->ranks], job->round.row.bytes));
 }
@@ -32,6 +33,8 @@ void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
     ty_header header = ty_cpu_make_header(lane);
     bool input_ok = header.fault.code == TY_FAULT_NONE, chunked = header.flags & TY_HEADER_CHUNKED;
     bool pushes_now = input_ok && !chunked && ty_pushes(job);
+    if (input_ok)
+        header.flags |= ty_cpu_choose_chunks(lane);
 
     /* Remote homes come first: theirs is the longer way, and a relay's header covers their rows. */
     for (int32_t turn = 0; turn < lane->ranks && pushes_now; turn++)
@@ -58,7 +61,8 @@ typedef struct exchange {
 
 static bool returns_chunks(const ty_cpu_lane *lane, int32_t source)
 {
-    return ty_returns_chunks(lane->ctx, source, ty_header_at(lane->own, source)->flags);
+    return !ty_cpu_is_idle(lane, source) &&
+           ty_returns_chunks(lane->ctx, source, ty_header_at(lane->own, source)->flags);
 }
 
 /* Each of these moves one chunk if it can, and returns whether none is left. */
@@ -74,7 +78,7 @@ static bool try_return(ty_cpu_poll *poll, const exchange *work, int32_t home)
 
     ty_cpu_return(lane, work->job, home, &chunk, false);
     if (!ty_cpu_signal_chunk(lane, TY_WAIT_READY, home, &chunk))
-        ty_cpu_command(lane, ty_chunk_command(TY_COMMAND_RETURNED, lane->index, home, &chunk));
+        ty_cpu_end_results(lane, home, &chunk);
     poll->moved = true;
     return ++peer->chunk == peer->ring.chunks;
 }
@@ -161,13 +165,14 @@ static void exchange_rows(const ty_cpu_lane *lane, const ty_combine_job *job)
     for (int32_t rank = 0; rank < lane->ranks; rank++) {
         uint64_t offset = ty_header_at(lane->own, rank)->buffer_offset;
         lane->cpu->peers[rank] = (ty_cpu_peer){
-            .ring = ty_ring_of(lane->map, TY_KIND_COMBINE, capacity, plan->token_counts[rank]),
+            .ring = ty_cpu_ring_of(lane, rank, capacity),
             .arrival = plan->firsts[rank],
             .in_place = job->rows,
         };
         if (job->buffer && ty_buffer_memories(job->buffer)[rank])
             lane->cpu->peers[rank].in_place = ty_buffer_memories(job->buffer)[rank] + offset;
     }
+    ty_cpu_find_busy_links(lane);
     exchange work = {.job = job};
     ty_cpu_wait(lane, move_chunks, &work);
 }

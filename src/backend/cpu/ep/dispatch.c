@@ -17,13 +17,10 @@ void ty_cpu_dispatch_send(const ty_cpu_lane *lane, const ty_dispatch_job *job)
     bool input_ok = header.fault.code == TY_FAULT_NONE;
     ty_chunk batch = ty_whole_batch(lane->round, plan->tokens);
     if (input_ok && ty_dispatch_is_chunked(round))
-        header.flags = TY_HEADER_CHUNKED;
+        header.flags = TY_HEADER_CHUNKED | ty_cpu_choose_chunks(lane);
     else if (input_ok)
-        ty_cpu_publish(lane, job, &batch, 0);
+        ty_cpu_publish(lane, job, &batch);
 
-    if (input_ok && ty_route(lane->ctx))
-        memcpy(ty_remote_sent_at(&map->remote, lane->ctx->control, lane->index), plan->sent,
-               (size_t)ty_bins(map) * sizeof *plan->sent);
     ty_cpu_queue_header(lane, &header);
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t reader = ty_cpu_in_turn(lane, turn);
@@ -75,16 +72,14 @@ static bool try_publish(ty_cpu_poll *poll, exchange *work)
     ty_chunk chunk = ty_chunk_of(ring, lane->round, work->published);
     bool freed = true;
     for (int32_t reader = 0; reader < lane->ranks; reader++)
-        freed &= ty_cpu_test_chunk(poll, TY_WAIT_FREED, reader, &chunk);
+        freed &=
+            ty_cpu_is_idle(lane, reader) || ty_cpu_test_chunk(poll, TY_WAIT_FREED, reader, &chunk);
     if (!freed)
         return false;
 
-    ty_cpu_publish(lane, work->job, &chunk, chunk.slot * ring->chunk_tokens);
-    ty_command command = ty_chunk_command(TY_COMMAND_PUBLISHED, lane->index, -1, &chunk);
-    if (ty_cpu_can_zero_copy(lane, &chunk))
-        ty_cpu_zero_copy(lane, command, work->job->rows);
-    else if (ty_route(lane->ctx))
-        ty_cpu_command(lane, command);
+    ty_cpu_publish(lane, work->job, &chunk);
+    if (ty_route(lane->ctx))
+        ty_cpu_queue_chunk(lane, TY_COMMAND_PUBLISHED, lane->rank, &chunk);
     for (int32_t turn = 0; turn < lane->ranks; turn++) {
         int32_t reader = ty_cpu_in_turn(lane, turn);
         if (ty_is_remote(lane->ctx, reader))
@@ -109,7 +104,7 @@ static bool try_gather(ty_cpu_poll *poll, const exchange *work, int32_t source)
         return false;
 
     if (work->writes)
-        ty_cpu_gather(lane, work->job, source, &chunk, chunk.slot * peer->ring.chunk_tokens,
+        ty_cpu_gather(lane, work->job, source, &chunk,
                       ty_ready_at(lane->map, lane->own, source, chunk.slot)->entries, work->bypass);
     ty_cpu_signal_chunk(lane, TY_WAIT_FREED, source, &chunk);
     poll->moved = true;
@@ -138,10 +133,11 @@ static void exchange_rows(const ty_cpu_lane *lane, exchange *work)
         ty_chunk batch = ty_whole_batch(lane->round, header->tokens);
         peer->chunk = peer->ring.chunks = 0;
         if (ty_cpu_is_chunked(lane, source))
-            peer->ring = ty_ring_of(lane->map, TY_KIND_DISPATCH, capacity, header->tokens);
+            peer->ring = ty_cpu_ring_of(lane, source, capacity);
         else if (work->writes)
-            ty_cpu_gather(lane, work->job, source, &batch, 0, header->arrivals, work->bypass);
+            ty_cpu_gather(lane, work->job, source, &batch, header->arrivals, work->bypass);
     }
+    ty_cpu_find_busy_links(lane);
     ty_cpu_wait(lane, move_chunks, work);
 }
 

@@ -18,8 +18,9 @@ static void forward_token(const ty_cpu_lane *lane, const ty_combine_job *job, in
         ty_slot_flag result = slot_flags[slot];
         if (result.tag != chunk->tag)
             continue;
-        const uint8_t *row =
-            ty_relay_row_at(lane->map, relay_slots, round->row.pitch, first + slot);
+        const uint8_t *row = ty_relay_row_at(lane->map, relay_slots, round->row.pitch,
+                                             (int32_t)(result.has / TY_RELAY_ROW));
+        result.has %= TY_RELAY_ROW;
         if (result.has & TY_HAS_ROW)
             ty_cpu_add_term(&addends.rows, row, 1.0F);
         if (result.has & TY_HAS_ROW && job->round.row.trailer_bytes)
@@ -39,5 +40,5 @@ void ty_cpu_forward(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t 
 {
     for (int32_t token = chunk->first; token < chunk->end; token++)
         forward_token(lane, job, home, chunk, token - chunk->shift);
-    ty_cpu_command(lane, ty_chunk_command(TY_COMMAND_RETURNED, lane->index, home, chunk));
+    ty_cpu_end_results(lane, home, chunk);
 }

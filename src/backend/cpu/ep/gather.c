@@ -56,13 +56,18 @@ static void deliver(const ty_cpu_lane *lane, const ty_dispatch_job *job, const a
     }
     if (plan->layout == TY_LAYOUT_RANK)
         write_row(lane, job, token, ty_cpu_last_slot(slots), 0, token->index);
-    if (!job->round.reuses_plan)
-        plan->arrival_tokens[token->index] = token->entry->token;
+    if (job->round.reuses_plan)
+        return;
+    plan->arrival_tokens[token->index] = token->entry->token;
+    if (ty_is_relayed(lane->ctx, token->source))
+        plan->first_choices[token->index] =
+            ty_entry_slots(token->entry)[ty_cpu_last_slot(slots)].first_choice;
 }
 
 void ty_cpu_gather(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t source,
-                   const ty_chunk *chunk, int32_t first_entry, int32_t entries, bool bypass)
+                   const ty_chunk *chunk, int32_t entries, bool bypass)
 {
+    int32_t first_entry = ty_first_entry(lane->ctx, source, chunk);
     bool from_input = source == lane->rank && ty_cpu_skips_outbox(job);
     for (int32_t index = first_entry; index < first_entry + entries; index++) {
         ty_entry *entry = ty_entry_at(lane->map, lane->own, source, index);

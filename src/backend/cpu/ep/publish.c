@@ -19,7 +19,7 @@ static void write_entry(const ty_dispatch_job *job, ty_entry *entry, int32_t tok
 
 /* Who will look for a token's row in an outbox. This rank may want only its scales. */
 typedef struct token_readers {
-    bool neighbour, remote, own;
+    bool neighbour, own;
 } token_readers;
 
 static token_readers list_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t token,
@@ -30,12 +30,9 @@ static token_readers list_token(const ty_cpu_lane *lane, const ty_dispatch_job *
     for (int32_t slot = 0; slot < plan->top_k; slot++) {
         const ty_choice *choice = &plan->choices[(int64_t)token * plan->top_k + slot];
         int32_t reader = choice->seat.rank;
-        if (reader < 0 || slot != ty_cpu_last_slot(choice->slots))
+        if (reader < 0 || slot != ty_cpu_last_slot(choice->slots) ||
+            ty_is_remote(lane->ctx, reader))
             continue;
-        if (ty_is_remote(lane->ctx, reader)) {
-            readers.remote = true;
-            continue;
-        }
         int32_t index = first_entry + lane->cpu->peers[reader].entries++;
         write_entry(job, ty_entry_at(lane->map, lane->cpu->lanes[reader], lane->rank, index), token,
                     choice);
@@ -79,14 +76,32 @@ static void write_row(const ty_cpu_path *path, const ty_dispatch_job *job, int32
     write_scales(job, token, to);
 }
 
-void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_chunk *chunk,
-                    int32_t first_entry)
+/* Copies a token for each of its links. A row is cast only once: `cast` is that, or NULL. */
+static void pack_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_chunk *chunk,
+                       int32_t token, const uint8_t *cast, bool bypass)
 {
+    int32_t links[TY_MAX_TOP_K];
+    for (int32_t i = ty_cpu_links_of(lane, token, links) - 1; i >= 0; i--) {
+        uint8_t *to = ty_packed_token(lane->call, chunk, lane->cpu->peers[links[i]].packed++);
+        if (cast)
+            lane->cpu->path->copy(to, cast, job->round.row.pitch, bypass);
+        else
+            write_row(lane->cpu->path, job, token, to, bypass);
+        if (!cast && job->round.row.scale_group)
+            cast = to;
+    }
+}
+
+void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_chunk *chunk)
+{
+    int32_t first_entry = ty_first_entry(lane->ctx, lane->rank, chunk);
     const ty_cpu_path *path = lane->cpu->path;
     bool bypass = ty_cpu_should_bypass(chunk->end - chunk->first, job->round.row.bytes);
 
     for (int32_t rank = 0; rank < lane->ranks; rank++)
         lane->cpu->peers[rank].entries = 0;
+    if (ty_route(lane->ctx))
+        ty_cpu_place_links(lane, chunk);
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         int32_t place = token - chunk->shift;
         uint8_t *outbox = ty_own_row(lane->call, place);
@@ -95,13 +110,9 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
             write_row(path, job, token, outbox, bypass);
         else if (readers.own)
             write_scales(job, token, outbox);
-        if (!readers.remote || ty_cpu_can_zero_copy(lane, chunk))
-            continue;
-        uint8_t *nic_buffer = ty_nic_row(lane->call, place);
-        if (readers.neighbour && job->round.row.scale_group)
-            path->copy(nic_buffer, outbox, job->round.row.pitch, bypass);
-        else
-            write_row(path, job, token, nic_buffer, bypass);
+        if (ty_route(lane->ctx))
+            pack_token(lane, job, chunk, token,
+                       readers.neighbour && job->round.row.scale_group ? outbox : NULL, bypass);
     }
     if (ty_route(lane->ctx))
         write_route_entries(lane, job, chunk);

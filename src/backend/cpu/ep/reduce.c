@@ -6,8 +6,6 @@ static const uint8_t *find_row(const ty_cpu_lane *lane, const ty_combine_job *jo
                                const ty_choice *choice, int32_t slot)
 {
     int32_t source = choice->seat.rank;
-    if (ty_is_remote(lane->ctx, source) && ty_cpu_returns_to_recv_buffer(lane, job))
-        return ty_received_row(lane->call, source, slot / job->round.plan.top_k);
     lane->ctx->state->link_rows[TY_KIND_COMBINE] +=
         source != lane->rank && ty_reads_in_place(job, source, lane->rank);
     return ty_result_address(job, ty_counts_at(lane->map, lane->own, 0),

@@ -2,8 +2,7 @@
 #ifndef TY_BACKEND_CPU_EP_RESULTS_H
 #define TY_BACKEND_CPU_EP_RESULTS_H
 
-#include "backend/cpu/common/round.h"
-#include "backend/cpu/common/zero_copy.h"
+#include "backend/cpu/ep/links.h"
 
 /* Results to add up, and their trailers if the call has any. */
 typedef struct ty_cpu_addends {
@@ -38,6 +37,9 @@ void ty_cpu_return(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t h
 void ty_cpu_send_result(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
                         const ty_chunk *chunk, int32_t index, ty_slot_flag flag,
                         const ty_cpu_addends *addends, bool adds);
+
+/* Follows the last of those for a chunk. */
+void ty_cpu_end_results(const ty_cpu_lane *lane, int32_t home, const ty_chunk *chunk);
 
 /* Sums a chunk of this rank's tokens into the output. The peers' `in_place` must be set. */
 void ty_cpu_reduce(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_chunk *chunk);

@@ -4,6 +4,7 @@
 /* One slot of one token, on its way home. */
 typedef struct result {
     int32_t home, place, slot;
+    int32_t choice; /* its number on a relay's link */
     ty_slot_flag flag;
     ty_cpu_addends addends; /* of its row */
 } result;
@@ -12,30 +13,32 @@ void ty_cpu_send_result(const ty_cpu_lane *lane, const ty_combine_job *job, int3
                         const ty_chunk *chunk, int32_t index, ty_slot_flag flag,
                         const ty_cpu_addends *addends, bool adds)
 {
-    ty_command command =
-        ty_result_command(lane->index, home, chunk, index, flag, job->round.row.pitch);
-    bool has_row = flag.has & TY_HAS_ROW;
-    command.has |= ty_cpu_returns_to_recv_buffer(lane, job) ? TY_HAS_RECV_BUFFER : 0;
-    command.top_k = (uint16_t)job->round.params[TY_PARAM_TOP_K];
-    if (has_row && !adds && ty_cpu_can_zero_copy(lane, chunk)) {
-        ty_cpu_zero_copy(lane, command, addends->rows.rows[0]);
+    const ty_rank_context *ctx = lane->ctx;
+    int32_t *packed = &lane->cpu->peers[home].packed;
+    ty_command command = ty_result_command(&ctx->map.remote, lane->index, home, chunk, index, flag,
+                                           job->round.row.pitch, (uint32_t)*packed);
+    if (!ty_cpu_reserve(lane, &command))
         return;
+    if (flag.has & TY_HAS_ROW) {
+        ty_cpu_make_row(lane, job, ty_outgoing_result(ctx, &command, ctx->state->queued), addends,
+                        adds, false);
+        ++*packed;
     }
-    uint8_t *to = ty_cpu_reserve(lane, &command);
-    if (to && has_row)
-        ty_cpu_make_row(lane, job, to, addends, adds, false);
-    if (to)
-        ty_cpu_submit(lane, command);
+    ty_cpu_submit(lane, command);
 }
 
-/* A relay need not hand its own results to itself, unless they are to be added to a neighbour's.
- * Those of a batch it must: a home takes only chunks from a relay. */
-static bool needs_relay(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
-                        const ty_chunk *chunk)
+void ty_cpu_end_results(const ty_cpu_lane *lane, int32_t home, const ty_chunk *chunk)
+{
+    lane->cpu->peers[home].packed = 0;
+    ty_cpu_queue_chunk(lane, TY_COMMAND_RETURNED, home, chunk);
+}
+
+/* A relay with no neighbours need not hand its results to itself. Those of a batch it must: a home
+ * takes only chunks from a relay. */
+static bool needs_relay(const ty_cpu_lane *lane, int32_t home, const ty_chunk *chunk)
 {
     return ty_is_relayed(lane->ctx, home) &&
-           (lane->ctx->peers[home].relay != lane->rank || chunk->slot == TY_BATCH_SLOT ||
-            (job->one_per_rank && lane->map->remote.fanout > 1));
+           (chunk->slot == TY_BATCH_SLOT || lane->map->remote.fanout > 1);
 }
 
 /* Straight there, to the home's relay, or by way of the proxy. */
@@ -48,18 +51,17 @@ static void push(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_ch
     bool adds = job->presums || r->addends.rows.count == 0; /* a dropped row is an empty sum */
     lane->ctx->state->link_rows[TY_KIND_COMBINE] += has_row && r->home != lane->rank;
 
-    if (remote && !needs_relay(lane, job, r->home, chunk)) {
+    if (remote && !needs_relay(lane, r->home, chunk)) {
         ty_cpu_send_result(lane, job, r->home, chunk, index, r->flag, &r->addends, adds);
         return;
     }
-    if (remote)
-        *ty_slot_flag_at(lane->map, ty_relay_slots_for(lane->call, lanes, r->home), index) =
-            r->flag;
-    else if (r->flag.has & TY_HAS_SIDE)
+    uint8_t *to = remote
+                      ? ty_relay_result(lane->call, lanes, r->home, index, r->flag, r->choice, true)
+                      : ty_return_slot(lane->call, lanes, r->home, index);
+    if (!remote && r->flag.has & TY_HAS_SIDE)
         ty_sides_at(lane->map, lanes[r->home], r->place)[r->slot] = r->flag.side;
     if (has_row)
-        ty_cpu_make_row(lane, job, ty_return_slot(lane->call, lanes, r->home, index), &r->addends,
-                        adds, bypass);
+        ty_cpu_make_row(lane, job, to, &r->addends, adds, bypass);
 }
 
 static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
@@ -74,6 +76,7 @@ static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, i
 
     result r;
     r.home = home;
+    r.choice = ty_is_relayed(lane->ctx, home) ? plan->first_choices[arrival] : 0;
     r.place = plan->arrival_tokens[arrival] - chunk->shift;
     ty_cpu_clear_addends(&r.addends, job);
     for (r.slot = 0; r.slot <= last; r.slot++) {
@@ -96,6 +99,7 @@ static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, i
         }
         if (r.flag.has)
             push(lane, job, chunk, &r, bypass);
+        r.choice++;
     }
 }
 

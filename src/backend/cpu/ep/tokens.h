@@ -2,18 +2,16 @@
 #ifndef TY_BACKEND_CPU_EP_TOKENS_H
 #define TY_BACKEND_CPU_EP_TOKENS_H
 
-#include "backend/cpu/common/round.h"
-#include "backend/cpu/common/zero_copy.h"
+#include "backend/cpu/ep/links.h"
 
 /* ---- The home: route.c and publish.c ---- */
 
 /* Resolves the ids or the mask into the plan's `choices` and `sent`, or finds the first bad one. */
 ty_fault ty_cpu_route(const ty_cpu_lane *lane, const ty_dispatch_job *job);
 
-/* Puts a chunk's rows in the outbox, and lists them for their readers from entry `first_entry` on.
+/* Puts a chunk's rows in the outbox, and lists them for their readers.
  * Leaves the length of each list in the peers' `entries`. */
-void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_chunk *chunk,
-                    int32_t first_entry);
+void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_chunk *chunk);
 
 /* Whether this rank takes its own tokens' rows from the input, and not from its outbox. */
 static inline bool ty_cpu_skips_outbox(const ty_dispatch_job *job)
@@ -39,10 +37,9 @@ void ty_cpu_place(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_
 /* Leaves the output as that of a failed call. */
 void ty_cpu_clear_output(const ty_cpu_lane *lane, const ty_dispatch_job *job);
 
-/* Copies the tokens of `entries` entries from `source`, starting at `first_entry`, to their rows.
- */
+/* Copies the tokens of a chunk's `entries` entries from `source` to their rows. */
 void ty_cpu_gather(const ty_cpu_lane *lane, const ty_dispatch_job *job, int32_t source,
-                   const ty_chunk *chunk, int32_t first_entry, int32_t entries, bool bypass);
+                   const ty_chunk *chunk, int32_t entries, bool bypass);
 
 /* ---- Both ---- */
 

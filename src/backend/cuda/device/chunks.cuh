@@ -8,22 +8,37 @@
 typedef struct peers {
     int32_t first, end;
     uint32_t flagged;
+    bool skips_idle; /* and not those behind a link that none of this rank's tokens take */
 } peers;
+
+#define HAS_TOKENS (1U << (TY_HEADER_CHUNK_SHIFT - 1)) /* among a relay's `flags` */
+
+/* By the whole block, with a barrier to follow. */
+DEVICE void find_busy_links(block_task task)
+{
+    for (int32_t peer = (int32_t)threadIdx.x; peer < map(task)->ranks; peer += (int32_t)blockDim.x)
+        if (ty_is_remote(task.ctx, peer) && task.round->plan.sent[ty_rank_bin(map(task), peer)])
+            atomicOr(&flags(task)[task.ctx->peers[peer].our_relay], HAS_TOKENS);
+}
 
 DEVICE peers only(int32_t peer)
 {
-    peers result = {peer, peer + 1, 0};
+    peers result = {peer, peer + 1, 0, false};
     return result;
 }
 
+/* For a chunk of this rank's own tokens. */
 DEVICE peers everyone(block_task task, uint32_t flagged)
 {
-    peers result = {0, map(task)->ranks, flagged};
+    peers result = {0, map(task)->ranks, flagged, true};
     return result;
 }
 
 DEVICE bool includes(block_task task, peers set, int32_t peer)
 {
+    if (set.skips_idle && ty_is_remote(task.ctx, peer) &&
+        !(flags(task)[task.ctx->peers[peer].our_relay] & HAS_TOKENS))
+        return false;
     return !set.flagged || (flags(task)[peer] & set.flagged);
 }
 
@@ -77,9 +92,11 @@ DEVICE uint32_t *peer_counter(block_task task, int32_t peer, const ty_chunk *chu
     return task.launch->peer_done + chunk->slot * map(task)->ranks + peer;
 }
 
-DEVICE ty_ring ring_of(block_task task, int kind, int32_t tokens)
+/* How `home` cuts up its batch of so many tokens, once the headers are in the tables. */
+DEVICE ty_ring ring_of(block_task task, int kind, int32_t home, int32_t tokens)
 {
-    return ty_ring_of(map(task), kind, task.round->lane_tokens, tokens);
+    return ty_home_ring(map(task), kind, task.round->lane_tokens, tokens,
+                        ty_route(task.ctx) ? flags(task)[home] : 0);
 }
 
 #endif

@@ -59,18 +59,14 @@ DEVICE reservation reserve(block_task task, const ty_command *command, bool has_
         base = atomicAdd((unsigned long long *)&ctx->state->queued, (unsigned long long)through);
         uint64_t drained = load_acquire_system(&ctx->state->drained); /* with refresh_drained */
         granted = ty_queue_holds(&ctx->map.remote, drained, base + through) ||
-                  await_room(ctx, ty_kind(task.round), task.block->round, base + through);
+                  await_room(ctx, ty_kind(task.round), ctx->state->rounds[task.round->lane],
+                             base + through);
     }
     __syncwarp();
     fence_tma(task);
     base = __shfl_sync(ALL, (unsigned long long)base, WARP - 1);
     reservation place = {base + through - size, base + through, (bool)__all_sync(ALL, granted)};
     return place;
-}
-
-DEVICE uint8_t *send_ring_row(block_task task, reservation place)
-{
-    return task.ctx->nic_buffer + ty_send_ring_offset(&map(task)->remote, place.start);
 }
 
 /* All that the warp has written or acquired goes out with its commands. */
@@ -96,6 +92,13 @@ DEVICE bool submit_command(block_task task, ty_command command)
     if (place.granted)
         submit(task, &command, place);
     return place.granted;
+}
+
+/* The same, for a chunk of `home` that has been published or returned. */
+DEVICE bool submit_chunk(block_task task, int what, int32_t home, const ty_chunk *chunk)
+{
+    return submit_command(task,
+                          ty_chunk_command(what, task.round->lane, home, chunk, flags(task)[home]));
 }
 
 #endif

@@ -17,7 +17,8 @@ DEVICE ty_header *header_for(block_task task, int32_t peer)
 {
     const ty_rank_context *ctx = task.ctx;
     if (ty_route(ctx) && peer == map(task)->ranks)
-        return ty_remote_header_at(&map(task)->remote, ctx->control, task.round->lane);
+        return ty_remote_header_at(&map(task)->remote, ctx->control, task.round->lane,
+                                   task.block->round);
     return ty_is_remote(ctx, peer) ? NULL : ty_header_at(peer_lanes(task)[peer], ctx->rank);
 }
 

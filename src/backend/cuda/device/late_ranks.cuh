@@ -4,6 +4,7 @@
 #ifndef TY_BACKEND_CUDA_DEVICE_LATE_RANKS_CUH
 #define TY_BACKEND_CUDA_DEVICE_LATE_RANKS_CUH
 
+#include "backend/cuda/device/commands.cuh"
 #include "backend/cuda/device/shrink.cuh"
 
 /* The `done` or the header of `peer` that this round needs. */
@@ -41,9 +42,11 @@ DEVICE bool misses_peers(block_task task, const late_wait *wait, uint64_t now, b
                          bool *fails)
 {
     bool missing = false;
+    bool skips_remote = wait->what == TY_WAIT_DONE && !ty_needs_remote_done(task.round);
     for (int32_t peer = wait->first; peer < map(task)->ranks; peer += wait->stride) {
         ty_awaited signal = round_signal(task, wait->what, peer, wait->round);
-        if (peer == task.ctx->rank || has_come(task, &signal))
+        if (peer == task.ctx->rank || (skips_remote && ty_is_remote(task.ctx, peer)) ||
+            has_come(task, &signal))
             continue;
         *fails = *fails || (checks && should_give_up(task.ctx, signal, wait->since));
         if (wait->times)
@@ -79,6 +82,14 @@ COLD bool poll_late_ranks(block_task task, late_wait wait)
 
 /* ---- The general kernels ---- */
 
+/* By one warp of the grid, before any waits for a `done` that may not come unasked. */
+DEVICE void ask_for_done(block_task task)
+{
+    if (ty_route(task.ctx) == TY_ROUTE_DIRECT && ty_needs_remote_done(task.round) &&
+        !__any_sync(ALL, task.ctx->state->failed))
+        submit_command(task, ty_command_of(TY_COMMAND_ASK, task.round->lane));
+}
+
 /* By a whole warp that first missed a signal at `since`. Only its first miss in block 0 is timed.
  */
 DEVICE void time_miss(block_task task, ty_awaited signal, int32_t first, int32_t stride,
@@ -98,6 +109,8 @@ DEVICE void hold_gate(block_task task, int32_t what)
     int32_t me = (int32_t)threadIdx.x, all = (int32_t)blockDim.x, ranks = map(task)->ranks;
     late_wait wait = {what, state->rounds[task.round->lane], clock_ns(), me, all, true, false,
                       false};
+    if (what == TY_WAIT_DONE && warp() == 0)
+        ask_for_done(task);
     if (__all_sync(ALL, !state->failed) && me - warp_lane() < ranks)
         poll_late_ranks(task, wait);
     __syncthreads();

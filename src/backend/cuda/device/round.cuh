@@ -49,7 +49,7 @@ DEVICE bool await_done(block_task task, int32_t peer, bool *timed)
         time_miss(task, signal, warp_lane(), WARP, clock_ns(), timed);
     bool came = !failed && (ty_satisfies(seen, signal) || await_peer(task, signal));
     find_lane(task, peer, window);
-    if (peer == 0)
+    if (peer == (ty_route(ctx) ? ctx->rank : 0))
         task.block->round = round;
     return came;
 }
@@ -59,7 +59,10 @@ DEVICE bool await_done(block_task task, int32_t peer, bool *timed)
 DEVICE bool open_send(block_task task)
 {
     bool failed = false, timed = false;
-    for (int32_t pass = 0; warp() == warps() - 1 && pass < wait_passes(task); pass++)
+    int32_t passes = ty_needs_remote_done(task.round) ? wait_passes(task) : 1;
+    if (blockIdx.x == 0 && warp() == warps() - 1 && !task.launch->follows_gate)
+        ask_for_done(task);
+    for (int32_t pass = 0; warp() == warps() - 1 && pass < passes; pass++)
 #pragma unroll 1
         for (int32_t first = 0; first < map(task)->ranks; first += WARP) {
             int32_t peer = first + warp_lane(); /* a thread with none takes this rank */
@@ -146,6 +149,8 @@ DEVICE bool release_lane(block_task task)
     const ty_rank_context *ctx = task.ctx;
     if (ty_route(ctx) && !submit_command(task, ty_command_of(TY_COMMAND_DONE, task.round->lane)))
         return false;
+    if (ty_route(ctx) && warp_lane() == 0)
+        ctx->state->kinds[task.round->lane] = (uint8_t)ty_kind(task.round);
     fence_system(); /* with await_done, tokenyard_acquire, and leave_notices' last fence */
 #pragma unroll 1
     for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP)

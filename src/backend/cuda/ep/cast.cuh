@@ -115,11 +115,6 @@ DEVICE void store_group_scale(const ty_row_format *format, uint8_t *row, uint32_
     }
 }
 
-/* Where a token is published: in the outbox, and for remote ranks in the NIC buffer, or NULL. */
-typedef struct publish_targets {
-    uint8_t *outbox, *remote;
-} publish_targets;
-
 /* The largest magnitude in this thread's group, in tile `own_tile`. */
 template <int TILES> DEVICE uint32_t largest_in_tile(const channels *c, int32_t own_tile)
 {
@@ -138,7 +133,7 @@ template <int TILES> DEVICE uint32_t largest_in_tile(const channels *c, int32_t 
  * Several tiles must be whole and aligned. */
 template <int TILES>
 DEVICE void cast_steps(const ty_row_format *format, const reading *r, const uint8_t *piece,
-                       uint32_t base, uint32_t row_largest, publish_targets to)
+                       uint32_t base, uint32_t row_largest, uint8_t *to)
 {
     uint32_t bytes = r->piece.end - r->piece.begin,
              at = base + (uint32_t)warp_lane() * CAST_THREAD_BYTES;
@@ -157,16 +152,12 @@ DEVICE void cast_steps(const ty_row_format *format, const reading *r, const uint
             &c[i], TILES > 1 ? __shfl_sync(ALL, scale.multiplier, warp_lane() - own_tile + i)
                              : scale.multiplier);
         if (TILES > 1 || at < bytes)
-            *(uint4 *)(to.outbox + channel + i * CAST_TILE / 2) = cast;
-        if (to.remote && (TILES > 1 || at < bytes))
-            *(uint4 *)(to.remote + channel + i * CAST_TILE / 2) = cast;
+            *(uint4 *)(to + channel + i * CAST_TILE / 2) = cast;
     }
     if (warp_lane() % CAST_GROUP_THREADS >= TILES)
         return;
     uint32_t group = (channel + (uint32_t)own_tile * CAST_TILE / 2) / TY_FP8_GROUP;
-    store_group_scale(format, to.outbox, group, scale.scale);
-    if (to.remote)
-        store_group_scale(format, to.remote, group, scale.scale);
+    store_group_scale(format, to, group, scale.scale);
 }
 
 /* One tile in three parts, so that a caller can do other work in between. The row is aligned, has a
@@ -225,7 +216,7 @@ DEVICE const uint8_t *await_channels(mover *m, const reading *r, const uint8_t *
 }
 
 /* `r` reads the BF16 row `from`, in multiples of CAST_TILE. Published rows are padded to 16. */
-DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, publish_targets to, reading r)
+DEVICE void cast_row(block_task task, mover *m, const uint8_t *from, uint8_t *to, reading r)
 {
     const ty_row_format *format = &task.round->row;
     uint32_t row_largest = format->scale_group != TY_FP8_GROUP

@@ -4,8 +4,20 @@
 
 #include "backend/cuda/device/round.cuh"
 #include "backend/cuda/ep/forward.cuh"
+#include "backend/cuda/ep/links.cuh"
 #include "backend/cuda/ep/reduce.cuh"
 #include "backend/cuda/ep/return.cuh"
+
+/* By the header block: tells the proxy which links have results to bring. */
+DEVICE void send_token_counts(block_task task)
+{
+    for (int32_t peer = (int32_t)threadIdx.x; peer < map(task)->ranks;
+         peer += (int32_t)blockDim.x) {
+        int32_t bin = ty_rank_bin(map(task), peer);
+        if (ty_is_remote(task.ctx, peer))
+            send_count(task, bin, task.round->plan.sent[bin]);
+    }
+}
 
 /* The block that finishes last sends the headers. */
 DEVICE void combine_send(block_task task, mover *m)
@@ -27,19 +39,30 @@ DEVICE void combine_send(block_task task, mover *m)
     if (group_ok && round_ok(task)) {
         if (job->buffer && is_header_block(task))
             send_first_rows(task, (int32_t)blockDim.x);
+        if (ty_route(task.ctx) && is_header_block(task))
+            send_token_counts(task);
+        shorten_chunks(task, m, true);
         if (ty_pushes(job) && !(header_flags & TY_HEADER_CHUNKED))
             group_ok = return_batch(task, m);
     }
     report_link_rows(task, m);
     bool any_error = !group_ok;
-    if (close_send(task, TY_KIND_COMBINE, &any_error))
-        send_headers(task);
+    if (!close_send(task, TY_KIND_COMBINE, &any_error))
+        return;
+    if (round_ok(task))
+        announce_chunks(task, header_flags);
+    if (ty_route(task.ctx) == TY_ROUTE_DIRECT)
+        for (int32_t home = warp_lane(); home < map(task)->ranks; home += WARP)
+            *packed_counter(task, home, TY_BATCH_SLOT) = 0;
+    send_headers(task);
 }
 
 /* For a round in which some rank goes in chunks. False if the group failed on the way. */
 DEVICE bool exchange_results(block_task task, mover *m)
 {
     load_firsts(task);
+    if (ty_route(task.ctx))
+        find_busy_links(task);
     if (ty_route(task.ctx) == TY_ROUTE_RELAYED)
         find_relayed_ranks(task);
     __syncthreads();

@@ -15,8 +15,9 @@ DEVICE void dispatch_send(block_task task, mover *m)
     bool is_scan_block = accepted && (int32_t)blockIdx.x < task.launch->scan_blocks;
     bool scans = is_scan_block && !task.round->reuses_plan;
     bool publishes = accepted && !chunked && (int32_t)blockIdx.x >= task.launch->first_publisher;
-    share mine = share_of(warp_set_of(task, 0, warps(), task.launch->first_publisher),
-                          task.round->plan.tokens, task.dispatch->input_row_bytes, CAST_TILE);
+    warp_set publishers = warp_set_of(task, 0, warps(), task.launch->first_publisher);
+    share mine =
+        share_of(publishers, task.round->plan.tokens, task.dispatch->input_row_bytes, CAST_TILE);
     if (publishes)
         prefetch_tokens(task, mine, task.round->plan.tokens);
     if (scans) {
@@ -37,12 +38,17 @@ DEVICE void dispatch_send(block_task task, mover *m)
             group_ok = resolve_routing(task, first, !chunked);
         else if (is_scan_block)
             replay_routing(task, !chunked);
-        if (scans && publishes) { /* the stages held counters, and will now hold rows */
+        if (scans && (publishes || ty_route(task.ctx))) { /* the stages held its counters */
             fence_stages(task);
             __syncthreads();
         }
-        if (publishes)
-            publish_tokens(task, m, mine, 0, task.round->plan.tokens, 0);
+        ty_chunk batch = ty_whole_batch(0, task.round->plan.tokens);
+        if (publishes && ty_route(task.ctx))
+            publish_and_pack(task, m, publishers, &batch, task.round->reuses_plan);
+        else if (publishes)
+            publish_tokens(task, m, mine, 0, batch.end, 0);
+        else
+            shorten_chunks(task, m, task.round->reuses_plan);
     }
     uint32_t *first_bad = &task.launch->scratch->first_bad;
     if (threadIdx.x == 0 && task.block->first_bad)
@@ -50,6 +56,8 @@ DEVICE void dispatch_send(block_task task, mover *m)
     bool any_error = !group_ok || (threadIdx.x == 0 && task.block->first_bad);
     if (!close_send(task, TY_KIND_DISPATCH, &any_error))
         return;
+    if (round_ok(task))
+        announce_chunks(task, TY_HEADER_CHUNKED);
     if (any_error) {
         announce_bad_input(task, *first_bad);
         if (warp_lane() == 0)
@@ -83,7 +91,7 @@ DEVICE void dispatch_counts(block_task task, mover *m)
                          !(own->flags & TY_HEADER_CHUNKED)))
         return;
     fence_tma(task);
-    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, task.round->plan.tokens);
+    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, task.ctx->rank, task.round->plan.tokens);
     publish_chunks(task, m, whole_grid(task), &ring, 0, min(ring.chunks, ring.slots));
 }
 
@@ -91,10 +99,14 @@ DEVICE void dispatch_counts(block_task task, mover *m)
 DEVICE bool exchange_chunks(block_task task, mover *m, bool writes_output)
 {
     const ty_dispatch_job *job = task.dispatch;
+    if (ty_route(task.ctx)) {
+        find_busy_links(task);
+        __syncthreads();
+    }
     role part = role_in_chunked_call(task);
     if (!part.sends)
         return gather_chunked(task, m, part.workers, writes_output);
-    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, job->round.plan.tokens);
+    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, task.ctx->rank, job->round.plan.tokens);
     int32_t first = job->counted && ty_publishes_early(task.ctx) ? ring.slots : 0;
     return publish_chunks(task, m, part.workers, &ring, first, ring.chunks);
 }

@@ -33,14 +33,16 @@ DEVICE void list_for_proxy(block_task task, ty_choice choice, float side, int32_
             route_entry;
 }
 
-/* Lists one slot of one token with its rank, if that is a neighbour, as entry number `index`. */
+/* Lists one slot of one token with its rank, if that is a neighbour, as entry number `index` of
+ * those from its first place on. */
 DEVICE void list_choice(block_task task, ty_choice choice, int32_t token, int32_t slot, float side,
                         int32_t index)
 {
     if (choice.seat.rank < 0 || ty_is_remote(task.ctx, choice.seat.rank))
         return;
-    ty_entry *entry =
-        ty_entry_at(map(task), peer_lanes(task)[choice.seat.rank], task.ctx->rank, index);
+    ty_chunk batch = ty_whole_batch(0, 0);
+    ty_entry *entry = ty_entry_at(map(task), peer_lanes(task)[choice.seat.rank], task.ctx->rank,
+                                  ty_first_entry(task.ctx, task.ctx->rank, &batch) + index);
     ty_entry_slot entry_slot = {choice.seat.local, choice.ordinal, side, 0};
     ty_entry_slots(entry)[slot] = entry_slot;
     if (slot == lowest_bit(choice.slots)) {
@@ -54,7 +56,8 @@ DEVICE void send_count(block_task task, int32_t bin, int32_t count)
     int32_t local_experts = map(task)->local_experts, rank_bins = ty_rank_bin(map(task), 0);
     int32_t rank = ty_div_small(bin, local_experts);
     if (ty_is_remote(task.ctx, bin < rank_bins ? rank : bin - rank_bins))
-        ty_remote_sent_at(&map(task)->remote, task.ctx->control, task.round->lane)[bin] = count;
+        ty_remote_sent_at(&map(task)->remote, task.ctx->control, task.round->lane,
+                          task.block->round)[bin] = count;
     else if (bin < rank_bins)
         ty_counts_at(map(task), peer_lanes(task)[rank],
                      task.ctx->rank)[bin - rank * local_experts] = count;

@@ -33,6 +33,18 @@ DEVICE bool await_neighbours(block_task task, int32_t link, const ty_chunk *chun
     return all_arrived(task, arrived);
 }
 
+/* With many links, most tokens have none. */
+DEVICE bool has_results(block_task task, int32_t link, const ty_chunk *chunk, int32_t place)
+{
+    int32_t top_k = task.round->plan.top_k;
+    const ty_slot_flag *flag =
+        ty_slot_flag_at(map(task), own_relay_slots(task, link), place * top_k);
+    bool any = false;
+    for (int32_t slot = 0; slot < top_k; slot++)
+        any |= flag[slot].tag == chunk->tag;
+    return any;
+}
+
 DEVICE bool forward_token(block_task task, mover *m, int32_t link, const ty_chunk *chunk,
                           int32_t place)
 {
@@ -44,8 +56,9 @@ DEVICE bool forward_token(block_task task, mover *m, int32_t link, const ty_chun
     if (r.flag.tag != chunk->tag)
         r.flag.has = 0;
     if (r.flag.has & TY_HAS_ROW)
-        r.row =
-            ty_relay_row_at(map(task), own_relay_slots(task, link), job->round.row.pitch, index);
+        r.row = ty_relay_row_at(map(task), own_relay_slots(task, link), job->round.row.pitch,
+                                (int32_t)(r.flag.has / TY_RELAY_ROW));
+    r.flag.has %= TY_RELAY_ROW;
     if (job->round.row.trailer_bytes)
         r.trailer = sum_trailers(task, r.row ? ty_trailer_of(&job->round.row, r.row) : NULL);
     uint32_t rows = __ballot_sync(ALL, r.row != NULL);
@@ -58,19 +71,23 @@ DEVICE bool forward_token(block_task task, mover *m, int32_t link, const ty_chun
 DEVICE bool forward_chunk(block_task task, mover *m, warp_set workers, int32_t link, int32_t index)
 {
     int32_t home = relayed_ranks(task)[link];
-    ty_ring ring = ring_of(task, TY_KIND_COMBINE, token_counts(task)[home]);
+    ty_ring ring = ring_of(task, TY_KIND_COMBINE, home, token_counts(task)[home]);
     if (index >= ring.chunks)
         return true;
     ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);
     if (!await_neighbours(task, link, &chunk))
         return false;
-    for (int32_t token = chunk.first + workers.member; token < chunk.end; token += workers.size)
-        if (!forward_token(task, m, link, &chunk, token - chunk.shift))
-            return false;
+    int32_t end = chunk.end - chunk.shift;
+    for (int32_t first = chunk.first - chunk.shift + workers.member; first < end;
+         first += WARP * workers.size) {
+        int32_t own = first + warp_lane() * workers.size;
+        uint32_t left = __ballot_sync(ALL, own < end && has_results(task, link, &chunk, own));
+        for (; left; left &= left - 1)
+            if (!forward_token(task, m, link, &chunk, first + lowest_bit(left) * workers.size))
+                return false;
+    }
     uint32_t *counter = task.launch->link_done + chunk.slot * map(task)->ranks + link;
-    return !last_to_finish(workers, counter) ||
-           submit_command(task,
-                          ty_chunk_command(TY_COMMAND_RETURNED, task.round->lane, home, &chunk));
+    return !last_to_finish(workers, counter) || end_results(task, home, &chunk);
 }
 
 DEVICE bool forward_chunked(block_task task, mover *m, warp_set forwarders)

@@ -119,6 +119,9 @@ DEVICE void gather_rows(block_task task, mover *m, subwarp b, int32_t source, re
     reading r = start_copy(m, pulls ? from : NULL, to, part);
     if (part.begin == 0) {
         record_arrival(task, b, &a);
+        if (ty_is_relayed(task.ctx, source) && !job->round.reuses_plan &&
+            b.slot == highest_bit(l.entry.slots))
+            job->round.plan.first_choices[a.index] = l.slot.first_choice;
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, pulls && source != task.ctx->rank));
         if (!task.is_basic && task.launch->wide_scales)
             gather_scales(task, b, &a, (const uint4 *)(from + job->round.row.scales_offset));
@@ -172,12 +175,16 @@ DEVICE void finish_gathering(block_task task, mover *m, gathering g, int32_t shi
 DEVICE void gather_batches(block_task task, mover *m)
 {
     int32_t ranks = map(task)->ranks;
+    ty_chunk batch = ty_whole_batch(0, 0);
     warp_subset c = warp_subset_of(whole_grid(task), ranks);
     for (int32_t turn = c.index; turn < ranks; turn += c.subsets) {
         int32_t source = (task.ctx->rank + 1 + turn) % ranks;
         if (!(flags(task)[source] & (TY_HEADER_CHUNKED | TY_HEADER_ROW_FLAGS)))
-            finish_gathering(
-                task, m, start_gathering(task, c.workers, source, 0, arrivals(task)[source]), 0);
+            finish_gathering(task, m,
+                             start_gathering(task, c.workers, source,
+                                             ty_first_entry(task.ctx, source, &batch),
+                                             arrivals(task)[source]),
+                             0);
     }
 }
 
@@ -218,7 +225,7 @@ DEVICE void gather_flagged(block_task task, mover *m)
 DEVICE bool gather_chunk(block_task task, mover *m, warp_set workers, int32_t source, int32_t index,
                          bool writes_output)
 {
-    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, token_counts(task)[source]);
+    ty_ring ring = ring_of(task, TY_KIND_DISPATCH, source, token_counts(task)[source]);
     if (!(flags(task)[source] & TY_HEADER_CHUNKED) || index >= ring.chunks)
         return true;
     ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);
@@ -227,7 +234,8 @@ DEVICE bool gather_chunk(block_task task, mover *m, warp_set workers, int32_t so
     int32_t entries =
         writes_output ? ty_ready_at(map(task), own_lane(task), source, chunk.slot)->entries : 0;
     finish_gathering(
-        task, m, start_gathering(task, workers, source, chunk.slot * ring.chunk_tokens, entries),
+        task, m,
+        start_gathering(task, workers, source, ty_first_entry(task.ctx, source, &chunk), entries),
         chunk.shift);
     if (chunk.followed)
         signal_chunk(task, TY_WAIT_FREED, only(source), &chunk, workers,

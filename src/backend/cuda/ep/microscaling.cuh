@@ -70,8 +70,7 @@ DEVICE void store_microscaled(const ty_row_format *format, uint8_t *to, span par
 }
 
 /* As cast_row. */
-DEVICE void microscale_row(block_task task, mover *m, const uint8_t *from, publish_targets to,
-                           reading r)
+DEVICE void microscale_row(block_task task, mover *m, const uint8_t *from, uint8_t *to, reading r)
 {
     enum { DEPTH = 2 };
     const ty_row_format *format = &task.round->row;
@@ -91,10 +90,7 @@ DEVICE void microscale_row(block_task task, mover *m, const uint8_t *from, publi
                 span tile = {r.piece.begin + base + i * CAST_TILE, r.piece.end};
                 if (tile.begin >= tile.end)
                     break;
-                cast_result cast = microscale_tile(format, &c[i], global_scale);
-                store_microscaled(format, to.outbox, tile, cast);
-                if (to.remote)
-                    store_microscaled(format, to.remote, tile, cast);
+                store_microscaled(format, to, tile, microscale_tile(format, &c[i], global_scale));
             }
         }
     } while (next_piece(m, &r));

@@ -4,7 +4,7 @@
 
 #include "backend/cuda/device/chunks.cuh"
 #include "backend/cuda/device/commands.cuh"
-#include "backend/cuda/ep/entries.cuh"
+#include "backend/cuda/ep/links.cuh"
 #include "backend/cuda/ep/microscaling.cuh"
 #include "backend/cuda/ep/scales.cuh"
 
@@ -23,24 +23,21 @@ DEVICE reading start_publishing(block_task task, mover *m, int32_t token, span p
 DEVICE void finish_publishing(block_task task, mover *m, int32_t token, int32_t place, reading r)
 {
     const ty_dispatch_job *job = task.dispatch;
-    publish_targets rows = {ty_own_row(task.round, place),
-                            ty_route(task.ctx) ? ty_nic_row(task.round, place) : NULL};
+    uint8_t *to = ty_own_row(task.round, place);
     if (microscales(task)) {
-        microscale_row(task, m, input_row(task, token), rows, r);
+        microscale_row(task, m, input_row(task, token), to, r);
         return;
     }
     if (job->round.row.scale_group) {
-        cast_row(task, m, input_row(task, token), rows, r);
+        cast_row(task, m, input_row(task, token), to, r);
         return;
     }
     for (int32_t i = warp_lane(); r.piece.begin == 0 && i < job->round.row.num_scales; i += WARP) {
         int64_t index = token * job->scales.row_stride + i * job->scales.column_stride;
-        uint32_t scale = load_scale(job, job->scales.at, index);
-        store_scale(job, rows.outbox + job->round.row.scales_offset, i, scale);
-        if (rows.remote)
-            store_scale(job, rows.remote + job->round.row.scales_offset, i, scale);
+        store_scale(job, to + job->round.row.scales_offset, i,
+                    load_scale(job, job->scales.at, index));
     }
-    finish_copy(m, &r, warp_lane() == 0 ? rows.outbox : warp_lane() == 1 ? rows.remote : NULL, 0);
+    finish_copy(m, &r, warp_lane() == 0 ? to : NULL, 0);
 }
 
 DEVICE void publish_tokens(block_task task, mover *m, share mine, int32_t first, int32_t end,
@@ -49,6 +46,33 @@ DEVICE void publish_tokens(block_task task, mover *m, share mine, int32_t first,
     for (int32_t token = first + mine.first; token < end; token += mine.stride)
         finish_publishing(task, m, token, token - shift,
                           start_publishing(task, m, token, mine.part));
+    wait_for_stores(m);
+}
+
+/* Between islands, a warp publishes a run of whole tokens, a tile at a time, and then copies each
+ * from the outbox for each of its links. */
+DEVICE void publish_and_pack(block_task task, mover *m, warp_set workers, const ty_chunk *chunk,
+                             bool resolved)
+{
+    token_tile s = token_tile_of(&task.round->plan);
+    int32_t each =
+        (int32_t)ty_div_up((uint32_t)(chunk->end - chunk->first), (uint32_t)workers.size);
+    int32_t first = chunk->first + workers.member * each, end = min(first + each, chunk->end);
+    share whole = {0, 1, {0, task.dispatch->input_row_bytes}};
+    for (; first < end; first += s.tokens) {
+        token_run tile = {first, min(first + s.tokens, end), resolved};
+        uint8_t *to = place_on_link(task, m, chunk, tile);
+        publish_tokens(task, m, whole, tile.first, tile.end, chunk->shift);
+        fence_tma(task); /* the loads below see this warp's stores, however either is made */
+        __syncwarp();
+        int32_t holder = warp_lane() - s.slot;
+        bool leaves =
+            __ballot_sync(ALL, to != NULL) >> holder & ALL >> (WARP - task.round->plan.top_k);
+        const uint8_t *from =
+            leaves && s.slot == 0 ? ty_own_row(task.round, first + s.token - chunk->shift) : NULL;
+        reading rows = start_copy(m, from, to, {0, task.round->row.pitch});
+        finish_copy(m, &rows, to, holder);
+    }
     wait_for_stores(m);
 }
 
@@ -65,7 +89,7 @@ DEVICE bool publish_chunks(block_task task, mover *m, warp_set senders, const ty
                            int32_t first, int32_t end)
 {
     warp_subset c = warp_subset_of(senders, task.launch->depth);
-    m->evict_loads = true;
+    m->evict_loads = !ty_route(task.ctx); /* packing reads rows that the neighbours still need */
     for (int32_t index = first + c.index; index < end; index += c.subsets) {
         ty_chunk chunk = ty_chunk_of(ring, task.block->round, index);
         if (!await_chunk(task, TY_WAIT_FREED, everyone(task, 0), &chunk))
@@ -77,12 +101,14 @@ DEVICE bool publish_chunks(block_task task, mover *m, warp_set senders, const ty
         }
         share mine =
             share_of(c.workers, chunk.end - chunk.first, task.dispatch->input_row_bytes, CAST_TILE);
-        publish_tokens(task, m, mine, chunk.first, chunk.end, chunk.shift);
+        if (ty_route(task.ctx))
+            publish_and_pack(task, m, c.workers, &chunk, true);
+        else
+            publish_tokens(task, m, mine, chunk.first, chunk.end, chunk.shift);
         bool last = signal_chunk(task, TY_WAIT_READY, everyone(task, 0), &chunk, c.workers,
                                  own_counter(task, &chunk));
         if (last && ty_route(task.ctx) &&
-            !submit_command(task,
-                            ty_chunk_command(TY_COMMAND_PUBLISHED, task.round->lane, -1, &chunk)))
+            !submit_chunk(task, TY_COMMAND_PUBLISHED, task.ctx->rank, &chunk))
             return false;
     }
     return true;

@@ -183,7 +183,7 @@ DEVICE void finish_reduction(block_task task, mover *m, reduction r, int32_t shi
 
 DEVICE bool reduce_chunked(block_task task, mover *m, warp_set receivers)
 {
-    ty_ring ring = ring_of(task, TY_KIND_COMBINE, task.round->plan.tokens);
+    ty_ring ring = ring_of(task, TY_KIND_COMBINE, task.ctx->rank, task.round->plan.tokens);
     peers chunked_ranks = everyone(task, TY_HEADER_CHUNKED);
     warp_subset c = warp_subset_of(receivers, task.launch->depth);
     m->evict_stores = true; /* the output is far larger than the cache */

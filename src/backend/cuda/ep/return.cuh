@@ -86,25 +86,43 @@ DEVICE void write_results(block_task task, mover *m, const result *r, uint8_t *t
     }
 }
 
-/* Whole rows, by way of the send ring and the proxy. False if the group has failed. */
+DEVICE uint32_t *packed_counter(block_task task, int32_t home, int32_t slot)
+{
+    return task.launch->packed + slot * map(task)->ranks + home;
+}
+
+/* Whole rows, by way of the proxy. Warps take a chunk's packed rows in any order, since the control
+ * message says where each lies. False if the group has failed. */
 DEVICE bool queue_results(block_task task, mover *m, const result *r, int32_t home,
                           const ty_chunk *chunk, int32_t place, bool sums)
 {
     const ty_round *round = task.round;
-    ty_command command =
-        ty_result_command(round->lane, home, chunk, place * round->plan.top_k + warp_lane(),
-                          r->flag, round->row.pitch);
+    uint32_t rows = __ballot_sync(ALL, r->flag.has & TY_HAS_ROW), earlier = 0;
+    if (warp_lane() == 0)
+        earlier = atomicAdd(packed_counter(task, home, chunk->slot), (uint32_t)__popc(rows));
+    earlier = __shfl_sync(ALL, earlier, 0) + (uint32_t)__popc(rows & bits_below(warp_lane()));
+    ty_command command = ty_result_command(&map(task)->remote, round->lane, home, chunk,
+                                           place * round->plan.top_k + warp_lane(), r->flag,
+                                           round->row.pitch, earlier);
     reservation queued = reserve(task, &command, r->flag.has);
     if (!queued.granted)
         return false;
     span whole = {0, round->row.bytes};
-    write_results(task, m, r, send_ring_row(task, queued), sums, whole);
+    uint8_t *to = ty_outgoing_result(task.ctx, &command, queued.start);
+    write_results(task, m, r, to, sums, whole);
     if (task.combine->round.row.trailer_bytes)
-        write_trailer(task, subwarp_of(task, false), r->trailer, r->flag.has & TY_HAS_ROW,
-                      send_ring_row(task, queued));
+        write_trailer(task, subwarp_of(task, false), r->trailer, r->flag.has & TY_HAS_ROW, to);
     wait_for_stores(m);
     submit(task, &command, queued);
     return true;
+}
+
+/* By the last warp to queue results for a chunk. False if the group has failed. */
+DEVICE bool end_results(block_task task, int32_t home, const ty_chunk *chunk)
+{
+    if (warp_lane() == 0)
+        *packed_counter(task, home, chunk->slot) = 0;
+    return submit_chunk(task, TY_COMMAND_RETURNED, home, chunk);
 }
 
 /* Whether results for `home` go straight to this rank's proxy. */
@@ -113,25 +131,32 @@ DEVICE bool goes_to_proxy(block_task task, int32_t home)
     return ty_route(task.ctx) == TY_ROUTE_DIRECT && ty_is_remote(task.ctx, home);
 }
 
-/* Writes a slot's side value and flag in the window of its home, or of that home's relay. Returns
- * where its row goes there. */
+/* Writes a slot's side value in the window of its home. Returns where its row goes there. */
 DEVICE uint8_t *prepare_result(block_task task, const result *r, int32_t home, int32_t place,
                                int32_t slot, bool writes_metadata)
 {
-    int32_t index = place * task.round->plan.top_k + slot;
-    bool relayed = ty_is_remote(task.ctx, home);
-    if (writes_metadata && !relayed && r->flag.has & TY_HAS_SIDE)
+    if (writes_metadata && r->flag.has & TY_HAS_SIDE)
         ty_sides_at(map(task), peer_lanes(task)[home], place)[slot] = r->flag.side;
-    if (writes_metadata && relayed && r->flag.has)
-        *ty_slot_flag_at(map(task), ty_relay_slots_for(task.round, peer_lanes(task), home), index) =
-            r->flag;
-    return ty_return_slot(task.round, peer_lanes(task), home, index);
+    return ty_return_slot(task.round, peer_lanes(task), home,
+                          place * task.round->plan.top_k + slot);
 }
 
 /* What the plan says of one slot of an arrival. */
 typedef struct record {
     int32_t arrival, token, row; /* or a TY_ROW_* */
 } record;
+
+/* As prepare_result, in the window of a remote home's relay. */
+DEVICE uint8_t *prepare_relayed(block_task task, subwarp b, const result *r, int32_t home,
+                                int32_t place, record of, bool writes_metadata)
+{
+    const ty_plan_view *plan = &task.round->plan;
+    int32_t earlier = __popc(ballot_in(b, of.row != TY_ROW_ELSEWHERE) & bits_below(b.slot));
+    if (!r->flag.has)
+        return NULL;
+    return ty_relay_result(task.round, peer_lanes(task), home, place * plan->top_k + b.slot,
+                           r->flag, plan->first_choices[of.arrival] + earlier, writes_metadata);
+}
 
 DEVICE record load_record(block_task task, subwarp b, int32_t arrival, bool exists)
 {
@@ -180,7 +205,9 @@ DEVICE bool return_arrivals(block_task task, mover *m, subwarp b, int32_t home, 
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, r.flag.has & TY_HAS_ROW));
     if (goes_to_proxy(task, home))
         return queue_results(task, m, &r, home, chunk, place, job->presums);
-    uint8_t *to = prepare_result(task, &r, home, place, b.slot, leads);
+    uint8_t *to = ty_is_remote(task.ctx, home)
+                      ? prepare_relayed(task, b, &r, home, place, of, leads)
+                      : prepare_result(task, &r, home, place, b.slot, leads);
     if (moves)
         write_results(task, m, &r, to, job->presums, part);
     if (moves && leads && job->round.row.trailer_bytes)
@@ -287,7 +314,7 @@ DEVICE bool return_range(block_task task, mover *m, warp_set workers, int32_t ho
 
 DEVICE bool return_chunk(block_task task, mover *m, warp_set workers, int32_t home, int32_t index)
 {
-    ty_ring ring = ring_of(task, TY_KIND_COMBINE, token_counts(task)[home]);
+    ty_ring ring = ring_of(task, TY_KIND_COMBINE, home, token_counts(task)[home]);
     if (index >= ring.chunks)
         return true;
     ty_chunk chunk = ty_chunk_of(&ring, task.block->round, index);
@@ -303,9 +330,7 @@ DEVICE bool return_chunk(block_task task, mover *m, warp_set workers, int32_t ho
         return false;
     bool last = signal_chunk(task, TY_WAIT_READY, only(home), &chunk, workers,
                              peer_counter(task, home, &chunk));
-    return !last || !goes_to_proxy(task, home) ||
-           submit_command(task,
-                          ty_chunk_command(TY_COMMAND_RETURNED, task.round->lane, home, &chunk));
+    return !last || !goes_to_proxy(task, home) || end_results(task, home, &chunk);
 }
 
 DEVICE bool return_chunked(block_task task, mover *m, warp_set senders)

@@ -62,7 +62,7 @@ DEVICE uint32_t most_chunks(block_task task, int kind)
 {
     int32_t most = 0;
     for (int32_t home = warp_lane(); home < map(task)->ranks; home += WARP)
-        most = max(most, ring_of(task, kind, token_counts(task)[home]).chunks);
+        most = max(most, ring_of(task, kind, home, token_counts(task)[home]).chunks);
     return (uint32_t)__reduce_max_sync(ALL, most);
 }
 

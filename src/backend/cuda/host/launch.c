@@ -124,6 +124,8 @@ ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map)
     uint64_t own = ty_carve(&end, TY_RING_SLOTS * word);
     uint64_t peers = ty_carve(&end, TY_RING_SLOTS * (uint64_t)map->ranks * word);
     uint64_t links = ty_carve(&end, TY_RING_SLOTS * (uint64_t)most_links(map) * word);
+    uint64_t homes = map->remote.route ? (uint64_t)map->ranks : 0;
+    uint64_t packed = ty_carve(&end, (TY_BATCH_SLOT + 1) * homes * word);
     uint64_t claims = ty_carve(&end, map->remote.route ? map->counts : 0);
     uint64_t polls = ty_carve(&end, gpu->device.has_host_windows ? TY_POLLS * sizeof(ty_poll) : 0);
     void *memory = NULL;
@@ -134,6 +136,7 @@ ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map)
     gpu->launch.own_done = (uint32_t *)memory + own / word;
     gpu->launch.peer_done = (uint32_t *)memory + peers / word;
     gpu->launch.link_done = (uint32_t *)memory + links / word;
+    gpu->launch.packed = (uint32_t *)memory + packed / word;
     gpu->launch.claims = (uint64_t *)memory + claims / sizeof(uint64_t);
     gpu->polls = gpu->device.has_host_windows ? (ty_poll *)memory + polls / sizeof(ty_poll) : NULL;
     return TY_OK;

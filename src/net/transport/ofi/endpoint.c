@@ -58,10 +58,6 @@ typedef struct endpoint {
     uint64_t sink; /* where a flush puts its byte */
 } endpoint;
 
-static region_entry unregistered;
-static const ty_region anywhere = {
-    .bytes = UINT64_MAX, .uses = TY_REGION_SOURCE, .local = &unregistered};
-
 static bool uses(const endpoint *self, const char *provider)
 {
     return strstr(self->transport.provider, provider) != NULL;
@@ -424,17 +420,25 @@ static ty_status refuse_shared_receives(void)
                    "libfabric's verbs loses writes with FI_OFI_RXM_USE_SRX=%s: unset it", value);
 }
 
-/* Only a registration cache gives one key for two kinds of access. */
-static ty_status look_for_cache(endpoint *self)
+/* Its cache registers every region for peers to read, and keeps it so after the region is closed.
+ * No flag avoids it. Only a cache gives one key for two kinds of access. */
+static ty_status refuse_cache(endpoint *self)
 {
     struct iovec span = {&self->sink, sizeof self->sink};
     region_entry trial = {0};
     ty_status status = register_memory(self, span, FI_REMOTE_WRITE, false, &trial.whole);
     if (status == TY_OK)
         status = register_memory(self, span, FI_REMOTE_READ, false, &trial.probe);
-    self->transport.exposes_regions = trial.whole.key.key == trial.probe.key.key;
+    bool is_cached = trial.whole.key.key == trial.probe.key.key;
     release(&trial);
-    return status;
+    if (status != TY_OK || !is_cached)
+        return status;
+    return ty_fail(
+        TY_UNAVAILABLE, -1,
+        "libfabric's registration cache is on, so 'verbs' on %s would let peers read "
+        "this rank's rows: set FI_MR_CACHE_MAX_COUNT=0 for the whole job, since a library "
+        "that starts libfabric first, such as MPI, decides that for all",
+        self->transport.nic);
 }
 
 /* rxm turns down a peer whose buffers have another size, which is this option's first value. */
@@ -467,7 +471,7 @@ static ty_status start(endpoint *self, const ty_fabric_choice *choice, int32_t m
         TY_TRY(require_writedata(self));
     if (uses(self, "verbs")) {
         TY_TRY(refuse_shared_receives());
-        TY_TRY(look_for_cache(self));
+        TY_TRY(refuse_cache(self));
     }
     if (uses(self, "ofi_rxm"))
         TY_TRY(find_buffer_size(self));
@@ -493,10 +497,7 @@ ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **tra
                       .max_pieces = (int32_t)TY_MIN(pieces, TY_MAX_PIECES),
                       .max_posted = (int32_t)TY_MIN(info->tx_attr->size, MAX_POSTED),
                       .max_bytes = TY_MIN(info->ep_attr->max_msg_size, 1U << 30),
-                      .detects_exit = choice.tcp,
-                      .anywhere = choice.tcp && !(info->domain_attr->mr_mode & FI_MR_LOCAL)
-                                      ? &anywhere
-                                      : NULL,
+                      .is_tcp = choice.tcp,
                       .register_region = register_region,
                       .add_peers = add_peers,
                       .post = post,
