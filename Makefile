@@ -22,7 +22,7 @@ MAKEFLAGS += --no-print-directory
 # Without cached bytecode, each import of PyTorch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-SOURCES = $(shell find include src tools tests examples -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
+SOURCES = $(shell find include src tools tests examples benchmarks -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
 .PHONY: all bench install clean format configure dist test test-full configure-test build-test \
 	build-sanitized build-aarch64 wheel lint lint-style lint-types lint-c check check-sanitized \
