@@ -32,11 +32,12 @@ static bool deliver_header(ty_proxy *proxy, ty_slot_ref from)
 {
     uint64_t round = ty_lane_state_at(from)->header_round + 1;
     from.slot = ty_batch_slot(round);
-    if (ty_slot_state_at(from)->phase != TY_SLOT_COMPLETE)
+    ty_slot_state *message = &ty_lane_state_at(from)->slots[from.slot];
+    if (message->phase != TY_SLOT_COMPLETE)
         return true;
     if (!ty_readers_are_done(proxy, from.lane, round - 1))
         return proxy->map->remote.route == TY_ROUTE_DIRECT;
-    ty_slot_state_at(from)->phase = TY_SLOT_EMPTY;
+    message->phase = TY_SLOT_EMPTY;
     ty_deliver_done(proxy, from, round - 1);
     return ty_read_header(proxy, from);
 }
