@@ -50,8 +50,8 @@ configure: needs-build
 # ---- A release ----------------------------------------------------------------------------------
 
 # Zig's Clang brings the headers and symbols of an old glibc, so this takes no container. Only
-# libfabric's and Python's headers come from this machine, and libgcc, since Zig's own
-# __builtin_cpu_supports denies every feature. The wheel is built from the source distribution.
+# Python's headers come from this machine, and libgcc, since Zig's own __builtin_cpu_supports denies
+# every feature. The wheel is built from the source distribution.
 GLIBC = 2.28
 MACHINE := $(shell uname -m)
 COMPLETE = ON

@@ -1,5 +1,5 @@
 # A toolchain file: builds for 64-bit Arm with Debian's cross compiler, and runs tests under QEMU.
-# CUDA and libfabric are opened at run time, so this machine's headers serve. Its MPI does not.
+# CUDA's driver is opened at run time, so this machine's headers serve. Its MPI does not.
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)

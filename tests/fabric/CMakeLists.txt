@@ -11,11 +11,18 @@ endfunction()
 add_fabric_program(nearest)
 add_fabric_test(nearest nearest)
 
-add_fabric_program(loading)
 if(NOT TY_HAS_FABRIC)
-  add_fabric_test(no_headers loading "libfabric-dev")
   return()
 endif()
+
+add_fabric_program(abi)
+add_executable(test_fabric_real_abi abi.c)
+target_include_directories(test_fabric_real_abi SYSTEM PRIVATE ${TY_FABRIC_HEADERS})
+target_compile_definitions(test_fabric_real_abi PRIVATE REAL_HEADERS)
+add_test(NAME fabric.abi COMMAND sh -c "\"$0\" >abi.txt && \"$1\" | diff abi.txt -"
+                                 $<TARGET_FILE:test_fabric_real_abi> $<TARGET_FILE:test_fabric_abi>)
+
+add_fabric_program(loading)
 add_fabric_test(loading loading)
 
 # The loader finds these before the real library.

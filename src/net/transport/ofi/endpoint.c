@@ -5,8 +5,6 @@
  * dmabuf, where a provider needs that, is left to libfabric, and needs the GPU's context. */
 #include <errno.h>
 #include <poll.h>
-#include <rdma/fi_cm.h>
-#include <rdma/fi_rma.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
@@ -23,7 +21,7 @@
 #define NAP_NS (TY_MILLISECOND / 20)  /* for a queue that cannot be waited on, such as EFA's */
 #define QUIET_NS (2 * TY_MILLISECOND) /* for rxm's answers to this rank's last writes */
 #define QUIET_READS 512 /* each takes some of rxm's own completions, which are not reported */
-#define OPT_CUDA_API_PERMITTED 10 /* the headers name it from 1.18 */
+#define OPT_CUDA_API_PERMITTED 10 /* from libfabric 1.18 */
 
 static_assert(sizeof((ty_write *)0)->context >= sizeof(struct fi_context2), "FI_CONTEXT2");
 
@@ -52,7 +50,7 @@ typedef struct endpoint {
     bool refused; /* a post has returned TY_POST_AGAIN since the last sleep */
 
     int32_t rank, ranks, gpu;
-    fi_addr_t *peers;
+    uint64_t *peers;
     int32_t registered;
     region_entry regions[TY_MAX_REGIONS];
     uint64_t sink; /* where a flush puts its byte */
@@ -67,13 +65,13 @@ static ty_status check(const endpoint *self, long result, const char *doing)
 {
     if (result >= 0)
         return TY_OK;
-    return ty_fail(result == -FI_ENOMEM ? TY_NO_MEMORY : TY_SYSTEM, -1,
+    return ty_fail(result == -ENOMEM ? TY_NO_MEMORY : TY_SYSTEM, -1,
                    "libfabric's '%s' on %s failed while %s: %s%s", self->transport.provider,
                    self->transport.nic, doing, ty_ofi.strerror((int)-result),
-                   result == -FI_EMFILE ? " (TCP takes a descriptor a peer: raise ulimit -n)" : "");
+                   result == -EMFILE ? " (TCP takes a descriptor a peer: raise ulimit -n)" : "");
 }
 
-#define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0)
+#define CLOSE(object) ((object) ? (void)(object)->fid.ops->close(&(object)->fid) : (void)0)
 
 static void release(region_entry *entry)
 {
@@ -92,33 +90,29 @@ static ty_status register_memory(endpoint *self, struct iovec span, uint64_t acc
     if (getrandom(&key, TY_MIN(rules->mr_key_size, sizeof key), 0) < 0)
         return ty_fail(TY_SYSTEM, -1, "cannot draw a random key: %s", strerror(errno));
 
-    /* A library newer than its headers reads on past their end of this struct. */
-    struct {
-        struct fi_mr_attr known;
-        uint64_t newer[16];
-    } attributes = {
-        .known = {.mr_iov = &span, .iov_count = 1, .access = access, .requested_key = key}};
+    struct fi_mr_attr attributes = {
+        .mr_iov = &span, .iov_count = 1, .access = access, .requested_key = key};
     if (on_gpu) {
-        attributes.known.iface = FI_HMEM_CUDA;
-        attributes.known.device.cuda = self->gpu;
+        attributes.iface = FI_HMEM_CUDA;
+        attributes.device.cuda = self->gpu;
     }
     struct fid_mr *mr = NULL;
-    int result = fi_mr_regattr(self->domain, &attributes.known, 0, &mr);
+    int result = TY_OFI_CALL_FID(self->domain, mr, regattr, &attributes, 0, &mr);
     if (result == 0 && rules->mr_mode & FI_MR_ENDPOINT) {
-        result = fi_mr_bind(mr, &self->ep->fid, 0);
+        result = TY_OFI_CALL(&mr->fid, ops, bind, &self->ep->fid, 0);
         if (result == 0)
-            result = fi_mr_enable(mr);
+            result = TY_OFI_CALL(&mr->fid, ops, control, FI_ENABLE, NULL);
         if (result != 0)
             CLOSE(mr);
     }
     if (result != 0)
-        return ty_fail(result == -FI_ENOMEM ? TY_NO_MEMORY : TY_SYSTEM, -1,
+        return ty_fail(result == -ENOMEM ? TY_NO_MEMORY : TY_SYSTEM, -1,
                        "libfabric's '%s' on %s cannot register %zu bytes of %s memory: %s (see %s)",
                        self->transport.provider, self->transport.nic, span.iov_len,
                        on_gpu ? "GPU" : "host", ty_ofi.strerror(-result),
                        on_gpu ? "whether nvidia-peermem is loaded" : "ulimit -l");
     uint64_t base = rules->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)span.iov_base : 0;
-    *memory = (registration){mr, fi_mr_desc(mr), {fi_mr_key(mr), base}};
+    *memory = (registration){mr, mr->mem_desc, {mr->key, base}};
     return TY_OK;
 }
 
@@ -164,7 +158,7 @@ static ty_status add_peers(ty_transport *transport, const ty_address *addresses,
         return ty_fail(TY_NO_MEMORY, -1, "no memory for %d network addresses", ranks);
     for (int32_t peer = 0; peer < ranks; peer++) {
         alignas(8) ty_address address = addresses[peer];
-        if (fi_av_insert(self->av, &address, 1, &self->peers[peer], 0, NULL) != 1)
+        if (TY_OFI_CALL(self->av, ops, insert, &address, 1, &self->peers[peer], 0, NULL) != 1)
             return ty_fail(TY_MISMATCH, peer,
                            "libfabric's '%s' on %s cannot use the address of rank %d: all ranks "
                            "need the same provider and the same kind of address",
@@ -176,7 +170,7 @@ static ty_status add_peers(ty_transport *transport, const ty_address *addresses,
 
 static ty_posting outcome(endpoint *self, ssize_t result, const char *doing)
 {
-    if (result == -FI_EAGAIN) {
+    if (result == -EAGAIN) {
         self->refused = true;
         return TY_POST_AGAIN;
     }
@@ -188,7 +182,7 @@ static ty_posting post(ty_transport *transport, ty_write *write)
     endpoint *self = (endpoint *)transport;
     if (write->peer < 0 || write->peer >= self->ranks || write->count < 1 ||
         write->count > transport->max_pieces)
-        return outcome(self, -FI_EINVAL, "checking a write");
+        return outcome(self, -EINVAL, "checking a write");
 
     struct iovec from[TY_MAX_PIECES];
     struct fi_rma_iov to[TY_MAX_PIECES];
@@ -201,12 +195,12 @@ static ty_posting post(ty_transport *transport, ty_write *write)
             (struct fi_rma_iov){piece->to->base + piece->to_offset, piece->bytes, piece->to->key};
         descriptors[index] = ((const region_entry *)piece->from->local)->whole.descriptor;
     }
-    fi_addr_t peer = self->peers[write->peer];
+    uint64_t peer = self->peers[write->peer];
     uint64_t imm = write->imm & UINT64_MAX >> (64 - transport->imm_bits);
     if (transport->max_pieces == 1) /* Slingshot takes immediate data in no other call */
         return outcome(self,
-                       fi_writedata(self->ep, from->iov_base, from->iov_len, *descriptors, imm,
-                                    peer, to->addr, to->key, write),
+                       TY_OFI_CALL(self->ep, rma, writedata, from->iov_base, from->iov_len,
+                                   *descriptors, imm, peer, to->addr, to->key, write),
                        "posting a write");
     struct fi_msg_rma message = {
         .msg_iov = from,
@@ -220,7 +214,7 @@ static ty_posting post(ty_transport *transport, ty_write *write)
     };
     /* The weakest completion, because any other costs TCP an acknowledgement. */
     uint64_t flags = FI_REMOTE_CQ_DATA | FI_COMPLETION | FI_INJECT_COMPLETE;
-    return outcome(self, fi_writemsg(self->ep, &message, flags), "posting a write");
+    return outcome(self, TY_OFI_CALL(self->ep, rma, writemsg, &message, flags), "posting a write");
 }
 
 static ty_posting flush(ty_transport *transport, const ty_region *probe, ty_write *write)
@@ -228,10 +222,10 @@ static ty_posting flush(ty_transport *transport, const ty_region *probe, ty_writ
     endpoint *self = (endpoint *)transport;
     const region_entry *entry = probe->local;
     if (!entry->probe.mr || self->rank >= self->ranks)
-        return outcome(self, -FI_EINVAL, "checking a flush");
+        return outcome(self, -EINVAL, "checking a flush");
     ssize_t result =
-        fi_read(self->ep, &self->sink, 1, entry->sink.descriptor, self->peers[self->rank],
-                entry->probe.key.base, entry->probe.key.key, write);
+        TY_OFI_CALL(self->ep, rma, read, &self->sink, 1, entry->sink.descriptor,
+                    self->peers[self->rank], entry->probe.key.base, entry->probe.key.key, write);
     return outcome(self, result, "posting a flush");
 }
 
@@ -244,12 +238,9 @@ static bool is_own(const void *context, uint64_t flags)
 /* Zeroed if there is none. */
 static struct fi_cq_err_entry read_failure(endpoint *self)
 {
-    struct {
-        struct fi_cq_err_entry known;
-        uint64_t newer[8];
-    } failure = {0};
-    (void)fi_cq_readerr(self->cq, &failure.known, 0);
-    return failure.known;
+    struct fi_cq_err_entry failure = {0};
+    (void)TY_OFI_CALL(self->cq, ops, readerr, &failure, 0);
+    return failure;
 }
 
 static int32_t take_failure(endpoint *self, ty_event *event)
@@ -266,7 +257,7 @@ static int32_t poll_events(ty_transport *transport, ty_event *events, int32_t mo
 {
     endpoint *self = (endpoint *)transport;
     struct fi_cq_data_entry entries[BATCH];
-    ssize_t got = fi_cq_read(self->cq, entries, (size_t)TY_MIN(most, BATCH));
+    ssize_t got = TY_OFI_CALL(self->cq, ops, read, entries, (size_t)TY_MIN(most, BATCH));
     if (got == -FI_EAVAIL && most > 0)
         return take_failure(self, events);
     int32_t count = 0;
@@ -283,9 +274,9 @@ static int32_t poll_events(ty_transport *transport, ty_event *events, int32_t mo
 static bool may_block(endpoint *self)
 {
     if (self->wait_set)
-        return self->wait_set->ops->wait(self->wait_set, 0) == -FI_ETIMEDOUT;
+        return TY_OFI_CALL(self->wait_set, ops, wait, 0) == -ETIMEDOUT;
     struct fid *queue = &self->cq->fid;
-    return fi_trywait(self->fabric, &queue, 1) == FI_SUCCESS;
+    return TY_OFI_CALL(self->fabric, ops, trywait, &queue, 1) == 0;
 }
 
 static void sleep_until_work(ty_transport *transport, int fd, uint64_t max_ns)
@@ -317,10 +308,10 @@ static void quiesce(endpoint *self)
     uint64_t start = ty_clock_now(), last = start;
     for (int32_t empty = 0; empty < QUIET_READS || ty_clock_now() - last < QUIET_NS; empty++) {
         struct fi_cq_data_entry entries[BATCH];
-        ssize_t got = fi_cq_read(self->cq, entries, BATCH);
+        ssize_t got = TY_OFI_CALL(self->cq, ops, read, entries, BATCH);
         if (got == -FI_EAVAIL)
             (void)read_failure(self);
-        if (got != -FI_EAGAIN) {
+        if (got != -EAGAIN) {
             empty = 0;
             last = ty_clock_now();
         }
@@ -373,19 +364,19 @@ static ty_status open_queue(endpoint *self, const ty_fabric_choice *choice, int3
         .size = (size_t)room, .format = FI_CQ_FORMAT_DATA, .wait_obj = FI_WAIT_FD};
     if (choice->tcp && !strchr(choice->provider, ';') && ty_ofi.version() < FI_VERSION(1, 20)) {
         struct fi_wait_attr set = {.wait_obj = FI_WAIT_FD};
-        TY_TRY(check(self, self->fabric->ops->wait_open(self->fabric, &set, &self->wait_set),
+        TY_TRY(check(self, TY_OFI_CALL(self->fabric, ops, wait_open, &set, &self->wait_set),
                      "opening a wait set"));
         attributes.wait_obj = FI_WAIT_SET;
         attributes.wait_set = self->wait_set;
     }
-    if (fi_cq_open(self->domain, &attributes, &self->cq, NULL) == 0) {
-        if (fi_control(&self->cq->fid, FI_GETWAIT, &self->wait_fd) != 0)
+    if (TY_OFI_CALL(self->domain, ops, cq_open, &attributes, &self->cq, NULL) == 0) {
+        if (TY_OFI_CALL(&self->cq->fid, ops, control, FI_GETWAIT, &self->wait_fd) != 0)
             self->wait_fd = -1;
         return TY_OK;
     }
     attributes.wait_obj = FI_WAIT_NONE;
     attributes.wait_set = NULL;
-    return check(self, fi_cq_open(self->domain, &attributes, &self->cq, NULL),
+    return check(self, TY_OFI_CALL(self->domain, ops, cq_open, &attributes, &self->cq, NULL),
                  "opening a completion queue");
 }
 
@@ -394,15 +385,16 @@ static ty_status open_queue(endpoint *self, const ty_fabric_choice *choice, int3
 static bool forbid_cuda_calls(endpoint *self)
 {
     bool permitted = false;
-    int result = fi_setopt(&self->ep->fid, FI_OPT_ENDPOINT, OPT_CUDA_API_PERMITTED, &permitted,
-                           sizeof permitted);
-    return result == 0 || result == -FI_ENOPROTOOPT;
+    int result = TY_OFI_CALL_FID(self->ep, ops, setopt, FI_OPT_ENDPOINT, OPT_CUDA_API_PERMITTED,
+                                 &permitted, sizeof permitted);
+    return result == 0 || result == -ENOPROTOOPT;
 }
 
 /* Nothing else tells whether Slingshot has the call. If it has, it refuses this length. */
 static ty_status require_writedata(endpoint *self)
 {
-    if (fi_writedata(self->ep, NULL, SIZE_MAX, NULL, 0, FI_ADDR_NOTAVAIL, 0, 0, NULL) != -FI_ENOSYS)
+    if (TY_OFI_CALL(self->ep, rma, writedata, NULL, SIZE_MAX, NULL, 0, FI_ADDR_NOTAVAIL, 0, 0,
+                    NULL) != -ENOSYS)
         return TY_OK;
     return ty_fail(TY_UNAVAILABLE, -1,
                    "libfabric's 'cxi' on %s cannot write with immediate data: that takes libfabric "
@@ -445,7 +437,8 @@ static ty_status refuse_cache(endpoint *self)
 static ty_status find_buffer_size(endpoint *self)
 {
     size_t value = 0, bytes = sizeof value;
-    int result = fi_getopt(&self->ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &value, &bytes);
+    int result = TY_OFI_CALL_FID(self->ep, ops, getopt, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV,
+                                 &value, &bytes);
     self->transport.buffer_bytes = (int32_t)value;
     return check(self, result, "reading the size of its buffers");
 }
@@ -455,18 +448,21 @@ static ty_status start(endpoint *self, const ty_fabric_choice *choice, int32_t m
     struct fi_av_attr table = {.type = FI_AV_TABLE};
     TY_TRY(check(self, ty_ofi.fabric(self->info->fabric_attr, &self->fabric, NULL),
                  "opening the fabric"));
-    TY_TRY(
-        check(self, fi_domain(self->fabric, self->info, &self->domain, NULL), "opening the NIC"));
+    TY_TRY(check(self, TY_OFI_CALL(self->fabric, ops, domain, self->info, &self->domain, NULL),
+                 "opening the NIC"));
     TY_TRY(open_queue(self, choice, max_incoming));
-    TY_TRY(
-        check(self, fi_av_open(self->domain, &table, &self->av, NULL), "opening an address table"));
-    TY_TRY(
-        check(self, fi_endpoint(self->domain, self->info, &self->ep, NULL), "opening an endpoint"));
+    TY_TRY(check(self, TY_OFI_CALL(self->domain, ops, av_open, &table, &self->av, NULL),
+                 "opening an address table"));
+    TY_TRY(check(self, TY_OFI_CALL(self->domain, ops, endpoint, self->info, &self->ep, NULL),
+                 "opening an endpoint"));
     self->transport.reaches_gpu = choice->reaches_gpu && forbid_cuda_calls(self);
-    TY_TRY(check(self, fi_ep_bind(self->ep, &self->av->fid, 0), "binding the address table"));
-    TY_TRY(check(self, fi_ep_bind(self->ep, &self->cq->fid, FI_TRANSMIT | FI_RECV),
+    TY_TRY(check(self, TY_OFI_CALL(&self->ep->fid, ops, bind, &self->av->fid, 0),
+                 "binding the address table"));
+    TY_TRY(check(self,
+                 TY_OFI_CALL(&self->ep->fid, ops, bind, &self->cq->fid, FI_TRANSMIT | FI_RECV),
                  "binding the completion queue"));
-    TY_TRY(check(self, fi_enable(self->ep), "enabling the endpoint"));
+    TY_TRY(check(self, TY_OFI_CALL(&self->ep->fid, ops, control, FI_ENABLE, NULL),
+                 "enabling the endpoint"));
     if (uses(self, "cxi"))
         TY_TRY(require_writedata(self));
     if (uses(self, "verbs")) {
@@ -476,7 +472,7 @@ static ty_status start(endpoint *self, const ty_fabric_choice *choice, int32_t m
     if (uses(self, "ofi_rxm"))
         TY_TRY(find_buffer_size(self));
     size_t bytes = sizeof self->transport.address;
-    return check(self, fi_getname(&self->ep->fid, &self->transport.address, &bytes),
+    return check(self, TY_OFI_CALL_FID(self->ep, cm, getname, &self->transport.address, &bytes),
                  "reading its address");
 }
 
