@@ -202,15 +202,26 @@ CASE(islands_close_and_recover_under_load, .traits = ISLANDS | CPU_ONLY)
         on_both_routes(t, recover_and_close);
 }
 
+static void fill_hosts_of_8(test *t)
+{
+    t->network.islands = t->ranks / 8;
+    t->network.route = t->network.route ? t->network.route : TY_ROUTE_RELAYED;
+    OPEN(t, .hidden = 128, .top_k = 8, .num_experts = t->ranks, .max_tokens = 4, .timeout = 240);
+    REQUIRE_EQUAL(t->islands, t->ranks / 8);
+    RUN(t, .tokens = 4, .cast = TY_CAST_FP8_PER_128, .side = true, .side_back = true);
+    RUN(t, .tokens = 4, .layout = TY_LAYOUT_RANK);
+}
+
 /* On the direct route they would need 63,488 sockets, so there they have to be processes. */
 CASE(islands_256_ranks, .ranks = {256}, .traits = ISLANDS | SLOW | CPU_ONLY)
 {
-    t->network.islands = 32;
-    t->network.route = t->network.route ? t->network.route : TY_ROUTE_RELAYED;
-    OPEN(t, .hidden = 128, .top_k = 8, .num_experts = 256, .max_tokens = 4, .timeout = 240);
-    REQUIRE_EQUAL(t->islands, 32);
-    RUN(t, .tokens = 4, .cast = TY_CAST_FP8_PER_128, .side = true, .side_back = true);
-    RUN(t, .tokens = 4, .layout = TY_LAYOUT_RANK);
+    fill_hosts_of_8(t);
+}
+
+/* For a machine of its own, with --processes. No target runs it. */
+CASE(islands_1024_ranks, .ranks = {1024}, .traits = ISLANDS | SLOW | CPU_ONLY)
+{
+    fill_hosts_of_8(t);
 }
 
 /* ---- Options -------------------------------------------------------------------------------- */
