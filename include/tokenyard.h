@@ -539,6 +539,17 @@ typedef struct ty_combine_input {
     const float *row_weights; /* [rows], optional; layout expert with sum per_rank only */
     const float *side;        /* shaped as dispatch's output, optional */
     ty_buffer *buffer;        /* in place: `rows` lies in this buffer, and homes read it there */
+    /* Optional, for ty_combine_send without TY_LEND, in layout expert with sum exact: another
+     * stream is still writing `rows`, and each leaves once its counter has reached
+     * `counter_target`. A counter covers `counter_rows`; with an expert_stride, each expert begins
+     * a new one. `sms` then limits only the send half, and is 4 by default. */
+    const uint32_t *counters;
+    int32_t counter_rows;
+    uint32_t counter_target;
+    /* TY_CAST_MXFP8 halves the bytes that BF16 rows take on the way, and rounds them. The rows,
+     * the output and its biases must then be aligned to 16. */
+    int32_t cast;
+    int32_t reserved;
 } ty_combine_input;
 
 typedef struct ty_combine_output {

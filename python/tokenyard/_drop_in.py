@@ -89,7 +89,7 @@ class DropInGroup(Group):
         """
         if floats is not None and plan._state[0][_MASKED]:
             return self.combine(x, plan, bias=bias, sms=sms), self.combine(floats, plan, sms=sms)
-        source = (x, plan, "exact", False, floats, None, sms, False)
+        source = (x, plan, "exact", False, floats, None, sms, None, None, False)
         target = (bias, None, None, None)
         result: Packed = self._native.combine_ranks((source, floats is not None, 0), target)[0]
         return (result, None) if floats is None else result
@@ -100,7 +100,7 @@ class DropInGroup(Group):
         Returns the sums, an event at the end, and the tensors that the call uses. They belong to
         the current stream, so hold them until that has waited for the event.
         """
-        source = (x, plan, "exact", False, None, None, sms, False)
+        source = (x, plan, "exact", False, None, None, sms, None, None, False)
         return self._native.combine_ranks((source, False, stream), (bias, None, None, None))
 
     def await_peers(self) -> None:

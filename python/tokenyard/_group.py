@@ -20,9 +20,11 @@ from tokenyard._calls.arguments import (
     Bias,
     Capacity,
     Cast,
+    CombineCast,
     CombineOut,
     Layout,
     Overflow,
+    Ready,
     Results,
     ScaleFormat,
     Sum,
@@ -313,6 +315,7 @@ class Group(Messenger):
         routed: Plan,
         *,
         sum: Sum = ...,
+        cast: CombineCast = ...,
         weights: Tensor | bool = ...,
         bias: Bias = ...,
         side: None = ...,
@@ -330,6 +333,7 @@ class Group(Messenger):
         routed: Plan,
         *,
         sum: Sum = ...,
+        cast: CombineCast = ...,
         weights: Tensor | bool = ...,
         bias: Bias = ...,
         side: Tensor,
@@ -346,6 +350,7 @@ class Group(Messenger):
         routed: Plan,
         *,
         sum: Sum = "exact",
+        cast: CombineCast = None,
         weights: Tensor | bool = True,
         bias: Bias = None,
         side: Tensor | None = None,
@@ -362,6 +367,8 @@ class Group(Messenger):
             routed: what `dispatch` returned, or its `plan`.
             sum: "exact" sends every row home, and gives the same bits on any number of ranks.
                 With "per_rank", a rank first sums its own rows of a token.
+            cast: rounds bfloat16 rows to MXFP8 for the way home, which halves their bytes.
+                Gradients pass straight through.
             weights: True for the dispatch's, False for none, or others: [tokens, top_k] with sum
                 "exact", [rows] with "per_rank". In layout "rank" you apply `routed.weights`.
             bias: one or two tensors like the result, which start the sum.
@@ -375,7 +382,7 @@ class Group(Messenger):
                 excluded rank, and so is missing from its sum.
         """
         grad = is_grad_enabled()
-        source = (expert_outputs, routed, sum, weights, side, buffer, sms, grad)
+        source = (expert_outputs, routed, sum, weights, side, buffer, sms, cast, None, grad)
         if is_compiling():
             return tracing.combine(self, Results(*source), bias, out, waits, lost)
         result, tracked = self._native.combine(source, (bias, out, waits, lost))
@@ -431,13 +438,22 @@ class Group(Messenger):
         *,
         lend: bool = False,
         sum: Sum = "exact",
+        cast: CombineCast = None,
         weights: Tensor | bool = True,
         side: Tensor | None = None,
         buffer: Buffer | None = None,
+        ready: Ready = None,
         sms: int | None = None,
     ) -> PendingCombine:
-        """The first half of `combine`, on the same terms as `dispatch_send`."""
-        source = (expert_outputs, routed, sum, weights, side, buffer, sms, is_grad_enabled())
+        """The first half of `combine`, on the same terms as `dispatch_send`.
+
+        With `ready`, a kernel in another stream may still be writing `expert_outputs`. It is
+        (counters, rows, value): each int32 or uint32 counter covers that many rows, which leave
+        once it has reached the value. With an `expert_stride`, each expert begins a new counter.
+        `sms` then limits only this half, and is 4 by default.
+        """
+        grad = is_grad_enabled()
+        source = (expert_outputs, routed, sum, weights, side, buffer, sms, cast, ready, grad)
         lent: dict[str, object] = {"expert_outputs": expert_outputs, "side": side} if lend else {}
         if weights is not True and (lend or sum == "exact"):
             lent["weights"] = weights

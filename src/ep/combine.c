@@ -5,19 +5,58 @@
 #include "os/nvtx.h"
 #include "protocol/rules.h"
 
+#define COUNTING_SMS 4
+
 static ty_status read_sum(ty_combine_job *job, const ty_combine_input *input)
 {
     TY_TRY(ty_check_range("input.sum", input->sum, TY_SUM_EXACT, TY_SUM_PER_RANK));
     bool by_expert = job->round.plan.layout == TY_LAYOUT_EXPERT;
     job->presums = by_expert && input->sum == TY_SUM_PER_RANK;
     job->one_per_rank = job->presums || !by_expert;
-    job->as_they_are = !job->presums && !job->round.plan.most_arrivals;
+    job->as_they_are =
+        !job->presums && !job->round.plan.most_arrivals && !input->cast && !input->counters;
     job->round.params[TY_PARAM_SUM] = job->one_per_rank ? TY_SUM_PER_RANK : TY_SUM_EXACT;
     if (input->row_weights && !job->presums)
         return TY_REFUSE("input.row_weights needs layout expert and sum per_rank; with sum exact, "
                          "pass output.weights");
     job->row_weights = input->row_weights;
     return ty_check_aligned("input.row_weights", input->row_weights, sizeof(float));
+}
+
+static ty_status read_cast(ty_combine_job *job, const ty_combine_input *input)
+{
+    int32_t hidden = job->round.row.elements;
+    if (input->cast != TY_CAST_MXFP8)
+        return TY_REFUSE("input.cast is %d, but a combine has only TY_CAST_MXFP8", input->cast);
+    if (job->dtype != TY_BF16)
+        return TY_REFUSE("input.cast needs bf16 rows, but their dtype is %d", job->dtype);
+    if (hidden % TY_MXFP8_GROUP)
+        return TY_REFUSE("hidden is %d, but a cast to MXFP8 needs a multiple of %d", hidden,
+                         TY_MXFP8_GROUP);
+    job->round.row = ty_cast_results_format(hidden);
+    job->round.params[TY_PARAM_CAST] = TY_CAST_MXFP8;
+    return ty_check_aligned("input.rows", input->rows, 16);
+}
+
+static ty_status read_counters(ty_call *call, const ty_combine_input *input)
+{
+    ty_combine_job *job = &call->job.combine;
+    if (!input->counters && (input->counter_rows || input->counter_target))
+        return TY_REFUSE("input.counter_rows or input.counter_target is set, but input.counters is "
+                         "NULL");
+    if (!input->counters)
+        return TY_OK;
+    if (job->round.input_lent)
+        return TY_REFUSE("counters need a combine in halves, whose input is not lent");
+    if (job->one_per_rank || input->buffer)
+        return TY_REFUSE("counters need layout expert and sum exact, and take no buffer");
+    TY_TRY(ty_check_range("input.counter_rows", input->counter_rows, 1, INT32_MAX));
+    TY_TRY(ty_check_range("input.sms", input->sms, 0, INT32_MAX));
+    job->counters.at = input->counters;
+    job->counters.rows = input->counter_rows;
+    job->counters.target = input->counter_target;
+    job->counters.sms = TY_MIN(input->sms ? input->sms : COUNTING_SMS, call->group->most_sms);
+    return ty_check_aligned("input.counters", input->counters, sizeof(uint32_t));
 }
 
 /* Another plan's rows in the same place were written after the last combine was made. Unless the
@@ -68,8 +107,9 @@ static ty_status read_buffer(ty_call *call, ty_buffer *buffer)
 static ty_status read_trailers(ty_call *call, const ty_combine_input *input)
 {
     ty_combine_job *job = &call->job.combine;
-    if (job->round.plan.layout != TY_LAYOUT_RANK || input->buffer)
-        return TY_REFUSE("side values can be added up only in layout rank, and not in place");
+    if (job->round.plan.layout != TY_LAYOUT_RANK || input->buffer || input->cast)
+        return TY_REFUSE(
+            "side values can be added up only in layout rank, and not in place or cast");
     TY_TRY(ty_check_array("input.side", input->side, call->shape.rows, sizeof(float)));
     job->round.row = ty_with_trailer(job->round.row, job->round.plan.top_k);
     job->trailers = input->side;
@@ -83,12 +123,18 @@ static ty_status read_input(ty_call *call, const ty_combine_input *given)
 {
     ty_combine_job *job = &call->job.combine;
     ty_combine_input input;
-    TY_TRY(ty_read_struct("input", given, &input, sizeof input));
-    ty_call_input common = {input.flags & ~TY_ADD_SIDE, input.hidden, input.dtype, input.sms};
+    TY_TRY(ty_read_grown_struct("input", given, &input, sizeof input,
+                                offsetof(ty_combine_input, counters)));
+    ty_call_input common = {input.flags & ~TY_ADD_SIDE, input.hidden, input.dtype,
+                            input.counters ? 0 : input.sms};
     TY_TRY(ty_call_read_row(call, &common, TY_FP32));
     job->dtype = common.dtype;
     TY_TRY(ty_call_read_options(call, &common));
     TY_TRY(read_sum(job, &input));
+    TY_TRY(ty_check_range("input.reserved", input.reserved, 0, 0));
+    TY_TRY(read_counters(call, &input));
+    if (input.cast)
+        TY_TRY(read_cast(job, &input));
 
     TY_TRY(ty_check_array("input.rows", input.rows, call->shape.rows, ty_dtype_bytes(job->dtype)));
     TY_TRY(ty_check_aligned("input.side", input.side, sizeof(float)));
@@ -129,7 +175,7 @@ static ty_status read_output(ty_call *call, const ty_combine_output *given)
         return ty_error_raise(&call->error);
 
     ty_combine_output output;
-    uint32_t element = ty_dtype_bytes(job->dtype);
+    uint32_t element = ty_casts_results(&job->round) ? 16 : ty_dtype_bytes(job->dtype);
     TY_TRY(ty_read_struct("output", given, &output, sizeof output));
     TY_TRY(ty_check_range("output.reserved", output.reserved, 0, 0));
     TY_TRY(ty_check_array("output.rows", output.rows, job->round.plan.tokens, element));

@@ -20,7 +20,7 @@ static_assert(sizeof(ty_balance_output) == FIELDS(2, 2, 1), "padding");
 static_assert(sizeof(ty_dispatch_input) == FIELDS(10, 2, 4), "padding");
 static_assert(sizeof(ty_dispatch_output) == FIELDS(2, 5, 11), "padding");
 static_assert(sizeof(ty_counts) == FIELDS(2, 2, 1), "padding");
-static_assert(sizeof(ty_combine_input) == FIELDS(6, 0, 4), "padding");
+static_assert(sizeof(ty_combine_input) == FIELDS(10, 0, 5), "padding");
 static_assert(sizeof(ty_combine_output) == FIELDS(2, 0, 7), "padding");
 static_assert(sizeof(ty_recovery) == FIELDS(4, 1, 1), "padding");
 static_assert(sizeof(ty_message) == FIELDS(4, 1, 1), "padding");

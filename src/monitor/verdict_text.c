@@ -32,6 +32,7 @@ const char *ty_wait_name(uint32_t what)
     case TY_WAIT_HEADER: return "the start of the call";
     case TY_WAIT_READY: return "a chunk of rows";
     case TY_WAIT_ROW: return "a token's rows";
+    case TY_WAIT_COUNTER: return "the counters of its own results";
     case TY_WAIT_FREED: return "room for a chunk of rows";
     case TY_WAIT_SENT: return "its part of a transfer";
     case TY_WAIT_TAKEN: return "room for a part of a transfer";
@@ -75,6 +76,7 @@ static const char *omission(uint32_t what)
     case TY_WAIT_HEADER: return "made the call";
     case TY_WAIT_DONE: return "finished an earlier call";
     case TY_WAIT_ROW: return "sent its rows";
+    case TY_WAIT_COUNTER: return "raised the counters of its results";
     case TY_WAIT_SENT: return "sent its part";
     case TY_WAIT_TAKEN: return "received what it was sent";
     default: return "made the second half of the call";

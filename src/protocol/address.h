@@ -109,6 +109,15 @@ TY_INLINE bool ty_result_has_flag(const ty_combine_job *job, int32_t source, uin
            (flags & TY_HEADER_SIDE || !ty_reads_in_place(job, source, job->round.ctx.rank));
 }
 
+/* The caller's counter for its row number `row`. */
+TY_INLINE const uint32_t *ty_counter_of(const ty_combine_job *job, int32_t row)
+{
+    uint32_t stride = (uint32_t)job->round.plan.expert_stride, rows = (uint32_t)job->counters.rows;
+    uint32_t expert = stride ? (uint32_t)row / stride : 0;
+    return job->counters.at +
+           (expert * ty_div_up(stride, rows) + ((uint32_t)row - expert * stride) / rows);
+}
+
 /* The trailer of the caller's row number `row`. */
 TY_INLINE const float *ty_input_trailer(const ty_combine_job *job, int64_t row)
 {

@@ -79,6 +79,14 @@ TY_INLINE ty_row_format ty_cast_format(int32_t hidden, int32_t cast, int32_t sca
     return ty_format_derive(format);
 }
 
+/* Of a combine that casts. Its arrays stay BF16, and `bytes` is theirs. */
+TY_INLINE ty_row_format ty_cast_results_format(int32_t hidden)
+{
+    ty_row_format format = ty_cast_format(hidden, TY_CAST_MXFP8, 0);
+    format.bytes = ty_plain_format(hidden, TY_BF16).bytes;
+    return format;
+}
+
 /* Adds `count` of the caller's own scales, of 1 or 4 `bytes` each. */
 TY_INLINE ty_row_format ty_with_scales(ty_row_format format, int32_t count, int32_t bytes)
 {

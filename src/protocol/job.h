@@ -76,6 +76,11 @@ TY_INLINE int ty_kind(const ty_round *round)
     return (int)round->params[TY_PARAM_KIND];
 }
 
+TY_INLINE bool ty_casts_results(const ty_round *round)
+{
+    return ty_kind(round) == TY_KIND_COMBINE && ty_is_microscaled(&round->row);
+}
+
 /* Writes all of a header but its tag and `arrivals`. */
 TY_INLINE void ty_fill_header(ty_header *header, const ty_round *round, uint32_t plan_name,
                               uint32_t flags, uint64_t buffer_offset, const ty_fault *fault)
@@ -153,9 +158,9 @@ typedef struct ty_combine_job {
     int32_t most_arrivals; /* the plan has room for the records of this many */
     /* If `presums`, a rank adds up its rows of a token before it returns them. Then, and in layout
      * rank, a token gets `one_per_rank`, in the slot of its last choice on that rank. Otherwise it
-     * gets a row in every slot. Rows that go home `as_they_are`, which presummed and dropped ones
-     * do not, are read in place instead of being pushed: by all homes if there is a `buffer`, and
-     * by their own rank if they are lent. Side values are always pushed. */
+     * gets a row in every slot. Rows that go home `as_they_are`, which presummed, dropped, cast and
+     * counted ones do not, are read in place instead of being pushed: by all homes if there is a
+     * `buffer`, and by their own rank if they are lent. Side values are always pushed. */
     bool presums, one_per_rank, as_they_are;
     /* Send half. A chunked call reads these in the receive half. */
     const uint8_t *rows;
@@ -171,6 +176,12 @@ typedef struct ty_combine_job {
         float *side;
         uint32_t *lost;
     } out;
+    /* Send half: see ty_combine_input. */
+    struct {
+        const uint32_t *at; /* or NULL */
+        int32_t rows, sms;
+        uint32_t target;
+    } counters;
 } ty_combine_job;
 
 typedef struct ty_acquire_job {

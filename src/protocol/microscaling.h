@@ -26,6 +26,12 @@ TY_INLINE ty_microscale ty_mxfp8_scale_of(uint32_t largest)
     return largest < 0x7F80 ? finite : other;
 }
 
+/* The least code is a denormal. TY_UE8M0_NAN gives infinity. */
+TY_INLINE float ty_ue8m0_value(uint32_t code)
+{
+    return ty_float_from_bits(TY_MAX(code << 23, 1U << 22));
+}
+
 /* FP4 has no NaN, so only the scale can show one. */
 TY_INLINE ty_microscale ty_nvfp4_scale_of(uint32_t largest, float global_scale)
 {

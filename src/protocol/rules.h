@@ -134,7 +134,7 @@ TY_INLINE bool ty_is_small(const ty_round *round, int32_t tokens)
  * its rows, so a combine's other homes must be either small too, or chunked. */
 TY_INLINE bool ty_can_fuse(const ty_round *round)
 {
-    return ty_is_small(round, round->plan.tokens) &&
+    return ty_is_small(round, round->plan.tokens) && !ty_casts_results(round) &&
            round->ctx.map.chunking.batch_tokens <= TY_SMALL_BATCH;
 }
 
@@ -295,10 +295,12 @@ TY_INLINE int32_t ty_forwarder(const ty_rank_context *ctx, ty_awaited signal)
 
 /* How many healthy ranks may stand between a wait and the rank that causes it: the writer itself if
  * the signal is indirect, a relay that waits for its neighbours' results, and a forwarder. A rank
- * is never the cause of a wait for its own signal, so that counts as more than any other. */
+ * is never the cause of a wait for its own signal, so that counts as more than any other. Its
+ * caller may well be. */
 TY_INLINE uint32_t ty_hops(const ty_rank_context *ctx, ty_awaited signal)
 {
-    if (signal.peer == ctx->rank && signal.what != TY_WAIT_SEND_RING)
+    if (signal.peer == ctx->rank && signal.what != TY_WAIT_SEND_RING &&
+        signal.what != TY_WAIT_COUNTER)
         return TY_MAX_HOPS + 1;
     bool behind_relay = signal.indirect
                             ? ty_route(ctx) == TY_ROUTE_RELAYED

@@ -102,7 +102,8 @@ enum {
     TY_WAIT_SEND_RING,
     TY_WAIT_SENT, /* in a transfer: bytes to read, and room to write */
     TY_WAIT_TAKEN,
-    TY_WAIT_ROW, /* a row flag */
+    TY_WAIT_ROW,     /* a row flag */
+    TY_WAIT_COUNTER, /* the caller's, for rows that it is still writing */
 };
 
 #define TY_LATE_WAITS 2 /* the first two are for a rank that is late */

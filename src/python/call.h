@@ -20,6 +20,7 @@ enum {
     EXT_INT64 = 1 << 5,
     EXT_BOOL = 1 << 6,
     EXT_BYTE = 1 << 7, /* any other type of one byte */
+    EXT_UINT32 = 1 << 8,
     EXT_SUMMABLE = EXT_BF16 | EXT_FP16 | EXT_FP32,
     EXT_FLOATS = EXT_SUMMABLE | EXT_FP64,
 };

@@ -2,7 +2,7 @@
 #include "call.h"
 
 /* The items of Python's Results. */
-enum { EXPERT_OUTPUTS, PLAN, SUM, WEIGHTS, SIDE, BUFFER, SMS, GRAD, ITEMS };
+enum { EXPERT_OUTPUTS, PLAN, SUM, WEIGHTS, SIDE, BUFFER, SMS, CAST, READY, GRAD, ITEMS };
 
 /* Sum exact applies weights at home, and per_rank beside the experts. */
 static bool read_weights(ext_call *call, PyObject *plan, PyObject *given)
@@ -63,6 +63,46 @@ static bool read_buffer(ext_call *call, PyObject *buffer)
            NULL;
 }
 
+static bool read_cast(ext_call *call, PyObject *given)
+{
+    static const char *const casts[] = {"mxfp8", NULL};
+    int32_t index = -1;
+    EXT_TRY(ext_read_word(call, "cast", given, casts, &index));
+    call->input.combine.cast = index < 0 ? TY_CAST_NONE : TY_CAST_MXFP8;
+    return index < 0 || call->rows.type == EXT_BF16 ||
+           EXT_REFUSE_TYPE(call, "a cast needs expert_outputs of dtype bfloat16");
+}
+
+static bool read_ready(ext_call *call, PyObject *given)
+{
+    static const ext_expected expected = {"ready[0]", EXT_OUTPUT, EXT_INT32 | EXT_UINT32,
+                                          1,          {EXT_ANY},  "counters"};
+    static const uint32_t none;
+    const ext_shape *shape = &call->shape;
+    ty_combine_input *input = &call->input.combine;
+    PyObject *items[3];
+    ext_tensor counters;
+    int32_t target = -1;
+    if (!PyTuple_Check(given) || PyTuple_Size(given) != EXT_COUNT(items))
+        return EXT_REFUSE_TYPE(call, "ready must be (counters, rows of each, value), but is %R",
+                               given);
+    EXT_TRY(ext_unpack(given, EXT_COUNT(items), items) &&
+            ext_read(call, items[0], &expected, &counters));
+    EXT_TRY(ext_read_number(call, "ready[1]", items[1], 1, INT32_MAX, &input->counter_rows));
+    EXT_TRY(ext_read_number(call, "ready[2]", items[2], 0, INT32_MAX, &target));
+    if (!input->counter_rows || target < 0)
+        return EXT_REFUSE_TYPE(call, "ready[1] and ready[2] must be integers, not None");
+    int64_t rows = input->counter_rows, stride = shape->expert_stride;
+    int64_t needed = stride ? shape->local_experts * (ext_round_up(stride, rows) / rows)
+                            : ext_round_up(shape->capacity, rows) / rows;
+    if (counters.sizes[0] < needed)
+        return EXT_REFUSE(call, "ready[0] has %lld counters, but the rows need %lld",
+                          (long long)counters.sizes[0], (long long)needed);
+    input->counters = counters.data ? counters.data : &none; /* there is then no row to wait for */
+    input->counter_target = (uint32_t)target;
+    return true;
+}
+
 static bool read_source(ext_call *call, PyObject *source)
 {
     static const char *const sums[] = {"exact", "per_rank", NULL};
@@ -78,7 +118,7 @@ static bool read_source(ext_call *call, PyObject *source)
     ext_note_combine(call->group);
 
     ext_expected rows = {"expert_outputs",
-                         input->buffer ? EXT_OUTPUT : EXT_INPUT,
+                         input->buffer || items[READY] != Py_None ? EXT_OUTPUT : EXT_INPUT,
                          EXT_SUMMABLE,
                          2,
                          {call->shape.capacity, EXT_ANY},
@@ -91,6 +131,8 @@ static bool read_source(ext_call *call, PyObject *source)
     input->rows = call->rows.data;
     EXT_TRY(ext_read_word(call, "sum", items[SUM], sums, &input->sum));
     EXT_TRY(read_weights(call, items[PLAN], items[WEIGHTS]) && read_side(call, items[SIDE]));
+    EXT_TRY(read_cast(call, items[CAST]) &&
+            (items[READY] == Py_None || read_ready(call, items[READY])));
     return ext_read_number(call, "sms", items[SMS], 1, INT32_MAX, &input->sms);
 }
 

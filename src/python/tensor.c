@@ -21,6 +21,7 @@ int32_t ext_type_of(const dl_tensor *view)
     case DL_BFLOAT: return EXT_BF16;
     case DL_FLOAT: return bits == 16 ? EXT_FP16 : bits == 32 ? EXT_FP32 : EXT_FP64;
     case DL_INT: return bits == 32 ? EXT_INT32 : bits == 64 ? EXT_INT64 : 0;
+    case DL_UINT: return bits == 32 ? EXT_UINT32 : 0;
     default: return 0;
     }
 }
@@ -169,7 +170,8 @@ static bool refuse_device(ext_call *call, PyObject *object, const ext_expected *
 static bool refuse_type(ext_call *call, PyObject *object, const ext_expected *expected)
 {
     static const char *const names[] = {"bfloat16", "float16", "float32", "float64",
-                                        "int32",    "int64",   "bool",    "a one-byte dtype"};
+                                        "int32",    "int64",   "bool",    "a one-byte dtype",
+                                        "uint32"};
     char list[128] = "";
     for (int32_t i = 0, at = 0; i < (int32_t)EXT_COUNT(names); i++) {
         const char *joint = at == 0 ? "" : expected->types >> (i + 1) ? ", " : " or ";

@@ -21,6 +21,11 @@
 
 /* ---- Ordering. The host's is stronger than a GPU's, so a missing fence goes unnoticed. ---- */
 
+DEVICE uint32_t load_acquire_device(const uint32_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
 DEVICE uint64_t load_acquire_system(const uint64_t *word)
 {
     return __atomic_load_n(word, __ATOMIC_ACQUIRE);

@@ -21,7 +21,7 @@ enum { ROW_MAJOR, COLUMN_MAJOR, WITH_GAPS, BLOCKED }; /* scales; the last only g
     X(room)                                                                                        \
     X(top_k) X(num_experts) X(layout) X(mask)                                                      \
     X(hidden) X(dtype) X(cast) X(scale_format) X(num_scales) X(scale_bytes) X(side)                \
-    X(result_hidden) X(result_dtype) X(sum) X(side_back) X(in_place)                               \
+    X(result_hidden) X(result_dtype) X(result_cast) X(sum) X(side_back) X(in_place)                \
     X(adds_side)  /* TY_ADD_SIDE, with side_back */                                                \
     X(unweighted) /* otherwise the combine has whichever weights it can have */                    \
     X(biases)     /* bit b: bias[b] */                                                             \

@@ -228,7 +228,7 @@ static bool returns_each_slot(const trip *p)
 static void check_link_rows(const trip *p, ty_group_stats before, ty_group_stats after)
 {
     const rig_plan *plan = &p->expected;
-    bool home_reads = p->s.in_place && !plan->routing.drops &&
+    bool home_reads = p->s.in_place && !plan->routing.drops && !p->s.result_cast &&
                       (p->s.sum == TY_SUM_EXACT || p->s.layout == TY_LAYOUT_RANK);
     rig_traffic pulled = rig_count_rows(plan, RIG_ANY_RANK, plan->rank, false);
     rig_traffic pushed = rig_count_rows(plan, RIG_ANY_RANK, plan->rank, returns_each_slot(p));

@@ -318,7 +318,8 @@ static void build_combine(trip *p)
 
     ty_combine_input *in = &p->results;
     *in = TY_INIT(ty_combine_input, .hidden = s->result_hidden, .dtype = s->result_dtype,
-                  .sum = s->sum, .sms = s->sms, .buffer = s->in_place ? p->t->buffer : NULL);
+                  .sum = s->sum, .cast = s->result_cast, .sms = s->sms,
+                  .buffer = s->in_place ? p->t->buffer : NULL);
     in->flags = s->adds_side ? TY_ADD_SIDE : 0;
     in->rows = s->echo ? p->output.rows : add(p, RESULT_ROWS, rows * c->hidden, size, NAN_BYTE);
     if (s->in_place)
@@ -362,6 +363,7 @@ static void describe_numbers(trip *p)
                                .hidden = first_given(s->result_hidden, group->hidden, 0),
                                .dtype = first_given(s->result_dtype, group->dtype, TY_BF16),
                                .sum = s->sum,
+                               .cast = s->result_cast,
                                .weights = weighted && s->sum == TY_SUM_EXACT,
                                .row_weights = weighted && s->sum == TY_SUM_PER_RANK,
                                .bias = {(s->biases & 1) != 0, (s->biases & 2) != 0},

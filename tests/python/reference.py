@@ -121,6 +121,16 @@ def dequantise(x, cast, scale_format="float"):
     return torch.cat([p.float() * scales[:, [i]] for i, p in enumerate(parts)], 1).to(x.dtype)
 
 
+def mxfp8(x):
+    """The values, the scales, and their products."""
+    groups = x.float().unflatten(1, (-1, 32))
+    exponents = (groups.abs().amax(2).double() / 448).log2().ceil().clamp(min=-127)
+    values = (groups * exponents.neg().exp2().float()[..., None]).to(torch.float8_e4m3fn)
+    scales = exponents.exp2().float()
+    undone = values.float() * scales[..., None]
+    return values.flatten(1), scales.to(torch.float8_e8m0fnu), undone.flatten(1)
+
+
 def same(actual, expected):
     torch.testing.assert_close(actual.detach().cpu(), expected.detach().cpu(), rtol=0, atol=0)
 

@@ -6,19 +6,10 @@ import pytest
 import torch
 
 import tokenyard
-from reference import Case, arrivals, same
+from reference import Case, arrivals, mxfp8, same
 
 LIMITS = {"hidden": 160, "num_experts": 4, "top_k": 2, "max_tokens": 16}
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-
-
-def plain_mxfp8(x, _):
-    groups = x.float().unflatten(1, (-1, 32))
-    exponents = (groups.abs().amax(2).double() / 448).log2().ceil().clamp(min=-127)
-    values = (groups * exponents.neg().exp2().float()[..., None]).to(torch.float8_e4m3fn)
-    scales = exponents.exp2().float()
-    undone = values.float() * scales[..., None]
-    return values.flatten(1), scales.to(torch.float8_e8m0fnu), undone.flatten(1)
 
 
 def plain_nvfp4(x, global_scale):
@@ -34,7 +25,7 @@ def plain_nvfp4(x, global_scale):
     return codes[:, ::2] | codes[:, 1::2] << 4, scales, undone.flatten(1)
 
 
-PLAIN = {"mxfp8": plain_mxfp8, "nvfp4": plain_nvfp4}
+PLAIN = {"mxfp8": lambda x, _: mxfp8(x), "nvfp4": plain_nvfp4}
 
 
 def spread_case(world, group, tokens):

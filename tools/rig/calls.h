@@ -47,6 +47,7 @@ typedef struct rig_dispatch {
 typedef struct rig_combine {
     uint64_t seed;
     int32_t hidden, dtype, sum;
+    int32_t cast;
     bool weights, row_weights, bias[2], side; /* which inputs the call has */
     bool adds_side; /* in layout rank: all of a row's side values count, and are summed */
     bool exotic;

@@ -201,3 +201,13 @@ void rig_cast(uint8_t *to, uint32_t *scales, const uint16_t *from, int32_t hidde
             scales[group] = bits_of(scale);
     }
 }
+
+void rig_round_to_mxfp8(uint16_t *row, int32_t hidden)
+{
+    for (uint16_t *group = row; group < row + hidden; group += 32) {
+        uint8_t codes[32];
+        int32_t exponent = cast_mxfp8(codes, group) - 127;
+        for (int32_t i = 0; i < 32; i++)
+            group[i] = to_bf16(ldexpf(rig_from_e4m3(codes[i]), exponent));
+    }
+}

@@ -49,4 +49,7 @@ int32_t rig_cast_words(int32_t hidden, int32_t cast, int32_t scale_format);
 void rig_cast(uint8_t *to, uint32_t *scales, const uint16_t *from, int32_t hidden, int32_t cast,
               int32_t scale_format, float global_scale);
 
+/* Replaces a BF16 row with what a cast to MXFP8 leaves of it. */
+void rig_round_to_mxfp8(uint16_t *row, int32_t hidden);
+
 #endif

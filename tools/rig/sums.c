@@ -40,6 +40,13 @@ static void add_row(const sum *s, float *to, float weight)
     add_terms(to, s->term, weight, s->combine->hidden);
 }
 
+/* What becomes of s->row as it leaves for its home. */
+static void cast_row(const sum *s)
+{
+    if (s->combine->cast)
+        rig_round_to_mxfp8(s->row, s->combine->hidden);
+}
+
 /* Leaves in s->row what `rank` makes of its rows of the token. */
 static void sum_on_rank(const sum *s, const rig_plan *plan, int32_t token, int32_t rank)
 {
@@ -62,11 +69,13 @@ static void row_of_rank(const sum *s, const rig_plan *plan, int32_t token, int32
         sum_on_rank(s, plan, token, rank_at(plan, token, slot));
     else
         rig_result_row(s->row, s->combine, token, slot);
+    cast_row(s);
 }
 
 /* Leaves in s->row what a relay makes of its island's rows of the token. */
 static void sum_on_island(const sum *s, const rig_plan *plan, int32_t token, int32_t island)
 {
+    int32_t rows = 0;
     memset(s->island, 0, (size_t)s->combine->hidden * sizeof(float));
     for (int32_t slot = 0; slot < plan->routing.top_k; slot++) {
         int32_t rank = rank_at(plan, token, slot);
@@ -74,8 +83,11 @@ static void sum_on_island(const sum *s, const rig_plan *plan, int32_t token, int
             continue;
         row_of_rank(s, plan, token, slot);
         add_row(s, s->island, 1);
+        rows++;
     }
     rig_narrow(s->row, s->combine->dtype, s->island, s->combine->hidden);
+    if (rows > 1)
+        cast_row(s);
 }
 
 /* Leaves in s->row what comes home to this rank in a slot. False if nothing does. */
@@ -88,6 +100,7 @@ static bool row_in_slot(const sum *s, const rig_plan *plan, int32_t token, int32
         rig_result_row(s->row, s->combine, token, slot);
         if (is_dropped(plan, token, slot))
             memset(s->row, 0, (size_t)s->combine->hidden * rig_dtype_bytes(s->combine->dtype));
+        cast_row(s);
         return true;
     }
     int32_t island = island_of(plan, rank);

@@ -16,6 +16,8 @@ Overflow = Literal["raise", "drop"]
 Cast = Literal["fp8_per_128", "fp8_per_token", "mxfp8", "nvfp4"] | None
 ScaleFormat = Literal["float", "power_of_two", "ue8m0"]
 Sum = Literal["exact", "per_rank"]
+CombineCast = Literal["mxfp8"] | None
+Ready = tuple[Tensor, int, int] | None
 Bias = Tensor | tuple[Tensor, Tensor] | None
 CombineOut = Tensor | tuple[Tensor, Tensor] | None
 Combined = Tensor | tuple[Tensor, Tensor]
@@ -66,4 +68,6 @@ class Results(NamedTuple):
     side: Tensor | None
     buffer: Any = None
     sms: int | None = None
+    cast: str | None = None
+    ready: Ready = None
     grad: bool = False

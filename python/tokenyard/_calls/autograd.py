@@ -33,7 +33,9 @@ def _send_out(
 
 
 def _send_home(rows: Tensor, side: Tensor | None, plan: Packed, sms: int | None) -> Any:
-    return ops.combine.default(rows, None, None, side, None, None, None, None, *plan, "exact", sms)
+    return ops.combine.default(
+        rows, None, None, side, None, None, None, None, *plan, "exact", None, sms
+    )
 
 
 def _no_rows(like: Tensor, count: int) -> Tensor:
@@ -154,16 +156,16 @@ def combine_inputs(results: Results, bias: Bias) -> Packed:
     origins = None if weights is None and row_weights is None else plan.origins
     return (
         results.expert_outputs, weights, row_weights, results.side, *biases, plan._link, origins,
-        routing, arrivals, shape, results.sum, results.sms,
+        routing, arrivals, shape, results.sum, results.cast, results.sms,
     )  # fmt: skip
 
 
 def _set_up_combine(ctx: Any, inputs: Packed, output: Packed) -> None:
-    rows, weights, row_weights, side, *biases, _, origins, routing, arrivals, shape, _, sms = inputs
+    rows, weights, row_weights, side, *biases, _, origins, routing, arrivals, shape = inputs[:-3]
     # The rows are needed only for the weights' gradient, but a peer's weights may be the ones.
     saved = (rows, weights if row_weights is None else None, row_weights, origins)
     ctx.save_for_backward(routing, arrivals, *(() if origins is None else saved))
-    ctx.shape, ctx.sms = Shape(*shape)._replace(on_default_stream=0), sms
+    ctx.shape, ctx.sms = Shape(*shape)._replace(on_default_stream=0), inputs[-1]
     ctx.has_side, ctx.has_biases = side is not None, [bias is not None for bias in biases]
     if side is None:
         ctx.mark_non_differentiable(output[1])
@@ -192,7 +194,7 @@ def _combine_backward(ctx: Any, grad_sums: Tensor, grad_side: Tensor) -> Gradien
     grad, side = _send_out(grad_sums, grad_side if ctx.has_side else None, plan, ctx.sms)
     gradients = _weigh(grad, plan, ctx.sms, *weighing) if weighing else (grad, None, None)
     biases = (grad_sums if present else None for present in ctx.has_biases)
-    return *gradients, side if ctx.has_side else None, *biases, *(None,) * 7
+    return *gradients, side if ctx.has_side else None, *biases, *(None,) * 8
 
 
 class _Combined(torch.autograd.Function):

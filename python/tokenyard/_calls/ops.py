@@ -33,8 +33,8 @@ _SCHEMAS = {
     f"{_ENCODING}) -> ({', '.join(['Tensor'] * 11)})",
     "replay": f"({_TOKENS}, {_PLAN}, {_ENCODING}) -> (Tensor, Tensor, Tensor)",
     "combine": "(Tensor rows, Tensor? weights, Tensor? row_weights, Tensor? side, Tensor? bias0, "
-    f"Tensor? bias1, Tensor? link, Tensor? origins, {_PLAN}, str sum, SymInt? sms)"
-    " -> (Tensor, Tensor)",
+    f"Tensor? bias1, Tensor? link, Tensor? origins, {_PLAN}, str sum, str? cast, "
+    "SymInt? sms) -> (Tensor, Tensor)",
     "straight_through": f"(Tensor x, Tensor? weights, Tensor? row_weights, {_PLAN}, SymInt? sms)"
     " -> (Tensor, Tensor)",
 }
@@ -110,13 +110,13 @@ def _combine(rows: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
     That sum applies the plan's own weights if it has `row_weights` and no `weights`.
     """
-    weights, row_weights, side, bias0, bias1, _link, _origins, *state, sum, sms = rest
+    weights, row_weights, side, bias0, bias1, _link, _origins, *state, sum, cast, sms = rest
     plan = _plan(*state)
     if sum != "exact":
         weights = row_weights
     elif weights is None:
         weights = row_weights is not None
-    source = Results(rows, plan, sum, weights, side, sms=sms)
+    source = Results(rows, plan, sum, weights, side, sms=sms, cast=cast)
     result, _ = find(plan._state[0][0]).combine(source, ((bias0, bias1), None, None, None))
     return result if isinstance(result, tuple) else (result, _or_empty(rows, torch.float32, None))
 
@@ -180,7 +180,7 @@ def _fake_dispatch(x: Tensor, weights: Tensor | None, scales: Tensor | None, *re
 
 
 def _fake_combine(rows: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    side, shape = arguments[2], Shape(*arguments[-3])
+    side, shape = arguments[2], Shape(*arguments[-4])
     side_size = (0,) if side is None else (shape.tokens, shape.top_k)
     return (
         rows.new_empty((shape.tokens, rows.shape[1])),

@@ -147,6 +147,7 @@ def combine(
     group: GroupSizes, results: Results, bias: Bias, out: Any, waits: Any, lost: Any
 ) -> Combined:
     fits = _is_matrix(results.expert_outputs) and _is_ours(group, results.plan)
+    fits = fits and results.cast in (None, "mxfp8")
     writes = out is not None or waits is not None or lost is not None
     if writes or results.buffer is not None or not fits:
         return torch.compiler.disable(_combine_eagerly)(group, results, (bias, out, waits, lost))  # type: ignore[no-any-return]

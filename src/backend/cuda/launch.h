@@ -144,7 +144,9 @@ TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
     X(tokenyard_acquire)                                                                           \
     X(tokenyard_gate)                                                                              \
     X(tokenyard_notify_close)                                                                      \
-    X(tokenyard_transpose_scales)
+    X(tokenyard_transpose_scales)                                                                  \
+    X(tokenyard_combine_send_extended)                                                             \
+    X(tokenyard_combine_cast)
 
 /* By TY_KIND_*, and then for the dispatches that are not ty_is_basic. */
 #define TY_SMALL_KERNELS(X)                                                                        \

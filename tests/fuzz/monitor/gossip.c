@@ -88,7 +88,7 @@ static void change_state(ty_heartbeat *heartbeat)
     heartbeat->awaited = (int16_t)choose(the.ranks);
     heartbeat->culprit = (int16_t)(choose(2) ? heartbeat->awaited : choose(the.ranks));
     heartbeat->fault = (uint8_t)(TY_FAULT_TIMEOUT + choose(TY_FAULT_CLOSED - TY_FAULT_TIMEOUT));
-    heartbeat->what = (uint8_t)choose(TY_WAIT_ROW + 1);
+    heartbeat->what = (uint8_t)choose(TY_WAIT_COUNTER + 1);
     heartbeat->waited_ms = choose(4) * TIMEOUT_MS / 2;
     if (now_and_then(16))
         heartbeat->verdict = any_verdict(heartbeat->epoch);

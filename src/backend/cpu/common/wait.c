@@ -263,6 +263,8 @@ static void idle(const ty_cpu_poll *poll, stall *stalled)
         relax();
     else if (is_interrupted(cpu, now))
         ty_cpu_fail(ctx, aborted(ctx));
+    else if (poll->is_unsignalled)
+        ty_clock_sleep(LEAST_NAP_NS);
     else if (!import_exits(ctx) && !cpu->drives)
         doze(poll, stalled);
 }

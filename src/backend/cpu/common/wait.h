@@ -20,6 +20,7 @@ typedef struct ty_cpu_poll {
     /* Set by the pass if a peer may be waiting for what one missed signal would let it do.
      * Otherwise this rank sleeps until the last one comes. */
     bool wakes_for_any;
+    bool is_unsignalled;    /* set by the pass if nobody will wake this rank for what it missed */
     int32_t last;           /* the writer of the last signal missed */
     int32_t charged;        /* how many of those misses go into the wait statistics */
     ty_fault timeout_fault; /* the fault to report if the deadline has passed */

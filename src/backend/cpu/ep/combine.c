@@ -24,6 +24,25 @@ static void return_batch(const ty_cpu_lane *lane, const ty_combine_job *job, int
                   ty_cpu_should_bypass(plan->firsts[lane->ranks], job->round.row.bytes));
 }
 
+/* `next` is the first slot of the plan's arrivals whose row is not known to be written. */
+static bool counters_are_up(ty_cpu_poll *poll, void *next)
+{
+    const ty_combine_job *job = (const ty_combine_job *)poll->lane->call;
+    const ty_plan_view *plan = &job->round.plan;
+    int64_t end = (int64_t)plan->firsts[poll->lane->ranks] * plan->top_k;
+    for (int64_t *slot = next; *slot < end; ++*slot, poll->moved = true) {
+        int32_t row = plan->arrival_rows[*slot];
+        /* Pairs with the caller's release. */
+        if (row >= 0 &&
+            __atomic_load_n(ty_counter_of(job, row), __ATOMIC_ACQUIRE) < job->counters.target) {
+            ty_cpu_miss(poll, TY_WAIT_COUNTER, poll->lane->rank);
+            poll->is_unsignalled = true;
+            return false;
+        }
+    }
+    return true;
+}
+
 void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
 {
     const ty_round *round = &job->round;
@@ -35,6 +54,8 @@ void ty_cpu_combine_send(const ty_cpu_lane *lane, const ty_combine_job *job)
     bool pushes_now = input_ok && !chunked && ty_pushes(job);
     if (input_ok)
         header.flags |= ty_cpu_choose_chunks(lane);
+    if (input_ok && job->counters.at && !ty_cpu_wait(lane, counters_are_up, &(int64_t){0}))
+        return;
 
     /* Remote homes come first: theirs is the longer way, and a relay's header covers their rows. */
     for (int32_t turn = 0; turn < lane->ranks && pushes_now; turn++)

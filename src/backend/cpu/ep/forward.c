@@ -13,6 +13,7 @@ static void forward_token(const ty_cpu_lane *lane, const ty_combine_job *job, in
         last--;
 
     ty_cpu_addends addends;
+    addends.are_forwarded = true;
     ty_cpu_clear_addends(&addends, job);
     for (int32_t slot = 0; slot <= last; slot++) {
         ty_slot_flag result = slot_flags[slot];

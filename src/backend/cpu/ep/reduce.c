@@ -52,6 +52,7 @@ static void sum_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_
     for (int which = 0; which < 2; which++)
         if (job->out.bias[which])
             ty_cpu_add_term(&addends.rows, job->out.bias[which] + offset, 1.0F);
+    int32_t biases = addends.rows.count;
     for (int32_t slot = 0; slot < plan->top_k; slot++) {
         const ty_choice *choice = &plan->choices[first + slot];
         if (choice->seat.rank < 0 || is_lost(lane, choice) ||
@@ -65,7 +66,11 @@ static void sum_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_
                 &addends,
                 ty_result_trailer(job, ty_counts_at(lane->map, lane->own, 0), *choice, row));
     }
-    lane->cpu->path->sum(job->out.rows + offset, &addends.rows, job->round.row.bytes, bypass);
+    if (ty_casts_results(&job->round))
+        ty_cpu_sum_cast_rows(lane->cpu->path, &job->round.row, job->out.rows + offset, false,
+                             &addends.rows, biases);
+    else
+        lane->cpu->path->sum(job->out.rows + offset, &addends.rows, job->round.row.bytes, bypass);
     if (job->round.row.trailer_bytes && job->out.side)
         ty_cpu_sum_trailers(lane, job, job->out.side + first, &addends);
 }

@@ -2,11 +2,13 @@
 #ifndef TY_BACKEND_CPU_EP_RESULTS_H
 #define TY_BACKEND_CPU_EP_RESULTS_H
 
+#include "backend/cpu/ep/cast_results.h"
 #include "backend/cpu/ep/links.h"
 
 /* Results to add up, and their trailers if the call has any. */
 typedef struct ty_cpu_addends {
     ty_cpu_terms rows, trailers;
+    bool are_forwarded; /* so they lie as on the wire, and not in the caller's array */
 } ty_cpu_addends;
 
 static inline void ty_cpu_clear_addends(ty_cpu_addends *addends, const ty_combine_job *job)
@@ -48,12 +50,29 @@ void ty_cpu_reduce(const ty_cpu_lane *lane, const ty_combine_job *job, const ty_
 void ty_cpu_forward(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
                     const ty_chunk *chunk);
 
+static inline void ty_cpu_make_cast_row(const ty_cpu_lane *lane, uint8_t *to,
+                                        const ty_cpu_addends *addends, bool adds)
+{
+    const ty_cpu_terms *rows = &addends->rows;
+    const ty_row_format *format = &lane->call->row;
+    if (adds)
+        ty_cpu_sum_cast_rows(lane->cpu->path, format, to, true, rows,
+                             addends->are_forwarded ? 0 : rows->count);
+    else if (addends->are_forwarded)
+        lane->cpu->path->copy(to, rows->rows[0], format->pitch, false);
+    else
+        ty_cpu_cast_row(lane->cpu->path, to, to + format->scales_offset,
+                        (const uint16_t *)rows->rows[0], format, 1.0F);
+}
+
 /* Writes the sum of the rows if it `adds`, and otherwise the only one, as it is. Then the trailer.
  */
 static inline void ty_cpu_make_row(const ty_cpu_lane *lane, const ty_combine_job *job, uint8_t *to,
                                    const ty_cpu_addends *addends, bool adds, bool bypass)
 {
-    if (adds)
+    if (ty_casts_results(&job->round))
+        ty_cpu_make_cast_row(lane, to, addends, adds);
+    else if (adds)
         lane->cpu->path->sum(to, &addends->rows, job->round.row.bytes, bypass);
     else
         lane->cpu->path->copy(to, addends->rows.rows[0], job->round.row.bytes, bypass);

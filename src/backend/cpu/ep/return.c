@@ -77,6 +77,7 @@ static void return_arrival(const ty_cpu_lane *lane, const ty_combine_job *job, i
     result r;
     r.home = home;
     r.choice = ty_is_relayed(lane->ctx, home) ? plan->first_choices[arrival] : 0;
+    r.addends.are_forwarded = false;
     r.place = plan->arrival_tokens[arrival] - chunk->shift;
     ty_cpu_clear_addends(&r.addends, job);
     for (r.slot = 0; r.slot <= last; r.slot++) {

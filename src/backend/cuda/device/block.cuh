@@ -19,6 +19,7 @@ typedef struct block_task {
     ty_block *block; /* ty_shared_bytes of shared memory, at any multiple of TY_LINE */
     bool is_basic; /* the kernel gets only jobs that are ty_is_basic, and has no code for others */
     bool alone;    /* the grid has shrunk to this block, its first: see shrink.cuh */
+    bool casts;    /* ty_casts_results, which is a constant false in most kernels */
 } block_task;
 
 #define TABLE(type, name)                                                                          \

@@ -13,7 +13,7 @@ DEVICE block_task enter_kernel(const ty_launch *launch, const ty_round *round,
 {
     enum { LINE_WORDS = 16, LAST_WORD = sizeof(ty_task) / 4 - 1 };
     static_assert(LAST_WORD / LINE_WORDS + 1 < 2 * TY_MAX_WARPS, "a warp loads two lines");
-    block_task task = {launch, {round}, transfer, (ty_block *)shared_memory(), false, false};
+    block_task task = {launch, {round}, transfer, (ty_block *)shared_memory(), false, false, false};
     const int32_t *words = (const int32_t *)launch;
     int32_t first = words[warp() * LINE_WORDS];
     int32_t second = words[min((warp() + TY_MAX_WARPS) * LINE_WORDS, (int32_t)LAST_WORD)];

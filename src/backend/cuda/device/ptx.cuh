@@ -70,6 +70,13 @@ DEVICE uint64_t load_acquire_system(const uint64_t *word)
     return value;
 }
 
+DEVICE uint32_t load_acquire_device(const uint32_t *word)
+{
+    uint32_t value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+}
+
 DEVICE uint64_t load_relaxed_system(const uint64_t *word)
 {
     uint64_t value;

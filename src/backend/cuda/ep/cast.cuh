@@ -171,6 +171,12 @@ typedef struct cast_result {
     };
 } cast_result;
 
+DEVICE span from_tile(span part, uint32_t tile)
+{
+    span rest = {part.begin + tile * CAST_TILE, part.end};
+    return rest;
+}
+
 DEVICE channels load_whole_channels(const uint8_t *row, span part)
 {
     uint32_t at = part.begin + (uint32_t)warp_lane() * CAST_THREAD_BYTES;

@@ -3,6 +3,7 @@
 #define TY_BACKEND_CUDA_EP_COMBINE_CUH
 
 #include "backend/cuda/device/round.cuh"
+#include "backend/cuda/ep/counters.cuh"
 #include "backend/cuda/ep/forward.cuh"
 #include "backend/cuda/ep/links.cuh"
 #include "backend/cuda/ep/reduce.cuh"
@@ -19,8 +20,9 @@ DEVICE void send_token_counts(block_task task)
     }
 }
 
-/* The block that finishes last sends the headers. */
-DEVICE void combine_send(block_task task, mover *m)
+/* The block that finishes last sends the headers. One that waits for the caller's `counters` admits
+ * no other kernel, which could take the SMs of the one that raises them. */
+DEVICE void combine_send(block_task task, mover *m, bool counters = false)
 {
     const ty_combine_job *job = task.combine;
     bool accepted = job->round.refusal.code == TY_FAULT_NONE;
@@ -32,7 +34,8 @@ DEVICE void combine_send(block_task task, mover *m)
     if (accepted)
         load_firsts(task);
     bool group_ok = open_send(task);
-    admit_receive_half(task);
+    if (!counters)
+        admit_receive_half(task);
     uint32_t header_flags = ty_combine_flags(job, task.block->most_tokens);
     if (group_ok)
         write_headers(task, header_flags, job->buffer_offset);
@@ -43,7 +46,7 @@ DEVICE void combine_send(block_task task, mover *m)
             send_token_counts(task);
         shorten_chunks(task, m, true);
         if (ty_pushes(job) && !(header_flags & TY_HEADER_CHUNKED))
-            group_ok = return_batch(task, m);
+            group_ok = counters ? return_as_counted(task, m) : return_batch(task, m);
     }
     report_link_rows(task, m);
     bool any_error = !group_ok;
@@ -114,6 +117,19 @@ DEVICE void combine_receive(block_task task, mover *m)
     m->evict_loads = true;
     prepare_block(task);
     receive_results(task, m, false);
+}
+
+/* Combines with a cast or with counters have kernels of their own, and cost the others nothing. */
+DEVICE void combine_send_extended(block_task task, mover *m)
+{
+    task.casts = ty_is_microscaled(&task.round->row);
+    combine_send(task, m, task.combine->counters.at != NULL);
+}
+
+DEVICE void combine_receive_cast(block_task task, mover *m)
+{
+    task.casts = true;
+    combine_receive(task, m);
 }
 
 /* Waits for the `done` of the neighbours, or of the remote ranks, with the fence in release_lane or

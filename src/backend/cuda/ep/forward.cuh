@@ -50,7 +50,7 @@ DEVICE bool forward_token(block_task task, mover *m, int32_t link, const ty_chun
 {
     const ty_combine_job *job = task.combine;
     int32_t top_k = job->round.plan.top_k, index = place * top_k + warp_lane();
-    result r = {NULL, 1.0F, 0.0F, {0, 0.0F, 0}};
+    result r = {NULL, 1.0F, 0.0F, {0, 0.0F, 0}, true};
     if (warp_lane() < top_k)
         r.flag = *ty_slot_flag_at(map(task), own_relay_slots(task, link), index);
     if (r.flag.tag != chunk->tag)

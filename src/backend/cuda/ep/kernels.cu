@@ -25,6 +25,8 @@ STEP_KERNEL(tokenyard_dispatch_counts, dispatch_counts, false)
 STEP_KERNEL(tokenyard_dispatch, dispatch_receive, false)
 STEP_KERNEL(tokenyard_combine_send, combine_send, true)
 STEP_KERNEL(tokenyard_combine, combine_receive, false)
+STEP_KERNEL(tokenyard_combine_send_extended, combine_send_extended, true)
+STEP_KERNEL(tokenyard_combine_cast, combine_receive_cast, false)
 
 KERNEL VARIANT(tokenyard_transpose_scales)(ARGUMENT ty_task argument)
 {

@@ -35,23 +35,31 @@ DEVICE uint32_t fp4_word(const uint32_t *pairs, float multiplier)
            (__byte_perm(first, last, 0x7531) & 0x80808080U);
 }
 
-/* NVFP4 fills the first half of the result's bytes. */
+/* It fills the first half of the result's bytes. */
+DEVICE cast_result nvfp4_tile(const channels *c, float global_scale)
+{
+    ty_microscale scale = ty_nvfp4_scale_of(largest_of(c), global_scale);
+    cast_result result;
+    result.bytes = make_uint4(fp4_word(c->pairs, scale.multiplier),
+                              fp4_word(c->pairs + 4, scale.multiplier), 0, 0);
+    result.code = scale.code;
+    return result;
+}
+
+DEVICE cast_result mxfp8_tile(const channels *c)
+{
+    uint32_t largest = largest_of(c);
+    ty_microscale scale = ty_mxfp8_scale_of(max(largest, __shfl_xor_sync(ALL, largest, 1)));
+    cast_result result;
+    result.bytes = cast_channels(c, scale.multiplier);
+    result.code = scale.code;
+    return result;
+}
+
 DEVICE cast_result microscale_tile(const ty_row_format *format, const channels *c,
                                    float global_scale)
 {
-    uint32_t largest = largest_of(c);
-    ty_microscale scale;
-    cast_result result;
-    if (format->scale_type == TY_SCALES_NVFP4) {
-        scale = ty_nvfp4_scale_of(largest, global_scale);
-        result.bytes = make_uint4(fp4_word(c->pairs, scale.multiplier),
-                                  fp4_word(c->pairs + 4, scale.multiplier), 0, 0);
-    } else {
-        scale = ty_mxfp8_scale_of(max(largest, __shfl_xor_sync(ALL, largest, 1)));
-        result.bytes = cast_channels(c, scale.multiplier);
-    }
-    result.code = scale.code;
-    return result;
+    return format->scale_type == TY_SCALES_NVFP4 ? nvfp4_tile(c, global_scale) : mxfp8_tile(c);
 }
 
 /* The tile is the first of `part`. Threads past the row's end zero the spare scales. */

@@ -4,7 +4,7 @@
 
 #include "backend/cuda/device/chunks.cuh"
 #include "backend/cuda/device/row_flags.cuh"
-#include "backend/cuda/device/sum.cuh"
+#include "backend/cuda/ep/cast_results.cuh"
 #include "backend/cuda/ep/trailers.cuh"
 
 /* By the whole block, with a barrier to follow: each rank's buffer, still without its offset. */
@@ -129,7 +129,9 @@ DEVICE void reduce_token(block_task task, mover *m, int32_t token, term t, int32
     int32_t slot = token * plan->top_k + warp_lane(), source = t.choice.seat.rank;
     sum s = sum_for(task, token, t, m->evict_stores);
     s.row = await_row(task, t.choice, token, place);
-    reading rows = start_sum(m, &s, part);
+    reading rows = {};
+    if (!task.casts)
+        rows = start_sum(m, &s, part);
 
     m->link_rows += link_rows_read(task, t.choice, s.row, part);
     if (part.begin == 0 && job->out.side) {
@@ -142,12 +144,16 @@ DEVICE void reduce_token(block_task task, mover *m, int32_t token, term t, int32
         if (warp_lane() == 0)
             job->out.lost[token] = lost;
     }
-    finish_sum(m, job->dtype, &s, rows);
+    if (task.casts)
+        sum_cast_rows(&job->round.row, &s, part);
+    else
+        finish_sum(m, job->dtype, &s, rows);
     if (m->evict_stores && task.launch->drops) {
         bool in_slot = s.row && !ty_is_remote(task.ctx, source) &&
                        !ty_reads_in_place(job, source, task.ctx->rank);
         __syncwarp(); /* other threads have read these lines */
-        discard_slots(in_slot ? s.row : NULL, part);
+        span halves = {part.begin / 2, part.end / 2 / TY_LINE * TY_LINE}; /* short of the scales */
+        discard_slots(in_slot ? s.row : NULL, task.casts ? halves : part);
     }
 }
 
@@ -160,7 +166,8 @@ typedef struct reduction {
 
 DEVICE reduction plan_reduction(block_task task, warp_set workers, int32_t first, int32_t end)
 {
-    reduction r = {share_of(workers, end - first, task.round->row.bytes, VECTOR_BYTES), end, {}};
+    reduction r = {
+        share_of(workers, end - first, task.round->row.bytes, result_grain(task)), end, {}};
     r.mine.first += first;
     if (task.round->skips_output || task.round->refusal.code != TY_FAULT_NONE)
         r.end = 0;

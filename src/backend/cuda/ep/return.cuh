@@ -3,7 +3,7 @@
 #define TY_BACKEND_CUDA_EP_RETURN_CUH
 
 #include "backend/cuda/device/commands.cuh"
-#include "backend/cuda/device/sum.cuh"
+#include "backend/cuda/ep/cast_results.cuh"
 #include "backend/cuda/ep/schedule.cuh"
 #include "backend/cuda/ep/trailers.cuh"
 
@@ -64,7 +64,30 @@ typedef struct result {
     const uint8_t *row; /* or NULL, which travels as zeros if the flag has a row */
     float weight, trailer;
     ty_slot_flag flag; /* what travels in this slot */
+    bool is_forwarded; /* so its row lies as on the wire, and not in the caller's array */
 } result;
+
+/* write_results for a combine that casts. A relay casts again only what it has added up. */
+DEVICE void write_cast_results(block_task task, mover *m, const result *r, uint8_t *to, bool sums,
+                               span part)
+{
+    const ty_row_format *format = &task.round->row;
+    uint32_t senders = __ballot_sync(ALL, r->flag.has & TY_HAS_ROW);
+    sum s = {r->row, r->weight, {NULL, NULL}, pointer_of(max(highest_bit(senders), 0), to), false};
+    if (r->is_forwarded && sums && __popc(__ballot_sync(ALL, r->row != NULL)) > 1) {
+        sum_and_cast<cast_term>(format, &s, part);
+    } else if (r->is_forwarded) {
+        span wire = {0, format->pitch};
+        reading rows = start_copy(m, r->row, r->row ? to : NULL, wire);
+        finish_copy(m, &rows, r->row ? to : NULL, warp_lane());
+    } else if (sums) {
+        sum_and_cast<plain_term>(format, &s, part);
+    } else {
+        for (; senders; senders &= senders - 1)
+            cast_result_row(format, pointer_of(lowest_bit(senders), r->row),
+                            pointer_of(lowest_bit(senders), to), part);
+    }
+}
 
 /* Each row goes to its thread's `to`; or their sum, to that of the one thread that has a row to
  * send. */
@@ -72,7 +95,9 @@ DEVICE void write_results(block_task task, mover *m, const result *r, uint8_t *t
                           span part)
 {
     bool sends = r->flag.has & TY_HAS_ROW;
-    if (sums) {
+    if (task.casts) {
+        write_cast_results(task, m, r, to, sums, part);
+    } else if (sums) {
         uint8_t *sole = pointer_of(highest_bit(__ballot_sync(ALL, sends)), to);
         sum s = {r->row, r->weight, {NULL, NULL}, sole, false};
         finish_sum(m, task.combine->dtype, &s, start_sum(m, &s, part));
@@ -144,6 +169,7 @@ DEVICE uint8_t *prepare_result(block_task task, const result *r, int32_t home, i
 /* What the plan says of one slot of an arrival. */
 typedef struct record {
     int32_t arrival, token, row; /* or a TY_ROW_* */
+    bool stays;                  /* the slot goes at another time */
 } record;
 
 /* As prepare_result, in the window of a remote home's relay. */
@@ -161,7 +187,7 @@ DEVICE uint8_t *prepare_relayed(block_task task, subwarp b, const result *r, int
 DEVICE record load_record(block_task task, subwarp b, int32_t arrival, bool exists)
 {
     const ty_plan_view *plan = &task.round->plan;
-    record made = {arrival, 0, TY_ROW_ELSEWHERE};
+    record made = {arrival, 0, TY_ROW_ELSEWHERE, false};
     if (exists)
         made.token = plan->arrival_tokens[arrival];
     if (exists && b.slot < plan->top_k)
@@ -174,10 +200,10 @@ DEVICE result load_result(block_task task, subwarp b, record of, uint64_t tag, b
     const ty_combine_job *job = task.combine;
     const ty_plan_view *plan = &job->round.plan;
     int32_t last = highest_bit(ballot_in(b, of.row != TY_ROW_ELSEWHERE));
-    result r = {NULL, 1.0F, 0.0F, {tag, 0.0F, 0}};
+    result r = {NULL, 1.0F, 0.0F, {tag, 0.0F, 0}, false};
     if (job->round.row.trailer_bytes && with_side && last >= 0 && b.slot < plan->top_k)
         r.trailer = ty_input_trailer(job, of.arrival)[b.slot];
-    if (of.row == TY_ROW_ELSEWHERE)
+    if (of.row == TY_ROW_ELSEWHERE || of.stays)
         return r;
     if (!job->one_per_rank || b.slot == last)
         r.flag.has = TY_HAS_ROW;
@@ -221,7 +247,7 @@ DEVICE share share_of_results(block_task task, warp_set workers, int32_t rows)
     share whole = {workers.member, workers.size, {0, task.round->row.bytes}};
     return ty_route(task.ctx) == TY_ROUTE_DIRECT
                ? whole
-               : share_of(workers, rows, task.round->row.bytes, VECTOR_BYTES);
+               : share_of(workers, rows, task.round->row.bytes, result_grain(task));
 }
 
 /* Whether a home needs nothing from this rank but its signals. */

@@ -30,12 +30,6 @@ typedef struct held_tiles {
     float global_scale;
 } held_tiles;
 
-DEVICE span from_tile(span part, uint32_t tile)
-{
-    span rest = {part.begin + tile * CAST_TILE, part.end};
-    return rest;
-}
-
 /* These three take the first tiles of `part`. */
 DEVICE void load_tiles(block_task task, held_tiles *held, int32_t token, span part)
 {

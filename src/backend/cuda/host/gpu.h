@@ -7,7 +7,14 @@
 #include "backend/cuda/launch.h"
 #include "os/error.h"
 
-enum { TY_STEP_GATE = TY_STEPS, TY_STEP_NOTIFY_CLOSE, TY_STEP_TRANSPOSE_SCALES, TY_KERNEL_COUNT };
+enum {
+    TY_STEP_GATE = TY_STEPS,
+    TY_STEP_NOTIFY_CLOSE,
+    TY_STEP_TRANSPOSE_SCALES,
+    TY_STEP_COMBINE_SEND_EXTENDED,
+    TY_STEP_COMBINE_RECEIVE_CAST,
+    TY_KERNEL_COUNT
+};
 enum { TY_SMALL_EXTENDED = TY_KINDS, TY_SMALL_KERNEL_COUNT };
 
 /* The end of this rank's latest step, among eager calls or within one capture. */
@@ -45,8 +52,14 @@ typedef struct ty_gpu {
 typedef struct ty_grid {
     int32_t blocks, warps;
     uint32_t shared_bytes;
-    bool follows; /* it never starts before the kernel ahead of it has ended */
+    bool follows;           /* it never starts before the kernel ahead of it has ended */
+    bool acquires_counters; /* of the caller's kernel, whose release reaches only its own domain */
 } ty_grid;
+
+static inline bool ty_awaits_counters(int step, const ty_task *task)
+{
+    return step == TY_STEP_COMBINE_SEND && task->combine.counters.at;
+}
 
 typedef enum ty_standalone_image { TY_IMAGE_COMPAT, TY_IMAGE_NN } ty_standalone_image;
 

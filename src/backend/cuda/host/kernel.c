@@ -16,7 +16,7 @@ ty_status ty_gpu_start_kernel(const ty_gpu *gpu, CUfunction kernel, ty_grid grid
     /* A fence waits for all writes in flight within its domain. Ours cross a link, so like NCCL's
      * they get a domain apart from the model's kernels. Domains came with the early start, in
      * sm_90. */
-    if (gpu->starts_early && gpu->crosses_link)
+    if (gpu->starts_early && gpu->crosses_link && !grid.acquires_counters)
         attributes[count++] =
             (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN,
                                 .value.memSyncDomain = CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE};
@@ -51,8 +51,11 @@ static bool has_small_kernel(const ty_launch *launch)
 
 static CUfunction kernel_for(const ty_gpu *gpu, int step, const ty_task *task)
 {
+    bool casts = ty_casts_results(&task->round);
+    if (ty_awaits_counters(step, task) || (casts && step == TY_STEP_COMBINE_SEND))
+        return gpu->kernels[TY_STEP_COMBINE_SEND_EXTENDED];
     if (!has_small_kernel(&task->launch))
-        return gpu->kernels[step];
+        return gpu->kernels[casts ? TY_STEP_COMBINE_RECEIVE_CAST : step];
     int kind = ty_kind(&task->round);
     bool extended = kind == TY_KIND_DISPATCH && !ty_is_basic(&task->dispatch);
     return gpu->small_kernels[extended ? TY_SMALL_EXTENDED : kind];
@@ -95,7 +98,8 @@ ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream,
 
     ty_grid grid = {.blocks = ty_gpu_shape(gpu, step, &task, stream),
                     .warps = gpu->warps,
-                    .shared_bytes = (uint32_t)gpu->shared_bytes};
+                    .shared_bytes = (uint32_t)gpu->shared_bytes,
+                    .acquires_counters = ty_awaits_counters(step, &task)};
     if (place_gates(gpu, step, &task, grid.blocks, stream, more)) {
         lone.warps = TY_MIN(gpu->warps, (task.ctx.map.ranks + 31) / 32);
         TY_TRY(ty_gpu_start_kernel(gpu, gpu->kernels[TY_STEP_GATE], lone, &task, stream));

@@ -269,7 +269,7 @@ static void shape_small_combine(ty_task *task, int32_t budget)
 
 static bool is_small(const ty_gpu *gpu, const ty_round *round)
 {
-    return gpu->device.fuses && ty_is_small(round, round->plan.tokens);
+    return gpu->device.fuses && ty_is_small(round, round->plan.tokens) && !ty_casts_results(round);
 }
 
 /* The SMs that a kernel holds longest are of no use to the early start of the next. But a block for
@@ -362,6 +362,9 @@ static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task, CUstream s
 {
     ty_round *round = &task->round;
     int kind = ty_kind(round);
+    bool counts = ty_awaits_counters(step, task);
+    if (counts)
+        round->sms = task->combine.counters.sms;
     int32_t budget = ty_gpu_budget(gpu, round, stream);
     if (round->refusal.code != TY_FAULT_NONE)
         return 1;
@@ -373,7 +376,7 @@ static int32_t shape_call(const ty_gpu *gpu, int step, ty_task *task, CUstream s
     task->launch.subwarp_shift = subwarp_shift(task);
     if (kind == TY_KIND_DISPATCH)
         find_even_experts(task);
-    if (step != TY_STEP_DISPATCH_COUNTS && is_small(gpu, round))
+    if (step != TY_STEP_DISPATCH_COUNTS && !counts && is_small(gpu, round))
         shape_small(gpu, step, task, budget);
 
     switch (step) {

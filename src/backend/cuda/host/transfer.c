@@ -112,6 +112,6 @@ ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_tr
     /* These grids can follow a kernel of the caller's, and must hold no SM while that one waits. */
     bool may_lead = step == TY_STEP_PASS || step == TY_STEP_LOOKUP;
     ty_grid grid = {s.blocks, s.warps, gpu->launch.at.stages + (uint32_t)s.warps * s.stage_bytes,
-                    may_lead};
+                    may_lead, false};
     return ty_gpu_start_kernel(gpu, gpu->transfer_kernels[step], grid, &args, stream);
 }
