@@ -1,5 +1,6 @@
 """SGLang's own dispatchers, for V1 in both modes and for V2."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -26,6 +27,7 @@ from contract import (
 )
 from stubs import returning
 from test_call_sequences import PREFILL, interleave
+from test_combine_options import Gemm
 
 pytestmark = pytest.mark.slow
 
@@ -204,6 +206,41 @@ def nvfp4(world, folder, per_token):
 @pytest.mark.parametrize("per_token", [False, True])
 def test_nvfp4(run_framework, per_token):
     run_framework(nvfp4, per_token)
+
+
+def single_batch_overlap(world, folder, blackwell, overlaps):
+    """Its combine goes to a second stream, and with `overlaps` starts as the down GEMM does."""
+    dispatcher, _ = make_v1(world, folder, "low_latency", "fp8", True)
+    from sglang.srt.layers.moe.token_dispatcher import deepep
+
+    traffic, on_gpu = Traffic(world, hidden=HIDDEN), world.device.type == "cuda"
+    arrived = dispatcher.dispatch(traffic.x, routing(traffic))
+    counters = (world.size * CAP, torch.uint32) if blackwell else (64, torch.int32)
+    gemm = Gemm(traffic, rows_of(arrived), *counters)
+    stream, start = (torch.cuda.Stream(), torch.cuda.Event()) if on_gpu else 2 * [mock.Mock()]
+    arguments = SimpleNamespace(
+        overlap=overlaps, stream=stream, wait_event=start, num_sms=3, threshold=7,
+        signal=gemm.signal if overlaps else None,
+    )  # fmt: skip
+    dispatcher.set_overlap_args(arguments, {"block_m": 64, "threshold": 7})
+    if not on_gpu:
+        dispatcher._low_latency_dispatcher.device_module = mock.Mock()
+    if not overlaps:
+        gemm.run()
+    start.record()
+    with (
+        mock.patch.object(deepep, "is_blackwell", returning(blackwell)),
+        stubs.cuda_on_cpu(stream=contextlib.nullcontext),
+        gemm.running(),
+    ):
+        y = dispatcher.combine((gemm.output, arrived.topk_ids, arrived.topk_weights))
+    close(y, expected(traffic, "fp8"))
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("blackwell", [False, True], ids=["hopper", "blackwell"])
+def test_single_batch_overlap(run_framework, blackwell, overlaps):
+    run_framework(single_batch_overlap, blackwell, overlaps)
 
 
 def v2(world, folder, mode, wire):

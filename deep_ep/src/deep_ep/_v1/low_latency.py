@@ -1,5 +1,6 @@
 """The low-latency half of V1's `Buffer`."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -39,6 +40,8 @@ Dispatched = tuple[Any, Tensor, Sequence[Any], EventOverlap, Hook]
 
 _MASK_TIMEOUT = 100.0
 """The seconds after which `enable_shrink` masks a rank, even one that is only late."""
+_SMS_BESIDE_A_GEMM = 32
+"""What a caller with `src_signals` leaves to a combine."""
 
 
 class LowLatencyBuffer(ObservedBuffer):
@@ -51,6 +54,7 @@ class LowLatencyBuffer(ObservedBuffer):
         self.rank, self.group_size = rank_and_size(peers)
         self.low_latency_mode = low_latency_mode
         self._streams = CommStreams()
+        self._fp8_combine = _is_set("TOKENYARD_FP8_COMBINE")
         self.enable_shrink = enable_shrink
         masks_after = self._TIMEOUT or default_timeout() or _MASK_TIMEOUT
         self._shrink = shrink = Shrink(peers, masks_after) if enable_shrink else None
@@ -260,6 +264,7 @@ class LowLatencyBuffer(ObservedBuffer):
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
         *,
+        use_fp8: bool | None = None,
         overlap: bool = False,
         packed_recv_count: Tensor | None = None,
         comp_signal: Tensor | None = None,
@@ -271,10 +276,15 @@ class LowLatencyBuffer(ObservedBuffer):
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Sums each token's rows, times their weights, in slot order and with one rounding.
 
-        Rows travel without loss, whatever `use_logfmt` says. The statistics are as in dispatch.
+        Rows travel without loss, whatever `use_logfmt` says, unless `use_fp8` or else
+        TOKENYARD_FP8_COMBINE asks for MXFP8. The statistics are as in dispatch.
+
+        With `overlap`, a GEMM may still be writing `x`. Each `block_m` rows of an expert leave, on
+        `num_sms` SMs, once their entry of `comp_signal` has reached `threshold`. Or all of its rows
+        do, once its entry of `src_signals` has reached `src_signal_expect_value`.
         """
-        if overlap:
-            raise checks.unsupported("overlap=True")
+        if overlap and self._shrink is not None:
+            raise checks.unsupported("overlap with enable_shrink")
         known = expect("handle", handle, LowLatencyHandle)
         group, plan = known._group, known._received_plan()
         caller, waits = self._caller(group), combine_wait_recv_cost_stats
@@ -287,17 +297,29 @@ class LowLatencyBuffer(ObservedBuffer):
             refuse(caller, f"topk_idx and topk_weights have different shapes, {shapes}")
         checks.check_waits(caller, "combine", waits, self.group_size)
         stage = self._staging.latest(group, x.shape) if zero_copy else None
+        source: dict[str, Any] = {"buffer": stage and stage.buffer}
+        if self._fp8_combine if use_fp8 is None else use_fp8:
+            source = {"buffer": None, "cast": "mxfp8"}  # only a copy can be cast
+        if overlap and (comp_signal is None) == (src_signals is None):
+            refuse(caller, "overlap needs one of comp_signal and src_signals")
+        if overlap and comp_signal is not None:
+            source |= {"buffer": None, "ready": (comp_signal, block_m, threshold), "sms": num_sms}
+        elif overlap:
+            ready = src_signals, x.shape[1], src_signal_expect_value
+            source |= {"buffer": None, "ready": ready, "sms": _SMS_BESIDE_A_GEMM}
 
         with launch:
             if not known._was_routed_by(topk_idx):
                 topk_weights = _without_dropped(topk_weights, topk_idx)
             rows = (x if stage is None else stage.rows).flatten(0, 1)
-            source: dict[str, Any] = {"weights": topk_weights, "buffer": stage and stage.buffer}
-            if not return_recv_hook:
+            source["weights"] = topk_weights
+            if not (return_recv_hook or overlap):
                 sums = caller.combine(rows, plan, out=out, waits=waits, **source)
                 return sums, launch.overlap, None
             sums = rows.new_empty((len(topk_idx), rows.shape[1])) if out is None else out
             pending = caller.combine_send(rows, plan, **source)
+            if not return_recv_hook:
+                return pending.receive(out=sums, waits=waits), launch.overlap, None
 
         @uncompiled
         def hook() -> None:
@@ -344,6 +366,12 @@ class LowLatencyBuffer(ObservedBuffer):
         if self._shrink is None:
             raise UsageError("this call needs a buffer made with enable_shrink=True")
         return self._shrink
+
+
+def _is_set(variable: str) -> bool:
+    value = os.environ.get(variable) or "0"
+    require(value in ("0", "1"), f"{variable} is {value!r}, but must be 0 or 1")
+    return value == "1"
 
 
 def _without_dropped(weights: Tensor, topk_idx: Tensor) -> Tensor:
