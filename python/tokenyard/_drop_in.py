@@ -133,6 +133,14 @@ def diagnose_busiest(groups: Sequence[Group], reset: bool) -> Diagnosis:
     return diagnosis
 
 
+def empty_matrix(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """On the device of `like`. On the current GPU it takes half as long as `new_empty`."""
+    if 0 <= like.get_device() == torch._C._cuda_getDevice():
+        made: Tensor = _inductor._empty_strided_cuda((rows, columns), (columns, 1), dtype)
+        return made
+    return torch.empty((rows, columns), dtype=dtype, device=like.device)
+
+
 def _plain_ids(topk_idx: Tensor) -> Tensor:
     ids = dense("topk_idx", topk_idx, topk_idx.device)
     inexact = ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool

@@ -66,6 +66,8 @@ class Mapped:
 def each_kind_of_routing(world):
     batch = Mapped(world)
     buffer, ids = batch.buffer(), batch.traffic.ids
+    batch.x.requires_grad_()
+    batch.probs.requires_grad_()
     repeating = torch.cat([ids, ids[:, :1]], 1).short()
     weights = batch.probs.gather(1, ids.clamp(min=0))
     made, probs = indices_to_map(ids, weights, len(ids), 32)
@@ -78,7 +80,7 @@ def each_kind_of_routing(world):
         (3, {"topk_idx": ids, "topk_weights": weights}),
     ):
         result = buffer.dispatch_with_permute(hidden=batch.x, pad_multiple=pad, **routing)
-        assert result[3].is_cpu
+        assert result[3].is_cpu and not any(t.requires_grad for t in (*result[:2], probs))
         batch.check(buffer, result, pad or 1)
         rows = result[3].sum()
         again = buffer.dispatch_with_permute(

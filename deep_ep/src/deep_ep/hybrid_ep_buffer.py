@@ -32,7 +32,6 @@ Compact = tuple[Tensor, Tensor | None, Tensor | None, Sequence[Any]]
 
 
 @uncompiled
-@torch.no_grad()
 def indices_to_map(
     topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
 ) -> tuple[Tensor, Tensor | None]:
@@ -85,7 +84,6 @@ class HybridEPBuffer(ObservedBuffer):
         self._observe(self.group_size, groups)
 
     @uncompiled
-    @torch.no_grad()
     def dispatch_with_permute(
         self,
         *,
@@ -135,14 +133,12 @@ class HybridEPBuffer(ObservedBuffer):
             check_may_wait(payload.device, "pass num_permuted_tokens and non_blocking=True")
 
         def send(group: DropInGroup, routing: Routing, weights: Tensor | None) -> Permuted:
-            source = self._tokens(payload, routing, weights)._replace(
-                topk_idx=routing.ids,
-                num_experts=routing.experts,
-                alignment=alignment,
-                overflow="raise" if capacity is None else "drop",
-            )
+            source = self._tokens(
+                payload, routing, weights, topk_idx=routing.ids, num_experts=routing.experts,
+                alignment=alignment, overflow="raise" if capacity is None else "drop",
+            )  # fmt: skip
             arrival = dispatch(group, payload, source, capacity, True)
-            fresh = PermutedHandle(group, routing, len(arrival.routed.rows))
+            fresh = PermutedHandle(group, routing, arrival.routed.rows.shape[0])
             fresh._set_plan(arrival.routed, None)
             fresh._alignment = alignment
             fresh._counts = _padded_counts(arrival, alignment, blocks)
@@ -171,7 +167,6 @@ class HybridEPBuffer(ObservedBuffer):
         return self._combine(known, hidden, probs)
 
     @uncompiled
-    @torch.no_grad()
     def dispatch(
         self,
         hidden: Tensor,
@@ -200,9 +195,10 @@ class HybridEPBuffer(ObservedBuffer):
         def send(group: DropInGroup, routing: Routing, weights: Tensor | None) -> Compact:
             if routing.parts > 1:
                 refuse(group, "only dispatch_with_permute takes a token with over 32 experts")
-            source = self._tokens(payload, routing, weights)._replace(
-                topk_idx=routing.ids, num_experts=routing.experts, layout="rank"
-            )
+            source = self._tokens(
+                payload, routing, weights, topk_idx=routing.ids, num_experts=routing.experts,
+                layout="rank",
+            )  # fmt: skip
             arrival = dispatch(group, payload, source, None, True)
             fresh = CompactHandle(group, routing, len(arrival.routed.rows))
             fresh._set_plan(arrival.routed, None)
@@ -243,10 +239,12 @@ class HybridEPBuffer(ObservedBuffer):
         sizes.num_of_experts_per_rank = max(sizes.num_of_experts_per_rank, local)
         return experts
 
-    def _tokens(self, payload: Payload, routing: Routing, weights: Tensor | None) -> Tokens:
+    def _tokens(
+        self, payload: Payload, routing: Routing, weights: Tensor | None, **more: Any
+    ) -> Tokens:
         scales = None if payload.scales is None else routing.repeat(payload.scales)
         rows = routing.repeat(payload.rows)
-        return Tokens(rows, topk_weights=weights, scales=scales, sms=self._dispatch_sms)
+        return Tokens(rows, topk_weights=weights, scales=scales, sms=self._dispatch_sms, **more)
 
     def _replay(self, known: HybridHandle, payload: Payload, probs: Tensor | None) -> Arrival:
         group, routing, weights = known._group, known._routing, None
@@ -254,7 +252,7 @@ class HybridEPBuffer(ObservedBuffer):
             with fail_together(group):
                 shape = len(routing.ids) // routing.parts, routing.experts
                 weights = routing.weights(floats("probs", probs, shape, group.device))
-        source = self._tokens(payload, routing, weights)._replace(replay=known._received_plan())
+        source = self._tokens(payload, routing, weights, replay=known._received_plan())
         return dispatch(group, payload, source, None, False)
 
     def _combine(
@@ -285,8 +283,5 @@ def _padded_counts(arrival: Arrival, alignment: int, on_host: bool) -> Tensor:
     elif on_host:
         counts = routed.offsets.diff().tolist()
     else:
-        offsets = routed.offsets
-        return torch.sub(
-            offsets[1:], offsets[:-1], out=offsets.new_empty(len(offsets) - 1, dtype=torch.int64)
-        )
+        return routed.offsets.diff().long()
     return torch.tensor(counts, dtype=torch.int64, device="cpu", pin_memory=routed.rows.is_cuda)

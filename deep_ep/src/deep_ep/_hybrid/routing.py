@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from deep_ep._common.checks import UsageError, matrix, require
+from deep_ep._common.checks import UsageError, expect, matrix
 from deep_ep._common.dispatch import version_of
 from deep_ep._common.groups import MOST_TOP_K
-from tokenyard._drop_in import convert_routing
+from tokenyard._drop_in import convert_routing, empty_matrix
 
 _IDS = (torch.int16, torch.int32, torch.int64)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -20,7 +20,7 @@ _SOURCE = "_tokenyard_source"
 def _checked(
     name: str, value: Any, dtypes: tuple[torch.dtype, ...], shape: Any, device: torch.device
 ) -> Tensor:
-    tensor = matrix(name, value)
+    tensor = expect(name, value, Tensor)
     if tensor.dtype not in dtypes or tensor.shape != shape or tensor.device != device:
         raise UsageError(
             f"{name} must be {' or '.join(map(str, dtypes))} {list(shape)} on {device}, but is "
@@ -30,16 +30,22 @@ def _checked(
 
 
 def floats(name: str, value: Any, shape: Any, device: torch.device) -> Tensor | None:
-    return None if value is None else _checked(name, value, _FLOATS, shape, device).float()
+    if value is None:
+        return None
+    tensor = _checked(name, value, _FLOATS, shape, device)
+    return tensor if tensor.dtype is torch.float32 else tensor.float()
 
 
 def checked_map(routing_map: Any, like: Tensor, experts: int) -> Tensor:
-    return _checked("routing_map", routing_map, (torch.bool,), (len(like), experts), like.device)
+    return _checked(
+        "routing_map", routing_map, (torch.bool,), (like.shape[0], experts), like.device
+    )
 
 
 def checked_ids(topk_idx: Any, tokens: int, device: torch.device) -> Tensor:
     top_k = matrix("topk_idx", topk_idx).shape[1]
-    require(0 < top_k <= MOST_TOP_K, f"topk_idx has {top_k} columns, not 1 to {MOST_TOP_K}")
+    if not 0 < top_k <= MOST_TOP_K:
+        raise UsageError(f"topk_idx has {top_k} columns, but must have 1 to {MOST_TOP_K}")
     return _checked("topk_idx", topk_idx, _IDS, (tokens, top_k), device)
 
 
@@ -61,8 +67,9 @@ class Routing(NamedTuple):
         choices: Tensor, experts: int, top_k: int, probs: Tensor | None
     ) -> tuple["Routing", Tensor | None]:
         """From checked ids or a checked map. Also returns each slot's entry of `probs`."""
-        ids = choices.new_empty((len(choices), top_k), dtype=torch.int32)
-        weights = None if probs is None else probs.new_empty(ids.shape)
+        tokens = choices.shape[0]
+        ids = empty_matrix(choices, tokens, top_k, torch.int32)
+        weights = None if probs is None else empty_matrix(probs, tokens, top_k, torch.float32)
         given = (None, choices) if choices.dtype is torch.bool else (choices, None)
         convert_routing(True, experts, *given, probs, ids, weights)
         return Routing(ids, experts), weights
@@ -87,7 +94,7 @@ class Routing(NamedTuple):
         """float32 [tokens, experts], from weights that are 0 in empty slots."""
         if self.parts > 1:
             return weights.view(-1, self.parts * MOST_TOP_K)[:, : self.experts].contiguous()
-        probs = weights.new_empty((len(weights), self.experts))
+        probs = empty_matrix(weights, weights.shape[0], self.experts, torch.float32)
         convert_routing(False, self.experts, None, None, probs, self.ids, weights)
         return probs
 
