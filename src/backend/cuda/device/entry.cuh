@@ -12,12 +12,13 @@ DEVICE block_task enter_kernel(const ty_launch *launch, const ty_round *round,
                                const struct ty_transfer *transfer)
 {
     enum { LINE_WORDS = 16, LAST_WORD = sizeof(ty_task) / 4 - 1 };
-    static_assert(LAST_WORD / LINE_WORDS + 1 < 2 * TY_MAX_WARPS, "a warp loads two lines");
     block_task task = {launch, {round}, transfer, (ty_block *)shared_memory(), false, false, false};
     const int32_t *words = (const int32_t *)launch;
-    int32_t first = words[warp() * LINE_WORDS];
-    int32_t second = words[min((warp() + TY_MAX_WARPS) * LINE_WORDS, (int32_t)LAST_WORD)];
-    if ((map(task)->ranks & first & second) < 0)
+    int32_t seen = map(task)->ranks, half = warps() * LINE_WORDS;
+#pragma unroll 1
+    for (int32_t word = warp() * LINE_WORDS; word <= LAST_WORD; word += 2 * half)
+        seen &= words[word] & words[min(word + half, (int32_t)LAST_WORD)];
+    if (seen < 0)
         task.block->link_rows = 0;
     return task;
 }

@@ -155,6 +155,8 @@ COLD bool await_late_ranks(block_task task, int32_t what, uint64_t round, bool l
 {
     late_wait wait = {what, round, clock_ns(), warp_lane(), WARP, leads && blockIdx.x == 0,
                       true, leads};
+    if (__any_sync(ALL, task.ctx->state->failed))
+        return false;
     for (bool came = false; !came;) {
         came = true;
         for (int32_t peer = warp_lane(); came && peer < map(task)->ranks; peer += WARP)

@@ -84,7 +84,7 @@ DEVICE const uint64_t *first_done(block_task task)
 DEVICE bool await_lane(block_task task, const uint64_t *done)
 {
     uint64_t round = task.ctx->state->rounds[task.round->lane];
-    bool failed = task.ctx->state->failed, open = !failed;
+    bool open = !task.ctx->state->failed;
     int32_t peer = first_peer(task);
 #pragma unroll 1
     do {
@@ -97,7 +97,7 @@ DEVICE bool await_lane(block_task task, const uint64_t *done)
     } while ((peer += WARP) < map(task)->ranks);
     open = __all_sync(ALL, open);
     if (RARELY(!open))
-        open = !__any_sync(ALL, failed) && await_late_ranks(task, TY_WAIT_DONE, round, true);
+        open = await_late_ranks(task, TY_WAIT_DONE, round, true);
     if (warp_lane() == 0) {
         task.block->round = round;
         task.block->group_failed = !open;
