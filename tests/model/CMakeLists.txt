@@ -43,6 +43,11 @@ foreach(flaw NO_ROW_FLAG_WAIT RELAXED_ROW_FLAG ROW_FLAG_WITHOUT_ROUND ROWS_SKIP_
   add_flaw(${flaw} small_batch race ROUNDS=3)
 endforeach()
 
+add_model(shrinking shrink sound FLAW=NONE)
+foreach(flaw VOTE_IS_KEPT PLAIN_WITHDRAWAL NO_WAIT_FOR_LEAVERS)
+  add_flaw(${flaw} shrink wrong)
+endforeach()
+
 foreach(flaw NO_SLEEPER_FENCE NO_RINGER_FENCE NO_SECOND_LOOK)
   add_flaw(${flaw} doorbell deadlock)
 endforeach()

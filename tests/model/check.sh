@@ -1,5 +1,5 @@
 #!/bin/sh
-# check.sh MODEL sound|race|deadlock -DNAME=VALUE...
+# check.sh MODEL sound|race|wrong|deadlock -DNAME=VALUE...
 # Searches all states of a model, and succeeds if spin's verdict is the one given.
 set -eu
 command -v spin >/dev/null || { echo "spin is not installed"; exit 77; }
@@ -15,6 +15,7 @@ cd "$work"
 case $verdict in
 sound) level=-O1 search=-w22 found='errors: 0$' ;;
 race) level=-O0 search='-w20 -E' found='^pan:1: assertion violated .*region' ;;
+wrong) level=-O0 search='-w20 -E' found='^pan:1: assertion violated' ;;
 deadlock) level=-O0 search=-w20 found='^pan:1: invalid end state' ;;
 esac
 spin "$@" -a "$model"

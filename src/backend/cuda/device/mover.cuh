@@ -24,6 +24,11 @@ typedef struct mover {
     bool evict_loads, evict_stores; /* nobody needs these bytes again soon */
 } mover;
 
+DEVICE bool lacks_tma(const mover *m)
+{
+    return !HAS_BULK || RARELY(!m->bulk);
+}
+
 /* Once for each `set` of the block's barriers that the warp uses. */
 DEVICE mover start_mover(block_task task, int32_t set = 0)
 {
@@ -130,7 +135,7 @@ DEVICE void request_piece(mover *m, reading *r, uint32_t begin)
     if (!r->piece_bytes)
         return;
     free_stage(m);
-    if (!m->bulk) {
+    if (lacks_tma(m)) {
         request_vectors(m, r);
         return;
     }
@@ -164,7 +169,7 @@ DEVICE reading start_reading(mover *m, const uint8_t *from, uintptr_t others, sp
 /* For rows that are staged. */
 DEVICE void await_piece(mover *m)
 {
-    if (!m->bulk) {
+    if (lacks_tma(m)) {
         async_loads_done();
         __syncwarp();
         return;
@@ -252,7 +257,7 @@ DEVICE void finish_copy(mover *m, reading *r, uint8_t *to, int32_t holder)
     }
     do {
         await_piece(m);
-        if (!m->bulk)
+        if (lacks_tma(m))
             store_vectors(m, r, to, staged(m, r, holder));
 #if HAS_BULK
         else if (to)

@@ -49,7 +49,7 @@ DEVICE bool await_row_flag(block_task task, bool waits, int32_t writer, int32_t 
     bool came = !waits || poll_briefly(signal);
     if (!came) {
         task.block->row_was_late = true;
-        came = !task.block->row_failed && keep_polling(task.ctx, signal);
+        came = !task.block->row_failed && keep_polling(task.ctx, NULL, signal);
         if (!came)
             task.block->row_failed = true;
     }

@@ -167,11 +167,11 @@ DEVICE void raise_to(uint64_t *most, uint64_t value)
 
 /* What a signal probably is. Reads of one line of the host's memory queue behind each other, so
  * there one thread reads for all that wait, and leaves what it saw on the GPU. */
-DEVICE uint64_t peek(const ty_rank_context *ctx, const uint64_t *word, uint64_t now)
+DEVICE uint64_t peek(ty_poll *polls, const uint64_t *word, uint64_t now)
 {
-    if (!ctx->polls)
+    if (!polls)
         return load_relaxed_system(word);
-    ty_poll *poll = &ctx->polls[(uintptr_t)word / sizeof *word % TY_POLLS];
+    ty_poll *poll = &polls[(uintptr_t)word / sizeof *word % TY_POLLS];
     if (!first_to_write(&poll->period, now >> HOST_POLL_SHIFT))
         return load_relaxed_system(&poll->seen);
     uint64_t seen = load_relaxed_system(word);
@@ -179,11 +179,12 @@ DEVICE uint64_t peek(const ty_rank_context *ctx, const uint64_t *word, uint64_t 
     return seen;
 }
 
-/* An acquire empties the SM's L1 cache, which other warps are using, so this polls without. */
-COLD bool keep_polling(const ty_rank_context *ctx, ty_awaited signal)
+/* An acquire empties the SM's L1 cache, which other warps are using, so this polls without. `polls`
+ * is the context's. Out of line, reading any of that takes a trip to memory. */
+COLD bool keep_polling(const ty_rank_context *ctx, ty_poll *polls, ty_awaited signal)
 {
     uint64_t since = clock_ns(), checked = since, now = since;
-    while (!ty_satisfies(peek(ctx, signal.word, now), signal) ||
+    while (!ty_satisfies(peek(polls, signal.word, now), signal) ||
            !ty_satisfies(load_acquire_system(signal.word), signal)) {
         pause_ns(POLL_PAUSE_NS);
         now = clock_ns();
@@ -202,7 +203,8 @@ COLD bool keep_polling(const ty_rank_context *ctx, ty_awaited signal)
  * failed instead. */
 DEVICE bool await(const ty_rank_context *ctx, ty_awaited signal)
 {
-    return ty_satisfies(load_acquire_system(signal.word), signal) || keep_polling(ctx, signal);
+    return ty_satisfies(load_acquire_system(signal.word), signal) ||
+           keep_polling(ctx, ctx->polls, signal);
 }
 
 /* For a signal that is probably on its way, which this acquires sooner than keep_polling would. */

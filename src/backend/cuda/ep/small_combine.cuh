@@ -103,6 +103,15 @@ DEVICE bool check_results(block_task task, small_roles roles)
     return false;
 }
 
+/* For other homes' large batches, and for a grid that has shrunk before it could send. */
+COLD void send_results_generally(block_task task)
+{
+    mover m = fall_back(task, 0);
+    combine_send(task, &m);
+    if (threadIdx.x == 0)
+        task.block->link_rows = 0; /* it has counted them */
+}
+
 DEVICE void small_combine(block_task task)
 {
     small_roles roles = {warp_uniform(warp()), 0, warps() - 2};
@@ -122,12 +131,8 @@ DEVICE void small_combine(block_task task)
     bool sends =
         !task.launch->receives || (task.block->shrunk_at == TY_WAIT_DONE && task.launch->sends);
     bool failed = task.block->group_failed && !task.alone;
-    if (sends) {
-        mover m = fall_back(task, 0);
-        combine_send(task, &m);
-        if (threadIdx.x == 0)
-            task.block->link_rows = 0; /* it has counted them */
-    }
+    if (sends)
+        send_results_generally(task);
     if (task.launch->receives) {
         mover m = fall_back(task, 1);
         m.evict_loads = true;
