@@ -30,18 +30,21 @@ DEVICE bool move_results(block_task task, small_roles roles)
         prefetch_results(task, &arrivals);
     await_previous_kernel();
 
+    bool copies = launch->sends && launch->simple_send;
+    if (RARELY(launch->sends && !copies))
+        return_with_mover(task, roles, arrivals);
     record of = {};
     plan_totals totals = load_plan_totals(task);
     uint32_t seen = 0;
-    if (launch->sends)
+    if (copies)
         of = load_tile_record(task, &arrivals, s, arrivals.first);
     if (sums)
         start_reduction(task, &r);
     if (sums && !task.combine->buffer)
         seen = look_for_results(task, r.mine.first);
     count_arrivals(task, &arrivals, totals);
-    if (launch->sends)
-        return_small(task, roles, arrivals, s, of);
+    if (copies)
+        return_small(task, roles, arrivals, true, s, of);
     if (!launch->simple_receive)
         return launch->receives;
     small_sum e;

@@ -192,16 +192,17 @@ COLD void return_each_arrival(block_task task, small_roles roles, returning arri
     fence_tma(task);
 }
 
-/* By a worker, after count_arrivals. `of` is its record in the first tile. */
-DEVICE void return_small(block_task task, small_roles roles, returning r, token_tile s, record of)
+/* By a worker, after count_arrivals. If it `copies`, `of` is its record in the first tile. */
+DEVICE void return_small(block_task task, small_roles roles, returning r, bool copies, token_tile s,
+                         record of)
 {
-    bool simple = task.launch->simple_send, has_arrivals = r.first < r.end;
+    bool has_arrivals = r.first < r.end;
     bool has_first_rows = is_header_block(task) && task.combine->buffer;
-    if (simple && has_arrivals && (uint32_t)roles.me * RETURN_BYTES < task.round->row.bytes) {
+    if (copies && has_arrivals && (uint32_t)roles.me * RETURN_BYTES < task.round->row.bytes) {
         copy_results(task, roles, &r, s, of);
-    } else if (has_first_rows || RARELY(!simple && has_arrivals)) {
+    } else if (has_first_rows || (!copies && has_arrivals)) {
         sync_warps(LANE_OPEN, writers(roles) + 1);
-        if (RARELY(has_arrivals && task.block->writes_rows))
+        if (!copies && has_arrivals && task.block->writes_rows)
             return_each_arrival(task, roles, r);
         if (has_first_rows && !task.block->group_failed)
             send_first_rows(task, writers(roles) * WARP);
@@ -209,6 +210,13 @@ DEVICE void return_small(block_task task, small_roles roles, returning r, token_
         arrive_at(LANE_OPEN, writers(roles) + 1);
     }
     arrive_at(ROWS_WRITTEN, writers(roles) + 1);
+}
+
+/* Without `simple_send`. It goes before all other loads, which would be spilled around its call. */
+DEVICE void return_with_mover(block_task task, small_roles roles, returning r)
+{
+    count_arrivals(task, &r, load_plan_totals(task));
+    return_small(task, roles, r, false, {}, {});
 }
 
 /* By the signaller. `token` is that of this thread's first arrival. */
