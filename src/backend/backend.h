@@ -32,6 +32,7 @@ typedef struct ty_device {
     bool fuses;            /* once started: its receive steps accept a round that is `fused` */
     bool has_host_windows; /* set by the group before a start */
     bool has_made_name;    /* it could create a piece of TY_MEMORY_FABRIC */
+    bool zero_copy; /* set by the group: the proxy accepts net/proxy/zero_copy.h's commands */
     /* Set by the group if the proxy has no core of its own. A CPU rank then polls it during calls.
      */
     struct ty_proxy *proxy;

@@ -214,6 +214,7 @@ static ty_status try_connecting(ty_group *group, bool *on_gpu)
     info->network_memory = *on_gpu ? TY_MEMORY_DEVICE : TY_MEMORY_HOST;
     memcpy(info->network_provider, transport->provider, sizeof info->network_provider);
     memcpy(info->network_interface, transport->nic, sizeof info->network_interface);
+    group->device->zero_copy = transport->anywhere != NULL;
     ty_proxy_setup setup = setup_of(group, network);
     ty_proxy_address address = {0};
     void *previous = enter_context(group);

@@ -1,5 +1,7 @@
 /* What only a group of several islands can get wrong. `suite --islands N` covers the rest. */
+#include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "harness/members.h"
 #include "harness/trip.h"
@@ -436,6 +438,54 @@ CASE(islands_relay_sleeps, .traits = ISLANDS | TIMED)
 CASE(islands_relay_leaves, .traits = ISLANDS)
 {
     lose_the_relay(t, true);
+}
+
+/* Over TCP a CPU sends results from where they lie. The home's process is stopped, with more on
+ * their way to it than sockets hold. Once the call has failed, its input is the caller's again. */
+static void freeze_the_home(test *t)
+{
+    enum { MANY = 256 };
+    static const int32_t batches[] = {MANY, 0};
+    int32_t ids[MANY][2];
+    pid_t pids[2], mine = getpid();
+    REQUIRE(rig_all_gather(t->self, &mine, pids, sizeof mine) == 0);
+    cut_in_two(t);
+    t->network.shuffle = 0;
+    OPEN(t, .hidden = 1 << 17, .max_tokens = MANY, .timeout = timeout_for(false));
+    trip *p = TRIP(t, .batches = batches, .ids = always(ids, MANY, 8, 9), .hidden = 8,
+                   .layout = TY_LAYOUT_RANK, .result_hidden = 1 << 17,
+                   .combine_mode = t->rank == HOME ? LENT : WHOLE);
+    test_begin(t);
+    trip_dispatch(p);
+    if (t->rank == HOME)
+        trip_combine_send(p);
+    test_settle(t);
+    if (t->rank != HOME) {
+        rig_sleep(0.1); /* for the home's header */
+        REQUIRE(kill(pids[HOME], SIGSTOP) == 0);
+        trip_combine(p);
+        t->device->fill(p->arrays[RESULT_ROWS].at, 0, p->arrays[RESULT_ROWS].bytes, NULL);
+        REQUIRE(kill(pids[HOME], SIGCONT) == 0);
+        EXPECT(t, TY_PEER, HOME, "rank 0 silent frozen");
+    }
+    rig_barrier(t->self);
+    if (t->rank == HOME) {
+        trip_combine_receive(p);
+        (t->error.count ? trip_check_failed_combine : trip_check_combine)(p);
+    }
+    t->has_failed = true;
+}
+
+static void perform_freeze(rig_rank *self)
+{
+    test_perform(self, &(test_case){.name = "frozen", .body = freeze_the_home}, NULL);
+}
+
+CASE(islands_failed_call_gives_its_input_back, .traits = ISLANDS | STANDALONE | CPU_ONLY | TIMED)
+{
+    char message[RIG_MESSAGE_BYTES];
+    if (!rig_run(2, true, perform_freeze, NULL, message))
+        rig_fail("%s", message);
 }
 
 /* Each rank destroys its group the moment its own last call is over. Only the home has tokens, so

@@ -107,7 +107,7 @@ static void stop(ty_device *device, const ty_rank_context *ctx)
 
 static ty_status restart(ty_device *device)
 {
-    (void)device;
+    ((ty_cpu *)device)->zero_copy_pending = false;
     return TY_OK;
 }
 

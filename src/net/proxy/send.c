@@ -6,6 +6,7 @@
 #include "net/proxy/inbox.h"
 #include "net/proxy/receive.h"
 #include "net/proxy/writes.h"
+#include "net/proxy/zero_copy.h"
 
 #define COMMANDS_PER_PASS 256
 
@@ -27,19 +28,35 @@ static ty_slot_ref slot_for(const ty_proxy *proxy, ty_remote_rank *rank, const t
                          command->slot == TY_BATCH_SLOT ? batch_slot : command->slot};
 }
 
-/* `from` and `target` are offsets in the two NIC buffers. */
-static void send_rows(ty_proxy *proxy, ty_slot_ref to, int region, uint64_t from, uint64_t target,
+/* `from` and `target` are offsets in the two NIC buffers. Returns whether the rows lay at `from`.
+ */
+static bool send_rows(ty_proxy *proxy, ty_slot_ref to, int region, uint64_t from, uint64_t target,
                       uint64_t bytes)
 {
     const ty_region *source = &proxy->regions[region];
+    const uint8_t **zero_copy = &ty_slot_state_at(to)->zero_copy;
     uint64_t links = proxy->map->remote.link_buffers;
-    ty_send_piece(
-        proxy, to, TY_IMM_PAYLOAD,
-        (ty_piece){.from = source,
-                   .to = target >= links ? &to.rank->keys.link_buffers : &to.rank->keys.nic_buffer,
-                   .from_offset = from - (uint64_t)(source->at - proxy->setup.nic_buffer),
-                   .to_offset = target - (target >= links ? links : 0),
-                   .bytes = bytes});
+    ty_piece piece = {.from = source,
+                      .to =
+                          target >= links ? &to.rank->keys.link_buffers : &to.rank->keys.nic_buffer,
+                      .from_offset = from - (uint64_t)(source->at - proxy->setup.nic_buffer),
+                      .to_offset = target - (target >= links ? links : 0),
+                      .bytes = bytes};
+    if (*zero_copy && region != TY_SEND_RING) {
+        piece.from = proxy->transport->anywhere;
+        piece.from_offset = (uintptr_t)*zero_copy;
+        *zero_copy = NULL;
+    }
+    ty_send_piece(proxy, to, TY_IMM_PAYLOAD, piece);
+    return piece.from == source;
+}
+
+static void note_zero_copy(ty_proxy *proxy, const ty_command *command)
+{
+    ty_slot_state *state =
+        ty_slot_state_at(slot_for(proxy, proxy->by_rank[command->peer], command));
+    memcpy(&state->zero_copy, &command->result, sizeof state->zero_copy);
+    proxy->has_zero_copied = true;
 }
 
 /* Ends a batch or a chunk: sends its control message, with the commit record that counts its
@@ -151,11 +168,10 @@ static void send_tokens(ty_proxy *proxy, const ty_command *command, const ty_chu
             continue;
         ty_slot_ref to = slot_for(proxy, relay, command);
         uint64_t rows = (uint64_t)ty_slot_state_at(to)->items;
-        send_rows(proxy, to, TY_NIC_BUFFER, from,
-                  ty_recv_buffer_offset(remote, lane, relay->link) +
-                      (uint64_t)chunk->link_first * pitch,
-                  rows * pitch);
-        from += rows * pitch;
+        uint64_t target =
+            ty_recv_buffer_offset(remote, lane, relay->link) + (uint64_t)chunk->link_first * pitch;
+        if (send_rows(proxy, to, TY_NIC_BUFFER, from, target, rows * pitch))
+            from += rows * pitch;
         ty_add_to_total(&proxy->setup.totals->rows[TY_KIND_DISPATCH], rows);
     }
 }
@@ -331,6 +347,7 @@ bool ty_take_commands(ty_proxy *proxy)
         case TY_COMMAND_PUBLISHED: send_published(proxy, command); break;
         case TY_COMMAND_RESULT: take_result(proxy, command); break;
         case TY_COMMAND_RETURNED: send_returned(proxy, command); break;
+        case TY_COMMAND_ZERO_COPY: note_zero_copy(proxy, command); break;
         case TY_COMMAND_ASK: ask_for_done(proxy, command->lane); break;
         default: finish_round(proxy, command->lane); break;
         }

@@ -15,6 +15,7 @@ typedef struct ty_slot_state {
     uint32_t written, landed;          /* RDMA writes sent and received for it so far */
     int32_t items;                     /* in the control message being built */
     uint32_t packed_first, packed_end; /* the lines of its packed results */
+    const uint8_t *zero_copy;          /* where its rows are instead of the NIC buffer, or NULL */
     bool is_built;                     /* it is a chunk's, and waits only for the earlier chunks' */
     enum { TY_SLOT_EMPTY, TY_SLOT_COUNTING, TY_SLOT_FLUSHING, TY_SLOT_COMPLETE } phase;
     ty_commit commit; /* the incoming message's */
@@ -138,7 +139,9 @@ struct ty_proxy {
 
     ty_remote_rank *busy[TY_MAX_RANKS]; /* peers with write requests to post */
     int32_t num_busy, posted;
-    TAILQ_HEAD(, ty_write_request) holders; /* those that read the send ring, oldest first */
+    TAILQ_HEAD(, ty_write_request) holders; /* those that read the send ring or zero-copy rows */
+    bool has_zero_copied;                   /* so the device may be waiting for all of them */
+    int32_t zero_copy_writes;               /* among them */
     ty_write_request *spare, *allocated;    /* lists of those to reuse, and of all */
 
     ty_slot_refs flushing; /* complete, but not yet known to be in the GPU's memory */

@@ -160,6 +160,14 @@ static bool is_stopped(ty_proxy *proxy)
            !unannounced_failure(proxy);
 }
 
+/* Also if this rank has failed and waits for its queue to drain, which a peer is holding up. */
+static bool should_exit(ty_proxy *proxy)
+{
+    return is_stopped(proxy) ||
+           (proxy->failed && proxy->has_zero_copied && !TAILQ_EMPTY(&proxy->holders) &&
+            ty_clock_now() - proxy->failed > LINGER_FAILED);
+}
+
 static bool is_connected(ty_proxy *proxy)
 {
     int32_t awaited = -1;
@@ -185,7 +193,9 @@ static bool has_acks(ty_proxy *proxy)
 static void serve(ty_proxy *proxy)
 {
     work_until(proxy, is_connected, UINT64_MAX, UINT64_MAX);
-    work_until(proxy, is_stopped, UINT64_MAX, UINT64_MAX);
+    work_until(proxy, should_exit, UINT64_MAX, UINT64_MAX);
+    if (proxy->zero_copy_writes || !is_stopped(proxy))
+        return;
     uint64_t timeout = proxy->setup.timeout_ns;
     bool orderly =
         !proxy->failed && proxy->awaited < 0 &&
@@ -204,6 +214,12 @@ static void *run(void *argument)
     ty_proxy *proxy = argument;
     pthread_mutex_lock(&proxy->progress_lock);
     serve(proxy);
+    /* A posted write over TCP cannot be cancelled, but it reads nothing once polling stops. So the
+     * device may then have all of its queue back, and the transport must never be polled again. */
+    if (proxy->has_zero_copied) {
+        TAILQ_INIT(&proxy->holders);
+        ty_requests_report(proxy);
+    }
     pthread_mutex_unlock(&proxy->progress_lock);
     return NULL;
 }

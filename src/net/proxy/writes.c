@@ -15,9 +15,9 @@ struct ty_write_request {
     bool is_counted, is_receipt; /* see TY_RECEIPT_SLOT */
     ty_write_request *next;      /* in its rank's queue, or among the spare ones */
     ty_write_request *next_allocated;
-    /* Set if it reads the send ring. The command queue cannot drain past `position`, that of its
-     * first command, until it completes. */
-    bool holds_queue;
+    /* Set if it reads the send ring or zero-copy rows. The command queue cannot drain past
+     * `position`, that of its first command, until it completes. */
+    bool holds_queue, zero_copy;
     uint64_t position;
     TAILQ_ENTRY(ty_write_request) among_holders;
 };
@@ -28,9 +28,11 @@ void ty_requests_free(ty_proxy *proxy)
         proxy->allocated = request->next_allocated;
 }
 
-static void hold_queue(ty_proxy *proxy, ty_write_request *request)
+static void hold_queue(ty_proxy *proxy, ty_write_request *request, bool zero_copy)
 {
     request->holds_queue = true;
+    request->zero_copy = zero_copy;
+    proxy->zero_copy_writes += zero_copy;
     request->position = proxy->taken;
     TAILQ_INSERT_TAIL(&proxy->holders, request, among_holders);
 }
@@ -117,8 +119,9 @@ void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, ty_piece piece)
             ty_drop_peer(proxy, rank, TY_FAULT_UNREACHABLE);
             return;
         }
-        if (piece.from == &proxy->regions[TY_SEND_RING] && !request->holds_queue)
-            hold_queue(proxy, request);
+        bool zero_copy = piece.from == proxy->transport->anywhere;
+        if ((zero_copy || piece.from == &proxy->regions[TY_SEND_RING]) && !request->holds_queue)
+            hold_queue(proxy, request, zero_copy);
         uint64_t packed = pack(proxy, request, &piece);
         piece.from_offset += packed;
         piece.to_offset += packed;
@@ -228,6 +231,7 @@ void ty_request_finished(ty_proxy *proxy, ty_write *write, bool failed)
         rank->final_write = TY_FINAL_SENT;
     if (request->holds_queue)
         TAILQ_REMOVE(&proxy->holders, request, among_holders);
+    proxy->zero_copy_writes -= request->zero_copy;
     request->next = proxy->spare;
     proxy->spare = request;
     if (failed)

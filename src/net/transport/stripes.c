@@ -237,6 +237,7 @@ static stripes *wrap(ty_transport *first)
     *transport = *first;
     transport->nics = 0;
     transport->max_posted = TY_MIN(first->max_posted, MAX_POSTED);
+    transport->anywhere = NULL;
     transport->register_region = register_region;
     transport->add_peers = add_peers;
     transport->post = post;

@@ -82,6 +82,8 @@ struct ty_transport {
     char fallback[TY_FALLBACK_BYTES]; /* as in ty_fabric_choice */
     bool reaches_gpu;                 /* TY_REGION_ON_GPU is worth trying */
     bool is_tcp; /* then a connected peer refuses writes only if its process has ended */
+    /* A source that spans all host memory, so that offsets are addresses. Only TCP has one. */
+    const ty_region *anywhere;
 
     /* The region must stay where it is until `close`. A failure leaves the transport usable. */
     ty_status (*register_region)(ty_transport *transport, ty_region *region);

@@ -2,21 +2,32 @@
 
 #include <stddef.h>
 
+#include "net/proxy/zero_copy.h"
+
 /* Results in the send ring wake the proxy only this often. */
 #define LINES_PER_RING ((256U << 10) / TY_LINE)
 
-static bool has_room(ty_cpu_poll *poll, void *end)
+/* With the proxy's release, after the NIC has read what is to be overwritten. */
+uint64_t ty_cpu_drained(const ty_rank_context *ctx)
+{
+    return __atomic_load_n(&ctx->control->drained, __ATOMIC_ACQUIRE);
+}
+
+bool ty_cpu_miss_proxy(ty_cpu_poll *poll)
 {
     const ty_rank_context *ctx = poll->lane->ctx;
-    /* With the proxy's release, after the NIC has read what is to be overwritten. */
-    uint64_t drained = __atomic_load_n(&ctx->control->drained, __ATOMIC_ACQUIRE);
-    if (ty_queue_holds(&ctx->map.remote, drained, *(const uint64_t *)end))
-        return true;
     ty_cpu_wake_proxy(ctx);
     ty_cpu_miss(poll, TY_WAIT_SEND_RING,
                 (int32_t)__atomic_load_n(&ctx->control->blocker, __ATOMIC_RELAXED));
     poll->last = TY_WAKE_FOR_SEND_RING;
     return false;
+}
+
+static bool has_room(ty_cpu_poll *poll, void *end)
+{
+    const ty_rank_context *ctx = poll->lane->ctx;
+    return ty_queue_holds(&ctx->map.remote, ty_cpu_drained(ctx), *(const uint64_t *)end) ||
+           ty_cpu_miss_proxy(poll);
 }
 
 bool ty_cpu_reserve(const ty_cpu_lane *lane, const ty_command *command)
@@ -34,7 +45,7 @@ void ty_cpu_submit(const ty_cpu_lane *lane, ty_command command)
     memcpy((uint8_t *)to + body, (const uint8_t *)&command + body, sizeof command - body);
     __atomic_store_n(&to->end, end, __ATOMIC_RELEASE); /* with the acquire in ty_next_command */
     ctx->state->queued = end;
-    if (command.what != TY_COMMAND_RESULT ||
+    if ((command.what != TY_COMMAND_RESULT && command.what != TY_COMMAND_ZERO_COPY) ||
         (start >> 32) / LINES_PER_RING != (end >> 32) / LINES_PER_RING)
         ty_cpu_wake_proxy(ctx);
 }

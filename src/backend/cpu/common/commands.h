@@ -13,4 +13,10 @@ void ty_cpu_submit(const ty_cpu_lane *lane, ty_command command);
 /* Both at once, for a command that has no row. */
 void ty_cpu_command(const ty_cpu_lane *lane, ty_command command);
 
+/* The queue position up to which the proxy has finished with the commands and their rows. */
+uint64_t ty_cpu_drained(const ty_rank_context *ctx);
+
+/* Wakes the proxy, and notes that this poll is waiting for it. Returns false. */
+bool ty_cpu_miss_proxy(ty_cpu_poll *poll);
+
 #endif

@@ -8,12 +8,15 @@
 
 /* How far a receive half has come with one other rank. */
 typedef struct ty_cpu_peer {
-    ty_ring ring;            /* that rank's batch */
-    int32_t chunk;           /* the next one to gather from it, or to return to it */
-    int32_t forwarded;       /* combine: the chunks that this rank has sent on as its relay */
-    int32_t arrival;         /* combine: the next of its tokens to return */
-    int32_t entries;         /* dispatch: listed for it in the chunk being published */
-    int32_t packed;          /* rows of a chunk: for it as a home, or for the link of that turn */
+    ty_ring ring;      /* that rank's batch */
+    int32_t chunk;     /* the next one to gather from it, or to return to it */
+    int32_t forwarded; /* combine: the chunks that this rank has sent on as its relay */
+    int32_t arrival;   /* combine: the next of its tokens to return */
+    int32_t entries;   /* dispatch: listed for it in the chunk being published */
+    int32_t packed;    /* rows of a chunk: for it as a home, or for the link of that turn */
+    int32_t run_first,
+        run_end;             /* dispatch: the tokens that the link of that turn spans in a chunk */
+    bool is_zero_copy;       /* and it has them all, so they stay in the caller's array */
     bool has_tokens;         /* as a relay, it has some of this rank's */
     int32_t first_arrival;   /* dispatch: as the plan's `firsts`, which a replay must not write */
     const uint8_t *in_place; /* combine: its rows, if this rank reads them where they lie */
@@ -33,6 +36,7 @@ typedef struct ty_cpu {
     void *context;
     uint64_t spin_ns;                       /* how long a wait polls before it sleeps */
     uint64_t asked_ns;                      /* when `interrupted` was last called */
+    bool zero_copy_pending;                 /* the proxy may still be reading a caller's rows */
     bool drives;                            /* it has taken over the proxy */
     uint64_t driven_ns;                     /* when its polling of the proxy last made progress */
     uint64_t passes;                        /* of all waits so far */

@@ -3,6 +3,7 @@
 #include <stddef.h>
 
 #include "backend/cpu/common/wait_stats.h"
+#include "backend/cpu/common/zero_copy.h"
 #include "os/clock.h"
 
 /* A ring grows with the group, so that each peer's share of a chunk stays worth its signals. */
@@ -137,6 +138,7 @@ void ty_cpu_log_fault(const ty_rank_context *ctx, ty_fault fault)
 bool ty_cpu_finish_round(const ty_cpu_lane *lane, const ty_round *round, ty_fault fault)
 {
     lane->cpu->path->drain();
+    ty_cpu_await_zero_copy(lane);
     if (ty_route(lane->ctx) && !lane->ctx->state->failed)
         ty_cpu_command(lane, ty_command_of(TY_COMMAND_DONE, lane->index));
     if (lane->ctx->state->failed)

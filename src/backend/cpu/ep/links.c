@@ -24,20 +24,29 @@ static int32_t count_rows(const ty_cpu_lane *lane, int32_t first, int32_t end)
         lane->cpu->peers[link].packed = 0;
     for (int32_t token = first; token < end; token++) {
         for (int32_t i = ty_cpu_links_of(lane, token, links) - 1; i >= 0; i--) {
-            int32_t rows = ++lane->cpu->peers[links[i]].packed;
-            most = TY_MAX(most, rows);
+            ty_cpu_peer *link = &lane->cpu->peers[links[i]];
+            link->run_first = link->packed++ ? link->run_first : token;
+            link->run_end = token + 1;
+            most = TY_MAX(most, link->packed);
         }
     }
     return most;
 }
 
-void ty_cpu_place_links(const ty_cpu_lane *lane, const ty_chunk *chunk)
+void ty_cpu_place_links(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_chunk *chunk)
 {
+    bool can_zero_copy = ty_cpu_can_zero_copy(lane);
     count_rows(lane, chunk->first, chunk->end);
-    for (int32_t link = 0, first = 0; link < lane->ranks; link++) {
-        int32_t rows = lane->cpu->peers[link].packed;
-        lane->cpu->peers[link].packed = first;
-        first += rows;
+    for (int32_t turn = 0, first = 0; turn < lane->ranks; turn++) {
+        ty_cpu_peer *link = &lane->cpu->peers[turn];
+        int32_t rows = link->packed;
+        link->packed = first;
+        link->is_zero_copy = can_zero_copy && rows && link->run_end - link->run_first == rows;
+        if (link->is_zero_copy)
+            ty_cpu_zero_copy(lane, ty_cpu_in_turn(lane, turn), chunk,
+                             job->rows + (size_t)link->run_first * job->round.row.bytes);
+        else
+            first += rows;
     }
 }
 

@@ -3,13 +3,15 @@
 #define TY_BACKEND_CPU_EP_LINKS_H
 
 #include "backend/cpu/common/round.h"
+#include "backend/cpu/common/zero_copy.h"
 
 /* The links of a token's top-k slots, as ty_link_to has them. In a dispatch, each only once.
  * Returns how many. */
 int32_t ty_cpu_links_of(const ty_cpu_lane *lane, int32_t token, int32_t links[TY_MAX_TOP_K]);
 
-/* Leaves in each link's `packed` the first of its rows in a chunk of a dispatch. */
-void ty_cpu_place_links(const ty_cpu_lane *lane, const ty_chunk *chunk);
+/* Leaves in each link's `packed` the first of its rows in a chunk of a dispatch, unless they
+ * can go from the input.  */
+void ty_cpu_place_links(const ty_cpu_lane *lane, const ty_dispatch_job *job, const ty_chunk *chunk);
 
 /* Sets the peers' `has_tokens`. */
 void ty_cpu_find_busy_links(const ty_cpu_lane *lane);

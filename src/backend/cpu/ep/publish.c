@@ -82,6 +82,8 @@ static void pack_token(const ty_cpu_lane *lane, const ty_dispatch_job *job, cons
 {
     int32_t links[TY_MAX_TOP_K];
     for (int32_t i = ty_cpu_links_of(lane, token, links) - 1; i >= 0; i--) {
+        if (lane->cpu->peers[links[i]].is_zero_copy)
+            continue;
         uint8_t *to = ty_packed_token(lane->call, chunk, lane->cpu->peers[links[i]].packed++);
         if (cast)
             lane->cpu->path->copy(to, cast, job->round.row.pitch, bypass);
@@ -101,7 +103,7 @@ void ty_cpu_publish(const ty_cpu_lane *lane, const ty_dispatch_job *job, const t
     for (int32_t rank = 0; rank < lane->ranks; rank++)
         lane->cpu->peers[rank].entries = 0;
     if (ty_route(lane->ctx))
-        ty_cpu_place_links(lane, chunk);
+        ty_cpu_place_links(lane, job, chunk);
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         int32_t place = token - chunk->shift;
         uint8_t *outbox = ty_own_row(lane->call, place);

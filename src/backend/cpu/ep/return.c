@@ -9,6 +9,13 @@ typedef struct result {
     ty_cpu_addends addends; /* of its row */
 } result;
 
+/* Whether a home's results are packed already, in the caller's array. */
+static bool lie_together(const ty_cpu_lane *lane, const ty_combine_job *job)
+{
+    return job->round.plan.layout == TY_LAYOUT_RANK && job->as_they_are &&
+           ty_cpu_can_zero_copy(lane);
+}
+
 void ty_cpu_send_result(const ty_cpu_lane *lane, const ty_combine_job *job, int32_t home,
                         const ty_chunk *chunk, int32_t index, ty_slot_flag flag,
                         const ty_cpu_addends *addends, bool adds)
@@ -17,13 +24,16 @@ void ty_cpu_send_result(const ty_cpu_lane *lane, const ty_combine_job *job, int3
     int32_t *packed = &lane->cpu->peers[home].packed;
     ty_command command = ty_result_command(&ctx->map.remote, lane->index, home, chunk, index, flag,
                                            job->round.row.pitch, (uint32_t)*packed);
+    bool has_row = flag.has & TY_HAS_ROW;
+    bool stays = has_row && !command.lines && !addends->are_forwarded && lie_together(lane, job);
+    if (stays && *packed == 0)
+        ty_cpu_zero_copy(lane, home, chunk, addends->rows.rows[0]);
     if (!ty_cpu_reserve(lane, &command))
         return;
-    if (flag.has & TY_HAS_ROW) {
+    if (has_row && !stays)
         ty_cpu_make_row(lane, job, ty_outgoing_result(ctx, &command, ctx->state->queued), addends,
                         adds, false);
-        ++*packed;
-    }
+    *packed += has_row;
     ty_cpu_submit(lane, command);
 }
 

@@ -56,6 +56,10 @@ typedef struct endpoint {
     uint64_t sink; /* where a flush puts its byte */
 } endpoint;
 
+static region_entry unregistered;
+static const ty_region anywhere = {
+    .bytes = UINT64_MAX, .uses = TY_REGION_SOURCE, .local = &unregistered};
+
 static bool uses(const endpoint *self, const char *provider)
 {
     return strstr(self->transport.provider, provider) != NULL;
@@ -494,6 +498,9 @@ ty_status ty_fabric_open(const ty_transport_request *request, ty_transport **tra
                       .max_posted = (int32_t)TY_MIN(info->tx_attr->size, MAX_POSTED),
                       .max_bytes = TY_MIN(info->ep_attr->max_msg_size, 1U << 30),
                       .is_tcp = choice.tcp,
+                      .anywhere = choice.tcp && !(info->domain_attr->mr_mode & FI_MR_LOCAL)
+                                      ? &anywhere
+                                      : NULL,
                       .register_region = register_region,
                       .add_peers = add_peers,
                       .post = post,
