@@ -13,8 +13,7 @@ static ty_status read_sum(ty_combine_job *job, const ty_combine_input *input)
     bool by_expert = job->round.plan.layout == TY_LAYOUT_EXPERT;
     job->presums = by_expert && input->sum == TY_SUM_PER_RANK;
     job->one_per_rank = job->presums || !by_expert;
-    job->as_they_are =
-        !job->presums && !job->round.plan.most_arrivals && !input->cast && !input->counters;
+    job->as_they_are = !job->presums && !job->round.plan.most_arrivals && !input->counters;
     job->round.params[TY_PARAM_SUM] = job->one_per_rank ? TY_SUM_PER_RANK : TY_SUM_EXACT;
     if (input->row_weights && !job->presums)
         return TY_REFUSE("input.row_weights needs layout expert and sum per_rank; with sum exact, "
@@ -94,7 +93,7 @@ static ty_status read_buffer(ty_call *call, ty_buffer *buffer)
                          ", and the buffer has %" PRIu64,
                          call->shape.rows, bytes, (int64_t)offset, buffer->bytes);
     call->buffer = buffer;
-    if (job->as_they_are) {
+    if (job->as_they_are && !ty_casts_results(&job->round)) {
         TY_TRY(check_refill(call, buffer, offset, bytes));
         job->buffer = buffer->shared.state;
         job->buffer_offset = offset;

@@ -158,15 +158,16 @@ typedef struct ty_combine_job {
     int32_t most_arrivals; /* the plan has room for the records of this many */
     /* If `presums`, a rank adds up its rows of a token before it returns them. Then, and in layout
      * rank, a token gets `one_per_rank`, in the slot of its last choice on that rank. Otherwise it
-     * gets a row in every slot. Rows that go home `as_they_are`, which presummed, dropped, cast and
+     * gets a row in every slot. Rows that go home `as_they_are`, which presummed, dropped and
      * counted ones do not, are read in place instead of being pushed: by all homes if there is a
-     * `buffer`, and by their own rank if they are lent. Side values are always pushed. */
+     * `buffer`, and by their own rank if they are lent. With a cast, that rank rounds them as it
+     * reads them. Side values are always pushed. */
     bool presums, one_per_rank, as_they_are;
     /* Send half. A chunked call reads these in the receive half. */
     const uint8_t *rows;
     const float *row_weights, *side;
     const float *trailers;   /* [rows][top_k], if the format has a trailer */
-    ty_buffer_state *buffer; /* NULL unless `as_they_are`: other rows have to move anyway */
+    ty_buffer_state *buffer; /* NULL unless `as_they_are` and not cast: other rows have to move */
     uint64_t buffer_offset;
     /* Receive half. */
     struct {

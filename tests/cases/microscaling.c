@@ -41,7 +41,7 @@ CASE(microscaling_of_every_length, .ranks = {2})
             bool is_fp4 = cast == TY_CAST_NVFP4;
             RUN(t, .tokens = 5, .cast = cast, .hidden = lengths[i] - 16 * (is_fp4 && i < 2),
                 .global_scale = is_fp4 ? 777.7F : 0, .result_hidden = 16, .misaligned = i % 3 == 1,
-                .scales_out = i % 2 ? BLOCKED : ROW_MAJOR, .dispatch_mode = i % 3);
+                .scales_out = i % 2 ? BLOCKED : ROW_MAJOR, .dispatch_mode = i % 3, .sms = i == 6);
         }
     }
 }

@@ -53,12 +53,15 @@ static void sum_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_
         if (job->out.bias[which])
             ty_cpu_add_term(&addends.rows, job->out.bias[which] + offset, 1.0F);
     int32_t biases = addends.rows.count;
+    uint64_t in_place = 0;
     for (int32_t slot = 0; slot < plan->top_k; slot++) {
         const ty_choice *choice = &plan->choices[first + slot];
         if (choice->seat.rank < 0 || is_lost(lane, choice) ||
             (job->one_per_rank && !is_last(lane->ctx, plan->choices + first, slot, plan->top_k)))
             continue;
         const uint8_t *row = find_row(lane, job, choice, place * plan->top_k + slot);
+        in_place |= (uint64_t)ty_reads_in_place(job, choice->seat.rank, lane->rank)
+                    << addends.rows.count;
         ty_cpu_add_term(&addends.rows, row,
                         job->out.weights ? job->out.weights[first + slot] : 1.0F);
         if (job->round.row.trailer_bytes)
@@ -68,7 +71,7 @@ static void sum_token(const ty_cpu_lane *lane, const ty_combine_job *job, int32_
     }
     if (ty_casts_results(&job->round))
         ty_cpu_sum_cast_rows(lane->cpu->path, &job->round.row, job->out.rows + offset, false,
-                             &addends.rows, biases);
+                             &addends.rows, biases, in_place);
     else
         lane->cpu->path->sum(job->out.rows + offset, &addends.rows, job->round.row.bytes, bypass);
     if (job->round.row.trailer_bytes && job->out.side)

@@ -57,7 +57,7 @@ static inline void ty_cpu_make_cast_row(const ty_cpu_lane *lane, uint8_t *to,
     const ty_row_format *format = &lane->call->row;
     if (adds)
         ty_cpu_sum_cast_rows(lane->cpu->path, format, to, true, rows,
-                             addends->are_forwarded ? 0 : rows->count);
+                             addends->are_forwarded ? 0 : rows->count, 0);
     else if (addends->are_forwarded)
         lane->cpu->path->copy(to, rows->rows[0], format->pitch, false);
     else

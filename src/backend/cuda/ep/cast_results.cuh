@@ -42,12 +42,12 @@ typedef struct channel_totals {
 
 /* A thread's channels of one row of a sum. */
 struct plain_term {
-    enum { DEPTH = 4 };
+    enum { DEPTH = 4, IS_CAST = 0 };
     channels held;
 };
 
 struct cast_term {
-    enum { DEPTH = 8 };
+    enum { DEPTH = 8, IS_CAST = 1 };
     uint4 codes;
     uint32_t scale;
 };
@@ -63,6 +63,15 @@ DEVICE void load_channels_of(const ty_row_format *format, cast_term *term, const
 {
     term->codes = __ldcg((const uint4 *)(row + at / 2));
     term->scale = __ldcg(row + format->scales_offset + at / (2 * TY_MXFP8_GROUP));
+}
+
+/* By the whole warp: as if the BF16 `row` had been cast. */
+DEVICE void round_channels_of(cast_term *term, const uint8_t *row, uint32_t at)
+{
+    channels c = load_channels(row + at, 0, CAST_THREAD_BYTES, true);
+    cast_result result = mxfp8_tile(&c);
+    term->codes = result.bytes;
+    term->scale = result.code;
 }
 
 DEVICE void add_channels(channel_totals *t, float weight, const plain_term *term)
@@ -86,9 +95,11 @@ DEVICE void add_channels(channel_totals *t, float weight, const cast_term *term)
     }
 }
 
-/* The first tile of the sum, in BF16. A thread past the end repeats the last channels. */
+/* The first tile of the sum, in BF16. A thread past the end repeats the last channels. The rows of
+ * the threads `in_place` have not been cast yet. */
 template <typename term>
-DEVICE channels sum_channels(const ty_row_format *format, const sum *s, span part)
+DEVICE channels sum_channels(const ty_row_format *format, const sum *s, span part,
+                             uint32_t in_place)
 {
     uint32_t at =
         min(part.begin + (uint32_t)warp_lane() * CAST_THREAD_BYTES, part.end - CAST_THREAD_BYTES);
@@ -107,8 +118,15 @@ DEVICE channels sum_channels(const ty_row_format *format, const sum *s, span par
         uint32_t left = rows;
 #pragma unroll
         for (int i = 0; i < term::DEPTH; i++, left &= left - 1)
-            if (left)
+            if (left && !(in_place >> lowest_bit(left) & 1))
                 load_channels_of(format, &held[i], pointer_of(lowest_bit(left), s->row), at);
+        if constexpr (term::IS_CAST != 0) {
+            left = rows;
+#pragma unroll
+            for (int i = 0; i < term::DEPTH; i++, left &= left - 1)
+                if (left && in_place >> lowest_bit(left) & 1)
+                    round_channels_of(&held[i], pointer_of(lowest_bit(left), s->row), at);
+        }
 #pragma unroll
         for (int i = 0; i < term::DEPTH; i++, rows &= rows - 1)
             if (rows)
@@ -127,17 +145,17 @@ DEVICE void sum_and_cast(const ty_row_format *format, const sum *s, span part)
 {
 #pragma unroll 1
     for (; part.begin < part.end; part = from_tile(part, 1)) {
-        channels total = sum_channels<term>(format, s, part);
+        channels total = sum_channels<term>(format, s, part, 0);
         store_mxfp8(format, s->to, part, &total);
     }
 }
 
 /* At home. */
-DEVICE void sum_cast_rows(const ty_row_format *format, const sum *s, span part)
+DEVICE void sum_cast_rows(const ty_row_format *format, const sum *s, span part, uint32_t in_place)
 {
 #pragma unroll 1
     for (; part.begin < part.end; part = from_tile(part, 1)) {
-        channels total = sum_channels<cast_term>(format, s, part);
+        channels total = sum_channels<cast_term>(format, s, part, in_place);
         store_whole_channels(s->to, part, &total);
     }
 }

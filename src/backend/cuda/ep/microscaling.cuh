@@ -77,29 +77,69 @@ DEVICE void store_microscaled(const ty_row_format *format, uint8_t *to, span par
         to[format->scales_offset + group] = exists ? (uint8_t)result.code : 0;
 }
 
+/* The next three take this many tiles, whole and aligned. */
+#define MICROSCALED_TILES 4
+
+DEVICE void load_whole_tiles(channels *c, const uint8_t *tiles)
+{
+#pragma unroll
+    for (uint32_t i = 0; i < MICROSCALED_TILES; i++)
+        c[i] = load_channels(tiles + i * CAST_TILE + warp_lane() * CAST_THREAD_BYTES, 0,
+                             CAST_THREAD_BYTES, true);
+}
+
+DEVICE void store_nvfp4_tiles(uint8_t *to, uint8_t *scales, const channels *c, float global_scale)
+{
+#pragma unroll
+    for (int i = 0; i < MICROSCALED_TILES; i++) {
+        cast_result result = nvfp4_tile(&c[i], global_scale);
+        ((uint2 *)to)[i * WARP + warp_lane()] = make_uint2(result.bytes.x, result.bytes.y);
+        scales[i * WARP + warp_lane()] = (uint8_t)result.code;
+    }
+}
+
+/* Two tiles share a shuffle, and a store of scales. */
+DEVICE void store_mxfp8_tiles(uint8_t *to, uint8_t *scales, const channels *c)
+{
+#pragma unroll
+    for (int i = 0; i < MICROSCALED_TILES; i += 2) {
+        uint32_t both = largest_of(&c[i]) | largest_of(&c[i + 1]) << 16;
+        both = __vmaxu2(both, __shfl_xor_sync(ALL, both, 1));
+        ty_microscale even = ty_mxfp8_scale_of(both & 0xFFFFU), odd = ty_mxfp8_scale_of(both >> 16);
+        ((uint4 *)to)[i * WARP + warp_lane()] = cast_channels(&c[i], even.multiplier);
+        ((uint4 *)to)[(i + 1) * WARP + warp_lane()] = cast_channels(&c[i + 1], odd.multiplier);
+        scales[((i + warp_lane() % 2) * WARP + warp_lane()) / 2] =
+            (uint8_t)(warp_lane() % 2 ? odd.code : even.code);
+    }
+}
+
 /* As cast_row. */
 DEVICE void microscale_row(block_task task, mover *m, const uint8_t *from, uint8_t *to, reading r)
 {
-    enum { DEPTH = 2 };
     const ty_row_format *format = &task.round->row;
+    uint8_t *scales = to + format->scales_offset;
     float global_scale = load_global_scale(task);
     do {
         const uint8_t *piece = await_channels(m, &r, from);
-        uint32_t bytes = r.piece.end - r.piece.begin;
+        uint32_t base = 0, bytes = r.piece.end - r.piece.begin;
 #pragma unroll 1
-        for (uint32_t base = 0; base < bytes; base += DEPTH * CAST_TILE) {
-            uint32_t at = base + (uint32_t)warp_lane() * CAST_THREAD_BYTES;
-            channels c[DEPTH];
-#pragma unroll
-            for (uint32_t i = 0; i < DEPTH; i++)
-                c[i] = load_channels(piece, at + i * CAST_TILE, bytes, !r.misaligned);
-#pragma unroll
-            for (uint32_t i = 0; i < DEPTH; i++) {
-                span tile = {r.piece.begin + base + i * CAST_TILE, r.piece.end};
-                if (tile.begin >= tile.end)
-                    break;
-                store_microscaled(format, to, tile, microscale_tile(format, &c[i], global_scale));
-            }
+        for (; !r.misaligned && base + MICROSCALED_TILES * CAST_TILE <= bytes;
+             base += MICROSCALED_TILES * CAST_TILE) {
+            uint32_t channel = (r.piece.begin + base) / 2;
+            channels c[MICROSCALED_TILES];
+            load_whole_tiles(c, piece + base);
+            if (format->scale_type == TY_SCALES_NVFP4)
+                store_nvfp4_tiles(to + channel / 2, scales + channel / TY_NVFP4_GROUP, c,
+                                  global_scale);
+            else
+                store_mxfp8_tiles(to + channel, scales + channel / TY_MXFP8_GROUP, c);
+        }
+#pragma unroll 1
+        for (; base < bytes; base += CAST_TILE) {
+            channels c = load_channels(piece, base + (uint32_t)warp_lane() * CAST_THREAD_BYTES,
+                                       bytes, !r.misaligned);
+            store_microscaled(format, to, from_tile(r.piece, base / CAST_TILE),
+                              microscale_tile(format, &c, global_scale));
         }
     } while (next_piece(m, &r));
 }

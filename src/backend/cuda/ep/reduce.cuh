@@ -145,7 +145,8 @@ DEVICE void reduce_token(block_task task, mover *m, int32_t token, term t, int32
             job->out.lost[token] = lost;
     }
     if (task.casts)
-        sum_cast_rows(&job->round.row, &s, part);
+        sum_cast_rows(&job->round.row, &s, part,
+                      __ballot_sync(ALL, s.row && ty_reads_in_place(job, source, task.ctx->rank)));
     else
         finish_sum(m, job->dtype, &s, rows);
     if (m->evict_stores && task.launch->drops) {
