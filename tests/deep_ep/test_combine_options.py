@@ -73,7 +73,7 @@ def overlapped(world):
     same(combine(gemm.results), wanted)
 
 
-@pytest.mark.parametrize("island", [None, 2])
+@pytest.mark.parametrize("island", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_rows_leave_as_their_counters_rise(run, island):
     run(overlapped, island=island, size=4)
 

@@ -98,7 +98,7 @@ def each_kind_of_routing(world):
     assert buffer.configurer.buffer_config.max_num_of_tokens_per_rank == max(8, len(ids))
 
 
-@pytest.mark.parametrize("island", [None, 2])
+@pytest.mark.parametrize("island", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_each_kind_of_routing(run, island):
     run(each_kind_of_routing, island=island, size=4)
 

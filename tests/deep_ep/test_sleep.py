@@ -29,7 +29,7 @@ def between_steps(world):
     buffer.destroy()
 
 
-@pytest.mark.parametrize("island", [None, 2])
+@pytest.mark.parametrize("island", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_between_steps(run, island):
     run(between_steps, island=island, size=4)
 
