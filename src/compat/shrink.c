@@ -8,8 +8,9 @@
 ty_status ty_await_peers(ty_group *group, void *stream)
 {
     TY_TRY(ty_health_check(group));
-    ty_acquire_job job = {.ctx = group->ctx, .lanes = group->options.lanes};
-    TY_TRY(group->backend->run(group->device, TY_STEP_ACQUIRE, &job, stream, false));
+    ty_acquire_job job = {.round = {.ctx = group->ctx, .params[TY_PARAM_KIND] = TY_KIND_COMBINE}};
+    for (; job.round.lane < group->options.lanes; job.round.lane++)
+        TY_TRY(group->backend->run(group->device, TY_STEP_ACQUIRE, &job, stream, false));
     return ty_health_after_step(group);
 }
 

@@ -198,7 +198,7 @@ ty_status ty_buffer_acquire(ty_buffer *buffer, void *stream, void **memory)
     if (is_in_use(buffer))
         return ty_fail(TY_BUSY, -1,
                        "the buffer is busy: a combine from it awaits its receive half");
-    ty_acquire_job job = {.ctx = group->ctx, .buffer = buffer->shared.state};
+    ty_acquire_job job = {.round.ctx = group->ctx, .buffer = buffer->shared.state};
     TY_TRY(group->backend->run(group->device, TY_STEP_ACQUIRE, &job, stream, false));
     TY_TRY(ty_health_after_step(group));
     buffer->read.plan = NULL;

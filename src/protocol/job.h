@@ -186,9 +186,8 @@ typedef struct ty_combine_job {
 } ty_combine_job;
 
 typedef struct ty_acquire_job {
-    ty_rank_context ctx;
-    ty_buffer_state *buffer;
-    int32_t lanes; /* without a buffer: waits until every rank has finished these lanes' rounds */
+    ty_round round;          /* only its ctx, lane and kind */
+    ty_buffer_state *buffer; /* NULL: waits until every rank has finished the lane's last round */
 } ty_acquire_job;
 
 #endif

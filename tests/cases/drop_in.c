@@ -152,3 +152,14 @@ CASE(drop_in_routing_map, .ranks = {1})
     for (int i = MAP_ARRAYS - 1; i >= 0; i--)
         test_array_destroy(t, &arrays[i]);
 }
+
+/* A remote rank's `done` does not come unasked, and a lane may not have been used yet. */
+CASE(drop_in_awaits_peers, .ranks = {4})
+{
+    OPEN(t);
+    for (int32_t i = 0; i < 2 && !t->turns; i++) {
+        trip_run(t, (scenario){0});
+        OK(ty_await_peers(t->group, t->streams[0]));
+        OK(ty_group_synchronize(t->group, t->streams[0]));
+    }
+}

@@ -176,14 +176,14 @@ static void unmap(ty_device *device, ty_mapping *mapping)
 
 static void acquire(ty_cpu *cpu, const ty_acquire_job *job)
 {
-    ty_round read = {.ctx = job->ctx, .params[TY_PARAM_KIND] = TY_KIND_COMBINE};
-    for (; read.lane < job->lanes; read.lane++) {
-        ty_cpu_lane lane = ty_cpu_lane_of(cpu, &read);
+    ty_round read = job->round;
+    read.params[TY_PARAM_KIND] = TY_KIND_COMBINE;
+    read.lane = job->buffer ? job->buffer->lane : read.lane;
+    ty_cpu_lane lane = ty_cpu_lane_of(cpu, &read);
+    if (!job->buffer) {
+        ty_cpu_start_driving(&lane);
         ty_cpu_await_finishers(&lane);
-    }
-    if (job->buffer && job->buffer->used) {
-        read.lane = job->buffer->lane;
-        ty_cpu_lane lane = ty_cpu_lane_of(cpu, &read);
+    } else if (job->buffer->used) {
         ty_cpu_await_readers(&lane, job->buffer->round);
     }
 }

@@ -60,6 +60,8 @@ void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round)
 
 void ty_cpu_await_finishers(const ty_cpu_lane *lane)
 {
+    if (ty_route(lane->ctx) == TY_ROUTE_DIRECT && !ty_cpu_has_failed(lane->ctx))
+        ty_cpu_command(lane, ty_command_of(TY_COMMAND_ASK, lane->index));
     ty_cpu_wait(lane, all_are_done, &(release){lane->round - 1, false});
 }
 

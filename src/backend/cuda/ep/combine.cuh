@@ -152,17 +152,22 @@ DEVICE void await_round(const ty_rank_context *ctx, int32_t lane, uint64_t round
 }
 
 /* Waits for the readers of a buffer, or without one for all ranks. */
-DEVICE void acquire_buffer(const ty_acquire_job *job)
+DEVICE void acquire_buffer(block_task task, const ty_buffer_state *buffer)
 {
-    const ty_rank_context *ctx = &job->ctx;
+    const ty_rank_context *ctx = task.ctx;
+    int32_t lane = task.round->lane;
     await_previous_kernel();
     if (__any_sync(ALL, ctx->state->failed))
         return;
-    if (job->buffer && job->buffer->used)
-        await_round(ctx, job->buffer->lane, job->buffer->round, false);
-    for (int32_t lane = 0; lane < job->lanes; lane++)
-        for (int32_t pass = 0; pass < 2; pass++) /* see wait_passes */
-            await_round(ctx, lane, ctx->state->rounds[lane] - 1, pass == 1);
+    if (buffer) {
+        if (buffer->used)
+            await_round(ctx, buffer->lane, buffer->round, false);
+        return;
+    }
+    if (ty_route(ctx) == TY_ROUTE_DIRECT)
+        submit_command(task, ty_command_of(TY_COMMAND_ASK, lane));
+    for (int32_t pass = 0; pass < wait_passes(task); pass++)
+        await_round(ctx, lane, ctx->state->rounds[lane] - 1, pass == 1);
 }
 
 #endif

@@ -43,7 +43,7 @@ KERNEL VARIANT(tokenyard_gate)(ARGUMENT ty_task argument)
 
 KERNEL VARIANT(tokenyard_acquire)(ARGUMENT ty_task argument)
 {
-    acquire_buffer(&argument.acquire);
+    acquire_buffer(enter_kernel(&argument.launch, &argument.round, NULL), argument.acquire.buffer);
 }
 
 /* Tells the peers that no more signals will come from this rank. */
