@@ -210,7 +210,7 @@ static uint64_t create_proxy(ty_group_options *options)
         labels[rank] = (uint64_t)(rank / TY_MAX(1, options->island_ranks));
     ty_islands_build(&islands, options, labels, NULL);
     map->chunking = ty_backend_of(options->device)->chunking;
-    map->chunking.direct_batch_tokens = TY_MAX_DIRECT_TOKENS;
+    map->chunking.network_batch_tokens = TY_MAX_DIRECT_TOKENS;
     if (!map->chunking.batch_tokens || islands.count < 2 || !islands.are_equal)
         rig_fail("this takes a build with that device, and several equal islands");
     ty_net_shape shape = ty_net_shape_of(&islands);

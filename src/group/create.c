@@ -31,7 +31,7 @@ static int32_t or_default(int32_t preferred, int32_t otherwise)
 static ty_chunking chunking_of(const ty_chunking *hooked, const ty_chunking *usual)
 {
     ty_chunking chunking = {.batch_tokens = or_default(hooked->batch_tokens, usual->batch_tokens),
-                            .direct_batch_tokens =
+                            .network_batch_tokens =
                                 or_default(hooked->batch_tokens, TY_MAX_DIRECT_TOKENS),
                             .link_tokens = hooked->link_tokens};
     for (int kind = 0; kind < TY_KINDS; kind++) {

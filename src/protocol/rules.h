@@ -60,8 +60,7 @@ TY_INLINE int64_t ty_kept_rows(const ty_plan_view *plan, int64_t first, int64_t 
 TY_INLINE bool ty_is_chunked(const ty_round *round, int32_t tokens)
 {
     const ty_chunking *chunking = &round->ctx.map.chunking;
-    int32_t most = ty_route(&round->ctx) == TY_ROUTE_DIRECT ? chunking->direct_batch_tokens
-                                                            : chunking->batch_tokens;
+    int32_t most = ty_route(&round->ctx) ? chunking->network_batch_tokens : chunking->batch_tokens;
     return round->input_lent && tokens > TY_MIN(round->lane_tokens, most);
 }
 

@@ -20,7 +20,7 @@
 /* How a group cuts large batches up. A back end chooses it; the ranks must agree on it. */
 typedef struct ty_chunking {
     int32_t batch_tokens;           /* a whole call up to this size travels in one piece */
-    int32_t direct_batch_tokens;    /* likewise on the direct route, where a chunk costs writes */
+    int32_t network_batch_tokens;   /* likewise between islands, where a chunk costs writes */
     int32_t chunk_tokens[TY_KINDS]; /* the tokens in a chunk of a larger one */
     int32_t ring_tokens[TY_KINDS];  /* the most that a wrapping ring uses, to stay in cache */
     int32_t link_tokens;            /* if not zero, the most that a relay's link holds */

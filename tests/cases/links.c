@@ -46,6 +46,14 @@ CASE(links_take_two_writes_in_a_decode_call, .ranks = {6}, .traits = ISLANDS)
     }
 }
 
+/* The third is `done`. */
+CASE(links_take_three_writes_in_a_relayed_dispatch, .ranks = {6}, .traits = ISLANDS)
+{
+    pair_up(t, TY_ROUTE_RELAYED);
+    OPEN(t, .top_k = 4, .num_experts = 24, .max_tokens = 300);
+    REQUIRE_EQUAL(WRITES(t, .tokens = 300).dispatch, 3 * (t->islands - 1));
+}
+
 enum { LONG = 96 };
 
 /* All ranks' tokens choose the first expert of rank 0, but for a few that choose rank 2's. */
