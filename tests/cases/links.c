@@ -178,6 +178,33 @@ CASE(links_overflow_to_return_slots, .ranks = {6}, .traits = ISLANDS)
     }
 }
 
+/* The other rank's send half gets through, and only its receive half fails. */
+CASE(links_give_done_on_closing, .ranks = {2}, .traits = ISLANDS | CPU_ONLY)
+{
+    t->network.islands = 2;
+    t->network.route = TY_ROUTE_DIRECT;
+    OPEN(t);
+    trip *first = TRIP(t), *second = TRIP(t, .dispatch_mode = SPLIT);
+    test_begin(t);
+    trip_dispatch(first);
+    test_settle(t);
+    if (t->rank == 0) {
+        trip_destroy(second);
+        trip_destroy(first);
+        ty_group_destroy(t->group);
+        t->group = NULL;
+    }
+    test_begin(t);
+    if (t->rank == 1) {
+        trip_dispatch_send(second);
+        EXPECT_NO_ERROR(t);
+        OK(ty_group_check(t->group));
+        trip_dispatch_receive(second);
+        EXPECT(t, TY_PEER, 0, "rank 0");
+    }
+    t->has_failed = true;
+}
+
 /* On the direct route such a call has to ask for `done`, which a rank that makes no call gives. */
 CASE(links_give_done_when_asked, .traits = ISLANDS)
 {

@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <sys/eventfd.h>
 
+#include "net/proxy/credits.h"
 #include "net/proxy/pipes.h"
 #include "net/proxy/receive.h"
 #include "net/proxy/send.h"
@@ -190,12 +191,21 @@ static bool has_acks(ty_proxy *proxy)
     return true;
 }
 
+/* A peer could not ask for them any more. */
+static void tell_all_done(ty_proxy *proxy)
+{
+    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
+        for (int32_t lane = 0; to->is_our_relay && lane < proxy->setup.lanes; lane++)
+            ty_tell_done(proxy, to, lane);
+}
+
 static void serve(ty_proxy *proxy)
 {
     work_until(proxy, is_connected, UINT64_MAX, UINT64_MAX);
     work_until(proxy, should_exit, UINT64_MAX, UINT64_MAX);
     if (proxy->zero_copy_writes || !is_stopped(proxy))
         return;
+    tell_all_done(proxy);
     uint64_t timeout = proxy->setup.timeout_ns;
     bool orderly =
         !proxy->failed && proxy->awaited < 0 &&
