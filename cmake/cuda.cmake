@@ -67,6 +67,15 @@ embed_kernels(TRANSFERS backend/cuda/transfer/kernels.cu 0)
 embed_kernels(COMPAT compat/kernels.cu 0)
 embed_kernels(NN backend/cuda/nn/kernels.cu 0)
 
+# No other architecture has wgmma, earlier or later.
+function(embed_hopper_kernels)
+  set(targets -gencode=arch=compute_90a,code=sm_90a)
+  embed_kernels(GEMM backend/cuda/gemm/kernels.cu 0)
+endfunction()
+if(TY_CUDA_ARCHS MATCHES sm_90)
+  embed_hopper_kernels()
+endif()
+
 file(GLOB host_sources CONFIGURE_DEPENDS src/backend/cuda/host/*.c)
 list(FILTER host_sources EXCLUDE REGEX "/absent.c$")
 target_sources(tokenyard_objects PRIVATE ${host_sources})

@@ -581,6 +581,85 @@ TY_API ty_status ty_buffer_acquire(ty_buffer *buffer, void *stream, void **memor
 /* Call it once this rank's own work on the buffer has finished. Peers may still be reading. */
 TY_API void ty_buffer_destroy(ty_buffer *buffer);
 
+/* ---- The whole layer ---------------------------------------------------------------------- */
+
+/* With a gate, the function is applied to that, and the result multiplies the up projection. */
+enum {
+    TY_ACTIVATION_SILU = 0,
+    TY_ACTIVATION_GELU = 1,
+    TY_ACTIVATION_GELU_TANH = 2,
+    TY_ACTIVATION_RELU_SQUARED = 3,
+    /* GPT-OSS's: g * sigmoid(alpha * g) * (u + 1), where g <= limit and -limit <= u <= limit */
+    TY_ACTIVATION_CLAMPED_SWIGLU = 4,
+};
+
+/* Which outputs of an expert's first matrix are gates. */
+enum { TY_GATE_FIRST_HALF = 0, TY_GATE_INTERLEAVED = 1, TY_GATE_NONE = 2 };
+
+/* FP8 is E4M3, with a float scale for each 128 x 128 weights. Tokens are then multiplied in FP8
+ * too, with one for each 128 channels. */
+enum { TY_WEIGHTS_BF16 = 0, TY_WEIGHTS_FP8 = 1 };
+
+/* This rank's experts, as checkpoints lay them out. `outputs` is `inner`, or twice that with a
+ * gate. `hidden` and `inner` must be multiples of 8, and in FP8 of 128. Matrices are aligned to 16.
+ */
+typedef struct ty_experts {
+    uint32_t size;
+    int32_t count;  /* the rank's local experts, or with a placement its seats */
+    int32_t hidden; /* default: the group's */
+    int32_t inner;
+    int32_t format;           /* TY_WEIGHTS_* */
+    int32_t transposed;       /* nonzero, in BF16: each matrix has its two dimensions swapped */
+    int32_t gate, activation; /* TY_GATE_*, TY_ACTIVATION_* */
+    float alpha, limit;       /* of TY_ACTIVATION_CLAMPED_SWIGLU; default 1.702 and 7 */
+    const void *up, *down;    /* [count][outputs][hidden], and [count][hidden][inner] */
+    const float *up_scales, *down_scales; /* in FP8: the same shapes, in blocks */
+    const void *up_bias, *down_bias;      /* optional: BF16 [count][outputs], and [count][hidden] */
+} ty_experts;
+
+typedef struct ty_layer_input {
+    uint32_t size;
+    int32_t num_tokens;
+    /* No rank has more tokens than this, and all give the same. They go in equal passes of at most
+     * the group's max_tokens, which is the default. */
+    int32_t most_tokens;
+    int32_t top_k, id_type; /* these two, `tag`, `ids` and `placement` are as in ty_routing */
+    uint32_t tag;
+    int32_t dtype; /* TY_BF16, or for weights in FP8 also TY_BYTES: E4M3, with `scales` */
+    int32_t reserved;
+    int64_t capacity;    /* rows that this rank's experts take in a pass; default: the worst case */
+    const void *rows;    /* [num_tokens][hidden] */
+    const float *scales; /* [num_tokens][hidden / 128] */
+    const void *ids;
+    const float *weights; /* [num_tokens][top_k], optional: the router's */
+    const ty_placement *placement;
+} ty_layer_input;
+
+typedef struct ty_layer_output {
+    uint32_t size;
+    uint32_t reserved;
+    void *rows;     /* BF16 [num_tokens][hidden] */
+    uint32_t *lost; /* as in ty_combine_output */
+    void *memory;   /* to work in, until the call has ended in the stream; aligned to 128 */
+    uint64_t memory_bytes;
+} ty_layer_output;
+
+typedef struct ty_layer_info {
+    uint32_t size;
+    int32_t fused; /* nonzero: one kernel multiplies rows while it moves them between the ranks */
+    uint64_t memory_bytes; /* that the call needs */
+} ty_layer_info;
+
+/* Says how ty_layer would run now, whatever the arrays and num_tokens. It fails with TY_UNAVAILABLE
+ * unless the GPU has compute capability 9.0, and the shapes are as above. Not collective. */
+TY_API ty_status ty_layer_describe(ty_group *group, const ty_experts *experts,
+                                   const ty_layer_input *input, ty_layer_info *info);
+
+/* Collective: dispatch, the experts, and combine with sum exact. The host does not wait. A token's
+ * result has the same bits in any batch, on any number of ranks and under any placement. */
+TY_API ty_status ty_layer(ty_group *group, const ty_experts *experts, const ty_layer_input *input,
+                          const ty_layer_output *output, void *stream);
+
 /* ---- Messages ----------------------------------------------------------------------------- */
 
 /* Between two partners of a group with options.message_bytes, and not collective. Messages arrive

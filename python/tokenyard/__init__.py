@@ -21,6 +21,7 @@ from tokenyard._errors import (
     PeerError,
     UnavailableError,
 )
+from tokenyard._experts.weights import ExpertWeights
 from tokenyard._group import Group
 from tokenyard._native import version as __version__
 from tokenyard._runtime.buffer import Buffer
@@ -53,6 +54,7 @@ __all__ = [
     "DeviceInfo",
     "Diagnosis",
     "Error",
+    "ExpertWeights",
     "Finding",
     "Group",
     "Metrics",

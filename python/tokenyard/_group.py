@@ -37,6 +37,7 @@ from tokenyard._diagnostics.diagnosis import Diagnosis
 from tokenyard._diagnostics.metrics import Metrics, Stats
 from tokenyard._diagnostics.profile import Profile
 from tokenyard._errors import ArgumentError, ArgumentTypeError, Error, PeerError
+from tokenyard._experts.layer import LayerRunner
 from tokenyard._runtime import lifetime
 from tokenyard._runtime.buffer import Buffer
 from tokenyard._runtime.checks import is_capturing, seconds, some_ranks, uncompiled
@@ -55,7 +56,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class Group(Messenger):
+class Group(LayerRunner, Messenger):
     """The ranks of an expert-parallel layer, or of many such layers.
 
     Creation, dispatch and combine are collective: every rank makes the same calls in the same

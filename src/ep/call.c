@@ -18,6 +18,14 @@ ty_status ty_call_find_lane(const ty_group *group, int32_t *lane)
                    group->options.lanes);
 }
 
+int32_t ty_call_next_lane(const ty_group *group, int32_t lane)
+{
+    for (int32_t next = lane + 1; next < group->options.lanes; next++)
+        if (!group->calls[next].pending)
+            return next;
+    return lane;
+}
+
 static ty_status find_lane(const ty_plan *plan, bool reuses_plan, int32_t *lane)
 {
     const ty_group *group = plan->group;
@@ -25,7 +33,10 @@ static ty_status find_lane(const ty_plan *plan, bool reuses_plan, int32_t *lane)
         if (call->pending && call->plan == plan && !(reuses_plan && call->reuses_plan))
             return ty_fail(TY_BUSY, -1, "the plan is busy: a %s with it awaits its receive half",
                            call->kind == TY_KIND_DISPATCH ? "dispatch" : "combine");
-    return ty_call_find_lane(group, lane);
+    TY_TRY(ty_call_find_lane(group, lane));
+    if (group->layer.combines)
+        *lane = ty_call_next_lane(group, *lane);
+    return TY_OK;
 }
 
 ty_status ty_call_begin(ty_plan *plan, int kind, bool reuses_plan, ty_call **call)
@@ -52,6 +63,9 @@ ty_status ty_call_begin(ty_plan *plan, int kind, bool reuses_plan, ty_call **cal
     round->lane = lane;
     round->reuses_plan = reuses_plan;
     round->params[TY_PARAM_KIND] = (uint32_t)kind;
+    if (kind == TY_KIND_DISPATCH)
+        round->params[TY_PARAM_LAYER] = 2 * (uint32_t)group->layer.most_tokens + group->layer.fused;
+    round->only_signals = group->layer.fused;
     round->row.pitch = TY_LINE;
     round->lane_tokens = 1;
     bool inherits = reuses_plan && plan->shape.shaped;
@@ -223,6 +237,8 @@ static ty_status end_call(ty_call *call, ty_status status)
 {
     call->pending = false;
     list_end(call);
+    ty_layer_rounds *layer = &call->group->layer;
+    layer->combines = layer->most_tokens && !layer->combines;
     if (!call->reuses_plan && call->plan) {
         call->plan->state = status == TY_OK ? TY_PLAN_RESOLVED : TY_PLAN_FAILED;
         call->plan->shape = call->shape;

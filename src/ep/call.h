@@ -13,6 +13,9 @@
 /* The lowest that is free. Every rank makes the same calls, so all find the same, or none. */
 ty_status ty_call_find_lane(const ty_group *group, int32_t *lane);
 
+/* The next free one after `lane`, or else that. */
+int32_t ty_call_next_lane(const ty_group *group, int32_t lane);
+
 /* Finds the lowest free lane and starts a job there, with the plan's view if the call
  * `reuses_plan`. Nothing is taken until ty_call_send succeeds. */
 ty_status ty_call_begin(ty_plan *plan, int kind, bool reuses_plan, ty_call **call);

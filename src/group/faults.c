@@ -61,6 +61,11 @@ static ty_status fail_param(int32_t rank, int64_t param, int64_t its, int64_t ot
     static const ty_field tag = {"the tag, which says which layer a dispatch is for", {"none"}};
     if (param == TY_PARAM_TAG_IN_FAULT)
         return ty_fail_mismatch(rank, &tag, its, others);
+    static const ty_field most = {"the layer's most_tokens", {"a plain dispatch"}};
+    static const ty_field fused = {"how the layer runs", {"unfused", "fused"}};
+    if (param == TY_PARAM_LAYER_IN_FAULT)
+        return its / 2 != others / 2 ? ty_fail_mismatch(rank, &most, its / 2, others / 2)
+                                     : ty_fail_mismatch(rank, &fused, its % 2, others % 2);
     bool is_size = param == TY_PARAM_SCALE_FORMAT && (its == 4 || others == 4);
     const ty_field *field =
         &(param < TY_PARAMS ? params : transfer_params)[(uint64_t)param % TY_PARAMS];

@@ -161,6 +161,13 @@ struct ty_call {
     ty_error error;
 };
 
+/* The whole layer's call that the group's rounds are part of: see ep/layer.h. Otherwise zeros. */
+typedef struct ty_layer_rounds {
+    int32_t most_tokens;
+    bool fused;
+    bool combines; /* the next round is a pass's second */
+} ty_layer_rounds;
+
 struct ty_group {
     ty_group_options options; /* with defaults filled in; its arrays are NULL after creation */
     char provider[TY_NAME_BYTES], interface[TY_NAME_BYTES]; /* copies of the options' strings */
@@ -209,6 +216,7 @@ struct ty_group {
     ty_error failure;             /* the first fatal error, which every later call returns */
     int64_t refs;
     ty_call calls[TY_MAX_LANES];
+    ty_layer_rounds layer;
     ty_counters counters;
 };
 

@@ -22,6 +22,11 @@ bool ty_health_is_aborted(const ty_group *group)
 
 static ty_status fail_aborted(const ty_group *group, const ty_fault *fault)
 {
+    if (__atomic_load_n(&group->ctx.report->abort, __ATOMIC_RELAXED) == TY_ABORT_STALLED)
+        return ty_fail(TY_SYSTEM, group->ctx.rank,
+                       "rank %d: the experts' kernel gave up waiting for its own blocks; the group "
+                       "has failed",
+                       group->ctx.rank);
     __atomic_thread_fence(__ATOMIC_ACQUIRE); /* with the fence in ty_health_abort_for_storage */
     if (!__atomic_load_n(&group->storage_moved, __ATOMIC_RELAXED))
         return ty_fail_fault(&group->ctx, fault);

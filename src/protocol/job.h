@@ -57,6 +57,7 @@ typedef struct ty_round {
     bool has_budget;   /* the caller gave that, to the call or to the group */
     bool input_lent;   /* TY_LEND: the input stays valid until the receive half ends */
     bool fused;        /* the receive step runs the send half first: see ty_can_fuse */
+    bool only_signals; /* a layer's fused kernel pulls its rows, or has pushed its results */
     bool reuses_plan;  /* a combine or a replay; the plan's name goes in TY_PARAM_PLAN */
     bool placed;       /* it has its own seat table, whose name goes in TY_PARAM_PLACEMENT */
     bool host_reports; /* receive half: the host reports this round's fault, so log none */

@@ -73,7 +73,7 @@ TY_INLINE bool ty_dispatch_is_chunked(const ty_round *round)
 /* Whether this rank has anything to push in a combine, apart from its header. */
 TY_INLINE bool ty_pushes(const ty_combine_job *job)
 {
-    return !job->buffer || job->side || ty_route(&job->round.ctx);
+    return !job->round.only_signals && (!job->buffer || job->side || ty_route(&job->round.ctx));
 }
 
 /* A combine is chunked if it pushes anything and any home's batch is large. */
@@ -126,7 +126,8 @@ TY_INLINE bool ty_needs_remote_done(const ty_round *round)
 TY_INLINE bool ty_is_small(const ty_round *round, int32_t tokens)
 {
     int32_t most = TY_MIN(round->ctx.map.chunking.batch_tokens, TY_SMALL_BATCH);
-    return !ty_route(&round->ctx) && tokens <= TY_MIN(round->lane_tokens, most);
+    return !ty_route(&round->ctx) && !round->only_signals &&
+           tokens <= TY_MIN(round->lane_tokens, most);
 }
 
 /* Whether one kernel is to run both halves of a whole call. Its headers must not have to wait for
@@ -254,10 +255,12 @@ TY_INLINE ty_fault ty_compare_headers(const ty_header *headers, int32_t ranks)
         uint32_t common = ty_common_param(headers, ranks, param);
         for (int32_t r = 0; r < ranks; r++) {
             const uint32_t *its = headers[r].params;
-            bool is_tag = param == TY_PARAM_TAG && its[TY_PARAM_KIND] == TY_KIND_DISPATCH;
+            bool dispatches = its[TY_PARAM_KIND] == TY_KIND_DISPATCH;
+            int32_t named = dispatches && param == TY_PARAM_TAG     ? TY_PARAM_TAG_IN_FAULT
+                            : dispatches && param == TY_PARAM_LAYER ? TY_PARAM_LAYER_IN_FAULT
+                                                                    : param;
             if (ty_is_from_member(&headers[r]) && its[param] != common)
-                return ty_fault_of(TY_FAULT_MISMATCH, r, is_tag ? TY_PARAM_TAG_IN_FAULT : param,
-                                   its[param], common);
+                return ty_fault_of(TY_FAULT_MISMATCH, r, named, its[param], common);
         }
     }
     return ty_fault_of(TY_FAULT_NONE, -1, 0, 0, 0);

@@ -90,6 +90,9 @@ enum {
  * a fault it has a number of its own, after those of the transfers' parameters. */
 enum { TY_PARAM_TAG = TY_PARAM_BUFFER, TY_PARAM_TAG_IN_FAULT = 2 * TY_PARAMS };
 
+/* Nor has it a sum. Within a whole layer's call, that is 2 * most_tokens, plus 1 if it is fused. */
+enum { TY_PARAM_LAYER = TY_PARAM_SUM, TY_PARAM_LAYER_IN_FAULT = TY_PARAM_TAG_IN_FAULT + 1 };
+
 /* TY_PARAM_SUM of a combine whose rows have trailers. */
 #define TY_SUM_WITH_TRAILERS (TY_SUM_PER_RANK + 1)
 

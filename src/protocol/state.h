@@ -76,6 +76,9 @@ TY_INLINE ty_stall ty_stall_of(uint64_t waited_ns, int32_t peer, int32_t what, i
     return stall;
 }
 
+/* An `abort` that the device has set: a block of the experts' kernels gave up on its own grid. */
+#define TY_ABORT_STALLED 2
+
 /* Host memory that the device writes and the host reads without waiting. */
 typedef struct ty_report {
     /* Written by the host. */

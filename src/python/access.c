@@ -99,3 +99,24 @@ ty_status ext_drain(ext_group *self, void *stream)
     PyEval_RestoreThread(thread);
     return status;
 }
+
+bool ext_begin_call(ext_group *self, const char *name, PyObject *tensors, void **stream)
+{
+    EXT_TRY(ext_enter(self, stream));
+    ext_begin_range(self, name, "");
+    self->last_stream = *stream;
+    for (Py_ssize_t i = 0; *stream && i < PyTuple_Size(tensors); i++) {
+        if (!ext_record_stream(self, PyTuple_GetItem(tensors, i), *stream)) {
+            ext_leave(self);
+            return false;
+        }
+    }
+    return true;
+}
+
+PyObject *ext_end_call(ext_group *self, ty_status status)
+{
+    if (status == TY_OK && !PyErr_Occurred())
+        status = ty_group_check(self->group);
+    return ext_leave_with(self, status);
+}

@@ -142,6 +142,11 @@ PyObject *ext_leave_with(ext_group *self, ty_status status);
 /* Tells PyTorch's allocator that the current stream, which is `stream`, uses a tensor. */
 bool ext_record_stream(ext_group *self, PyObject *tensor, void *stream);
 
+/* Around a call that takes bare addresses. The first is ext_enter, and tells the allocator that the
+ * stream uses `tensors`. The second raises the call's error, or an earlier one of the GPU's. */
+bool ext_begin_call(ext_group *self, const char *name, PyObject *tensors, void **stream);
+PyObject *ext_end_call(ext_group *self, ty_status status);
+
 /* ext_check, which also records whether the group's failure has now been reported. */
 bool ext_check_group(ext_group *self, ty_status status);
 
@@ -194,6 +199,7 @@ ext_fast_method ext_dispatch, ext_dispatch_send, ext_combine, ext_combine_send;
 ext_method ext_abandon, ext_recover, ext_admit, ext_resume, ext_add_steps, ext_profile, ext_metrics;
 ext_method ext_sleep, ext_wake, ext_is_asleep;
 ext_method ext_buffer_create, ext_buffer_acquire, ext_storage_create, ext_destroy_handle;
+ext_method ext_has_gemms, ext_describe_layer, ext_layer, ext_layer_rounds, ext_run_experts;
 ext_method ext_placement_create, ext_placement_set;
 ext_method ext_pass_messages, ext_barrier, ext_collective, ext_replicas, ext_lookup;
 ext_function ext_balance, ext_diagnose, ext_swiglu, ext_clear, ext_log_to;

@@ -3,29 +3,6 @@
 #include "extension.h"
 #include "transfer/transfer.h"
 
-/* Takes the lock, and tells the allocator which memory this stream will use. */
-static bool begin(ext_group *self, const char *name, PyObject *tensors, void **stream)
-{
-    EXT_TRY(ext_enter(self, stream));
-    ext_begin_range(self, name, "");
-    self->last_stream = *stream;
-    for (Py_ssize_t i = 0; *stream && i < PyTuple_Size(tensors); i++) {
-        if (!ext_record_stream(self, PyTuple_GetItem(tensors, i), *stream)) {
-            ext_leave(self);
-            return false;
-        }
-    }
-    return true;
-}
-
-/* Raises the call's error, or else an earlier one that the GPU has found. */
-static PyObject *end(ext_group *self, ty_status status)
-{
-    if (status == TY_OK && !PyErr_Occurred())
-        status = ty_group_check(self->group);
-    return ext_leave_with(self, status);
-}
-
 /* Reads (partner, address, bytes). None leaves the size 0. */
 static int read_message(PyObject *given, void *result)
 {
@@ -49,15 +26,15 @@ PyObject *ext_pass_messages(ext_group *self, PyObject *arguments)
     EXT_TRY(PyArg_ParseTuple(arguments, "O&O&iO!", read_message, &out, read_message, &in, &out.sms,
                              &PyTuple_Type, &tensors));
     in.sms = out.sms;
-    EXT_TRY(begin(self,
-                  !in.size    ? "send"
-                  : !out.size ? "receive"
-                              : "send_receive",
-                  tensors, &stream));
+    EXT_TRY(ext_begin_call(self,
+                           !in.size    ? "send"
+                           : !out.size ? "receive"
+                                       : "send_receive",
+                           tensors, &stream));
     EXT_WITHOUT_GIL(status = !in.size    ? ty_send(self->group, &out, stream)
                              : !out.size ? ty_receive(self->group, &in, stream)
                                          : ty_send_receive(self->group, &out, &in, stream));
-    return end(self, status);
+    return ext_end_call(self, status);
 }
 
 PyObject *ext_barrier(ext_group *self, PyObject *arguments)
@@ -69,7 +46,7 @@ PyObject *ext_barrier(ext_group *self, PyObject *arguments)
     ext_begin_range(self, "barrier", "");
     self->last_stream = stream;
     EXT_WITHOUT_GIL(status = ty_barrier_of_step(self->group, step, stream));
-    return end(self, status);
+    return ext_end_call(self, status);
 }
 
 /* The first argument is an index into `calls`. */
@@ -87,11 +64,11 @@ PyObject *ext_collective(ext_group *self, PyObject *arguments)
     EXT_TRY(PyArg_ParseTuple(arguments, "IOy#ifiO!", &which, &handle, &c.buckets, &bytes, &c.dtype,
                              &c.scale, &c.sms, &PyTuple_Type, &tensors));
     c.num_buckets = (int32_t)((size_t)bytes / sizeof *c.buckets);
-    EXT_TRY(begin(self, names[which % EXT_COUNT(names)], tensors, &stream));
+    EXT_TRY(ext_begin_call(self, names[which % EXT_COUNT(names)], tensors, &stream));
     ty_storage *storage = ext_unwrap_handle(self, handle, EXT_STORAGE);
     if (storage)
         EXT_WITHOUT_GIL(status = calls[which % EXT_COUNT(calls)](storage, &c, stream));
-    return end(self, status);
+    return ext_end_call(self, status);
 }
 
 PyObject *ext_replicas(ext_group *self, PyObject *arguments)
@@ -106,12 +83,13 @@ PyObject *ext_replicas(ext_group *self, PyObject *arguments)
                              &r.experts, &r.spares, ext_read_address, &r.map, &r.dtype, &r.sms,
                              &PyTuple_Type, &tensors));
     r.num_tensors = (int32_t)((size_t)bytes / sizeof *r.tensors);
-    EXT_TRY(begin(self, reduces ? "reduce_gradients" : "prefetch_weights", tensors, &stream));
+    EXT_TRY(
+        ext_begin_call(self, reduces ? "reduce_gradients" : "prefetch_weights", tensors, &stream));
     ty_storage *storage = ext_unwrap_handle(self, handle, EXT_STORAGE);
     if (storage)
         EXT_WITHOUT_GIL(
             status = (reduces ? ty_reduce_gradients : ty_prefetch_weights)(storage, &r, stream));
-    return end(self, status);
+    return ext_end_call(self, status);
 }
 
 PyObject *ext_lookup(ext_group *self, PyObject *arguments)
@@ -132,9 +110,9 @@ PyObject *ext_lookup(ext_group *self, PyObject *arguments)
     in.per_token = per_token;
     out.scale_row_stride = strides[0];
     out.scale_column_stride = strides[1];
-    EXT_TRY(begin(self, "lookup", tensors, &stream));
+    EXT_TRY(ext_begin_call(self, "lookup", tensors, &stream));
     ty_storage *storage = ext_unwrap_handle(self, handle, EXT_STORAGE);
     if (storage)
         EXT_WITHOUT_GIL(status = ty_lookup(storage, &in, &out, stream));
-    return end(self, status);
+    return ext_end_call(self, status);
 }

@@ -9,8 +9,8 @@ from torch.utils import checkpoint
 
 import tokenyard
 from tokenyard._calls.routed import DENSE
+from tokenyard._experts.grouped import grouped_linear
 from tokenyard.nn._activation import weighted, weighted_swiglu
-from tokenyard.nn._grouped import grouped_linear
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 NAN = float("nan")

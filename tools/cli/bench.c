@@ -3,6 +3,7 @@
 
 #include "cli/baseline.h"
 #include "cli/launch.h"
+#include "cli/layer.h"
 #include "cli/report.h"
 #include "cli/survey.h"
 
@@ -106,6 +107,8 @@ static int prepare(int argc, char **argv, const cli_launch *launch, cli_machine 
 
 int cli_bench(int argc, char **argv)
 {
+    if (cli_layer_is_wanted(argc, argv))
+        return cli_layer(argc, argv);
     if (cli_launched_processes() > 1) {
         cli_become_mpi_program(argc, argv);
         return CLI_USAGE;

@@ -10,6 +10,7 @@ static int print_help(int argc, char **argv)
     puts("Tokenyard takes tokens to their experts and brings the results back.\n"
          "\n"
          "usage: tokenyard bench [flags]   time dispatch and combine, and check their outputs\n"
+         "       tokenyard bench --layer   the same for a whole layer, with its experts\n"
          "       tokenyard transfers       time messages, collectives and lookups against a copy\n"
          "       tokenyard doctor          say what this machine offers, and try it\n"
          "       tokenyard status [PID]    show what the ranks of running jobs are doing\n"

@@ -16,7 +16,7 @@ from tokenyard import _native
 from tokenyard._calls.library import register_autograd
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
-from tokenyard.nn._grouped import define_operator, gpu_and_stream, is_spare
+from tokenyard._experts.grouped import define_operator, gpu_and_stream, is_spare
 
 # ty_dtype
 _KERNEL_DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
@@ -24,7 +24,7 @@ _KERNEL_DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
 def weighted(inner: Tensor, routed: Routed) -> Tensor:
     """`inner * routed.weights[:, None]`, rounded once."""
-    weights = _weights_of(inner, routed)[:, None]
+    weights = router_weights(inner, routed)[:, None]
     if routed.host_counts is None:
         inner, weights = _without_spare_rows(routed.offsets, inner, weights)
     return (inner * weights).to(inner.dtype)
@@ -34,13 +34,13 @@ def weighted_swiglu(gate_up: Tensor, routed: Routed) -> Tensor:
     """`weighted(silu(gate) * up, routed)` in float32, from [rows, 2 * inner], gate first."""
     if gate_up.size(1) % 2:
         raise ArgumentError(f"gate_up has {gate_up.size(1)} columns, but must have an even number")
-    inputs = gate_up, _weights_of(gate_up, routed), routed.offsets
+    inputs = gate_up, router_weights(gate_up, routed), routed.offsets
     if torch.compiler.is_compiling():
         return _swiglu_op(*inputs)  # type: ignore[no-any-return]
     return _Swiglu.apply(*inputs) if torch.is_grad_enabled() else _swiglu(*inputs)
 
 
-def _weights_of(rows: Tensor, routed: Routed) -> Tensor:
+def router_weights(rows: Tensor, routed: Routed) -> Tensor:
     weights = routed.weights
     if weights is None:
         raise ArgumentError("topk_weights is None, but experts need their weights")

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from tokenyard._calls.arguments import Capacity
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
+from tokenyard._experts.grouped import grouped_linear
+from tokenyard._experts.weights import ExpertWeights
 from tokenyard._group import Group
 from tokenyard.nn._activation import weighted_swiglu
-from tokenyard.nn._grouped import grouped_linear
 from tokenyard.nn._module import ShardedModule, as_matrix
 
 
@@ -73,6 +74,11 @@ class Experts(ShardedModule):
         gate_up = grouped_linear(routed.rows, routed, self.local("gate_up_proj"), None)
         inner = weighted_swiglu(gate_up, routed)
         return grouped_linear(inner, routed, self.local("down_proj"), None), True
+
+    def expert_weights(self) -> ExpertWeights | None:
+        if type(self).compute is not Experts.compute:
+            return None
+        return ExpertWeights(self.local("gate_up_proj"), self.local("down_proj"))
 
 
 @contextlib.contextmanager

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokenyard._calls.arguments import OWN_TAG, Capacity, Tokens
+from tokenyard._calls.arguments import OWN_TAG, Capacity, Cast, Tokens
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
+from tokenyard._experts import kernels
+from tokenyard._experts.weights import FP8, ExpertWeights
 from tokenyard._group import Group
 from tokenyard._runtime.checks import positive
 from tokenyard._runtime.placement import Placement
+from tokenyard.nn._activation import router_weights
 from tokenyard.nn._shards.expert_map import ExpertMap, table_of
 from tokenyard.nn._shards.gradients import install_hook
 from tokenyard.nn._shards.shard import ExpertShard, relabel, shard, slices_for, traced_to_local
@@ -49,6 +52,33 @@ class LayerTag:
         return twin
 
 
+def has_kernels(group: Group) -> bool:
+    return not group.closed and group._native.has_gemms()
+
+
+def is_inference(module: nn.Module, x: Tensor) -> bool:
+    """In bfloat16. Training keeps to one arithmetic, even where it runs without gradients."""
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    return dtype == torch.bfloat16 and not module.training and not torch.is_grad_enabled()
+
+
+def choose_arithmetic(
+    group: Group, experts: ExpertWeights | None, otherwise: Compute
+) -> tuple[Compute, Cast]:
+    """The library's kernels if they can read `experts`, and the cast that they need. They apply the
+    router's weights wherever `otherwise` would, so ranks need not choose alike."""
+    if experts is None or not kernels.suit(experts):
+        return otherwise, None
+
+    def compute(routed: Routed) -> tuple[Tensor, bool]:
+        weighted = experts.down_bias is None
+        weights = router_weights(routed.rows, routed) if weighted else None
+        return kernels.compute(group._handle, routed, experts, weights), weighted
+
+    return compute, "fp8_per_128" if experts.up.dtype == FP8 else None
+
+
 def run_layer(
     group: Group,
     compute: Compute,
@@ -57,6 +87,7 @@ def run_layer(
     capacity: Capacity = None,
     placement: Placement | None = None,
     lost: Tensor | None = None,
+    cast: Cast = None,
 ) -> Tensor:
     """Collective: dispatch, `compute`, combine. `inputs` are tokens, ids and weights."""
     x = inputs[0]
@@ -65,7 +96,7 @@ def run_layer(
         tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
     if capacity is not None and tokens.size(0) > group.max_tokens:
         capacity = None
-    source = Tokens(tokens, ids, weights, placement=placement, tag=tag.sized.shape[0])
+    source = Tokens(tokens, ids, weights, cast=cast, placement=placement, tag=tag.sized.shape[0])
     routed = group._dispatch_in_layer(source, capacity)
     # Autocast would take an activation such as `pow` back to float32.
     with torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext():
@@ -82,6 +113,7 @@ class ShardedModule(nn.Module):
     ) -> None:
         self.group = group
         self._tag = LayerTag(next(group._layer_tags))
+        self._has_kernels = has_kernels(group)
         self.decode_capacity = decode_capacity
         self.placement = (placement or group.placement()) if group.spare_experts else None
         # Not buffers, which wrappers would overwrite with rank 0's.
@@ -137,10 +169,9 @@ class ShardedModule(nn.Module):
     def compute(self, routed: Routed) -> tuple[Tensor, bool]:
         raise NotImplementedError
 
-    def _count_and_compute(self, routed: Routed) -> tuple[Tensor, bool]:
-        if self.placement is not None:
-            self.seat_loads.add_(routed.counts)
-        return self.compute(routed)
+    def expert_weights(self) -> ExpertWeights | None:
+        """Its seats' weights, as `Group.layer` takes them, or None if that cannot compute them."""
+        raise NotImplementedError
 
     def forward(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, lost: Tensor | None = None
@@ -149,9 +180,17 @@ class ShardedModule(nn.Module):
 
         `lost` is as in `Group.combine`, with the leading dimensions of `x` flattened.
         """
-        inputs, compute = (x, topk_idx, topk_weights), self._count_and_compute
-        options = self.decode_capacity, self.placement, lost
-        return run_layer(self.group, compute, inputs, self._tag, *options)
+        experts = self.expert_weights() if self._has_kernels and is_inference(self, x) else None
+        compute, cast = choose_arithmetic(self.group, experts, self.compute)
+
+        def count_and_compute(routed: Routed) -> tuple[Tensor, bool]:
+            if self.placement is not None:
+                self.seat_loads.add_(routed.counts)
+            return compute(routed)
+
+        inputs = x, topk_idx, topk_weights
+        options = self.decode_capacity, self.placement, lost, cast
+        return run_layer(self.group, count_and_compute, inputs, self._tag, *options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ShardedModule":
         """`Module.to` would swap a shard with its copy, which drops its hooks, and fails while an

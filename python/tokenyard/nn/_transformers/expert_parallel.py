@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
 from tokenyard._group import Group
-from tokenyard.nn._module import LayerTag, run_layer
+from tokenyard.nn._module import LayerTag, choose_arithmetic, has_kernels, is_inference, run_layer
 from tokenyard.nn._transformers import experts as arithmetic
 
 _groups: "weakref.WeakValueDictionary[Any, Group]" = weakref.WeakValueDictionary()
@@ -45,11 +45,15 @@ class ExpertParallel:
         self.group = _groups.get(key) or Group(ep_mesh, device=ep_mesh.device_type, **shape)
         _groups[key] = self.group
         self.tag = LayerTag(next(self.group._layer_tags))
+        self.has_kernels = self.is_plain and has_kernels(self.group)
 
     def __call__(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
-        mesh = self.tp_mesh
+        mesh, weights = self.tp_mesh, None
+        if self.has_kernels and is_inference(self.experts, x):
+            weights = arithmetic.describe(self.experts, self.experts.__getattr__)
+        compute, _ = choose_arithmetic(self.group, weights, self.compute)
         if mesh.size() == 1:
-            return run_layer(self.group, self.compute, (x, topk_idx, topk_weights), self.tag)
+            return run_layer(self.group, compute, (x, topk_idx, topk_weights), self.tag)
 
         # Tensor-parallel ranks have the same tokens, so each sends its share.
         def share(tensor: Tensor) -> Tensor:
@@ -57,7 +61,7 @@ class ExpertParallel:
             return same.redistribute(mesh, [Shard(0)]).to_local()
 
         inputs = share(x), share(topk_idx), share(topk_weights)
-        y = run_layer(self.group, self.compute, inputs, self.tag)
+        y = run_layer(self.group, compute, inputs, self.tag)
         shares = DTensor.from_local(y, mesh, [Shard(0)], shape=x.shape, stride=(x.size(1), 1))
         return shares.full_tensor()
 

@@ -13,14 +13,25 @@ from torch.nn import functional
 
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
+from tokenyard._experts.grouped import grouped_linear, is_spare
+from tokenyard._experts.quantised import SUFFIXES, from_fp8, from_mxfp4, quantised_linear
+from tokenyard._experts.weights import BLOCK, Activation, ExpertWeights
 from tokenyard.nn._activation import weighted, weighted_swiglu
-from tokenyard.nn._grouped import grouped_linear, is_spare
-from tokenyard.nn._quantised import SUFFIXES, from_fp8, from_mxfp4, quantised_linear
 
 Local = Callable[[str], Tensor]
 """Gives a weight's slice for each seat."""
 
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "ReLUSquaredActivation": "relu_squared",
+}
+"""By the class of an `act_fn`."""
 
 
 def is_experts(module: Any) -> bool:
@@ -56,10 +67,39 @@ def has_own_arithmetic(experts: Any) -> bool:
     return bool(extras) or not hasattr(type(experts).forward, "__wrapped__")
 
 
+def _activation(experts: Any) -> Activation | None:
+    if experts.has_gate and experts._apply_gate.__name__ != "_default_apply_gate":
+        is_gpt_oss = experts._apply_gate.__qualname__ == "GptOssExperts._apply_gate"
+        return "clamped_swiglu" if is_gpt_oss else None
+    return _ACTIVATIONS.get(type(getattr(experts, "act_fn", None)).__name__)
+
+
 def is_swiglu(experts: Any) -> bool:
-    activation = type(getattr(experts, "act_fn", None)).__name__
-    default = experts.has_gate and experts._apply_gate.__name__ == "_default_apply_gate"
-    return bool(default) and activation in ("SiLU", "SiLUActivation")
+    return bool(experts.has_gate) and _activation(experts) == "silu"
+
+
+def describe(experts: Any, local: Local) -> ExpertWeights | None:
+    """None unless that says all there is to the module's arithmetic."""
+    (first, second), activation = projections(experts), _activation(experts)
+    fp8 = hasattr(experts, f"{first}_scale_inv")
+    if getattr(experts, "has_post_expert_norm", False) or hasattr(experts, f"{first}_blocks"):
+        return None
+    if activation is None or (fp8 and tuple(experts.block_size) != (BLOCK, BLOCK)):
+        return None
+
+    def matrices(name: str) -> Tensor:
+        return local(name).mT if experts.is_transposed else local(name)
+
+    described = ExpertWeights(matrices(first), matrices(second), activation=activation)
+    if fp8:
+        up, down = matrices(f"{first}_scale_inv"), matrices(f"{second}_scale_inv")
+        described = described._replace(up_scales=up, down_scales=down)
+    if experts.has_bias:
+        up, down = local(f"{first}_bias"), local(f"{second}_bias")
+        described = described._replace(up_bias=up, down_bias=down)
+    if activation == "clamped_swiglu":
+        return described._replace(interleaved=True, alpha=experts.alpha, limit=experts.limit)
+    return described
 
 
 def compute(
@@ -97,9 +137,9 @@ def _project(experts: Any, rows: Tensor, routed: Routed, local: Local, name: str
         raise ArgumentError(f"{name} is in FP8, so it can be neither trained nor given an adapter")
     scales, block = local(f"{name}_scale_inv"), experts.block_size
     scales = scales.mT if experts.is_transposed else scales
-    shape = len(weight), weight.size(1), weight.size(2)
+    shape, gated = (len(weight), weight.size(1), weight.size(2)), name == "gate_up_proj"
     return quantised_linear(
-        rows, routed, lambda seat: from_fp8(weight[seat], scales[seat], block), shape, bias
+        rows, routed, lambda seat: from_fp8(weight[seat], scales[seat], block, gated), shape, bias
     )
 
 

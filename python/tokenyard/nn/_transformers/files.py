@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tokenyard._errors import ArgumentError
-from tokenyard.nn._quantised import SUFFIXES
+from tokenyard._experts.quantised import SUFFIXES
 
 
 class Stored(NamedTuple):

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from tokenyard._errors import ArgumentError
+from tokenyard._experts.quantised import Fp8Linear
 from tokenyard.nn._module import ShardedModule
-from tokenyard.nn._quantised import Fp8Linear
 from tokenyard.nn._shards.expert_map import describe
 from tokenyard.nn._shards.shard import ExpertShard, shards_of
 from tokenyard.nn._transformers.files import Source, find_folder, find_sources, read_json

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from tokenyard._calls.arguments import Capacity
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError, ArgumentTypeError
+from tokenyard._experts.weights import ExpertWeights
 from tokenyard._group import Group
 from tokenyard._runtime.placement import Placement
 from tokenyard.nn._module import ShardedModule
@@ -41,6 +42,9 @@ class ShardedExperts(ShardedModule):
         weights += [p for p in self.parameters() if not isinstance(p, DTensor)]
         forward = super(ShardedModule, self).forward
         return arithmetic.compute_with_own_forward(forward, routed, ids(), weights)
+
+    def expert_weights(self) -> ExpertWeights | None:
+        return None if self.uses_own_forward else arithmetic.describe(self, self.local)
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         return _new_experts, (type(self).__bases__[1],), self.__getstate__()

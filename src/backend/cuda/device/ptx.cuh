@@ -1,5 +1,5 @@
-/* Every line of assembly in the kernels, each under a name. The emulator in tests/ replaces this
- * file and no other. */
+/* Every line of assembly in the kernels, each under a name, but for those of hopper.cuh. The
+ * emulator in tests/ replaces this file and no other. */
 #ifndef TY_BACKEND_CUDA_DEVICE_PTX_CUH
 #define TY_BACKEND_CUDA_DEVICE_PTX_CUH
 

@@ -113,6 +113,11 @@ DEVICE void gather_rows(block_task task, mover *m, subwarp b, int32_t source, re
 {
     const ty_dispatch_job *job = task.dispatch;
     arrival a = place_arrival(task, b, source, l);
+    if (!task.is_basic && job->round.only_signals) {
+        if (part.begin == 0)
+            record_arrival(task, b, &a);
+        return;
+    }
     const uint8_t *from = ty_token_address(task.round, peer_lanes(task), source, l.entry, shift);
     uint8_t *to = a.stores ? job->out.rows + (uint64_t)a.row * job->round.row.bytes : NULL;
     bool pulls = a.exists && b.slot == 0;

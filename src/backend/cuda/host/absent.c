@@ -1,5 +1,6 @@
 /* The CUDA back end of a build without CUDA. */
 #include "backend/backend.h"
+#include "backend/cuda/gemm.h"
 #include "backend/cuda/nn.h"
 #include "os/error.h"
 
@@ -32,6 +33,19 @@ ty_status ty_gpu_swiglu(int32_t index, const ty_swiglu *swiglu, void *stream)
 ty_status ty_gpu_clear(int32_t index, const ty_clear *clear, void *stream)
 {
     (void)index, (void)clear, (void)stream;
+    return absent();
+}
+
+ty_status ty_gpu_load_gemms(ty_device *device)
+{
+    (void)device;
+    return absent();
+}
+
+ty_status ty_gpu_run_gemms(const ty_device *device, const ty_rank_context *ctx,
+                           const ty_gemm *gemms, const ty_fusion *fusion, void *stream)
+{
+    (void)device, (void)ctx, (void)gemms, (void)fusion, (void)stream;
     return absent();
 }
 

@@ -3,6 +3,7 @@
 #define TY_BACKEND_CUDA_HOST_GPU_H
 
 #include "backend/backend.h"
+#include "backend/cuda/gemm.h"
 #include "backend/cuda/host/driver.h"
 #include "backend/cuda/launch.h"
 #include "os/error.h"
@@ -25,6 +26,14 @@ typedef struct ty_last_launch {
     bool recorded;
 } ty_last_launch;
 
+/* Loaded on first use. */
+typedef struct ty_gemm_kernels {
+    CUmodule module;
+    CUfunction functions[TY_GEMM_KERNEL_COUNT];
+    PFN_cuTensorMapEncodeTiled_v12000 encode; /* NULL until the rest is there */
+    bool in_pairs;                            /* clusters of two blocks can fill the GPU */
+} ty_gemm_kernels;
+
 typedef struct ty_gpu {
     ty_device device;
     const ty_driver *cu;
@@ -34,6 +43,7 @@ typedef struct ty_gpu {
     CUmodule module, small_module, transfer_module;
     CUfunction kernels[TY_KERNEL_COUNT], small_kernels[TY_SMALL_KERNEL_COUNT],
         transfer_kernels[TY_STEP_COPY];
+    ty_gemm_kernels gemms;
     ty_last_launch eager, captured;
     ty_launch launch; /* the fields that are the same for every kernel */
     uint64_t scratch_bytes;
@@ -121,6 +131,7 @@ ty_status ty_gpu_copy(ty_device *device, void *to, const void *from, uint64_t by
 /* image.c: in the GPU's context. */
 ty_status ty_gpu_hold_modules(ty_gpu *gpu);
 ty_status ty_gpu_hold_standalone_module(ty_gpu *gpu, ty_standalone_image image); /* instead */
+ty_status ty_gpu_hold_gemm_module(ty_gpu *gpu);                                  /* as well */
 void ty_gpu_drop_modules(ty_gpu *gpu);
 
 /* standalone.c: `name` is a constant. Only the launch is in the GPU's context. */

@@ -16,6 +16,9 @@ EMBED(ty_cuda_image_for_small, TY_FATBIN_SMALL);
 EMBED(ty_cuda_image_for_transfers, TY_FATBIN_TRANSFERS);
 EMBED(ty_cuda_image_for_compat, TY_FATBIN_COMPAT);
 EMBED(ty_cuda_image_for_nn, TY_FATBIN_NN);
+#ifdef TY_FATBIN_GEMM
+EMBED(ty_cuda_image_for_gemm, TY_FATBIN_GEMM);
+#endif
 
 typedef struct loaded {
     struct loaded *next;
@@ -90,8 +93,20 @@ ty_status ty_gpu_hold_standalone_module(ty_gpu *gpu, ty_standalone_image image)
                 &gpu->module);
 }
 
+ty_status ty_gpu_hold_gemm_module(ty_gpu *gpu)
+{
+#ifdef TY_FATBIN_GEMM
+    return gpu->gemms.module ? TY_OK : hold(gpu, ty_cuda_image_for_gemm, &gpu->gemms.module);
+#else
+    return ty_fail(TY_UNAVAILABLE, -1,
+                   "this build has no experts' kernels for %s: add sm_90 to TY_CUDA_ARCHS",
+                   gpu->device.info.name);
+#endif
+}
+
 void ty_gpu_drop_modules(ty_gpu *gpu)
 {
+    drop(gpu, gpu->gemms.module);
     drop(gpu, gpu->module);
     drop(gpu, gpu->small_module);
     drop(gpu, gpu->transfer_module);

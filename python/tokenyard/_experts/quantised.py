@@ -14,14 +14,14 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tokenyard._calls.routed import Routed
-from tokenyard.nn._grouped import grouped_linear
+from tokenyard._experts.grouped import grouped_linear
 
 SUFFIXES = ("_scale_inv", "_blocks", "_scales")
 
 
-def from_fp8(weight: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
+def from_fp8(weight: Tensor, scales: Tensor, block: tuple[int, int], gated: bool = False) -> Tensor:
     (rows, columns), halves = weight.shape, 1
-    if rows % 2 == 0 and len(scales) == 2 * -(-rows // 2 // block[0]):
+    if gated and len(scales) == 2 * -(-rows // 2 // block[0]):
         halves = 2  # a gate and an up projection, each with blocks of its own
     factors = scales.float().unflatten(0, (halves, -1)).repeat_interleave(block[0], 1)
     factors = factors[:, : rows // halves].flatten(0, 1).repeat_interleave(block[1], 1)

@@ -1,0 +1,1 @@
+"""The experts' arithmetic, and the call that runs a whole layer."""

@@ -1,0 +1,99 @@
+"""The experts on the library's own kernels, which a Hopper GPU runs."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from tokenyard._calls.arguments import Packed
+from tokenyard._calls.library import register_autograd
+from tokenyard._calls.routed import Routed
+from tokenyard._experts.grouped import define_operator
+from tokenyard._experts.weights import (
+    ACTIVATIONS,
+    BLOCK,
+    FP8,
+    Activation,
+    ExpertWeights,
+    check,
+    check_shape,
+    is_gated,
+)
+from tokenyard._runtime.lifetime import find
+
+_FIRST_HALF, _INTERLEAVED, _NO_GATE = range(3)
+
+
+def suit(experts: ExpertWeights) -> bool:
+    """Whether the kernels can read these weights where they lie."""
+    up, down = experts.up, experts.down
+    unit = BLOCK if up.dtype == FP8 else 8
+    if up.dtype not in (torch.bfloat16, FP8) or down.dtype != up.dtype:
+        return False
+    if down.size(1) % unit or down.size(2) % unit:
+        return False
+    if up.is_contiguous() and down.is_contiguous():
+        return True
+    return up.dtype != FP8 and up.mT.is_contiguous() and down.mT.is_contiguous()
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def _as(dtype: torch.dtype, tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else _aligned(tensor.to(dtype).contiguous())
+
+
+def pack(experts: ExpertWeights) -> tuple[Packed, list[Tensor | None]]:
+    """The fields of a `ty_experts`, and the tensors to hold on to while those are in use."""
+    tensors = [
+        _aligned(experts.up), _aligned(experts.down),
+        _as(torch.float32, experts.up_scales), _as(torch.float32, experts.down_scales),
+        _as(torch.bfloat16, experts.up_bias), _as(torch.bfloat16, experts.down_bias),
+    ]  # fmt: skip
+    gate = _INTERLEAVED if experts.interleaved else _FIRST_HALF if is_gated(experts) else _NO_GATE
+    clamps = experts.activation == "clamped_swiglu"
+    fields = (
+        *experts.down.shape, experts.up.dtype == FP8, not experts.up.is_contiguous(), gate,
+        ACTIVATIONS.index(experts.activation), *(experts[-2:] if clamps else (0, 0)),
+        *map(address, tensors),
+    )  # fmt: skip
+    return fields, tensors
+
+
+def _empty(group: int, rows: Tensor, *_: object) -> Tensor:
+    return rows.new_empty(rows.shape, dtype=torch.bfloat16)
+
+
+def _run(
+    group: int, rows: Tensor, scales: Tensor | None, offsets: Tensor, weights: Tensor | None,
+    up: Tensor, down: Tensor, up_scales: Tensor | None, down_scales: Tensor | None,
+    up_bias: Tensor | None, down_bias: Tensor | None,
+    activation: str, interleaved: bool, alpha: float, limit: float,
+) -> Tensor:  # fmt: skip
+    tensors = up, down, up_scales, down_scales, up_bias, down_bias
+    experts = ExpertWeights(*tensors, cast(Activation, activation), interleaved, alpha, limit)
+    check(experts, rows.device, len(offsets) - 1)
+    check_shape("x", rows, (len(rows), down.size(1)))
+    fields, _held = pack(experts)
+    count, width, out = len(rows), down.size(2), _empty(group, rows)
+    inner = rows.new_empty(count, width)
+    inner_scales = None if scales is None else scales.new_empty(width // BLOCK, count)
+    arrays = offsets, rows, scales, weights, inner, inner_scales, out
+    find(group).run_experts(fields, count, *map(address, arrays))
+    return out
+
+
+_operator = define_operator("experts", _run, _empty)
+register_autograd(_operator)
+
+
+def compute(group: int, routed: Routed, experts: ExpertWeights, weights: Tensor | None) -> Tensor:
+    """For rows in the matrices' dtype. `weights` multiply their activations."""
+    run = _operator if torch.compiler.is_compiling() else _run
+    return run(group, routed.rows, routed.scales, routed.offsets, weights, *experts)
