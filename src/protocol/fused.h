@@ -1,10 +1,10 @@
 /* The order of work in the kernel that fuses a layer. Each strip of rows is pulled from its homes
  * into one ring, multiplied into a second ring, and multiplied again into the homes' return slots.
  *
- * A cluster takes its share of each GEMM's tiles in that GEMM's own order (tiles.h). A tile's index
- * over the GEMM's columns is its position, which is within a band of its strip. The second GEMM
- * trails the first by a lag, so that its stores are spread over the whole time, and so that every
- * wait is for work that comes earlier:
+ * The grid takes each GEMM's tiles in that GEMM's own order (tiles.h), a wave of one for each block
+ * at a time. Blocks that read the same weights thus stay in step, and find them in L2. The second
+ * GEMM trails the first by a lag, so that its stores are spread over the whole time, and so that
+ * every wait is for work that comes earlier:
  *
  *     pulling a strip       waits for the first GEMM to finish the strip before it in its slot
  *     the first GEMM        for its rows, and for the second to finish with its output's slot
@@ -17,7 +17,7 @@
 typedef struct ty_fused_order {
     int32_t columns[2]; /* of each GEMM */
     int32_t lag;        /* in strips */
-    int32_t spread;     /* up to so much is added to it, so that blocks store at different times */
+    int32_t extra_lag;  /* of the grid's second half, so that the halves store at different times */
     int32_t slots[2];   /* of the ring that each GEMM reads */
 } ty_fused_order;
 
@@ -35,57 +35,55 @@ TY_INLINE int64_t ty_most_strips(int64_t rows, int32_t experts)
     return rows / TY_TILE_ROWS + TY_MIN(rows, experts);
 }
 
-/* A cluster's tile lies less than a band from its position, or one more for the second of a pair,
- * which gives the least lag and rings that cannot deadlock. A wave is the strips that `blocks` work
- * on at once. Two more of those make waiting rare. */
+/* A tile's index over its GEMM's columns is less than a band from its strip. The least lag and rings
+ * that cannot deadlock follow from that, and from the strips that a wave of each GEMM spans. The
+ * rest is slack, which makes waiting rare. */
 TY_INLINE ty_fused_order ty_fused_order_of(int32_t first_columns, int32_t second_columns,
                                            int32_t blocks, int64_t most_strips)
 {
-    enum { WIDEST_WAVE = 24 };
-    int32_t wave = TY_MIN((blocks + first_columns - 1) / first_columns, WIDEST_WAVE);
-    int32_t lag = TY_BAND_STRIPS + 1 + 2 * wave, spread = 2 * wave;
-    int32_t rows = 2 * TY_BAND_STRIPS + 2 * wave + spread, inner = rows + lag;
-    ty_fused_order order = {
-        {first_columns, second_columns},
-        lag,
-        spread,
-        {(int32_t)TY_MIN(rows, most_strips), (int32_t)TY_MIN(inner, most_strips)}};
+    enum { MOST_SLACK = 24, HALVED_GRID = 64 /* half of a smaller one shares too few weights */ };
+    int32_t first_wave = (blocks + first_columns - 1) / first_columns;
+    int32_t second_wave = (blocks + second_columns - 1) / second_columns;
+    int32_t slack = TY_MIN(first_wave, MOST_SLACK);
+    int32_t lag = TY_BAND_STRIPS + 1 + second_wave + slack;
+    int32_t extra_lag = blocks < HALVED_GRID ? 0 : 3 * slack / 2;
+    int32_t least = 2 * TY_BAND_STRIPS + first_wave;
+    int32_t rows = least + 2 * slack, inner = least + lag + extra_lag + slack;
+    ty_fused_order order = {{first_columns, second_columns}, lag, extra_lag,
+                            {(int32_t)TY_MIN(rows, most_strips), (int32_t)TY_MIN(inner, most_strips)}};
     return order;
 }
 
 /* A cluster's place in both orders. */
 typedef struct ty_fused_cursor {
     ty_tile_cursor firsts, seconds;
-    int32_t first, second; /* its next tile of each GEMM */
-    int32_t lag;
+    int32_t first, second; /* the tile that starts each GEMM's next wave */
+    int32_t block;         /* the cluster's first */
 } ty_fused_cursor;
 
-/* For the cluster of `size` that starts with `block`. Clusters take the second GEMM's tiles in
- * reverse, so that its last few go to those that had none of the first's last few. */
 TY_INLINE ty_fused_cursor ty_fused_start(const ty_fused_order *order, const int32_t *offsets,
-                                         int32_t experts, int32_t block, int32_t blocks,
-                                         int32_t size)
+                                         int32_t experts, int32_t block)
 {
     ty_fused_cursor cursor = {{offsets, experts, order->columns[0], 0, 0},
-                              {offsets, experts, order->columns[1], 0, 0},
-                              block,
-                              blocks - size - block,
-                              order->lag + order->spread * block / blocks};
+                              {offsets, experts, order->columns[1], 0, 0}, 0, 0, block};
     return cursor;
 }
 
-/* Returns the GEMM of the cluster's next tiles. The first has no rows once all are done. */
+/* Returns the GEMM of the next tiles for a cluster of `size`. The first has no rows once all are
+ * done. The second GEMM's waves run backwards over the grid, so that its last few tiles go to blocks
+ * that had none of the first's last few. */
 TY_INLINE int32_t ty_fused_next(ty_fused_cursor *c, const ty_fused_order *order, int32_t blocks,
                                 int32_t size, ty_tile tiles[2])
 {
-    if (c->first < (c->second / order->columns[1] + c->lag) * order->columns[0]) {
-        ty_tiles_at(&c->firsts, c->first, size, tiles);
+    int32_t lag = order->lag + (2 * c->block < blocks ? 0 : order->extra_lag);
+    if (c->first < (c->second / order->columns[1] + lag) * order->columns[0]) {
+        ty_tiles_at(&c->firsts, c->first + c->block, size, tiles);
         c->first += blocks;
         if (tiles[0].rows)
             return 0;
     }
-    ty_tiles_at(&c->seconds, c->second, size, tiles);
     c->second += blocks;
+    ty_tiles_at(&c->seconds, c->second - size - c->block, size, tiles);
     return 1;
 }
 

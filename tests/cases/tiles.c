@@ -6,7 +6,7 @@
 #include "protocol/fused.h"
 #include "rig/numbers.h"
 
-enum { MOST_EXPERTS = 40, MOST_STRIPS = 1600, MOST_COLUMNS = 9, MOST_BLOCKS = 12 };
+enum { MOST_EXPERTS = 40, MOST_STRIPS = 1600, MOST_COLUMNS = 9, MOST_BLOCKS = 132 };
 
 typedef struct shape {
     int32_t experts, strips, offsets[MOST_EXPERTS + 1];
@@ -153,8 +153,7 @@ static bool run(model *m, uint64_t *random)
     memset(m->holds, -1, sizeof m->holds);
     for (int32_t block = 0; block < m->blocks; block += m->size) {
         cluster *c = &m->clusters[block / m->size];
-        c->cursor = ty_fused_start(&m->order, m->shape.offsets, m->shape.experts, block, m->blocks,
-                                   m->size);
+        c->cursor = ty_fused_start(&m->order, m->shape.offsets, m->shape.experts, block);
         take_work(m, c);
     }
     for (bool moved = true; moved;) {
@@ -173,11 +172,11 @@ static model *random_model(uint64_t *random)
     REQUIRE(m);
     m->shape = random_shape(random);
     m->size = 1 + rig_below(random, 2);
-    m->blocks = m->size * (1 + rig_below(random, MOST_BLOCKS / m->size));
+    m->blocks = m->size * (1 + rig_below(random, (rig_below(random, 2) ? 12 : MOST_BLOCKS) / m->size));
     int32_t first = 1 + rig_below(random, MOST_COLUMNS),
             second = 1 + rig_below(random, MOST_COLUMNS);
     /* A green context may leave the kernel fewer blocks than its order was made for. */
-    int32_t planned = rig_below(random, 2) ? m->blocks : 132;
+    int32_t planned = rig_below(random, 2) ? m->blocks : MOST_BLOCKS;
     m->order = ty_fused_order_of(first, second, planned, TY_MAX(m->shape.strips, 1));
     return m;
 }

@@ -35,7 +35,7 @@ DEVICE void count_stores(uint32_t *counter)
 /* Through registers, since the stages have all the shared memory, and past L1, which has scales. */
 DEVICE void copy_row(uint4 *to, const uint4 *from, int32_t vectors)
 {
-    enum { DEPTH = 7 };
+    enum { DEPTH = 6 };
 #pragma unroll 1
     for (int32_t at = warp_lane(); at < vectors; at += DEPTH * WARP) {
         uint4 held[DEPTH];
