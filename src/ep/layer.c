@@ -197,7 +197,7 @@ static void *slice(const pass *p, const void *array, uint64_t bytes)
 /* Rounds that only signal move nothing over a link, unless their own window is behind one. */
 static int32_t budget(const layer *l)
 {
-    return l->fused && l->group->info.window_memory != TY_MEMORY_HOST ? l->group->waiting_sms : 0;
+    return l->fused && l->group->info.window_memory != TY_MEMORY_HOST ? l->group->most_sms : 0;
 }
 
 /* A split call is never chunked, so all of its rows lie in the outbox at once. */

@@ -35,9 +35,9 @@ TY_INLINE int64_t ty_most_strips(int64_t rows, int32_t experts)
     return rows / TY_TILE_ROWS + TY_MIN(rows, experts);
 }
 
-/* A tile's index over its GEMM's columns is less than a band from its strip. The least lag and rings
- * that cannot deadlock follow from that, and from the strips that a wave of each GEMM spans. The
- * rest is slack, which makes waiting rare. */
+/* A tile's index over its GEMM's columns is less than a band from its strip. The least lag and
+ * rings that cannot deadlock follow from that, and from the strips that a wave of each GEMM spans.
+ * The rest is slack, which makes waiting rare. */
 TY_INLINE ty_fused_order ty_fused_order_of(int32_t first_columns, int32_t second_columns,
                                            int32_t blocks, int64_t most_strips)
 {
@@ -49,8 +49,11 @@ TY_INLINE ty_fused_order ty_fused_order_of(int32_t first_columns, int32_t second
     int32_t extra_lag = blocks < HALVED_GRID ? 0 : 3 * slack / 2;
     int32_t least = 2 * TY_BAND_STRIPS + first_wave;
     int32_t rows = least + 2 * slack, inner = least + lag + extra_lag + slack;
-    ty_fused_order order = {{first_columns, second_columns}, lag, extra_lag,
-                            {(int32_t)TY_MIN(rows, most_strips), (int32_t)TY_MIN(inner, most_strips)}};
+    ty_fused_order order = {
+        {first_columns, second_columns},
+        lag,
+        extra_lag,
+        {(int32_t)TY_MIN(rows, most_strips), (int32_t)TY_MIN(inner, most_strips)}};
     return order;
 }
 
@@ -65,13 +68,16 @@ TY_INLINE ty_fused_cursor ty_fused_start(const ty_fused_order *order, const int3
                                          int32_t experts, int32_t block)
 {
     ty_fused_cursor cursor = {{offsets, experts, order->columns[0], 0, 0},
-                              {offsets, experts, order->columns[1], 0, 0}, 0, 0, block};
+                              {offsets, experts, order->columns[1], 0, 0},
+                              0,
+                              0,
+                              block};
     return cursor;
 }
 
 /* Returns the GEMM of the next tiles for a cluster of `size`. The first has no rows once all are
- * done. The second GEMM's waves run backwards over the grid, so that its last few tiles go to blocks
- * that had none of the first's last few. */
+ * done. The second GEMM's waves run backwards over the grid, so that its last few tiles go to
+ * blocks that had none of the first's last few. */
 TY_INLINE int32_t ty_fused_next(ty_fused_cursor *c, const ty_fused_order *order, int32_t blocks,
                                 int32_t size, ty_tile tiles[2])
 {

@@ -172,7 +172,8 @@ static model *random_model(uint64_t *random)
     REQUIRE(m);
     m->shape = random_shape(random);
     m->size = 1 + rig_below(random, 2);
-    m->blocks = m->size * (1 + rig_below(random, (rig_below(random, 2) ? 12 : MOST_BLOCKS) / m->size));
+    m->blocks =
+        m->size * (1 + rig_below(random, (rig_below(random, 2) ? 12 : MOST_BLOCKS) / m->size));
     int32_t first = 1 + rig_below(random, MOST_COLUMNS),
             second = 1 + rig_below(random, MOST_COLUMNS);
     /* A green context may leave the kernel fewer blocks than its order was made for. */

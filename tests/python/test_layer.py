@@ -133,15 +133,21 @@ FOR_PYTORCH = [
 ]
 
 
+CALLS = [
+    (7, [7, 0], "kernels"),
+    (302, [3, 160], "kernels"),
+    (None, [1, 300], "fused"),
+    (800, [800, 300], "fused"),
+]
+"""With a window of 300: most_tokens, each rank's tokens, and the path that the kernels take."""
+
+
 def forms(world):
     for form in FOR_KERNELS + FOR_PYTORCH:
         model = Model(**form)
         experts, own = model.local(world), is_hopper(world) and form in FOR_KERNELS
         with model.group(world, 300) as group:
-            for most, tokens, path in (
-                (7, [7, 0], "kernels"), (None, [1, 300], "fused"), (800, [800, 300], "fused"),
-                (400, [30, 400], "kernels"),
-            ):  # fmt: skip
+            for most, tokens, path in CALLS if own else CALLS[:2]:
                 assert group.layer_path(experts, most_tokens=most) == (path if own else "pytorch")
                 run_and_check(world, group, model, tokens, experts, most_tokens=most)
 

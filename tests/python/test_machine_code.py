@@ -26,7 +26,7 @@ def cuda_tool(name: str) -> Path:
 
 
 @pytest.fixture(scope="module")
-def images(wheel: Path, tmp_path_factory: pytest.TempPathFactory) -> list[Path]:
+def all_images(wheel: Path, tmp_path_factory: pytest.TempPathFactory) -> list[Path]:
     """A folder for each fatbin of the extension and the command, with its cubins and its PTX."""
     fatbins = set()
     with zipfile.ZipFile(wheel) as archive:
@@ -43,6 +43,21 @@ def images(wheel: Path, tmp_path_factory: pytest.TempPathFactory) -> list[Path]:
         output_of(cuda_tool("cuobjdump"), "-xelf", "all", "-xptx", "all", "fatbin", cwd=folder)
         folders.append(folder)
     return folders
+
+
+@pytest.fixture(scope="module")
+def images(all_images: list[Path]) -> list[Path]:
+    """Without that of the experts' kernels, which is for Hopper alone."""
+    return [image for image in all_images if not any(image.glob("*.sm_90a.cubin"))]
+
+
+def test_the_experts_kernels_keep_their_sums_in_registers(all_images: list[Path]) -> None:
+    (cubin,) = (file for image in all_images for file in image.glob("*.sm_90a.cubin"))
+    code = output_of(cuda_tool("nvdisasm"), "--print-code", "--no-dataflow", cubin)
+    assert not re.findall(r"\b(?:LDL|STL)\b", code)
+    # Only the last wgmma of a stage's four is waited for, unless ptxas has serialised them.
+    products = re.findall(r"\b[HQ]GMMA\b.*", code)
+    assert len(products) == 4 * sum("gsb0" in line for line in products) > 0
 
 
 def test_every_gpu_has_code(images: list[Path]) -> None:

@@ -58,17 +58,19 @@ static double worst(runner *r, double mine)
 
 /* ---- Setting up ---- */
 
+/* Nothing runs beside it, so its calls may take all SMs, where more of those are faster. */
 static ty_group *create_group(runner *r, int32_t lanes)
 {
     const cli_layer_options *o = r->options;
-    ty_group_options options =
-        TY_INIT(ty_group_options, .rank = r->self->rank, .ranks = o->ranks,
-                .device = TY_DEVICE_CUDA, .device_index = r->self->rank % o->devices,
-                .hidden = o->hidden, .num_experts = o->experts, .top_k = o->top_k,
-                .max_tokens = o->max_tokens, .lanes = lanes, .window_memory = o->window_memory,
-                .island_ranks = o->hosts > 1 ? (o->ranks + o->hosts - 1) / o->hosts : 0,
-                .all_gather = rig_all_gather, .interrupted = rig_interrupted, .context = r->self,
-                .stream = r->stream);
+    ty_group_options options = TY_INIT(
+        ty_group_options, .rank = r->self->rank, .ranks = o->ranks, .device = TY_DEVICE_CUDA,
+        .device_index = r->self->rank % o->devices, .hidden = o->hidden, .num_experts = o->experts,
+        .top_k = o->top_k, .max_tokens = o->max_tokens, .lanes = lanes,
+        .sms = o->window_memory == TY_MEMORY_HOST ? 0 : INT32_MAX,
+        .window_memory = o->window_memory,
+        .island_ranks = o->hosts > 1 ? (o->ranks + o->hosts - 1) / o->hosts : 0,
+        .all_gather = rig_all_gather, .interrupted = rig_interrupted, .context = r->self,
+        .stream = r->stream);
     ty_group *group = NULL;
     rig_require(ty_group_create(&options, &group), "creating a group");
     return group;

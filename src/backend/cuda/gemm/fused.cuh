@@ -23,8 +23,7 @@ DEVICE void load_fused(ty_operands kind, const ty_gemm_launch *l, ring r)
     const ty_fusion *f = &l->fusion;
     const ty_gemm *g = &l->gemms[0].gemm;
     int32_t blocks = (int32_t)gridDim.x, size = (int32_t)cluster_blocks();
-    ty_fused_cursor cursor =
-        ty_fused_start(&f->order, g->offsets, g->experts, cluster_start());
+    ty_fused_cursor cursor = ty_fused_start(&f->order, g->offsets, g->experts, cluster_start());
     while (!has_stalled(r.memory)) {
         ty_tile tiles[2];
         int32_t gemm = ty_fused_next(&cursor, &f->order, blocks, size, tiles);
