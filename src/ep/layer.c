@@ -304,10 +304,9 @@ static ty_status abandon(const pass *p, int64_t rounds, ty_status status)
 {
     ty_error error;
     ty_error_keep(&error, status);
-    ty_routing routing = TY_INIT(ty_routing, .num_tokens = 0);
     ty_dispatch_input input = TY_INIT(ty_dispatch_input, .flags = TY_ABANDON);
     for (; rounds > 0 && status != TY_BUSY && ty_health_check(p->layer->group) == TY_OK; rounds--)
-        (void)ty_dispatch(p->plan, &routing, &input, NULL, p->stream);
+        (void)ty_dispatch(p->plan, NULL, &input, NULL, p->stream);
     return ty_error_raise(&error);
 }
 

@@ -1,5 +1,6 @@
 """The experts in PyTorch, for any device and shape."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from tokenyard._experts.grouped import grouped_linear
 from tokenyard._experts.quantised import from_fp8, quantised_linear
 from tokenyard._experts.weights import BLOCK, ExpertWeights, is_gated
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
