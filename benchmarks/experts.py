@@ -60,23 +60,26 @@ def steps_of(
     ], group.combine(pytorch(), routed).float()
 
 
+def captured(step: Step) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        result = step()
+        graph.capture_end()
+    return graph, result
+
+
 def medians(steps: list[Step], expected: Tensor) -> list[float]:
     """The steps take turns, with pauses, since a GPU that has just worked hard runs slower."""
-    graphs = [torch.cuda.CUDAGraph() for _ in steps]
-    stream, results = torch.cuda.Stream(), []
-    for step, graph in zip(steps, graphs, strict=True):
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            graph.capture_begin()
-            results.append(step())
-            graph.capture_end()
-    flush = torch.empty(1 << 24, dtype=torch.int64, device="cuda")
+    flushed = torch.empty(1 << 24, dtype=torch.int64, device="cuda")
+    flush, _ = captured(lambda: torch.stack([flushed.sum() for _ in range(16)]))
+    graphs, results = zip(*map(captured, steps), strict=True)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def once(graph: torch.cuda.CUDAGraph) -> float:
         time.sleep(0.003)
-        for _ in range(4):  # also gives the host a head start
-            flush.sum()
+        flush.replay()  # is long enough to give the host a head start
         start.record()
         graph.replay()
         end.record()

@@ -74,6 +74,7 @@ ty_status ty_experts_check_arrays(const ty_experts *e)
 void ty_experts_as_gemms(const ty_experts *e, const ty_expert_rows *r, ty_gemm gemms[2])
 {
     float *inner_scales = e->format == TY_WEIGHTS_FP8 ? r->inner_scales : NULL;
+    int64_t element = e->format == TY_WEIGHTS_FP8 ? 1 : 2;
     gemms[0] = (ty_gemm){.experts = e->count,
                          .capacity = r->capacity,
                          .depth = e->hidden,
@@ -85,6 +86,7 @@ void ty_experts_as_gemms(const ty_experts *e, const ty_expert_rows *r, ty_gemm g
                          .limit = e->limit,
                          .offsets = r->offsets,
                          .rows = r->rows,
+                         .row_pitch = e->hidden * element,
                          .row_scales = r->scales,
                          .scale_row_stride = e->hidden / TY_FP8_GROUP,
                          .scale_column_stride = 1,
@@ -104,6 +106,7 @@ void ty_experts_as_gemms(const ty_experts *e, const ty_expert_rows *r, ty_gemm g
                          .activation = TY_ACTIVATION_NONE,
                          .offsets = r->offsets,
                          .rows = r->inner,
+                         .row_pitch = e->inner * element,
                          .row_scales = inner_scales,
                          .scale_row_stride = 1,
                          .scale_column_stride = r->inner_capacity,

@@ -16,7 +16,7 @@
 /* Offsets in the caller's memory. */
 typedef struct workspace {
     uint64_t routing, arrivals, offsets, rows, scales, inner, inner_scales;
-    uint64_t origins, returns, counters; /* only if it is fused */
+    uint64_t origins, returns, tickets, counters; /* only if it is fused */
     uint64_t end;
 } workspace;
 
@@ -113,12 +113,14 @@ static void lay_out(layer *l)
     at->routing = ty_carve(&at->end, ty_routing_memory_size(l->group, l->pass_tokens));
     at->arrivals = ty_carve(&at->end, ty_arrival_memory_size(l->group, l->in.capacity));
     at->offsets = ty_carve(&at->end, ((uint64_t)l->experts.count + 1) * sizeof(int32_t));
-    at->rows = ty_carve(&at->end, rows * (l->fused ? l->token : l->result).bytes);
-    at->scales = ty_carve(&at->end, rows * (uint64_t)l->token.num_scales * sizeof(float));
+    at->rows = ty_carve(&at->end, rows * (l->fused ? l->token.pitch : l->result.bytes));
+    at->scales =
+        ty_carve(&at->end, l->fused ? 0 : rows * (uint64_t)l->token.num_scales * sizeof(float));
     at->inner = ty_carve(&at->end, is_fp8(l) ? inner : 2 * inner);
     at->inner_scales = ty_carve(&at->end, is_fp8(l) ? inner / TY_FP8_GROUP * sizeof(float) : 0);
     at->origins = ty_carve(&at->end, arriving * sizeof(ty_origin));
     at->returns = ty_carve(&at->end, arriving * sizeof(void *));
+    at->tickets = ty_carve(&at->end, l->fused ? sizeof(ty_tickets) : 0);
     at->counters =
         ty_carve(&at->end, l->fused ? (uint64_t)most_strips(l) * sizeof(ty_strip_counters) : 0);
 }
@@ -200,7 +202,8 @@ static int32_t budget(const layer *l)
     return l->fused && l->group->info.window_memory != TY_MEMORY_HOST ? l->group->most_sms : 0;
 }
 
-/* A split call is never chunked, so all of its rows lie in the outbox at once. */
+/* Fused, it writes no rows or scales. It is then split, since a split call is never chunked, and so
+ * has all of its rows in the outbox at once. */
 static ty_status dispatch(const pass *p)
 {
     const layer *l = p->layer;
@@ -238,23 +241,29 @@ static ty_status run_fused(const pass *p, const ty_expert_rows *rows)
 {
     const layer *l = p->layer;
     const ty_rank_context *ctx = &l->group->ctx;
+    const ty_row_format *token = &l->token;
     int32_t lane = 0;
     TY_TRY(ty_call_find_lane(l->group, &lane));
-    ty_fusion fusion = {.order = l->order,
-                        .counters = part(l, l->at.counters),
-                        .origins = part(l, l->at.origins),
-                        .returns = part(l, l->at.returns),
-                        .windows = ctx->windows,
-                        .outbox = rows_of_lane(&ctx->map, lane),
-                        .return_slots = rows_of_lane(&ctx->map, ty_call_next_lane(l->group, lane)),
-                        .outbox_pitch = l->token.pitch,
-                        .scales_offset = l->token.scales_offset,
-                        .return_pitch = l->result.pitch,
-                        .most_strips = most_strips(l),
-                        .rank = ctx->rank,
-                        .top_k = l->in.top_k};
+    ty_fusion fusion = {
+        .order = l->order,
+        .tickets = part(l, l->at.tickets),
+        .counters = part(l, l->at.counters),
+        .origins = part(l, l->at.origins),
+        .returns = part(l, l->at.returns),
+        .windows = ctx->windows,
+        .outbox = rows_of_lane(&ctx->map, lane),
+        .return_slots = rows_of_lane(&ctx->map, ty_call_next_lane(l->group, lane)),
+        .row_vectors = (int32_t)ty_div_up(
+            token->scales_offset + (uint32_t)token->num_scales * (uint32_t)sizeof(float), 16),
+        .return_pitch = l->result.pitch,
+        .most_strips = most_strips(l),
+        .rank = ctx->rank,
+        .top_k = l->in.top_k};
     ty_gemm gemms[2];
     ty_experts_as_gemms(&l->experts, rows, gemms);
+    gemms[0].row_pitch = token->pitch;
+    gemms[0].row_scales = part(l, l->at.rows + token->scales_offset);
+    gemms[0].scale_row_stride = token->pitch / sizeof(float);
     return ty_gpu_run_gemms(l->group->device, ctx, gemms, &fusion, p->stream);
 }
 

@@ -1,10 +1,11 @@
 /* The order of work in the kernel that fuses a layer. Each strip of rows is pulled from its homes
  * into one ring, multiplied into a second ring, and multiplied again into the homes' return slots.
  *
- * The grid takes each GEMM's tiles in that GEMM's own order (tiles.h), a wave of one for each block
- * at a time. Blocks that read the same weights thus stay in step, and find them in L2. The second
- * GEMM trails the first by a lag, so that its stores are spread over the whole time, and so that
- * every wait is for work that comes earlier:
+ * The tiles of both GEMMs, each in its own order (tiles.h), are merged into one series, in which
+ * the second trails the first by a lag. Clusters draw tickets for the next tiles, and pullers for
+ * the next rows. Blocks then reach their stores at different times, so the link is busy while
+ * others multiply. Every wait is for an earlier ticket, whose holder is running, so the kernel ends
+ * however few of its blocks have SMs:
  *
  *     pulling a strip       waits for the first GEMM to finish the strip before it in its slot
  *     the first GEMM        for its rows, and for the second to finish with its output's slot
@@ -17,7 +18,6 @@
 typedef struct ty_fused_order {
     int32_t columns[2]; /* of each GEMM */
     int32_t lag;        /* in strips */
-    int32_t extra_lag;  /* of the grid's second half, so that the halves store at different times */
     int32_t slots[2];   /* of the ring that each GEMM reads */
 } ty_fused_order;
 
@@ -35,62 +35,39 @@ TY_INLINE int64_t ty_most_strips(int64_t rows, int32_t experts)
     return rows / TY_TILE_ROWS + TY_MIN(rows, experts);
 }
 
-/* A tile's index over its GEMM's columns is less than a band from its strip. The least lag and
- * rings that cannot deadlock follow from that, and from the strips that a wave of each GEMM spans.
- * The rest is slack, which makes waiting rare. */
+/* A tile's index over its GEMM's columns is less than a band from its strip, and a pair of tiles
+ * blurs that by two more. The least lag and rings that cannot deadlock follow. The slack is the
+ * strips that `blocks` work on at once, and makes waiting rare. */
 TY_INLINE ty_fused_order ty_fused_order_of(int32_t first_columns, int32_t second_columns,
                                            int32_t blocks, int64_t most_strips)
 {
-    enum { MOST_SLACK = 24, HALVED_GRID = 64 /* half of a smaller one shares too few weights */ };
-    int32_t first_wave = (blocks + first_columns - 1) / first_columns;
-    int32_t second_wave = (blocks + second_columns - 1) / second_columns;
-    int32_t slack = TY_MIN(first_wave, MOST_SLACK);
-    int32_t lag = TY_BAND_STRIPS + 1 + second_wave + slack;
-    int32_t extra_lag = blocks < HALVED_GRID ? 0 : 3 * slack / 2;
-    int32_t least = 2 * TY_BAND_STRIPS + first_wave;
-    int32_t rows = least + 2 * slack, inner = least + lag + extra_lag + slack;
+    enum { REACH = TY_BAND_STRIPS + 2, MOST_SLACK = 24 };
+    int32_t slack = TY_MIN((blocks + first_columns - 1) / first_columns, MOST_SLACK);
+    int32_t lag = REACH + slack, rows = 2 * (REACH + slack), inner = 2 * REACH + lag + slack;
     ty_fused_order order = {
         {first_columns, second_columns},
         lag,
-        extra_lag,
         {(int32_t)TY_MIN(rows, most_strips), (int32_t)TY_MIN(inner, most_strips)}};
     return order;
 }
 
-/* A cluster's place in both orders. */
-typedef struct ty_fused_cursor {
-    ty_tile_cursor firsts, seconds;
-    int32_t first, second; /* the tile that starts each GEMM's next wave */
-    int32_t block;         /* the cluster's first */
-} ty_fused_cursor;
+/* The arguments of ty_tiles_at, in one GEMM's order. */
+typedef struct ty_fused_task {
+    int32_t gemm, index;
+} ty_fused_task;
 
-TY_INLINE ty_fused_cursor ty_fused_start(const ty_fused_order *order, const int32_t *offsets,
-                                         int32_t experts, int32_t block)
+/* For clusters of `size`, and `strips` in all. After the lag, each GEMM in turn gets as many
+ * tickets as it has columns. Tickets beyond the last are for tiles that the second GEMM does not
+ * have. */
+TY_INLINE ty_fused_task ty_fused_task_of(const ty_fused_order *order, int32_t strips, int32_t size,
+                                         int32_t ticket)
 {
-    ty_fused_cursor cursor = {{offsets, experts, order->columns[0], 0, 0},
-                              {offsets, experts, order->columns[1], 0, 0},
-                              0,
-                              0,
-                              block};
-    return cursor;
-}
-
-/* Returns the GEMM of the next tiles for a cluster of `size`. The first has no rows once all are
- * done. The second GEMM's waves run backwards over the grid, so that its last few tiles go to
- * blocks that had none of the first's last few. */
-TY_INLINE int32_t ty_fused_next(ty_fused_cursor *c, const ty_fused_order *order, int32_t blocks,
-                                int32_t size, ty_tile tiles[2])
-{
-    int32_t lag = order->lag + (2 * c->block < blocks ? 0 : order->extra_lag);
-    if (c->first < (c->second / order->columns[1] + lag) * order->columns[0]) {
-        ty_tiles_at(&c->firsts, c->first + c->block, size, tiles);
-        c->first += blocks;
-        if (tiles[0].rows)
-            return 0;
-    }
-    c->second += blocks;
-    ty_tiles_at(&c->seconds, c->second - size - c->block, size, tiles);
-    return 1;
+    int32_t run = order->columns[0], period = run + order->columns[1];
+    int32_t lead = (order->lag * run + size - 1) / size, all = (strips * run + size - 1) / size;
+    int32_t since = TY_MAX(ticket - lead, 0), within = since % period;
+    int32_t before = TY_MIN(ticket, lead) + since / period * run + TY_MIN(within, run);
+    ty_fused_task first = {0, before * size}, second = {1, (ticket - TY_MIN(before, all)) * size};
+    return within < run && before < all ? first : second;
 }
 
 /* Where a strip's rows lie in the ring that `gemm` reads. */

@@ -27,6 +27,11 @@ typedef struct ty_tile_cursor {
     int32_t expert, first_strip;
 } ty_tile_cursor;
 
+TY_INLINE int32_t ty_strips_of(const int32_t *offsets, int32_t expert)
+{
+    return (int32_t)ty_div_up((uint32_t)(offsets[expert + 1] - offsets[expert]), TY_TILE_ROWS);
+}
+
 /* Tile `index` of an expert with so many strips, as if it were the first expert. */
 TY_INLINE ty_tile ty_tile_of_expert(int32_t index, int32_t strips, int32_t columns)
 {
@@ -42,7 +47,7 @@ TY_INLINE ty_tile ty_tile_at(ty_tile_cursor *cursor, int32_t index)
 {
     for (; cursor->expert < cursor->experts; cursor->expert++) {
         int32_t first = cursor->offsets[cursor->expert], end = cursor->offsets[cursor->expert + 1];
-        int32_t strips = (int32_t)ty_div_up((uint32_t)(end - first), TY_TILE_ROWS);
+        int32_t strips = ty_strips_of(cursor->offsets, cursor->expert);
         int32_t own = index - cursor->first_strip * cursor->columns;
         if (own < strips * cursor->columns) {
             ty_tile tile = ty_tile_of_expert(own, strips, cursor->columns);
@@ -68,12 +73,6 @@ TY_INLINE void ty_tiles_at(ty_tile_cursor *cursor, int32_t index, int32_t size, 
 TY_INLINE bool ty_same_weights(ty_tile a, ty_tile b)
 {
     return a.rows && b.rows && a.expert == b.expert && a.column == b.column;
-}
-
-/* Whether no other tile reads this one's weights. */
-TY_INLINE bool ty_sole_reader(const int32_t *offsets, ty_tile tile)
-{
-    return offsets[tile.expert + 1] - offsets[tile.expert] <= TY_TILE_ROWS;
 }
 
 #endif

@@ -62,7 +62,7 @@ CASE(tiles_cover_every_row_once, .ranks = {1}, .traits = PURE)
  */
 
 typedef struct cluster {
-    ty_fused_cursor cursor;
+    ty_tile_cursor cursors[2];
     int32_t gemm;
     ty_tile tiles[2];
     bool has_work, has_begun;
@@ -74,7 +74,7 @@ typedef struct model {
     int32_t blocks, size; /* of a cluster */
     cluster clusters[MOST_BLOCKS];
     ty_tile_cursor strips;
-    int32_t pulled;
+    int32_t pulled, tickets;
     ty_strip_counters counters[MOST_STRIPS];
     int32_t holds[2][MOST_STRIPS];       /* the strip that was last written to each slot */
     int32_t parts[MOST_STRIPS], results; /* columns written of each strip, and tiles sent home */
@@ -100,9 +100,11 @@ static bool pull(model *m)
     return true;
 }
 
-static void take_work(const model *m, cluster *c)
+static void take_work(model *m, cluster *c)
 {
-    c->gemm = ty_fused_next(&c->cursor, &m->order, m->blocks, m->size, c->tiles);
+    ty_fused_task task = ty_fused_task_of(&m->order, m->shape.strips, m->size, m->tickets++);
+    c->gemm = task.gemm;
+    ty_tiles_at(&c->cursors[task.gemm], task.index, m->size, c->tiles);
     c->has_work = c->tiles[0].rows > 0;
     c->has_begun = false;
 }
@@ -153,7 +155,9 @@ static bool run(model *m, uint64_t *random)
     memset(m->holds, -1, sizeof m->holds);
     for (int32_t block = 0; block < m->blocks; block += m->size) {
         cluster *c = &m->clusters[block / m->size];
-        c->cursor = ty_fused_start(&m->order, m->shape.offsets, m->shape.experts, block);
+        for (int32_t gemm = 0; gemm < 2; gemm++)
+            c->cursors[gemm] =
+                (ty_tile_cursor){m->shape.offsets, m->shape.experts, m->order.columns[gemm], 0, 0};
         take_work(m, c);
     }
     for (bool moved = true; moved;) {
@@ -176,8 +180,8 @@ static model *random_model(uint64_t *random)
         m->size * (1 + rig_below(random, (rig_below(random, 2) ? 12 : MOST_BLOCKS) / m->size));
     int32_t first = 1 + rig_below(random, MOST_COLUMNS),
             second = 1 + rig_below(random, MOST_COLUMNS);
-    /* A green context may leave the kernel fewer blocks than its order was made for. */
-    int32_t planned = rig_below(random, 2) ? m->blocks : MOST_BLOCKS;
+    int32_t planned =
+        1 + rig_below(random, rig_below(random, 2) ? 2 : MOST_BLOCKS); /* only the slack */
     m->order = ty_fused_order_of(first, second, planned, TY_MAX(m->shape.strips, 1));
     return m;
 }

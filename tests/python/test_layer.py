@@ -326,3 +326,24 @@ def extra_memory(world, lanes):
 @pytest.mark.parametrize("lanes", [1, 2])
 def test_more_tokens_take_no_more_memory(ranks, lanes):
     ranks.run(1, "cuda", extra_memory, lanes)
+
+
+def side_by_side(world):
+    """Each kernel asks for all SMs, and has to do with those that it gets."""
+    model = Model(hidden=1024, inner=512)
+    experts, batch = model.local(world), model.batch(3000)
+    held, streams = to(world, batch), [torch.cuda.Stream(), torch.cuda.Stream()]
+    with model.group(world, 3000) as first, model.group(world, 3000) as second:
+        expected, results = first.layer(*held, experts), []
+        model.check(expected, *batch)
+        pairs = list(zip((first, second), streams, strict=True))
+        for group, stream in 20 * pairs:
+            with torch.cuda.stream(stream):
+                results.append(group.layer(*held, experts))
+        torch.cuda.synchronize()
+    assert all(torch.equal(result, expected) for result in results)
+
+
+@pytest.mark.cuda
+def test_two_groups_run_side_by_side(ranks):
+    ranks.run(1, "cuda", side_by_side)

@@ -40,6 +40,7 @@ typedef struct ty_gemm {
     const int32_t *offsets; /* [experts + 1]. Rows from the last on are left alone */
 
     const uint8_t *rows;
+    int64_t row_pitch;       /* in bytes */
     const float *row_scales; /* one for 128 channels */
     int64_t scale_row_stride, scale_column_stride;
 
@@ -53,16 +54,24 @@ typedef struct ty_gemm {
     int64_t out_scale_stride;
 } ty_gemm;
 
-/* The GEMMs' rows are rings, in which each strip has a slot of TY_TILE_ROWS. The second has no
- * `out`. Offsets count from the start of a window. */
+/* Those that have been drawn. */
+typedef struct ty_tickets {
+    alignas(TY_LINE) uint32_t tiles;
+    alignas(TY_LINE) uint32_t rows;
+} ty_tickets;
+
+/* The GEMMs' rows are rings, in which each strip has a slot of TY_TILE_ROWS. The first's are laid
+ * out as in an outbox. The second has no `out`. Offsets count from the start of a window. */
 typedef struct ty_fusion {
     ty_fused_order order;
+    ty_tickets *tickets;
     ty_strip_counters *counters; /* for each of `most_strips` */
     const ty_origin *origins;    /* for each row */
     uint8_t **returns;           /* and room for the address of its return slot */
     uint8_t *const *windows;
     uint64_t outbox, return_slots;
-    uint32_t outbox_pitch, scales_offset, return_pitch;
+    uint32_t return_pitch;
+    int32_t row_vectors; /* of 16 bytes, with the scales */
     int32_t most_strips, rank, top_k;
 } ty_fusion;
 

@@ -19,6 +19,27 @@ DEVICE void sync_cluster(void)
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+/* At the same place in the shared memory of one of the cluster's blocks. */
+DEVICE void store_relaxed_in(uint32_t block, uint32_t *shared, uint32_t value)
+{
+    asm volatile(
+        "{ .reg .b32 theirs;"
+        "  mapa.shared::cluster.u32 theirs, %0, %1;"
+        "  st.relaxed.cluster.shared::cluster.u32 [theirs], %2; }" ::"r"(shared_address(shared)),
+        "r"(block), "r"(value)
+        : "memory");
+}
+
+DEVICE uint32_t load_relaxed_cluster(const uint32_t *shared)
+{
+    uint32_t value;
+    asm volatile("ld.relaxed.cluster.shared::cta.u32 %0, [%1];"
+                 : "=r"(value)
+                 : "r"(shared_address(shared))
+                 : "memory");
+    return value;
+}
+
 /* ---- Registers. A warpgroup's four warps call these together. ---- */
 
 #define GIVE_REGISTERS_UP(keep) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(keep))
@@ -86,16 +107,9 @@ DEVICE bool barrier_peek(uint64_t *barrier, uint32_t parity)
 
 /* ---- Counters in global memory, within one GPU. ---- */
 
-DEVICE uint32_t load_acquire_device(const uint32_t *counter)
+DEVICE void count_releasing(uint32_t *counter, uint32_t amount)
 {
-    uint32_t value;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-    return value;
-}
-
-DEVICE void count_releasing(uint32_t *counter)
-{
-    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 
 DEVICE void count_relaxed(uint32_t *counter, uint32_t amount)

@@ -1,5 +1,5 @@
 /* Both GEMMs of a layer in one kernel, which pulls its rows from their homes and stores its results
- * there: see protocol/fused.h. Blocks wait for each other, so all of them must have SMs. */
+ * there: see protocol/fused.h. */
 #ifndef TY_BACKEND_CUDA_GEMM_FUSED_CUH
 #define TY_BACKEND_CUDA_GEMM_FUSED_CUH
 
@@ -18,15 +18,52 @@ DEVICE void await_rows(const ty_fusion *f, gemm_memory *m, int32_t gemm, ty_tile
     fence_proxy_global(); /* with count_stores */
 }
 
+/* By a warp. */
+DEVICE int32_t count_strips(const ty_gemm *g)
+{
+    int32_t strips = 0;
+    for (int32_t expert = warp_lane(); expert < g->experts; expert += WARP)
+        strips += ty_strips_of(g->offsets, expert);
+    return __reduce_add_sync(ALL, strips);
+}
+
+/* The cluster's ticket number `turn`. It is above the `last`, which tells it from older ones. */
+DEVICE int32_t next_ticket(const ty_fusion *f, gemm_memory *m, uint32_t turn, int32_t last)
+{
+    uint32_t *posted = &m->tickets[turn % (2 * STAGES)];
+    if (cluster_blocks() == 1 || blockIdx.x % 2 == 0) {
+        int32_t ticket = draw_ticket(&f->tickets->tiles);
+        if (cluster_blocks() == 2 && warp_lane() == 0)
+            store_relaxed_in(1, posted, (uint32_t)ticket + 1);
+        return ticket;
+    }
+#pragma unroll 1
+    for (uint32_t polls = 0; polls < MOST_POLLS; polls++) {
+        int32_t ticket = warp_uniform((int32_t)load_relaxed_cluster(posted)) - 1;
+        if (ticket > last)
+            return ticket;
+        pause_ns(LONG_PAUSE_NS);
+    }
+    m->stalled = 1;
+    return last + 1;
+}
+
 DEVICE void load_fused(ty_operands kind, const ty_gemm_launch *l, ring r)
 {
     const ty_fusion *f = &l->fusion;
     const ty_gemm *g = &l->gemms[0].gemm;
-    int32_t blocks = (int32_t)gridDim.x, size = (int32_t)cluster_blocks();
-    ty_fused_cursor cursor = ty_fused_start(&f->order, g->offsets, g->experts, cluster_start());
-    while (!has_stalled(r.memory)) {
+    ty_tile_cursor firsts = {g->offsets, g->experts, f->order.columns[0], 0, 0};
+    ty_tile_cursor seconds = {g->offsets, g->experts, f->order.columns[1], 0, 0};
+    int32_t strips = count_strips(g), size = (int32_t)cluster_blocks(), ticket = -1;
+    for (uint32_t turn = 0; !has_stalled(r.memory); turn++) {
+        ticket = next_ticket(f, r.memory, turn, ticket);
+        ty_fused_task task = ty_fused_task_of(&f->order, strips, size, ticket);
+        int32_t gemm = task.gemm;
         ty_tile tiles[2];
-        int32_t gemm = ty_fused_next(&cursor, &f->order, blocks, size, tiles);
+        if (gemm)
+            ty_tiles_at(&seconds, task.index, size, tiles);
+        else
+            ty_tiles_at(&firsts, task.index, size, tiles);
         if (!tiles[0].rows)
             break;
         ty_tile tile = own_tile(tiles);
@@ -61,7 +98,7 @@ DEVICE void multiply_fused(ty_operands kind, const ty_gemm_launch *l, ring r)
                             : place_in_output(g, a.tile, ty_ring_row(&f->order, 1, a.tile.strip)));
         uint32_t *finished = &f->counters[a.tile.strip].finished[a.gemm];
         if (a.tile.rows && a.gemm == 0)
-            count_stores(finished);
+            count_stores(finished, 1);
         else if (a.tile.rows && threadIdx.x == 0)
             count_relaxed(finished, TY_TILE_PARTS);
     }
@@ -79,7 +116,7 @@ DEVICE void run_fused(ty_operands kind, const ty_gemm_launch *l)
         if (role == 0)
             load_fused(kind, l, r);
         else
-            pull_rows(kind, l, r.memory, role - 1);
+            pull_rows(l, r.memory);
     }
     close_ring(l, r);
 }

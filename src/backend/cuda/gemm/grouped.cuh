@@ -12,8 +12,7 @@ DEVICE void seek(ty_tile_cursor *c, int32_t index)
     for (uint32_t passed = WARP; passed == WARP && c->expert < c->experts;
          c->expert += (int32_t)passed) {
         int32_t mine = c->expert + warp_lane();
-        int32_t rows = mine < c->experts ? c->offsets[mine + 1] - c->offsets[mine] : 0;
-        int32_t strips = (int32_t)ty_div_up((uint32_t)rows, TY_TILE_ROWS);
+        int32_t strips = mine < c->experts ? ty_strips_of(c->offsets, mine) : 0;
         bool is_before = (c->first_strip + running_sum(strips)) * c->columns <= index;
         passed = (uint32_t)__popc(__ballot_sync(ALL, is_before));
         c->first_strip += __reduce_add_sync(ALL, is_before ? strips : 0);
@@ -23,7 +22,8 @@ DEVICE void seek(ty_tile_cursor *c, int32_t index)
 DEVICE void load_grouped(ty_operands kind, const ty_mapped_gemm *l, ring r)
 {
     ty_tile_cursor cursor = {l->gemm.offsets, l->gemm.experts, ty_gemm_columns(&l->gemm), 0, 0};
-    for (int32_t index = cluster_start(); !has_stalled(r.memory); index += (int32_t)gridDim.x) {
+    int32_t start = (int32_t)(blockIdx.x & -cluster_blocks()); /* the same for the whole cluster */
+    for (int32_t index = start; !has_stalled(r.memory); index += (int32_t)gridDim.x) {
         ty_tile tiles[2];
         seek(&cursor, index);
         ty_tiles_at(&cursor, index, (int32_t)cluster_blocks(), tiles);

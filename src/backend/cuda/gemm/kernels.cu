@@ -21,4 +21,6 @@ KERNEL tokenyard_layer_reset(ARGUMENT ty_fusion f)
     await_previous_kernel();
     for (int32_t strip = (int32_t)threadIdx.x; strip < f.most_strips; strip += (int32_t)blockDim.x)
         f.counters[strip] = {};
+    if (threadIdx.x == 0)
+        f.tickets->tiles = f.tickets->rows = 0;
 }

@@ -10,12 +10,6 @@ typedef enum weight_use {
     READ_BY_BOTH /* blocks of the cluster, each of which loads a half for both */
 } weight_use;
 
-/* The same for both blocks of a cluster. */
-DEVICE int32_t cluster_start(void)
-{
-    return (int32_t)(blockIdx.x & -cluster_blocks());
-}
-
 /* Of those from ty_tiles_at. It has no rows if only the other block has work. */
 DEVICE ty_tile own_tile(const ty_tile tiles[2])
 {
@@ -27,7 +21,7 @@ DEVICE weight_use use_of_weights(const ty_gemm *g, const ty_tile tiles[2])
 {
     if (cluster_blocks() == 2 && ty_same_weights(tiles[0], tiles[1]))
         return READ_BY_BOTH;
-    return ty_sole_reader(g->offsets, own_tile(tiles)) ? READ_ONCE : READ_AGAIN;
+    return ty_strips_of(g->offsets, own_tile(tiles).expert) == 1 ? READ_ONCE : READ_AGAIN;
 }
 
 /* `step` counts the tile's stages. */

@@ -7,7 +7,14 @@
 #include "backend/cuda/gemm/stages.cuh"
 #include "protocol/signal.h"
 
-#define PULLERS (TY_GEMM_THREADS / WARP - MULTIPLIER_WARPS - 1) /* of a block */
+#define TICKET_ROWS 4 /* which share the latency of a ticket, their origins and a fence */
+#define STRIP_TICKETS (TY_TILE_ROWS / TICKET_ROWS)
+
+/* By a whole warp. */
+DEVICE int32_t draw_ticket(uint32_t *counter)
+{
+    return warp_uniform(warp_lane() == 0 ? (int32_t)atomicAdd(counter, 1) : 0);
+}
 
 /* By a whole warp. Acquires what count_releasing has released. */
 DEVICE void await_condition(gemm_memory *m, ty_condition c)
@@ -24,12 +31,12 @@ DEVICE void await_condition(gemm_memory *m, ty_condition c)
 }
 
 /* By a warp, after its stores to a ring. TMA reads those, behind the fence in await_rows. */
-DEVICE void count_stores(uint32_t *counter)
+DEVICE void count_stores(uint32_t *counter, int32_t amount)
 {
     fence_proxy_global();
     __syncwarp();
     if (warp_lane() == 0)
-        count_releasing(counter);
+        count_releasing(counter, (uint32_t)amount);
 }
 
 /* Through registers, since the stages have all the shared memory, and past L1, which has scales. */
@@ -50,43 +57,48 @@ DEVICE void copy_row(uint4 *to, const uint4 *from, int32_t vectors)
     }
 }
 
-/* Returns whether it has crossed a link. */
-DEVICE bool pull_row(ty_operands kind, const ty_gemm *g, const ty_fusion *f, int32_t row,
-                     int32_t ring_row)
+/* Copies `count` rows, scales and all, and notes where their results go. Returns how many of them
+ * have crossed a link. */
+DEVICE uint32_t pull_some(const ty_gemm *g, const ty_fusion *f, int32_t first, int32_t count,
+                          int32_t ring_row)
 {
-    ty_origin origin = f->origins[row];
-    uint8_t *window = f->windows[origin.rank];
-    const uint8_t *from = window + f->outbox + (uint64_t)origin.token * f->outbox_pitch;
-    int32_t bytes = ty_gemm_row_bytes(g);
-    if (warp_lane() == 0)
-        f->returns[row] = window + f->return_slots +
-                          (uint64_t)(origin.token * f->top_k + origin.slot) * f->return_pitch;
-    copy_row((uint4 *)(g->rows + (int64_t)ring_row * bytes), (const uint4 *)from, bytes / 16);
+    const uint8_t *from = NULL;
+    bool crosses = false;
+    if (warp_lane() < count) {
+        ty_origin origin = f->origins[first + warp_lane()];
+        uint8_t *window = f->windows[origin.rank];
+        uint64_t slot = (uint64_t)origin.token * f->top_k + origin.slot;
+        f->returns[first + warp_lane()] = window + f->return_slots + slot * f->return_pitch;
+        from = window + f->outbox + origin.token * g->row_pitch;
+        crosses = origin.rank != f->rank;
+    }
+    uint32_t crossing = (uint32_t)__popc(__ballot_sync(ALL, crosses));
 #pragma unroll 1
-    for (int32_t i = warp_lane(); kind == TY_FP8_OPERANDS && i < stages_of_tile(g); i += WARP)
-        ((float *)g->row_scales)[(int64_t)ring_row * stages_of_tile(g) + i] =
-            __ldcg((const float *)(from + f->scales_offset) + i);
-    return origin.rank != f->rank;
+    for (int32_t i = 0; i < count; i++)
+        copy_row((uint4 *)(g->rows + (ring_row + i) * g->row_pitch),
+                 (const uint4 *)pointer_of(i, from), f->row_vectors);
+    return crossing;
 }
 
-/* The grid's pullers take rows in turn. */
-DEVICE void pull_rows(ty_operands kind, const ty_gemm_launch *l, gemm_memory *m, int32_t puller)
+DEVICE void pull_rows(const ty_gemm_launch *l, gemm_memory *m)
 {
     const ty_gemm *g = &l->gemms[0].gemm;
     const ty_fusion *f = &l->fusion;
     ty_tile_cursor strips = {g->offsets, g->experts, 1, 0, 0};
-    int32_t row = puller * (int32_t)gridDim.x + (int32_t)blockIdx.x;
     uint32_t link_rows = 0;
-    for (int32_t index = 0; !has_stalled(m); index++) {
-        ty_tile strip = ty_tile_at(&strips, index);
+    while (!has_stalled(m)) {
+        int32_t ticket = draw_ticket(&f->tickets->rows),
+                first = ticket % STRIP_TICKETS * TICKET_ROWS;
+        ty_tile strip = ty_tile_at(&strips, ticket / STRIP_TICKETS);
+        int32_t count = min(strip.rows - first, TICKET_ROWS);
         if (!strip.rows)
             break;
-        for (; row < strip.first_row + strip.rows; row += PULLERS * (int32_t)gridDim.x) {
-            await_condition(m, ty_slot_is_free(&f->order, f->counters, 0, index));
-            link_rows +=
-                pull_row(kind, g, f, row, ty_ring_row(&f->order, 0, index) + row - strip.first_row);
-            count_stores(&f->counters[index].pulled);
-        }
+        if (count <= 0)
+            continue;
+        await_condition(m, ty_slot_is_free(&f->order, f->counters, 0, strip.strip));
+        link_rows += pull_some(g, f, strip.first_row + first, count,
+                               ty_ring_row(&f->order, 0, strip.strip) + first);
+        count_stores(&f->counters[strip.strip].pulled, count);
     }
     if (warp_lane() < TY_KINDS && link_rows) /* each result goes back the way its row came */
         atomicAdd((unsigned long long *)&l->state->link_rows[warp_lane()], link_rows);

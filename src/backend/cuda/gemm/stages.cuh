@@ -31,6 +31,9 @@ typedef struct gemm_memory {
     float weight_scales[STAGES][2];
     assignment assignments[STAGES]; /* in a tile's first stage */
     uint64_t full[STAGES], empty[STAGES];
+    /* Fused: 1 + the tickets that the cluster's first block has drawn. It cannot get more than the
+     * stages ahead of the second. */
+    uint32_t tickets[2 * STAGES];
     uint32_t stalled;
 } gemm_memory;
 
@@ -69,6 +72,8 @@ DEVICE ring open_ring(ty_operands kind, const ty_gemm_launch *l)
             barrier_init_for(&m->full[stage], kind == TY_FP8_OPERANDS ? 1 + WARP : 1);
             barrier_init_for(&m->empty[stage], MULTIPLIER_WARPS * cluster_blocks());
         }
+        for (int i = 0; i < 2 * STAGES; i++)
+            m->tickets[i] = 0;
         m->stalled = 0;
         fence_barrier_inits();
     }
@@ -92,9 +97,9 @@ DEVICE void close_ring(const ty_gemm_launch *l, ring r)
     }
 }
 
-/* No wait depends on anything outside the grid, so only a defect, or SMs that never come free, can
- * exhaust one. That takes half a minute or more, and the block then waits for nothing else. Polls
- * are counted, since a clock runs on while the GPU serves another process. */
+/* No wait depends on anything but blocks that are running, so only a defect can exhaust one. That
+ * takes half a minute or more, and the block then waits for nothing else. Polls are counted, since
+ * a clock runs on while the GPU serves another process. */
 #define LONG_PAUSE_NS 256
 #define MOST_POLLS (1 << 27)
 

@@ -75,9 +75,9 @@ ty_status ty_gpu_load_gemms(ty_device *device)
 
 /* An array of matrices of bytes, which TMA reads in boxes of `box_rows`. */
 static ty_status map_tensor(const ty_gpu *gpu, ty_tensor_map *map, const void *bytes,
-                            const cuuint64_t sizes[3], cuuint32_t box_rows)
+                            const cuuint64_t sizes[3], cuuint64_t pitch, cuuint32_t box_rows)
 {
-    const cuuint64_t strides[] = {sizes[0], sizes[0] * sizes[1]};
+    const cuuint64_t strides[] = {pitch, pitch * sizes[1]};
     const cuuint32_t box[] = {TY_BOX_BYTES, box_rows, 1}, steps[] = {1, 1, 1};
     CUresult result = gpu->gemms.encode(
         (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, (void *)bytes, sizes, strides, box,
@@ -93,14 +93,14 @@ static ty_status map_gemm(const ty_gpu *gpu, const ty_gemm *g, ty_mapped_gemm *m
     const cuuint64_t plain[] = {bytes, outputs, (cuuint64_t)g->experts};
     const cuuint64_t transposed[] = {2 * outputs, (cuuint64_t)g->depth, (cuuint64_t)g->experts};
     mapped->gemm = *g;
-    TY_TRY(map_tensor(gpu, &mapped->rows, g->rows, rows, TY_BOX_ROWS));
-    TY_TRY(map_tensor(gpu, &mapped->few_rows, g->rows, rows, TY_FEW_ROWS));
-    return g->transposed ? map_tensor(gpu, &mapped->weights, g->weights, transposed, TY_BOX_ROWS)
-                         : map_tensor(gpu, &mapped->weights, g->weights, plain, TY_HALF);
+    TY_TRY(map_tensor(gpu, &mapped->rows, g->rows, rows, (cuuint64_t)g->row_pitch, TY_BOX_ROWS));
+    TY_TRY(
+        map_tensor(gpu, &mapped->few_rows, g->rows, rows, (cuuint64_t)g->row_pitch, TY_FEW_ROWS));
+    return g->transposed ? map_tensor(gpu, &mapped->weights, g->weights, transposed, transposed[0],
+                                      TY_BOX_ROWS)
+                         : map_tensor(gpu, &mapped->weights, g->weights, plain, bytes, TY_HALF);
 }
 
-/* A fused grid must have all its SMs at once. Ranks on one GPU keep to their shares. On a GPU of
- * its own, two groups' grids could each take half, unless they are launched as cooperative. */
 static ty_status launch(const ty_gpu *gpu, const ty_gemm_launch *l, bool fused, CUstream stream)
 {
     const ty_gemm *g = &l->gemms[0].gemm;
@@ -109,10 +109,7 @@ static ty_status launch(const ty_gpu *gpu, const ty_gemm_launch *l, bool fused, 
                                         : TY_BF16_OPERANDS;
     int32_t green = ty_green_sms(stream);
     int32_t blocks = green ? TY_MAX(1, green * gpu->share / gpu->device.info.sms) : gpu->share;
-    const CUlaunchAttribute early = TY_EARLY_START;
-    const CUlaunchAttribute together = {.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
-                                        .value.cooperative = 1};
-    CUlaunchAttribute attributes[] = {fused && l->has_gpu ? together : early, pairs};
+    CUlaunchAttribute attributes[] = {TY_EARLY_START, pairs};
     CUlaunchConfig config = grid_of(blocks, attributes, gpu->gemms.in_pairs && !green ? 2 : 1);
     config.hStream = stream;
     void *arguments[] = {(void *)l};
