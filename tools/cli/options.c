@@ -26,6 +26,7 @@ void cli_options_help(void)
          "\n"
          "Starts ranks, times dispatch and combine, and checks every output against a reference.\n"
          "Under mpirun or srun, each process is one rank, on whatever host it was started.\n"
+         "With --layer it times a whole layer instead; see --layer --help.\n"
          "\n"
          "The workload (defaults in brackets)\n"
          "  --ranks N                [8; on a CPU, one a core, from 2 to 8]\n"
