@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 TRACE = Path(__file__).with_name("six_tokens.csv")
 
@@ -294,6 +295,27 @@ def test_bench_keeps_to_the_sm_budget(emulated):
     emulated.bench("--ranks 2 --tokens 300", sms=6)
     emulated.bench("--ranks 2 --tokens 300 --sms 12", sms=12)
     emulated.bench("--ranks 4 --tokens 9", sms=8)  # no link lies between ranks that share a GPU
+
+
+def test_the_layer_refuses_what_it_cannot_run(on_cpu):
+    on_cpu.environment["CUDA_VISIBLE_DEVICES"] = ""
+    on_cpu.prints("--weights fp8", "bench --layer --help")
+    on_cpu.refuses("needs a Hopper GPU", "bench --layer")
+    on_cpu.refuses("--inner is 100, .* multiples of 128", "bench --layer --inner 100")
+    on_cpu.refuses("fp4", "bench --layer --weights fp4")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("flags", ["--weights bf16", "--ranks 3 --max-tokens 300"])
+def test_the_layer(build, flags):
+    shape = "--tokens 600 --hidden 384 --inner 256 --experts 9"
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    command = Command(build, "cpu")  # so that it has no emulator
+    report = json.loads(command.run("bench --layer --json --iterations 1", shape, flags).stdout)
+    assert report["unequal_tokens"] == 0
+    assert 0 < report["error"] < 0.023
+    assert all(report[way]["us"] > 0 for way in ("gemms_alone", "unfused", "fused"))
 
 
 def test_transfers(command):
