@@ -233,6 +233,7 @@ def refusals(world, most):
         with pytest.raises(tokenyard.MismatchError, match=r"most_tokens: it has [56]"):
             group.layer(*(tensor[:5] for tensor in good), experts, most_tokens=5 + world.rank)
             group.synchronize()
+        drain(group)
 
 
 def drain(group):
