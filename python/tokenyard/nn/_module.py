@@ -171,7 +171,7 @@ class ShardedModule(nn.Module):
 
     def expert_weights(self) -> ExpertWeights | None:
         """Its seats' weights, as `Group.layer` takes them, or None if that cannot compute them."""
-        raise NotImplementedError
+        return None
 
     def forward(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, lost: Tensor | None = None

@@ -15,7 +15,7 @@ from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
 from tokenyard._experts.grouped import grouped_linear, is_spare
 from tokenyard._experts.quantised import SUFFIXES, from_fp8, from_mxfp4, quantised_linear
-from tokenyard._experts.weights import BLOCK, Activation, ExpertWeights
+from tokenyard._experts.weights import BLOCK, FLOATS, Activation, ExpertWeights
 from tokenyard.nn._activation import weighted, weighted_swiglu
 
 Local = Callable[[str], Tensor]
@@ -93,6 +93,8 @@ def describe(experts: Any, local: Local) -> ExpertWeights | None:
     described = ExpertWeights(matrices(first), matrices(second), activation=activation)
     if fp8:
         up, down = matrices(f"{first}_scale_inv"), matrices(f"{second}_scale_inv")
+        if up.dtype not in FLOATS:
+            return None
         described = described._replace(up_scales=up, down_scales=down)
     if experts.has_bias:
         up, down = local(f"{first}_bias"), local(f"{second}_bias")
