@@ -50,6 +50,10 @@ _MASKED = Shape._fields.index("masked")
 class DropInGroup(Group):
     """DeepEP's calls have no gradient."""
 
+    def _keep_scale(self, scale: Tensor) -> Tensor:
+        """Nor does any of them dequantize, so they are spared the copy."""
+        return scale
+
     def dispatch_packed(
         self,
         source: Tokens,

@@ -288,6 +288,8 @@ class Group(LayerRunner, Messenger):
         """
         if replay is not None:
             topk_weights = weights_for_replay(replay, topk_weights)
+        if global_scale is not None:
+            global_scale = self._keep_scale(global_scale)
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
             cast, scale_format, scales, sms, placement, tag, overflow, global_scale, False,
@@ -299,6 +301,10 @@ class Group(LayerRunner, Messenger):
             return tracing.dispatch(self, Tokens(*source), target)
         result = self._native.dispatch(source, target)
         return autograd.routed_from(result, source) if result[1] else Routed(*result[0])
+
+    def _keep_scale(self, scale: Tensor) -> Tensor:
+        """A copy, since `dequantize` needs it as it is now. The extension refuses bad input."""
+        return scale.detach().clone() if isinstance(scale, Tensor) else scale
 
     def _dispatch_in_layer(self, tokens: Tokens, capacity: Capacity) -> Routed:
         """A dispatch that every rank follows with its combine.
@@ -419,16 +425,14 @@ class Group(LayerRunner, Messenger):
         """
         if replay is not None:
             topk_weights = weights_for_replay(replay, topk_weights)
+        if global_scale is not None:
+            global_scale = self._keep_scale(global_scale)
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
             cast, scale_format, scales, sms, placement, tag, overflow, global_scale, False,
             is_grad_enabled(),
         )  # fmt: skip
-        lent = (
-            {"x": x, "topk_weights": topk_weights, "scales": scales, "global_scale": global_scale}
-            if lend
-            else {}
-        )
+        lent = {"x": x, "topk_weights": topk_weights, "scales": scales} if lend else {}
         return PendingDispatch(self._native.dispatch_send(source, lend), source, self.rank, lent)
 
     @uncompiled

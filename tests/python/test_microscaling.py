@@ -1,6 +1,7 @@
 """MXFP8 and NVFP4, against plain PyTorch and against torchao."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -168,6 +169,38 @@ def straight_through(world):
 
 def test_gradients_pass_straight_through(ranks, device):
     ranks.run(2, device, straight_through)
+
+
+def changed_scale(world):
+    with world.group(**LIMITS) as group:
+        case = spread_case(world, group, [9])
+        x, ids, _ = case.batch
+        rows = arrivals(case.batches, case.experts).rows
+        expected = plain_nvfp4(rows, torch.tensor(8.0))[2].bfloat16()
+
+        def whole(g):
+            routed = group.dispatch(x, ids, capacity=len(rows), cast="nvfp4", global_scale=g)
+            g.mul_(4)
+            return routed
+
+        def halves(g, lend):
+            pending = group.dispatch_send(x, ids, cast="nvfp4", global_scale=g, lend=lend)
+            g.mul_(4)
+            return pending.receive()
+
+        compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+        for step in (
+            lambda g: whole(g).dequantize(),
+            lambda g: halves(g, False).dequantize(),
+            lambda g: halves(g, True).dequantize(),
+            lambda g: compiled(whole)(g).dequantize(),
+            compiled(lambda g: whole(g).dequantize()),
+        ):
+            same(step(torch.full([1], 8.0, device=world.device)), expected)
+
+
+def test_the_global_scale_may_change_after_the_call(ranks, device):
+    ranks.run(1, device, changed_scale)
 
 
 def refusals(world):

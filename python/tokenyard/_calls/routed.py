@@ -195,8 +195,9 @@ class Routed(Plan):
         """`Tensor.record_stream` for all these tensors, if your work on `stream` reads them."""
         Plan.record_stream(self, stream)
         self.rows.record_stream(stream)
-        if self.scales is not None:
-            self.scales.record_stream(stream)
+        for tensor in (self.scales, self._global_scale):
+            if tensor is not None:
+                tensor.record_stream(stream)
 
 
 def weights_for_replay(plan: Plan, weights: Tensor | None) -> Tensor | None:
