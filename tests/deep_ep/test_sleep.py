@@ -52,6 +52,29 @@ def test_the_other_buffers(run):
     run(other_buffers, size=4)
 
 
+def unused_modes(world):
+    traffic, group = Traffic(world), world.process_group
+    v1 = deep_ep.Buffer(group, low_latency_mode=True)
+    elastic = deep_ep.ElasticBuffer(group, None, 0, CAP, 256, num_gpu_timeout_secs=20)
+    hybrid = deep_ep.HybridEPBuffer(group, 256, CAP, traffic.local)
+    for buffer, call in [
+        (v1, lambda: dispatch(v1, traffic)),
+        (v1, lambda: normal_dispatch(v1, traffic)),
+        (elastic, lambda: elastic.dispatch(traffic.x, traffic.ids, num_experts=32)),
+        (elastic, lambda: elastic.pp_set_config(64, 1)),
+        (hybrid, lambda: hybrid.dispatch_with_permute(hidden=traffic.x, topk_idx=traffic.ids)),
+    ]:
+        buffer.sleep()
+        with pytest.raises(RuntimeError, match="asleep"):
+            call()
+        buffer.wake()
+        call()
+
+
+def test_a_mode_that_has_no_windows_yet_sleeps_too(run):
+    run(unused_modes, size=4)
+
+
 def never_wakes(world):
     buffer, traffic = make(world), Traffic(world)
     layer(buffer, traffic)

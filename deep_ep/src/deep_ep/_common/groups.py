@@ -76,11 +76,18 @@ class Runtime:
         self.made: list[DropInGroup] = []
         """A replaced group stays open, for the handles and captured graphs that use it."""
         self.storages: list[tokenyard.Storage] = []
+        self.asleep = False
+        """The buffer is, even if none of these groups has been made yet."""
         self._closed = False
 
     def _check_open(self) -> None:
         if self._closed:
             raise UsageError("the buffer has been destroyed")
+
+    def check_awake(self) -> None:
+        self._check_open()
+        asleep = self.asleep or any(group.asleep for group in self.made)
+        require(not asleep, "the buffer is asleep: call wake")
 
     def close(self) -> None:
         """Closes them all, even if one has an error left to report."""
@@ -105,14 +112,14 @@ class TransferGroups(Runtime):
         """A group whose peers may still need this rank after its own last call."""
 
     def add(self, peers: Any, **uses: Any) -> tokenyard.Group:
-        self._check_open()
+        self.check_awake()
         self.made.append(DropInGroup(peers, **self._common, **uses))
         return self.made[-1]
 
     def add_storage(
         self, group: tokenyard.Group, nbytes: int, on_host: bool = False
     ) -> tokenyard.Storage:
-        self._check_open()
+        self.check_awake()
         self.storages.append(group.create_storage(nbytes, memory="host" if on_host else None))
         return self.storages[-1]
 
@@ -160,7 +167,7 @@ class Groups(Runtime):
             if all(map(operator.le, needed, limits)):
                 return group
             needed = Limits(*map(max, limits, needed))
-        require(not any(group.asleep for group in self.made), "the buffer is asleep: call wake")
+        self.check_awake()
         with outside_capture(device):
             return self._grow(device, needed)
 
@@ -225,11 +232,15 @@ class BufferBase:
         """
         for group in self._sleepers():
             group.sleep()
+        for groups in self.runtime or ():
+            groups.asleep = True
 
     def wake(self) -> None:
         """Collective. If a rank lacks the memory, all raise, and may try again."""
         for group in self._sleepers():
             group.wake()
+        for groups in self.runtime or ():
+            groups.asleep = False
 
     def print_memory_usage(self) -> None:
         """Prints the windows and the storage that this rank has allocated so far."""

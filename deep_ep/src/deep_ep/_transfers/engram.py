@@ -90,6 +90,7 @@ class Tables:
 
     def arrange(self, layout: Layout) -> None:
         """Collective. The storage is kept if it is large enough."""
+        self._groups.check_awake()
         self._tables, self._scale_dtypes, self._layout = [], [], None
         if self._storage is not None and self._storage.nbytes < layout.nbytes:
             self.group.barrier()

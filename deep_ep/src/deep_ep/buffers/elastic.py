@@ -184,6 +184,7 @@ class ElasticBuffer(ExpertBuffer):
 
     def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
         """Collective: allocates as `PPBuffer` does. Tensors that are still in flight are lost."""
+        self._transfers.check_awake()
         old, self._pipes = self._pipes, None
         if old is not None:
             self._transfers.drop(*old.groups)
