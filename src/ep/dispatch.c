@@ -4,6 +4,7 @@
 #include "group/faults.h"
 #include "os/nvtx.h"
 #include "protocol/format.h"
+#include "protocol/rules.h"
 
 /* One direction through an array of scales. Doubles cannot overflow, and are exact for any array
  * that exists. */
@@ -215,7 +216,8 @@ static ty_status check_apart(const ty_dispatch_job *job)
 
 static ty_status read_dropping(ty_call *call, const ty_dispatch_output *output)
 {
-    bool drops = call->job.round.plan.most_arrivals != 0;
+    const ty_plan_view *plan = &call->job.round.plan;
+    bool drops = plan->most_arrivals != 0;
     if (output->dropped && !drops)
         return TY_REFUSE("output.dropped is given, but routing.drops is not set");
     if (drops && call->reuses_plan && output->capacity != call->shape.capacity)
@@ -223,6 +225,10 @@ static ty_status read_dropping(ty_call *call, const ty_dispatch_output *output)
                          ", but the plan has dropped what did not fit "
                          "in %" PRId64 " rows, which a replay needs too",
                          output->capacity, call->shape.capacity);
+    if (drops && output->capacity > 0 && ty_usable_rows(plan, output->capacity) == 0)
+        return TY_REFUSE("output.capacity is %" PRId64 ", which is less than the alignment of %d, "
+                         "so every row would be dropped",
+                         output->capacity, plan->alignment);
     call->shape.capacity = output->capacity;
     return TY_OK;
 }

@@ -25,7 +25,7 @@ CASE(dropping_beyond_the_capacity, .ranks = {1, 4})
     run_dropping(t, (scenario){.tokens = 24, .room = 40, .alignment = 3, .misaligned = true});
     run_dropping(t, (scenario){.tokens = 9, .room = 0});
     run_dropping(t,
-                 (scenario){.tokens = 9, .room = 7, .alignment = 8, .cast = TY_CAST_FP8_PER_128});
+                 (scenario){.tokens = 9, .room = 9, .alignment = 8, .cast = TY_CAST_FP8_PER_128});
     RUN(t, .drops = true, .room = 512, .alignment = 4); /* all fit */
 }
 

@@ -111,6 +111,10 @@ def halves_and_refusals(world):
         for words, options in [
             ("'raise' or 'drop'", {"overflow": "ignore"}),
             ("needs layout 'expert'", {"overflow": "drop", "layout": "rank"}),
+            (
+                "is 100, .* alignment of 128",
+                {"overflow": "drop", "capacity": 100, "alignment": 128},
+            ),
             ("needs overflow 'drop'", {"out": tokenyard.Outputs(dropped=count)}),
         ]:
             with pytest.raises(tokenyard.ArgumentError, match=words):
