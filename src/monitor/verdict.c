@@ -255,6 +255,13 @@ static void resolve_partition(const ty_observations *e, ty_verdict *verdict)
         e, verdict->finding == TY_FOUND_HOST_SILENT ? verdict->root : e->rank);
 }
 
+/* The others miss its header or its rows, but only its own heartbeat says why. */
+static bool awaits_own_counters(const ty_observations *e, int32_t rank)
+{
+    return e->heartbeats[rank].what == TY_WAIT_COUNTER &&
+           (ty_has_flags(e, rank, TY_HEARTBEAT_WAITING) || has_failed_waiting(e, rank));
+}
+
 static ty_verdict with_details(const ty_observations *e, ty_verdict verdict)
 {
     const ty_heartbeat *root = &e->heartbeats[verdict.root];
@@ -272,6 +279,8 @@ static ty_verdict with_details(const ty_observations *e, ty_verdict verdict)
         verdict.milliseconds = e->heartbeats[verdict.chain[verdict.length - 1]].waited_ms;
         if (verdict.finding == TY_FOUND_DEADLOCK)
             resolve_cycle(e, &verdict);
+        if (verdict.finding == TY_FOUND_ABSENT && awaits_own_counters(e, verdict.root))
+            verdict.what = TY_WAIT_COUNTER;
     }
     return verdict;
 }

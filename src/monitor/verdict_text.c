@@ -76,7 +76,6 @@ static const char *omission(uint32_t what)
     case TY_WAIT_HEADER: return "made the call";
     case TY_WAIT_DONE: return "finished an earlier call";
     case TY_WAIT_ROW: return "sent its rows";
-    case TY_WAIT_COUNTER: return "raised the counters of its results";
     case TY_WAIT_SENT: return "sent its part";
     case TY_WAIT_TAKEN: return "received what it was sent";
     default: return "made the second half of the call";
@@ -92,7 +91,10 @@ static void add_finding(sentence *s, const ty_verdict *verdict)
     case TY_FOUND_RECOVERING: add(s, "has begun a recovery that the others must join"); break;
     case TY_FOUND_FROZEN: add(s, "is frozen: its process has not run for %.1f s", seconds); break;
     case TY_FOUND_ABSENT:
-        add(s, "is alive, but after %.1f s has not %s", seconds, omission(verdict->what));
+        if (verdict->what == TY_WAIT_COUNTER)
+            add(s, "waits for its own counters: after %.1f s they are not up", seconds);
+        else
+            add(s, "is alive, but after %.1f s has not %s", seconds, omission(verdict->what));
         break;
     case TY_FOUND_UNKNOWN:
         add(s,

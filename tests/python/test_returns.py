@@ -73,6 +73,20 @@ def test_overlapping(ranks, device):
     ranks.run(2, device, overlapping)
 
 
+def low_counters(world):
+    with world.group(**SMALL, timeout=1) as group:
+        routed = group.dispatch(*Case(world, group, [16, 16, 16]).batch)
+        ready = (torch.ones(64, dtype=torch.int32), 8, 1 + (world.rank == 1))
+        with pytest.raises(tokenyard.PeerError, match="waits for its own counters") as raised:
+            group.combine_send(routed.rows, routed, ready=ready).receive()
+        assert raised.value.rank == 1
+        world.meet("told")
+
+
+def test_all_are_told_whose_counters_are_low(ranks):
+    ranks.run(3, "cpu", low_counters)
+
+
 def refusals(world):
     with world.group(**SMALL) as group:
         case = Case(world, group, [4])
