@@ -53,6 +53,12 @@ static ty_status vacate(ty_group *group)
     return ty_bootstrap_barrier(&group->bootstrap, status);
 }
 
+static void set_asleep(ty_group *group, bool asleep)
+{
+    group->info.asleep = asleep;
+    ty_monitor_show_sleep(group->monitoring.monitor, asleep);
+}
+
 ty_status ty_group_sleep(ty_group *group, void *stream)
 {
     TY_RANGE("sleep");
@@ -61,7 +67,7 @@ ty_status ty_group_sleep(ty_group *group, void *stream)
         return TY_OK;
     ty_meeting_begin(group, group->monitoring.monitor, TY_KIND_SLEEP);
     ty_status status = come_to_rest(group, stream);
-    group->info.asleep = status == TY_OK;
+    set_asleep(group, status == TY_OK);
     return ty_meeting_end(group, status == TY_OK ? vacate(group) : status);
 }
 
@@ -71,7 +77,7 @@ static ty_status wake(ty_group *group, ty_status status)
     TY_TRY(ty_bootstrap_barrier(&group->bootstrap, status));
     ty_error error;
     ty_error_keep(&error, ty_group_assemble_again(group));
-    group->info.asleep = error.status != TY_OK;
+    set_asleep(group, error.status != TY_OK);
     if (error.status == TY_OK)
         return TY_OK;
     if (error.status == TY_PEER || error.status == TY_ABORTED) { /* a recovery has to follow */

@@ -65,6 +65,7 @@ enum {
     TY_HEARTBEAT_CLOSED = 1 << 5,
     TY_HEARTBEAT_EXITED = 1 << 6,  /* set by the rank that detected the exit */
     TY_HEARTBEAT_EVICTED = 1 << 7, /* it knows that it is no longer a member */
+    TY_HEARTBEAT_ASLEEP = 1 << 8,
 };
 
 /* A rank republishes this at every tick, so a version that stops rising means that it is silent. */
@@ -75,9 +76,10 @@ typedef struct ty_heartbeat {
     uint32_t waited_ms, silent_ms;
     int16_t awaited; /* if it is waiting or has failed */
     int16_t culprit; /* as its device saw it */
-    uint8_t flags;   /* TY_HEARTBEAT_* */
+    uint32_t flags;  /* TY_HEARTBEAT_* */
     uint8_t fault;   /* TY_FAULT_* */
     uint8_t what, kind;
+    uint8_t unused[5];
     uint32_t met;       /* the last agreement that it finished in a meeting of this epoch */
     ty_verdict verdict; /* the last one, of whichever epoch */
 } ty_heartbeat;

@@ -174,6 +174,15 @@ void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers)
     pthread_mutex_unlock(&monitor->lock);
 }
 
+void ty_monitor_show_sleep(ty_monitor *monitor, bool asleep)
+{
+    pthread_mutex_lock(&monitor->lock);
+    monitor->own.flags =
+        (monitor->own.flags & ~TY_HEARTBEAT_ASLEEP) | (asleep ? TY_HEARTBEAT_ASLEEP : 0);
+    eventfd_write(monitor->doorbell, 1);
+    pthread_mutex_unlock(&monitor->lock);
+}
+
 ty_status ty_monitor_fail(const ty_monitor *monitor)
 {
     const ty_verdict *verdict = &monitor->own.verdict;

@@ -49,6 +49,9 @@ void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers);
  * rank that is late lasts. For a group that was given a timeout, which is then its patience. */
 void ty_monitor_hurry(ty_monitor *monitor, bool hurries);
 
+/* Whether its heartbeat says that the group is asleep. A recovery ends that too. */
+void ty_monitor_show_sleep(ty_monitor *monitor, bool asleep);
+
 /* Once the device has failed: waits for the group's verdict, and fails with it. */
 ty_status ty_monitor_explain(ty_monitor *monitor);
 

@@ -1,5 +1,10 @@
 """Lending the windows' memory."""
 
+import json
+import os
+import subprocess
+import time
+
 import pytest
 import torch
 
@@ -84,3 +89,29 @@ def lending_the_gpu(world):
 @pytest.mark.cuda
 def test_lending_the_gpu(ranks):
     ranks.run(2, "cuda", lending_the_gpu)
+
+
+def watched(world, program):
+    def status(*flags):
+        words = program, "status", "--interval=0", *flags, str(os.getpid())
+        return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+
+    def await_state(state):
+        """A heartbeat follows a change by a moment."""
+        deadline = time.monotonic() + 20
+        while {r["state"] for r in json.loads(status("--json"))["groups"][0]["ranks"]} != {state}:
+            assert time.monotonic() < deadline, status()
+        assert status().count(f": {state}\n") == 2
+        assert f'state="{state}"}} 2' in status("--prometheus")
+        world.meet(f"{state} {wake.__name__}")
+
+    with world.group(**SMALL) as group:
+        for wake in (group.wake, group.recover):
+            group.sleep()
+            await_state("asleep")
+            wake()
+            await_state("running")
+
+
+def test_status_shows_it(ranks, request):
+    ranks.run(2, "cpu", watched, request.config.getoption("--build").resolve() / "tokenyard")

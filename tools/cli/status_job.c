@@ -57,7 +57,9 @@ static cli_state state_of(const cli_job *j, int32_t rank)
         return CLI_RECOVERING;
     if (ty_has_flags(e, rank, TY_HEARTBEAT_FAILED))
         return j->heartbeats[rank].fault == TY_FAULT_ABORTED ? CLI_ABORTED : CLI_HAS_FAILED;
-    return ty_has_flags(e, rank, TY_HEARTBEAT_WAITING) ? CLI_WAITING : CLI_RUNNING;
+    if (ty_has_flags(e, rank, TY_HEARTBEAT_WAITING))
+        return CLI_WAITING;
+    return ty_has_flags(e, rank, TY_HEARTBEAT_ASLEEP) ? CLI_ASLEEP : CLI_RUNNING;
 }
 
 /* The group's own verdict, or else the one that it would reach if its long waits ran out now. */
@@ -80,9 +82,9 @@ static ty_verdict verdict_on(cli_job *j)
 
 const char *cli_state_name(cli_state state)
 {
-    static const char *const names[CLI_STATES] = {"running", "waiting", "recovering", "failed",
-                                                  "aborted", "frozen",  "silent",     "exited",
-                                                  "closed",  "excluded"};
+    static const char *const names[CLI_STATES] = {"running", "waiting", "asleep",  "recovering",
+                                                  "failed",  "aborted", "frozen",  "silent",
+                                                  "exited",  "closed",  "excluded"};
     return names[state];
 }
 

@@ -8,6 +8,7 @@
 typedef enum cli_state {
     CLI_RUNNING,
     CLI_WAITING,
+    CLI_ASLEEP,
     CLI_RECOVERING,
     CLI_HAS_FAILED,
     CLI_ABORTED,
