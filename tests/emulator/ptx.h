@@ -9,6 +9,7 @@
 #define KERNEL static void
 #define ARGUMENT const
 #define HAS_BULK 1
+#define HAS_ASYNC_LOADS 1
 #define HAS_FP8 (!TY_ONE_ISLAND) /* so that both casts run */
 
 #define shared_memory() (emu_here->shared + 0)

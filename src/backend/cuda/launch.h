@@ -120,7 +120,7 @@ TY_INLINE int32_t ty_small_counter_words(const ty_window_map *map, int32_t block
     return map->ranks * (TY_SMALL_BATCH / 32 + 2 * map->local_experts) + block_tokens;
 }
 
-/* Most small dispatches need none of these features, and have a kernel that lacks their code. */
+/* Most dispatches need none of these features, and have a kernel that lacks their code. */
 TY_INLINE bool ty_is_basic(const ty_dispatch_job *job)
 {
     return !ty_is_microscaled(&job->round.row) && !job->out.blocked_scales &&
@@ -145,6 +145,7 @@ TY_INLINE bool ty_publishes_early(const ty_rank_context *ctx)
     X(tokenyard_gate)                                                                              \
     X(tokenyard_notify_close)                                                                      \
     X(tokenyard_transpose_scales)                                                                  \
+    X(tokenyard_dispatch_extended)                                                                 \
     X(tokenyard_combine_send_extended)                                                             \
     X(tokenyard_combine_cast)
 

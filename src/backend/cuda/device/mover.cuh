@@ -16,7 +16,7 @@
 typedef struct mover {
     uint8_t *stage;
     uint64_t *barrier;
-    uint32_t stage_bytes; /* zero if the kernel has no stages */
+    uint32_t stage_bytes; /* zero if it does not stage its rows */
     uint32_t parity;      /* of the barrier's current phase */
     uint32_t link_rows;
     bool bulk;                      /* it uses TMA */
@@ -24,9 +24,10 @@ typedef struct mover {
     bool evict_loads, evict_stores; /* nobody needs these bytes again soon */
 } mover;
 
+/* Of a mover that has a stage. */
 DEVICE bool lacks_tma(const mover *m)
 {
-    return !HAS_BULK || RARELY(!m->bulk);
+    return HAS_ASYNC_LOADS && !m->bulk;
 }
 
 /* Once for each `set` of the block's barriers that the warp uses. */
@@ -36,8 +37,8 @@ DEVICE mover start_mover(block_task task, int32_t set = 0)
     mover m = {};
     m.stage = stages(task) + index * task.launch->stage_bytes;
     m.barrier = &task.block->barriers[set][index];
-    m.stage_bytes = task.launch->stage_bytes;
     m.bulk = HAS_BULK && task.launch->bulk;
+    m.stage_bytes = m.bulk || HAS_ASYNC_LOADS ? task.launch->stage_bytes : 0;
 #if HAS_BULK
     if (m.bulk) {
         if (warp_lane() == 0)

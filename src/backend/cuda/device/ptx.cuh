@@ -14,6 +14,7 @@
 
 #define HAS_FP8 (__CUDA_ARCH__ >= 890)
 #define HAS_BULK (__CUDA_ARCH__ >= 900)
+#define HAS_ASYNC_LOADS (!HAS_BULK) /* beside TMA's, their code would only fill the cache */
 
 /* The block's dynamic shared memory. No kernel declares any other. */
 DEVICE uint8_t *shared_memory(void)

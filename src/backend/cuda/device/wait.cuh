@@ -167,10 +167,8 @@ DEVICE void raise_to(uint64_t *most, uint64_t value)
 
 /* What a signal probably is. Reads of one line of the host's memory queue behind each other, so
  * there one thread reads for all that wait, and leaves what it saw on the GPU. */
-DEVICE uint64_t peek(ty_poll *polls, const uint64_t *word, uint64_t now)
+COLD uint64_t peek(ty_poll *polls, const uint64_t *word, uint64_t now)
 {
-    if (!polls)
-        return load_relaxed_system(word);
     ty_poll *poll = &polls[(uintptr_t)word / sizeof *word % TY_POLLS];
     if (!first_to_write(&poll->period, now >> HOST_POLL_SHIFT))
         return load_relaxed_system(&poll->seen);
@@ -184,7 +182,9 @@ DEVICE uint64_t peek(ty_poll *polls, const uint64_t *word, uint64_t now)
 COLD bool keep_polling(const ty_rank_context *ctx, ty_poll *polls, ty_awaited signal)
 {
     uint64_t since = clock_ns(), checked = since, now = since;
-    while (!ty_satisfies(peek(polls, signal.word, now), signal) ||
+    while (!ty_satisfies(RARELY(polls) ? peek(polls, signal.word, now)
+                                       : load_relaxed_system(signal.word),
+                         signal) ||
            !ty_satisfies(load_acquire_system(signal.word), signal)) {
         pause_ns(POLL_PAUSE_NS);
         now = clock_ns();

@@ -146,6 +146,12 @@ DEVICE void dispatch_receive(block_task task, mover *m)
     receive_tokens(task, m, false);
 }
 
+DEVICE void dispatch_receive_basic(block_task task, mover *m)
+{
+    task.is_basic = true;
+    dispatch_receive(task, m);
+}
+
 /* Follows a receive half that has left its scales in tiles, or row by row instead of in blocks. */
 DEVICE void transpose_scales(block_task task)
 {

@@ -22,9 +22,10 @@
 
 STEP_KERNEL(tokenyard_dispatch_send, dispatch_send, true)
 STEP_KERNEL(tokenyard_dispatch_counts, dispatch_counts, false)
-STEP_KERNEL(tokenyard_dispatch, dispatch_receive, false)
+STEP_KERNEL(tokenyard_dispatch, dispatch_receive_basic, false)
 STEP_KERNEL(tokenyard_combine_send, combine_send, true)
 STEP_KERNEL(tokenyard_combine, combine_receive, false)
+STEP_KERNEL(tokenyard_dispatch_extended, dispatch_receive, false)
 STEP_KERNEL(tokenyard_combine_send_extended, combine_send_extended, true)
 STEP_KERNEL(tokenyard_combine_cast, combine_receive_cast, false)
 

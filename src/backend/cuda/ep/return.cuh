@@ -89,6 +89,14 @@ DEVICE void write_cast_results(block_task task, mover *m, const result *r, uint8
     }
 }
 
+/* By the whole warp, for each thread that has a `to`. */
+COLD void zero_dropped_rows(uint8_t *to, span part)
+{
+    for (uint32_t left = __ballot_sync(ALL, to != NULL); left; left &= left - 1)
+        zero_bytes(pointer_of(lowest_bit(left), to) + part.begin, part.end - part.begin,
+                   (uint32_t)warp_lane(), WARP);
+}
+
 /* Each row goes to its thread's `to`; or their sum, to that of the one thread that has a row to
  * send. */
 DEVICE void write_results(block_task task, mover *m, const result *r, uint8_t *to, bool sums,
@@ -105,9 +113,8 @@ DEVICE void write_results(block_task task, mover *m, const result *r, uint8_t *t
         uint8_t *target = sends && r->row ? to : NULL;
         reading rows = start_copy(m, sends ? r->row : NULL, target, part);
         finish_copy(m, &rows, target, warp_lane());
-        for (uint32_t left = __ballot_sync(ALL, sends && !r->row); RARELY(left); left &= left - 1)
-            zero_bytes(pointer_of(lowest_bit(left), to) + part.begin, part.end - part.begin,
-                       (uint32_t)warp_lane(), WARP);
+        if (RARELY(task.round->plan.most_arrivals))
+            zero_dropped_rows(sends && !r->row ? to : NULL, part);
     }
 }
 

@@ -54,11 +54,13 @@ static CUfunction kernel_for(const ty_gpu *gpu, int step, const ty_task *task)
     bool casts = ty_casts_results(&task->round);
     if (ty_awaits_counters(step, task) || (casts && step == TY_STEP_COMBINE_SEND))
         return gpu->kernels[TY_STEP_COMBINE_SEND_EXTENDED];
-    if (!has_small_kernel(&task->launch))
-        return gpu->kernels[casts ? TY_STEP_COMBINE_RECEIVE_CAST : step];
     int kind = ty_kind(&task->round);
     bool extended = kind == TY_KIND_DISPATCH && !ty_is_basic(&task->dispatch);
-    return gpu->small_kernels[extended ? TY_SMALL_EXTENDED : kind];
+    if (has_small_kernel(&task->launch))
+        return gpu->small_kernels[extended ? TY_SMALL_EXTENDED : kind];
+    if (extended && step == TY_STEP_DISPATCH_RECEIVE)
+        return gpu->kernels[TY_STEP_DISPATCH_RECEIVE_EXTENDED];
+    return gpu->kernels[casts ? TY_STEP_COMBINE_RECEIVE_CAST : step];
 }
 
 static bool is_worth_a_gate(const ty_gpu *gpu, const ty_task *task, int32_t blocks, CUstream stream)
