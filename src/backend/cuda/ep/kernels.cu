@@ -16,7 +16,7 @@
         block_task task = enter_kernel(&argument.launch, &argument.round, NULL);                   \
         mover m = start_mover(task);                                                               \
         step(task, &m);                                                                            \
-        if (sends && ends_as_gate(task))                                                           \
+        if ((sends) && ends_as_gate(task))                                                         \
             end_as_gate(task);                                                                     \
     }
 
