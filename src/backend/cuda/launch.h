@@ -124,7 +124,8 @@ TY_INLINE int32_t ty_small_counter_words(const ty_window_map *map, int32_t block
 TY_INLINE bool ty_is_basic(const ty_dispatch_job *job)
 {
     return !ty_is_microscaled(&job->round.row) && !job->out.blocked_scales &&
-           job->round.row.num_scales <= 16 * TY_PIECE_SCALES && !job->round.plan.most_arrivals;
+           !job->round.only_signals && job->round.row.num_scales <= 16 * TY_PIECE_SCALES &&
+           !job->round.plan.most_arrivals;
 }
 
 /* Whether a counts step starts on a chunked call's first lap. A chunk of a round that then fails is

@@ -165,16 +165,17 @@ DEVICE void raise_to(uint64_t *most, uint64_t value)
     atomicMax((unsigned long long *)most, (unsigned long long)value);
 }
 
-/* What a signal probably is. Reads of one line of the host's memory queue behind each other, so
- * there one thread reads for all that wait, and leaves what it saw on the GPU. */
-COLD uint64_t peek(ty_poll *polls, const uint64_t *word, uint64_t now)
+/* Whether a signal in the host's memory has come. Reads of one line there queue behind each other,
+ * so one thread reads for all that wait, and leaves what it saw on the GPU as a hint. */
+DEVICE bool has_come_to_host(ty_poll *polls, ty_awaited signal, uint64_t now)
 {
-    ty_poll *poll = &polls[(uintptr_t)word / sizeof *word % TY_POLLS];
-    if (!first_to_write(&poll->period, now >> HOST_POLL_SHIFT))
-        return load_relaxed_system(&poll->seen);
-    uint64_t seen = load_relaxed_system(word);
+    ty_poll *poll = &polls[(uintptr_t)signal.word / sizeof *signal.word % TY_POLLS];
+    if (!first_to_write(&poll->period, now >> HOST_POLL_SHIFT) &&
+        !ty_satisfies(load_relaxed_system(&poll->seen), signal))
+        return false;
+    uint64_t seen = load_relaxed_system(signal.word);
     store_relaxed_system(&poll->seen, seen);
-    return seen;
+    return ty_satisfies(seen, signal);
 }
 
 /* An acquire empties the SM's L1 cache, which other warps are using, so this polls without. `polls`
@@ -182,10 +183,8 @@ COLD uint64_t peek(ty_poll *polls, const uint64_t *word, uint64_t now)
 COLD bool keep_polling(const ty_rank_context *ctx, ty_poll *polls, ty_awaited signal)
 {
     uint64_t since = clock_ns(), checked = since, now = since;
-    while (!ty_satisfies(RARELY(polls) ? peek(polls, signal.word, now)
-                                       : load_relaxed_system(signal.word),
-                         signal) ||
-           !ty_satisfies(load_acquire_system(signal.word), signal)) {
+    while (RARELY(polls) ? !has_come_to_host(polls, signal, now)
+                         : !ty_satisfies(load_relaxed_system(signal.word), signal)) {
         pause_ns(POLL_PAUSE_NS);
         now = clock_ns();
         if ((now - checked) >> CHECK_PERIOD_SHIFT) {
@@ -194,6 +193,7 @@ COLD bool keep_polling(const ty_rank_context *ctx, ty_poll *polls, ty_awaited si
             checked = now;
         }
     }
+    load_acquire_system(signal.word);
     if (signal.charged && now - since >= LEAST_CHARGE_NS && signal.peer != ctx->rank)
         raise_to(&ctx->state->stats.chunk_waits[signal.peer], now - since);
     return true;
