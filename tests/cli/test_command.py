@@ -291,10 +291,10 @@ def test_doctor_explains_the_sm_budget(emulated):
 
 
 def test_bench_keeps_to_the_sm_budget(emulated):
-    emulated.emulate(sms=16, nvlinks=2, devices=2)
+    emulated.emulate(sms=24, nvlinks=2, devices=2)
     emulated.bench("--ranks 2 --tokens 300", sms=6)
     emulated.bench("--ranks 2 --tokens 300 --sms 12", sms=12)
-    emulated.bench("--ranks 4 --tokens 9", sms=8)  # no link lies between ranks that share a GPU
+    emulated.bench("--ranks 4 --tokens 9", sms=12)  # no link lies between ranks that share a GPU
 
 
 def test_the_layer_refuses_what_it_cannot_run(on_cpu):
@@ -408,7 +408,7 @@ def test_a_sweep_of_sm_budgets(emulated):
     lines = emulated.run("bench", *flags, "--json").stdout.splitlines()
     assert [json.loads(line)["sms"] for line in lines] == [6, 4, 2, 1]
     table = emulated.run("bench", *flags, "--timing together").stdout
-    assert [line.split()[0] for line in table.splitlines()[-4:]] == ["SMs", "3", "2", "1"]
+    assert [line.split()[0] for line in table.splitlines()[-3:]] == ["SMs", "2", "1"]
     assert "--sms" in emulated.run("bench", *flags, "--sms 2", status=2).stderr
     assert "CPU" in emulated.run("bench --device cpu --sweep", status=2).stderr
 

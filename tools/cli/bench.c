@@ -66,6 +66,7 @@ static int sweep(cli_workload *workload, const cli_machine *machine)
     cli_options *options = &workload->options;
     int32_t sharers = cli_sharers(workload);
     int32_t most = TY_MAX(1, machine->gpu[0].sms / (options->hooks.take_turns ? 1 : sharers));
+    most -= sharers > 1 && !options->hooks.take_turns && most > 2 ? most % 2 : 0; /* in pairs */
     most = options->launch ? worst_of(most, options->launch) : most; /* so all run as often */
     int status = CLI_OK;
     for (options->sms = most; options->sms && status == CLI_OK;) {
