@@ -27,7 +27,7 @@ TY_INLINE int64_t ty_padded_rows(const ty_plan_view *plan, int64_t count)
     if (!(plan->alignment & (plan->alignment - 1))) /* a GPU divides slowly */
         padded = (int64_t)ty_align((uint64_t)count, (uint64_t)plan->alignment);
     else
-        padded = (count + plan->alignment - 1) / plan->alignment * plan->alignment;
+        padded = (count + (plan->alignment - 1)) / plan->alignment * plan->alignment;
     return plan->expert_stride ? TY_MIN(padded, plan->expert_stride) : padded;
 }
 
