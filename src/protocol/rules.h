@@ -91,13 +91,21 @@ TY_INLINE bool ty_returns_chunks(const ty_rank_context *ctx, int32_t source, uin
                                       : (flags & TY_HEADER_CHUNKED) != 0;
 }
 
-/* Zero unless this rank is to choose the size of its chunks. */
+/* Zero unless this rank is to choose the size of its chunks. For a call that is in order. */
 TY_INLINE int32_t ty_own_longest_chunk(const ty_round *round)
 {
-    return ty_route(&round->ctx) != TY_ROUTE_RELAYED
-               ? 0
-               : ty_longest_chunk(&round->ctx.map, ty_kind(round), round->row.pitch,
-                                  round->plan.top_k, round->plan.tokens);
+    if (ty_route(&round->ctx) != TY_ROUTE_RELAYED)
+        return 0;
+    int32_t longest = ty_longest_chunk(&round->ctx.map, ty_kind(round), round->row.pitch,
+                                       round->plan.top_k, round->plan.tokens);
+    /* A plan from before a recovery numbers a link's choices with those of ranks that are gone,
+     * which the home can no longer count. So its chunks have to fit whatever their routing. */
+    bool is_old =
+        longest && round->reuses_plan &&
+        !ty_reached(round->plan.head->round, round->ctx.state->oldest_plan[TY_KIND_DISPATCH]);
+    while (is_old && 2 * longest > round->lane_tokens)
+        longest /= 2;
+    return longest;
 }
 
 /* What each link holds of such a chunk: tokens in a dispatch, and choices in a combine. */

@@ -1,4 +1,5 @@
 /* Rows on the links between islands: how they are packed, and what is not sent. */
+#include "harness/members.h"
 #include "harness/trip.h"
 
 #define ISLANDS (NETWORK | CONCURRENT)
@@ -149,6 +150,26 @@ CASE(links_hold_part_of_a_chunk, .ranks = {6}, .traits = ISLANDS)
     trip *first = TRIP(t, .batches = batches, .choices = SKEWED);
     trip_make(first);
     RUN(t, .replays = first, .hidden = 384);
+}
+
+/* Tokens 0 and 12 are all that is left on a link of 12 rows, where they had the same row. */
+CASE(links_hold_a_plan_from_before_a_recovery, .traits = ISLANDS)
+{
+    enum { TOKENS = 24, OUTCAST = 3 };
+    int32_t ids[4 * TOKENS];
+    for (int32_t token = 0; token < COUNT(ids); token++)
+        ids[token] = token % 12 ? 12 : 8;
+    pair_up(t, TY_ROUTE_RELAYED);
+    OPEN(t, .top_k = 1, .max_tokens = 64, .hooks = {.chunking = {.link_tokens = 12}});
+    trip *p = TRIP(t, .tokens = TOKENS, .ids = ids);
+    test_begin(t);
+    trip_dispatch(p);
+    test_exclude(t, OUTCAST);
+    trip_apply_exclusions(p);
+    if (t->rank != OUTCAST)
+        trip_combine(p);
+    test_settle(t);
+    trip_check_combine(p);
 }
 
 /* A quarter of a home's tokens take each link, so its chunks can be longer than a link. */

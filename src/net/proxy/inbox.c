@@ -199,7 +199,9 @@ static bool is_in_range(const ty_proxy *proxy, const ty_header *header)
                within(header->fault.rank, 0, map->ranks - 1);
     if (params[TY_PARAM_KIND] >= TY_KINDS) /* a transfer, whose parameters index nothing */
         return params[TY_PARAM_KIND] < TY_ROUND_KINDS;
-    return within(params[TY_PARAM_TOP_K], 1, map->top_k) &&
+    uint32_t flags = header->flags % (1U << TY_HEADER_CHUNK_SHIFT);
+    return !(flags & ~(uint32_t)(TY_HEADER_CHUNKED | TY_HEADER_SIDE | TY_HEADER_GONE)) &&
+           within(params[TY_PARAM_TOP_K], 1, map->top_k) &&
            within(params[TY_PARAM_EXPERTS], 1, TY_MAX_EXPERTS) && params[TY_PARAM_PITCH] > 0 &&
            params[TY_PARAM_PITCH] % TY_LINE == 0 && within(header->tokens, 0, TY_MAX_TOKENS) &&
            room_in(map, params) > 0 && is_chunk_size(map, header);

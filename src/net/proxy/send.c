@@ -176,8 +176,19 @@ static void send_tokens(ty_proxy *proxy, const ty_command *command, const ty_chu
     }
 }
 
+static bool has_busy_link(const ty_proxy *proxy, int32_t lane)
+{
+    for (const ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
+        if (to->is_our_relay && !to->lane_states[lane].is_idle)
+            return true;
+    return false;
+}
+
 static void send_published(ty_proxy *proxy, const ty_command *command)
 {
+    /* Then the device waits for nothing from here, and may have rewritten the routing already. */
+    if (!has_busy_link(proxy, command->lane))
+        return;
     ty_chunk_sequence sequence = sequence_in(proxy, command);
     ty_chunk chunk = ty_chunk_of(&sequence.ring, sequence.round, command->index);
     send_tokens(proxy, command, &chunk);
