@@ -64,7 +64,9 @@ ty_status ty_call_begin(ty_plan *plan, int kind, bool reuses_plan, ty_call **cal
     round->reuses_plan = reuses_plan;
     round->params[TY_PARAM_KIND] = (uint32_t)kind;
     if (kind == TY_KIND_DISPATCH)
-        round->params[TY_PARAM_LAYER] = 2 * (uint32_t)group->layer.most_tokens + group->layer.fused;
+        round->params[TY_PARAM_LAYER] = ty_layer_param(
+            group->layer.most_tokens, group->layer.most_tokens ? group->layer.passes++ : 0,
+            group->layer.fused);
     round->only_signals = group->layer.fused;
     round->row.pitch = TY_LINE;
     round->lane_tokens = 1;

@@ -323,7 +323,7 @@ static ty_status run_counts(ty_call *call, const ty_counts_result *result, void 
         return ty_health_fail(group, status);
     TY_TRY(ty_health_check(group));
     if (result->fault.code != TY_FAULT_NONE)
-        ty_call_set_error(call, ty_fail_fault(&group->ctx, &result->fault));
+        ty_call_set_error(call, ty_health_fail_round(group, &result->fault));
     call->shape.rows = result->rows;
     return TY_OK;
 }

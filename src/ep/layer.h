@@ -11,7 +11,7 @@
  * fused. */
 static inline void ty_layer_begin(ty_group *group, int32_t most_tokens, bool fused)
 {
-    group->layer = (ty_layer_rounds){most_tokens, fused, false};
+    group->layer = (ty_layer_rounds){.most_tokens = most_tokens, .fused = fused};
 }
 
 static inline void ty_layer_end(ty_group *group)

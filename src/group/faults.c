@@ -54,6 +54,19 @@ ty_status ty_fail_mismatch(int32_t rank, const ty_field *field, int64_t its, int
                    value_text(field, others, numbers[1]));
 }
 
+static ty_status fail_layer(int32_t rank, int64_t its, int64_t others)
+{
+    static const ty_field most = {"the layer's most_tokens", {"a plain dispatch"}};
+    static const ty_field passes = {.name = "the number of the layer's pass"};
+    static const ty_field fused = {"how the layer runs", {"unfused", "fused"}};
+    const int64_t pass = 1 << TY_LAYER_PASS_SHIFT;
+    if (its % pass / 2 != others % pass / 2)
+        return ty_fail_mismatch(rank, &most, its % pass / 2, others % pass / 2);
+    if (its / pass != others / pass)
+        return ty_fail_mismatch(rank, &passes, its / pass, others / pass);
+    return ty_fail_mismatch(rank, &fused, its % 2, others % 2);
+}
+
 static ty_status fail_param(int32_t rank, int64_t param, int64_t its, int64_t others)
 {
     /* Without a cast this parameter is a scale's size, 1 or 4; and 4 is no scale format. */
@@ -61,11 +74,8 @@ static ty_status fail_param(int32_t rank, int64_t param, int64_t its, int64_t ot
     static const ty_field tag = {"the tag, which says which layer a dispatch is for", {"none"}};
     if (param == TY_PARAM_TAG_IN_FAULT)
         return ty_fail_mismatch(rank, &tag, its, others);
-    static const ty_field most = {"the layer's most_tokens", {"a plain dispatch"}};
-    static const ty_field fused = {"how the layer runs", {"unfused", "fused"}};
     if (param == TY_PARAM_LAYER_IN_FAULT)
-        return its / 2 != others / 2 ? ty_fail_mismatch(rank, &most, its / 2, others / 2)
-                                     : ty_fail_mismatch(rank, &fused, its % 2, others % 2);
+        return fail_layer(rank, its, others);
     bool is_size = param == TY_PARAM_SCALE_FORMAT && (its == 4 || others == 4);
     const ty_field *field =
         &(param < TY_PARAMS ? params : transfer_params)[(uint64_t)param % TY_PARAMS];

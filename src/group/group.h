@@ -165,7 +165,8 @@ struct ty_call {
 typedef struct ty_layer_rounds {
     int32_t most_tokens;
     bool fused;
-    bool combines; /* the next round is a pass's second */
+    bool combines;   /* the next round is a pass's second */
+    uint32_t passes; /* that have begun */
 } ty_layer_rounds;
 
 struct ty_group {

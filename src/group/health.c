@@ -71,6 +71,17 @@ ty_status ty_health_fail(ty_group *group, ty_status status)
     return group->failure.status;
 }
 
+/* Ranks that disagree on a layer's passes make different numbers of rounds, and would go on to pair
+ * one layer's tokens with another's experts. */
+ty_status ty_health_fail_round(ty_group *group, const ty_fault *fault)
+{
+    ty_status status = ty_fail_fault(&group->ctx, fault);
+    bool is_out_of_step = fault->code == TY_FAULT_MISMATCH &&
+                          fault->values[0] == TY_PARAM_LAYER_IN_FAULT &&
+                          fault->values[1] / 2 != fault->values[2] / 2;
+    return is_out_of_step ? ty_health_fail(group, status) : status;
+}
+
 void ty_group_abort(ty_group *group)
 {
     /* The word orders nothing else: every wait polls it. */
@@ -150,7 +161,7 @@ ty_status ty_group_check(ty_group *group)
         return TY_OK;
     uint32_t lost = 0;
     ty_fault fault = take_fault(group, &lost);
-    ty_status status = ty_fail_fault(&group->ctx, &fault);
+    ty_status status = ty_health_fail_round(group, &fault);
     if (lost == 0)
         return status;
     return ty_fail(status, ty_error_rank(),

@@ -10,6 +10,9 @@ ty_status ty_health_check_open(const ty_group *group);
 ty_status ty_health_check(ty_group *group);
 /* Or if it is asleep. */
 ty_status ty_health_check_awake(ty_group *group);
+
+/* Fails with a round's fault, and fails the group if that leaves the ranks out of step. */
+ty_status ty_health_fail_round(ty_group *group, const ty_fault *fault);
 /* Fails if `stream` is being captured, in which case the host cannot do `what`. */
 ty_status ty_health_check_eager(ty_group *group, void *stream, const char *what);
 /* The outcome of the step just run, as far as it is known without waiting. */

@@ -93,6 +93,14 @@ enum { TY_PARAM_TAG = TY_PARAM_BUFFER, TY_PARAM_TAG_IN_FAULT = 2 * TY_PARAMS };
 /* Nor has it a sum. Within a whole layer's call, that is 2 * most_tokens, plus 1 if it is fused. */
 enum { TY_PARAM_LAYER = TY_PARAM_SUM, TY_PARAM_LAYER_IN_FAULT = TY_PARAM_TAG_IN_FAULT + 1 };
 
+/* Its lowest bit says whether the layer is fused, and its highest count the passes made. */
+enum { TY_LAYER_PASS_SHIFT = 26 };
+
+TY_INLINE uint32_t ty_layer_param(int32_t most_tokens, uint32_t passes, bool fused)
+{
+    return passes << TY_LAYER_PASS_SHIFT | (uint32_t)most_tokens << 1 | fused;
+}
+
 /* TY_PARAM_SUM of a combine whose rows have trailers. */
 #define TY_SUM_WITH_TRAILERS (TY_SUM_PER_RANK + 1)
 

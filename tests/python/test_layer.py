@@ -230,11 +230,6 @@ def refusals(world, most):
             drain(group)
             run_and_check(world, group, model, [3, most], most_tokens=most)
 
-        with pytest.raises(tokenyard.MismatchError, match=r"most_tokens: it has [56]"):
-            group.layer(*(tensor[:5] for tensor in good), experts, most_tokens=5 + world.rank)
-            group.synchronize()
-        drain(group)
-
 
 def drain(group):
     """A GPU reports each round that failed."""
@@ -249,6 +244,24 @@ def drain(group):
 @pytest.mark.parametrize("most", [8, 520])
 def test_bad_input_keeps_the_ranks_in_step(ranks, device, most):
     ranks.run(2, device, refusals, most)
+
+
+def out_of_step(world, wrong):
+    """Rank 0 makes one pass where the other makes two. Its next call must not meet the second."""
+    model = Model()
+    experts, batch = model.local(world), to(world, model.batch(4, world.rank))
+    with model.group(world, 8) as group:
+        for most in (16 if world.rank else wrong, 16, 16):
+            with pytest.raises(tokenyard.Error):
+                group.layer(*batch, experts, most_tokens=most)
+                group.synchronize()
+        group.recover()
+        run_and_check(world, group, model, [3, 16], most_tokens=16)
+
+
+@pytest.mark.parametrize("wrong", [8, -1])
+def test_ranks_that_differ_in_their_passes_fail_the_group(ranks, wrong):
+    ranks.run(2, "cpu", out_of_step, wrong)
 
 
 def across_islands(world):

@@ -76,7 +76,6 @@ DEVICE void load_fused(ty_operands kind, const ty_gemm_launch *l, ring r)
     end_tiles(kind, &r);
 }
 
-/* The combine behind this kernel releases these stores with its headers. */
 DEVICE destination place_at_homes(const ty_fusion *f, ty_tile tile)
 {
     destination to = {NULL, 1.0F, 0};
@@ -102,6 +101,9 @@ DEVICE void multiply_fused(ty_operands kind, const ty_gemm_launch *l, ring r)
         else if (a.tile.rows && threadIdx.x == 0)
             count_relaxed(finished, TY_TILE_PARTS);
     }
+    /* With the homes' acquire of the combine's headers. That kernel's own fence does not cover
+     * these stores, since it may run in another memory-sync domain. */
+    fence_system();
 }
 
 DEVICE void run_fused(ty_operands kind, const ty_gemm_launch *l)
