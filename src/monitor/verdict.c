@@ -206,6 +206,18 @@ static bool is_everyone_needed(const ty_observations *e)
     return false;
 }
 
+/* Whom a blocked rank really waits for. Remote ranks may not need a `done` that neighbours do (see
+ * ty_needs_remote_done), so they go on to miss the header of a rank that is in the same call. */
+static int32_t held_up_by(const ty_observations *e, int32_t rank)
+{
+    const ty_heartbeat *its = &e->heartbeats[rank], *theirs = &e->heartbeats[its->awaited];
+    bool is_ahead = its->what == TY_WAIT_HEADER && theirs->what == TY_WAIT_DONE &&
+                    its->kind == theirs->kind && its->calls == theirs->calls;
+    return is_ahead && !are_neighbours(e, rank, its->awaited) && is_blocked(e, its->awaited)
+               ? theirs->awaited
+               : its->awaited;
+}
+
 /* Picks the rank to blame for a cycle. A heartbeat names only one of the ranks awaited, so the
  * first choice is a needed rank that runs and is not waiting at all. The next is one that has gone
  * on to another call while it owes a chunk. The last is the rank that most others wait for. */
@@ -222,7 +234,7 @@ static void resolve_cycle(const ty_observations *e, ty_verdict *verdict)
         }
         if (!is_member(e, rank) || !is_blocked(e, rank))
             continue;
-        int32_t awaited = e->heartbeats[rank].awaited;
+        int32_t awaited = held_up_by(e, rank);
         bool has_moved_on =
             awaits_chunk(&e->heartbeats[rank]) && !awaits_chunk(&e->heartbeats[awaited]);
         votes[awaited] += has_moved_on ? e->ranks : 1;

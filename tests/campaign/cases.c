@@ -81,6 +81,12 @@ static void add_delays(list *l)
         j, (fault){STOP, 3, 2, .follow_up = LATE_SURVIVOR, .second = 0, .delay = 3 * l->timeout});
 }
 
+/* Most ranks are on other hosts, where they miss only the header of the culprit's neighbour. */
+static void add_remote_majority(list *l)
+{
+    add_fault(add_plain(l, 6, 2), (fault){.kind = DISORDER, .victim = 1, .call = 4});
+}
+
 bool list_case(int index, bool wired, double timeout, job *j)
 {
     static list l;
@@ -88,6 +94,7 @@ bool list_case(int index, bool wired, double timeout, job *j)
     add_deaths(&l);
     add_lost_partners(&l);
     add_delays(&l);
+    add_remote_majority(&l);
     add_follow_ups(&l, 0);
     for (int route = TY_ROUTE_DIRECT; route <= TY_ROUTE_RELAYED; route++) {
         add_follow_ups(&l, route);
