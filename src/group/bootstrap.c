@@ -236,7 +236,8 @@ ty_status ty_bootstrap_exchange(ty_bootstrap *bootstrap, ty_status status, const
     bootstrap->broken = result != 0 || gathered == 0;
     if (!bootstrap->broken) /* a rank that has failed may have a number of ranks out of range */
         return check_messages(bootstrap, gathered, status == TY_OK ? bytes : 0);
-    if (status != TY_OK)
+    /* A rank that seemed to have left may only have seen the all-gather fail a step earlier. */
+    if (status != TY_OK && mine.cause != TY_CAUSE_EXITED)
         return ty_error_because(
             (ty_cause)mine.cause,
             ty_fail(status, mine.culprit, "%s (and the all-gather failed)", mine.message));

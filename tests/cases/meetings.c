@@ -30,6 +30,7 @@ typedef struct trial {
     int32_t victim, island_ranks;
     int32_t fatal_gather; /* the victim dies as it enters this all-gather of the meeting, or 0 */
     double delay;         /* or so long into the meeting. Otherwise it dies after that */
+    bool fails_early;     /* the next rank's all-gather before the fatal one fails already */
     line lines[3];
     atomic_bool has_died;
     double duration; /* of a meeting that the victim lived through */
@@ -43,6 +44,7 @@ typedef struct caller {
     unsigned members;
     int32_t gathers_left; /* until it dies */
     bool minds_death;
+    int32_t gathers_to_failure;
 } caller;
 
 static int all_gather(void *context, const void *mine, void *all, size_t bytes)
@@ -53,6 +55,8 @@ static int all_gather(void *context, const void *mine, void *all, size_t bytes)
     unsigned number = atomic_load(&c->line->posted[c->rank]) + 1;
     memcpy(c->line->slots[number % 2][c->rank], mine, bytes);
     atomic_store(&c->line->posted[c->rank], number);
+    if (--c->gathers_to_failure == 0)
+        return 1;
     double end = rig_seconds() + TIMEOUT;
     for (int32_t rank = 0; rank < RANKS; rank++) {
         if (!(c->members >> rank & 1))
@@ -136,13 +140,16 @@ static void die(int signal)
 static ty_status go_to_meeting(trial *tr, int32_t rank, ty_group **group)
 {
     bool is_victim = rank == tr->victim, awaits_newcomer = tr->meeting == NEWCOMER;
-    caller first = {tr, &tr->lines[0], rank, awaits_newcomer ? ALL ^ 1U << tr->victim : ALL, 0, 0};
-    caller second = {tr, &tr->lines[1], rank, ALL, 0, true};
+    unsigned founders = awaits_newcomer ? ALL ^ 1U << tr->victim : ALL;
+    caller first = {tr, &tr->lines[0], rank, founders, 0, false, 0};
+    caller second = {tr, &tr->lines[1], rank, ALL, 0, true, 0};
     uint8_t all[RANKS];
     if (tr->meeting != CREATION && !(awaits_newcomer && is_victim))
         OK(create(&first, awaits_newcomer, group));
     REQUIRE(all_gather(&second, "", all, 1) == 0);
     second.gathers_left = is_victim ? tr->fatal_gather : 0;
+    if (tr->fails_early && rank == (tr->victim + 1) % RANKS)
+        second.gathers_to_failure = tr->fatal_gather - 1;
     if (is_victim && tr->delay > 0) {
         struct timeval delay = {(time_t)tr->delay, 1 + (long)(tr->delay * 1e6) % 999999};
         REQUIRE(signal(SIGALRM, die) != SIG_ERR);
@@ -200,7 +207,7 @@ static void outlive_a_rank(rig_rank *self)
         OK(ty_group_recover(group, NULL));
     if (group)
         require_usable(group, rank, ALL ^ 1U << tr->victim);
-    caller third = {tr, &tr->lines[2], rank, ALL, 0, false};
+    caller third = {tr, &tr->lines[2], rank, ALL, 0, false, 0};
     OK(meet(NEWCOMER, &third, &group));
     if (rank == tr->victim && tr->meeting == STORAGE && has_worked)
         OK(meet(STORAGE, &third, &group)); /* it is given the one that the others have */
@@ -255,6 +262,19 @@ CASE(meetings_outlive_a_rank_in_any_all_gather,
             tr.fatal_gather++;
         REQUIRE(tr.fatal_gather > 3);
     }
+}
+
+/* The rank that hears of the death first stops listening, and so looks dead to the others. */
+CASE(meetings_blame_no_rank_whose_all_gather_failed_first,
+     .traits = STANDALONE | CONCURRENT | CPU_ONLY | PURE | NATIVE)
+{
+    trial tr = {.meeting = CREATION, .victim = 2, .fatal_gather = 2};
+    for (; run_trial(tr) == 0; tr.fatal_gather++) {
+        trial early = tr;
+        early.fails_early = true;
+        run_trial(early);
+    }
+    REQUIRE(tr.fatal_gather > 3);
 }
 
 /* ---- Ranks that are alive ---- */
