@@ -28,6 +28,15 @@ CASE(cast_results_in_chunks, .traits = CONCURRENT)
     run_sums(t, (scenario){.tokens = 50});
 }
 
+/* Such a row takes as many lines cast as not, which must not pass for being ready to send. */
+CASE(cast_results_as_long_as_their_rows)
+{
+    OPEN(t);
+    for (int32_t hidden = 64; hidden <= 128; hidden += 64)
+        RUN(t, .result_cast = TY_CAST_MXFP8, .layout = TY_LAYOUT_RANK, .result_hidden = hidden,
+            .tokens = 100);
+}
+
 CASE(cast_results_that_cannot_be_read_in_place)
 {
     OPEN(t, .buffer_bytes = 1 << 20);

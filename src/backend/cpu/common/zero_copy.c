@@ -7,7 +7,8 @@
 bool ty_cpu_can_zero_copy(const ty_cpu_lane *lane)
 {
     const ty_round *round = lane->call;
-    return lane->cpu->device.zero_copy && round->input_lent && round->row.bytes == round->row.pitch;
+    bool is_as_sent = round->row.bytes == round->row.pitch && !ty_casts_results(round);
+    return lane->cpu->device.zero_copy && round->input_lent && is_as_sent;
 }
 
 void ty_cpu_zero_copy(const ty_cpu_lane *lane, int32_t peer, const ty_chunk *chunk,
