@@ -24,6 +24,7 @@ import sys
 import tempfile
 import time
 import traceback
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -101,6 +102,10 @@ def run_job(rank, job):
         dist.destroy_process_group()
 
 
+def has_a_group():
+    return "memfd:tokenyard" in Path("/proc/self/maps").read_text()
+
+
 def serve(rank, pipe):
     faulthandler.enable()
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -116,8 +121,9 @@ def serve(rank, pipe):
                 answer = pickle.dumps((run_job(rank, job), None, 0))
             except BaseException:
                 answer = pickle.dumps((None, traceback.format_exc(), time.monotonic()))
-            if pickle.loads(answer)[1]:
-                gc.collect()  # closes the job's groups, which releases the ranks that wait for it
+            if pickle.loads(answer)[1] or has_a_group():
+                # Ranks may be waiting for it, and a later job's `tokenyard status` would list it.
+                gc.collect()
             pipe.send_bytes(answer)
 
 

@@ -91,18 +91,25 @@ def test_lending_the_gpu(ranks):
     ranks.run(2, "cuda", lending_the_gpu)
 
 
+def states_in(text):
+    return [rank["state"] for group in json.loads(text)["groups"] for rank in group["ranks"]]
+
+
 def watched(world, program):
     def status(*flags):
         words = program, "status", "--interval=0", *flags, str(os.getpid())
         return subprocess.run(words, capture_output=True, text=True, check=True).stdout
 
     def await_state(state):
-        """A heartbeat follows a change by a moment."""
+        """A heartbeat follows a change by a moment, and a wait shows for a moment after its end."""
         deadline = time.monotonic() + 20
-        while {r["state"] for r in json.loads(status("--json"))["groups"][0]["ranks"]} != {state}:
-            assert time.monotonic() < deadline, status()
-        assert status().count(f": {state}\n") == 2
-        assert f'state="{state}"}} 2' in status("--prometheus")
+        for flags, shows in (
+            (["--json"], lambda text: states_in(text) == [state, state]),
+            ([], lambda text: text.count(f": {state}\n") == 2),
+            (["--prometheus"], lambda text: f'state="{state}"}} 2' in text),
+        ):
+            while not shows(text := status(*flags)):
+                assert time.monotonic() < deadline, text
         world.meet(f"{state} {wake.__name__}")
 
     with world.group(**SMALL) as group:

@@ -13,7 +13,25 @@
 #include "os/clock.h"
 
 #define ANSWER_TIME TY_SECOND /* for all ranks together */
+#define ATTEMPTS 100
 
+static bool is_whole(const ty_status_page *page, int32_t rank)
+{
+    ty_heartbeat copy;
+    return ty_copy_heartbeat(page->job, page->ranks, rank, &copy,
+                             ty_gossip_table_on(page, page->ranks));
+}
+
+static bool is_torn(const ty_status_page *page)
+{
+    const ty_gossip_table *table = ty_gossip_table_on(page, page->ranks);
+    for (int32_t rank = 0; rank < page->ranks; rank++)
+        if (ty_heartbeat_in(table, rank)->header.version && !is_whole(page, rank))
+            return true;
+    return false;
+}
+
+/* A monitor that lost its core in the middle of a heartbeat gets time to finish it. */
 static ty_status_page *read_page(int file)
 {
     ty_status_page head;
@@ -22,14 +40,16 @@ static ty_status_page *read_page(int file)
         return NULL;
     size_t bytes = ty_status_page_bytes(head.ranks);
     ty_status_page *page = cli_allocate(1, bytes);
-    ty_heartbeat own;
-    for (int attempt = 0; attempt < 3 && pread(file, page, bytes, 0) == (ssize_t)bytes; attempt++) {
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        bool is_read = pread(file, page, bytes, 0) == (ssize_t)bytes;
         page->rank = head.rank;
         page->ranks = head.ranks;
-        if (ty_copy_heartbeat(head.job, head.ranks, head.rank, &own,
-                              ty_gossip_table_on(page, head.ranks)))
-            return page;
+        if (!is_read || !is_torn(page))
+            break;
+        ty_clock_sleep(TY_MILLISECOND);
     }
+    if (is_whole(page, head.rank))
+        return page;
     free(page);
     return NULL;
 }
