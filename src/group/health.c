@@ -61,25 +61,25 @@ ty_status ty_health_check_awake(ty_group *group)
                               : TY_OK;
 }
 
-ty_status ty_health_fail(ty_group *group, ty_status status)
+static ty_status fail_group(ty_group *group, ty_status status, int32_t culprit)
 {
     if (ty_health_check(group) == TY_OK) {
-        ty_fail(status, group->ctx.rank, "%s; the group has failed", ty_error_message());
+        ty_fail(status, culprit, "%s; the group has failed", ty_error_message());
         ty_error_keep(&group->failure, status);
         ty_group_abort(group);
     }
     return group->failure.status;
 }
 
-/* Ranks that disagree on a layer's passes make different numbers of rounds, and would go on to pair
- * one layer's tokens with another's experts. */
+ty_status ty_health_fail(ty_group *group, ty_status status)
+{
+    return fail_group(group, status, group->ctx.rank);
+}
+
 ty_status ty_health_fail_round(ty_group *group, const ty_fault *fault)
 {
     ty_status status = ty_fail_fault(&group->ctx, fault);
-    bool is_out_of_step = fault->code == TY_FAULT_MISMATCH &&
-                          fault->values[0] == TY_PARAM_LAYER_IN_FAULT &&
-                          fault->values[1] / 2 != fault->values[2] / 2;
-    return is_out_of_step ? ty_health_fail(group, status) : status;
+    return ty_is_out_of_step(fault) ? fail_group(group, status, fault->rank) : status;
 }
 
 void ty_group_abort(ty_group *group)

@@ -90,10 +90,9 @@ enum {
  * a fault it has a number of its own, after those of the transfers' parameters. */
 enum { TY_PARAM_TAG = TY_PARAM_BUFFER, TY_PARAM_TAG_IN_FAULT = 2 * TY_PARAMS };
 
-/* Nor has it a sum. Within a whole layer's call, that is 2 * most_tokens, plus 1 if it is fused. */
+/* Nor has it a sum. Within a whole layer's call that word holds, from its lowest bit up, whether
+ * the layer is fused, its most_tokens, and the passes made so far. */
 enum { TY_PARAM_LAYER = TY_PARAM_SUM, TY_PARAM_LAYER_IN_FAULT = TY_PARAM_TAG_IN_FAULT + 1 };
-
-/* Its lowest bit says whether the layer is fused, and its highest count the passes made. */
 enum { TY_LAYER_PASS_SHIFT = 26 };
 
 TY_INLINE uint32_t ty_layer_param(int32_t most_tokens, uint32_t passes, bool fused)
@@ -185,6 +184,14 @@ TY_INLINE ty_fault ty_fault_of(int32_t code, int32_t rank, int64_t a, int64_t b,
 TY_INLINE bool ty_fault_is_fatal(int32_t code)
 {
     return code >= TY_FAULT_TIMEOUT;
+}
+
+/* Ranks that disagree on a layer's passes make different numbers of rounds, and would go on to pair
+ * one layer's tokens with another's experts. All of them see that in the same round, and stop. */
+TY_INLINE bool ty_is_out_of_step(const ty_fault *fault)
+{
+    return fault->code == TY_FAULT_MISMATCH && fault->values[0] == TY_PARAM_LAYER_IN_FAULT &&
+           fault->values[1] >> 1 != fault->values[2] >> 1;
 }
 
 /* Unless a flag says that the rows follow, they came before the header. */

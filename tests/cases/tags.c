@@ -1,4 +1,5 @@
 /* Ranks cannot be out of step unnoticed. */
+#include "ep/layer.h"
 #include "group/resume.h"
 #include "harness/members.h"
 #include "harness/trip.h"
@@ -28,6 +29,29 @@ CASE(tags_are_absent_from_a_shorter_routing, .ranks = {2})
     p->routing.size = offsetof(ty_routing, tag);
     p->routing.tag = (uint32_t)t->rank;
     trip_make(p);
+}
+
+/* Rank 1 makes two passes where the others make one. From its next layer on, the headers agree
+ * again, with that rank a layer behind. A GPU's host has queued those before it hears of a fault.
+ */
+CASE(tags_stop_layers_that_differ_in_their_passes, .traits = CONCURRENT)
+{
+    OPEN(t);
+    trip *passes[] = {TRIP(t), TRIP(t), TRIP(t)};
+    test_begin(t);
+    for (int32_t pass = 0; pass < COUNT(passes); pass++) {
+        if (t->rank != 1 || pass != 1)
+            ty_layer_begin(t->group, t->rank == 1 && pass == 0 ? 64 : 32, false);
+        trip_call(passes[pass]);
+    }
+    ty_layer_end(t->group);
+    test_settle(t);
+    t->error.count = 1; /* the group repeats it */
+    EXPECT(t, TY_MISMATCH, 1, "most_tokens 64 32 failed");
+    if (t->kind == TY_DEVICE_CUDA) /* a CPU refuses the call */
+        trip_check_failed_combine(passes[2]);
+    test_recover(t, NULL, -1);
+    RUN(t);
 }
 
 static void expect_rank_0_ahead(test *t)
