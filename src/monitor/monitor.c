@@ -14,8 +14,8 @@
 #include "os/error.h"
 #include "os/thread.h"
 
-/* A busy machine can keep a thread waiting for some tenths of a second. */
 #define HURRIED_TIMEOUT (300 * TY_MILLISECOND)
+/* A busy machine can keep a thread waiting for some tenths of a second. */
 #define MIN_STALE_MS 600
 #define MAX_STALE_MS 5000
 

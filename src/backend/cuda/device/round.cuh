@@ -151,7 +151,8 @@ DEVICE bool release_lane(block_task task)
         return false;
     if (ty_route(ctx) && warp_lane() == 0)
         ctx->state->kinds[task.round->lane] = (uint8_t)ty_kind(task.round);
-    fence_system(); /* with await_done, tokenyard_acquire, and leave_notices' last fence */
+    /* With await_done, await_lane, await_late_ranks, await_round, and leave_notices' last fence. */
+    fence_system();
 #pragma unroll 1
     for (int32_t peer = warp_lane(); peer < map(task)->ranks; peer += WARP)
         if (!ty_is_remote(ctx, peer))

@@ -1,5 +1,6 @@
 /* One kernel for each step of a dispatch or combine. Small batches have small_kernels.cu. */
 #include "backend/cuda/device/entry.cuh"
+#include "backend/cuda/ep/acquire.cuh"
 #include "backend/cuda/ep/combine.cuh"
 #include "backend/cuda/ep/dispatch.cuh"
 

@@ -123,7 +123,9 @@ DEVICE void pass_own_call(block_task task, small_roles roles, bool usual)
 DEVICE void release_small(block_task task)
 {
     __syncwarp();
-    fence_system(); /* with the acquires in row_flags.cuh, headers_have_come and await_headers */
+    /* With the acquires in row_flags.cuh, look_for_results, headers_have_come, await_headers and
+     * await_late_ranks. */
+    fence_system();
     if (!is_header_block(task))
         return;
     tag_headers(task);

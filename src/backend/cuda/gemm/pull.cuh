@@ -16,7 +16,8 @@ DEVICE int32_t draw_ticket(uint32_t *counter)
     return warp_uniform(warp_lane() == 0 ? (int32_t)atomicAdd(counter, 1) : 0);
 }
 
-/* By a whole warp. Acquires what count_releasing has released. */
+/* By a whole warp. Acquires what count_releasing has released, or sees count_relaxed free a slot.
+ */
 DEVICE void await_condition(gemm_memory *m, ty_condition c)
 {
     if (!c.counter || has_stalled(m))
