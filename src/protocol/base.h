@@ -11,7 +11,7 @@
 #include "tokenyard.h"
 
 /* Changes with anything that one rank writes and another reads. */
-#define TY_WIRE_VERSION 2
+#define TY_WIRE_VERSION 3
 
 #ifdef __CUDACC__
 #define TY_INLINE static __host__ __device__ __forceinline__

@@ -174,7 +174,8 @@ TY_INLINE ty_precheck ty_precheck_plan(const ty_round *round, ty_plan_head head,
         int32_t home = 0;
         while (round->plan.token_counts[home] != head.most_tokens)
             home++;
-        result.fault = ty_fault_of(TY_FAULT_TOKENS, home, head.most_tokens, round->lane_tokens, 0);
+        result.fault =
+            ty_fault_of(TY_FAULT_TOKENS, home, head.most_tokens, ty_split_tokens(round), 0);
     }
     return result;
 }
