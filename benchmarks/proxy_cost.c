@@ -265,7 +265,18 @@ static void read_routing(const ty_group_options *options, int32_t layout)
 
 static int32_t number(const char *text)
 {
-    return (int32_t)strtol(text, NULL, 10);
+    char *end;
+    long value = strtol(text, &end, 10);
+    if (*end || value < 1 || value > INT32_MAX)
+        rig_fail("'%s' is not a positive number", text);
+    return (int32_t)value;
+}
+
+static bool is_first(const char *text, const char *first, const char *second)
+{
+    if (strcmp(text, first) != 0 && strcmp(text, second) != 0)
+        rig_fail("'%s' is neither %s nor %s", text, first, second);
+    return strcmp(text, first) == 0;
 }
 
 int main(int count, char **words)
@@ -273,13 +284,15 @@ int main(int count, char **words)
     if (count != 8)
         rig_fail("usage: proxy_cost DEVICE RANKS ISLAND_RANKS TOKENS HIDDEN ROUTE LAYOUT <ids");
     ty_group_options options = TY_INIT(
-        ty_group_options, .device = strcmp(words[1], "cpu") ? TY_DEVICE_CUDA : TY_DEVICE_CPU,
+        ty_group_options,
+        .device = is_first(words[1], "cpu", "cuda") ? TY_DEVICE_CPU : TY_DEVICE_CUDA,
         .ranks = number(words[2]), .island_ranks = number(words[3]), .max_tokens = number(words[4]),
         .hidden = number(words[5]), .top_k = TOP_K,
         .num_experts = TY_MAX(LEAST_EXPERTS, number(words[2])),
-        .route = strcmp(words[6], "direct") ? TY_ROUTE_RELAYED : TY_ROUTE_DIRECT);
+        .route = is_first(words[6], "direct", "relayed") ? TY_ROUTE_DIRECT : TY_ROUTE_RELAYED);
     uint64_t bytes = create_proxy(&options);
-    read_routing(&options, strcmp(words[7], "rank") ? TY_LAYOUT_EXPERT : TY_LAYOUT_RANK);
+    read_routing(&options,
+                 is_first(words[7], "expert", "rank") ? TY_LAYOUT_EXPERT : TY_LAYOUT_RANK);
 
     const ty_row_format rows[TY_KINDS] = {
         ty_cast_format(options.hidden, TY_CAST_FP8_PER_128, TY_SCALES_FLOAT),

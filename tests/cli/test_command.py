@@ -303,6 +303,8 @@ def test_the_layer_refuses_what_it_cannot_run(on_cpu):
     on_cpu.refuses("needs a Hopper GPU", "bench --layer")
     on_cpu.refuses("--inner is 100, .* multiples of 128", "bench --layer --inner 100")
     on_cpu.refuses("fp4", "bench --layer --weights fp4")
+    on_cpu.refuses("bench --layer has no flag '--sms'", "bench --sms 4 --layer")
+    on_cpu.refuses("unexpected 'fp8'; see tokenyard bench --layer", "bench --layer fp8")
 
 
 @pytest.mark.cuda

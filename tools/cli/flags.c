@@ -59,6 +59,8 @@ bool cli_flags_parse(int argc, char **argv, const cli_flag *flags, size_t count,
         if (!parse_value(&flags[found - 1], optarg))
             return false;
     }
-    *stray = optind < argc ? argv[optind] : NULL;
-    return true;
+    if (stray)
+        *stray = optind < argc ? argv[optind] : NULL;
+    return stray || optind == argc ||
+           cli_error("unexpected '%s'; see tokenyard %s --help", argv[optind], argv[0]);
 }

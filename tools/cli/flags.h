@@ -16,7 +16,8 @@ typedef struct cli_flag {
     const char *const *words;
 } cli_flag;
 
-/* Says what is wrong with a flag. `stray` gets the first argument that is none, or NULL. */
+/* Says what is wrong with a flag. `stray` gets the first argument that is none, or NULL;
+ * without `stray`, such an argument is wrong too. */
 bool cli_flags_parse(int argc, char **argv, const cli_flag *flags, size_t count,
                      const char **stray);
 

@@ -56,7 +56,6 @@ bool cli_layer_is_wanted(int argc, char **argv)
 
 static bool parse(int argc, char **argv, cli_layer_options *o, bool *help)
 {
-    const char *stray = NULL;
     bool layer = false;
     *o = (cli_layer_options){.hosts = 1,
                              .tokens = 4096,
@@ -81,7 +80,8 @@ static bool parse(int argc, char **argv, cli_layer_options *o, bool *help)
         {"json", .on = &o->json},
         {"help", .on = help},
     };
-    if (!cli_flags_parse(argc, argv, flags, CLI_COUNT(flags), &stray))
+    argv[0] = "bench --layer"; /* in messages */
+    if (!cli_flags_parse(argc, argv, flags, CLI_COUNT(flags), NULL))
         return false;
     int32_t unit = o->format == TY_WEIGHTS_FP8 ? TY_FP8_GROUP : 8;
     o->max_tokens = o->max_tokens ? o->max_tokens : o->tokens;
@@ -90,7 +90,7 @@ static bool parse(int argc, char **argv, cli_layer_options *o, bool *help)
                          o->hidden, o->inner, formats[o->format], unit);
     if (cli_launched_processes() > 1)
         return cli_error("--layer starts its own ranks, on this host: run it without a launcher");
-    return !stray || cli_error("unexpected '%s'; see tokenyard bench --layer --help", stray);
+    return true;
 }
 
 static bool fit_machine(cli_layer_options *o, const cli_machine *machine)

@@ -39,7 +39,6 @@ static void print_help(void)
 
 static bool parse(int argc, char **argv, cli_transfer_options *o, bool *help)
 {
-    const char *stray = NULL;
     int32_t megabytes = 64, room = 8;
     *o = (cli_transfer_options){.device = CLI_UNSET, .hosts = 1, .row_bytes = 512};
     const cli_flag flags[] = {
@@ -57,7 +56,7 @@ static bool parse(int argc, char **argv, cli_transfer_options *o, bool *help)
         {"json", .on = &o->json},
         {"help", .on = help},
     };
-    if (!cli_flags_parse(argc, argv, flags, CLI_COUNT(flags), &stray))
+    if (!cli_flags_parse(argc, argv, flags, CLI_COUNT(flags), NULL))
         return false;
     o->bytes = (uint64_t)megabytes << 20;
     o->room = (uint64_t)room << 20;
@@ -69,7 +68,7 @@ static bool parse(int argc, char **argv, cli_transfer_options *o, bool *help)
                          o->only);
     if (o->row_bytes % 16)
         return cli_error("--row-bytes is %d, but must be a multiple of 16", o->row_bytes);
-    return !stray || cli_error("unexpected '%s'; see tokenyard transfers --help", stray);
+    return true;
 }
 
 static bool fit_machine(cli_transfer_options *o, const cli_machine *machine)
