@@ -68,6 +68,9 @@ def overlapped(world):
         blackwell = {"src_signals": gemm.signal, "src_signal_expect_value": 7, manner: True}
         with gemm.running():
             same(combine(gemm.output, overlap=True, **blackwell), wanted)
+    strided = torch.cat([gemm.output, gemm.output], 1)[:, : rows.shape[1]]
+    with pytest.raises(ValueError, match="overlap needs a contiguous x"):
+        combine(strided, overlap=True, **blackwell)
     with pytest.raises(RuntimeError, match="one of comp_signal and src_signals"):
         combine(gemm.output, overlap=True)
     same(combine(gemm.results), wanted)

@@ -302,6 +302,8 @@ class LowLatencyBuffer(ObservedBuffer):
             source = {"buffer": None, "cast": "mxfp8"}  # only a copy can be cast
         if overlap and (comp_signal is None) == (src_signals is None):
             refuse(caller, "overlap needs one of comp_signal and src_signals")
+        if overlap and stage is None and not x.is_contiguous():  # a copy would precede the GEMM
+            refuse(caller, f"overlap needs a contiguous x, but its strides are {x.stride()}")
         if overlap and comp_signal is not None:
             source |= {"buffer": None, "ready": (comp_signal, block_m, threshold), "sms": num_sms}
         elif overlap:
