@@ -45,7 +45,9 @@ class Model:
             matrices = torch.randn(EXPERTS, *shape, generator=generator) / shape[1] ** 0.5
             self.stored[name] = self.meant[name] = matrices.to(dtype)
             if fp8:
-                parts = in_blocks(matrices)
+                apart = name == "up" and gated and not options.get("interleaved")
+                halves = map(in_blocks, matrices.chunk(1 + apart, 1))
+                parts = [torch.cat(each, 1) for each in zip(*halves, strict=True)]
                 self.stored[name], self.stored[f"{name}_scales"], self.meant[name] = parts
             if bias:
                 values = torch.randn(EXPERTS, shape[0], generator=generator).to(dtype)

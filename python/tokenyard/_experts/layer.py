@@ -58,6 +58,11 @@ def _handle_of(placement: Placement | None) -> Packed:
     return () if placement is None else (placement._handle,)
 
 
+def _pack_no_tokens(most_tokens: int, placement: Placement | None) -> Packed:
+    """As `_Call.pack`, with the defaults, a capacity of 1 and no arrays."""
+    return (0, most_tokens, 0, False, 0, _BF16, 1, 0, 0, 0, 0, *_handle_of(placement))
+
+
 def _read_tokens(
     x: Tensor, scales: Tensor | None, experts: ExpertWeights, most_tokens: int
 ) -> tuple[Tensor, Tensor | None]:
@@ -110,11 +115,11 @@ class LayerRunner(GroupSizes):
         kernel, which moves the rows while it multiplies. "pytorch" is PyTorch's grouped GEMM.
         """
         self._check_experts(experts, placement)
-        tokens = (0, self._most_tokens(most_tokens), 0, 0, 0, 0, 1, 0, 0, 0, 0)
+        tokens = _pack_no_tokens(self._most_tokens(most_tokens), placement)
         if not (kernels.suit(experts) and self._native.has_gemms()):
             return "pytorch"
         fields, _ = kernels.pack(experts)
-        fused, _ = self._native.describe_layer(fields, (*tokens, *_handle_of(placement)))
+        fused, _ = self._native.describe_layer(fields, tokens)
         return "fused" if fused else "kernels"
 
     @uncompiled

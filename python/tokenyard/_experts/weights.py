@@ -63,8 +63,8 @@ def _check_extras(name: str, matrix: Tensor, scales: object, bias: object, halve
     count, outputs, inputs = matrix.shape
     if matrix.dtype == FP8:
         given = dense(f"{name}_scales", scales, matrix.device, FLOATS)
-        heights = _blocks(outputs), halves * _blocks(outputs // halves)
-        check_shape(f"{name}_scales", given, *((count, h, _blocks(inputs)) for h in heights))
+        height = halves * _blocks(outputs // halves)
+        check_shape(f"{name}_scales", given, (count, height, _blocks(inputs)))
     elif scales is not None:
         raise ArgumentError(f"{name}_scales is given, but {name} is {matrix.dtype}, not {FP8}")
     if bias is not None:
