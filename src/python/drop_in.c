@@ -114,14 +114,15 @@ static PyObject *list_tensors(const ext_call *call)
     return tensors;
 }
 
-/* On another stream, the result is followed by an Event at the call's end, and by the tensors that
+/* Given a stream, the result is followed by an Event at the call's end, and by the tensors that
  * must live until the caller's stream has waited for it. After an error, that stream waits now. */
 static PyObject *combine_ranks(ext_call *call, PyObject *target)
 {
     int32_t gpu = call->group->device.index;
     void *callers = call->stream;
+    bool stays = !call->aside;
     PyObject *pair = ext_keep(call, ext_combine_steps.whole(call, target));
-    if (call->stream == callers)
+    if (stays)
         return Py_XNewRef(pair);
     PyObject *end = pair ? ext_keep(call, ext_event_at(gpu, call->stream)) : NULL;
     PyObject *tensors = end ? ext_keep(call, list_tensors(call)) : NULL;

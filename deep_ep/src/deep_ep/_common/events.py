@@ -11,6 +11,10 @@ from deep_ep._common.checks import UsageError, require
 from tokenyard._drop_in import Event, record_event, uncompiled
 
 
+def current_raw_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
 class EventHandle:
     """The point that the current stream has reached."""
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import tokenyard
 from deep_ep._common.dispatch import Handle, version_of
-from deep_ep._common.events import EventHandle
+from deep_ep._common.events import EventHandle, current_raw_stream
 from tokenyard._drop_in import DropInGroup
 
 
@@ -39,6 +39,8 @@ class NormalHandle(TupleHandle):
         super().__init__(group)
         self._in_rank = in_rank
         self._num_sms = num_sms
+        self._callers_stream = current_raw_stream(group.device)
+        """The plan's memory may belong to it, so only its wait for a combine frees that safely."""
 
     @property
     def _prefix(self) -> Tensor:

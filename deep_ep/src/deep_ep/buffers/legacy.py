@@ -10,7 +10,7 @@ import tokenyard
 from deep_ep._common import groups
 from deep_ep._common.checks import expect, matrix, positive, require
 from deep_ep._common.dispatch import Payload, Rows, check_may_wait, dispatch
-from deep_ep._common.events import EventHandle, EventOverlap, HoldingEvent
+from deep_ep._common.events import EventHandle, EventOverlap, HoldingEvent, current_raw_stream
 from deep_ep._common.groups import Limits, aligned, default_device, experts_of
 from deep_ep._common.islands import islands_of
 from deep_ep._common.streams import Launch, Previous
@@ -252,7 +252,8 @@ class Buffer(LowLatencyBuffer):
             self._shrinking().masks.resume()
         streams = self._streams
         plain = previous_event is None and topk_weights is None and not streams.handed_out
-        if async_finish and plain and (comm := streams.on(group.device)) is not None:
+        comm = streams.on(group.device) if async_finish and plain else None
+        if comm is not None and known._callers_stream == current_raw_stream(group.device):
             sums, end, used = group.combine_aside(x, plan, bias, sms, comm.cuda_stream)
             streams.latest = HoldingEvent(end, used, comm)
             return sums, None, EventOverlap(streams.latest)
