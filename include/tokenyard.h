@@ -48,7 +48,7 @@ typedef struct ty_placement ty_placement; /* one layer's experts on the ranks, w
 typedef enum ty_status {
     TY_OK = 0,
     TY_INVALID = 1,     /* bad input, on this rank or another; the next call works */
-    TY_MISMATCH = 2,    /* the ranks disagree about the group or the call; the next call works */
+    TY_MISMATCH = 2,    /* the ranks disagree; unless on a layer's passes, the next call works */
     TY_OVERFLOW = 3,    /* more arrived than this rank's output holds; the next call works */
     TY_BUSY = 4,        /* a lane, plan or buffer is still in use; nothing was started */
     TY_PEER = 5,        /* a rank did not answer in time, or left; the group has failed */
@@ -394,8 +394,10 @@ typedef struct ty_routing {
     /* Nonzero, in layout expert: choices that find no room in this rank's output, or in their
      * expert's stride, are dropped instead of being TY_OVERFLOW. Combines bring them home as zeros,
      * and replays need the same capacity. output.memory is then sized not for the capacity, but
-     * for ranks * max(max_tokens, num_tokens); more arriving tokens are still TY_OVERFLOW. */
+     * for ranks * max(max_tokens, num_tokens, most_tokens); more tokens are still TY_OVERFLOW. */
     uint32_t drops;
+    int32_t most_tokens; /* optional, with `drops`: the largest batch of any rank */
+    uint32_t reserved;
 } ty_routing;
 
 /* A plan is a small host object. Its device memory is the caller's, in two pieces, because the size

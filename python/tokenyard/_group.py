@@ -16,7 +16,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from tokenyard import _native
 from tokenyard._calls import autograd, tracing
 from tokenyard._calls.arguments import (
-    BLOCKED,
     Bias,
     Capacity,
     Cast,
@@ -29,6 +28,7 @@ from tokenyard._calls.arguments import (
     ScaleFormat,
     Sum,
     Tokens,
+    scale_layout,
 )
 from tokenyard._calls.pending import PendingCombine, PendingDispatch
 from tokenyard._calls.routed import Outputs, Plan, Routed, weights_for_replay
@@ -293,10 +293,9 @@ class Group(LayerRunner, Messenger):
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
             cast, scale_format, scales, sms, placement, tag, overflow, global_scale, False,
-            is_grad_enabled(),
+            is_grad_enabled(), None,
         )  # fmt: skip
-        scale_layout = bool(column_major_scales) + BLOCKED * bool(blocked_scales)
-        target = (capacity, scale_layout, out, None, waits)
+        target = (capacity, scale_layout(column_major_scales, blocked_scales), out, None, waits)
         if is_compiling():
             return tracing.dispatch(self, Tokens(*source), target)
         result = self._native.dispatch(source, target)
@@ -430,7 +429,7 @@ class Group(LayerRunner, Messenger):
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
             cast, scale_format, scales, sms, placement, tag, overflow, global_scale, False,
-            is_grad_enabled(),
+            is_grad_enabled(), None,
         )  # fmt: skip
         lent = {"x": x, "topk_weights": topk_weights, "scales": scales} if lend else {}
         return PendingDispatch(self._native.dispatch_send(source, lend), source, self.rank, lent)
@@ -660,6 +659,7 @@ class Group(LayerRunner, Messenger):
         owner, self._owner = self._owner, None
         if owner is not None:
             owner.close()
+        lifetime.free_deferred()  # a signal handler may have closed it within a call
 
     def __enter__(self) -> "Group":
         return self

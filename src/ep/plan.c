@@ -52,7 +52,10 @@ static ty_status copy_routing(const ty_routing *given, ty_routing *routing)
 {
     TY_TRY(ty_read_grown_struct("routing", given, routing, sizeof *routing,
                                 offsetof(ty_routing, tag)));
-    return ty_check_range("routing.drops", routing->drops, 0, 1);
+    TY_TRY(ty_check_range("routing.drops", routing->drops, 0, 1));
+    TY_TRY(ty_check_range("routing.most_tokens", routing->most_tokens, 0,
+                          routing->drops ? TY_MAX_TOKENS : 0));
+    return ty_check_range("routing.reserved", routing->reserved, 0, 0);
 }
 
 ty_status ty_plan_copy_output(const ty_dispatch_output *given, ty_dispatch_output *output)
@@ -107,7 +110,8 @@ static ty_status read_dropping(const ty_group_options *options, const ty_routing
     view->most_arrivals = 0;
     if (!routing->drops)
         return TY_OK;
-    int64_t arrivals = (int64_t)options->ranks * TY_MAX(options->max_tokens, view->tokens);
+    int32_t batch = TY_MAX(view->tokens, routing->most_tokens);
+    int64_t arrivals = (int64_t)options->ranks * TY_MAX(options->max_tokens, batch);
     if (view->layout == TY_LAYOUT_RANK)
         return TY_REFUSE("routing.drops is set, but only layout expert can drop rows");
     int64_t rows = arrivals * view->top_k +

@@ -14,7 +14,7 @@ static_assert(sizeof(ty_budget) == FIELDS(2, 0, 0) + 120, "padding");
 static_assert(sizeof(ty_group_options) == FIELDS(20, 2, 9), "padding");
 static_assert(sizeof(ty_group_info) == FIELDS(14, 2, 3) + 32 + 32 + 48 + 256, "padding");
 static_assert(sizeof(ty_group_stats) == FIELDS(2, 6, 0), "padding");
-static_assert(sizeof(ty_routing) == FIELDS(10, 1, 4), "padding");
+static_assert(sizeof(ty_routing) == FIELDS(12, 1, 4), "padding");
 static_assert(sizeof(ty_balance_input) == FIELDS(6, 1, 3), "padding");
 static_assert(sizeof(ty_balance_output) == FIELDS(2, 2, 1), "padding");
 static_assert(sizeof(ty_dispatch_input) == FIELDS(10, 2, 4), "padding");

@@ -260,6 +260,7 @@ typedef struct ext_arrivals {
         PyObject *rows, *scales, *labels[EXT_LABELS];
     } given;
     ext_tensor rows, scales, labels[EXT_LABELS];
+    PyObject *block_sizes;      /* of blocked scales, whatever the shape of the caller's; or NULL */
     int64_t places[EXT_LABELS]; /* of labels that lie in the arrival memory; else 0 */
     ty_dispatch_output output;
 } ext_arrivals;

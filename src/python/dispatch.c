@@ -22,6 +22,7 @@ enum {
     GLOBAL_SCALE,
     IN_LAYER,
     GRAD,
+    MOST_TOKENS,
     ITEMS
 };
 
@@ -83,12 +84,13 @@ static bool read_dropping(ext_call *call, PyObject *const *items)
 {
     const ty_group_options *options = &call->group->options;
     ext_shape *shape = &call->shape;
-    int32_t drops = false;
+    int32_t drops = false, batch = 0;
     EXT_TRY(read_overflow(call, items, &drops));
+    EXT_TRY(ext_read_number(call, "most_tokens", items[MOST_TOKENS], 0, TY_MAX_TOKENS, &batch));
     if (drops && shape->by_rank)
         return EXT_REFUSE(call, "overflow 'drop' needs layout 'expert'");
-    int64_t most = (int64_t)options->ranks *
-                   (shape->tokens > options->max_tokens ? shape->tokens : options->max_tokens);
+    int64_t most =
+        (int64_t)options->ranks * Py_MAX(Py_MAX(shape->tokens, batch), options->max_tokens);
     shape->most_arrivals = !drops ? 0 : most < INT32_MAX ? (int32_t)most : INT32_MAX;
     return true;
 }
@@ -300,11 +302,12 @@ static PyObject *write_result(ext_call *call, const ext_arrivals *arrivals)
     PyObject *labels = state ? ext_keep(call, ext_write_labels(call, arrivals)) : NULL;
     EXT_TRY(labels);
     bool were_kept = call->counts.rows <= arrivals->capacity;
-    PyObject *fields = Py_BuildValue("OOOOOOOLiO", state, labels, home_weights(call),
-                                     ext_or_none(were_kept ? call->host_counts : NULL), Py_None,
-                                     arrivals->rows.object, ext_or_none(arrivals->scales.object),
-                                     (long long)call->counts.tokens, call->input.dispatch.cast,
-                                     ext_or_none(call->global_scale.object));
+    PyObject *fields =
+        Py_BuildValue("OOOOOOOLiOO", state, labels, home_weights(call),
+                      ext_or_none(were_kept ? call->host_counts : NULL), Py_None,
+                      arrivals->rows.object, ext_or_none(arrivals->scales.object),
+                      (long long)call->counts.tokens, call->input.dispatch.cast,
+                      ext_or_none(call->global_scale.object), ext_or_none(arrivals->block_sizes));
     return ext_keep(call, fields) ? ext_pair_with_grad(call, fields) : NULL;
 }
 

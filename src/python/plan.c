@@ -19,6 +19,7 @@ void ext_describe_routing(ext_call *call)
     routing->expert_stride = shape->expert_stride;
     routing->tag = (uint32_t)shape->tag;
     routing->drops = shape->most_arrivals != 0;
+    routing->most_tokens = shape->most_arrivals / call->group->options.ranks;
 }
 
 static bool read_shape(PyObject *tuple, ext_shape *shape)

@@ -120,14 +120,15 @@ static bool prepare_blocked(ext_call *call, ext_arrivals *arrivals, scale_row ro
         return EXT_REFUSE_TYPE(call, "blocked_scales moves scales of one byte four at a time, so "
                                      "pass scales.view(torch.int32)");
     arrivals->output.blocked_scales = true;
+    arrivals->block_sizes =
+        ext_keep(call, stride ? Py_BuildValue("iLLiii", shape->local_experts, blocks, items, 32, 4,
+                                              row.packing)
+                              : Py_BuildValue("LLiii", blocks, items, 32, 4, row.packing));
+    EXT_TRY(arrivals->block_sizes);
     if (arrivals->given.scales != Py_None)
         return read_blocked(call, arrivals->given.scales, row,
                             stride ? shape->local_experts * blocks : blocks, &arrivals->scales);
-    PyObject *made =
-        stride ? PyObject_CallMethod(row.like, "new_empty", "iLLiii", shape->local_experts, blocks,
-                                     items, 32, 4, row.packing)
-               : PyObject_CallMethod(row.like, "new_empty", "LLiii", blocks, items, 32, 4,
-                                     row.packing);
+    PyObject *made = PyObject_CallMethod(row.like, "new_empty", "(O)", arrivals->block_sizes);
     return ext_adopt(call, made, &arrivals->scales) && ext_clear_if_needed(call, &arrivals->scales);
 }
 

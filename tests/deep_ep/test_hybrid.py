@@ -20,9 +20,10 @@ class Mapped:
             self.all_map = torch.rand(self.all_map.shape, generator=traffic.random) < likelihood
         self.x, self.map, self.probs = traffic.x, *map(traffic.mine, (self.all_map, self.all_probs))
 
-    def buffer(self):
+    def buffer(self, tokens=8):
         traffic = self.traffic
-        return deep_ep.HybridEPBuffer(traffic.world.process_group, traffic.hidden, 8, traffic.local)
+        group = traffic.world.process_group
+        return deep_ep.HybridEPBuffer(group, traffic.hidden, tokens, traffic.local)
 
     def rows_of(self, rank, pad, capacity):
         """(token, expert) for each row, with -1 for padding; the counts; and whether any is cut."""
@@ -115,6 +116,12 @@ def any_number_of_experts(world):
     again = buffer.dispatch_with_permute(hidden=batch.x, probs=batch.probs, handle=result[4])
     batch.check(buffer, again, 4)
 
+    with pytest.raises(RuntimeError, match="only dispatch_with_permute"):
+        buffer.dispatch(batch.x, routing_map=batch.map)
+    narrow = Mapped(world, experts=72)
+    rows = buffer.dispatch(narrow.x, routing_map=narrow.map)[0]
+    same(rows, narrow.traffic.arrived(narrow.traffic.all_x))
+
 
 def test_a_token_may_have_any_number_of_experts(run):
     run(any_number_of_experts, size=4)
@@ -140,6 +147,31 @@ def overflowing(world, tokens, experts):
 @pytest.mark.parametrize("tokens, experts, island", [([40, 0, 9], 32, None), ([600, 7], 40, 2)])
 def test_overflow_drops_rows(run, tokens, experts, island):
     run(overflowing, tokens, experts, size=4, island=island)
+
+
+def beside_a_large_batch(world):
+    """Rank 0 gets more tokens than both ranks' windows and its own batch would bring."""
+    batch = Mapped(world, [8, 2000], hidden=16)
+    buffer = batch.buffer(2000)
+    routing = {"topk_idx": batch.traffic.ids, "probs": batch.probs, "num_permuted_tokens": 1500}
+    batch.check(buffer, buffer.dispatch_with_permute(hidden=batch.x, **routing), 1, 1500)
+
+
+def test_a_small_batch_can_drop_rows_of_a_large_one(run):
+    run(beside_a_large_batch, size=2)
+
+
+def map_from_outside(world):
+    first, second = (Mapped(world, [40], seed=seed) for seed in (1, 2))
+    buffer, routing_map = first.buffer(), indices_to_map(first.traffic.ids, None, 40, 32)[0]
+    options = {"routing_map": routing_map, "num_permuted_tokens": 2000, "non_blocking": True}
+    replay = capture(world, lambda: buffer.dispatch_with_permute(hidden=first.x, **options)[3])
+    routing_map.copy_(second.map)
+    assert replay().tolist() == second.rows_of(world.rank, 1, 2000)[1]
+
+
+def test_a_graph_follows_a_map_that_was_made_before_it(run):
+    run(map_from_outside, size=2)
 
 
 def in_a_graph(world):

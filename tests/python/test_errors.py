@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import tokenyard
+from ranks import has_a_group
 from reference import SMALL, Case, run_experts
 from tokenyard import ArgumentError, ArgumentTypeError
 
@@ -253,6 +254,7 @@ def interrupted(world, how):
             group.dispatch(*batch)
     world.barrier()
     group.close()
+    assert not has_a_group()
 
 
 @pytest.mark.parametrize("how", ["ctrl_c", "abort", "close", "close_in_handler"])

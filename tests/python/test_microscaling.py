@@ -80,6 +80,7 @@ def layouts(world, cast):
                 out = tokenyard.Outputs(torch.empty_like(plain.rows), mine)
                 result = group.dispatch(*case.batch, out=out, blocked_scales=is_blocked, **options)
                 assert result.scales is mine
+                same(result.dequantize(), undone.bfloat16())
             same_bytes(given[0], plain.scales)
             same(unblocked(given[1].view_as(blocked.scales), *padded(scales).shape), padded(scales))
 

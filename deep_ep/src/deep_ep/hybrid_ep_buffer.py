@@ -136,6 +136,7 @@ class HybridEPBuffer(ObservedBuffer):
             source = self._tokens(
                 payload, routing, weights, topk_idx=routing.ids, num_experts=routing.experts,
                 alignment=alignment, overflow="raise" if capacity is None else "drop",
+                most_tokens=self._largest.max_num_of_tokens_per_rank * routing.parts,
             )  # fmt: skip
             arrival = dispatch(group, payload, source, capacity, True)
             fresh = PermutedHandle(group, routing, arrival.routed.rows.shape[0])
@@ -211,7 +212,7 @@ class HybridEPBuffer(ObservedBuffer):
         check_may_wait(payload.device, "use dispatch_with_permute with non_blocking=True")
         experts = self._experts(payload, None, num_of_experts, routing_map)
         choices = Choices(routing_map, probs, topk_idx, topk_weights, experts)
-        return self._router.send(payload, choices, True, send)
+        return self._router.send(payload, choices, True, send, in_parts=False)
 
     @uncompiled
     @torch.no_grad()

@@ -29,6 +29,11 @@ SEPARATE_SLOTS, SEPARATE_ALL = 1, 2
 COLUMN_MAJOR, BLOCKED = 1, 2
 """Layouts of scales beside the row-major one. The extension refuses their sum."""
 
+
+def scale_layout(column_major: bool, blocked: bool) -> int:
+    return COLUMN_MAJOR * bool(column_major) + BLOCKED * bool(blocked)
+
+
 OWN_TAG = 2**31 - 1
 """Of the dispatches that carry the library's own data, and no layer's tokens."""
 
@@ -56,6 +61,8 @@ class Tokens(NamedTuple):
     in_layer: bool = False
     """Every rank follows this call with a combine, which a rank where it fails must abandon."""
     grad: bool = False
+    most_tokens: int | None = None
+    """The largest batch of any rank, which a dispatch that drops keeps records for."""
 
 
 class Results(NamedTuple):

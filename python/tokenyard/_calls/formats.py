@@ -28,16 +28,16 @@ def _widen_scales(scales: Tensor, cast: str | None) -> Tensor:
     return (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)  # 2^-127 is denormal
 
 
-def _widen_fp4(rows: Tensor) -> Tensor:
+def widen_fp4(pairs: Tensor) -> Tensor:
     """E2M1's fields in the places of E4M3's make a number 64 times too small."""
-    codes = torch.stack([rows & 15, rows >> 4], 2).flatten(1)
+    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
     return ((codes & 8) << 4 | (codes & 7) << 2).view(torch.float8_e4m3fn).float().mul_(64)
 
 
 def dequantize(
     rows: Tensor, scales: Tensor, cast: str | None, expert_stride: int, global_scale: Tensor | None
 ) -> Tensor:
-    values = _widen_fp4(rows.view(torch.uint8)) if cast == "nvfp4" else rows.float()
+    values = widen_fp4(rows.view(torch.uint8)) if cast == "nvfp4" else rows.float()
     if scales.dtype.itemsize == 1:
         scales = scales.view(torch.uint8)
     scales = _widen_scales(_row_major(scales, len(rows), expert_stride), cast)

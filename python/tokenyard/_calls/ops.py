@@ -84,7 +84,7 @@ def _dispatch(*arguments: Any) -> tuple[Tensor, ...]:
         result, _ = call.receive(target)
     else:
         result, _ = native.dispatch(_tokens(arguments[:4], shape, encoding), target)
-    (_, routing, arrivals), (row_weights, *labels), *_, rows, row_scales, _, _, _ = result
+    (_, routing, arrivals), (row_weights, *labels), _, _, _, rows, row_scales, *_ = result
     floats = [_or_empty(x, torch.float32, tensor) for tensor in (row_scales, row_weights)]
     integers = [_or_empty(x, torch.int32, label) for label in labels]
     return (rows, *floats, *integers, routing, arrivals)
@@ -101,7 +101,7 @@ def _replay(x: Tensor, weights: Tensor | None, scales: Tensor | None, *rest: Any
     result, _ = find(plan._state[0][0]).dispatch(
         source, (None, scale_layout, None, SEPARATE_ALL, None)
     )
-    _, labels, *_, rows, row_scales, _, _, _ = result
+    _, labels, _, _, _, rows, row_scales, *_ = result
     return (rows, *(_or_empty(x, torch.float32, t) for t in (row_scales, labels[WEIGHTS])))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenyard import _native
 from tokenyard._calls import autograd
-from tokenyard._calls.arguments import BLOCKED, Bias, Capacity, CombineOut, Packed, Results
+from tokenyard._calls.arguments import Bias, Capacity, CombineOut, Packed, Results, scale_layout
 from tokenyard._calls.routed import Outputs, Routed
 from tokenyard._errors import ArgumentError
 from tokenyard._runtime.checks import uncompiled
@@ -84,8 +84,8 @@ class PendingDispatch(_Pending):
         waits: Tensor | None = None,
     ) -> Routed:
         """The second half, on the current stream. The arguments are those of `Group.dispatch`."""
-        scale_layout = bool(column_major_scales) + BLOCKED * bool(blocked_scales)
-        result = self._call.receive((capacity, scale_layout, out, None, waits))
+        layout = scale_layout(column_major_scales, blocked_scales)
+        result = self._call.receive((capacity, layout, out, None, waits))
         return autograd.routed_from(result, self._end(result[1]))
 
 

@@ -167,6 +167,8 @@ class Routed(Plan):
     _host_tokens: int
     _cast: int
     _global_scale: Tensor | None
+    _block_sizes: tuple[int, ...] | None
+    """Of blocked scales, which may lie in a caller's tensor of any shape."""
     grad_rows: Tensor | None = None
     """After a cast under autograd: bfloat16 zeros of [rows, hidden], which take no memory.
 
@@ -188,7 +190,8 @@ class Routed(Plan):
         if not self._cast or self.scales is None:
             raise ArgumentError("dequantize needs the result of a dispatch with a cast")
         stride = Shape(*self._state[0]).expert_stride
-        rows = dequantize(self.rows, self.scales, CASTS[self._cast], stride, self._global_scale)
+        scales = self.scales.view(self._block_sizes) if self._block_sizes else self.scales
+        rows = dequantize(self.rows, scales, CASTS[self._cast], stride, self._global_scale)
         return rows if self.grad_rows is None else rows + self.grad_rows
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:

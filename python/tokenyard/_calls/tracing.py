@@ -131,7 +131,7 @@ def dispatch(group: GroupSizes, tokens: Tokens, target: Packed) -> Routed:
     at_home = weighted and not Shape(*state[0]).by_rank
     routed = Routed(
         state, (weights if weighted else None, *labels), at_home, None, weights, rows,
-        scales if scaled else None, 0, CASTS.index(tokens.cast), tokens.global_scale,
+        scales if scaled else None, 0, CASTS.index(tokens.cast), tokens.global_scale, None,
     )  # fmt: skip
     if tokens.cast and needs_grad:
         autograd.track_dispatch(routed, tokens)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from tokenyard._calls.formats import widen_fp4
 from tokenyard._calls.routed import Routed
 from tokenyard._experts.grouped import grouped_linear
 
@@ -29,10 +30,7 @@ def from_fp8(weight: Tensor, scales: Tensor, block: tuple[int, int], gated: bool
 
 
 def from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
-    codes = torch.stack([blocks & 15, blocks >> 4], dim=-1).flatten(-2)
-    # The sign, exponent and mantissa go to their places in E4M3, whose bias is greater by 6.
-    values = ((codes & 8) << 4 | (codes & 7) << 2).view(torch.float8_e4m3fn).float()
-    return (values * torch.exp2(scales.float() - (127 - 6))[..., None]).flatten(-2)
+    return (widen_fp4(blocks) * torch.exp2(scales.float() - 127)[..., None]).flatten(-2)
 
 
 def _widening_twice(product: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

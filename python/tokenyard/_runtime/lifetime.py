@@ -94,7 +94,7 @@ def beside_capture(device: torch.device) -> Iterator[None]:
         _captures.remove(device)
 
 
-def _free_deferred() -> None:
+def free_deferred() -> None:
     for _ in range(len(_deferred)):
         native, device = _deferred.pop(0)
         # From a signal handler, this thread may itself be inside one of the group's calls.
@@ -111,7 +111,7 @@ def _free_deferred() -> None:
 def _retire(handle: int, device: torch.device) -> None:
     if native := _alive.pop(handle, None):
         _deferred.append((native, device))
-        _free_deferred()
+        free_deferred()
 
 
 def _disown() -> None:
@@ -137,7 +137,7 @@ class Owner:
         limits: Limits,
         options: Any,
     ) -> None:
-        _free_deferred()
+        free_deferred()
         log.start()
         with torch.inference_mode(False):
             likes = tuple(torch.empty(0, dtype=dtype, device=device) for dtype in _LIKES)

@@ -32,9 +32,12 @@ class Router:
         self._top_k = 0
         """The most experts that a token of any rank's maps has had. The ranks agree on it."""
 
-    def send(self, payload: Payload, choices: Choices, waits: bool, send: Send[T]) -> T:
+    def send(
+        self, payload: Payload, choices: Choices, waits: bool, send: Send[T], in_parts: bool = True
+    ) -> T:
         """Calls `send` with the group, the routing and its weights. `waits` says that the host
-        then learns of any rank's bad input."""
+        then learns of any rank's bad input. Unless `in_parts`, only a map that has a token of over
+        32 experts comes in parts."""
         if choices.routing_map is None:
             require(
                 choices.topk_idx is not None, "a dispatch needs routing_map, topk_idx or handle"
@@ -47,10 +50,11 @@ class Router:
             return self._send_map(payload, choices, choices.experts, send)
         if not self._top_k:
             self._agree(payload, choices)
+        top_k = self._top_k if in_parts else min(self._top_k, MOST_TOP_K)
         try:
-            return self._send_map(payload, choices, self._top_k, send)
+            return self._send_map(payload, choices, top_k, send)
         except tokenyard.ArgumentError:  # as a token with too many experts is, on every rank
-            if not self._agree(payload, choices):
+            if self._agree(payload, choices) <= top_k:
                 raise
         return self._send_map(payload, choices, self._top_k, send)
 
@@ -58,16 +62,16 @@ class Router:
         limits = Limits(payload.hidden, experts, max(1, min(top_k, MOST_TOP_K)), STREAM_TOKENS)
         return self._groups.at_least(payload.device, limits)
 
-    def _agree(self, payload: Payload, choices: Choices) -> bool:
-        """Collective. Returns whether the top-k has grown, as it does by doubling."""
+    def _agree(self, payload: Payload, choices: Choices) -> int:
+        """Collective. Returns the most experts of any token. The top-k grows to cover them, by
+        doubling."""
         per_token = choices.routing_map.count_nonzero(1)
         mine = int(per_token.max()) if len(per_token) else 0
         group = self._group(payload, choices.experts, 1)
         most = max(1, *map(int, all_gather(group, b"%d" % mine)))
-        if most <= self._top_k:
-            return False
-        self._top_k = max(most, min(2 * self._top_k, MOST_TOP_K))
-        return True
+        if most > self._top_k:
+            self._top_k = max(most, min(2 * self._top_k, MOST_TOP_K))
+        return most
 
     def _send_ids(self, payload: Payload, choices: Choices, ids: Any, send: Send[T]) -> T:
         experts, top_k = choices.experts, matrix("topk_idx", ids).shape[1]

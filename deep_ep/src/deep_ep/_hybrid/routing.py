@@ -9,12 +9,12 @@ from torch.nn.functional import pad
 from deep_ep._common.checks import UsageError, expect, matrix
 from deep_ep._common.dispatch import version_of
 from deep_ep._common.groups import MOST_TOP_K
-from tokenyard._drop_in import convert_routing, empty_matrix
+from tokenyard._drop_in import convert_routing, empty_matrix, is_capturing
 
 _IDS = (torch.int16, torch.int32, torch.int64)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _SOURCE = "_tokenyard_source"
-"""The attribute in which a map keeps the ids that it was made from, and its version then."""
+"""The attribute in which a map keeps the ids that it was made from, and its state then."""
 
 
 def _checked(
@@ -49,10 +49,15 @@ def checked_ids(topk_idx: Any, tokens: int, device: torch.device) -> Tensor:
     return _checked("topk_idx", topk_idx, _IDS, (tokens, top_k), device)
 
 
+def _state_of(routing_map: Tensor) -> tuple[int, bool]:
+    """A map from outside a graph may change before each replay."""
+    return version_of(routing_map), is_capturing(routing_map.device)
+
+
 def ids_behind(routing_map: Tensor) -> Tensor | None:
     """Of a map that `Routing.spread` has made, and that has not changed since."""
-    ids, version = getattr(routing_map, _SOURCE, (None, None))
-    return ids if version == version_of(routing_map) else None
+    ids, state = getattr(routing_map, _SOURCE, (None, None))
+    return ids if ids is not None and state == _state_of(routing_map) else None
 
 
 class Routing(NamedTuple):
@@ -104,7 +109,7 @@ class Routing(NamedTuple):
             routing_map = self.ids.new_empty((len(self.ids), self.experts), dtype=torch.bool)
         probs = None if weights is None else weights.new_empty(routing_map.shape)
         convert_routing(False, self.experts, None, routing_map, probs, self.ids, weights)
-        setattr(routing_map, _SOURCE, (self.ids, version_of(routing_map)))
+        setattr(routing_map, _SOURCE, (self.ids, _state_of(routing_map)))
         return routing_map, probs
 
     def repeat(self, rows: Tensor) -> Tensor:
