@@ -289,12 +289,9 @@ static void add_term(terms *sum, const uint16_t *row, float weight)
     sum->weights[sum->count++] = weight;
 }
 
-/* The compiler vectorises both inner loops. The clones stand in for -march=native. */
-#ifdef __x86_64__
-__attribute__((target_clones("avx512f", "arch=haswell", "default")))
-#endif
-static void
-write_sum(uint16_t *restrict to, const terms *sum, int32_t hidden)
+/* The compiler vectorises both inner loops. */
+__attribute__((always_inline)) static inline void sum_terms(uint16_t *restrict to, const terms *sum,
+                                                            int32_t hidden)
 {
     for (int32_t first = 0; first < hidden; first += SUM_BLOCK) {
         int32_t width = TY_MIN(SUM_BLOCK, hidden - first);
@@ -310,6 +307,34 @@ write_sum(uint16_t *restrict to, const terms *sum, int32_t hidden)
             to[first + at] = (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
         }
     }
+}
+
+/* These stand in for -march=native. GCC's target_clones cannot ask for AVX2 together with FMA, but
+ * by naming a model, which no other processor then matches. */
+#ifdef __x86_64__
+__attribute__((target("avx512f"))) static void sum_terms_avx512(uint16_t *restrict to,
+                                                                const terms *sum, int32_t hidden)
+{
+    sum_terms(to, sum, hidden);
+}
+
+__attribute__((target("avx2,fma"))) static void sum_terms_avx2(uint16_t *restrict to,
+                                                               const terms *sum, int32_t hidden)
+{
+    sum_terms(to, sum, hidden);
+}
+#endif
+
+static void write_sum(uint16_t *restrict to, const terms *sum, int32_t hidden)
+{
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f"))
+        sum_terms_avx512(to, sum, hidden);
+    else if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        sum_terms_avx2(to, sum, hidden);
+    else
+#endif
+        sum_terms(to, sum, hidden);
 }
 
 /* From the experts' order back into the homes'. */
