@@ -101,9 +101,10 @@ void ty_deliver_done(const ty_proxy *proxy, ty_slot_ref from, uint64_t round)
     if (ty_reached(*done, round))
         return;
     *done = round;
+    uint64_t now = ty_clock_now();
     for (int32_t i = 0; i < proxy->readers.count; i++) {
         int32_t reader = proxy->readers.at[i], writer = from.rank->rank;
-        ty_record_arrival_time(proxy, reader, from, TY_WAIT_DONE);
+        ty_record_arrival_time(proxy, reader, from, TY_WAIT_DONE, now);
         ty_deliver(proxy, reader, writer,
                    ty_done_at(proxy->map, ty_inbox_of(proxy, reader, from.lane), writer), round);
     }

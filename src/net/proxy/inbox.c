@@ -266,6 +266,7 @@ bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
         !is_in_range(proxy, &header) || (has_batch && !read_batch(proxy, from, &header)))
         return false;
 
+    uint64_t now = ty_clock_now();
     for (int32_t step = 0; step < proxy->readers.count; step++) {
         int32_t i = delivery_order(proxy, proxy->readers, step), reader = proxy->readers.at[i];
         ty_header *to = ty_header_at(ty_inbox_of(proxy, reader, from.lane), writer);
@@ -273,7 +274,7 @@ bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
         header.flags &= ~(uint32_t)TY_HEADER_GONE; /* only the local host may set this flag */
         header.arrivals = lane_state->expected[i * (experts + 1) + experts];
         memcpy((uint8_t *)to + body, (const uint8_t *)&header + body, sizeof header - body);
-        ty_record_arrival_time(proxy, reader, from, TY_WAIT_HEADER);
+        ty_record_arrival_time(proxy, reader, from, TY_WAIT_HEADER, now);
         ty_deliver(proxy, reader, writer, &to->tag, tag);
     }
     return true;

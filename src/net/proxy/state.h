@@ -245,10 +245,9 @@ static inline uint8_t *ty_inbox_of(const ty_proxy *proxy, int32_t reader, int32_
 /* Records when a header or a `done` arrived, for the reader's wait statistics. Call it before
  * ty_deliver. */
 static inline void ty_record_arrival_time(const ty_proxy *proxy, int32_t reader, ty_slot_ref from,
-                                          int32_t what)
+                                          int32_t what, uint64_t now)
 {
-    *ty_raised_at(proxy->map, ty_inbox_of(proxy, reader, from.lane), what, from.rank->rank) =
-        ty_clock_now();
+    *ty_raised_at(proxy->map, ty_inbox_of(proxy, reader, from.lane), what, from.rank->rank) = now;
 }
 
 #endif
