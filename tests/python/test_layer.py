@@ -89,13 +89,17 @@ class Model:
         g = g.clamp(max=limit)
         return g / (1 + (-alpha * g).exp()) * (u.clamp(-limit, limit) + 1)
 
-    def check(self, y, x, ids, weights):
-        """Each token is judged alone, so that one wrong row cannot hide."""
-        expected = torch.zeros(x.shape)
+    def expected(self, x, ids, weights):
+        sums = torch.zeros(x.shape)
         for expert in range(EXPERTS):
             inner = self.activate(self.project("up", expert, x.float()))
             share = (weights * (ids == expert)).sum(1, keepdim=True)
-            expected += share * self.project("down", expert, inner)
+            sums = sums + share * self.project("down", expert, inner)
+        return sums
+
+    def check(self, y, x, ids, weights):
+        """Each token is judged alone, so that one wrong row cannot hide."""
+        expected = self.expected(x, ids, weights)
         assert (y.shape, y.dtype) == (x.shape, x.dtype)
         tolerance = 0.06 if self.fp8 else 2 * torch.finfo(self.dtype).eps + 1e-5
         errors = (y.cpu() - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
@@ -207,13 +211,13 @@ def refusals(world, most):
     """Rank 0 has bad input. The other learns so, and the next call works."""
     model = Model()
     experts, good = model.local(world), to(world, model.batch(most, world.rank))
-    x, ids, weights = good
+    (x, ids, weights), in_fp8 = good, Model(fp8=True).local(world)
     cases = {
         rf"x has {most + 1} tokens": ([torch.cat([t, t[:1]]) for t in good], experts, {}),
         r"x has shape \[\d+, 8\]": ((x[:, :8], ids, weights), experts, {}),
         r"topk_weights has shape": ((x, ids, weights[:, :1]), experts, {}),
         r"has expert id 9": ((x, torch.full_like(ids, 9), weights), experts, {}),
-        r"no backward pass": ((x.clone().requires_grad_(), ids, weights), experts, {}),
+        r"no backward pass": ((x.clone().requires_grad_(), ids, weights), in_fp8, {}),
         r"scales is given": (good, experts, {"scales": weights}),
         r"needs \d+ rows": (good, experts, {"capacity": 1}),
         r"must have \[\d, hidden": (good, experts._replace(down=experts.down[:1]), {}),

@@ -43,6 +43,8 @@ class GroupSizes:
     max_tokens: int
     _native: _native.Group
     _handle: int
+    _epoch: int = 0
+    """Rises with each recovery and admission."""
     _plan_words: tuple[int, ...]
     _choice_words: tuple[int, int]
 

@@ -2,93 +2,27 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from tokenyard._calls import tracing
-from tokenyard._calls.arguments import OWN_TAG, Packed, Results, Tokens
+from tokenyard._calls.arguments import OWN_TAG, Packed, Results
 from tokenyard._calls.sizes import GroupSizes
-from tokenyard._errors import ArgumentError, ArgumentTypeError, BusyError, Error, PeerError
-from tokenyard._experts import kernels, plain
+from tokenyard._errors import ArgumentTypeError, BusyError, Error, PeerError
+from tokenyard._experts import backward, kernels, plain
+from tokenyard._experts.call import Call, count_passes, pack_no_tokens, read_routing, read_tokens
 from tokenyard._experts.kernels import address
-from tokenyard._experts.weights import BLOCK, FLOATS, FP8, ExpertWeights, check, check_shape
-from tokenyard._runtime.checks import is_capturing, natural, positive, source, target, uncompiled
+from tokenyard._experts.weights import FP8, ExpertWeights, check, check_shape
+from tokenyard._runtime.checks import is_capturing, natural, positive, target, uncompiled
 from tokenyard._runtime.placement import Placement
 
 LayerPath = Literal["fused", "kernels", "pytorch"]
 
 _MOST_TOKENS = 1 << 24
-_BF16, _BYTES = 1, 4  # ty_dtype
-_IDS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 _LITTLE_MEMORY = 256 << 20
 """Up to this, room for the worst case is better than the host's wait for the counts."""
-
-
-class _Call(NamedTuple):
-    """Checked arguments."""
-
-    x: Tensor
-    scales: Tensor | None
-    ids: Tensor
-    weights: Tensor
-    lost: Tensor | None
-    experts: ExpertWeights
-    most_tokens: int
-    capacity: int | None
-    placement: Placement | None
-    tag: int
-
-    def pack(self) -> Packed:
-        """The fields of a `ty_layer_input`."""
-        return (
-            len(self.x), self.most_tokens, self.ids.size(1), self.ids.dtype == torch.int64,
-            self.tag, _BF16 if self.scales is None else _BYTES, self.capacity or 0,
-            *map(address, self[:4]), *_handle_of(self.placement),
-        )  # fmt: skip
-
-    def empty_result(self) -> Tensor:
-        dtype = self.x.dtype if self.scales is None else torch.bfloat16
-        return self.x.new_empty(self.x.shape, dtype=dtype)
-
-
-def _handle_of(placement: Placement | None) -> Packed:
-    return () if placement is None else (placement._handle,)
-
-
-def _pack_no_tokens(most_tokens: int, placement: Placement | None) -> Packed:
-    """As `_Call.pack`, with the defaults, a capacity of 1 and no arrays."""
-    return (0, most_tokens, 0, False, 0, _BF16, 1, 0, 0, 0, 0, *_handle_of(placement))
-
-
-def _read_tokens(
-    x: Tensor, scales: Tensor | None, experts: ExpertWeights, most_tokens: int
-) -> tuple[Tensor, Tensor | None]:
-    device, hidden = experts.down.device, experts.down.size(1)
-    x = source("x", x, device, (torch.bfloat16, FP8) if experts.up.dtype == FP8 else FLOATS)
-    if x.dim() != 2 or x.size(1) != hidden:
-        raise ArgumentError(f"x has shape {list(x.shape)}, but must have [tokens, {hidden}]")
-    if len(x) > most_tokens:
-        raise ArgumentError(f"x has {len(x)} tokens, but most_tokens is {most_tokens}")
-    if x.dtype == FP8:
-        scales = source("scales", scales, device, (torch.float32,))
-        check_shape("scales", scales, (len(x), -(-hidden // BLOCK)))
-    elif scales is not None:
-        raise ArgumentError(f"scales is given, but x is {x.dtype}, not {FP8}")
-    return x, scales
-
-
-def _read_routing(x: Tensor, ids: Tensor, weights: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    ids = source("topk_idx", ids, x.device, _IDS)
-    if ids.dim() != 2 or len(ids) != len(x) or not 1 <= ids.size(1) <= top_k:
-        raise ArgumentError(
-            f"topk_idx has shape {list(ids.shape)}, but must have [{len(x)}, 1 to {top_k}]"
-        )
-    weights = source("topk_weights", weights, x.device, (*FLOATS, torch.float64))
-    check_shape("topk_weights", weights, tuple(ids.shape))
-    return ids if ids.itemsize >= 4 else ids.int(), weights.float()
 
 
 class LayerRunner(GroupSizes):
@@ -115,7 +49,7 @@ class LayerRunner(GroupSizes):
         kernel, which moves the rows while it multiplies. "pytorch" is PyTorch's grouped GEMM.
         """
         self._check_experts(experts, placement)
-        tokens = _pack_no_tokens(self._most_tokens(most_tokens), placement)
+        tokens = pack_no_tokens(self._most_tokens(most_tokens), placement)
         if not (kernels.suit(experts) and self._native.has_gemms()):
             return "pytorch"
         fields, _ = kernels.pack(experts)
@@ -137,7 +71,9 @@ class LayerRunner(GroupSizes):
         tag: int = 0,
         lost: Tensor | None = None,
     ) -> Tensor:
-        """Collective: each token's weighted sum of its experts' outputs, for inference.
+        """Collective: each token's weighted sum of its experts' outputs.
+
+        Unless the experts are in FP8, it has a backward pass, which is collective too.
 
         Args:
             x: [tokens, hidden]. For experts in FP8, it is bfloat16 and is cast on the way, or is
@@ -155,14 +91,14 @@ class LayerRunner(GroupSizes):
         try:
             most = self._most_tokens(most_tokens)
             self._check_experts(experts, placement)
-            x, scales = _read_tokens(x, scales, experts, most)
-            ids, weights = _read_routing(x, topk_idx, topk_weights, self.top_k)
-            _refuse_gradients(x, weights, *experts[:6])
+            x, scales = read_tokens(x, scales, experts, most)
+            ids, weights = read_routing(x, topk_idx, topk_weights, self.top_k)
             if lost is not None:
                 check_shape("lost", target("lost", lost, self.device, (torch.int32,)), (len(x),))
             rows = None if capacity is None else positive("capacity", capacity)
             tag = natural("tag", tag, OWN_TAG)
-            call = _Call(x, scales, ids, weights, lost, experts, most, rows, placement, tag)
+            call = Call(x, scales, ids, weights, lost, experts, most, rows, placement, tag)
+            trains = backward.is_wanted(call)
             has_kernels = x.dtype in (torch.bfloat16, FP8) and kernels.suit(experts)
             has_kernels = has_kernels and self._native.has_gemms()
             out = call.empty_result()
@@ -178,9 +114,9 @@ class LayerRunner(GroupSizes):
             output = address(out), address(lost), address(memory), len(memory)
             used = tuple(tensor for tensor in call[:5] if tensor is not None)
             self._native.layer(fields, call.pack(), output, used)
-        return out
+        return backward.track(self, call, out) if trains else out
 
-    def _workspace(self, experts: Packed, call: _Call) -> Tensor | None:
+    def _workspace(self, experts: Packed, call: Call) -> Tensor | None:
         """For the library's call, which has room for the worst case. None if that is too much."""
         fused, size = self._native.describe_layer(experts, call.pack())
         if fused or call.capacity or size <= _LITTLE_MEMORY or is_capturing(self.device):
@@ -192,7 +128,7 @@ class LayerRunner(GroupSizes):
         """Within this, rounds meet those of the library's call. Gives the number of passes."""
         self._native.layer_rounds(most_tokens)
         try:
-            yield -(-most_tokens // max(self.max_tokens, 1))
+            yield count_passes(most_tokens, self.max_tokens)
         finally:
             self._native.layer_rounds(0)
 
@@ -201,27 +137,22 @@ class LayerRunner(GroupSizes):
             for _ in range(rounds):
                 self._native.abandon()
 
-    def _run_passes(self, call: _Call, has_kernels: bool, out: Tensor) -> None:
+    def _run_passes(self, call: Call, has_kernels: bool, out: Tensor) -> None:
         """After an error the others may go on, so this rank fails their remaining rounds."""
         with self._rounds(call.most_tokens) as passes:
-            step = -(-call.most_tokens // passes)
-            for index in range(passes):
+            for index, part in enumerate(call.parts(self.max_tokens)):
                 try:
-                    self._run_pass(call, has_kernels, out, slice(index * step, (index + 1) * step))
+                    self._run_pass(call, has_kernels, out, part)
                 except (PeerError, BusyError):
                     raise
                 except Exception:
                     self._abandon(2 * (passes - index - 1))
                     raise
 
-    def _run_pass(self, call: _Call, has_kernels: bool, out: Tensor, part: slice) -> None:
+    def _run_pass(self, call: Call, has_kernels: bool, out: Tensor, part: slice) -> None:
         scales, lost = (None if t is None else t[part] for t in (call.scales, call.lost))
         cast = "fp8_per_128" if call.experts.up.dtype == FP8 and scales is None else None
-        tokens = Tokens(
-            call.x[part], call.ids[part], call.weights[part], cast=cast, scales=scales,
-            placement=call.placement, tag=call.tag, in_layer=True,
-        )  # fmt: skip
-        routed = tracing.dispatch_eagerly(self, tokens, (call.capacity, False, None, None, None))
+        routed = call.dispatch(self, part, cast=cast, scales=scales, in_layer=True)
         try:
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                 if has_kernels:
@@ -233,11 +164,3 @@ class LayerRunner(GroupSizes):
             raise
         results = Results(outputs, routed, "exact", True, None)
         self._native.combine(results, (None, out[part], None, lost))
-
-
-def _refuse_gradients(*tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        raise ArgumentError(
-            "Group.layer has no backward pass, but an argument requires grad: call it under "
-            "torch.no_grad(), or train with tokenyard.nn.Experts"
-        )

@@ -48,13 +48,18 @@ def _project(
     return quantised_linear(rows, routed, widen, shape, bias)
 
 
+def activations(rows: Tensor, routed: Routed, experts: ExpertWeights) -> Tensor:
+    """The input of the down projection."""
+    halves = is_gated(experts) and not experts.interleaved
+    outputs = _project(rows, routed, experts.up, experts.up_scales, experts.up_bias, halves)
+    return _activate(outputs.float(), experts).to(rows.dtype)
+
+
 def compute(routed: Routed, experts: ExpertWeights) -> Tensor:
     """FP8 is widened to bfloat16."""
     rows = routed.rows
     if routed.scales is not None:
         factors = routed.scales.repeat_interleave(BLOCK, 1)[:, : rows.size(1)]
         rows = (rows.float() * factors).bfloat16()
-    halves = is_gated(experts) and not experts.interleaved
-    outputs = _project(rows, routed, experts.up, experts.up_scales, experts.up_bias, halves)
-    inner = _activate(outputs.float(), experts).to(rows.dtype)
+    inner = activations(rows, routed, experts)
     return _project(inner, routed, experts.down, experts.down_scales, experts.down_bias)

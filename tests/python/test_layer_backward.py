@@ -1,0 +1,153 @@
+"""The gradients of `Group.layer`, against autograd on all experts in one process."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import tokenyard
+from reference import experts_of, same
+from test_layer import EXPERTS, GPT_OSS, Model, to
+
+
+def gradient_of(batch, rank):
+    return torch.randn(batch[0].shape, generator=torch.Generator().manual_seed(rank))
+
+
+def expected_gradients(model, tokens):
+    """Of each rank's x and weights, and of all experts' parameters."""
+    whole = {k: v.float().clone().requires_grad_() for k, v in model.stored.items()}
+    plain = Model(model.hidden, gated=model.gated, **model.options)
+    plain.stored = plain.meant = whole
+    of_tokens = []
+    for rank, count in enumerate(tokens):
+        x, ids, weights = batch = model.batch(count, rank)
+        x, weights = x.float().requires_grad_(), weights.requires_grad_()
+        plain.expected(x, ids, weights).backward(gradient_of(batch, rank).to(model.dtype).float())
+        of_tokens.append((x.grad, weights.grad))
+    return of_tokens, {name: tensor.grad for name, tensor in whole.items()}
+
+
+def near(found, expected, dtype):
+    """Each token and each expert is judged alone."""
+    assert found.shape == expected.shape
+    errors = (found.cpu().float() - expected).flatten(1).norm(dim=1)
+    sizes = expected.flatten(1).norm(dim=1)
+    tolerance = 1e-5 if dtype == torch.float32 else 0.03
+    assert (errors <= tolerance * (sizes + sizes.mean())).all(), (errors / sizes).max()
+
+
+def leaves(world, model, tokens, seats=None):
+    x, ids, weights = to(world, model.batch(tokens[world.rank], world.rank))
+    experts = model.local(world, seats)
+    for tensor in (x, weights, *experts[:6]):
+        if tensor is not None:
+            tensor.requires_grad_()
+    return x, ids, weights, experts
+
+
+def backward(world, y, *inputs):
+    y.backward(gradient_of(inputs, world.rank).to(y.device, y.dtype))
+
+
+def check(world, model, tokens, x, weights, experts):
+    of_tokens, of_experts = expected_gradients(model, tokens)
+    near(x.grad, of_tokens[world.rank][0], model.dtype)
+    near(weights.grad, of_tokens[world.rank][1], model.dtype)
+    mine = experts_of(world.rank, world.size, EXPERTS)
+    for name, expected in of_experts.items():
+        near(getattr(experts, name).grad, expected[mine], model.dtype)
+
+
+FORMS = [
+    {},
+    {"hidden": 37, "inner": 21, "activation": "gelu_tanh", "dtype": torch.float32},
+    {"hidden": 64, "activation": "relu_squared", "gated": False, "bias": True},
+    {"hidden": 64, "inner": 40, "transposed": True, "bias": True, "dtype": torch.float32} | GPT_OSS,
+]
+
+
+def forms(world, tokens, options):
+    for form in FORMS:
+        model = Model(**form)
+        with model.group(world, 300) as group:
+            x, _, weights, experts = inputs = leaves(world, model, tokens)
+            y = group.layer(*inputs, **options)
+            with torch.no_grad():
+                same(y, group.layer(*inputs, **options))
+            backward(world, y, x)
+            check(world, model, tokens, x, weights, experts)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options"),
+    [
+        ([9, 0], {"capacity": 64}),
+        ([700, 310], {"most_tokens": 700}),
+        ([5, 3, 1, 0, 2, 4], {"most_tokens": 5}),  # one rank has no expert
+    ],
+)
+def test_every_gradient(ranks, device, tokens, options):
+    ranks.run(len(tokens), device, forms, tokens, options)
+
+
+def some_gradients(world):
+    """Rank 0 trains only its router, and rank 1 only its down projections."""
+    model, tokens = Model(), [6, 11]
+    of_tokens, of_experts = expected_gradients(model, tokens)
+    with model.group(world, 16) as group:
+        x, ids, weights = to(world, model.batch(tokens[world.rank], world.rank))
+        experts = model.local(world)
+        trained = (experts.down if world.rank else weights).requires_grad_()
+        backward(world, group.layer(x, ids, weights, experts), x)
+        mine = experts_of(1, world.size, EXPERTS)
+        near(trained.grad, of_experts["down"][mine] if world.rank else of_tokens[0][1], model.dtype)
+
+
+def test_ranks_may_differ_in_what_they_train(ranks, device):
+    ranks.run(2, device, some_gradients)
+
+
+def checkpointed(world):
+    model, tokens, inner = Model(), [6, 11], []
+
+    def block(x):
+        inner.append(weakref.ref(hidden := x * 1))
+        return group.layer(hidden, ids, weights, experts)
+
+    with model.group(world, 16) as group:
+        x, ids, weights, experts = leaves(world, model, tokens)
+        y = checkpoint(block, x, use_reentrant=False)
+        assert inner[0]() is None
+        backward(world, y, x)
+        check(world, model, tokens, x, weights, experts)
+
+
+def test_a_checkpoint_frees_its_input(ranks, device):
+    ranks.run(2, device, checkpointed)
+
+
+def replicas(world):
+    """Each seat gets the gradient of its own rows."""
+    model, tokens = Model(dtype=torch.float32), [20, 13]
+    seats = [(3 * seat + 1) % EXPERTS for seat in range(EXPERTS + world.size)]
+    with model.group(world, 20, spare_experts=1) as group:
+        placement = group.placement(seats)
+        x, *_, experts = inputs = leaves(world, model, tokens, placement.local_experts)
+        backward(world, group.layer(*inputs, placement=placement), x)
+        total = torch.zeros(EXPERTS, *experts.up.shape[1:])
+        total.index_add_(0, torch.tensor(placement.local_experts), experts.up.grad.cpu())
+        torch.distributed.all_reduce(total)
+        near(total, expected_gradients(model, tokens)[1]["up"], model.dtype)
+
+        for change in (lambda: placement.set(seats[::-1]), group.recover):
+            torch.autograd.grad(group.layer(*inputs, placement=placement).sum(), x)
+            y = group.layer(*inputs, placement=placement)
+            change()
+            with pytest.raises(tokenyard.ArgumentError, match="changed since"):
+                backward(world, y, x)
+
+
+def test_placements_and_their_changes(ranks, device):
+    ranks.run(2, device, replicas)
