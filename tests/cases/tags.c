@@ -38,6 +38,7 @@ CASE(tags_stop_layers_that_differ_in_their_passes, .traits = CONCURRENT)
 {
     OPEN(t);
     trip *passes[] = {TRIP(t), TRIP(t), TRIP(t)};
+    trip *counted = TRIP(t, .dispatch_mode = LENT);
     test_begin(t);
     for (int32_t pass = 0; pass < COUNT(passes); pass++) {
         if (t->rank != 1 || pass != 1)
@@ -45,9 +46,13 @@ CASE(tags_stop_layers_that_differ_in_their_passes, .traits = CONCURRENT)
         trip_call(passes[pass]);
     }
     ty_layer_end(t->group);
-    test_settle(t);
+    trip_dispatch_send(counted);
+    if (counted->call)
+        test_note(t,
+                  ty_dispatch_counts(counted->call, &TY_INIT(ty_counts, .rows = 0), t->streams[0]));
     t->error.count = 1; /* the group repeats it */
     EXPECT(t, TY_MISMATCH, 1, "most_tokens 64 32 failed");
+    test_settle(t);
     if (t->kind == TY_DEVICE_CUDA) /* a CPU refuses the call */
         trip_check_failed_combine(passes[2]);
     test_recover(t, NULL, -1);

@@ -65,8 +65,10 @@ COLD void fail_group(const ty_rank_context *ctx, ty_fault fault, ty_awaited sign
 /* The host fails the group for ranks that are out of step, but may have queued more calls. */
 COLD void log_fault(const ty_rank_context *ctx, ty_fault fault)
 {
-    if (ty_is_out_of_step(&fault))
+    if (ty_is_out_of_step(&fault)) {
         ctx->state->failed = 1;
+        ctx->report->failure = fault; /* for a host that waits for counts */
+    }
     uint32_t number = ctx->state->faults++;
     ctx->report->log[number % TY_REPORT_FAULTS] = fault;
     fence_system(); /* with the host's acquire of `faults` */
