@@ -151,3 +151,34 @@ def replicas(world):
 
 def test_placements_and_their_changes(ranks, device):
     ranks.run(2, device, replicas)
+
+
+def mistakes(world):
+    """Each raises on both ranks, and leaves them in step."""
+    model, tokens = Model(dtype=torch.float32), [20, 13]
+    with model.group(world, 8) as group:
+
+        def layer(inputs):
+            return group.layer(*inputs, most_tokens=20)
+
+        inputs = leaves(world, model, tokens)
+        both = layer(inputs), layer(inputs)
+        with pytest.raises(tokenyard.MismatchError, match="which layer"):
+            both[world.rank].sum().backward()
+
+        with pytest.raises(tokenyard.ArgumentError, match="no second derivative"):
+            torch.autograd.grad(layer(inputs).sum(), inputs[0], create_graph=True)
+
+        y = layer(inputs)
+        if world.rank == 0:
+            inputs[3].down.detach().mul_(2)
+        with pytest.raises(Exception, match="rank 0" if world.rank else "inplace operation"):
+            y.sum().backward()
+
+        x, _, weights, experts = inputs = leaves(world, model, tokens)
+        backward(world, layer(inputs), x)
+        check(world, model, tokens, x, weights, experts)
+
+
+def test_mistakes(ranks):
+    ranks.run(2, "cpu", mistakes)

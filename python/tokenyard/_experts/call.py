@@ -1,5 +1,7 @@
 """The arguments of a whole layer's call."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from tokenyard._calls import tracing
 from tokenyard._calls.arguments import Packed, Tokens
 from tokenyard._calls.routed import Routed
 from tokenyard._calls.sizes import GroupSizes
-from tokenyard._errors import ArgumentError
+from tokenyard._errors import ArgumentError, Error
 from tokenyard._experts.kernels import address
 from tokenyard._experts.weights import BLOCK, FLOATS, FP8, ExpertWeights, check_shape
 from tokenyard._runtime.checks import source
@@ -43,7 +45,7 @@ class Call(NamedTuple):
 
     def parts(self, max_tokens: int) -> list[slice]:
         """The tokens of each pass."""
-        passes = count_passes(self.most_tokens, max_tokens)
+        passes = _count_passes(self.most_tokens, max_tokens)
         step = -(-self.most_tokens // passes)
         return [slice(index * step, (index + 1) * step) for index in range(passes)]
 
@@ -59,8 +61,25 @@ class Call(NamedTuple):
         return self.x.new_empty(self.x.shape, dtype=dtype)
 
 
-def count_passes(most_tokens: int, max_tokens: int) -> int:
+def _count_passes(most_tokens: int, max_tokens: int) -> int:
     return -(-most_tokens // max(max_tokens, 1))
+
+
+@contextlib.contextmanager
+def rounds(group: GroupSizes, most_tokens: int) -> Iterator[int]:
+    """Within this, rounds meet those of the library's call. Gives the number of passes."""
+    group._native.layer_rounds(most_tokens)
+    try:
+        yield _count_passes(most_tokens, group.max_tokens)
+    finally:
+        group._native.layer_rounds(0)
+
+
+def abandon(group: GroupSizes, count: int) -> None:
+    """Fails that many rounds, which other ranks may have gone on to."""
+    with contextlib.suppress(Error):
+        for _ in range(count):
+            group._native.abandon()
 
 
 def _handle_of(placement: Placement | None) -> Packed:

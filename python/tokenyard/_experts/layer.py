@@ -1,7 +1,5 @@
 """The part of a group that runs a whole layer: dispatch, the experts and combine."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Literal
 
 import torch
@@ -9,9 +7,9 @@ from torch import Tensor
 
 from tokenyard._calls.arguments import OWN_TAG, Packed, Results
 from tokenyard._calls.sizes import GroupSizes
-from tokenyard._errors import ArgumentTypeError, BusyError, Error, PeerError
+from tokenyard._errors import ArgumentTypeError, BusyError, PeerError
 from tokenyard._experts import backward, kernels, plain
-from tokenyard._experts.call import Call, count_passes, pack_no_tokens, read_routing, read_tokens
+from tokenyard._experts.call import Call, abandon, pack_no_tokens, read_routing, read_tokens, rounds
 from tokenyard._experts.kernels import address
 from tokenyard._experts.weights import FP8, ExpertWeights, check, check_shape
 from tokenyard._runtime.checks import is_capturing, natural, positive, target, uncompiled
@@ -88,6 +86,7 @@ class LayerRunner(GroupSizes):
             lost: as in `combine`.
         """
         most = self.max_tokens
+        self._layers_in_grad_mode += torch.is_grad_enabled()
         try:
             most = self._most_tokens(most_tokens)
             self._check_experts(experts, placement)
@@ -105,8 +104,8 @@ class LayerRunner(GroupSizes):
             fields, _held = kernels.pack(experts) if has_kernels else ((), [])
             memory = self._workspace(fields, call) if has_kernels else None
         except Exception:
-            with self._rounds(most) as passes:
-                self._abandon(2 * passes)
+            with rounds(self, most) as passes:
+                abandon(self, 2 * passes)
             raise
         if memory is None:
             self._run_passes(call, has_kernels, out)
@@ -123,30 +122,16 @@ class LayerRunner(GroupSizes):
             return call.x.new_empty(size, dtype=torch.uint8)
         return None
 
-    @contextlib.contextmanager
-    def _rounds(self, most_tokens: int) -> Iterator[int]:
-        """Within this, rounds meet those of the library's call. Gives the number of passes."""
-        self._native.layer_rounds(most_tokens)
-        try:
-            yield count_passes(most_tokens, self.max_tokens)
-        finally:
-            self._native.layer_rounds(0)
-
-    def _abandon(self, rounds: int) -> None:
-        with contextlib.suppress(Error):
-            for _ in range(rounds):
-                self._native.abandon()
-
     def _run_passes(self, call: Call, has_kernels: bool, out: Tensor) -> None:
         """After an error the others may go on, so this rank fails their remaining rounds."""
-        with self._rounds(call.most_tokens) as passes:
+        with rounds(self, call.most_tokens) as passes:
             for index, part in enumerate(call.parts(self.max_tokens)):
                 try:
                     self._run_pass(call, has_kernels, out, part)
                 except (PeerError, BusyError):
                     raise
                 except Exception:
-                    self._abandon(2 * (passes - index - 1))
+                    abandon(self, 2 * (passes - index - 1))
                     raise
 
     def _run_pass(self, call: Call, has_kernels: bool, out: Tensor, part: slice) -> None:
@@ -160,7 +145,7 @@ class LayerRunner(GroupSizes):
                 else:
                     outputs = plain.compute(routed, call.experts)
         except Exception:
-            self._abandon(1)
+            abandon(self, 1)
             raise
         results = Results(outputs, routed, "exact", True, None)
         self._native.combine(results, (None, out[part], None, lost))
