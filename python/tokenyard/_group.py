@@ -295,7 +295,7 @@ class Group(LayerRunner, Messenger):
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
             cast, scale_format, scales, sms, placement, tag, overflow, global_scale, False,
-            is_grad_enabled(), None,
+            None, is_grad_enabled(),
         )  # fmt: skip
         target = (capacity, scale_layout(column_major_scales, blocked_scales), out, None, waits)
         if is_compiling():
@@ -431,7 +431,7 @@ class Group(LayerRunner, Messenger):
         source = (
             x, topk_idx, topk_weights, mask, replay, layout, alignment, expert_stride, num_experts,
             cast, scale_format, scales, sms, placement, tag, overflow, global_scale, False,
-            is_grad_enabled(), None,
+            None, is_grad_enabled(),
         )  # fmt: skip
         lent = {"x": x, "topk_weights": topk_weights, "scales": scales} if lend else {}
         return PendingDispatch(self._native.dispatch_send(source, lend), source, self.rank, lent)

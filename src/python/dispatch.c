@@ -21,8 +21,8 @@ enum {
     ON_OVERFLOW,
     GLOBAL_SCALE,
     IN_LAYER,
-    GRAD,
     MOST_TOKENS,
+    GRAD,
     ITEMS
 };
 

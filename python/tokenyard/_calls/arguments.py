@@ -60,9 +60,10 @@ class Tokens(NamedTuple):
     global_scale: Tensor | None = None
     in_layer: bool = False
     """Every rank follows this call with a combine, which a rank where it fails must abandon."""
-    grad: bool = False
     most_tokens: int | None = None
     """The largest batch of any rank, which a dispatch that drops keeps records for."""
+    grad: bool = False
+    """It is last, here and in `Results`, where a pending call looks for it."""
 
 
 class Results(NamedTuple):

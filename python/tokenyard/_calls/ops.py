@@ -60,7 +60,7 @@ def _tokens(inputs: Packed, shape: Shape, encoding: Packed) -> Tokens:
         shape.expert_stride or None, shape.num_experts, cast, scale_format,
         None if cast else scales, sms, find_placement(shape.placement) if shape.placement else None,
         shape.tag, "drop" if shape.most_arrivals else "raise", scales if cast else None, in_layer,
-        zeroed,
+        grad=zeroed,
     )  # fmt: skip
 
 
