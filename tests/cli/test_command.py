@@ -283,7 +283,7 @@ def test_two_gpus(emulated):
 def test_doctor_explains_the_sm_budget(emulated):
     emulated.emulate(sms=132)
     emulated.prints(
-        "132 of 132 for 16 GPUs on two hosts: the bandwidths of NVLink and the network are unk",
+        "44 of 132 for 16 GPUs on two hosts: the bandwidths of NVLink and the network are unk",
         "doctor",
     )
     emulated.emulate(nvlinks=18)

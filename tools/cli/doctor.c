@@ -84,7 +84,7 @@ static void describe_budgets(const cli_machine *machine)
         printf(LABEL "%d of %d for %d GPUs on %s: %s\n", hosts == 1 ? "SM budget" : "", budget.sms,
                gpu->sms, traffic.ranks, hosts == 1 ? "one host" : "two hosts", budget.reason);
     }
-    printf(LABEL "%s\n", "", "Small batches take all SMs. Ranks on one GPU split them evenly.");
+    printf(LABEL "%s\n", "", "Small batches take half of the GPU, or of a rank's share of it.");
 }
 
 static void describe_cuda(const cli_machine *machine)
