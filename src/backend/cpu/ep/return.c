@@ -25,7 +25,8 @@ void ty_cpu_send_result(const ty_cpu_lane *lane, const ty_combine_job *job, int3
     ty_command command = ty_result_command(&ctx->map.remote, lane->index, home, chunk, index, flag,
                                            job->round.row.pitch, (uint32_t)*packed);
     bool has_row = flag.has & TY_HAS_ROW;
-    bool stays = has_row && !command.lines && !addends->are_forwarded && lie_together(lane, job);
+    bool is_callers = has_row && !adds && !addends->are_forwarded;
+    bool stays = is_callers && !command.lines && lie_together(lane, job);
     if (stays && *packed == 0)
         ty_cpu_zero_copy(lane, home, chunk, addends->rows.rows[0]);
     if (!ty_cpu_reserve(lane, &command))
