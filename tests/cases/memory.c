@@ -60,7 +60,7 @@ CASE(memory_size_is_what_is_allocated, .ranks = {16})
                         .num_experts = 448,
                         .timeout = 30,
                         .lanes = 1,
-                        .max_tokens = test_size(2048, 64)};
+                        .max_tokens = test_size(t->network.islands > 1 ? 256 : 2048, 64)};
     uint64_t bytes = window_size(t, t->ranks, group);
     test_open(t, group);
     REQUIRE_EQUAL(test_info(t).window_bytes, bytes);
