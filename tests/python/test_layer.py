@@ -218,6 +218,7 @@ def refusals(world, most):
         r"topk_weights has shape": ((x, ids, weights[:, :1]), experts, {}),
         r"has expert id 9": ((x, torch.full_like(ids, 9), weights), experts, {}),
         r"no backward pass": ((x.clone().requires_grad_(), ids, weights), in_fp8, {}),
+        r"has 96 gates": (good, Model(inner=96, fp8=True).local(world), {}),
         r"scales is given": (good, experts, {"scales": weights}),
         r"needs \d+ rows": (good, experts, {"capacity": 1}),
         r"must have \[\d, hidden": (good, experts._replace(down=experts.down[:1]), {}),

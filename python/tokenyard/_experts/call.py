@@ -1,4 +1,4 @@
-"""The arguments of a whole layer's call."""
+"""What the forward and backward passes of a whole layer's call share: its arguments and rounds."""
 
 import contextlib
 from collections.abc import Iterator

@@ -65,6 +65,12 @@ def _check_extras(name: str, matrix: Tensor, scales: object, bias: object, halve
         given = dense(f"{name}_scales", scales, matrix.device, FLOATS)
         height = halves * _blocks(outputs // halves)
         check_shape(f"{name}_scales", given, (count, height, _blocks(inputs)))
+        if halves > 1 and outputs // halves % BLOCK and height == _blocks(outputs):
+            raise ArgumentError(
+                f"{name} has {outputs // halves} gates, so its scales would have that shape "
+                "whether or not the gates have blocks of their own; pad the experts to a multiple "
+                f"of {BLOCK}, or interleave the gates"
+            )
     elif scales is not None:
         raise ArgumentError(f"{name}_scales is given, but {name} is {matrix.dtype}, not {FP8}")
     if bias is not None:
