@@ -114,10 +114,10 @@ FORMATS = {
 }
 
 
-def quantised_pair(folder, method):
+def quantised_pair(folder, method, **more):
     family, changes, quantise, config = FORMATS[method]
     for name in ("plain", method):
-        build(family, **changes).save_pretrained(folder / name)
+        build(family, **changes | more).save_pretrained(folder / name)
     pairs = {k: quantise(k, v) for k, v in load_file(folder / "plain/model.safetensors").items()}
     stored = {key: value for tensors, _ in pairs.values() for key, value in tensors.items()}
     save_file(stored, folder / method / "model.safetensors")
@@ -173,6 +173,20 @@ def test_the_mxfp4_reference_is_that_of_transformers():
     assert torch.equal(
         convert_moe_packed_tensors(*stored.values(), dtype=torch.float32).cpu(), meant
     )
+
+
+def gates_apart_and_joined(world, folder):
+    whole, sharded = pretrained(world, folder / "plain"), on_meta(world, folder / "fp8")
+    nn.load_checkpoint(sharded, folder / "fp8")
+    assert_same_logits(world, sharded.eval(), whole, 2e-5)
+    sharded.save_pretrained(folder / "joined", save_original_format=False)
+    with pytest.raises(tokenyard.ArgumentError, match=r"gate_up_proj in .* has 22 gates"):
+        nn.load_checkpoint(on_meta(world, folder / "joined"), folder / "joined")
+
+
+def test_gates_whose_blocks_are_in_doubt_load_only_if_stored_apart(ranks, tmp_path):
+    quantised_pair(tmp_path, "fp8", moe_intermediate_size=22)
+    ranks.run(1, "cpu", gates_apart_and_joined, tmp_path)
 
 
 def refusals(world, folder):

@@ -59,18 +59,24 @@ def _blocks(size: int) -> int:
     return -(-size // BLOCK)
 
 
+def check_gate_blocks(name: str, gates: int, block: int, remedy: str) -> None:
+    """For gates and up projections in one matrix, with a scale for each `block` of outputs."""
+    if gates % block > block // 2:
+        raise ArgumentError(
+            f"{name} has {gates} gates, so its scales would have the same shape whether or not "
+            f"the gates have blocks of their own; pad the experts to a multiple of {block}, or "
+            + remedy
+        )
+
+
 def _check_extras(name: str, matrix: Tensor, scales: object, bias: object, halves: int) -> None:
     count, outputs, inputs = matrix.shape
     if matrix.dtype == FP8:
         given = dense(f"{name}_scales", scales, matrix.device, FLOATS)
         height = halves * _blocks(outputs // halves)
         check_shape(f"{name}_scales", given, (count, height, _blocks(inputs)))
-        if halves > 1 and outputs // halves % BLOCK and height == _blocks(outputs):
-            raise ArgumentError(
-                f"{name} has {outputs // halves} gates, so its scales would have that shape "
-                "whether or not the gates have blocks of their own; pad the experts to a multiple "
-                f"of {BLOCK}, or interleave the gates"
-            )
+        if halves > 1:
+            check_gate_blocks(name, outputs // halves, BLOCK, "interleave the gates")
     elif scales is not None:
         raise ArgumentError(f"{name}_scales is given, but {name} is {matrix.dtype}, not {FP8}")
     if bias is not None:

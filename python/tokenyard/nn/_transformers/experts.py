@@ -4,7 +4,7 @@ Since version 5, one module has a layer's experts as stacked weights, and attrib
 their layout. Nothing else is assumed, and `transformers` is not imported.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
 from tokenyard._experts.grouped import grouped_linear, is_spare
 from tokenyard._experts.quantised import SUFFIXES, from_fp8, from_mxfp4, quantised_linear
-from tokenyard._experts.weights import BLOCK, FLOATS, Activation, ExpertWeights
+from tokenyard._experts.weights import BLOCK, FLOATS, Activation, ExpertWeights, check_gate_blocks
 from tokenyard.nn._activation import weighted, weighted_swiglu
 
 Local = Callable[[str], Tensor]
@@ -58,6 +58,12 @@ def width(experts: Any) -> int:
     return experts.down_proj.size(2 if experts.is_transposed else 1)  # type: ignore[no-any-return]
 
 
+def check_joined_gates(name: str, experts: Any, block: Sequence[int]) -> None:
+    """For an FP8 `gate_up_proj` that was not put together from two matrices here."""
+    gates = experts.gate_up_proj.size(2 if experts.is_transposed else 1) // 2
+    check_gate_blocks(name, gates, block[0], "load a checkpoint that stores the gates apart")
+
+
 def has_own_arithmetic(experts: Any) -> bool:
     """Whether it overrides the interface's `forward`, or holds what that would not use."""
     extras = {name.split(".")[0] for name in experts.state_dict(keep_vars=True)}
@@ -93,7 +99,7 @@ def describe(experts: Any, local: Local) -> ExpertWeights | None:
     described = ExpertWeights(matrices(first), matrices(second), activation=activation)
     if fp8:
         up, down = matrices(f"{first}_scale_inv"), matrices(f"{second}_scale_inv")
-        if up.dtype not in FLOATS:
+        if up.dtype not in FLOATS or described.down.size(2) % BLOCK:
             return None
         described = described._replace(up_scales=up, down_scales=down)
     if experts.has_bias:

@@ -15,6 +15,7 @@ from tokenyard._experts.quantised import Fp8Linear
 from tokenyard.nn._module import ShardedModule
 from tokenyard.nn._shards.expert_map import describe
 from tokenyard.nn._shards.shard import ExpertShard, shards_of
+from tokenyard.nn._transformers.experts import check_joined_gates
 from tokenyard.nn._transformers.files import Source, find_folder, find_sources, read_json
 
 
@@ -157,6 +158,8 @@ def _adopt_quantisation(model: Any, sources: dict[str, Source], folder: Path) ->
                     f"{folder} has block scales for {weight}, of a {type(module).__name__}, with "
                     f"weight_block_size {block}"
                 )
+            if attribute == "gate_up_proj" and len(source.parts) == 1:
+                check_joined_gates(f"{weight} in {folder}", module, block)
             vars(module)["block_size"] = tuple(block)
             module.__class__ = Fp8Linear if type(module) is nn.Linear else type(module)
             _add_frozen(module, attribute, sources[weight], state[weight])

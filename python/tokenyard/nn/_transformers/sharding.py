@@ -142,6 +142,8 @@ def _check(name: str, experts: Any) -> bool:
                 "Parameter of bfloat16, float16, float32 or block-scaled FP8. Shard the experts "
                 "before any other wrapper"
             )
+        if fp8 and key == "gate_up_proj":
+            arithmetic.check_joined_gates(f"{name}.{key}", experts, fp8)
     if "forward" in vars(experts):
         raise ArgumentError(f"{name}.forward has been replaced, as device_map does to offload it")
     own = arithmetic.has_own_arithmetic(experts)
