@@ -50,17 +50,25 @@ DEVICE bool all_arrived(block_task task, bool arrived)
     return __all_sync(ALL, arrived);
 }
 
-/* The warp waits until a chunk is ready to read, or its slot free to write. */
+/* The warp waits until a chunk is ready to read, or its slot free to write. Neighbours come first:
+ * see wait_passes. */
 DEVICE bool await_chunk(block_task task, int32_t what, peers from, const ty_chunk *chunk)
 {
+    uint64_t round = task.block->round;
     bool arrived = true;
     if (what == TY_WAIT_FREED && !chunk->follows)
         return true;
-    for (int32_t pass = 0; pass < wait_passes(task); pass++)
-        for (int32_t peer = from.first + warp_lane(); arrived && peer < from.end; peer += WARP)
-            if (includes(task, from, peer) && in_pass(task, pass, peer))
-                arrived = await_peer(
-                    task, ty_chunk_signal_from(task.round, task.block->round, what, peer, chunk));
+#pragma unroll 1
+    for (int32_t first = from.first; arrived && first < from.end; first += WARP) {
+        int32_t peer = min(first + warp_lane(), from.end - 1);
+        bool waits = peer == first + warp_lane() && includes(task, from, peer) &&
+                     !ty_is_remote(task.ctx, peer);
+        arrived = await_together(task.ctx, waits,
+                                 ty_chunk_signal_from(task.round, round, what, peer, chunk));
+    }
+    for (int32_t peer = from.first + warp_lane(); arrived && peer < from.end; peer += WARP)
+        if (ty_is_remote(task.ctx, peer) && includes(task, from, peer))
+            arrived = await_peer(task, ty_chunk_signal_from(task.round, round, what, peer, chunk));
     return all_arrived(task, arrived);
 }
 

@@ -183,13 +183,26 @@ DEVICE bool has_come_to_host(ty_poll *polls, ty_awaited signal, uint64_t now)
     return ty_satisfies(seen, signal);
 }
 
-/* An acquire empties the SM's L1 cache, which other warps are using, so this polls without. `polls`
+/* An acquire empties the SM's L1 cache, which other warps are using, so polls do without. `polls`
  * is the context's. Out of line, reading any of that takes a trip to memory. */
+DEVICE bool poll_once(ty_poll *polls, ty_awaited signal, uint64_t now)
+{
+    return RARELY(polls) ? has_come_to_host(polls, signal, now)
+                         : ty_satisfies(load_relaxed_system(signal.word), signal);
+}
+
+/* For a signal that poll_once has seen. */
+DEVICE void end_wait(const ty_rank_context *ctx, ty_awaited signal, uint64_t waited)
+{
+    load_acquire_system(signal.word);
+    if (signal.charged && waited >= LEAST_CHARGE_NS && signal.peer != ctx->rank)
+        raise_to(&ctx->state->stats.chunk_waits[signal.peer], waited);
+}
+
 COLD bool keep_polling(const ty_rank_context *ctx, ty_poll *polls, ty_awaited signal)
 {
     uint64_t since = clock_ns(), checked = since, now = since;
-    while (RARELY(polls) ? !has_come_to_host(polls, signal, now)
-                         : !ty_satisfies(load_relaxed_system(signal.word), signal)) {
+    while (!poll_once(polls, signal, now)) {
         pause_ns(POLL_PAUSE_NS);
         now = clock_ns();
         if ((now - checked) >> CHECK_PERIOD_SHIFT) {
@@ -198,9 +211,7 @@ COLD bool keep_polling(const ty_rank_context *ctx, ty_poll *polls, ty_awaited si
             checked = now;
         }
     }
-    load_acquire_system(signal.word);
-    if (signal.charged && now - since >= LEAST_CHARGE_NS && signal.peer != ctx->rank)
-        raise_to(&ctx->state->stats.chunk_waits[signal.peer], now - since);
+    end_wait(ctx, signal, now - since);
     return true;
 }
 
@@ -210,6 +221,29 @@ DEVICE bool await(const ty_rank_context *ctx, ty_awaited signal)
 {
     return ty_satisfies(load_acquire_system(signal.word), signal) ||
            keep_polling(ctx, ctx->polls, signal);
+}
+
+/* The same by a whole warp, in which each thread that `waits` has a signal of its own. The threads
+ * never branch apart for long, which matters in a loop that moves rows. */
+DEVICE bool await_together(const ty_rank_context *ctx, bool waits, ty_awaited signal)
+{
+    uint64_t since = clock_ns(), checked = since, now = since, waited = 0;
+    for (bool missing = waits;;) {
+        missing = missing && !poll_once(ctx->polls, signal, now);
+        if (!__any_sync(ALL, missing))
+            break;
+        pause_ns(POLL_PAUSE_NS);
+        now = clock_ns();
+        waited = missing ? now - since : waited;
+        if (RARELY(__any_sync(ALL, (now - checked) >> CHECK_PERIOD_SHIFT != 0))) {
+            if (__any_sync(ALL, missing && should_give_up(ctx, signal, since)))
+                return false;
+            checked = now;
+        }
+    }
+    if (waits)
+        end_wait(ctx, signal, waited);
+    return true;
 }
 
 /* For a signal that is probably on its way, which this acquires sooner than keep_polling would. */
