@@ -6,18 +6,27 @@
 #include "group/arguments.h"
 
 #define MOST_THREADS 16384
+#define THREAD_CHOICES 4 /* so that a decode batch is one block, which needs no clearing first */
 
-static ty_status count_on_cpu(const ty_routing_histogram *histogram)
+static ty_status count_on_cpu(const ty_routing_histogram *h)
 {
-    memset(histogram->counts, 0, (size_t)ty_histogram_counters(histogram) * sizeof(int32_t));
-    for (int32_t token = 0; token < histogram->tokens; token++) {
-        memset(histogram->in_rank + (size_t)token * (size_t)histogram->ranks, 0,
-               (size_t)histogram->ranks);
-        for (int32_t slot = 0; slot < histogram->top_k; slot++) {
-            ty_histogram_bins vote = ty_histogram_bins_of(histogram, token, slot);
-            for (int i = 0; i < 3; i++)
-                if (vote.counters[i] >= 0)
-                    histogram->counts[vote.counters[i]]++;
+    int32_t *of_ranks = h->counts + h->num_experts, *of_islands = of_ranks + h->ranks;
+    int32_t last_token_of[TY_MAX_RANKS]; /* on each island */
+    memset(last_token_of, -1, sizeof last_token_of);
+    memset(h->counts, 0, (size_t)ty_histogram_counters(h) * sizeof(int32_t));
+    for (int32_t token = 0; token < h->tokens; token++) {
+        uint8_t *in_rank =
+            memset(h->in_rank + (size_t)token * (size_t)h->ranks, 0, (size_t)h->ranks);
+        for (int32_t slot = 0; slot < h->top_k; slot++) {
+            int32_t expert = ty_histogram_expert(h, token, slot);
+            if (expert < 0)
+                continue;
+            int32_t rank = ty_histogram_rank(h, expert), island = h->island_of[rank];
+            h->counts[expert]++;
+            of_ranks[rank] += !in_rank[rank];
+            of_islands[island] += last_token_of[island] != token;
+            in_rank[rank] = 1;
+            last_token_of[island] = token;
         }
     }
     return TY_OK;
@@ -33,7 +42,8 @@ ty_status ty_count_routing(int32_t device, int32_t index, const ty_routing_histo
         return count_on_cpu(histogram);
     ty_compat_launch launch = {
         .kernel = "tokenyard_histogram",
-        .threads = (uint32_t)TY_MIN(histogram->tokens * histogram->top_k, MOST_THREADS),
+        .threads =
+            (uint32_t)TY_MIN(histogram->tokens * histogram->top_k / THREAD_CHOICES, MOST_THREADS),
         .shared_bytes = (uint32_t)((size_t)ty_histogram_counters(histogram) * sizeof(int32_t)),
         .zeroed = histogram->counts,
         .argument = histogram};

@@ -1,25 +1,46 @@
 #ifndef TY_COMPAT_HISTOGRAM_CUH
 #define TY_COMPAT_HISTOGRAM_CUH
 
-#include "backend/cuda/device/ptx.cuh"
+#include "backend/cuda/device/warp.cuh"
 #include "compat/histogram.h"
 
-/* A thread for each choice. A block's tokens are its own, so it can clear their rows first. */
-DEVICE void count_tokens(const ty_routing_histogram *histogram, int32_t *counts, int32_t first,
-                         int32_t tokens)
+/* By a whole warp, with a thread for each choice. A token's first choice on a rank, or on an
+ * island, answers for its others there. */
+DEVICE void count_choices(const ty_routing_histogram *h, int32_t *counts, int32_t token,
+                          int32_t slot, int32_t expert)
 {
-    int32_t me = (int32_t)threadIdx.x, threads = (int32_t)blockDim.x;
-    uint8_t *rows = histogram->in_rank + (int64_t)first * histogram->ranks;
-    for (int64_t i = me; i < (int64_t)tokens * histogram->ranks; i += threads)
-        rows[i] = 0;
+    int32_t rank = ty_histogram_rank(h, max(expert, 0));
+    int32_t island = h->islands > 1 ? h->island_of[rank] : 0;
+    uint32_t earlier = __ballot_sync(ALL, expert >= 0) & bits_below(slot) << (warp_lane() - slot);
+    uint32_t on_rank = earlier & threads_matching((uint32_t)rank, (uint32_t)h->ranks);
+    uint32_t on_island = earlier & threads_matching((uint32_t)island, (uint32_t)h->islands);
+    if (expert < 0)
+        return;
+    atomicAdd(&counts[expert], 1);
+    if (!on_rank) {
+        h->in_rank[(int64_t)token * h->ranks + rank] = 1;
+        atomicAdd(&counts[h->num_experts + rank], 1);
+    }
+    if (!on_island)
+        atomicAdd(&counts[h->num_experts + h->ranks + island], 1);
+}
+
+/* A block's tokens are its own, so it can clear their rows first. A warp takes as many whole tokens
+ * at a time as it has threads for, and loads the next meanwhile. */
+DEVICE void count_tokens(const ty_routing_histogram *h, int32_t *counts, int32_t first, int32_t end)
+{
+    int32_t top_k = max(h->top_k, 1), each = ty_div_small(WARP, top_k), stride = each * warps();
+    int32_t own = ty_div_small(warp_lane(), top_k), slot = warp_lane() - own * top_k;
+    int32_t token = first + warp() * each + own, own_end = own < each && h->top_k ? end : 0;
+    int32_t next = token < own_end ? ty_histogram_expert(h, token, slot) : -1;
+    for (int64_t i = (int64_t)first * h->ranks + threadIdx.x; i < (int64_t)end * h->ranks;
+         i += blockDim.x)
+        h->in_rank[i] = 0;
     __syncthreads();
-    for (int32_t i = me; i < tokens * histogram->top_k; i += threads) {
-        ty_histogram_bins vote =
-            ty_histogram_bins_of(histogram, first + i / histogram->top_k, i % histogram->top_k);
-#pragma unroll
-        for (int v = 0; v < 3; v++)
-            if (vote.counters[v] >= 0)
-                atomicAdd(&counts[vote.counters[v]], 1);
+    for (; token - own < end; token += stride) {
+        int32_t expert = next;
+        next = token + stride < own_end ? ty_histogram_expert(h, token + stride, slot) : -1;
+        count_choices(h, counts, token, slot, expert);
     }
 }
 
@@ -33,7 +54,7 @@ DEVICE void count_batch(const ty_routing_histogram *histogram)
     for (int32_t i = (int32_t)threadIdx.x; i < counters; i += (int32_t)blockDim.x)
         counts[i] = 0;
     await_previous_kernel();
-    count_tokens(histogram, counts, first, min(each, histogram->tokens - first));
+    count_tokens(histogram, counts, first, min(first + each, histogram->tokens));
     __syncthreads();
     for (int32_t i = (int32_t)threadIdx.x; i < counters; i += (int32_t)blockDim.x)
         if (gridDim.x == 1)

@@ -28,34 +28,7 @@ TY_INLINE int32_t ty_histogram_expert(const ty_routing_histogram *c, int32_t tok
 
 TY_INLINE int32_t ty_histogram_rank(const ty_routing_histogram *c, int32_t expert)
 {
-    return expert < 0 ? -1 : ty_contiguous_seat(c->num_experts, c->ranks, expert).rank;
-}
-
-/* The counters that one choice adds to, or -1. A token's first choice on a rank, or on an island,
- * answers for the others there. */
-typedef struct ty_histogram_bins {
-    int32_t counters[3];
-} ty_histogram_bins;
-
-/* Also marks the choice's rank in `in_rank`, whose row must start as zeros. */
-TY_INLINE ty_histogram_bins ty_histogram_bins_of(const ty_routing_histogram *c, int32_t token,
-                                                 int32_t slot)
-{
-    int32_t expert = ty_histogram_expert(c, token, slot), rank = ty_histogram_rank(c, expert);
-    ty_histogram_bins vote = {{expert, -1, -1}};
-    if (expert < 0)
-        return vote;
-    bool new_island = true;
-    for (int32_t earlier = 0; earlier < slot; earlier++) {
-        int32_t other = ty_histogram_rank(c, ty_histogram_expert(c, token, earlier));
-        if (other == rank)
-            return vote;
-        new_island &= other < 0 || c->island_of[other] != c->island_of[rank];
-    }
-    c->in_rank[(int64_t)token * c->ranks + rank] = 1;
-    vote.counters[1] = c->num_experts + rank;
-    vote.counters[2] = new_island ? c->num_experts + c->ranks + c->island_of[rank] : -1;
-    return vote;
+    return ty_contiguous_seat(c->num_experts, c->ranks, expert).rank;
 }
 
 /* Local, and needs no group. On a GPU it is queued in `stream`. */
