@@ -3,11 +3,14 @@
 #include <sched.h>
 
 #include "os/clock.h"
+#include "os/cores.h"
 
 /* Most waits end within this, and a sleep would add the scheduler's latency to them. */
 #define SPIN TY_MILLISECOND
 /* A GPU idles from its counts until the host has seen them, so that wait spins for longer. */
 #define SPIN_FOR_COUNTS (100 * SPIN)
+/* And at first it makes no system call, which in a sandbox takes as long as the wait itself. */
+#define KEEP_CORE (SPIN / 10)
 
 ty_status ty_health_check_open(const ty_group *group)
 {
@@ -210,7 +213,9 @@ ty_status ty_health_wait(ty_group *group, void *stream, const uint64_t *word, ui
             else if (now - wanted > group->ctx.timeout_ns)
                 return ty_health_check(group);
         }
-        if (spins)
+        if (word && now - start < KEEP_CORE)
+            ty_relax();
+        else if (spins)
             sched_yield();
         else
             ty_clock_sleep(TY_MIN((now - start) / 32, TY_MILLISECOND));

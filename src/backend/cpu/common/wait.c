@@ -25,15 +25,6 @@ static uint32_t *doorbell_of(uint8_t *window)
     return (uint32_t *)window;
 }
 
-static void relax(void)
-{
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
 uint64_t ty_cpu_spin_ns(int32_t threads)
 {
     /* With too few cores, a rank that polls holds up the one it waits for. */
@@ -260,7 +251,7 @@ static void idle(const ty_cpu_poll *poll, stall *stalled)
     else if (ty_has_timed_out(ctx, waited, limit, poll->hops))
         ty_cpu_fail(ctx, poll->timeout_fault);
     else if (waited < cpu->spin_ns)
-        relax();
+        ty_relax();
     else if (is_interrupted(cpu, now))
         ty_cpu_fail(ctx, aborted(ctx));
     else if (poll->is_unsignalled)
