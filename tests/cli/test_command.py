@@ -115,6 +115,12 @@ def test_every_kind_of_call(command, job):
         command.bench(job, *flags)
 
 
+@pytest.mark.parametrize("dtype", ["mxfp8", "nvfp4"])
+def test_microscaled_formats(command, dtype):
+    command.bench("--ranks 2 --tokens 70 --hidden 96 --experts 4 --top-k 2 --dtype", dtype)
+    command.refuses(f"--hidden is 72, but --dtype {dtype}", "bench --hidden 72 --dtype", dtype)
+
+
 def test_unusual_jobs(command):
     command.bench("--ranks 3 --tokens 9 --processes --in-place --routing grouped")
     command.bench("--ranks 2 --tokens 40 --timing together --pace 4,2,3,8,12 --window-memory host")
@@ -350,6 +356,7 @@ def test_baseline_across_hosts(with_mpi):
 
 
 def test_baseline_refusals(with_mpi, tmp_path):
+    with_mpi.refuses("has no --dtype nvfp4", "bench --baseline mpi --dtype nvfp4")
     with_mpi.refuses("runs on the CPU", "bench --baseline mpi --device cuda")
     with_mpi.program = [shutil.copy(*with_mpi.program, tmp_path)]  # without tokenyard-mpi beside it
     with_mpi.refuses("install Open MPI", "bench --baseline mpi")

@@ -10,7 +10,8 @@
 #define MAX_LATE_MICROSECONDS 10000000
 
 const char *const cli_devices[] = {[TY_DEVICE_CPU] = "cpu", [TY_DEVICE_CUDA] = "cuda", NULL};
-const char *const cli_dtypes[] = {[CLI_BF16] = "bf16", [CLI_FP8] = "fp8", NULL};
+const char *const cli_dtypes[] = {
+    [CLI_BF16] = "bf16", [CLI_FP8] = "fp8", [CLI_MXFP8] = "mxfp8", [CLI_NVFP4] = "nvfp4", NULL};
 const char *const cli_layouts[] = {[TY_LAYOUT_EXPERT] = "expert", [TY_LAYOUT_RANK] = "rank", NULL};
 const char *const cli_sums[] = {[TY_SUM_EXACT] = "exact", [TY_SUM_PER_RANK] = "per_rank", NULL};
 const char *const cli_timings[] = {
@@ -39,7 +40,8 @@ void cli_options_help(void)
          "  --seed N                 for the routing and the numbers [1]\n"
          "\n"
          "The calls\n"
-         "  --dtype bf16|fp8         fp8 casts BF16 tokens on the way out [fp8]\n"
+         "  --dtype bf16|fp8|mxfp8|nvfp4\n"
+         "                           what BF16 tokens are cast to on the way out [fp8]\n"
          "  --layout expert|rank     a row per token and expert, or per token and rank [expert]\n"
          "  --sum exact|per_rank     per_rank adds rows up before they travel home [exact]\n"
          "  --in-place               combine reads the experts' outputs where they lie\n"

@@ -8,7 +8,7 @@
 #define CLI_UNSET (-1)
 
 enum { CLI_TURNS, CLI_TOGETHER, CLI_LAST };
-enum { CLI_BF16, CLI_FP8 };
+enum { CLI_BF16, CLI_FP8, CLI_MXFP8, CLI_NVFP4 };
 
 /* The word for each value, in lists that end with NULL. */
 extern const char *const cli_devices[], *const cli_dtypes[], *const cli_layouts[];

@@ -59,9 +59,13 @@ static void print_setting(const cli_workload *workload, const cli_machine *machi
            options->ranks, plural(options->ranks), options->processes ? "processes" : "threads",
            options->tokens, plural(options->tokens), options->hidden, options->top_k,
            options->experts, workload->router == CLI_FILE ? "recorded" : options->routing);
-    printf("Calls     %s out, BF16 back, layout %s, sum %s%s\n",
-           options->dtype == CLI_FP8 ? "BF16 cast to FP8" : "BF16", cli_layouts[options->layout],
-           cli_sums[options->sum], options->in_place ? ", in place" : "");
+    static const char *const outgoing[] = {[CLI_BF16] = "BF16",
+                                           [CLI_FP8] = "BF16 cast to FP8",
+                                           [CLI_MXFP8] = "BF16 cast to MXFP8",
+                                           [CLI_NVFP4] = "BF16 cast to NVFP4"};
+    printf("Calls     %s out, BF16 back, layout %s, sum %s%s\n", outgoing[options->dtype],
+           cli_layouts[options->layout], cli_sums[options->sum],
+           options->in_place ? ", in place" : "");
     printf("Window    %s a rank in %s memory: %d lanes of %d token%s\n",
            cli_size_of((double)group->window_bytes).text, cli_memories[group->window_memory],
            group->lanes, options->max_tokens, plural(options->max_tokens));

@@ -11,6 +11,13 @@
 
 /* DeepGEMM wants each column of scales to start on a multiple of 16 bytes. */
 #define SCALE_COLUMN_ALIGNMENT 4
+#define SCALE_BLOCK_ROWS 128
+
+/* The GEMMs for these formats read their scales in blocks, and FP8's in columns. */
+static bool is_microscaled(const cli_options *options)
+{
+    return options->dtype == CLI_MXFP8 || options->dtype == CLI_NVFP4;
+}
 
 static bool settle_launch(cli_options *options)
 {
@@ -39,6 +46,8 @@ static bool settle_device(cli_options *options, const cli_machine *machine)
                          options->ranks - 1);
     if (options->late.given && options->baseline)
         return cli_error("--late delays only Tokenyard's ranks, so it cannot go with --baseline");
+    if (is_microscaled(options) && options->baseline)
+        return cli_error("--baseline mpi has no --dtype %s", cli_dtypes[options->dtype]);
     if (gpu && options->baseline)
         return cli_error("--baseline mpi runs on the CPU, so it cannot go with --device cuda");
     if (gpu && !machine->gpus)
@@ -129,6 +138,10 @@ static bool check_memory(const cli_workload *workload, const cli_machine *machin
 static bool settle(cli_workload *workload, const cli_machine *machine)
 {
     cli_options *options = &workload->options;
+    int32_t group = options->dtype == CLI_MXFP8 ? 32 : 16;
+    if (is_microscaled(options) && options->hidden % group)
+        return cli_error("--hidden is %d, but --dtype %s needs a multiple of %d", options->hidden,
+                         cli_dtypes[options->dtype], group);
     if (options->launch && !settle_launch(options))
         return false;
     if (!settle_device(options, machine) || !settle_timing(options, machine))
@@ -183,13 +196,15 @@ void cli_workload_describe(cli_workload *workload)
                                       .firsts = workload->firsts,
                                       .ids = workload->ids,
                                       .weights = workload->weights};
+    static const int32_t casts[] = {
+        [CLI_FP8] = TY_CAST_FP8_PER_128, [CLI_MXFP8] = TY_CAST_MXFP8, [CLI_NVFP4] = TY_CAST_NVFP4};
     /* Weights travel with the tokens unless their home is the one to apply them. */
-    workload->dispatch =
-        (rig_dispatch){.seed = (uint64_t)options->seed,
-                       .hidden = options->hidden,
-                       .dtype = TY_BF16,
-                       .cast = options->dtype == CLI_FP8 ? TY_CAST_FP8_PER_128 : TY_CAST_NONE,
-                       .side = !by_expert || presums};
+    workload->dispatch = (rig_dispatch){.seed = (uint64_t)options->seed,
+                                        .hidden = options->hidden,
+                                        .dtype = TY_BF16,
+                                        .cast = casts[options->dtype],
+                                        .global_scale = 1.0F,
+                                        .side = !by_expert || presums};
     workload->combine = (rig_combine){.seed = rig_derive((uint64_t)options->seed, 1),
                                       .hidden = options->hidden,
                                       .dtype = TY_BF16,
@@ -241,7 +256,8 @@ typedef struct output_map {
 static output_map map_output(const cli_workload *workload, const rig_plan *plan)
 {
     uint64_t rows = (uint64_t)plan->rows;
-    uint64_t column = ty_align(rows, SCALE_COLUMN_ALIGNMENT);
+    uint64_t column = ty_align(rows, is_microscaled(&workload->options) ? SCALE_BLOCK_ROWS
+                                                                        : SCALE_COLUMN_ALIGNMENT);
     bool by_rank = workload->options.layout == TY_LAYOUT_RANK;
     uint64_t slots = by_rank ? rows * (uint64_t)workload->options.top_k : rows;
 
@@ -266,8 +282,9 @@ ty_dispatch_output cli_received_in(const cli_workload *workload, const rig_plan 
     output_map map = map_output(workload, plan);
     ty_dispatch_output output = TY_INIT(ty_dispatch_output, .capacity = plan->rows, .rows = memory,
                                         .counts = (int32_t *)(memory + map.counts));
-    if (workload->dispatch.cast) {
-        output.scales = memory + map.scales;
+    output.scales = workload->dispatch.cast ? memory + map.scales : NULL;
+    output.blocked_scales = is_microscaled(&workload->options);
+    if (output.scales && !output.blocked_scales) {
         output.scale_row_stride = 1;
         output.scale_column_stride = map.column_stride;
     }
