@@ -7,7 +7,6 @@ import re
 import shlex
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -105,7 +104,7 @@ def test_generate_says_what_the_whole_model_says(device, folder, prompts):
     assert output == expected
 
 
-def test_bench_reads_the_recorded_routing(device, folder, tmp_path):
+def test_bench_reads_the_recorded_routing(device, folder, tmp_path, request):
     tokens, text, trace = torch.arange(1, 41), tmp_path / "text", tmp_path / "my routing.csv"
     text.write_text(words(tokens.tolist()), encoding="utf-8-sig")
     options = ["--model", folder, "--layer=1", "--context=16"]
@@ -124,7 +123,7 @@ def test_bench_reads_the_recorded_routing(device, folder, tmp_path):
     # The command that the example suggests. Rank 1 holds experts 4 to 7, and tokens 20 to 39.
     program, *arguments = shlex.split(output.splitlines()[-1])
     arguments += ["--device=cpu", "--ranks=2", "--tokens=20", "--json"]
-    folders = [sysconfig.get_path("scripts"), str(ROOT / "build"), *os.get_exec_path()]
+    folders = [str(request.config.getoption("--build").resolve()), *os.get_exec_path()]
     environment = os.environ | {"PATH": os.pathsep.join(folders)}
     report = json.loads(subprocess.check_output([program, *arguments], env=environment))
     away = (recorded[:, :2] >= 4) != (torch.arange(40) >= 20)[:, None]
