@@ -1,6 +1,8 @@
 """`HybridEPBuffer`, from DeepEP's branch of that name."""
 
+import ctypes
 import operator
+from array import array
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, SupportsIndex
@@ -18,7 +20,7 @@ from deep_ep._common.checks import (
     require,
 )
 from deep_ep._common.dispatch import Arrival, Payload, check_may_wait, dispatch
-from deep_ep._common.groups import Groups, ObservedBuffer, aligned
+from deep_ep._common.groups import Groups, ObservedBuffer
 from deep_ep._common.peers import rank_and_size
 from deep_ep._hybrid.handles import CompactHandle, HybridHandle, PermutedHandle
 from deep_ep._hybrid.router import Choices, Router
@@ -280,9 +282,12 @@ def _outputs(arrival: Arrival) -> tuple[Tensor, Tensor | None, Tensor | None]:
 def _padded_counts(arrival: Arrival, alignment: int, on_host: bool) -> Tensor:
     routed = arrival.routed
     if routed.host_counts is not None:
-        counts = [aligned(count, alignment) for count in routed.host_counts]
+        counts = [count + -count % alignment for count in routed.host_counts]
     elif on_host:
         counts = routed.offsets.diff().tolist()
     else:
         return routed.offsets.diff().long()
-    return torch.tensor(counts, dtype=torch.int64, device="cpu", pin_memory=routed.rows.is_cuda)
+    # The GPU will soon be idle, and `torch.tensor` takes as long as a native dispatch.
+    made = torch.empty(len(counts), dtype=torch.int64, device="cpu", pin_memory=routed.rows.is_cuda)
+    ctypes.memmove(made.data_ptr(), array("q", counts).tobytes(), made.nbytes)
+    return made

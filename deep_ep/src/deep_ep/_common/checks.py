@@ -1,7 +1,6 @@
 """The adapters' own checks. Tokenyard checks the tensors that it is handed."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import NoReturn, Protocol, TypeVar
 
 import torch
@@ -56,13 +55,20 @@ def refuse(group: Caller, message: str) -> NoReturn:
     raise UsageError(message) from None
 
 
-@contextlib.contextmanager
-def fail_together(group: Caller) -> Iterator[None]:
-    """Passes a `UsageError` from the block to `refuse`."""
-    try:
-        yield
-    except UsageError as error:
-        refuse(group, str(error))
+class fail_together:
+    """Passes a `UsageError` from the block to `refuse`. A generator would cost microseconds."""
+
+    __slots__ = ("_group",)
+
+    def __init__(self, group: Caller) -> None:
+        self._group = group
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, UsageError):
+            refuse(self._group, str(error))
 
 
 def check_statistics(group: Caller, statistics: object, experts: int) -> None:

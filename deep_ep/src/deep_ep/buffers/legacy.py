@@ -11,7 +11,7 @@ from deep_ep._common import groups
 from deep_ep._common.checks import expect, matrix, positive, require
 from deep_ep._common.dispatch import Payload, Rows, check_may_wait, dispatch
 from deep_ep._common.events import EventHandle, EventOverlap, HoldingEvent, current_raw_stream
-from deep_ep._common.groups import Limits, aligned, default_device, experts_of
+from deep_ep._common.groups import Limits, default_device, experts_of
 from deep_ep._common.islands import islands_of
 from deep_ep._common.streams import Launch, Previous
 from deep_ep._v1.config import Config
@@ -209,7 +209,7 @@ class Buffer(LowLatencyBuffer):
         if by_ids:
             counts = list(routed.host_counts or ())
         if expert_alignment > 1:
-            counts = [aligned(count, expert_alignment) for count in counts]
+            counts = [count + -count % expert_alignment for count in counts]
         known = (NormalHandle if group.islands == 1 else InternodeHandle)(group, routing[1], sms)
         known._set_plan(routed, launch.overlap.event)
         received = routed.rows if routed.scales is None else (routed.rows, routed.scales)
