@@ -44,6 +44,8 @@ __all__ = [
 
 _inductor: Any = torch._C._dynamo.guards
 """Its allocator and its views bypass PyTorch's dispatcher."""
+_SILENT, _HEARD = 1, 2
+"""As in monitor.h."""
 _MASKED = Shape._fields.index("masked")
 
 
@@ -117,6 +119,15 @@ class DropInGroup(Group):
         Both are int32. The first is on the group's device, and the second in pinned memory.
         """
         self._native.show_failure(mask.data_ptr(), shown.data_ptr())
+
+    def probe_excluded(self, ranks: set[int]) -> tuple[set[int], set[int]]:
+        """Not collective: those that send no heartbeat when asked, and those that do.
+
+        A rank that this one has no way to ask is in neither.
+        """
+        found = bytearray(rank in ranks for rank in range(self.ranks))
+        self._native.probe_excluded(found)
+        return {r for r in ranks if found[r] == _SILENT}, {r for r in ranks if found[r] == _HEARD}
 
     @contextlib.contextmanager
     def hurrying(self) -> Iterator[None]:

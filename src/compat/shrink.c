@@ -30,3 +30,8 @@ void ty_hurry(ty_group *group, bool hurries)
     ty_monitor_hurry(group->monitoring.monitor, hurries);
     ty_proxy_hurry(group->network.proxy, hurries);
 }
+
+void ty_probe_excluded(ty_group *group, uint8_t *ranks)
+{
+    ty_monitor_probe(group->monitoring.monitor, ranks);
+}

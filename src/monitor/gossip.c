@@ -77,12 +77,16 @@ ty_time ty_gossip_period(const ty_monitor *monitor)
     return TY_MAX(MIN_PERIOD_MS, bytes / BYTES_PER_MS);
 }
 
+static bool is_asked(const ty_gossip_peer *peer)
+{
+    return peer->is_partner || peer->is_witness || peer->is_probed;
+}
+
 /* An evicted partner is told so, but gets no new connection. */
 static bool is_served(const ty_monitor *monitor, const ty_gossip_peer *peer)
 {
     ty_time lease = 2 * ty_gossip_period(monitor) * TY_IDLE_PERIODS;
-    bool is_asked = peer->is_partner || peer->is_witness;
-    return (is_asked && (peer->reached || ty_is_member(&monitor->members, peer->rank))) ||
+    return (is_asked(peer) && (peer->reached || ty_is_member(&monitor->members, peer->rank))) ||
            (peer->asked && monitor->now - peer->asked < lease);
 }
 
@@ -162,6 +166,8 @@ void ty_gossip_receive(ty_monitor *monitor)
     for (ty_gossip_peer *from = monitor->peers; from < ty_end_of_peers(monitor); from++) {
         if (from->landed)
             take_table(monitor, from);
+        if (from->landed && monitor->evicted && ty_is_member(&monitor->members, from->rank))
+            from->changes = monitor->changes - 1; /* so a probe gets its answer at the next tick */
         from->landed = from->has_payloads = false;
         if (!is_served(monitor, from))
             from->refused = 0; /* no later write would clear it */
@@ -191,15 +197,14 @@ static void send_table(ty_monitor *monitor, ty_gossip_peer *to)
     bool payloads = lacks_payloads(monitor, to) ||
                     (monitor->agreement_active &&
                      monitor->now - to->payloads_sent > 4 * ty_gossip_period(monitor));
-    to->write =
-        (ty_write){.peer = (int32_t)(to - monitor->peers),
-                   .count = 1,
-                   .imm = monitor->secret | (payloads ? WITH_PAYLOADS : 0) |
-                          (to->is_partner || to->is_witness ? ASKS : 0) | (uint64_t)monitor->rank,
-                   .pieces = {{.from = &monitor->source,
-                               .to = &to->recv_buffer,
-                               .to_offset = slot_offset(monitor, monitor->rank),
-                               .bytes = ty_gossip_table_bytes(monitor->ranks, payloads)}}};
+    to->write = (ty_write){.peer = (int32_t)(to - monitor->peers),
+                           .count = 1,
+                           .imm = monitor->secret | (payloads ? WITH_PAYLOADS : 0) |
+                                  (is_asked(to) ? ASKS : 0) | (uint64_t)monitor->rank,
+                           .pieces = {{.from = &monitor->source,
+                                       .to = &to->recv_buffer,
+                                       .to_offset = slot_offset(monitor, monitor->rank),
+                                       .bytes = ty_gossip_table_bytes(monitor->ranks, payloads)}}};
     to->posted = monitor->transport->post(monitor->transport, &to->write) == TY_POSTED;
     if (!to->posted) {
         to->refused = ty_since(monitor, to->refused, true);

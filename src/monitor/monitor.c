@@ -174,6 +174,40 @@ void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers)
     pthread_mutex_unlock(&monitor->lock);
 }
 
+/* Returns whether the rank is silent still. */
+static bool probe(ty_monitor *monitor, int32_t rank, ty_time since, uint8_t *found)
+{
+    ty_gossip_peer *peer = ty_gossip_peer_of(monitor, rank);
+    bool is_gone =
+        ty_heartbeat_in(monitor->table, rank)->flags & (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED);
+    if (!monitor->pages[rank] && !(peer && peer->reached))
+        *found = TY_UNREACHABLE;
+    else if (!is_gone && (peer ? peer->heard : monitor->last_seen[rank]) > since)
+        *found = TY_HEARD;
+    bool waits = *found == TY_SILENT && !is_gone && monitor->now - since < MIN_STALE_MS;
+    if (peer)
+        peer->is_probed = waits;
+    return waits;
+}
+
+void ty_monitor_probe(ty_monitor *monitor, uint8_t *ranks)
+{
+    pthread_mutex_lock(&monitor->lock);
+    ty_time since = monitor->now;
+    for (int32_t rank = 0; rank < monitor->ranks; rank++)
+        ranks[rank] = ranks[rank] ? TY_SILENT : TY_UNREACHABLE;
+    for (bool waits = true; waits;) {
+        waits = false;
+        for (int32_t rank = 0; rank < monitor->ranks; rank++)
+            waits |= ranks[rank] == TY_SILENT && probe(monitor, rank, since, &ranks[rank]);
+        if (waits) {
+            monitor->urgent_until = monitor->now + TY_TICK / TY_MILLISECOND;
+            ty_monitor_pause(monitor, true);
+        }
+    }
+    pthread_mutex_unlock(&monitor->lock);
+}
+
 void ty_monitor_show_sleep(ty_monitor *monitor, bool asleep)
 {
     pthread_mutex_lock(&monitor->lock);

@@ -49,6 +49,13 @@ void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers);
  * rank that is late lasts. For a group that was given a timeout, which is then its patience. */
 void ty_monitor_hurry(ty_monitor *monitor, bool hurries);
 
+enum { TY_UNREACHABLE, TY_SILENT, TY_HEARD };
+
+/* Asks excluded ranks for a heartbeat, and waits until it has them or they are overdue. `ranks` is
+ * nonzero for those, and gets one of the above for each. A rank is unreachable if this one has
+ * never written to it: a new connection to a lost host could hold the transport up. */
+void ty_monitor_probe(ty_monitor *monitor, uint8_t *ranks);
+
 /* Whether its heartbeat says that the group is asleep. A recovery ends that too. */
 void ty_monitor_show_sleep(ty_monitor *monitor, bool asleep);
 

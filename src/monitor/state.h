@@ -15,6 +15,7 @@ typedef uint64_t ty_time;
 typedef struct ty_gossip_peer {
     int32_t rank;
     bool is_partner, is_witness;
+    bool is_probed; /* see ty_monitor_probe */
     ty_key recv_buffer;
     ty_write write;
     bool posted;

@@ -172,3 +172,16 @@ PyObject *ext_hurry(ext_group *self, PyObject *hurries)
     ty_hurry(self->group, hurries == Py_True);
     return ext_leave_with(self, TY_OK);
 }
+
+/* Takes a bytearray with an entry for each rank, and overwrites that. */
+PyObject *ext_probe_excluded(ext_group *self, PyObject *ranks)
+{
+    void *stream;
+    EXT_TRY(
+        (PyByteArray_Check(ranks) && PyByteArray_Size(ranks) == self->options.ranks) ||
+        ext_raise("ArgumentTypeError", -1, "a probe takes a byte for each rank, not %R", ranks));
+    uint8_t *entries = (uint8_t *)PyByteArray_AsString(ranks);
+    EXT_TRY(ext_enter(self, &stream));
+    EXT_WITHOUT_GIL(ty_probe_excluded(self->group, entries));
+    return ext_leave_with(self, TY_OK);
+}

@@ -209,7 +209,7 @@ ext_function ext_parse_trace;
 
 /* drop_in.c and event.c, for the deep_ep package alone. */
 ext_fast_method ext_combine_ranks, ext_experts_if_plain;
-ext_method ext_await_peers, ext_show_failure, ext_hurry;
+ext_method ext_await_peers, ext_show_failure, ext_hurry, ext_probe_excluded;
 ext_function ext_count_routing, ext_convert_routing, ext_record_event;
 PyObject *ext_event_at(int32_t gpu, void *stream);
 extern PyType_Spec ext_event_spec;

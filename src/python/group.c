@@ -274,6 +274,7 @@ static PyMethodDef methods[] = {
     EXT_METHOD("await_peers", ext_await_peers, METH_NOARGS),
     EXT_METHOD("show_failure", ext_show_failure, METH_VARARGS),
     EXT_METHOD("hurry", ext_hurry, METH_O),
+    EXT_METHOD("probe_excluded", ext_probe_excluded, METH_O),
     EXT_METHOD("abandon", ext_abandon, METH_NOARGS),
     EXT_METHOD("has_gemms", ext_has_gemms, METH_NOARGS),
     EXT_METHOD("describe_layer", ext_describe_layer, METH_VARARGS),

@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -221,7 +222,7 @@ def test_cleaning_does_not_wait_for_the_dead(ranks, when):
     ranks.run(5, "cpu", impatiently, cleaning_up, when, dying=[0], deadline=90)
 
 
-def host_goes_silent(world):
+def host_goes_silent(world, masked_first):
     """A stopped process closes nothing, like a host without power. Rank 0 holds the store."""
     store = world.process_group.get_group_store()
     deep_ep.Buffer._TIMEOUT = 1000.0
@@ -229,9 +230,14 @@ def host_goes_silent(world):
     buffer, traffic = deep_ep.Buffer(group, 0, 0, True, enable_shrink=True), Traffic(world)
     layer(buffer, traffic)
     store.set(f"pid/{world.rank}", str(os.getpid()))
+    if masked_first:
+        buffer.low_latency_update_mask_buffer(0, True)
     world.meet("start")
     if world.rank == 0:
         os.kill(os.getpid(), signal.SIGSTOP)
+    while Path(f"/proc/{int(store.get('pid/0'))}/stat").read_text().rpartition(")")[2][1] != "T":
+        time.sleep(0.01)
+    world.meet("stopped", range(1, world.size))
     try:
         for _ in range(2):
             buffer.low_latency_clean_mask_buffer()
@@ -245,21 +251,27 @@ def host_goes_silent(world):
 
 
 @pytest.mark.parametrize("island", [pytest.param(None, marks=pytest.mark.slow), 1])
-def test_cleaning_does_not_wait_for_the_silent(ranks, island):
-    ranks.run(3, "cpu", impatiently, host_goes_silent, dying=[0], island=island, deadline=90)
+@pytest.mark.parametrize("masked_first", [False, True])
+def test_cleaning_does_not_wait_for_the_silent(ranks, island, masked_first):
+    manner = {"dying": [0], "island": island, "deadline": 90}
+    ranks.run(3, "cpu", impatiently, host_goes_silent, masked_first, **manner)
 
 
-def late_for_cleaning(world):
+def late_for_cleaning(world, masked_first):
     buffer, traffic = make(world), Traffic(world)
     layer(buffer, traffic)
+    if masked_first:
+        buffer.low_latency_update_mask_buffer(1, True)
+        time.sleep(1)  # for gossip to slow down
     time.sleep(1.5 * (world.rank == 1))
     buffer.low_latency_clean_mask_buffer()
     assert masked(world, buffer) == set()
 
 
 @pytest.mark.slow
-def test_cleaning_waits_for_the_living(ranks):
-    ranks.run(3, "cpu", impatiently, late_for_cleaning, island=1)
+@pytest.mark.parametrize(("masked_first", "island"), [(False, 1), (True, 1), (True, None)])
+def test_cleaning_waits_for_the_living(ranks, masked_first, island):
+    ranks.run(3, "cpu", impatiently, late_for_cleaning, masked_first, island=island)
 
 
 def dead_beside_late(world):

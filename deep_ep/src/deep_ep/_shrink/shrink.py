@@ -107,12 +107,12 @@ class Shrink:
             return
 
         def asking(silent: set[int]) -> set[int]:
-            return silent if patient else self._admissions.asking(silent & before)
+            return self._admissions.asking(silent & before)
 
         require(not masks.unfinished, "a rank cannot be unmasked while a hook is pending")
         if masks.rank not in masks.masked:
             wanted = ranks & masks.masked
-            wanted -= self._exits.among(wanted, asking)
+            wanted -= self._exits.among(wanted, None if patient else asking)
             decision = self._admissions.decide(wanted, self._decision) if wanted else None
         elif (decision := self._admissions.request()) is None:
             raise tokenyard.PeerError(f"no other rank has unmasked rank {masks.rank}", masks.rank)
