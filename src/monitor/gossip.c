@@ -155,6 +155,11 @@ static void take_table(ty_monitor *monitor, ty_gossip_peer *from)
         from->echoed_ns = TY_MAX(from->echoed_ns, echo.header.version);
 }
 
+void ty_gossip_soon(const ty_monitor *monitor, ty_gossip_peer *to)
+{
+    to->changes = monitor->changes - 1;
+}
+
 void ty_gossip_receive(ty_monitor *monitor)
 {
     if (!monitor->transport)
@@ -166,8 +171,9 @@ void ty_gossip_receive(ty_monitor *monitor)
     for (ty_gossip_peer *from = monitor->peers; from < ty_end_of_peers(monitor); from++) {
         if (from->landed)
             take_table(monitor, from);
-        if (from->landed && monitor->evicted && ty_is_member(&monitor->members, from->rank))
-            from->changes = monitor->changes - 1; /* so a probe gets its answer at the next tick */
+        uint32_t flags = ty_heartbeat_in(monitor->table, from->rank)->flags;
+        if (from->landed && monitor->evicted && !(flags & TY_HEARTBEAT_EVICTED))
+            ty_gossip_soon(monitor, from); /* it may be in ty_monitor_probe */
         from->landed = from->has_payloads = false;
         if (!is_served(monitor, from))
             from->refused = 0; /* no later write would clear it */

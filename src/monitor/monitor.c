@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "monitor/gossip.h"
+#include "monitor/merge.h"
 #include "monitor/thread.h"
 #include "monitor/verdict_text.h"
 #include "os/clock.h"
@@ -184,7 +185,10 @@ static bool probe(ty_monitor *monitor, int32_t rank, ty_time since, uint8_t *fou
         *found = TY_UNREACHABLE;
     else if (!is_gone && (peer ? peer->heard : monitor->last_seen[rank]) > since)
         *found = TY_HEARD;
-    bool waits = *found == TY_SILENT && !is_gone && monitor->now - since < MIN_STALE_MS;
+    ty_time patience = TY_MAX(MIN_STALE_MS, 2 * ty_gossip_period(monitor));
+    bool waits = *found == TY_SILENT && !is_gone && monitor->now - since < patience;
+    if (peer && waits && !peer->is_probed)
+        ty_gossip_soon(monitor, peer);
     if (peer)
         peer->is_probed = waits;
     return waits;
@@ -193,6 +197,7 @@ static bool probe(ty_monitor *monitor, int32_t rank, ty_time since, uint8_t *fou
 void ty_monitor_probe(ty_monitor *monitor, uint8_t *ranks)
 {
     pthread_mutex_lock(&monitor->lock);
+    ty_merge_neighbours(monitor); /* or an old heartbeat could pass for an answer */
     ty_time since = monitor->now;
     for (int32_t rank = 0; rank < monitor->ranks; rank++)
         ranks[rank] = ranks[rank] ? TY_SILENT : TY_UNREACHABLE;

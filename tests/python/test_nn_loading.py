@@ -180,8 +180,9 @@ def gates_apart_and_joined(world, folder):
     nn.load_checkpoint(sharded, folder / "fp8")
     assert_same_logits(world, sharded.eval(), whole, 2e-5)
     sharded.save_pretrained(folder / "joined", save_original_format=False)
-    with pytest.raises(tokenyard.ArgumentError, match=r"gate_up_proj in .* has 22 gates"):
-        nn.load_checkpoint(on_meta(world, folder / "joined"), folder / "joined")
+    for model in (on_meta(world, folder / "joined"), sharded):
+        with pytest.raises(tokenyard.ArgumentError, match=r"gate_up_proj in .* has 22 gates"):
+            nn.load_checkpoint(model, folder / "joined")
 
 
 def test_gates_whose_blocks_are_in_doubt_load_only_if_stored_apart(ranks, tmp_path):

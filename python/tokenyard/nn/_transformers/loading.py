@@ -147,6 +147,10 @@ def _adopt_quantisation(model: Any, sources: dict[str, Source], folder: Path) ->
         raise ArgumentError(f"weight_block_size is {block!r} in {path}, but must be two integers")
     state = model.state_dict(keep_vars=True)
     for name, source in sources.items():
+        owner = name.removesuffix(".gate_up_proj_scale_inv")
+        if block and owner != name and source.name in state and len(source.parts) == 1:
+            check_joined_gates(f"{source.name} in {folder}", model.get_submodule(owner), block)
+    for name, source in sources.items():
         weight = source.name
         if name == weight or name in state or weight not in state:
             continue
@@ -158,8 +162,6 @@ def _adopt_quantisation(model: Any, sources: dict[str, Source], folder: Path) ->
                     f"{folder} has block scales for {weight}, of a {type(module).__name__}, with "
                     f"weight_block_size {block}"
                 )
-            if attribute == "gate_up_proj" and len(source.parts) == 1:
-                check_joined_gates(f"{weight} in {folder}", module, block)
             vars(module)["block_size"] = tuple(block)
             module.__class__ = Fp8Linear if type(module) is nn.Linear else type(module)
             _add_frozen(module, attribute, sources[weight], state[weight])
