@@ -172,12 +172,14 @@ def all_gather(group: Group, mine: bytes) -> list[bytes]:
 
 
 def count_routing(topk_idx: Tensor, experts: int, island_of: bytes, islands: int) -> Packed:
-    """The choices of each expert, the tokens for each rank and island, and bool [tokens, ranks].
+    """The tokens for each rank and island, the choices of each expert, and bool [tokens, ranks].
 
     `island_of` is an int16 for each rank. With one island, its count is None. Local, on the current
     stream. An id out of range counts as none: a dispatch reports it.
     """
-    experts, ranks = positive("num_experts", experts, MOST_EXPERTS), len(island_of) // 2
+    if type(experts) is not int or not 0 < experts <= MOST_EXPERTS:
+        experts = positive("num_experts", experts, MOST_EXPERTS)
+    ranks = len(island_of) // 2
     size, tokens = (experts + ranks + islands,), topk_idx.shape[0]
     if 0 <= topk_idx.get_device() == torch._C._cuda_getDevice():
         counts = _inductor._empty_strided_cuda(size, (1,), torch.int32)
@@ -192,8 +194,8 @@ def count_routing(topk_idx: Tensor, experts: int, island_of: bytes, islands: int
     view = _inductor._reinterpret_tensor
     per_island = view(counts, (islands,), (1,), experts + ranks) if islands > 1 else None
     return (
-        view(counts, (experts,), (1,), 0),
         view(counts, (ranks,), (1,), experts),
         per_island,
+        view(counts, (experts,), (1,), 0),
         in_rank,
     )

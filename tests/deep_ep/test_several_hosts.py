@@ -130,7 +130,7 @@ def test_ranks_dealt_out_over_hosts_form_no_grid():
     islands = Islands((0, 1, 0, 1))
     assert (islands.physical(), islands.logical(hybrid=True)) == ((2, 2), (1, 4))
     ids = torch.tensor([[0, 0, 2], [2, 1, -1]], dtype=torch.int32).T
-    assert count_routing(ids, 4, islands.packed, islands.count)[2].tolist() == [3, 1]
+    assert count_routing(ids, 4, islands.packed, islands.count)[1].tolist() == [3, 1]
 
 
 def test_nobody_leaves_a_barrier_before_all_have_entered(run):

@@ -41,6 +41,11 @@ class CommStreams:
             stream = self._streams[device] = torch.cuda.Stream(device, priority=_HIGHEST_PRIORITY)
         return stream
 
+    def are_idle(self, previous: Previous, asynchronous: bool) -> bool:
+        """Whether a call can do without a `Launch`, since it stays in the current stream and has
+        nothing to follow."""
+        return previous is None and self.latest is None and not (asynchronous or self.handed_out)
+
     def hand_out(self, device: torch.device) -> torch.cuda.Stream | None:
         self.handed_out |= device.type == "cuda"
         return self.on(device)

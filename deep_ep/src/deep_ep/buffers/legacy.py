@@ -126,14 +126,16 @@ class Buffer(LowLatencyBuffer):
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Local. Returns the tokens for each rank, for each host (None if there is one) and for
         each expert, then bool [tokens, ranks] and the event."""
-        device, islands = matrix("topk_idx", topk_idx).device, self._islands
+        islands = self._islands
+        arguments = matrix("topk_idx", topk_idx), num_experts, islands.packed, islands.count
         positive("num_experts", num_experts)
-        with Launch(self._streams, device, previous_event, async_finish) as launch:
-            counted = count_routing(topk_idx, num_experts, islands.packed, islands.count)
-            per_expert, per_rank, per_host, in_rank = counted
+        if self._streams.are_idle(previous_event, async_finish):
+            return *count_routing(*arguments), EventOverlap()
+        with Launch(self._streams, topk_idx.device, previous_event, async_finish) as launch:
+            counted = count_routing(*arguments)
             launch.borrow(topk_idx)
-            launch.share(per_expert, in_rank)  # the counts lie in one allocation
-        return per_rank, per_host, per_expert, in_rank, launch.overlap
+            launch.share(*counted[2:])  # the counts lie in one allocation
+        return *counted, launch.overlap
 
     @uncompiled
     def dispatch(
@@ -198,23 +200,28 @@ class Buffer(LowLatencyBuffer):
             rows, topk_idx, topk_weights, None if by_ids else is_token_in_rank, None, "rank", 1,
             None, experts if by_ids else None, None, "float", scales, sms,
         )  # fmt: skip
-        with Launch(self._streams, group.device, previous_event, async_finish) as launch:
-            if not by_ids:
-                launch.borrow(routing[2])
-                counts = _total_expert_counts(group, routing[2])
-            routed, ids, weights, _ = group.dispatch_packed(
-                source, num_worst_tokens or None, by_ids
-            )
-            launch.share(routed, weights)
+        if by_ids and self._streams.are_idle(previous_event, async_finish):
+            routed, ids, weights, _ = group.dispatch_packed(source, num_worst_tokens or None, True)
+            overlap = EventOverlap()
+        else:
+            with Launch(self._streams, group.device, previous_event, async_finish) as launch:
+                if not by_ids:
+                    launch.borrow(routing[2])
+                    counts = _total_expert_counts(group, routing[2])
+                routed, ids, weights, _ = group.dispatch_packed(
+                    source, num_worst_tokens or None, by_ids
+                )
+                launch.share(routed, weights)
+            overlap = launch.overlap
         if by_ids:
             counts = list(routed.host_counts or ())
         if expert_alignment > 1:
             counts = [count + -count % expert_alignment for count in counts]
         known = (NormalHandle if group.islands == 1 else InternodeHandle)(group, routing[1], sms)
-        known._set_plan(routed, launch.overlap.event)
+        known._set_plan(routed, overlap.event)
         received = routed.rows if routed.scales is None else (routed.rows, routed.scales)
         received = payload.as_given(routed) if payload else received
-        return received, ids, weights, counts, known, launch.overlap
+        return received, ids, weights, counts, known, overlap
 
     def _group_for(
         self, payload: Payload, topk_idx: Any, in_rank: Any, per_expert: Any
