@@ -210,6 +210,14 @@ def six_gemms(layer: tokenyard.nn.MoE, x: Tensor, counts: Tensor) -> Step:
     return lambda: [functional.grouped_mm(a, b, offs=ends) for a, b in operands]
 
 
+def in_one_call(layer: tokenyard.nn.MoE, x: Tensor) -> Tensor:
+    """The same layer through `Group.layer`."""
+    weights, ids = layer.router(x).softmax(dim=-1, dtype=torch.float32).topk(layer.top_k)
+    experts = layer.experts.expert_weights()
+    assert experts is not None
+    return layer.experts.group.layer(x, ids, weights / weights.sum(dim=-1, keepdim=True), experts)
+
+
 def kept_mib(forward: Callable[[Tensor], Tensor], x: Tensor) -> float:
     """The result, and all that its backward pass needs."""
     before = torch.cuda.memory_allocated()
@@ -224,6 +232,7 @@ def measure_gemms(
     narrow.router = layer.router
     compiled = torch.compile(layer, fullgraph=True)
     forwards = {"eager": layer, "compiled": compiled, "eager, small window": narrow}
+    forwards["Group.layer"] = functools.partial(in_one_call, layer)
     x = torch.randn(args.batch_tokens, wide.hidden, dtype=wide.dtype, device=wide.device)
     for silenced in (slice(0), slice(0, None, 2)):
         with torch.no_grad():

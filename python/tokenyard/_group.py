@@ -178,7 +178,6 @@ class Group(LayerRunner, Messenger):
         info = self._native.info()
         members = info["members"]
         self._epoch += 1
-        self._layers_in_grad_mode = 0
         self._bootstrap = self._bootstrap._replace(members=members)
         self._reported: set[int] = set()
         """The members that an admission has failed for. The next one awaits their replacements."""

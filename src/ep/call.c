@@ -118,10 +118,13 @@ ty_status ty_call_read_options(ty_call *call, const ty_call_input *input)
         return ty_call_refuse(call, TY_FAULT_FAILED_PLAN, 0, 0);
     TY_TRY(ty_check_range("input.sms", input->sms, 0, INT32_MAX));
     const ty_group *group = call->group;
-    round->sms = input->sms ? TY_MIN(input->sms, group->most_sms)
-                            : default_budget(group, round->plan.tokens);
-    round->has_budget = input->sms || group->options.sms;
-    round->input_lent |= (input->flags & TY_LEND) != 0;
+    /* Rounds that only signal move nothing over a link, unless their own window is behind one. */
+    bool takes_all = round->only_signals && group->info.window_memory != TY_MEMORY_HOST;
+    int32_t sms = takes_all ? group->most_sms : TY_MIN(input->sms, group->most_sms);
+    round->sms = sms ? sms : default_budget(group, round->plan.tokens);
+    round->has_budget = sms || group->options.sms;
+    /* A fused kernel needs all rows in the window at once, and only lent ones go in chunks. */
+    round->input_lent = !round->only_signals && (round->input_lent || input->flags & TY_LEND);
     round->params[TY_PARAM_EXPERTS] = (uint32_t)round->plan.seats;
     round->params[TY_PARAM_TOP_K] = (uint32_t)round->plan.top_k;
     round->params[TY_PARAM_LAYOUT] = (uint32_t)round->plan.layout;

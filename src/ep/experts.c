@@ -71,6 +71,19 @@ ty_status ty_experts_check_arrays(const ty_experts *e)
     return ty_check_aligned("experts.down_bias", e->down_bias, 4);
 }
 
+/* A backward pass reads the same matrices the other way round, and in the other order. */
+static void reverse(const ty_experts *e, ty_gemm gemms[2])
+{
+    gemms[1].depth = ty_gemm_outputs(&gemms[0]);
+    gemms[1].row_pitch = 2 * (int64_t)gemms[1].depth;
+    gemms[0].gate = TY_GATE_NONE;
+    for (int i = 0; i < 2; i++) {
+        gemms[i].weights = i ? e->up : e->down;
+        gemms[i].transposed = !e->transposed;
+        gemms[i].bias = NULL;
+    }
+}
+
 void ty_experts_as_gemms(const ty_experts *e, const ty_expert_rows *r, ty_gemm gemms[2])
 {
     float *inner_scales = e->format == TY_WEIGHTS_FP8 ? r->inner_scales : NULL;
@@ -96,7 +109,8 @@ void ty_experts_as_gemms(const ty_experts *e, const ty_expert_rows *r, ty_gemm g
                          .row_weights = r->weights,
                          .out = r->inner,
                          .out_scales = inner_scales,
-                         .out_scale_stride = r->inner_capacity};
+                         .out_scale_stride = r->inner_capacity,
+                         .training = {r->preactivations, e->gate, r->activations, r->dots}};
     gemms[1] = (ty_gemm){.experts = e->count,
                          .capacity = r->inner_capacity,
                          .depth = e->inner,
@@ -114,6 +128,8 @@ void ty_experts_as_gemms(const ty_experts *e, const ty_expert_rows *r, ty_gemm g
                          .weight_scales = e->down_scales,
                          .bias = e->down_bias,
                          .out = r->out};
+    if (r->dots)
+        reverse(e, gemms);
 }
 
 ty_status ty_experts_run(ty_group *group, const ty_experts *experts, const ty_expert_rows *rows,

@@ -22,6 +22,10 @@ typedef struct ty_expert_rows {
     void *inner;          /* room for those, and for their scales */
     float *inner_scales;
     void *out; /* BF16 [capacity][hidden]. It may be `rows` */
+    /* As in ty_training. In a backward pass, `rows` are the gradients of the tokens' sums, `inner`
+     * gets those of the preactivations, and `out` those of the rows. */
+    void *preactivations, *activations;
+    float *dots;
 } ty_expert_rows;
 
 void ty_experts_as_gemms(const ty_experts *experts, const ty_expert_rows *rows, ty_gemm gemms[2]);

@@ -8,7 +8,7 @@
 #include "ep/layer.h"
 
 #include "ep/call.h"
-#include "ep/experts.h"
+#include "ep/fusion.h"
 #include "group/arguments.h"
 #include "os/nvtx.h"
 #include "protocol/rules.h"
@@ -16,7 +16,7 @@
 /* Offsets in the caller's memory. */
 typedef struct workspace {
     uint64_t routing, arrivals, offsets, rows, scales, inner, inner_scales;
-    uint64_t origins, returns, tickets, counters; /* only if it is fused */
+    uint64_t origins, fusion; /* only if it is fused */
     uint64_t end;
 } workspace;
 
@@ -29,7 +29,6 @@ typedef struct layer {
     int32_t passes, pass_tokens;
     ty_row_format token, result; /* on the wire */
     bool fused;
-    ty_fused_order order;
     int32_t rows[2]; /* that each GEMM's array holds */
     workspace at;
 } layer;
@@ -72,8 +71,7 @@ static ty_status read_shapes(layer *l)
         return TY_REFUSE(
             "the worst case is %" PRId64 " rows, which is too many: give input.capacity", worst);
     l->result = ty_plain_format(l->experts.hidden, TY_BF16);
-    l->token = is_fp8(l) ? ty_cast_format(l->experts.hidden, TY_CAST_FP8_PER_128, TY_SCALES_FLOAT)
-                         : l->result;
+    l->token = ty_fusion_token(&l->experts);
     return TY_OK;
 }
 
@@ -89,19 +87,13 @@ static bool can_fuse(const layer *l)
            ty_call_find_lane(group, &lane) == TY_OK && ty_call_next_lane(group, lane) != lane;
 }
 
-static int32_t most_strips(const layer *l)
-{
-    return (int32_t)ty_most_strips(l->in.capacity, l->experts.count);
-}
-
 static void size_arrays(layer *l)
 {
     ty_gemm gemms[2];
     ty_experts_as_gemms(&l->experts, &(ty_expert_rows){0}, gemms);
-    l->order = ty_fused_order_of(ty_gemm_columns(&gemms[0]), ty_gemm_columns(&gemms[1]),
-                                 l->group->most_sms, most_strips(l));
+    ty_fused_order order = ty_fusion_order(l->group, gemms, l->in.capacity);
     for (int gemm = 0; gemm < 2; gemm++)
-        l->rows[gemm] = l->fused ? l->order.slots[gemm] * TY_TILE_ROWS : (int32_t)l->in.capacity;
+        l->rows[gemm] = l->fused ? order.slots[gemm] * TY_TILE_ROWS : (int32_t)l->in.capacity;
 }
 
 /* Unfused, the results take the place of the rows. */
@@ -119,10 +111,8 @@ static void lay_out(layer *l)
     at->inner = ty_carve(&at->end, is_fp8(l) ? inner : 2 * inner);
     at->inner_scales = ty_carve(&at->end, is_fp8(l) ? inner / TY_FP8_GROUP * sizeof(float) : 0);
     at->origins = ty_carve(&at->end, arriving * sizeof(ty_origin));
-    at->returns = ty_carve(&at->end, arriving * sizeof(void *));
-    at->tickets = ty_carve(&at->end, l->fused ? sizeof(ty_tickets) : 0);
-    at->counters =
-        ty_carve(&at->end, l->fused ? (uint64_t)most_strips(l) * sizeof(ty_strip_counters) : 0);
+    at->fusion =
+        ty_carve(&at->end, l->fused ? ty_fusion_memory_size(l->in.capacity, l->experts.count) : 0);
 }
 
 static ty_status describe(layer *l, const ty_experts *experts, const ty_layer_input *input)
@@ -196,14 +186,7 @@ static void *slice(const pass *p, const void *array, uint64_t bytes)
     return array ? (uint8_t *)array + (uint64_t)p->first * bytes : NULL;
 }
 
-/* Rounds that only signal move nothing over a link, unless their own window is behind one. */
-static int32_t budget(const layer *l)
-{
-    return l->fused && l->group->info.window_memory != TY_MEMORY_HOST ? l->group->most_sms : 0;
-}
-
-/* Fused, it writes no rows or scales. It is then split, since a split call is never chunked, and so
- * has all of its rows in the outbox at once. */
+/* Fused, it writes no rows or scales. */
 static ty_status dispatch(const pass *p)
 {
     const layer *l = p->layer;
@@ -214,57 +197,18 @@ static ty_status dispatch(const pass *p)
                 .ids = slice(p, in->ids, (uint64_t)in->top_k * ty_id_bytes(in->id_type)),
                 .placement = in->placement, .tag = in->tag, .memory = part(l, l->at.routing),
                 .memory_bytes = l->at.arrivals - l->at.routing);
-    ty_dispatch_input input = TY_INIT(
-        ty_dispatch_input, .hidden = l->experts.hidden, .dtype = in->dtype, .sms = budget(l),
-        .cast = is_fp8(l) && !is_cast ? TY_CAST_FP8_PER_128 : TY_CAST_NONE,
-        .num_scales = is_cast ? l->token.num_scales : 0,
-        .rows = slice(p, in->rows, input_row_bytes(l)),
-        .scales = slice(p, in->scales, (uint64_t)l->token.num_scales * sizeof(float)));
+    ty_dispatch_input input =
+        TY_INIT(ty_dispatch_input, .hidden = l->experts.hidden, .dtype = in->dtype,
+                .cast = is_fp8(l) && !is_cast ? TY_CAST_FP8_PER_128 : TY_CAST_NONE,
+                .num_scales = is_cast ? l->token.num_scales : 0,
+                .rows = slice(p, in->rows, input_row_bytes(l)),
+                .scales = slice(p, in->scales, (uint64_t)l->token.num_scales * sizeof(float)));
     ty_dispatch_output output =
         TY_INIT(ty_dispatch_output, .capacity = in->capacity, .rows = part(l, l->at.rows),
                 .scales = part(l, l->at.scales), .offsets = part(l, l->at.offsets),
                 .origins = l->fused ? part(l, l->at.origins) : NULL,
                 .memory = part(l, l->at.arrivals), .memory_bytes = l->at.offsets - l->at.arrivals);
-    if (!l->fused)
-        return ty_dispatch(p->plan, &routing, &input, &output, p->stream);
-    ty_call *call = NULL;
-    TY_TRY(ty_dispatch_send(p->plan, &routing, &input, p->stream, &call));
-    return ty_dispatch_receive(call, &output, p->stream);
-}
-
-static uint64_t rows_of_lane(const ty_window_map *map, int32_t lane)
-{
-    return map->first_lane + (uint64_t)lane * map->lane_bytes + map->rows;
-}
-
-static ty_status run_fused(const pass *p, const ty_expert_rows *rows)
-{
-    const layer *l = p->layer;
-    const ty_rank_context *ctx = &l->group->ctx;
-    const ty_row_format *token = &l->token;
-    int32_t lane = 0;
-    TY_TRY(ty_call_find_lane(l->group, &lane));
-    ty_fusion fusion = {
-        .order = l->order,
-        .tickets = part(l, l->at.tickets),
-        .counters = part(l, l->at.counters),
-        .origins = part(l, l->at.origins),
-        .returns = part(l, l->at.returns),
-        .windows = ctx->windows,
-        .outbox = rows_of_lane(&ctx->map, lane),
-        .return_slots = rows_of_lane(&ctx->map, ty_call_next_lane(l->group, lane)),
-        .row_vectors = (int32_t)ty_div_up(
-            token->scales_offset + (uint32_t)token->num_scales * (uint32_t)sizeof(float), 16),
-        .return_pitch = l->result.pitch,
-        .most_strips = most_strips(l),
-        .rank = ctx->rank,
-        .top_k = l->in.top_k};
-    ty_gemm gemms[2];
-    ty_experts_as_gemms(&l->experts, rows, gemms);
-    gemms[0].row_pitch = token->pitch;
-    gemms[0].row_scales = part(l, l->at.rows + token->scales_offset);
-    gemms[0].scale_row_stride = token->pitch / sizeof(float);
-    return ty_gpu_run_gemms(l->group->device, ctx, gemms, &fusion, p->stream);
+    return ty_dispatch(p->plan, &routing, &input, &output, p->stream);
 }
 
 /* If the dispatch fails on the GPU, its offsets are zeros, and the kernels find no work. */
@@ -279,24 +223,23 @@ static ty_status run_experts(const pass *p)
                            .inner = part(l, l->at.inner),
                            .inner_scales = part(l, l->at.inner_scales),
                            .out = l->fused ? NULL : part(l, l->at.rows)};
-    return l->fused ? run_fused(p, &rows) : ty_experts_run(l->group, &l->experts, &rows, p->stream);
+    if (!l->fused)
+        return ty_experts_run(l->group, &l->experts, &rows, p->stream);
+    ty_fused_rows fused = {(int32_t)l->in.capacity, l->in.top_k, part(l, l->at.origins),
+                           part(l, l->at.fusion)};
+    return ty_fusion_run(l->group, &l->experts, &rows, &fused, p->stream);
 }
 
 static ty_status combine(const pass *p)
 {
     const layer *l = p->layer;
-    ty_combine_input input =
-        TY_INIT(ty_combine_input, .hidden = l->experts.hidden, .dtype = TY_BF16, .sms = budget(l),
-                .rows = part(l, l->at.rows));
+    ty_combine_input input = TY_INIT(ty_combine_input, .hidden = l->experts.hidden,
+                                     .dtype = TY_BF16, .rows = part(l, l->at.rows));
     ty_combine_output output =
         TY_INIT(ty_combine_output, .rows = slice(p, l->out.rows, l->result.bytes),
                 .weights = slice(p, l->in.weights, (uint64_t)l->in.top_k * sizeof(float)),
                 .lost = slice(p, l->out.lost, sizeof(uint32_t)));
-    if (!l->fused)
-        return ty_combine(p->plan, &input, &output, p->stream);
-    ty_call *call = NULL;
-    TY_TRY(ty_combine_send(p->plan, &input, p->stream, &call));
-    return ty_combine_receive(call, &output, p->stream);
+    return ty_combine(p->plan, &input, &output, p->stream);
 }
 
 static ty_status run_pass(const pass *p)

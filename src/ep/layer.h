@@ -1,5 +1,5 @@
 /* A whole layer's call is a series of passes, each a dispatch and a combine. Python makes these
- * itself where ty_layer has no kernels. */
+ * itself where ty_layer has no kernels, and in training. */
 #ifndef TY_EP_LAYER_H
 #define TY_EP_LAYER_H
 

@@ -19,6 +19,7 @@ typedef struct ty_fused_order {
     int32_t columns[2]; /* of each GEMM */
     int32_t lag;        /* in strips */
     int32_t slots[2];   /* of the ring that each GEMM reads */
+    bool keeps_rows;    /* for training: there are no rings, and the slots only set the pace */
 } ty_fused_order;
 
 /* These only rise. */
@@ -47,7 +48,8 @@ TY_INLINE ty_fused_order ty_fused_order_of(int32_t first_columns, int32_t second
     ty_fused_order order = {
         {first_columns, second_columns},
         lag,
-        {(int32_t)TY_MIN(rows, most_strips), (int32_t)TY_MIN(inner, most_strips)}};
+        {(int32_t)TY_MIN(rows, most_strips), (int32_t)TY_MIN(inner, most_strips)},
+        false};
     return order;
 }
 
@@ -70,10 +72,10 @@ TY_INLINE ty_fused_task ty_fused_task_of(const ty_fused_order *order, int32_t st
     return within < run && before < all ? first : second;
 }
 
-/* Where a strip's rows lie in the ring that `gemm` reads. */
-TY_INLINE int32_t ty_ring_row(const ty_fused_order *order, int32_t gemm, int32_t strip)
+/* Where a tile's rows lie in the ring that `gemm` reads. */
+TY_INLINE int32_t ty_ring_row(const ty_fused_order *order, int32_t gemm, ty_tile tile)
 {
-    return strip % order->slots[gemm] * TY_TILE_ROWS;
+    return order->keeps_rows ? tile.first_row : tile.strip % order->slots[gemm] * TY_TILE_ROWS;
 }
 
 /* A counter, and the value that it has to reach. With no counter there is nothing to wait for. */

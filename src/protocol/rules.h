@@ -73,7 +73,7 @@ TY_INLINE bool ty_dispatch_is_chunked(const ty_round *round)
 /* Whether this rank has anything to push in a combine, apart from its header. */
 TY_INLINE bool ty_pushes(const ty_combine_job *job)
 {
-    return !job->round.only_signals && (!job->buffer || job->side || ty_route(&job->round.ctx));
+    return job->side || (!job->round.only_signals && (!job->buffer || ty_route(&job->round.ctx)));
 }
 
 /* A combine is chunked if it pushes anything and any home's batch is large. */

@@ -1,7 +1,7 @@
 /* The whole layer, and the experts alone. These take bare addresses: Python has checked the
  * tensors. */
 #include "ep/layer.h"
-#include "ep/experts.h"
+#include "ep/fusion.h"
 #include "extension.h"
 
 #define ADDRESS(pointer) ext_read_address, &(pointer)
@@ -73,30 +73,53 @@ PyObject *ext_layer(ext_group *self, PyObject *arguments)
     return ext_end_call(self, status);
 }
 
-/* Takes most_tokens, or 0 to end them: see ep/layer.h. */
+/* Takes (most_tokens, fused), or no tokens to end them: see ep/layer.h. */
 PyObject *ext_layer_rounds(ext_group *self, PyObject *arguments)
 {
-    int most_tokens;
-    EXT_TRY(PyArg_ParseTuple(arguments, "i", &most_tokens) && ext_lock(self));
+    int most_tokens, fused;
+    EXT_TRY(PyArg_ParseTuple(arguments, "ip", &most_tokens, &fused) && ext_lock(self));
+    self->in_layer = most_tokens > 0;
     if (self->group)
-        ty_layer_begin(self->group, most_tokens, false);
+        ty_layer_begin(self->group, most_tokens, fused);
     return ext_leave_with(self, TY_OK);
 }
 
+static int read_rows(PyObject *given, void *result)
+{
+    ty_expert_rows *r = result;
+    EXT_TRY(PyArg_ParseTuple(
+        given, "iO&O&O&O&O&O&O&|O&O&O&", &r->capacity, ADDRESS(r->offsets), ADDRESS(r->rows),
+        ADDRESS(r->scales), ADDRESS(r->weights), ADDRESS(r->inner), ADDRESS(r->inner_scales),
+        ADDRESS(r->out), ADDRESS(r->preactivations), ADDRESS(r->activations), ADDRESS(r->dots)));
+    r->inner_capacity = r->capacity;
+    return true;
+}
+
+/* Takes (experts, rows), and for the fused kernel (top_k, origins, memory) too. */
 PyObject *ext_run_experts(ext_group *self, PyObject *arguments)
 {
     ty_experts given = {0}, experts;
-    ty_expert_rows r = {0};
+    ty_expert_rows rows = {0};
+    ty_fused_rows fused = {0};
     void *stream;
     ty_status status;
-    EXT_TRY(PyArg_ParseTuple(arguments, "O&iO&O&O&O&O&O&O&", read_experts, &given, &r.capacity,
-                             ADDRESS(r.offsets), ADDRESS(r.rows), ADDRESS(r.scales),
-                             ADDRESS(r.weights), ADDRESS(r.inner), ADDRESS(r.inner_scales),
-                             ADDRESS(r.out)) &&
+    EXT_TRY(PyArg_ParseTuple(arguments, "O&O&|iO&O&", read_experts, &given, read_rows, &rows,
+                             &fused.top_k, ADDRESS(fused.origins), ADDRESS(fused.memory)) &&
             ext_enter(self, &stream));
-    r.inner_capacity = r.capacity;
+    fused.capacity = rows.capacity;
     EXT_WITHOUT_GIL(status = ty_experts_read(self->group, &given, &experts));
-    if (status == TY_OK)
-        EXT_WITHOUT_GIL(status = ty_experts_run(self->group, &experts, &r, stream));
+    if (status == TY_OK && fused.memory)
+        EXT_WITHOUT_GIL(status = ty_fusion_run(self->group, &experts, &rows, &fused, stream));
+    else if (status == TY_OK)
+        EXT_WITHOUT_GIL(status = ty_experts_run(self->group, &experts, &rows, stream));
     return ext_leave_with(self, status);
+}
+
+/* Takes (capacity, experts). */
+PyObject *ext_fusion_bytes(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    int capacity, experts;
+    EXT_TRY(PyArg_ParseTuple(arguments, "ii", &capacity, &experts));
+    return PyLong_FromUnsignedLongLong(ty_fusion_memory_size(capacity, experts));
 }

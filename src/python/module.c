@@ -105,6 +105,7 @@ PyMODINIT_FUNC PyInit__native(void)
         {"default_timeout", default_timeout, METH_NOARGS, NULL},
         {"device_info", device_info, METH_VARARGS, NULL},
         {"diagnose", ext_diagnose, METH_VARARGS, NULL},
+        {"fusion_bytes", ext_fusion_bytes, METH_VARARGS, NULL},
         {"log_to", ext_log_to, METH_VARARGS, NULL},
         {"parse_trace", ext_parse_trace, METH_VARARGS, NULL},
         {"record_event", ext_record_event, METH_O, NULL},

@@ -50,11 +50,13 @@ bool ext_launching(ext_call *call)
     return true;
 }
 
+/* An earlier round's error waits for the layer's end. Ranks would see it at different rounds, and
+ * one that stopped there would leave the others alone. */
 bool ext_finished(ext_call *call, ty_status status)
 {
     call->pending = NULL;
     call->ended = true;
-    if (status == TY_OK && !call->in_layer)
+    if (status == TY_OK && !call->in_layer && !call->group->in_layer)
         status = ty_group_check(call->group->group);
     return ext_check_group(call->group, status);
 }

@@ -87,7 +87,7 @@ static bool holds(ty_condition c)
 
 static int32_t *slot(model *m, int32_t gemm, int32_t strip)
 {
-    return &m->holds[gemm][ty_ring_row(&m->order, gemm, strip) / TY_TILE_ROWS];
+    return &m->holds[gemm][ty_ring_row(&m->order, gemm, (ty_tile){.strip = strip}) / TY_TILE_ROWS];
 }
 
 static bool pull(model *m)

@@ -45,8 +45,6 @@ class GroupSizes:
     _handle: int
     _epoch: int = 0
     """Rises with each recovery and admission."""
-    _layers_in_grad_mode: int
-    """The calls of `layer` since then."""
     _plan_words: tuple[int, ...]
     _choice_words: tuple[int, int]
 

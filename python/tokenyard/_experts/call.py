@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +12,13 @@ from tokenyard._calls.arguments import Packed, Tokens
 from tokenyard._calls.routed import Routed
 from tokenyard._calls.sizes import GroupSizes
 from tokenyard._errors import ArgumentError, Error
+from tokenyard._experts import kernels
 from tokenyard._experts.kernels import address
 from tokenyard._experts.weights import BLOCK, FLOATS, FP8, ExpertWeights, check_shape
 from tokenyard._runtime.checks import source
 from tokenyard._runtime.placement import Placement
+
+LayerPath = Literal["fused", "kernels", "pytorch"]
 
 _BF16, _BYTES = 1, 4  # ty_dtype
 _IDS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -66,13 +69,13 @@ def _count_passes(most_tokens: int, max_tokens: int) -> int:
 
 
 @contextlib.contextmanager
-def rounds(group: GroupSizes, most_tokens: int) -> Iterator[int]:
+def rounds(group: GroupSizes, most_tokens: int, fused: bool = False) -> Iterator[int]:
     """Within this, rounds meet those of the library's call. Gives the number of passes."""
-    group._native.layer_rounds(most_tokens)
+    group._native.layer_rounds(most_tokens, fused)
     try:
         yield _count_passes(most_tokens, group.max_tokens)
     finally:
-        group._native.layer_rounds(0)
+        group._native.layer_rounds(0, False)
 
 
 def abandon(group: GroupSizes, count: int) -> None:
@@ -86,9 +89,20 @@ def _handle_of(placement: Placement | None) -> Packed:
     return () if placement is None else (placement._handle,)
 
 
-def pack_no_tokens(most_tokens: int, placement: Placement | None) -> Packed:
-    """As `Call.pack`, with the defaults, a capacity of 1 and no arrays."""
-    return (0, most_tokens, 0, False, 0, _BF16, 1, 0, 0, 0, 0, *_handle_of(placement))
+def path_of(
+    group: GroupSizes,
+    experts: ExpertWeights,
+    most_tokens: int,
+    top_k: int,
+    placement: Placement | None,
+) -> LayerPath:
+    """For tokens in bfloat16 or FP8."""
+    if not (kernels.suit(experts) and group._native.has_gemms()):
+        return "pytorch"
+    # As `Call.pack`, with the defaults, a capacity of 1 and no arrays.
+    tokens = (0, most_tokens, top_k, False, 0, _BF16, 1, 0, 0, 0, 0, *_handle_of(placement))
+    fused, _ = group._native.describe_layer(kernels.pack(experts)[0], tokens)
+    return "fused" if fused else "kernels"
 
 
 def read_tokens(

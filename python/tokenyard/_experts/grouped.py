@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from tokenyard import _native
 from tokenyard._calls.library import define, register_autograd
-from tokenyard._calls.routed import DENSE, Routed
+from tokenyard._calls.routed import DENSE, Plan
 
 
-def grouped_linear(rows: Tensor, routed: Routed, weight: Tensor, bias: Tensor | None) -> Tensor:
+def grouped_linear(rows: Tensor, routed: Plan, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`weight` is [experts, out, in]. In grad mode, rows that hold no token come out as zeros."""
     weight = weight.to(rows.dtype)
     training = torch.is_grad_enabled()
@@ -99,7 +99,7 @@ def _linear(rows: Tensor, weight: Tensor, offsets: Tensor, spare: int, idle: boo
     return out
 
 
-def _weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, idle: bool) -> Tensor:
+def weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, idle: bool) -> Tensor:
     experts = offsets.size(0) - 1
     if _grouped_mm_serves(rows, experts, grad.size(1)):
         # Only in this layout does the GPU kernel take groups of any size. For an empty group it
@@ -128,7 +128,7 @@ def define_operator(name: str, real: Any, fake: Any) -> Any:
 
 _linear_op = define_operator("grouped_linear", _linear, _linear_fake)
 _weight_gradient_op = define_operator(
-    "grouped_weight_gradient", _weight_gradient, _weight_gradient_fake
+    "grouped_weight_gradient", weight_gradient, _weight_gradient_fake
 )
 
 
@@ -138,13 +138,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> No
 
 
 def _backward(
-    ctx: Any, grad: Tensor, linear: Any = _linear_op, weight_gradient: Any = _weight_gradient_op
+    ctx: Any, grad: Tensor, linear: Any = _linear_op, of_weight: Any = _weight_gradient_op
 ) -> tuple[Tensor | None, ...]:
     rows, weight, offsets = ctx.saved_tensors
     for_rows, for_weight = ctx.needs_input_grad[:2]
     return (
         linear(grad, weight.mT, offsets, ctx.spare, ctx.idle) if for_rows else None,
-        weight_gradient(grad, rows, offsets, ctx.idle) if for_weight else None,
+        of_weight(grad, rows, offsets, ctx.idle) if for_weight else None,
         *(None,) * 3,
     )
 
@@ -165,4 +165,4 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
             return _backward(ctx, gradients[0])
-        return _backward(ctx, gradients[0], _linear, _weight_gradient)
+        return _backward(ctx, gradients[0], _linear, weight_gradient)

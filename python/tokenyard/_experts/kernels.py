@@ -1,13 +1,14 @@
 """The experts on the library's own kernels, which a Hopper GPU runs."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from tokenyard import _native
 from tokenyard._calls.arguments import Packed
 from tokenyard._calls.library import register_autograd
-from tokenyard._calls.routed import Routed
+from tokenyard._calls.routed import Plan, Routed, Shape
 from tokenyard._experts.grouped import define_operator
 from tokenyard._experts.weights import (
     ACTIVATIONS,
@@ -85,7 +86,7 @@ def _run(
     inner = rows.new_empty(count, width)
     inner_scales = None if scales is None else scales.new_empty(width // BLOCK, count)
     arrays = offsets, rows, scales, weights, inner, inner_scales, out
-    find(group).run_experts(fields, count, *map(address, arrays))
+    find(group).run_experts(fields, (count, *map(address, arrays)))
     return out
 
 
@@ -97,3 +98,53 @@ def compute(group: int, routed: Routed, experts: ExpertWeights, weights: Tensor 
     """For rows in the matrices' dtype. `weights` multiply their activations."""
     run = _operator if torch.compiler.is_compiling() else _run
     return run(group, routed.rows, routed.scales, routed.offsets, weights, *experts)
+
+
+# ---- Training. Fused, the kernel fills `rows` itself, and sends its results straight home ----
+
+
+def _train(
+    group: int, plan: Plan, experts: ExpertWeights, fused: bool, rows: Tensor, offsets: Tensor,
+    weights: Tensor | None, inner: Tensor, *training: Tensor,
+) -> Tensor:  # fmt: skip
+    """Returns the rows for the combine, of which a fused one reads only the shape."""
+    fields, _held = pack(experts)
+    out, fusion = rows if fused else torch.empty_like(rows), ()
+    if fused:
+        size = _native.fusion_bytes(len(rows), len(experts.up))
+        memory, top_k = rows.new_empty(size, dtype=torch.uint8), Shape(*plan._state[0]).top_k
+        fusion = top_k, address(plan.origins), address(memory)  # type: ignore[assignment]
+    arrays = offsets, rows, None, weights, inner, None, out, *training
+    find(group).run_experts(fields, (len(rows), *map(address, arrays)), *fusion)
+    return out
+
+
+def forward(group: int, routed: Routed, experts: ExpertWeights, fused: bool) -> tuple[Tensor, ...]:
+    """Returns the rows for the combine, and the preactivations."""
+    rows = routed.rows
+    inner, kept = (rows.new_empty(len(rows), n) for n in (experts.down.size(2), experts.up.size(1)))
+    return _train(group, routed, experts, fused, rows, routed.offsets, None, inner, kept), kept
+
+
+class Gradients(NamedTuple):
+    """Each has a row for each of the plan's. Those that hold no token are not written."""
+
+    rows: Tensor
+    weights: Tensor
+    """Of the router's, without the part that comes from the down projection's bias."""
+    preactivations: Tensor
+    activations: Tensor
+    """Not a gradient: what that of the down projection needs, times the router's weights."""
+
+
+def backward(
+    group: int, plan: Plan, grad: Routed, kept: Tensor, experts: ExpertWeights, fused: bool
+) -> Gradients:
+    """`grad` is the replay that has brought the gradients of the tokens' sums."""
+    count, width = len(kept), experts.down.size(2)
+    of_kept, activations = torch.empty_like(kept), kept.new_empty(count, width)
+    dots = kept.new_empty(count, -(-width // BLOCK), dtype=torch.float32)
+    arrays = grad.rows, grad.offsets, plan.weights, of_kept, kept, activations, dots
+    return Gradients(
+        _train(group, plan, experts, fused, *arrays), dots.sum(1), of_kept, activations
+    )

@@ -1,7 +1,5 @@
 """The part of a group that runs a whole layer: dispatch, the experts and combine."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
@@ -9,13 +7,19 @@ from tokenyard._calls.arguments import OWN_TAG, Packed, Results
 from tokenyard._calls.sizes import GroupSizes
 from tokenyard._errors import ArgumentTypeError, BusyError, PeerError
 from tokenyard._experts import backward, kernels, plain
-from tokenyard._experts.call import Call, abandon, pack_no_tokens, read_routing, read_tokens, rounds
+from tokenyard._experts.call import (
+    Call,
+    LayerPath,
+    abandon,
+    path_of,
+    read_routing,
+    read_tokens,
+    rounds,
+)
 from tokenyard._experts.kernels import address
 from tokenyard._experts.weights import FP8, ExpertWeights, check, check_shape
 from tokenyard._runtime.checks import is_capturing, natural, positive, target, uncompiled
 from tokenyard._runtime.placement import Placement
-
-LayerPath = Literal["fused", "kernels", "pytorch"]
 
 _MOST_TOKENS = 1 << 24
 
@@ -47,12 +51,7 @@ class LayerRunner(GroupSizes):
         kernel, which moves the rows while it multiplies. "pytorch" is PyTorch's grouped GEMM.
         """
         self._check_experts(experts, placement)
-        tokens = pack_no_tokens(self._most_tokens(most_tokens), placement)
-        if not (kernels.suit(experts) and self._native.has_gemms()):
-            return "pytorch"
-        fields, _ = kernels.pack(experts)
-        fused, _ = self._native.describe_layer(fields, tokens)
-        return "fused" if fused else "kernels"
+        return path_of(self, experts, self._most_tokens(most_tokens), self.top_k, placement)
 
     @uncompiled
     def layer(
@@ -86,7 +85,6 @@ class LayerRunner(GroupSizes):
             lost: as in `combine`.
         """
         most = self.max_tokens
-        self._layers_in_grad_mode += torch.is_grad_enabled()
         try:
             most = self._most_tokens(most_tokens)
             self._check_experts(experts, placement)
@@ -102,18 +100,28 @@ class LayerRunner(GroupSizes):
             has_kernels = has_kernels and self._native.has_gemms()
             out = call.empty_result()
             fields, _held = kernels.pack(experts) if has_kernels else ((), [])
-            memory = self._workspace(fields, call) if has_kernels else None
+            memory = self._workspace(fields, call) if has_kernels and not trains else None
+            path: LayerPath = "kernels" if has_kernels else "pytorch"
+            if has_kernels and trains:
+                path = path_of(self, experts, most, ids.size(1), placement)
         except Exception:
             with rounds(self, most) as passes:
                 abandon(self, 2 * passes)
             raise
+        if trains:
+            detached, kept = (
+                call._replace(x=x.detach(), weights=weights.detach()),
+                backward.Passes(),
+            )
+            self._run_passes(detached, path, out, kept)
+            return backward.track(self, call, kept, out)
         if memory is None:
-            self._run_passes(call, has_kernels, out)
+            self._run_passes(call, path, out, None)
         else:
             output = address(out), address(lost), address(memory), len(memory)
             used = tuple(tensor for tensor in call[:5] if tensor is not None)
             self._native.layer(fields, call.pack(), output, used)
-        return backward.track(self, call, out) if trains else out
+        return out
 
     def _workspace(self, experts: Packed, call: Call) -> Tensor | None:
         """For the library's call, which has room for the worst case. None if that is too much."""
@@ -122,30 +130,42 @@ class LayerRunner(GroupSizes):
             return call.x.new_empty(size, dtype=torch.uint8)
         return None
 
-    def _run_passes(self, call: Call, has_kernels: bool, out: Tensor) -> None:
+    def _run_passes(
+        self, call: Call, path: LayerPath, out: Tensor, kept: backward.Passes | None
+    ) -> None:
         """After an error the others may go on, so this rank fails their remaining rounds."""
-        with rounds(self, call.most_tokens) as passes:
+        with rounds(self, call.most_tokens, path == "fused") as passes:
             for index, part in enumerate(call.parts(self.max_tokens)):
                 try:
-                    self._run_pass(call, has_kernels, out, part)
+                    self._run_pass(call, path, out, part, kept)
                 except (PeerError, BusyError):
                     raise
                 except Exception:
                     abandon(self, 2 * (passes - index - 1))
                     raise
+        self._native.check()
 
-    def _run_pass(self, call: Call, has_kernels: bool, out: Tensor, part: slice) -> None:
+    def _run_pass(
+        self, call: Call, path: LayerPath, out: Tensor, part: slice, kept: backward.Passes | None
+    ) -> None:
         scales, lost = (None if t is None else t[part] for t in (call.scales, call.lost))
         cast = "fp8_per_128" if call.experts.up.dtype == FP8 and scales is None else None
-        routed = call.dispatch(self, part, cast=cast, scales=scales, in_layer=True)
+        clears = kept is not None and path == "pytorch"  # whose sums run over spare rows too
+        routed = call.dispatch(self, part, cast=cast, scales=scales, in_layer=True, grad=clears)
+        preactivations = None
         try:
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                if has_kernels:
+                if path == "pytorch":
+                    outputs = plain.compute(routed, call.experts)
+                elif kept is None:
                     outputs = kernels.compute(self._handle, routed, call.experts, None)
                 else:
-                    outputs = plain.compute(routed, call.experts)
+                    arguments = self._handle, routed, call.experts, path == "fused"
+                    outputs, preactivations = kernels.forward(*arguments)
         except Exception:
             abandon(self, 1)
             raise
         results = Results(outputs, routed, "exact", True, None)
         self._native.combine(results, (None, out[part], None, lost))
+        if kept is not None:
+            kept.append(backward.Pass(routed.plan, routed.rows, preactivations))

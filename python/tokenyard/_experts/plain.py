@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenyard._calls.routed import Routed
+from tokenyard._calls.routed import Plan, Routed
 from tokenyard._experts.grouped import grouped_linear
 from tokenyard._experts.quantised import from_fp8, quantised_linear
 from tokenyard._experts.weights import BLOCK, ExpertWeights, is_gated
@@ -32,7 +32,7 @@ def _activate(outputs: Tensor, experts: ExpertWeights) -> Tensor:
 
 def _project(
     rows: Tensor,
-    routed: Routed,
+    routed: Plan,
     matrix: Tensor,
     scales: Tensor | None,
     bias: Tensor | None,
@@ -48,7 +48,7 @@ def _project(
     return quantised_linear(rows, routed, widen, shape, bias)
 
 
-def activations(rows: Tensor, routed: Routed, experts: ExpertWeights) -> Tensor:
+def activations(rows: Tensor, routed: Plan, experts: ExpertWeights) -> Tensor:
     """The input of the down projection."""
     halves = is_gated(experts) and not experts.interleaved
     outputs = _project(rows, routed, experts.up, experts.up_scales, experts.up_bias, halves)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tokenyard._calls.formats import widen_fp4
-from tokenyard._calls.routed import Routed
+from tokenyard._calls.routed import Plan
 from tokenyard._experts.grouped import grouped_linear
 
 SUFFIXES = ("_scale_inv", "_blocks", "_scales")
@@ -42,7 +42,7 @@ def _widening_twice(product: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def quantised_linear(
     rows: Tensor,
-    routed: Routed,
+    routed: Plan,
     widen: Callable[[int], Tensor],
     shape: tuple[int, int, int],
     bias: Tensor | None,

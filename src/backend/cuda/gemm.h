@@ -29,6 +29,16 @@ typedef enum ty_operands {
     TY_OPERAND_KINDS
 } ty_operands;
 
+/* What the first GEMM of a training step has beside its rows, in BF16. With `dots` it is that of
+ * the backward pass: its sums are the gradients of the activations, and its `out` gets those of the
+ * `preactivations`. */
+typedef struct ty_training {
+    uint8_t *preactivations; /* the forward GEMM's outputs, in its matrix's order */
+    int32_t gate;            /* of that GEMM */
+    uint8_t *activations;    /* backward: computed again, and times the rows' weights */
+    float *dots; /* backward: [rows][ty_gemm_halves], whose sum is the gradient of a row's weight */
+} ty_training;
+
 /* Rows and matrices are BF16, or E4M3 if they have scales. Both start at multiples of 16 bytes, as
  * does each of their rows and of the output's. In FP8, `depth` and `width` are multiples of 128. */
 typedef struct ty_gemm {
@@ -52,6 +62,7 @@ typedef struct ty_gemm {
     uint8_t *out;
     float *out_scales; /* column-major. With FP8 operands, an activation is cast to FP8 too */
     int64_t out_scale_stride;
+    ty_training training;
 } ty_gemm;
 
 /* Those that have been drawn. */
@@ -60,8 +71,8 @@ typedef struct ty_tickets {
     alignas(TY_LINE) uint32_t rows;
 } ty_tickets;
 
-/* The GEMMs' rows are rings, in which each strip has a slot of TY_TILE_ROWS. The first's are laid
- * out as in an outbox. The second has no `out`. Offsets count from the start of a window. */
+/* The GEMMs' rows are rings, in which each strip has a slot of TY_TILE_ROWS. The second has no
+ * `out`. Offsets count from the start of a window. */
 typedef struct ty_fusion {
     ty_fused_order order;
     ty_tickets *tickets;
@@ -70,7 +81,7 @@ typedef struct ty_fusion {
     uint8_t **returns;           /* and room for the address of its return slot */
     uint8_t *const *windows;
     uint64_t outbox, return_slots;
-    uint32_t return_pitch;
+    uint32_t outbox_pitch, return_pitch;
     int32_t row_vectors; /* of 16 bytes, with the scales */
     int32_t most_strips, rank, top_k;
 } ty_fusion;
@@ -104,6 +115,12 @@ TY_INLINE int32_t ty_gemm_outputs(const ty_gemm *g)
 TY_INLINE int32_t ty_gemm_columns(const ty_gemm *g)
 {
     return (int32_t)ty_div_up((uint32_t)ty_gemm_outputs(g), TY_TILE_WEIGHTS);
+}
+
+/* Of tiles, across its width. */
+TY_INLINE int32_t ty_gemm_halves(const ty_gemm *g)
+{
+    return (int32_t)ty_div_up((uint32_t)g->width, TY_HALF);
 }
 
 TY_INLINE int32_t ty_gemm_row_bytes(const ty_gemm *g)

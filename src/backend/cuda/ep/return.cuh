@@ -232,7 +232,8 @@ DEVICE bool return_arrivals(block_task task, mover *m, subwarp b, int32_t home, 
 {
     const ty_combine_job *job = task.combine;
     int32_t place = of.token - chunk->shift;
-    bool leads = part.begin == 0, moves = !ty_reads_in_place(job, task.ctx->rank, home);
+    bool leads = part.begin == 0;
+    bool moves = !job->round.only_signals && !ty_reads_in_place(job, task.ctx->rank, home);
     result r = load_result(task, b, of, chunk->tag, leads);
     if (leads && moves && home != task.ctx->rank)
         m->link_rows += (uint32_t)__popc(__ballot_sync(ALL, r.flag.has & TY_HAS_ROW));

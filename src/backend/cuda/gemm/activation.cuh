@@ -78,4 +78,62 @@ DEVICE void activate(ty_operands kind, const ty_gemm *g, float *sums)
         EACH_OF_HALF(i) x[i] *= ups[i];
 }
 
+/* ---- For the backward pass ---- */
+
+typedef struct point {
+    float value, slope;
+} point;
+
+/* Of x * sigmoid(y), where y has that slope. */
+DEVICE point times_sigmoid_at(float x, float y, float slope)
+{
+    float sigmoid = times_sigmoid(TY_BF16_OPERANDS, 1.0F, y);
+    return {x * sigmoid, fmaf(x * sigmoid * (1.0F - sigmoid), slope, sigmoid)};
+}
+
+DEVICE point gelu_at(float x)
+{
+    float below = fmaf(0.5F, erff(x * 0.70710678F), 0.5F);
+    return {x * below, fmaf(x, 0.39894228F * quick_exp2(-0.72134752F * x * x), below)};
+}
+
+#define VECTOR_VALUES 8
+#define EACH_OF_VECTOR(i) _Pragma("unroll") for (int i = 0; i < VECTOR_VALUES; i++)
+
+/* The two factors that `activate` multiplies. Each point comes with its argument as its value, and
+ * a slope of 1. */
+DEVICE void differentiate(const ty_gemm *g, point *gates, point *ups)
+{
+    switch (g->activation) {
+    case TY_ACTIVATION_SILU:
+        EACH_OF_VECTOR(i) gates[i] = times_sigmoid_at(gates[i].value, gates[i].value, 1.0F);
+        break;
+    case TY_ACTIVATION_GELU: EACH_OF_VECTOR(i) gates[i] = gelu_at(gates[i].value); break;
+    case TY_ACTIVATION_GELU_TANH:
+        EACH_OF_VECTOR(i)
+        {
+            float x = gates[i].value, square = 0.044715F * x * x;
+            gates[i] = times_sigmoid_at(x, 1.59576912F * x * (1.0F + square),
+                                        1.59576912F * fmaf(3.0F, square, 1.0F));
+        }
+        break;
+    case TY_ACTIVATION_RELU_SQUARED:
+        EACH_OF_VECTOR(i)
+        {
+            float x = at_least(gates[i].value, 0.0F);
+            gates[i] = {x * x, 2.0F * x};
+        }
+        break;
+    default:
+        EACH_OF_VECTOR(i)
+        {
+            float gate = at_most(gates[i].value, g->limit), up = ups[i].value;
+            point inner = times_sigmoid_at(gate, g->alpha * gate, g->alpha);
+            gates[i] = {inner.value, gates[i].value > g->limit ? 0.0F : inner.slope};
+            ups[i] = {at_least(at_most(up, g->limit), -g->limit) + 1.0F,
+                      fabsf(up) > g->limit ? 0.0F : 1.0F};
+        }
+    }
+}
+
 #endif

@@ -70,8 +70,7 @@ DEVICE void load_fused(ty_operands kind, const ty_gemm_launch *l, ring r)
         weight_use use = use_of_weights(g, tiles);
         if (tile.rows)
             await_rows(f, r.memory, gemm, tile);
-        load_tile(kind, &l->gemms[gemm], &r, {tile, gemm, ty_ring_row(&f->order, gemm, tile.strip)},
-                  use);
+        load_tile(kind, &l->gemms[gemm], &r, {tile, gemm, ty_ring_row(&f->order, gemm, tile)}, use);
     }
     end_tiles(kind, &r);
 }
@@ -94,7 +93,7 @@ DEVICE void multiply_fused(ty_operands kind, const ty_gemm_launch *l, ring r)
         const ty_gemm *g = &l->gemms[a.gemm].gemm;
         compute_tile(kind, g, &r, a.tile,
                      a.gemm ? place_at_homes(f, a.tile)
-                            : place_in_output(g, a.tile, ty_ring_row(&f->order, 1, a.tile.strip)));
+                            : place_in_output(g, a.tile, ty_ring_row(&f->order, 1, a.tile)));
         uint32_t *finished = &f->counters[a.tile.strip].finished[a.gemm];
         if (a.tile.rows && a.gemm == 0)
             count_stores(finished, 1);

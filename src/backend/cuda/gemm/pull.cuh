@@ -70,7 +70,7 @@ DEVICE uint32_t pull_some(const ty_gemm *g, const ty_fusion *f, int32_t first, i
         uint8_t *window = f->windows[origin.rank];
         uint64_t slot = (uint64_t)origin.token * f->top_k + origin.slot;
         f->returns[first + warp_lane()] = window + f->return_slots + slot * f->return_pitch;
-        from = window + f->outbox + origin.token * g->row_pitch;
+        from = window + f->outbox + (uint64_t)origin.token * f->outbox_pitch;
         crosses = origin.rank != f->rank;
     }
     uint32_t crossing = (uint32_t)__popc(__ballot_sync(ALL, crosses));
@@ -98,7 +98,7 @@ DEVICE void pull_rows(const ty_gemm_launch *l, gemm_memory *m)
             continue;
         await_condition(m, ty_slot_is_free(&f->order, f->counters, 0, strip.strip));
         link_rows += pull_some(g, f, strip.first_row + first, count,
-                               ty_ring_row(&f->order, 0, strip.strip) + first);
+                               ty_ring_row(&f->order, 0, strip) + first);
         count_stores(&f->counters[strip.strip].pulled, count);
     }
     if (warp_lane() < TY_KINDS && link_rows) /* each result goes back the way its row came */
