@@ -3,11 +3,13 @@
     python benchmarks/host_time.py
     torchrun --nproc-per-node 8 benchmarks/host_time.py
 
-Calls are timed one by one, in bursts short enough that the GPU's queue never fills. On a CPU the
-host also moves the rows, so there the figures are whole calls.
+Calls are timed one by one, in bursts short enough that the GPU's queue never fills. The kinds
+of call take turns, since a host's speed drifts. On a CPU the host also moves the rows, so there the
+figures are whole calls.
 """
 
 import argparse
+import collections
 import json
 import os
 import statistics
@@ -37,17 +39,21 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def measure(group: tokenyard.Group, call: Callable[[], object], bursts: int) -> float:
-    """The slowest rank's median, in microseconds. It includes freeing the result."""
+def burst(group: tokenyard.Group, call: Callable[[], object]) -> list[int]:
+    """Each call's nanoseconds, which include freeing its result."""
     times = []
-    for _ in range(bursts + 1):
-        dist.barrier()
-        for _ in range(BURST):
-            start = time.perf_counter_ns()
-            call()
-            times.append(time.perf_counter_ns() - start)
-        group.synchronize()
-    slowest = torch.tensor(statistics.median(times[BURST:]) / 1000)
+    dist.barrier()
+    for _ in range(BURST):
+        start = time.perf_counter_ns()
+        call()
+        times.append(time.perf_counter_ns() - start)
+    group.synchronize()
+    return times
+
+
+def slowest_median(nanoseconds: list[int]) -> float:
+    """In microseconds, without the first burst."""
+    slowest = torch.tensor(statistics.median(nanoseconds[BURST:]) / 1000)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return round(slowest.item(), 2)
 
@@ -78,12 +84,15 @@ def measure_all(group: tokenyard.Group, tokens: int, bursts: int) -> dict[str, f
         "torch.empty_like": lambda: torch.empty_like(x),
         "torch.add": lambda: torch.add(weights, weights),
     }
-    times = {name: measure(group, call, bursts) for name, call in calls.items()}
-    if x.is_cuda:
-        with torch.cuda.stream(torch.cuda.Stream()):
+    times, side = collections.defaultdict(list), torch.cuda.Stream() if x.is_cuda else None
+    for _ in range(bursts + 1):
+        for name, call in calls.items():
+            times[name] += burst(group, call)
+    for _ in range(bursts + 1 if side else 0):
+        with torch.cuda.stream(side):
             for name in ("dispatch", "combine"):
-                times[f"{name}, side stream"] = measure(group, calls[name], bursts)
-    return times
+                times[f"{name}, side stream"] += burst(group, calls[name])
+    return {name: slowest_median(each) for name, each in times.items()}
 
 
 def main() -> None:

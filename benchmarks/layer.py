@@ -31,6 +31,7 @@ Step = Callable[[], list[Tensor]]
 # that of Qwen3-30B-A3B.
 DEFAULTS = {"cuda": (2048, 768, 128, 8, 128, 4096), "cpu": (512, 128, 16, 4, 32, 512)}
 TOLERANCE = {"bfloat16": 2e-2, "float32": 1e-5}
+IN_A_GRAPH = "that in a graph"
 
 
 class AllToAll(torch.autograd.Function):
@@ -101,6 +102,11 @@ def training(forward: Callable[[Tensor], Tensor], x: Tensor, layer: torch.nn.Mod
         return [y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], upstream)]
 
     return step
+
+
+def has_capturable_gemms() -> bool:
+    """On other GPUs, PyTorch's grouped GEMM reads its offsets on the host."""
+    return torch.cuda.get_device_capability()[0] in (9, 10)
 
 
 def captured(step: Step) -> Step:
@@ -194,7 +200,7 @@ def measure(
         yield case("training" + note, many, *both)
         if gpu and group.dtype == torch.bfloat16:
             # PyTorch's layer cannot be captured if it reads split sizes, or the GEMM's offsets.
-            if not exchanges and torch.cuda.get_device_capability()[0] in (9, 10):
+            if not exchanges and has_capturable_gemms():
                 yield case("decode, both captured", few, captured(ours), captured(theirs))
             else:
                 yield case("decode, ours captured", few, captured(ours), theirs)
@@ -233,6 +239,8 @@ def measure_gemms(
     compiled = torch.compile(layer, fullgraph=True)
     forwards = {"eager": layer, "compiled": compiled, "eager, small window": narrow}
     forwards["Group.layer"] = functools.partial(in_one_call, layer)
+    if wide.dtype == torch.bfloat16 and wide.device.type == "cuda" and has_capturable_gemms():
+        forwards[IN_A_GRAPH] = forwards["Group.layer"]
     x = torch.randn(args.batch_tokens, wide.hidden, dtype=wide.dtype, device=wide.device)
     for silenced in (slice(0), slice(0, None, 2)):
         with torch.no_grad():
@@ -243,6 +251,7 @@ def measure_gemms(
         expected = training(functools.partial(pytorch_layer, layer, False), x, layer.router)
         for name, forward in forwards.items():
             step = training(forward, x, narrow if forward is narrow else layer)
+            step = captured(step) if name == IN_A_GRAPH else step
             yield {
                 "case": name,
                 "idle_experts": int((counts == 0).sum()),

@@ -113,7 +113,7 @@ def measure(hidden: int, inner: int, experts: int, tokens: int, sms: int) -> tup
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sms", type=int, default=4, help="for the send half")
+    parser.add_argument("--sms", type=int, default=3, help="for the send half; SGLang gives 3")
     sms = parser.parse_args().sms
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     print(torch.cuda.get_device_name())

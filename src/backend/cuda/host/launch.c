@@ -18,6 +18,7 @@ static const struct {
     int32_t chunk_kb[TY_KINDS]; /* enough for a chunk's signals to cost little beside its rows */
     int32_t rings_kb[TY_KINDS]; /* of all the rings on a GPU, for rows to be read from its L2 */
     int32_t dropping_blocks;    /* with fewer, the SMs are slower than the memory that it spares */
+    int32_t pcie_warps;         /* that keep PCIe full */
 
     int32_t spared_share; /* a fused call leaves one in so many of the GPU's SMs free */
     int32_t cast_tokens;  /* up to this many of a block's tokens are published without TMA */
@@ -37,6 +38,7 @@ static const struct {
     .chunk_kb = {232, 1792},
     .rings_kb = {14848, 71680},
     .dropping_blocks = 8,
+    .pcie_warps = 20,
 
     .spared_share = 16,
     .cast_tokens = 2,
@@ -401,4 +403,13 @@ int32_t ty_gpu_shape(const ty_gpu *gpu, int step, ty_task *task, CUstream stream
     if (task->launch.simple_receive && ty_kind(&task->round) == TY_KIND_COMBINE)
         task->launch.summing_blocks = summing_blocks(gpu, task, blocks);
     return blocks;
+}
+
+/* Each release of a counter waits for all writes in flight, ours too. More of them than fill the
+ * link would only hold the GEMM up. */
+int32_t ty_gpu_warps_beside_gemm(const ty_gpu *gpu, int32_t blocks)
+{
+    if (!gpu->device.has_host_windows || !gpu->one_island)
+        return gpu->warps;
+    return clamp((tuning.pcie_warps + blocks - 1) / blocks, LEAST_WARPS, gpu->warps);
 }
