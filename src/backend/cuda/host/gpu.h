@@ -149,7 +149,7 @@ ty_status ty_gpu_start_kernel(const ty_gpu *gpu, CUfunction kernel, ty_grid grid
 ty_status ty_gpu_prepare_launches(ty_gpu *gpu, const ty_window_map *map);
 int32_t ty_gpu_budget(const ty_gpu *gpu, const ty_round *round, CUstream stream);
 int32_t ty_gpu_shape(const ty_gpu *gpu, int step, ty_task *task, CUstream stream); /* blocks */
-int32_t ty_gpu_warps_beside_gemm(const ty_gpu *gpu, int32_t blocks);
+int32_t ty_gpu_warps_beside_gemm(const ty_gpu *gpu, const ty_round *round, int32_t blocks);
 ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream, bool more);
 ty_status ty_gpu_launch_transfer(ty_gpu *gpu, ty_transfer_step step, const ty_transfer_job *job,
                                  CUstream stream);

@@ -103,7 +103,7 @@ ty_status ty_gpu_launch(ty_gpu *gpu, int step, const void *job, CUstream stream,
                     .shared_bytes = (uint32_t)gpu->shared_bytes,
                     .acquires_counters = ty_awaits_counters(step, &task)};
     if (grid.acquires_counters)
-        grid.warps = ty_gpu_warps_beside_gemm(gpu, grid.blocks);
+        grid.warps = ty_gpu_warps_beside_gemm(gpu, &task.round, grid.blocks);
     if (place_gates(gpu, step, &task, grid.blocks, stream, more)) {
         lone.warps = TY_MIN(gpu->warps, (task.ctx.map.ranks + 31) / 32);
         TY_TRY(ty_gpu_start_kernel(gpu, gpu->kernels[TY_STEP_GATE], lone, &task, stream));

@@ -18,7 +18,7 @@ static const struct {
     int32_t chunk_kb[TY_KINDS]; /* enough for a chunk's signals to cost little beside its rows */
     int32_t rings_kb[TY_KINDS]; /* of all the rings on a GPU, for rows to be read from its L2 */
     int32_t dropping_blocks;    /* with fewer, the SMs are slower than the memory that it spares */
-    int32_t pcie_warps;         /* that keep PCIe full */
+    int32_t pcie_kb;            /* of rows in flight, which keep PCIe full */
 
     int32_t spared_share; /* a fused call leaves one in so many of the GPU's SMs free */
     int32_t cast_tokens;  /* up to this many of a block's tokens are published without TMA */
@@ -38,7 +38,7 @@ static const struct {
     .chunk_kb = {232, 1792},
     .rings_kb = {14848, 71680},
     .dropping_blocks = 8,
-    .pcie_warps = 20,
+    .pcie_kb = 288,
 
     .spared_share = 16,
     .cast_tokens = 2,
@@ -407,9 +407,10 @@ int32_t ty_gpu_shape(const ty_gpu *gpu, int step, ty_task *task, CUstream stream
 
 /* Each release of a counter waits for all writes in flight, ours too. More of them than fill the
  * link would only hold the GEMM up. */
-int32_t ty_gpu_warps_beside_gemm(const ty_gpu *gpu, int32_t blocks)
+int32_t ty_gpu_warps_beside_gemm(const ty_gpu *gpu, const ty_round *round, int32_t blocks)
 {
     if (!gpu->device.has_host_windows || !gpu->one_island)
         return gpu->warps;
-    return clamp((tuning.pcie_warps + blocks - 1) / blocks, LEAST_WARPS, gpu->warps);
+    int64_t rows = tuning.pcie_kb * 1024LL / TY_MAX(round->row.pitch, 1U);
+    return clamp((rows + blocks - 1) / blocks, LEAST_WARPS, gpu->warps);
 }
