@@ -171,7 +171,9 @@ def all_gather(group: Group, mine: bytes) -> list[bytes]:
     return group._bootstrap.all_gather(mine)
 
 
-def count_routing(topk_idx: Tensor, experts: int, island_of: bytes, islands: int) -> Packed:
+def count_routing(
+    topk_idx: Tensor, experts: int, island_of: bytes, islands: int
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
     """The tokens for each rank and island, the choices of each expert, and bool [tokens, ranks].
 
     `island_of` is an int16 for each rank. With one island, its count is None. Local, on the current
