@@ -60,11 +60,15 @@ def inverse(order: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
 
+def route(layer: tokenyard.nn.MoE, x: Tensor) -> tuple[Tensor, Tensor]:
+    weights, ids = layer.router(x).softmax(dim=-1, dtype=torch.float32).topk(layer.top_k)
+    return ids, weights / weights.sum(dim=-1, keepdim=True)
+
+
 def pytorch_layer(layer: tokenyard.nn.MoE, exchanges: bool, x: Tensor) -> Tensor:
     """An exchange makes the host wait once, for the split sizes. A lone rank can do without."""
     ranks, top_k = dist.get_world_size(), layer.top_k
-    weights, ids = layer.router(x).softmax(dim=-1, dtype=torch.float32).topk(top_k)
-    weights = weights / weights.sum(dim=-1, keepdim=True)
+    ids, weights = route(layer, x)
 
     ids, order = ids.flatten().sort(stable=True)
     counts = ids.new_zeros(layer.router.out_features).scatter_add_(0, ids, torch.ones_like(ids))
@@ -218,10 +222,9 @@ def six_gemms(layer: tokenyard.nn.MoE, x: Tensor, counts: Tensor) -> Step:
 
 def in_one_call(layer: tokenyard.nn.MoE, x: Tensor) -> Tensor:
     """The same layer through `Group.layer`."""
-    weights, ids = layer.router(x).softmax(dim=-1, dtype=torch.float32).topk(layer.top_k)
     experts = layer.experts.expert_weights()
     assert experts is not None
-    return layer.experts.group.layer(x, ids, weights / weights.sum(dim=-1, keepdim=True), experts)
+    return layer.experts.group.layer(x, *route(layer, x), experts)
 
 
 def kept_mib(forward: Callable[[Tensor], Tensor], x: Tensor) -> float:

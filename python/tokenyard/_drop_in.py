@@ -179,9 +179,7 @@ def count_routing(
     `island_of` is an int16 for each rank. With one island, its count is None. Local, on the current
     stream. An id out of range counts as none: a dispatch reports it.
     """
-    if type(experts) is not int or not 0 < experts <= MOST_EXPERTS:
-        experts = positive("num_experts", experts, MOST_EXPERTS)
-    ranks = len(island_of) // 2
+    experts, ranks = positive("num_experts", experts, MOST_EXPERTS), len(island_of) // 2
     size, tokens = (experts + ranks + islands,), topk_idx.shape[0]
     if 0 <= topk_idx.get_device() == torch._C._cuda_getDevice():
         counts = _inductor._empty_strided_cuda(size, (1,), torch.int32)

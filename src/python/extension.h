@@ -201,10 +201,9 @@ ext_method ext_abandon, ext_recover, ext_admit, ext_resume, ext_add_steps, ext_p
 ext_method ext_sleep, ext_wake, ext_is_asleep;
 ext_method ext_buffer_create, ext_buffer_acquire, ext_storage_create, ext_destroy_handle;
 ext_method ext_has_gemms, ext_describe_layer, ext_layer, ext_layer_rounds, ext_run_experts;
-PyObject *ext_fusion_bytes(PyObject *module, PyObject *arguments);
 ext_method ext_placement_create, ext_placement_set;
 ext_method ext_pass_messages, ext_barrier, ext_collective, ext_replicas, ext_lookup;
-ext_function ext_balance, ext_diagnose, ext_swiglu, ext_clear, ext_log_to;
+ext_function ext_balance, ext_diagnose, ext_swiglu, ext_clear, ext_log_to, ext_fusion_bytes;
 
 /* trace.c, for `python -m tokenyard`. */
 ext_function ext_parse_trace;

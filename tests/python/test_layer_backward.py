@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import tokenyard
 from reference import experts_of, same
 from test_layer import EXPERTS, GPT_OSS, Model, is_hopper, to
+from test_nn import nan_in_fresh_memory
 
 
 def gradient_of(batch, rank):
@@ -75,19 +76,10 @@ FORMS = [
 ]
 
 
-@contextlib.contextmanager
-def empty_tensors_hold_nan():
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 def forms(world, tokens, options, path):
     for form in FORMS:
         model = Model(**form)
-        with model.group(world, 300) as group, empty_tensors_hold_nan():
+        with model.group(world, 300) as group, nan_in_fresh_memory():
             x, _, weights, experts = inputs = leaves(world, model, tokens)
             if is_hopper(world) and model.dtype == torch.bfloat16:
                 assert group.layer_path(experts, most_tokens=options.get("most_tokens")) == path
@@ -257,7 +249,7 @@ def mistakes(world, options):
             layer(inputs, tag=world.rank)
 
         both = layer(inputs), layer(inputs)
-        with raises(tokenyard.MismatchError, "plan"), empty_tensors_hold_nan():
+        with raises(tokenyard.MismatchError, "plan"), nan_in_fresh_memory():
             both[world.rank].sum().backward()
         for leaf in (inputs[0], inputs[2], *inputs[3][:6]):
             assert leaf is None or leaf.grad is None or not leaf.grad.any()

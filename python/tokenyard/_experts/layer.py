@@ -109,10 +109,8 @@ class LayerRunner(GroupSizes):
                 abandon(self, 2 * passes)
             raise
         if trains:
-            detached, kept = (
-                call._replace(x=x.detach(), weights=weights.detach()),
-                backward.Passes(),
-            )
+            detached = call._replace(x=x.detach(), weights=weights.detach())
+            kept: backward.Passes = []
             self._run_passes(detached, path, out, kept)
             return backward.track(self, call, kept, out)
         if memory is None:
