@@ -2,6 +2,7 @@
 
     python benchmarks/drop_in.py             # DeepEP or Tokenyard, with V1's interface
     python benchmarks/drop_in.py --native    # also V2, HybridEP, and the native call beside each
+    python benchmarks/drop_in.py --shrink    # also what `enable_shrink` adds in a graph
 
 Ranks are processes, dealt out over the GPUs; those that share one need MPS. A time is that of a
 burst of calls over their number, on the slowest rank, as the median of the repeats. Bursts are
@@ -47,8 +48,12 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--sms", type=int, default=16, help="each rank's budget in prefill")
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--native", action="store_true", help="time tokenyard's own calls too")
+    parser.add_argument("--shrink", action="store_true", help="time `enable_shrink` in a graph")
     parser.add_argument("--json", action="store_true")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.shrink and options.device != "cuda":
+        parser.error(f"--shrink times CUDA graphs, but --device is {options.device}")
+    return options
 
 
 class Batch(NamedTuple):
@@ -73,10 +78,12 @@ class Batch(NamedTuple):
 
 
 @functools.cache
-def low_latency_buffer(cap: int, hidden: int, ranks: int, experts: int) -> deep_ep.Buffer:
+def low_latency_buffer(
+    cap: int, hidden: int, ranks: int, experts: int, **more: Any
+) -> deep_ep.Buffer:
     """DeepEP allows a process only one."""
     size = deep_ep.Buffer.get_low_latency_rdma_size_hint(cap, hidden, ranks, experts)
-    return deep_ep.Buffer(dist.group.WORLD, 0, size, True, experts // ranks)
+    return deep_ep.Buffer(dist.group.WORLD, 0, size, True, experts // ranks, **more)
 
 
 def low_latency(options: argparse.Namespace, batch: Batch) -> Cases:
@@ -99,6 +106,23 @@ def native_low_latency(options: argparse.Namespace, batch: Batch) -> Iterator[Ca
     yield lambda: group.dispatch(x, ids, **manner)
     yield lambda: group.combine(routed.rows, routed)
     yield lambda: group.combine_send(routed.rows, routed).receive()
+
+
+def layer_in_a_graph(options: argparse.Namespace, batch: Batch, shrinks: bool) -> Call:
+    """A dispatch and a combine with no experts between them, which would hide any difference."""
+    (x, ids, weights), experts, cap = batch, options.experts, max(options.decode)
+    buffer = low_latency_buffer(cap, options.hidden, options.ranks, experts, enable_shrink=shrinks)
+
+    def layer() -> Any:
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, cap, experts, use_fp8=False)
+        return buffer.low_latency_combine(rows, ids, weights, handle)[0]
+
+    layer()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer()
+    graph.replay()
+    batch.check(y, weights.sum(1, True))
+    return graph.replay
 
 
 def normal(options: argparse.Namespace, batch: Batch) -> Cases:
@@ -253,14 +277,18 @@ def measure_all(options: argparse.Namespace) -> dict[str, Times]:
         for name, call in cases(options, batch):
             calls = {"deep_ep": call} | ({"tokenyard": next(natives)} if options.native else {})
             results[f"{name}, {tokens} tokens"] = measure(options, calls)
+    for tokens in options.decode if options.shrink else ():
+        layer = functools.partial(layer_in_a_graph, options, Batch.uniform(options, tokens))
+        calls = {"deep_ep": layer(True), "without": layer(False)}
+        results[f"V1 layer with enable_shrink, {tokens} tokens"] = measure(options, calls)
     return results
 
 
 def describe(times: Times) -> str:
     device, host = f"{times['deep_ep']:9.1f} us", f"   host {times['deep_ep_host']:7.1f} us"
-    if native := times.get("tokenyard"):
-        device += f", tokenyard {native:9.1f} us {times['deep_ep'] / native - 1:+7.1%}"
-        host += f", tokenyard {times['tokenyard_host']:7.1f} us"
+    for other in times.keys() & {"tokenyard", "without"}:
+        device += f", {other} {times[other]:9.1f} us {times['deep_ep'] / times[other] - 1:+7.1%}"
+        host += f", {other} {times[other + '_host']:7.1f} us"
     return device + host
 
 
