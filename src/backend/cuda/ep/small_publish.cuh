@@ -40,12 +40,28 @@ DEVICE void load_tiles(block_task task, held_tiles *held, int32_t token, span pa
         held->global_scale = load_global_scale(task);
 }
 
+/* This cast is long, and fetching an instruction takes longer than running it again. Tiles move
+ * down a place in each turn, since registers cannot be indexed. */
+DEVICE void cast_nvfp4_tiles(held_tiles *held)
+{
+    static_assert(HELD_TILES == 2, "one move shifts them all");
+#pragma unroll 1
+    for (int i = 0; i < HELD_TILES; i++) {
+        held->cast[0] = held->cast[1];
+        held->cast[1] = nvfp4_tile(&held->loaded[0], held->global_scale);
+        held->loaded[0] = held->loaded[1];
+    }
+}
+
 DEVICE void cast_tiles(block_task task, held_tiles *held)
 {
+    if (!task.is_basic && task.round->row.scale_type == TY_SCALES_NVFP4) {
+        cast_nvfp4_tiles(held);
+        return;
+    }
 #pragma unroll
     for (int i = 0; task.round->row.scale_group && i < HELD_TILES; i++)
-        held->cast[i] = microscales(task) ? microscale_tile(&task.round->row, &held->loaded[i],
-                                                            held->global_scale)
+        held->cast[i] = microscales(task) ? mxfp8_tile(&held->loaded[i])
                                           : cast_tile(&task.round->row, &held->loaded[i]);
 }
 
