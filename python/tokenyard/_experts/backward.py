@@ -19,12 +19,12 @@ from tokenyard._calls.sizes import GroupSizes
 from tokenyard._errors import ArgumentError
 from tokenyard._experts import kernels, plain
 from tokenyard._experts.call import Call, abandon, path_of, rounds
-from tokenyard._experts.grouped import grouped_linear, is_spare, weight_gradient
+from tokenyard._experts.grouped import grouped_linear, is_spare, weight_gradient, weight_gradient_op
 from tokenyard._experts.weights import FP8, ExpertWeights
 
 T = TypeVar("T")
 
-_PARAMETERS = ("up", "down", "up_bias", "down_bias")
+PARAMETERS = ("up", "down", "up_bias", "down_bias")
 
 
 class Pass(NamedTuple):
@@ -68,7 +68,7 @@ def is_wanted(call: Call) -> bool:
 
 def track(group: GroupSizes, call: Call, passes: Passes, out: Tensor) -> Tensor:
     """Tells autograd of a call that has been made."""
-    parameters = (getattr(call.experts, name) for name in _PARAMETERS)
+    parameters = (getattr(call.experts, name) for name in PARAMETERS)
     tracked: Tensor = _Layer.apply((group, call, passes, out), call.x, call.weights, *parameters)
     return tracked
 
@@ -88,15 +88,31 @@ def _with_bias(dots: Tensor, grad: Tensor, plan: Plan, experts: ExpertWeights) -
 
 def _matrix_gradient(matrix: Tensor, grad: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:
     """Laid out as the matrix is, or autograd would copy it."""
+    run = weight_gradient_op if torch.is_grad_enabled() else weight_gradient
     if matrix.is_contiguous():
-        return weight_gradient(grad, rows, offsets, True)
-    return weight_gradient(rows, grad, offsets, True).mT
+        return run(grad, rows, offsets, True)
+    return run(rows, grad, offsets, True).mT
 
 
 def _bias_gradient(bias: Tensor, grad: Tensor, plan: Plan, offsets: Tensor) -> Tensor:
     ids = plan.ids.masked_fill(is_spare(grad, offsets)[:, 0], -1)
     sums = grad.new_zeros(len(bias) + 1, bias.size(1))
     return sums.index_put_((ids,), grad, accumulate=True)[:-1].to(bias.dtype)
+
+
+def parameter_gradient(
+    name: str, parameter: Tensor, kept: Pass, offsets: Tensor, weights: Tensor | None, grad: Tensor,
+    of: kernels.Gradients,
+) -> Tensor:  # fmt: skip
+    """Of one of `PARAMETERS`, from the arguments and the result of `kernels.backward`."""
+    if name == "up":
+        return _matrix_gradient(parameter, of.preactivations, kept.rows, offsets)
+    if name == "down":
+        return _matrix_gradient(parameter, grad, of.activations, offsets)
+    if name == "up_bias":
+        return _bias_gradient(parameter, of.preactivations.float(), kept.plan, offsets)
+    weighted = grad.float() if weights is None else grad * weights[:, None]
+    return _bias_gradient(parameter, weighted, kept.plan, offsets)
 
 
 class _Backward:
@@ -133,20 +149,17 @@ class _Backward:
         return self._combine(rows.grad, dots.detach(), plan)
 
     def _on_kernels(self, kept: Pass, grad: Routed, experts: ExpertWeights) -> Packed:
-        plan, rows, preactivations = kept
-        assert preactivations is not None and plan.weights is not None
-        of = kernels.backward(self._group._handle, plan, grad, preactivations, experts, self._fused)
+        plan, _, preactivations = kept
+        assert preactivations is not None
+        offsets, weights, fused = grad.offsets, plan.weights, plan if self._fused else None
+        of = kernels.backward(
+            self._group._handle, grad.rows, offsets, weights, preactivations, experts, fused
+        )
         of_tokens = self._combine(of.rows, _with_bias(of.weights, grad.rows, plan, experts), plan)
-        weights, offsets = plan.weights[:, None], grad.offsets
-        ways: dict[str, Callable[[Tensor], Tensor]] = {
-            "up": lambda up: _matrix_gradient(up, of.preactivations, rows, offsets),
-            "down": lambda down: _matrix_gradient(down, grad.rows, of.activations, offsets),
-            "up_bias": lambda bias: _bias_gradient(bias, of.preactivations.float(), plan, offsets),
-            "down_bias": lambda bias: _bias_gradient(bias, grad.rows * weights, plan, offsets),
-        }
-        for name, way in ways.items():
+        for name in PARAMETERS:
             if (leaf := getattr(experts, name)) is not None and leaf.requires_grad:
-                leaf.grad = way(leaf) if leaf.grad is None else leaf.grad.add_(way(leaf))
+                more = parameter_gradient(name, leaf, kept, offsets, weights, grad.rows, of)
+                leaf.grad = more if leaf.grad is None else leaf.grad.add_(more)
         return of_tokens
 
     def run(self, ctx: Any, grad: Tensor, experts: ExpertWeights, passes: Passes) -> Packed:
@@ -155,7 +168,7 @@ class _Backward:
             run = self._on_pytorch if kept.preactivations is None else self._on_kernels
             each.append(run(kept, self._replay(grad[part], kept), experts))
         of_tokens = each[0] if len(each) == 1 else map(torch.cat, zip(*each, strict=True))
-        leaves = (getattr(experts, name) for name in _PARAMETERS)
+        leaves = (getattr(experts, name) for name in PARAMETERS)
         return *of_tokens, *(None if leaf is None else leaf.grad for leaf in leaves)
 
 
@@ -167,10 +180,10 @@ def _restore(ctx: Any) -> tuple[ExpertWeights, Passes]:
             "the group's ranks or the placement have changed since this layer's forward pass; "
             "repeat that"
         )
-    saved, count = ctx.saved_tensors, len(_PARAMETERS)
+    saved, count = ctx.saved_tensors, len(PARAMETERS)
     leaves = {
         name: None if tensor is None else tensor.detach().requires_grad_(wanted)
-        for name, tensor, wanted in zip(_PARAMETERS, saved, ctx.needs_input_grad[3:], strict=False)
+        for name, tensor, wanted in zip(PARAMETERS, saved, ctx.needs_input_grad[3:], strict=False)
     }
     tensors = iter(saved[count:])
     return ctx.call.experts._replace(**leaves), [Pass.join(tensors, rest) for rest in ctx.passes]
@@ -184,10 +197,10 @@ class _Layer(torch.autograd.Function):
         # computes them again may route otherwise, so rows and their plan come back together.
         tensors, ctx.passes = zip(*map(Pass.split, passes), strict=True)
         ctx.save_for_backward(*parameters, *(tensor for each in tensors for tensor in each))
-        ctx.top_k, ctx.seating = call.ids.size(1), _seating(ctx.group, call)
+        ctx.seating = _seating(ctx.group, call)
         ctx.call = call._replace(
             x=None, ids=None, weights=None, lost=None,
-            experts=call.experts._replace(**dict.fromkeys(_PARAMETERS)),
+            experts=call.experts._replace(**dict.fromkeys(PARAMETERS)),
         )  # fmt: skip
         return out
 
@@ -196,8 +209,9 @@ class _Layer(torch.autograd.Function):
         group, most = ctx.group, ctx.call.most_tokens
         try:
             experts, passes = _restore(ctx)
+            top_k = Shape(*passes[0].plan._state[0]).top_k
             fused = passes[0].preactivations is not None and (
-                path_of(group, experts, most, ctx.top_k, ctx.call.placement) == "fused"
+                path_of(group, experts, most, top_k, ctx.call.placement) == "fused"
             )
         except Exception:
             with rounds(group, most) as count:

@@ -64,7 +64,7 @@ def gpu_and_stream(tensor: Tensor) -> tuple[int, int]:
     return index, torch._C._cuda_getCurrentRawStream(index)
 
 
-def _clear(out: Tensor, offsets: Tensor, per_expert: bool) -> Tensor:
+def clear(out: Tensor, offsets: Tensor, per_expert: bool) -> Tensor:
     """The slices of idle experts, or else the spare rows. A mask would pass over all of `out`."""
     if out.is_cuda:
         offsets, count = offsets.contiguous(), out.size(0)
@@ -91,7 +91,7 @@ def _linear(rows: Tensor, weight: Tensor, offsets: Tensor, spare: int, idle: boo
     experts, width, _ = weight.shape
     if _grouped_mm_serves(rows, experts, width):
         out = functional.grouped_mm(_row_major(rows), weight.mT, offs=offsets[1:])
-        return _clear(out, offsets, per_expert=False) if spare else out
+        return clear(out, offsets, per_expert=False) if spare else out
     # Without the counts on the host, every expert has to take every row.
     out = rows.new_zeros(len(rows), width)
     for matrix, mine in zip(weight, _membership(rows, offsets), strict=True):
@@ -105,7 +105,7 @@ def weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, idle: bool) -> 
         # Only in this layout does the GPU kernel take groups of any size. For an empty group it
         # leaves garbage on some GPUs.
         out = functional.grouped_mm(_row_major(grad).T, _row_major(rows), offs=offsets[1:])
-        return _clear(out, offsets, per_expert=True) if idle else out
+        return clear(out, offsets, per_expert=True) if idle else out
     out = rows.new_empty(experts, grad.size(1), rows.size(1))
     for matrix, mine in zip(out, _membership(rows, offsets), strict=True):
         torch.mm(grad.where(mine, 0).T, rows.where(mine, 0), out=matrix)
@@ -127,7 +127,7 @@ def define_operator(name: str, real: Any, fake: Any) -> Any:
 
 
 _linear_op = define_operator("grouped_linear", _linear, _linear_fake)
-_weight_gradient_op = define_operator(
+weight_gradient_op = define_operator(
     "grouped_weight_gradient", weight_gradient, _weight_gradient_fake
 )
 
@@ -138,7 +138,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> No
 
 
 def _backward(
-    ctx: Any, grad: Tensor, linear: Any = _linear_op, of_weight: Any = _weight_gradient_op
+    ctx: Any, grad: Tensor, linear: Any = _linear_op, of_weight: Any = weight_gradient_op
 ) -> tuple[Tensor | None, ...]:
     rows, weight, offsets = ctx.saved_tensors
     for_rows, for_weight = ctx.needs_input_grad[:2]
@@ -150,7 +150,7 @@ def _backward(
 
 
 register_autograd(_linear_op, _backward, _save)
-register_autograd(_weight_gradient_op)
+register_autograd(weight_gradient_op)
 
 
 class _Linear(torch.autograd.Function):

@@ -46,8 +46,12 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
+def readable(tensor: Tensor) -> Tensor:
+    return _aligned(tensor.contiguous())
+
+
 def _as(dtype: torch.dtype, tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else _aligned(tensor.to(dtype).contiguous())
+    return None if tensor is None else readable(tensor.to(dtype))
 
 
 def pack(experts: ExpertWeights) -> tuple[Packed, list[Tensor | None]]:
@@ -104,7 +108,7 @@ def compute(group: int, routed: Routed, experts: ExpertWeights, weights: Tensor 
 
 
 def _train(
-    group: int, plan: Plan, experts: ExpertWeights, fused: bool, rows: Tensor, offsets: Tensor,
+    group: int, experts: ExpertWeights, fused: Plan | None, rows: Tensor, offsets: Tensor,
     weights: Tensor | None, inner: Tensor, *training: Tensor,
 ) -> Tensor:  # fmt: skip
     """Returns the rows for the combine, of which a fused one reads only the shape."""
@@ -112,18 +116,21 @@ def _train(
     out, fusion = rows if fused else torch.empty_like(rows), ()
     if fused:
         size = _native.fusion_bytes(len(rows), len(experts.up))
-        memory, top_k = rows.new_empty(size, dtype=torch.uint8), Shape(*plan._state[0]).top_k
-        fusion = top_k, address(plan.origins), address(memory)  # type: ignore[assignment]
+        memory, top_k = rows.new_empty(size, dtype=torch.uint8), Shape(*fused._state[0]).top_k
+        fusion = top_k, address(fused.origins), address(memory)  # type: ignore[assignment]
     arrays = offsets, rows, None, weights, inner, None, out, *training
     find(group).run_experts(fields, (len(rows), *map(address, arrays)), *fusion)
     return out
 
 
-def forward(group: int, routed: Routed, experts: ExpertWeights, fused: bool) -> tuple[Tensor, ...]:
+def forward(
+    group: int, routed: Routed, weights: Tensor | None, experts: ExpertWeights, fused: bool
+) -> tuple[Tensor, ...]:
     """Returns the rows for the combine, and the preactivations."""
     rows = routed.rows
     inner, kept = (rows.new_empty(len(rows), n) for n in (experts.down.size(2), experts.up.size(1)))
-    return _train(group, routed, experts, fused, rows, routed.offsets, None, inner, kept), kept
+    arrays = rows, routed.offsets, weights, inner, kept
+    return _train(group, experts, routed if fused else None, *arrays), kept
 
 
 class Gradients(NamedTuple):
@@ -138,13 +145,14 @@ class Gradients(NamedTuple):
 
 
 def backward(
-    group: int, plan: Plan, grad: Routed, kept: Tensor, experts: ExpertWeights, fused: bool
-) -> Gradients:
-    """`grad` is the replay that has brought the gradients of the tokens' sums."""
+    group: int, grad: Tensor, offsets: Tensor, weights: Tensor | None, kept: Tensor,
+    experts: ExpertWeights, fused: Plan | None,
+) -> Gradients:  # fmt: skip
+    """`grad` is that of the results times their `weights`. Fused, it follows that plan."""
     count, width = len(kept), experts.down.size(2)
     of_kept, activations = torch.empty_like(kept), kept.new_empty(count, width)
     dots = kept.new_empty(count, -(-width // BLOCK), dtype=torch.float32)
-    arrays = grad.rows, grad.offsets, plan.weights, of_kept, kept, activations, dots
-    return Gradients(
-        _train(group, plan, experts, fused, *arrays), dots.sum(1), of_kept, activations
+    of_rows = _train(
+        group, experts, fused, grad, offsets, weights, of_kept, kept, activations, dots
     )
+    return Gradients(of_rows, dots.sum(1), of_kept, activations)

@@ -158,7 +158,7 @@ class LayerRunner(GroupSizes):
                 elif kept is None:
                     outputs = kernels.compute(self._handle, routed, call.experts, None)
                 else:
-                    arguments = self._handle, routed, call.experts, path == "fused"
+                    arguments = self._handle, routed, None, call.experts, path == "fused"
                     outputs, preactivations = kernels.forward(*arguments)
         except Exception:
             abandon(self, 1)

@@ -20,7 +20,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _activate(outputs: Tensor, experts: ExpertWeights) -> Tensor:
+def activate(outputs: Tensor, experts: ExpertWeights) -> Tensor:
     if not is_gated(experts):
         return _FUNCTIONS[experts.activation](outputs)
     gate, up = (outputs[:, ::2], outputs[:, 1::2]) if experts.interleaved else outputs.chunk(2, 1)
@@ -52,7 +52,7 @@ def activations(rows: Tensor, routed: Plan, experts: ExpertWeights) -> Tensor:
     """The input of the down projection."""
     halves = is_gated(experts) and not experts.interleaved
     outputs = _project(rows, routed, experts.up, experts.up_scales, experts.up_bias, halves)
-    return _activate(outputs.float(), experts).to(rows.dtype)
+    return activate(outputs.float(), experts).to(rows.dtype)
 
 
 def compute(routed: Routed, experts: ExpertWeights) -> Tensor:

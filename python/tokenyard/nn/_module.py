@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tokenyard._calls.arguments import OWN_TAG, Capacity, Cast, Tokens
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
-from tokenyard._experts import kernels
+from tokenyard._experts import kernels, tracked
 from tokenyard._experts.weights import FP8, ExpertWeights
 from tokenyard._group import Group
 from tokenyard._runtime.checks import positive
@@ -56,27 +56,43 @@ def has_kernels(group: Group) -> bool:
     return not group.closed and group._native.has_gemms()
 
 
-def is_inference(module: nn.Module, x: Tensor) -> bool:
-    """In bfloat16. Training keeps to one arithmetic, even where it runs without gradients."""
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    return dtype == torch.bfloat16 and not module.training and not torch.is_grad_enabled()
+def _for_kernels(experts: ExpertWeights | None) -> ExpertWeights | None:
+    if experts is not None and experts.up.dtype == torch.float32:
+        experts = experts._replace(up=experts.up.bfloat16(), down=experts.down.bfloat16())
+    return experts if experts is not None and kernels.suit(experts) else None
 
 
 def choose_arithmetic(
-    group: Group, experts: ExpertWeights | None, otherwise: Compute
+    group: Group,
+    module: nn.Module,
+    x: Tensor,
+    describe: Callable[[], ExpertWeights | None],
+    otherwise: Compute,
 ) -> tuple[Compute, Cast]:
-    """The library's kernels if they can read `experts`, and the cast that they need. They apply the
-    router's weights wherever `otherwise` would, so ranks need not choose alike."""
-    if experts is None or not kernels.suit(experts):
+    """The library's kernels if they can read the experts, and the cast that they need. They apply
+    the router's weights wherever `otherwise` would, so ranks need not choose alike.
+
+    Training keeps to one arithmetic, even where it runs without gradients.
+    """
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    infers = not module.training and not torch.is_grad_enabled()
+    if dtype != torch.bfloat16 or (torch.compiler.is_compiling() and not infers):
         return otherwise, None
+    early = _for_kernels(describe()) if infers else None
 
     def compute(routed: Routed) -> tuple[Tensor, bool]:
+        # Shards' gradients are averaged in the reverse of the order in which `describe` or
+        # `otherwise` reads them, so both do that after the dispatch.
+        experts = early if infers else _for_kernels(describe())
+        if experts is None or (experts.up.dtype == FP8 and not infers):
+            return otherwise(routed)
         weighted = experts.down_bias is None
         weights = router_weights(routed.rows, routed) if weighted else None
-        return kernels.compute(group._handle, routed, experts, weights), weighted
+        run = tracked.compute if torch.is_grad_enabled() else kernels.compute
+        return run(group._handle, routed, experts, weights), weighted
 
-    return compute, "fp8_per_128" if experts.up.dtype == FP8 else None
+    return compute, "fp8_per_128" if early is not None and early.up.dtype == FP8 else None
 
 
 def run_layer(
@@ -180,8 +196,10 @@ class ShardedModule(nn.Module):
 
         `lost` is as in `Group.combine`, with the leading dimensions of `x` flattened.
         """
-        experts = self.expert_weights() if self._has_kernels and is_inference(self, x) else None
-        compute, cast = choose_arithmetic(self.group, experts, self.compute)
+        compute: Compute = self.compute
+        cast: Cast = None
+        if self._has_kernels:
+            compute, cast = choose_arithmetic(self.group, self, x, self.expert_weights, compute)
 
         def count_and_compute(routed: Routed) -> tuple[Tensor, bool]:
             if self.placement is not None:

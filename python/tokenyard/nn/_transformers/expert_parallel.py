@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
+from tokenyard._experts.weights import ExpertWeights
 from tokenyard._group import Group
-from tokenyard.nn._module import LayerTag, choose_arithmetic, has_kernels, is_inference, run_layer
+from tokenyard.nn._module import Compute, LayerTag, choose_arithmetic, has_kernels, run_layer
 from tokenyard.nn._transformers import experts as arithmetic
 
 _groups: "weakref.WeakValueDictionary[Any, Group]" = weakref.WeakValueDictionary()
@@ -48,10 +49,10 @@ class ExpertParallel:
         self.has_kernels = self.is_plain and has_kernels(self.group)
 
     def __call__(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
-        mesh, weights = self.tp_mesh, None
-        if self.has_kernels and is_inference(self.experts, x):
-            weights = arithmetic.describe(self.experts, self.experts.__getattr__)
-        compute, _ = choose_arithmetic(self.group, weights, self.compute)
+        mesh = self.tp_mesh
+        compute: Compute = self.compute
+        if self.has_kernels:
+            compute, _ = choose_arithmetic(self.group, self.experts, x, self.describe, compute)
         if mesh.size() == 1:
             return run_layer(self.group, compute, (x, topk_idx, topk_weights), self.tag)
 
@@ -64,6 +65,9 @@ class ExpertParallel:
         y = run_layer(self.group, compute, inputs, self.tag)
         shares = DTensor.from_local(y, mesh, [Shard(0)], shape=x.shape, stride=(x.size(1), 1))
         return shares.full_tensor()
+
+    def describe(self) -> ExpertWeights | None:
+        return arithmetic.describe(self.experts, self.experts.__getattr__)
 
     def compute(self, routed: Routed) -> tuple[Tensor, bool]:
         def ids() -> Tensor:

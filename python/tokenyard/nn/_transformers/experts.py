@@ -96,15 +96,17 @@ def describe(experts: Any, local: Local) -> ExpertWeights | None:
     def matrices(name: str) -> Tensor:
         return local(name).mT if experts.is_transposed else local(name)
 
-    described = ExpertWeights(matrices(first), matrices(second), activation=activation)
+    def bias(name: str) -> Tensor | None:
+        return local(f"{name}_bias") if experts.has_bias else None
+
+    # In the order of `compute`.
+    up_bias, up, down_bias, down = bias(first), matrices(first), bias(second), matrices(second)
+    described = ExpertWeights(up, down, None, None, up_bias, down_bias, activation)
     if fp8:
         up, down = matrices(f"{first}_scale_inv"), matrices(f"{second}_scale_inv")
         if up.dtype not in FLOATS or described.down.size(2) % BLOCK:
             return None
         described = described._replace(up_scales=up, down_scales=down)
-    if experts.has_bias:
-        up, down = local(f"{first}_bias"), local(f"{second}_bias")
-        described = described._replace(up_bias=up, down_bias=down)
     if activation == "clamped_swiglu":
         return described._replace(interleaved=True, alpha=experts.alpha, limit=experts.limit)
     return described
