@@ -190,6 +190,29 @@ def test_moe_matches(ranks, device, how, normalize):
     ranks.run(3, device, moe_matches, how, normalize=normalize)
 
 
+@pytest.mark.parametrize("how", ["eager", "checkpoint"])
+def test_moe_matches_in_one_call(ranks, device, how):
+    ranks.run(3, device, moe_matches, how, most_tokens=2 * WINDOW + 10)
+
+
+def refusals_of_most_tokens(world):
+    with open_group(world) as group:
+        with pytest.raises(tokenyard.ArgumentError, match="most_tokens is 0"):
+            nn.Experts(group, 16, most_tokens=0)
+        with pytest.raises(tokenyard.ArgumentError, match="decode_capacity is 'worst_case'"):
+            nn.MoE(group, 16, most_tokens=4, decode_capacity="worst_case")
+        layer, _ = seeded_moe(group, most_tokens=4)
+        x = torch.randn(5, 32)
+        cause = "5 tokens, but most_tokens is 4" if world.rank else "rank 1"
+        with pytest.raises(tokenyard.ArgumentError, match=cause):
+            layer(x[: 4 + world.rank])
+        assert layer(x[:4]).shape == (4, 32)
+
+
+def test_most_tokens_is_checked(ranks):
+    ranks.run(2, "cpu", refusals_of_most_tokens)
+
+
 def test_gradients_average_over_replicated_groups(ranks, device):
     ranks.run(4, device, moe_matches, "eager", ranks_per_group=2)
 

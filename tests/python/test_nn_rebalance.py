@@ -69,6 +69,24 @@ def same_bits(world, **options):
             assert torch.equal(fresh(*batch), before)
 
 
+@torch.no_grad()
+def same_plan(world):
+    with open_group(world, dtype=torch.float32, spare_experts=1) as group:
+        layers = nn.Experts(group, 8), nn.Experts(group, 8, most_tokens=24)
+        x, ids, weights = lopsided(world)
+        ids[::5, 1] = -1
+        before = [layer(x, ids, weights) for layer in layers]
+        plain, whole = (nn.rebalance(layer)[""] for layer in layers)
+        assert plain.moves > 0 and whole.experts == plain.experts
+        assert whole.imbalance_before == plain.imbalance_before
+        assert not layers[1].choices.any()
+        torch.testing.assert_close(layers[1](x, ids, weights), before[1])
+
+
+def test_a_layer_in_one_call_counts_its_loads_too(ranks, device):
+    ranks.run(3, device, same_plan)
+
+
 def broadcast(value):
     box = [value]
     dist.broadcast_object_list(box, 0)

@@ -150,6 +150,27 @@ def test_bfloat16(ranks, device, family):
     check(ranks.run(4, device, compare, family, torch.bfloat16, changes=changes), 8e-2)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_layers_in_one_call(ranks, device, family, dtype):
+    """A window that takes so many tokens is what makes Hopper fuse."""
+    options = {"changes": {"num_hidden_layers": 1}, "most_tokens": 300, "max_tokens": 300}
+    tolerance = 2e-5 if dtype == torch.float32 else 8e-2
+    check(ranks.run(3, device, compare, family, dtype, **options), tolerance)
+
+
+def unknown_activation(world):
+    model = build("mixtral", hidden_act="mish")
+    with nn.shard_experts(model, most_tokens=20) as group:
+        assert group.max_tokens == 20
+        with pytest.raises(tokenyard.ArgumentError, match="most_tokens is 20, but"):
+            model(text(world, 0, 5))
+
+
+def test_most_tokens_is_not_ignored(ranks):
+    ranks.run(1, "cpu", unknown_activation)
+
+
 def generate(world, family):
     whole, sharded, group = pair(world, family)
     prompt = texts(world)[world.rank]

@@ -17,7 +17,8 @@ from tokenyard._experts.grouped import grouped_linear
 from tokenyard._experts.weights import ExpertWeights
 from tokenyard._group import Group
 from tokenyard.nn._activation import weighted_swiglu
-from tokenyard.nn._module import ShardedModule, as_matrix
+from tokenyard.nn._forward import as_matrix, check_batches
+from tokenyard.nn._module import ShardedModule
 
 
 class Experts(ShardedModule):
@@ -29,6 +30,7 @@ class Experts(ShardedModule):
         dtype: of the weights; by default the group's.
         decode_capacity: the `capacity` of dispatches of at most `group.max_tokens` tokens. With
             "worst_case" the host never waits in them, but no other rank may then send more.
+        most_tokens: no rank's batch is larger. The layer is then one call of `Group.layer`.
     """
 
     def __init__(
@@ -38,11 +40,13 @@ class Experts(ShardedModule):
         *,
         dtype: torch.dtype | None = None,
         decode_capacity: Capacity = None,
+        most_tokens: int | None = None,
     ) -> None:
         if intermediate < 1:
             raise ArgumentError(f"intermediate is {intermediate}, but must be at least 1")
+        check_batches(decode_capacity, most_tokens)
         super().__init__()
-        self.attach(group, decode_capacity)
+        self.attach(group, decode_capacity, most_tokens)
         device = "meta" if torch.get_default_device().type == "meta" else group.device
 
         def matrices(*shape: int) -> nn.Parameter:
@@ -121,6 +125,7 @@ class MoE(nn.Module):
         normalize: bool = True,
         dtype: torch.dtype | None = None,
         decode_capacity: Capacity = None,
+        most_tokens: int | None = None,
     ) -> None:
         super().__init__()
         self.top_k = group.top_k
@@ -130,7 +135,11 @@ class MoE(nn.Module):
             device = "meta" if meta else group.device
             self.router = nn.Linear(group.hidden, group.num_experts, False, device, dtype)
             self.experts = Experts(
-                group, intermediate, dtype=dtype, decode_capacity=decode_capacity
+                group,
+                intermediate,
+                dtype=dtype,
+                decode_capacity=decode_capacity,
+                most_tokens=most_tokens,
             )
 
     @overload

@@ -1,140 +1,53 @@
-"""What every layer of sharded experts does: dispatch, combine, and convert and load its shards."""
+"""What every layer of sharded experts does: run, and convert and load its shards."""
 
-import contextlib
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tokenyard._calls.arguments import OWN_TAG, Capacity, Cast, Tokens
+from tokenyard._calls.arguments import OWN_TAG, Capacity, Cast
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
-from tokenyard._experts import kernels, tracked
 from tokenyard._experts.weights import FP8, ExpertWeights
 from tokenyard._group import Group
 from tokenyard._runtime.checks import positive
 from tokenyard._runtime.placement import Placement
-from tokenyard.nn._activation import router_weights
+from tokenyard.nn._forward import (
+    Compute,
+    LayerTag,
+    as_matrix,
+    choose_arithmetic,
+    dtype_for,
+    has_kernels,
+    is_inference,
+    run_layer,
+)
 from tokenyard.nn._shards.expert_map import ExpertMap, table_of
 from tokenyard.nn._shards.gradients import install_hook
 from tokenyard.nn._shards.shard import ExpertShard, relabel, shard, slices_for, traced_to_local
-
-Compute = Callable[[Routed], tuple[Tensor, bool]]
-"""Gives the experts' outputs, and whether it has applied the router's weights to them."""
-
-
-def as_matrix(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.size(-1))
-
-
-class LayerTag:
-    """What a layer's dispatches are tagged with. Layers are numbered in the order they are made."""
-
-    def __init__(self, number: int) -> None:
-        # As a size, the number can be a symbol, so layers share their compiled code.
-        with torch.inference_mode(False):
-            self.sized = torch.empty((number, 0), device="cpu")
-        self.copies = 0
-
-    def _derived(self, copy: int) -> int:
-        return 2 + zlib.crc32(b"%d/%d" % (len(self.sized), copy)) % (OWN_TAG - 2)
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> "LayerTag":
-        """Copies of a lone layer are numbered, since they may be stacked. Those of a model are
-        not, since one rank may take a snapshot that the rest do not."""
-        self.copies += 1
-        pairs = memo.setdefault(LayerTag, [])
-        pairs.append((self, twin := LayerTag(self._derived(self.copies))))
-        for original, each in pairs[-2:] if len(pairs) > 1 else ():
-            each.sized = LayerTag(original._derived(0)).sized
-        return twin
-
-
-def has_kernels(group: Group) -> bool:
-    return not group.closed and group._native.has_gemms()
-
-
-def _for_kernels(experts: ExpertWeights | None) -> ExpertWeights | None:
-    if experts is not None and experts.up.dtype == torch.float32:
-        experts = experts._replace(up=experts.up.bfloat16(), down=experts.down.bfloat16())
-    return experts if experts is not None and kernels.suit(experts) else None
-
-
-def choose_arithmetic(
-    group: Group,
-    module: nn.Module,
-    x: Tensor,
-    describe: Callable[[], ExpertWeights | None],
-    otherwise: Compute,
-) -> tuple[Compute, Cast]:
-    """The library's kernels if they can read the experts, and the cast that they need. They apply
-    the router's weights wherever `otherwise` would, so ranks need not choose alike.
-
-    Training keeps to one arithmetic, even where it runs without gradients.
-    """
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    infers = not module.training and not torch.is_grad_enabled()
-    if dtype != torch.bfloat16 or (torch.compiler.is_compiling() and not infers):
-        return otherwise, None
-    early = _for_kernels(describe()) if infers else None
-
-    def compute(routed: Routed) -> tuple[Tensor, bool]:
-        # Shards' gradients are averaged in the reverse of the order in which `describe` or
-        # `otherwise` reads them, so both do that after the dispatch.
-        experts = early if infers else _for_kernels(describe())
-        if experts is None or (experts.up.dtype == FP8 and not infers):
-            return otherwise(routed)
-        weighted = experts.down_bias is None
-        weights = router_weights(routed.rows, routed) if weighted else None
-        run = tracked.compute if torch.is_grad_enabled() else kernels.compute
-        return run(group._handle, routed, experts, weights), weighted
-
-    return compute, "fp8_per_128" if early is not None and early.up.dtype == FP8 else None
-
-
-def run_layer(
-    group: Group,
-    compute: Compute,
-    inputs: tuple[Tensor, Tensor, Tensor],
-    tag: LayerTag,
-    capacity: Capacity = None,
-    placement: Placement | None = None,
-    lost: Tensor | None = None,
-    cast: Cast = None,
-) -> Tensor:
-    """Collective: dispatch, `compute`, combine. `inputs` are tokens, ids and weights."""
-    x = inputs[0]
-    tokens, ids, weights = as_matrix(x), as_matrix(inputs[1]), as_matrix(inputs[2])
-    if autocast := torch.is_autocast_enabled(x.device.type):
-        tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
-    if capacity is not None and tokens.size(0) > group.max_tokens:
-        capacity = None
-    source = Tokens(tokens, ids, weights, cast=cast, placement=placement, tag=tag.sized.shape[0])
-    routed = group._dispatch_in_layer(source, capacity)
-    # Autocast would take an activation such as `pow` back to float32.
-    with torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext():
-        outputs, weighted = compute(routed)
-    y = group.combine(outputs, routed, weights=not weighted, lost=lost)
-    return y.to(x.dtype).view(x.shape)
 
 
 class ShardedModule(nn.Module):
     """In a group with spare experts, the layer has a `placement`, and counts each seat's tokens."""
 
     def attach(
-        self, group: Group, decode_capacity: Capacity, placement: Placement | None = None
+        self,
+        group: Group,
+        decode_capacity: Capacity,
+        most_tokens: int | None,
+        placement: Placement | None = None,
     ) -> None:
         self.group = group
         self._tag = LayerTag(next(group._layer_tags))
         self._has_kernels = has_kernels(group)
-        self.decode_capacity = decode_capacity
+        self.decode_capacity, self.most_tokens = decode_capacity, most_tokens
         self.placement = (placement or group.placement()) if group.spare_experts else None
         # Not buffers, which wrappers would overwrite with rank 0's.
         self.seat_experts = torch.tensor(self.local_experts, dtype=torch.int64, device=group.device)
         self.seat_loads = torch.zeros_like(self.seat_experts)
+        # `Group.layer` gives no counts, so its homes count their choices: of -1, then each expert.
+        self.choices = self.seat_loads.new_zeros(group.num_experts + 1)
 
     @property
     def tag(self) -> int:
@@ -150,6 +63,7 @@ class ShardedModule(nn.Module):
         assert self.placement is not None
         self.seat_experts.copy_(torch.tensor(self.local_experts, device="cpu"))
         self.seat_loads.zero_()
+        self.choices.zero_()
         for parameter in self.shards().values():
             relabel(parameter, table=table_of(self.group, self.placement.experts))
 
@@ -196,6 +110,8 @@ class ShardedModule(nn.Module):
 
         `lost` is as in `Group.combine`, with the leading dimensions of `x` flattened.
         """
+        if self.most_tokens is not None and (experts := self._for_one_call(x)) is not None:
+            return self._in_one_call(x, topk_idx, topk_weights, experts, lost)
         compute: Compute = self.compute
         cast: Cast = None
         if self._has_kernels:
@@ -209,6 +125,31 @@ class ShardedModule(nn.Module):
         inputs = x, topk_idx, topk_weights
         options = self.decode_capacity, self.placement, lost, cast
         return run_layer(self.group, count_and_compute, inputs, self._tag, *options)
+
+    def _for_one_call(self, x: Tensor) -> ExpertWeights | None:
+        """None for training through experts in FP8, which `Group.layer` cannot do."""
+        experts = self.expert_weights()
+        if experts is None:
+            raise ArgumentError(
+                f"most_tokens is {self.most_tokens}, but Group.layer cannot compute the experts of "
+                f"a {type(self).__name__} with this activation and format; leave it out"
+            )
+        if experts.up.dtype == FP8:
+            return experts if is_inference(self) else None
+        dtype = dtype_for(x)
+        return experts._replace(up=experts.up.to(dtype), down=experts.down.to(dtype))
+
+    def _in_one_call(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, lost: Tensor | None
+    ) -> Tensor:
+        y = self.group.layer(
+            as_matrix(x).to(dtype_for(x)), as_matrix(ids), as_matrix(weights), experts,
+            most_tokens=self.most_tokens, placement=self.placement, tag=self.tag, lost=lost,
+        )  # fmt: skip
+        if self.placement is not None:
+            bins = (ids.flatten().long() + 1).clamp(0, self.group.num_experts)
+            self.choices.index_add_(0, bins, torch.ones_like(bins))
+        return y.to(x.dtype).view(x.shape)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ShardedModule":
         """`Module.to` would swap a shard with its copy, which drops its hooks, and fails while an

@@ -43,6 +43,7 @@ class _Unit(NamedTuple):
         loads, live = torch.zeros(group.num_experts + 1, dtype=torch.int64), held.live_ranks
         for layer in self.layers:
             loads.index_add_(0, layer.seat_experts.cpu() + 1, layer.seat_loads.cpu())
+            loads += layer.choices.cpu()
         total = carry(group, loads[1:].expand(len(live), -1), live).sum(0).to(group.device)
         known = held.averaging.replicas if held.averaging else ()
         for process_group in known if replicas is None else [replicas]:

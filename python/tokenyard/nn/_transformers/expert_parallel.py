@@ -15,7 +15,7 @@ from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
 from tokenyard._experts.weights import ExpertWeights
 from tokenyard._group import Group
-from tokenyard.nn._module import Compute, LayerTag, choose_arithmetic, has_kernels, run_layer
+from tokenyard.nn._forward import Compute, LayerTag, choose_arithmetic, has_kernels, run_layer
 from tokenyard.nn._transformers import experts as arithmetic
 
 _groups: "weakref.WeakValueDictionary[Any, Group]" = weakref.WeakValueDictionary()

@@ -19,6 +19,7 @@ from tokenyard._errors import ArgumentError, ArgumentTypeError
 from tokenyard._experts.weights import ExpertWeights
 from tokenyard._group import Group
 from tokenyard._runtime.placement import Placement
+from tokenyard.nn._forward import check_batches
 from tokenyard.nn._module import ShardedModule
 from tokenyard.nn._shards.expert_map import ExpertMap
 from tokenyard.nn._shards.optimizers import replace_parameters
@@ -60,7 +61,12 @@ def _new_experts(original: type) -> object:
 
 
 def shard_experts(
-    model: nn.Module, group: Any = None, *, decode_capacity: Capacity = None, **options: Any
+    model: nn.Module,
+    group: Any = None,
+    *,
+    decode_capacity: Capacity = None,
+    most_tokens: int | None = None,
+    **options: Any,
 ) -> Group:
     """Collective: leaves each rank only its own experts of a `transformers` model, in place.
 
@@ -71,9 +77,11 @@ def shard_experts(
         model: the same on every rank. It stays on its device, which may be "meta"; see
             `load_checkpoint`.
         group: a `tokenyard.Group`, or the process group or `DeviceMesh` from which to make one.
-        decode_capacity: as for `Experts`.
+        decode_capacity, most_tokens: as for `Experts`. The second is also the new group's
+            `max_tokens`, unless you give that.
         options: for the new `Group`. Its shape, dtype and device default to the model's.
     """
+    check_batches(decode_capacity, most_tokens)
     layers = _find_experts(model)
     # Whatever already refers to the parameters would go on with the old ones.
     users = [
@@ -84,7 +92,7 @@ def shard_experts(
             raise ArgumentError("the model is in DistributedDataParallel: shard it, then wrap it")
     needs = _needs(model, list(layers))
     if not isinstance(group, Group):
-        options = needs | options
+        options = needs | ({"max_tokens": most_tokens} if most_tokens else {}) | options
         if "top_k" not in options:
             raise ArgumentError(
                 "the config does not say how many experts a token takes: pass top_k"
@@ -96,7 +104,7 @@ def shard_experts(
     else:
         _check_fit(group.num_experts, group.top_k, needs)
 
-    shards = _shard(layers, group, decode_capacity)
+    shards = _shard(layers, group, decode_capacity, most_tokens)
     for user in users:
         if isinstance(user, Optimizer):
             replace_parameters(user, shards)
@@ -212,7 +220,9 @@ def _check_fit(num_experts: int, top_k: int, needs: dict[str, Any]) -> None:
 
 
 @torch.no_grad()
-def _shard(layers: dict[Any, bool], group: Group, decode_capacity: Capacity) -> dict[Tensor, Any]:
+def _shard(
+    layers: dict[Any, bool], group: Group, decode_capacity: Capacity, most_tokens: int | None
+) -> dict[Tensor, Any]:
     """Returns each whole parameter's shard. Ties and frozen weights stay as they are."""
     shards: dict[Tensor, Any] = {}
     placements: dict[Tensor, Placement | None] = {}
@@ -220,7 +230,7 @@ def _shard(layers: dict[Any, bool], group: Group, decode_capacity: Capacity) -> 
         wholes = {name: getattr(experts, name) for name in arithmetic.stacked_names(experts)}
         tied = next((placements[whole] for whole in wholes.values() if whole in shards), None)
         experts.__class__ = _sharded_class(experts.__class__)
-        experts.attach(group, decode_capacity, tied)
+        experts.attach(group, decode_capacity, most_tokens, tied)
         experts.uses_own_forward = own_forward
         if own_forward:
             experts.config = _with_plain_loop(experts)
