@@ -121,7 +121,7 @@ class DropInGroup(Group):
         self._native.show_failure(mask.data_ptr(), shown.data_ptr())
 
     def probe_excluded(self, ranks: set[int]) -> tuple[set[int], set[int]]:
-        """Not collective: those that send no heartbeat when asked, and those that do.
+        """Not collective, while `hurrying`: those that send no heartbeat, and those that do.
 
         A rank that this one has no way to ask is in neither.
         """
@@ -136,7 +136,8 @@ class DropInGroup(Group):
         try:
             yield
         finally:
-            self._native.hurry(False)
+            if not self.closed:
+                self._native.hurry(False)
 
 
 def diagnose_busiest(groups: Sequence[Group], reset: bool) -> Diagnosis:

@@ -275,6 +275,7 @@ void ty_monitor_renew(ty_monitor *monitor, uint32_t epoch)
     monitor->evidence.epoch = epoch;
     monitor->own = (ty_heartbeat){.header = monitor->own.header,
                                   .epoch = epoch,
+                                  .flags = monitor->own.flags & TY_HEARTBEAT_HURRYING,
                                   .met = monitor->own.epoch == epoch ? monitor->own.met : 0,
                                   .verdict = monitor->own.verdict};
     monitor->stall = 0;

@@ -77,16 +77,18 @@ ty_time ty_gossip_period(const ty_monitor *monitor)
     return TY_MAX(MIN_PERIOD_MS, bytes / BYTES_PER_MS);
 }
 
-static bool is_asked(const ty_gossip_peer *peer)
+static bool is_asked(const ty_monitor *monitor, const ty_gossip_peer *peer)
 {
-    return peer->is_partner || peer->is_witness || peer->is_probed;
+    return peer->is_partner || peer->is_witness ||
+           (monitor->hurried && !ty_is_member(&monitor->members, peer->rank));
 }
 
 /* An evicted partner is told so, but gets no new connection. */
 static bool is_served(const ty_monitor *monitor, const ty_gossip_peer *peer)
 {
     ty_time lease = 2 * ty_gossip_period(monitor) * TY_IDLE_PERIODS;
-    return (is_asked(peer) && (peer->reached || ty_is_member(&monitor->members, peer->rank))) ||
+    return (is_asked(monitor, peer) &&
+            (peer->reached || ty_is_member(&monitor->members, peer->rank))) ||
            (peer->asked && monitor->now - peer->asked < lease);
 }
 
@@ -155,11 +157,6 @@ static void take_table(ty_monitor *monitor, ty_gossip_peer *from)
         from->echoed_ns = TY_MAX(from->echoed_ns, echo.header.version);
 }
 
-void ty_gossip_soon(const ty_monitor *monitor, ty_gossip_peer *to)
-{
-    to->changes = monitor->changes - 1;
-}
-
 void ty_gossip_receive(ty_monitor *monitor)
 {
     if (!monitor->transport)
@@ -173,7 +170,7 @@ void ty_gossip_receive(ty_monitor *monitor)
             take_table(monitor, from);
         uint32_t flags = ty_heartbeat_in(monitor->table, from->rank)->flags;
         if (from->landed && monitor->evicted && !(flags & TY_HEARTBEAT_EVICTED))
-            ty_gossip_soon(monitor, from); /* it may be in ty_monitor_probe */
+            from->changes = monitor->changes - 1; /* answers at once, for ty_monitor_probe */
         from->landed = from->has_payloads = false;
         if (!is_served(monitor, from))
             from->refused = 0; /* no later write would clear it */
@@ -206,7 +203,7 @@ static void send_table(ty_monitor *monitor, ty_gossip_peer *to)
     to->write = (ty_write){.peer = (int32_t)(to - monitor->peers),
                            .count = 1,
                            .imm = monitor->secret | (payloads ? WITH_PAYLOADS : 0) |
-                                  (is_asked(to) ? ASKS : 0) | (uint64_t)monitor->rank,
+                                  (is_asked(monitor, to) ? ASKS : 0) | (uint64_t)monitor->rank,
                            .pieces = {{.from = &monitor->source,
                                        .to = &to->recv_buffer,
                                        .to_offset = slot_offset(monitor, monitor->rank),

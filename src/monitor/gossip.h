@@ -20,8 +20,6 @@ ty_time ty_gossip_period(const ty_monitor *monitor);
 void ty_gossip_receive(ty_monitor *monitor);
 /* To all those, or only to the ones that lack a recent change. */
 void ty_gossip_send(ty_monitor *monitor, bool to_all);
-/* Counts that peer among the latter. */
-void ty_gossip_soon(const ty_monitor *monitor, ty_gossip_peer *to);
 /* The time since a table came from any peer that is still a member; 0 if there is no such peer. */
 ty_time ty_gossip_silence(const ty_monitor *monitor);
 /* A partner that has not yet been both heard from and written to, or -1. */

@@ -66,6 +66,7 @@ enum {
     TY_HEARTBEAT_EXITED = 1 << 6,  /* set by the rank that detected the exit */
     TY_HEARTBEAT_EVICTED = 1 << 7, /* it knows that it is no longer a member */
     TY_HEARTBEAT_ASLEEP = 1 << 8,
+    TY_HEARTBEAT_HURRYING = 1 << 9, /* see ty_monitor_hurry */
 };
 
 /* A rank republishes this at every tick, so a version that stops rising means that it is silent. */

@@ -52,11 +52,20 @@ static ty_observations evidence_of(const ty_monitor *monitor, uint32_t epoch)
                              .no_network = monitor->hosts.count > 1 && !monitor->transport};
 }
 
+/* With the lock held. */
+static void show_flag(ty_monitor *monitor, uint32_t flag, bool holds)
+{
+    monitor->own.flags = (monitor->own.flags & ~flag) | (holds ? flag : 0);
+    eventfd_write(monitor->doorbell, 1);
+}
+
 void ty_monitor_hurry(ty_monitor *monitor, bool hurries)
 {
     pthread_mutex_lock(&monitor->lock);
     monitor->timeout_ns = TY_MIN(monitor->patience_ns, hurries ? HURRIED_TIMEOUT : UINT64_MAX);
     monitor->evidence.stale_ms = evidence_of(monitor, 0).stale_ms;
+    monitor->hurried = 0; /* the next tick has the time */
+    show_flag(monitor, TY_HEARTBEAT_HURRYING, hurries);
     pthread_mutex_unlock(&monitor->lock);
 }
 
@@ -175,23 +184,20 @@ void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers)
     pthread_mutex_unlock(&monitor->lock);
 }
 
-/* Returns whether the rank is silent still. */
-static bool probe(ty_monitor *monitor, int32_t rank, ty_time since, uint8_t *found)
+/* Returns whether an answer may still come. */
+static bool probe(const ty_monitor *monitor, int32_t rank, ty_time since, uint8_t *found)
 {
-    ty_gossip_peer *peer = ty_gossip_peer_of(monitor, rank);
-    bool is_gone =
-        ty_heartbeat_in(monitor->table, rank)->flags & (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED);
+    const ty_gossip_peer *peer = ty_gossip_peer_of(monitor, rank);
+    if (ty_heartbeat_in(monitor->table, rank)->flags & (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED))
+        return false;
     if (!monitor->pages[rank] && !(peer && peer->reached))
         *found = TY_UNREACHABLE;
-    else if (!is_gone && (peer ? peer->heard : monitor->last_seen[rank]) > since)
+    else if ((peer ? peer->heard : monitor->last_seen[rank]) > since)
         *found = TY_HEARD;
-    ty_time patience = TY_MAX(MIN_STALE_MS, 2 * ty_gossip_period(monitor));
-    bool waits = *found == TY_SILENT && !is_gone && monitor->now - since < patience;
-    if (peer && waits && !peer->is_probed)
-        ty_gossip_soon(monitor, peer);
-    if (peer)
-        peer->is_probed = waits;
-    return waits;
+    ty_time quiet_since =
+        monitor->hurried ? TY_MAX(monitor->hurried, monitor->last_seen[rank]) : since;
+    return *found == TY_SILENT &&
+           monitor->now - quiet_since < TY_MAX(MIN_STALE_MS, 2 * ty_gossip_period(monitor));
 }
 
 void ty_monitor_probe(ty_monitor *monitor, uint8_t *ranks)
@@ -216,9 +222,7 @@ void ty_monitor_probe(ty_monitor *monitor, uint8_t *ranks)
 void ty_monitor_show_sleep(ty_monitor *monitor, bool asleep)
 {
     pthread_mutex_lock(&monitor->lock);
-    monitor->own.flags =
-        (monitor->own.flags & ~TY_HEARTBEAT_ASLEEP) | (asleep ? TY_HEARTBEAT_ASLEEP : 0);
-    eventfd_write(monitor->doorbell, 1);
+    show_flag(monitor, TY_HEARTBEAT_ASLEEP, asleep);
     pthread_mutex_unlock(&monitor->lock);
 }
 

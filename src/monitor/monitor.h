@@ -46,13 +46,15 @@ void ty_monitor_destroy(ty_monitor *monitor);
 void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers);
 
 /* While it hurries, a wait for a rank that is silent ends as soon as that shows, and only one for a
- * rank that is late lasts. For a group that was given a timeout, which is then its patience. */
+ * rank that is late lasts. For a group that was given a timeout, which is then its patience.
+ * All ranks are asked for heartbeats from the start, even excluded ones, so silence counts from
+ * then. */
 void ty_monitor_hurry(ty_monitor *monitor, bool hurries);
 
 enum { TY_UNREACHABLE, TY_SILENT, TY_HEARD };
 
-/* Asks excluded ranks for a heartbeat, and waits until it has them or they are overdue. `ranks` is
- * nonzero for those, and gets one of the above for each. A rank is unreachable if this one has
+/* While it hurries: waits until excluded ranks have sent a new heartbeat, or are overdue. `ranks`
+ * is nonzero for those, and gets one of the above for each. A rank is unreachable if this one has
  * never written to it: a new connection to a lost host could hold the transport up. */
 void ty_monitor_probe(ty_monitor *monitor, uint8_t *ranks);
 

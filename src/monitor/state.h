@@ -15,7 +15,6 @@ typedef uint64_t ty_time;
 typedef struct ty_gossip_peer {
     int32_t rank;
     bool is_partner, is_witness;
-    bool is_probed; /* see ty_monitor_probe */
     ty_key recv_buffer;
     ty_write write;
     bool posted;
@@ -56,6 +55,7 @@ typedef struct ty_monitor {
     ty_time last_seen[TY_MAX_RANKS]; /* when each rank's heartbeat last changed */
     ty_time alarmed;                 /* since when some rank has been stalled or failed, or 0 */
     ty_time failed;                  /* since when one has failed, or 0 */
+    ty_time hurried;                 /* since when this one has been hurrying, or 0 */
     ty_time urgent_until;            /* ticks and gossip run at full speed until then */
     /* Counters of changes worth sending at once: to flags, verdicts and members, and to
      * payloads. */

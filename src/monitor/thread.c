@@ -101,6 +101,8 @@ static void update_alarms(ty_monitor *monitor)
 {
     const ty_observations *evidence = &monitor->evidence;
     bool trouble = monitor->now < monitor->urgent_until, failure = false;
+    monitor->hurried =
+        ty_since(monitor, monitor->hurried, monitor->own.flags & TY_HEARTBEAT_HURRYING);
     monitor->agreement_active = monitor->now < monitor->payloads_until;
     for (int32_t rank = 0; rank < monitor->ranks; rank++) {
         ty_time overdue = monitor->pages[rank] ? monitor->last_seen[rank]
@@ -109,8 +111,9 @@ static void update_alarms(ty_monitor *monitor)
         ty_rank_infos(monitor->page)[rank].quiet_ms = (uint32_t)(monitor->now - overdue);
         bool responsive = ty_is_responsive(evidence, rank);
         failure |= ty_has_flags(evidence, rank, TY_HEARTBEAT_FAILED);
-        trouble |= responsive &&
-                   ty_has_flags(evidence, rank, TY_HEARTBEAT_WAITING | TY_HEARTBEAT_RECOVERING);
+        trouble |= responsive && ty_has_flags(evidence, rank,
+                                              TY_HEARTBEAT_WAITING | TY_HEARTBEAT_RECOVERING |
+                                                  TY_HEARTBEAT_HURRYING);
         monitor->agreement_active |=
             responsive && evidence->heartbeats[rank].flags & TY_HEARTBEAT_AGREEING;
     }
@@ -130,6 +133,10 @@ static void update_alarms(ty_monitor *monitor)
 
 static bool is_settled(const ty_monitor *monitor)
 {
+    /* Later news could only give a better reason: a recovery leaves a silent rank out anyway. */
+    for (int32_t rank = 0; monitor->hurried && rank < monitor->ranks; rank++)
+        if (ty_is_silent(&monitor->evidence, rank))
+            return true;
     ty_time margin = MARGIN_MS + (monitor->transport ? 2 * ty_gossip_period(monitor) : 0);
     if (monitor->transport && monitor->now - monitor->alarmed < monitor->evidence.stale_ms + margin)
         return false; /* a dead link would not show yet */

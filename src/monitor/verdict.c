@@ -22,7 +22,7 @@ bool ty_has_flags(const ty_observations *e, int32_t rank, uint32_t flags)
            heartbeat->flags & flags & (heartbeat->epoch == e->epoch ? ~0U : GONE);
 }
 
-static bool is_silent(const ty_observations *e, int32_t rank)
+bool ty_is_silent(const ty_observations *e, int32_t rank)
 {
     return is_member(e, rank) && !ty_has_flags(e, rank, GONE) &&
            e->known[rank].quiet_ms > e->stale_ms;
@@ -30,7 +30,7 @@ static bool is_silent(const ty_observations *e, int32_t rank)
 
 bool ty_is_responsive(const ty_observations *e, int32_t rank)
 {
-    return is_member(e, rank) && !ty_has_flags(e, rank, GONE) && !is_silent(e, rank);
+    return is_member(e, rank) && !ty_has_flags(e, rank, GONE) && !ty_is_silent(e, rank);
 }
 
 /* Whether the host of `rank` has a responsive rank with none of these TY_HEARTBEAT_*. */
@@ -78,9 +78,9 @@ static uint8_t defect_of(const ty_observations *e, int32_t rank)
 {
     if (ty_has_flags(e, rank, TY_HEARTBEAT_EXITED) && !has_failed_waiting(e, rank))
         return TY_FOUND_EXITED;
-    if (is_silent(e, rank) && e->no_network && !are_neighbours(e, rank, e->rank))
+    if (ty_is_silent(e, rank) && e->no_network && !are_neighbours(e, rank, e->rank))
         return TY_FOUND_NOTHING;
-    if (is_silent(e, rank))
+    if (ty_is_silent(e, rank))
         return has_live_neighbour(e, rank, 0) ? TY_FOUND_FROZEN : TY_FOUND_HOST_SILENT;
     if (ty_is_responsive(e, rank) && ty_has_flags(e, rank, TY_HEARTBEAT_ISOLATED) &&
         has_live_neighbour(e, rank, TY_HEARTBEAT_ISOLATED))

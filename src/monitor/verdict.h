@@ -17,6 +17,9 @@ typedef struct ty_observations {
     bool overdue; /* there must be an answer now */
 } ty_observations;
 
+/* Whether a rank is a member whose heartbeat is overdue, and that is not known to be gone. */
+bool ty_is_silent(const ty_observations *evidence, int32_t rank);
+
 /* Whether a rank is a member that is neither gone nor silent. */
 bool ty_is_responsive(const ty_observations *evidence, int32_t rank);
 

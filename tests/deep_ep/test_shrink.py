@@ -191,12 +191,16 @@ def served_by_rank_0(world):
     return dist.TCPStore("127.0.0.1", int(store.get("port")))
 
 
-def cleaning_up(world, when):
-    """Rank 0 holds the store. Waiting for it would outlast the test."""
-    store = world.process_group.get_group_store()
+def store_in_rank_0(world):
+    """Waiting for a rank would outlast the test."""
     deep_ep.Buffer._TIMEOUT = 1000.0
     group = dist.ProcessGroup(served_by_rank_0(world), world.rank, world.size)
-    buffer, traffic = deep_ep.Buffer(group, 0, 0, True, enable_shrink=True), Traffic(world)
+    return deep_ep.Buffer(group, 0, 0, True, enable_shrink=True)
+
+
+def cleaning_up(world, when):
+    store = world.process_group.get_group_store()
+    buffer, traffic = store_in_rank_0(world), Traffic(world)
     layer(buffer, traffic)
     gone = {0, 3} if when == "beside a masked rank" else {0}
     if when != "unnoticed":
@@ -222,32 +226,40 @@ def test_cleaning_does_not_wait_for_the_dead(ranks, when):
     ranks.run(5, "cpu", impatiently, cleaning_up, when, dying=[0], deadline=90)
 
 
-def host_goes_silent(world, masked_first):
-    """A stopped process closes nothing, like a host without power. Rank 0 holds the store."""
+@contextlib.contextmanager
+def frozen(world, ranks, then=signal.SIGKILL):
+    """A stopped process closes nothing, like a host without power. The rest run the block."""
     store = world.process_group.get_group_store()
-    deep_ep.Buffer._TIMEOUT = 1000.0
-    group = dist.ProcessGroup(served_by_rank_0(world), world.rank, world.size)
-    buffer, traffic = deep_ep.Buffer(group, 0, 0, True, enable_shrink=True), Traffic(world)
-    layer(buffer, traffic)
+    rest = [rank for rank in range(world.size) if rank not in ranks]
     store.set(f"pid/{world.rank}", str(os.getpid()))
+    world.meet("start")
+    pids = [int(store.get(f"pid/{rank}")) for rank in ranks]
+    if world.rank in ranks:
+        os.kill(os.getpid(), signal.SIGSTOP)
+        yield
+        return
+    while any(Path(f"/proc/{p}/stat").read_text().rpartition(")")[2][1] != "T" for p in pids):
+        time.sleep(0.01)
+    world.meet("stopped", rest)
+    try:
+        yield
+        world.meet("done", rest)
+    finally:
+        for pid in pids if world.rank == rest[0] else ():
+            os.kill(pid, then)
+
+
+def host_goes_silent(world, masked_first):
+    buffer, traffic = store_in_rank_0(world), Traffic(world)
+    layer(buffer, traffic)
     if masked_first:
         buffer.low_latency_update_mask_buffer(0, True)
-    world.meet("start")
-    if world.rank == 0:
-        os.kill(os.getpid(), signal.SIGSTOP)
-    while Path(f"/proc/{int(store.get('pid/0'))}/stat").read_text().rpartition(")")[2][1] != "T":
-        time.sleep(0.01)
-    world.meet("stopped", range(1, world.size))
-    try:
+    with frozen(world, [0]):
         for _ in range(2):
             buffer.low_latency_clean_mask_buffer()
             buffer.low_latency_update_mask_buffer(0, True)
             assert masked(world, buffer) == {0}
             layer(buffer, traffic, {0})
-        world.meet("cleaned", range(1, world.size))
-    finally:
-        if world.rank == 1:
-            os.kill(int(store.get("pid/0")), signal.SIGKILL)
 
 
 @pytest.mark.parametrize("island", [pytest.param(None, marks=pytest.mark.slow), 1])
@@ -255,6 +267,88 @@ def host_goes_silent(world, masked_first):
 def test_cleaning_does_not_wait_for_the_silent(ranks, island, masked_first):
     manner = {"dying": [0], "island": island, "deadline": 90}
     ranks.run(3, "cpu", impatiently, host_goes_silent, masked_first, **manner)
+
+
+def store_goes_silent(world):
+    """Rank 3 is alive, but could come back only through the store."""
+    buffer, traffic = store_in_rank_0(world), Traffic(world)
+    layer(buffer, traffic)
+    buffer.low_latency_update_mask_buffer(3, True)
+    with frozen(world, [0]):
+        if world.rank != 3:
+            buffer.low_latency_clean_mask_buffer()
+            assert masked(world, buffer) == {0, 3}
+            layer(buffer, traffic, {0, 3})
+
+
+def test_cleaning_does_not_wait_for_a_silent_store(ranks):
+    ranks.run(4, "cpu", impatiently, store_goes_silent, dying=[0], deadline=90)
+
+
+def mask_0_through_admissions(world):
+    """Every other rank is masked and unmasked meanwhile."""
+    buffer, traffic = make(world, 1000.0), Traffic(world)
+    layer(buffer, traffic)
+    buffer.low_latency_update_mask_buffer(0, True)
+    for rank in reversed(range(1, world.size)):
+        buffer.low_latency_update_mask_buffer(rank, True)
+        buffer.low_latency_update_mask_buffer(rank, False)
+    return buffer, traffic
+
+
+def lost_after_admissions(world):
+    buffer, traffic = mask_0_through_admissions(world)
+    with frozen(world, [0]):
+        buffer.low_latency_update_mask_buffer(1, True)
+        buffer.low_latency_clean_mask_buffer()
+        assert masked(world, buffer) == {0}
+        buffer.sleep()
+        buffer.wake()
+        layer(buffer, traffic, {0})
+
+
+@pytest.mark.parametrize("island", [pytest.param(None, marks=pytest.mark.slow), 1])
+def test_cleaning_does_not_wait_for_a_rank_lost_after_admissions(ranks, island):
+    ranks.run(4, "cpu", impatiently, lost_after_admissions, dying=[0], island=island, deadline=90)
+
+
+def late_after_admissions(world):
+    buffer, traffic = mask_0_through_admissions(world)
+    time.sleep(2 * (world.rank == 0))
+    buffer.low_latency_clean_mask_buffer()
+    assert masked(world, buffer) == set()
+    layer(buffer, traffic)
+    assert len(buffer._shrink.control.made) == 1
+
+
+@pytest.mark.parametrize("island", [pytest.param(None, marks=pytest.mark.slow), 1])
+def test_cleaning_waits_for_a_rank_that_is_late_after_admissions(ranks, island):
+    ranks.run(4, "cpu", impatiently, late_after_admissions, island=island, deadline=90)
+
+
+def thaws(world, masked_first):
+    """Normal mode fails as a graph does, and leaves the masking to the cleaning."""
+    buffer, traffic = make(world, IMPATIENT), Traffic(world)
+    layer(buffer, traffic)
+    normal_dispatch(buffer, traffic)
+    with frozen(world, [1], then=signal.SIGCONT):
+        if world.rank != 1 and masked_first:
+            buffer.low_latency_clean_mask_buffer()
+        elif world.rank != 1:
+            with pytest.raises(tokenyard.PeerError):
+                normal_dispatch(buffer, traffic)
+        assert world.rank == 1 or masked(world, buffer) == {1}
+    world.meet("thawed")
+    time.sleep(1.5 * (world.rank == 1))
+    buffer.low_latency_clean_mask_buffer()
+    assert masked(world, buffer) == set()
+    layer(buffer, traffic)
+
+
+@pytest.mark.parametrize("island", [pytest.param(None, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize("masked_first", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_cleaning_waits_for_a_rank_that_has_thawed(ranks, masked_first, island):
+    ranks.run(3, "cpu", impatiently, thaws, masked_first, island=island, deadline=90)
 
 
 def late_for_cleaning(world, masked_first):

@@ -17,6 +17,20 @@ from torch.distributed import DistError
 
 _GLANCE = 0.2
 """The seconds for which a silent rank's request is looked for."""
+_SILENCE = 0.6
+
+
+def _returns(work: Callable[[], object], seconds: float) -> bool:
+    """A call to a store in a frozen process, or on a lost host, may never end."""
+
+    def run() -> None:
+        with contextlib.suppress(DistError):
+            work()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return not thread.is_alive()
 
 
 class Admissions:
@@ -24,7 +38,8 @@ class Admissions:
         number = store.add(f"deep_ep/buffers/{rank}", 1)
         self.store = PrefixStore(f"deep_ep/{number}", store)
         self._rank, self._timeout = rank, timeout
-        self._number = 0
+        self.number = 0
+        """Of the next admission."""
 
     def _wait(self, keys: list[str]) -> bool:
         """A long step of the clock is time for which this process was stopped."""
@@ -38,23 +53,24 @@ class Admissions:
         return True
 
     def _request_of(self, rank: int) -> str:
-        return f"{self._number}/requests/{rank}"
+        return f"{self.number}/requests/{rank}"
 
     def asking(self, ranks: set[int]) -> set[int]:
-        """Those that ask within a moment. A store on their own host may never answer."""
+        """Those that ask within a moment."""
         found: set[int] = set()
         end = time.monotonic() + _GLANCE
 
         def look() -> None:
-            with contextlib.suppress(DistError):
-                while found != ranks and time.monotonic() < end:
-                    found.update([r for r in ranks if self.store.check([self._request_of(r)])])
-                    time.sleep(_GLANCE / 20)
+            while found != ranks and time.monotonic() < end:
+                found.update([r for r in ranks if self.store.check([self._request_of(r)])])
+                time.sleep(_GLANCE / 20)
 
-        thread = threading.Thread(target=look, daemon=True)
-        thread.start()
-        thread.join(_GLANCE)
+        _returns(look, _GLANCE)
         return found.copy()
+
+    def has_store(self) -> bool:
+        """False if it is as silent as a rank that is given up."""
+        return _returns(lambda: self.store.check([self._request_of(self._rank)]), _SILENCE)
 
     def decide(self, wanted: set[int], decision_for: Callable[[set[int]], Any]) -> Any:
         """Waits for `wanted`. Returns the decision on those that came, the same on all ranks."""
@@ -62,9 +78,9 @@ class Admissions:
             self._wait([self._request_of(rank) for rank in wanted])
             came = {rank for rank in wanted if self.store.check([self._request_of(rank)])}
             decision = self.store.compare_set(
-                f"{self._number}/decision", "", json.dumps(decision_for(came))
+                f"{self.number}/decision", "", json.dumps(decision_for(came))
             )
-            self._number += 1
+            self.number += 1
             return json.loads(decision)
         return None
 
@@ -72,13 +88,13 @@ class Admissions:
         """Returns the decision of an admission that includes this rank, or None if none comes."""
         with contextlib.suppress(DistError):
             while True:
-                key, request = f"{self._number}/decision", self._request_of(self._rank)
+                key, request = f"{self.number}/decision", self._request_of(self._rank)
                 self.store.set(request, "1")
                 # Twice, since the rest may come late, and then wait as long for another rank.
                 if not (self._wait([key]) or self._wait([key])):
                     self.store.delete_key(request)
                     break
-                self._number += 1
+                self.number += 1
                 decision = json.loads(self.store.get(key))
                 if self._rank not in decision["without"]:
                     return decision

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -33,9 +34,9 @@ class Unfinished(Protocol):
 
 class Masks:
     def __init__(self, rank: int, ranks: int, control: DropInGroup) -> None:
-        self.rank, self.control = rank, control
+        self.rank = rank
         self.groups = [control]
-        """In the order of their recovery, with the control group last."""
+        """In the order of their recovery, and then the control group."""
         self.unfinished: list[Unfinished] = []
         """Oldest first."""
         self.masked: set[int] = set()
@@ -50,6 +51,10 @@ class Masks:
             )
         self._is_shown = ctypes.c_int32.from_address(self._shown.data_ptr())
         """A query has run since a failure that is still to be recovered from."""
+
+    @property
+    def control(self) -> DropInGroup:
+        return self.groups[-1]
 
     def query(self) -> torch.Tensor:
         """In stream order: the masks, and those that the next recovery is expected to add."""
@@ -84,11 +89,8 @@ class Masks:
         self.ahead = set()
         try:
             while stale:  # more ranks may fail on the way
-                for group in stale:
-                    group.recover(masked)
-                    masked.update(group.excluded)
-                    if group.calls_ahead:
-                        self.ahead.add(group)
+                self._recover_each(stale, masked)
+                self.ahead.update(group for group in stale if group.calls_ahead)
                 stale = [group for group in self.groups if masked.difference(group.excluded)]
         except tokenyard.PeerError as error:
             if error.rank == self.rank:
@@ -100,6 +102,24 @@ class Masks:
             for call in self.unfinished:
                 call.pending = None
         self.set_masked(masked)
+
+    def _recover_each(self, groups: list[DropInGroup], masked: set[int]) -> None:
+        """Adds to `masked`. The control group uses no GPU, so it recovers beside the others."""
+        control = self.control
+        with ThreadPoolExecutor(1) as pool:
+            aside = pool.submit(control.recover, masked.copy()) if control in groups else None
+            try:
+                for group in groups:
+                    if group is not control:
+                        group.recover(masked)
+                        masked.update(group.excluded)
+                if aside:
+                    aside.result()
+            except BaseException as error:
+                if not isinstance(error, Exception):  # an interrupt, which only this thread gets
+                    control.abort()
+                raise
+        masked.update(control.excluded)
 
     def retry(self, work: Callable[[], T]) -> T:
         """Repeats `work` until no rank fails in it."""

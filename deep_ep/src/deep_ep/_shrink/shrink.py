@@ -15,7 +15,7 @@ from deep_ep._common.groups import Groups, Limits, Route, default_device
 from deep_ep._common.peers import rank_and_size, shared_store
 from deep_ep._common.zero_copy import Staging, StagingBuffer
 from deep_ep._shrink.admission import Admissions
-from deep_ep._shrink.exits import Exits
+from deep_ep._shrink.exits import CONTROL, Exits
 from deep_ep._shrink.masks import Masks
 from deep_ep._shrink.retry import check_members
 from tokenyard._drop_in import DropInGroup
@@ -73,12 +73,10 @@ class Shrink:
         self._admissions = Admissions(shared_store(peers, "enable_shrink"), rank, timeout)
         self._place = partial(tokenyard.Rendezvous, self._admissions.store, rank, ranks)
         self._pools: list[Groups] = []
-        self.control = Groups(peers, 1, "direct", timeout)
+        self.control = Groups(peers, 1, "direct", timeout, timeout + _JOINING)
         """A group on the CPU, which finds ranks that fail before any call has made another."""
-        self.masks = Masks(
-            rank, ranks, self.control.at_least(torch.device("cpu"), Limits(1, 1, 1, 1))
-        )
-        self._exits = Exits(self.masks)
+        self.masks = Masks(rank, ranks, self.control.at_least(torch.device("cpu"), CONTROL))
+        self._exits = Exits(self.masks, self._admissions, self.control)
         self.staging = _MaskedStaging(self.masks)
 
     def groups(self, lanes: int, route: Route) -> Groups:
@@ -98,21 +96,19 @@ class Shrink:
         masks = self.masks
         check_not_capturing(default_device(), "unmask a rank", "make it before or after")
         before = masks.masked
-        with masks.unless_masked(), contextlib.ExitStack() as stack:
-            for group in () if patient else masks.groups:
+        with contextlib.ExitStack() as stack:
+            for group in () if patient else (*masks.groups, *self._exits.former.values()):
                 stack.enter_context(group.hurrying())
-            masks.catch_up()
-            check_members(masks)  # a rank that has been silent does not yet know that it is masked
-        if not ranks & masks.masked or masks.rank in masks.masked - ranks:
-            return
-
-        def asking(silent: set[int]) -> set[int]:
-            return self._admissions.asking(silent & before)
-
-        require(not masks.unfinished, "a rank cannot be unmasked while a hook is pending")
-        if masks.rank not in masks.masked:
+            with masks.unless_masked():
+                masks.catch_up()
+                check_members(masks)  # a rank that was silent does not yet know that it is masked
             wanted = ranks & masks.masked
-            wanted -= self._exits.among(wanted, None if patient else asking)
+            if not wanted or masks.rank in masks.masked - ranks:
+                return
+            require(not masks.unfinished, "a rank cannot be unmasked while a hook is pending")
+            if masks.rank not in masks.masked:
+                wanted = self._exits.worth_waiting_for(wanted, patient, before)
+        if masks.rank not in masks.masked:
             decision = self._admissions.decide(wanted, self._decision) if wanted else None
         elif (decision := self._admissions.request()) is None:
             raise tokenyard.PeerError(f"no other rank has unmasked rank {masks.rank}", masks.rank)
@@ -130,11 +126,11 @@ class Shrink:
             return group.device.type, limits, self.staging.sizes(group)
 
         pools = [[describe(group) for group in pool.made] for pool in self._pools]
-        return {"without": sorted(self.masks.masked - came), "pools": pools}
+        without = self.masks.masked - came
+        return {"without": sorted(without), "pools": pools, **self._exits.history(without)}
 
     def _admit(self, decision: dict[str, Any]) -> None:
         place, patience = self._place(decision["without"]), self._timeout + _JOINING
-        self.masks.control.admit(place, join_timeout=patience)
         for pool, described in zip(self._pools, decision["pools"], strict=True):
             for index, (kind, limits, stages) in enumerate(described):
                 if index < len(pool.made):
@@ -145,5 +141,6 @@ class Shrink:
                 group = pool.made[index]
                 for nbytes in stages[len(self.staging.sizes(group)) :]:
                     self.staging.add(group, nbytes)
+        self._exits.admit(place, patience, decision)
         self.staging.release()
         self.masks.set_masked(decision["without"])

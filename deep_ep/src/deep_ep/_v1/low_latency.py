@@ -80,9 +80,9 @@ class LowLatencyBuffer(ObservedBuffer):
         self._staging.clear()
 
     def _sleepers(self) -> list[DropInGroup]:
-        """The group that finds failures is on the CPU, and stays awake."""
+        """The groups that find failures are on the CPU, and stay awake."""
         groups = super()._sleepers()
-        return [g for g in groups if self._shrink is None or g is not self._shrink.masks.control]
+        return [g for g in groups if self._shrink is None or g not in self._shrink.control.made]
 
     def sleep(self) -> None:
         self._despite_failures(super().sleep)
