@@ -44,7 +44,7 @@ __all__ = [
 
 _inductor: Any = torch._C._dynamo.guards
 """Its allocator and its views bypass PyTorch's dispatcher."""
-_SILENT, _HEARD = 1, 2
+_SILENT, _HEARD, _GONE = 1, 2, 3
 """As in monitor.h."""
 _MASKED = Shape._fields.index("masked")
 
@@ -120,14 +120,14 @@ class DropInGroup(Group):
         """
         self._native.show_failure(mask.data_ptr(), shown.data_ptr())
 
-    def probe_excluded(self, ranks: set[int]) -> tuple[set[int], set[int]]:
-        """Not collective, while `hurrying`: those that send no heartbeat, and those that do.
+    def probe_excluded(self, ranks: set[int]) -> list[set[int]]:
+        """Not collective, while `hurrying`: those that are gone, are silent, and are heard.
 
-        A rank that this one has no way to ask is in neither.
+        A rank that this one has no way to ask is in none of them.
         """
         found = bytearray(rank in ranks for rank in range(self.ranks))
         self._native.probe_excluded(found)
-        return {r for r in ranks if found[r] == _SILENT}, {r for r in ranks if found[r] == _HEARD}
+        return [{r for r in ranks if found[r] == state} for state in (_GONE, _SILENT, _HEARD)]
 
     @contextlib.contextmanager
     def hurrying(self) -> Iterator[None]:

@@ -189,8 +189,8 @@ static bool probe(const ty_monitor *monitor, int32_t rank, ty_time since, uint8_
 {
     const ty_gossip_peer *peer = ty_gossip_peer_of(monitor, rank);
     if (ty_heartbeat_in(monitor->table, rank)->flags & (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED))
-        return false;
-    if (!monitor->pages[rank] && !(peer && peer->reached))
+        *found = TY_GONE;
+    else if (!monitor->pages[rank] && !(peer && peer->reached))
         *found = TY_UNREACHABLE;
     else if ((peer ? peer->heard : monitor->last_seen[rank]) > since)
         *found = TY_HEARD;

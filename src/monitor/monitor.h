@@ -51,7 +51,7 @@ void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers);
  * then. */
 void ty_monitor_hurry(ty_monitor *monitor, bool hurries);
 
-enum { TY_UNREACHABLE, TY_SILENT, TY_HEARD };
+enum { TY_UNREACHABLE, TY_SILENT, TY_HEARD, TY_GONE };
 
 /* While it hurries: waits until excluded ranks have sent a new heartbeat, or are overdue. `ranks`
  * is nonzero for those, and gets one of the above for each. A rank is unreachable if this one has

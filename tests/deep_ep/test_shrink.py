@@ -326,6 +326,40 @@ def test_cleaning_waits_for_a_rank_that_is_late_after_admissions(ranks, island):
     ranks.run(4, "cpu", impatiently, late_after_admissions, island=island, deadline=90)
 
 
+def leaves_during_cleaning(world):
+    buffer, traffic = make(world, 1000.0), Traffic(world)
+    layer(buffer, traffic)
+    buffer.low_latency_update_mask_buffer(0, True)
+    if world.rank == 0:
+        time.sleep(1.5)
+        return buffer.destroy()
+    buffer.low_latency_clean_mask_buffer()
+    assert masked(world, buffer) == {0}
+    layer(buffer, traffic, {0})
+
+
+def test_cleaning_stops_waiting_for_a_rank_that_leaves(ranks):
+    ranks.run(3, "cpu", impatiently, leaves_during_cleaning, island=1, deadline=90)
+
+
+def lost_after_asking(world):
+    buffer, traffic = store_in_rank_0(world), Traffic(world)
+    layer(buffer, traffic)
+    buffer.low_latency_update_mask_buffer(2, True)
+    if world.rank == 2:
+        threading.Thread(target=buffer.low_latency_clean_mask_buffer, daemon=True).start()
+        while not buffer._shrink._admissions.may_decide({2}):
+            pass
+    with frozen(world, [2]):
+        buffer.low_latency_clean_mask_buffer()
+        assert masked(world, buffer) == {2}
+        layer(buffer, traffic, {2})
+
+
+def test_cleaning_does_not_wait_for_a_rank_lost_after_asking(ranks):
+    ranks.run(3, "cpu", impatiently, lost_after_asking, dying=[2], deadline=90)
+
+
 def thaws(world, masked_first):
     """Normal mode fails as a graph does, and leaves the masking to the cleaning."""
     buffer, traffic = make(world, IMPATIENT), Traffic(world)

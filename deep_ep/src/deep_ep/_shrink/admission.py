@@ -1,8 +1,8 @@
 """How masked ranks and the rest agree on who comes back, through the process group's store.
 
-Admissions are numbered. A masked rank asks to join the next one. The first unmasked rank to finish
-waiting writes the decision, which all of them follow. If the store has died with its host, there is
-no decision, and nobody comes back.
+Admissions are numbered. A masked rank asks to join the next one. The unmasked ranks wait for that,
+and then the first writes the decision, which all of them follow. If the store has died with its
+host, there is no decision, and nobody comes back.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from torch.distributed import DistError
 _GLANCE = 0.2
 """The seconds for which a silent rank's request is looked for."""
 _SILENCE = 0.6
+"""The seconds after which the monitors, when they hurry, take a rank for silent."""
 
 
 def _returns(work: Callable[[], object], seconds: float) -> bool:
@@ -37,16 +38,18 @@ class Admissions:
     def __init__(self, store: Store, rank: int, timeout: float) -> None:
         number = store.add(f"deep_ep/buffers/{rank}", 1)
         self.store = PrefixStore(f"deep_ep/{number}", store)
-        self._rank, self._timeout = rank, timeout
+        self._rank, self.timeout = rank, timeout
         self.number = 0
         """Of the next admission."""
 
-    def _wait(self, keys: list[str]) -> bool:
+    def _wait(self, keys: list[str], seconds: float, pulse: str = "") -> bool:
         """A long step of the clock is time for which this process was stopped."""
         waited = 0.0
-        while not self.store.check(keys):
-            if waited > self._timeout:
+        while keys and not self.store.check(keys):
+            if waited > seconds:
                 return False
+            if pulse:
+                self.store.add(pulse, 1)
             before = time.monotonic()
             time.sleep(min(0.05, 0.001 + waited / 8))
             waited += min(time.monotonic() - before, 0.2)
@@ -56,26 +59,32 @@ class Admissions:
         return f"{self.number}/requests/{rank}"
 
     def asking(self, ranks: set[int]) -> set[int]:
-        """Those that ask within a moment."""
+        """Those that are seen to within a moment. A request alone may have outlived its rank."""
         found: set[int] = set()
         end = time.monotonic() + _GLANCE
 
         def look() -> None:
+            first = {rank: self.store.add(f"pulses/{rank}", 0) for rank in ranks}
             while found != ranks and time.monotonic() < end:
-                found.update([r for r in ranks if self.store.check([self._request_of(r)])])
+                found.update([r for r in ranks if self.store.add(f"pulses/{r}", 0) > first[r]])
                 time.sleep(_GLANCE / 20)
 
         _returns(look, _GLANCE)
         return found.copy()
 
     def has_store(self) -> bool:
-        """False if it is as silent as a rank that is given up."""
+        """False if it is silent."""
         return _returns(lambda: self.store.check([self._request_of(self._rank)]), _SILENCE)
 
-    def decide(self, wanted: set[int], decision_for: Callable[[set[int]], Any]) -> Any:
-        """Waits for `wanted`. Returns the decision on those that came, the same on all ranks."""
+    def may_decide(self, wanted: set[int]) -> bool:
+        """Whether all of them ask within a short while, or the store has died."""
         with contextlib.suppress(DistError):
-            self._wait([self._request_of(rank) for rank in wanted])
+            return self._wait([self._request_of(rank) for rank in wanted], _SILENCE)
+        return True
+
+    def decide(self, wanted: set[int], decision_for: Callable[[set[int]], Any]) -> Any:
+        """Returns the decision on those of `wanted` that have asked, the same on all ranks."""
+        with contextlib.suppress(DistError):
             came = {rank for rank in wanted if self.store.check([self._request_of(rank)])}
             decision = self.store.compare_set(
                 f"{self.number}/decision", "", json.dumps(decision_for(came))
@@ -91,7 +100,7 @@ class Admissions:
                 key, request = f"{self.number}/decision", self._request_of(self._rank)
                 self.store.set(request, "1")
                 # Twice, since the rest may come late, and then wait as long for another rank.
-                if not (self._wait([key]) or self._wait([key])):
+                if not self._wait([key], 2 * self.timeout, f"pulses/{self._rank}"):
                     self.store.delete_key(request)
                     break
                 self.number += 1

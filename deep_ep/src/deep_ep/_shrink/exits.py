@@ -7,6 +7,8 @@ group, and the old one stays open to hear them.
 
 import contextlib
 import json
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import tokenyard
@@ -17,6 +19,12 @@ from tokenyard._drop_in import DropInGroup, all_gather, has_ended, this_process
 
 CONTROL = Limits(1, 1, 1, 1)
 _SILENT = ("frozen", "link")
+_LONGEST_ROUND = 2.0
+"""Any more seconds are time for which this process was stopped."""
+
+
+def _unite(findings: list[Any]) -> list[set[int]]:
+    return [set().union(*some) for some in zip(*findings, strict=True)]
 
 
 class Exits:
@@ -29,7 +37,7 @@ class Exits:
         self._processes = self._all_gather(this_process())
         self._missed: dict[int, int] = {}
         """For each rank that has stayed masked through admissions, the number of the first."""
-        self.former: dict[int, DropInGroup] = {}
+        self._former: dict[int, DropInGroup] = {}
         """The control groups that those admissions replaced, if this rank was a member."""
 
     def _all_gather(self, mine: object) -> list[Any]:
@@ -38,37 +46,59 @@ class Exits:
 
         return list(map(json.loads, self._masks.retry(gather)))
 
-    def _probe(self, ranks: set[int]) -> tuple[set[int], set[int]]:
-        """Those that are silent, and those that are heard. Some may be out of this rank's reach."""
-        unheard, heard = self._masks.control.probe_excluded(ranks.difference(self._missed))
-        for number, group in self.former.items():
-            found = group.probe_excluded({r for r in ranks if self._missed.get(r) == number})
-            unheard, heard = unheard | found[0], heard | found[1]
-        return unheard, heard
+    @contextlib.contextmanager
+    def hurrying(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for group in (*self._masks.groups, *self._former.values()):
+                stack.enter_context(group.hurrying())
+            yield
 
-    def worth_waiting_for(self, ranks: set[int], patient: bool, before: set[int]) -> set[int]:
-        """Collective among the unmasked ranks, who all get the same answer.
+    def _probe(self, ranks: set[int]) -> list[set[int]]:
+        """Those that are gone, are silent, and are heard. Some may be out of this rank's reach."""
+        causes = self._masks.causes
+        ended = {r for r in ranks if causes.get(r) == "exited" or has_ended(*self._processes[r])}
+        found = [
+            group.probe_excluded({r for r in ranks - ended if self._missed.get(r) == number})
+            for number, group in ((None, self._masks.control), *self._former.items())
+        ]
+        gone, silent, heard = _unite(found)
+        return [ended | gone, silent, heard]
 
-        Never a rank that was masked for its exit, or whose exit is seen from its host. Unless
-        `patient`, nor a silent one. Only those masked `before` this call can be asking already.
+    def look(self, ranks: set[int], before: set[int]) -> list[set[int]]:
+        """While `hurrying`: those that this rank finds gone, silent and alive.
+
+        A rank's heartbeats may lag behind its repaired link, so its request counts too. One that
+        was not masked `before` this cleaning has had no time for that.
         """
         causes, asking = self._masks.causes, self._admissions.asking
-        ended = {r for r in ranks if causes.get(r) == "exited" or has_ended(*self._processes[r])}
-        silent: set[int] = set()
-        back: set[int] = set()
-        if not patient:
-            silent = {rank for rank in ranks - ended if causes.get(rank) in _SILENT}
-            back = asking(silent & before)
-            unheard, heard = self._probe(ranks - ended - back)
-            back |= heard - {rank for rank in self._neighbours if causes.get(rank) == "link"}
-            back |= asking(unheard - silent)
-            silent |= unheard
-        everyones = self._all_gather([sorted(some) for some in (ended, silent, back)])
-        ended, silent, back = (set().union(*some) for some in zip(*everyones, strict=True))
-        alive = ranks - ended - (silent - back)
-        if alive and silent - back and not any(self._all_gather(self._admissions.has_store())):
-            return set()  # it has gone with a silent rank
-        return alive
+        were_silent = {rank for rank in ranks if causes.get(rank) in _SILENT}
+        alive = asking(were_silent & before)
+        gone, silent, heard = self._probe(ranks - alive)
+        alive |= heard - {rank for rank in self._neighbours if causes.get(rank) == "link"}
+        return [gone, silent | were_silent, alive | asking(silent - were_silent)]
+
+    def lost(self, findings: list[set[int]], ranks: set[int]) -> set[int]:
+        """Collective among the unmasked ranks: those of `ranks` that cannot come back."""
+        gone, silent, alive = _unite(self._all_gather([sorted(some) for some in findings]))
+        lost = gone | (silent - alive)
+        may_lack_store = ranks - lost and lost - gone  # a silent rank may be its server
+        if may_lack_store and not any(self._all_gather(self._admissions.has_store())):
+            return ranks
+        return lost
+
+    def wait_for(self, ranks: set[int]) -> set[int]:
+        """Likewise: waits until they ask to be unmasked. Returns those that have not exited."""
+        waited, is_over = 0.0, False
+        while ranks and not is_over:
+            began = time.monotonic()
+            with self.hurrying():
+                gone = self._probe(ranks)[0]
+                is_over = self._admissions.may_decide(ranks - gone)
+            waited += min(time.monotonic() - began, _LONGEST_ROUND)
+            votes = self._all_gather([is_over or waited > self._admissions.timeout, sorted(gone)])
+            is_over = any(its for its, _ in votes)
+            ranks = ranks.difference(*(its for _, its in votes))
+        return ranks
 
     def history(self, without: set[int]) -> dict[str, Any]:
         """For the decision on the next admission, since a masked rank has not kept it."""
@@ -83,10 +113,10 @@ class Exits:
         else:
             masks.groups[-1] = self._controls.add(place, old.device, CONTROL)
             if masks.rank not in masks.masked:
-                self.former[decision["number"]] = old
+                self._former[decision["number"]] = old
         self._missed = dict(decision["missed"])
-        self.former = {n: group for n, group in self.former.items() if n in self._missed.values()}
-        for group in set(self._controls.made) - {masks.control, *self.former.values()}:
+        self._former = {n: group for n, group in self._former.items() if n in self._missed.values()}
+        for group in set(self._controls.made) - {masks.control, *self._former.values()}:
             self._controls.made.remove(group)
             with contextlib.suppress(tokenyard.Error), group.hurrying():
                 group.close()

@@ -93,12 +93,10 @@ class Shrink:
 
     def unmask(self, ranks: set[int], patient: bool) -> None:
         """Only if `patient` does it wait for ranks that have no heartbeat, or had none."""
-        masks = self.masks
+        masks, exits = self.masks, self._exits
         check_not_capturing(default_device(), "unmask a rank", "make it before or after")
         before = masks.masked
-        with contextlib.ExitStack() as stack:
-            for group in () if patient else (*masks.groups, *self._exits.former.values()):
-                stack.enter_context(group.hurrying())
+        with contextlib.nullcontext() if patient else exits.hurrying():
             with masks.unless_masked():
                 masks.catch_up()
                 check_members(masks)  # a rank that was silent does not yet know that it is masked
@@ -106,9 +104,10 @@ class Shrink:
             if not wanted or masks.rank in masks.masked - ranks:
                 return
             require(not masks.unfinished, "a rank cannot be unmasked while a hook is pending")
-            if masks.rank not in masks.masked:
-                wanted = self._exits.worth_waiting_for(wanted, patient, before)
-        if masks.rank not in masks.masked:
+            is_masked = masks.rank in masks.masked
+            findings = None if patient or is_masked else exits.look(wanted, before)
+        if not is_masked:
+            wanted = exits.wait_for(wanted - exits.lost(findings, wanted) if findings else wanted)
             decision = self._admissions.decide(wanted, self._decision) if wanted else None
         elif (decision := self._admissions.request()) is None:
             raise tokenyard.PeerError(f"no other rank has unmasked rank {masks.rank}", masks.rank)
