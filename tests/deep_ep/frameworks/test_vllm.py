@@ -226,7 +226,7 @@ def test_nvfp4(run_framework):
     run_framework(nvfp4)
 
 
-def survive(world, folder, dead):
+def survive(world, folder, deaths):
     """In a group that it has made by hand, as in its elastic mode, and on a GPU in a graph."""
     load(folder)
     from vllm.distributed.utils import init_gloo_process_group
@@ -240,22 +240,31 @@ def survive(world, folder, dead):
     replay = capture(world, lambda: layer(step, traffic, False))
     check_sums(traffic, replay(), ())
     assert not manager.query_fault()
-    world.meet("start")
-    if world.rank == dead:
-        return manager.destroy() if on_gpu else die()  # a kill can hang the others on its GPU
+    if not on_gpu:
+        world.closing.enter_context(mock.patch.object(torch.accelerator, "synchronize"))
+    gone = set()
 
-    replay()
-    assert manager.query_fault()
-    assert manager.query_active_mask().tolist() == [rank == dead for rank in range(world.size)]
-    with (
-        contextlib.nullcontext() if on_gpu else mock.patch.object(torch.accelerator, "synchronize")
-    ):
+    def retry():
+        """What a worker's sentinel does."""
         manager.clean_buffers()
-        manager.update_mask(dead)
-    check_sums(traffic, replay(), {dead})
-    assert not manager.query_fault()
+        for rank in sorted(gone):
+            manager.update_mask(rank)
+        check_sums(traffic, replay(), gone)
+        assert not manager.query_fault()
+
+    for dead in deaths:
+        world.meet(f"before/{dead}", set(range(world.size)) - gone)
+        if world.rank == dead:
+            return manager.destroy() if on_gpu else die()  # a kill can hang the others on its GPU
+        gone.add(dead)
+        replay()
+        assert manager.query_fault()
+        assert manager.query_active_mask().tolist() == [rank in gone for rank in range(world.size)]
+        retry()
+        manager.update_mask(1)  # it is alive, and so comes back
+        retry()
 
 
-@pytest.mark.parametrize("dead", [0, 2])
-def test_fault_tolerance(run_framework, dead):
-    run_framework(survive, dead, dying=[] if torch.cuda.is_available() else [dead])
+@pytest.mark.parametrize("deaths", [(0, 3), (2, 0)])
+def test_fault_tolerance(run_framework, deaths):
+    run_framework(survive, deaths, dying=[] if torch.cuda.is_available() else deaths)

@@ -59,7 +59,7 @@ class Admissions:
         return f"{self.number}/requests/{rank}"
 
     def asking(self, ranks: set[int]) -> set[int]:
-        """Those that are seen to within a moment. A request alone may have outlived its rank."""
+        """Those whose pulse shows within a moment. A request alone may have outlived its rank."""
         found: set[int] = set()
         end = time.monotonic() + _GLANCE
 

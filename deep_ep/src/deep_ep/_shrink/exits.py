@@ -23,6 +23,10 @@ _LONGEST_ROUND = 2.0
 """Any more seconds are time for which this process was stopped."""
 
 
+def _gather(group: DropInGroup, mine: object) -> list[Any]:
+    return list(map(json.loads, all_gather(group, json.dumps(mine).encode())))
+
+
 def _unite(findings: list[Any]) -> list[set[int]]:
     return [set().union(*some) for some in zip(*findings, strict=True)]
 
@@ -34,17 +38,14 @@ class Exits:
         islands = masks.control.island_of
         self._neighbours = [r for r, island in enumerate(islands) if island == islands[masks.rank]]
         """Their heartbeats say nothing of their links."""
-        self._processes = self._all_gather(this_process())
+        self._processes = _gather(masks.control, this_process())
         self._missed: dict[int, int] = {}
         """For each rank that has stayed masked through admissions, the number of the first."""
         self._former: dict[int, DropInGroup] = {}
         """The control groups that those admissions replaced, if this rank was a member."""
 
     def _all_gather(self, mine: object) -> list[Any]:
-        def gather() -> list[bytes]:
-            return all_gather(self._masks.control, json.dumps(mine).encode())
-
-        return list(map(json.loads, self._masks.retry(gather)))
+        return self._masks.retry(lambda: _gather(self._masks.control, mine))
 
     @contextlib.contextmanager
     def hurrying(self) -> Iterator[None]:
