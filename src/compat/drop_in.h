@@ -20,7 +20,7 @@ ty_status ty_show_failure(const ty_group *group, int32_t *mask, int32_t *shown, 
 /* While a group hurries, neither a call nor a recovery waits long for a rank that is silent. */
 void ty_hurry(ty_group *group, bool hurries);
 
-/* Not collective: ty_monitor_probe, with an entry for each rank. */
+/* Not collective, while it hurries: ty_monitor_probe, with an entry for each rank. */
 void ty_probe_excluded(ty_group *group, uint8_t *ranks);
 
 #endif
