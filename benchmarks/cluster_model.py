@@ -108,10 +108,13 @@ def print_head(*cells: str) -> None:
 
 def project_one(build: Path, job: Job) -> None:
     counted = count(build, job)
+    job = replace(job, route=counted["route"])
     limits = [limits_us(job, call, counted[call]) for call in ROW_BYTES]
     print_row(
         f"{job.ranks:,}",
+        job.route,
         f"{counted['bytes'] / 1e6:,.0f}",
+        f"{counted['split_tokens']:,}",
         " / ".join(f"{counted[call]['writes']:,}" for call in ROW_BYTES),
         " / ".join(f"{max(each['network'], each['NVLink']):,.0f}" for each in limits),
         " / ".join(f"{each['proxy']:,.0f}" for each in limits),
@@ -122,12 +125,14 @@ def project_one(build: Path, job: Job) -> None:
 
 def project(build: Path) -> None:
     for shape in (
+        Job(0, 128, "auto"),
         Job(0, 128, "direct"),
         Job(0, 128, "relayed"),
         Job(0, 4096, "relayed", "rank", "grouped"),
     ):
         print(f"\n{shape.tokens} tokens, {shape.route}, layout {shape.layout}, {shape.routing}")
-        print_head("Ranks", "MB a rank", "Writes", "Bytes µs", "Proxy µs", "Model µs", "Set by")
+        times = "Bytes µs", "Proxy µs", "Model µs"
+        print_head("Ranks", "Route", "MB a rank", "Split tokens", "Writes", *times, "Set by")
         for doubling in range(7):
             project_one(build, replace(shape, ranks=16 << doubling))
 
@@ -147,6 +152,7 @@ def check(build: Path) -> None:
     for job in (
         Job(16, 128, "direct"),
         Job(32, 128, "direct"),
+        Job(128, 128, "auto"),
         Job(16, 1024, "relayed", "rank", "grouped"),
         Job(64, 1024, "relayed", "rank", "grouped"),
     ):
@@ -157,7 +163,7 @@ def check(build: Path) -> None:
             means = (run[f"{call}_network_{what}"] / job.ranks for call in ROW_BYTES)
             cells.append(" / ".join(f"{counted[call][what]:,}" for call in ROW_BYTES))
             cells.append(" / ".join(f"{mean:,.0f}" for mean in means))
-        print_row(job.ranks, f"{job.tokens:,}", job.route, *cells)
+        print_row(job.ranks, f"{job.tokens:,}", counted["route"], *cells)
 
 
 def main() -> None:

@@ -73,6 +73,7 @@ add_suite(three_nics ${scattered} --route relayed --shuffle 3 ${short} "teardown
 # The layer that InfiniBand has above it too.
 add_suite(tcp_rxm --islands 2 --provider "tcp$<SEMICOLON>ofi_rxm" --quick "basics_*" "islands_*"
           "transfers_*" LABELS full)
+add_suite(tcp_many_links --slow links_lengthen_a_dispatch_when_many UNSPLIT LABELS slow)
 add_suite(tcp_256_ranks --slow islands_256_ranks UNSPLIT LABELS slow PROPERTIES RUN_SERIAL ON)
 
 # A build that takes a batch for complete when its first write lands. The case that shuffles writes

@@ -91,7 +91,8 @@ class Group(LayerRunner, Messenger):
         collectives: prepares for a storage's `all_gather`, `reduce_scatter` and `all_reduce`.
         lookups: and for its `lookup`.
         route: how rows cross the network between islands, the sets of ranks that can map each
-            other's memory. By default "direct" up to a `max_tokens` of 512, and "relayed" beyond.
+            other's memory. By default "direct" up to a `max_tokens` of 512 and about 64 remote
+            ranks, and "relayed" beyond.
         island_ranks: cuts the ranks into islands of this many, even on one host.
         network_provider: libfabric's name for it. By default the best.
         network_interface: by default the nearest NIC.

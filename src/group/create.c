@@ -32,7 +32,7 @@ static ty_chunking chunking_of(const ty_chunking *hooked, const ty_chunking *usu
 {
     ty_chunking chunking = {.batch_tokens = or_default(hooked->batch_tokens, usual->batch_tokens),
                             .network_batch_tokens =
-                                or_default(hooked->batch_tokens, TY_MAX_DIRECT_TOKENS),
+                                or_default(hooked->batch_tokens, TY_MAX_DECODE_TOKENS),
                             .link_tokens = hooked->link_tokens};
     for (int kind = 0; kind < TY_KINDS; kind++) {
         chunking.chunk_tokens[kind] =

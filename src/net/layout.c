@@ -11,6 +11,17 @@
  * the group's size; it has places for twice as many of half that. */
 #define MIN_HOME_TOKENS 256
 
+/* A chunk costs each link three writes, whatever it carries. Beyond this many links a dispatch's
+ * ring is therefore twice as long. A combine's would take far more memory. */
+#define LINKS_OF_SHORT_RING 64
+
+/* The most that a lane's links get for whole batches of a decode. That is for rows of half the
+ * group's width, as after an FP8 cast. */
+#define DECODE_BATCHES_BYTES (128U << 20)
+
+/* With this many links, a relay forwards to one while it writes to another, and needs no chunks. */
+#define LINKS_WITHOUT_CHUNKS 8
+
 /* A link has room for more than an even share of its home's results, and for these besides. */
 #define SPARE_RESULTS 12
 #define LINK_OVERHEAD_ROWS 56 /* those at both ends, and its lists */
@@ -49,43 +60,64 @@ static uint64_t recv_buffer_pitch(uint64_t pitch)
     return ty_align(pitch + pitch / 8, TY_LINE);
 }
 
-/* The tokens that a relay's link holds, whatever their routing. */
-static uint64_t relayed_tokens(const ty_window_map *map, uint64_t links, uint64_t pitch)
+static bool has_long_ring(const ty_window_map *map, uint64_t links)
 {
-    uint64_t slots = pitch * (uint64_t)map->top_k;
-    uint64_t token_bytes = 2 * slots + links * (recv_buffer_pitch(pitch) + slots);
-    uint64_t spare = TY_MIN(links * LINK_OVERHEAD_ROWS * pitch, RELAYED_LANE_BYTES / 2);
-    uint64_t tokens = TY_MAX(MIN_RELAYED_TOKENS, (RELAYED_LANE_BYTES - spare) / token_bytes);
-    if (map->chunking.link_tokens)
-        tokens = TY_MIN(tokens, (uint64_t)map->chunking.link_tokens);
-    return TY_MIN(tokens, (uint64_t)map->max_tokens);
+    return links > LINKS_OF_SHORT_RING && map->max_tokens > 2 * MIN_HOME_TOKENS;
 }
 
-/* Sets the sizes of a home's ring, and of what a link holds of it. */
-static void size_rings(ty_window_map *map, uint64_t links, uint64_t pitch)
+/* The tokens that a relay's link holds, whatever their routing, if its receive buffer has at least
+ * `batch_bytes`. */
+static uint64_t relayed_tokens(const ty_window_map *map, uint64_t links, uint64_t pitch,
+                               uint64_t batch_bytes)
+{
+    uint64_t top_k = (uint64_t)map->top_k, slots = (2 + links) * top_k * pitch;
+    uint64_t spare = links * LINK_OVERHEAD_ROWS * pitch;
+    if (has_long_ring(map, links)) /* its second half, and each link's flags for all of it */
+        spare +=
+            MIN_HOME_TOKENS * top_k * (recv_buffer_pitch(pitch) + 4 * links * sizeof(ty_slot_flag));
+    uint64_t bytes = RELAYED_LANE_BYTES - TY_MIN(spare, RELAYED_LANE_BYTES / 2);
+    uint64_t tokens = TY_MIN(bytes / (slots + links * recv_buffer_pitch(pitch)),
+                             (bytes - links * batch_bytes) / slots);
+    return TY_MIN(TY_MAX(tokens, MIN_RELAYED_TOKENS), (uint64_t)map->max_tokens);
+}
+
+/* Sets the sizes of a home's ring, and of what a link holds of it. A decode's links are shortened
+ * only if the caller chose the route, since split calls may count on max_tokens. */
+static void size_rings(ty_window_map *map, uint64_t links, uint64_t pitch, bool route_is_given)
 {
     ty_remote_map *remote = &map->remote;
-    bool relayed = remote->route == TY_ROUTE_RELAYED;
     uint64_t top_k = (uint64_t)map->top_k, most = (uint64_t)map->max_tokens;
-    uint64_t link_tokens = relayed ? relayed_tokens(map, links, pitch) : most;
+    bool relayed = remote->route == TY_ROUTE_RELAYED, decodes = most <= TY_MAX_DECODE_TOKENS;
+    bool is_whole = !relayed || (decodes && !route_is_given);
+    uint64_t batch_bytes = ty_align(most * recv_buffer_pitch(pitch) / 2, TY_LINE);
+    remote->overlaps = is_whole || (decodes && links * batch_bytes <= DECODE_BATCHES_BYTES);
+    remote->returns_at_once = relayed && decodes && links >= LINKS_WITHOUT_CHUNKS;
+    batch_bytes = remote->overlaps ? batch_bytes : 0;
+
+    uint64_t link_tokens = is_whole ? most : relayed_tokens(map, links, pitch, batch_bytes);
+    if (relayed && map->chunking.link_tokens)
+        link_tokens = TY_MIN(link_tokens, (uint64_t)map->chunking.link_tokens);
+    uint64_t least_outbox = (uint64_t)MIN_HOME_TOKENS << has_long_ring(map, links);
     uint64_t home_tokens = TY_MAX(link_tokens, TY_MIN(most, MIN_HOME_TOKENS));
-    map->max_tokens = (int32_t)TY_MAX(link_tokens, TY_MIN(most, 2 * MIN_HOME_TOKENS));
+    uint64_t outbox_tokens = TY_MAX(link_tokens, TY_MIN(most, least_outbox));
+    map->max_tokens = (int32_t)TY_MAX(link_tokens, TY_MIN(most, 2 * least_outbox));
     map->split_tokens = (int32_t)link_tokens;
     map->rows_bytes = home_tokens * top_k * pitch;
 
     uint64_t link_slots_bytes = link_tokens * top_k * pitch;
     uint64_t floor = TY_MIN(link_slots_bytes, ty_align(RECV_BUFFER_FLOOR_BYTES / links, TY_LINE));
-    uint64_t tokens = TY_MAX(link_tokens * recv_buffer_pitch(pitch), floor);
+    uint64_t tokens = TY_MAX(link_tokens * recv_buffer_pitch(pitch), TY_MAX(floor, batch_bytes));
     uint64_t choices = home_tokens * top_k;
     uint64_t share = relayed ? 5 * choices / (4 * (links + 1)) : 2 * choices / (uint64_t)map->ranks;
     uint64_t results = TY_MIN(link_slots_bytes, (share + SPARE_RESULTS) * pitch);
     remote->relay_rows_bytes = relayed ? link_slots_bytes : 0;
-    remote->outbox_bytes = TY_MAX(home_tokens * recv_buffer_pitch(pitch), tokens) *
+    remote->outbox_bytes = TY_MAX(outbox_tokens * recv_buffer_pitch(pitch), tokens) *
                            (uint64_t)ty_spread(map, map->top_k);
     remote->link_result_bytes = results;
-    remote->link_bytes = relayed ? TY_MAX(tokens, 2 * results) : tokens + 2 * results;
-    remote->link_token_bytes = relayed ? remote->link_bytes : tokens;
-    uint64_t listed = map->chunking.link_tokens ? link_tokens : 2 * remote->link_bytes / pitch;
+    remote->link_bytes = remote->overlaps ? tokens + 2 * results : TY_MAX(tokens, 2 * results);
+    remote->link_token_bytes = remote->overlaps ? tokens : remote->link_bytes;
+    uint64_t listed =
+        map->chunking.link_tokens ? link_tokens : 2 * remote->link_token_bytes / pitch;
     map->listed_tokens =
         relayed ? (int32_t)TY_MIN((uint64_t)map->max_tokens, listed) : (int32_t)most;
 }
@@ -163,7 +195,7 @@ void ty_islands_lay_out(const ty_net_shape *shape, int32_t links, const ty_group
                                       .links = links,
                                       .fanout = shape->fanout,
                                       .lanes = options->lanes};
-        size_rings(map, (uint64_t)shape->links, pitch);
+        size_rings(map, (uint64_t)shape->links, pitch, options->route != 0);
     } else {
         map->split_tokens = map->max_tokens;
         map->rows_bytes = (uint64_t)map->max_tokens * (uint64_t)map->top_k * pitch;

@@ -4,7 +4,10 @@
 
 #include "protocol/remote.h"
 
-#define TY_MAX_DIRECT_TOKENS 512 /* beyond this, saving network bytes is worth an extra hop */
+/* Beyond the first, saving network bytes is worth a relay's extra hop; beyond the second, saving
+ * writes is. */
+#define TY_MAX_DECODE_TOKENS 512
+#define TY_MAX_DIRECT_PEERS 64
 
 typedef struct ty_islands {
     int32_t ranks, count;

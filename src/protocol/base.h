@@ -11,7 +11,12 @@
 #include "tokenyard.h"
 
 /* Changes with anything that one rank writes and another reads. */
-#define TY_WIRE_VERSION 3
+#define TY_WIRE_VERSION 4
+
+/* Kernels are compiled twice, so that one island pays nothing for the network. */
+#ifndef TY_ONE_ISLAND
+#define TY_ONE_ISLAND 0
+#endif
 
 #ifdef __CUDACC__
 #define TY_INLINE static __host__ __device__ __forceinline__

@@ -27,11 +27,6 @@ typedef struct ty_rank_context {
     int proxy_doorbell; /* wakes the proxy */
 } ty_rank_context;
 
-/* Kernels are compiled twice, so that one island pays nothing for the network. */
-#ifndef TY_ONE_ISLAND
-#define TY_ONE_ISLAND 0
-#endif
-
 /* TY_ROUTE_*, or zero for one island. */
 TY_INLINE int32_t ty_route(const ty_rank_context *ctx)
 {

@@ -78,6 +78,9 @@ TY_INLINE ty_ring ty_home_ring(const ty_window_map *map, int kind, int32_t lane_
                                int32_t tokens, uint32_t flags)
 {
     int32_t chosen = (int32_t)(flags >> TY_HEADER_CHUNK_SHIFT);
+    if (!TY_ONE_ISLAND && map->remote.returns_at_once && kind == TY_KIND_COMBINE &&
+        tokens <= lane_tokens)
+        chosen = lane_tokens;
     return chosen ? ty_chosen_ring(lane_tokens, tokens, chosen)
                   : ty_ring_of(map, kind, lane_tokens, tokens);
 }

@@ -128,6 +128,7 @@ typedef struct ty_control_block {
     alignas(TY_LINE) uint64_t drained;
     uint32_t blocker; /* the rank that the oldest row of the send ring is bound for */
     uint64_t finished[TY_MAX_LANES]; /* each lane's last `done`, for the neighbours' proxies */
+    alignas(TY_LINE) uint64_t asked[TY_MAX_LANES]; /* likewise: the last that an island wants */
     /* Written by the device. */
     alignas(TY_LINE) uint64_t notice; /* of this rank's failure */
     alignas(TY_LINE) uint32_t asleep; /* set by the proxy; a CPU clears it and wakes the proxy */
@@ -193,8 +194,8 @@ TY_INLINE uint64_t ty_packed_tokens_offset(const ty_remote_map *remote, int32_t 
     return (uint64_t)lane * remote->nic_buffer_lane_bytes;
 }
 
-/* A lane's return slots, for the results that could not be packed. On the direct route a round may
- * overlap one of the other kind, so there the two kinds share no memory. */
+/* A lane's return slots, for the results that could not be packed. On the direct route they may
+ * land while the last round's outbox is being read. A relay sends none until that round is over. */
 TY_INLINE uint64_t ty_nic_slot_offset(const ty_remote_map *remote, int32_t lane, uint64_t pitch,
                                       int32_t index)
 {

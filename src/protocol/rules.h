@@ -118,13 +118,18 @@ TY_INLINE int32_t ty_link_room(const ty_round *round, int32_t chunk_tokens)
 
 /* ---- What a send half waits for ---- */
 
-/* On the direct route, a dispatch and a combine write to different memory on other islands. One
+TY_INLINE bool ty_overlaps(const ty_rank_context *ctx)
+{
+    return ty_route(ctx) && ctx->map.remote.overlaps;
+}
+
+/* Where rounds overlap, a dispatch and a combine write to different memory on other islands. One
  * that follows the other therefore needs only the round before that to be over, and the last
  * round's headers have shown that it is. Remote ranks send `done` only if they are asked. */
 TY_INLINE bool ty_needs_remote_done(const ty_round *round)
 {
     const ty_rank_context *ctx = &round->ctx;
-    return ty_route(ctx) != TY_ROUTE_DIRECT || ty_kind(round) >= TY_KINDS ||
+    return !ty_overlaps(ctx) || ty_kind(round) >= TY_KINDS ||
            ty_kind(round) == ctx->state->kinds[round->lane];
 }
 

@@ -33,6 +33,8 @@ typedef struct ty_remote_map {
     int32_t fanout;                     /* the most ranks behind any relay */
     uint32_t commands, send_ring_lines; /* powers of two */
     int32_t lanes;
+    bool overlaps;        /* a round may begin while remote ranks are in one of the other kind */
+    bool returns_at_once; /* a relay forwards the results of a batch as one chunk */
     /* One link's relay slots: their size, two offsets in them, and the size of their rows. */
     uint64_t relay_slots_bytes, slot_flags, relay_rows, relay_rows_bytes;
     /* The NIC buffer, and within that a link's buffer for one lane. */

@@ -1,4 +1,6 @@
 /* Rows on the links between islands: how they are packed, and what is not sent. */
+#include <stdlib.h>
+
 #include "harness/members.h"
 #include "harness/trip.h"
 
@@ -47,12 +49,36 @@ CASE(links_take_two_writes_in_a_decode_call, .ranks = {6}, .traits = ISLANDS)
     }
 }
 
-/* The third is `done`. */
-CASE(links_take_three_writes_in_a_relayed_dispatch, .ranks = {6}, .traits = ISLANDS)
+/* The third is `done`, which a decode leaves to the next header. */
+CASE(links_take_three_writes_in_a_relayed_prefill, .ranks = {6}, .traits = ISLANDS)
 {
     pair_up(t, TY_ROUTE_RELAYED);
-    OPEN(t, .top_k = 4, .num_experts = 24, .max_tokens = 300);
+    OPEN(t, .top_k = 4, .num_experts = 24, .max_tokens = 600);
     REQUIRE_EQUAL(WRITES(t, .tokens = 300).dispatch, 3 * (t->islands - 1));
+}
+
+/* A combine's header goes ahead of its one chunk. */
+CASE(links_take_five_writes_in_a_relayed_decode, .ranks = {18}, .traits = ISLANDS | CPU_ONLY)
+{
+    pair_up(t, TY_ROUTE_RELAYED);
+    OPEN(t, .top_k = 4, .num_experts = 36, .max_tokens = 128);
+    for (int32_t mode = WHOLE; mode <= SPLIT; mode++) {
+        writes got = WRITES(t, .tokens = 128, .dispatch_mode = mode, .combine_mode = mode);
+        REQUIRE_EQUAL(got.dispatch, 2 * (t->islands - 1));
+        REQUIRE_EQUAL(got.combine, 3 * (t->islands - 1));
+    }
+}
+
+/* Some homes' batches return in one chunk, beside others that go round their rings. */
+CASE(links_return_a_batch_at_once, .ranks = {10}, .traits = ISLANDS)
+{
+    static const int32_t batches[] = {16, 0, 40, 1, 15, 17, 16, 3, 70, 9};
+    t->network.islands = 9;
+    t->network.route = TY_ROUTE_RELAYED;
+    OPEN(t, .hidden = 128, .top_k = 3, .num_experts = 30, .max_tokens = 16);
+    RUN(t, .tokens = 16, .choices = FIRST, .side_back = true, .combine_mode = t->rank % 2);
+    RUN(t, .batches = batches, .choices = SKEWED, .side_back = true);
+    RUN(t, .batches = batches, .layout = TY_LAYOUT_RANK);
 }
 
 enum { LONG = 96 };
@@ -69,17 +95,17 @@ static const int32_t *mostly_rank_0(int32_t ids[4 * LONG], int32_t period)
  * take the same chunks as rank 0's tokens for it. */
 CASE(links_carry_nothing_for_empty_chunks, .traits = ISLANDS)
 {
-    enum { HALVES = LONG / 4, CREDITS = HALVES - 2, HEADER_AND_DONE = 2 };
+    enum { HALVES = LONG / 4, CREDITS = HALVES - 2, HEADER = 1 };
     int32_t ids[4 * LONG];
     pair_up(t, TY_ROUTE_RELAYED);
     OPEN(t, .top_k = 1, .max_tokens = 8, .hooks = {.chunking = {.chunk_tokens = {1, 1}}});
     writes idle = WRITES(t, .tokens = LONG, .ids = mostly_rank_0(ids, 0));
     writes sparse = WRITES(t, .tokens = LONG, .ids = mostly_rank_0(ids, LONG));
     if (t->rank < 2) { /* they free the other island's chunks */
-        REQUIRE_EQUAL(idle.dispatch, HEADER_AND_DONE + CREDITS);
+        REQUIRE_EQUAL(idle.dispatch, HEADER + CREDITS);
         REQUIRE_EQUAL(sparse.dispatch - idle.dispatch, 2 + HALVES);
     } else {
-        REQUIRE_EQUAL(idle.combine, HEADER_AND_DONE + CREDITS);
+        REQUIRE_EQUAL(idle.combine, HEADER + CREDITS);
         REQUIRE_EQUAL(sparse.combine - idle.combine, 2 + HALVES);
     }
 }
@@ -182,8 +208,25 @@ CASE(links_lengthen_chunks, .ranks = {8}, .traits = ISLANDS)
     pair_up(t, TY_ROUTE_RELAYED);
     open_short_links(t);
     writes got = WRITES(t, .tokens = 128, .top_k = 1, .ids = ids);
-    REQUIRE_EQUAL(got.dispatch, LINKS * (2 + 2 * CHUNKS + CHUNKS - 2));
+    REQUIRE_EQUAL(got.dispatch, LINKS * (1 + 2 * CHUNKS + CHUNKS - 2));
     REQUIRE_EQUAL(got.combine, got.dispatch);
+}
+
+/* Each link gets 8 of a chunk's 512 tokens at most, so three chunks and one credit carry a batch.
+ */
+CASE(links_lengthen_a_dispatch_when_many, .ranks = {66}, .traits = ISLANDS | SLOW | CPU_ONLY)
+{
+    enum { TOKENS = 3 * 512, RANKS = 66 };
+    int32_t *ids = rig_calloc((size_t)RANKS * TOKENS, sizeof *ids);
+    for (int32_t token = 0; token < RANKS * TOKENS; token++)
+        ids[token] = token % RANKS;
+    pair_up(t, TY_ROUTE_RELAYED);
+    t->network.islands = RANKS;
+    OPEN(t, .hidden = 128, .top_k = 2, .num_experts = RANKS, .max_tokens = TOKENS, .timeout = 120,
+         .hooks = {.chunking = {.link_tokens = 16}});
+    writes got = WRITES(t, .tokens = TOKENS, .top_k = 1, .ids = ids, .hidden = 64);
+    REQUIRE_EQUAL(got.dispatch, (RANKS - 1) * (2 + 2 * 3 + 1));
+    free(ids);
 }
 
 /* Such results are more than their link has room to pack. */
@@ -226,11 +269,11 @@ CASE(links_give_done_on_closing, .ranks = {2}, .traits = ISLANDS | CPU_ONLY)
     t->has_failed = true;
 }
 
-/* On the direct route such a call has to ask for `done`, which a rank that makes no call gives. */
-CASE(links_give_done_when_asked, .traits = ISLANDS)
+/* Such a call has to ask for `done`, which ranks that make no call give, even behind a relay. */
+static void dispatch_twice_in_turns(test *t, int32_t route)
 {
     t->network.islands = 2;
-    t->network.route = TY_ROUTE_DIRECT;
+    t->network.route = route;
     OPEN(t);
     trip *first = TRIP(t), *second = TRIP(t, .dispatch_mode = SPLIT);
     test_begin(t);
@@ -249,4 +292,14 @@ CASE(links_give_done_when_asked, .traits = ISLANDS)
     test_settle(t);
     trip_check(first);
     trip_check(second);
+}
+
+CASE(links_give_done_when_asked, .traits = ISLANDS)
+{
+    dispatch_twice_in_turns(t, TY_ROUTE_DIRECT);
+}
+
+CASE(links_give_done_when_a_relay_is_asked, .traits = ISLANDS)
+{
+    dispatch_twice_in_turns(t, TY_ROUTE_RELAYED);
 }

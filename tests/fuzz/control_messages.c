@@ -137,8 +137,7 @@ static void maybe_misbehave(game *g, int32_t slot)
             spoil(g, round + sizeof(ty_round_mailbox),
                   ty_items_offset(map, TY_BATCH_SLOT) - sizeof(ty_round_mailbox));
         else
-            spoil(g, message + ty_items_offset(map, slot),
-                  2 * ty_item_bytes(TY_KIND_DISPATCH, TOP_K));
+            spoil(g, message + ty_items_offset(map, slot), TY_ITEM_BYTES * 2 * TOP_K);
     }
 }
 
@@ -156,10 +155,11 @@ static int32_t route_tokens(game *g, int32_t tokens, int32_t period)
             dice = dice * 1664525 + 1013904223;
             int16_t number = (int16_t)((dice >> 16) % 3);
             int16_t expert = (int16_t)((dice >> 24) % ty_contiguous_count(EXPERTS, RANKS, number));
-            g->routes[token][slot] = (ty_wire_route){-1, -1, 0};
+            uint32_t choice = (uint32_t)token * TY_MAX_TOP_K + slot;
+            g->routes[token][slot] = (ty_wire_route){choice, -1, -1, 0};
             if (number >= g->host.readers.count || token % period != period - 1)
                 continue;
-            g->routes[token][slot] = (ty_wire_route){number, expert, 0};
+            g->routes[token][slot] = (ty_wire_route){choice, number, expert, 0};
             g->counts[number][expert]++;
             g->counts[number][MOST_LOCAL] += !(readers >> number & 1);
             readers |= 1U << number;
@@ -179,19 +179,15 @@ static int32_t write_items(const game *g, uint8_t *to, const ty_chunk *chunk)
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         ty_wire_result result = {(token - chunk->shift) * top_k + token % top_k,
                                  items % 2 ? TY_NOT_PACKED : (uint32_t)items, 1};
-        bool comes = false;
-        for (int32_t slot = 0; slot < top_k; slot++)
-            comes |= g->routes[token][slot].reader >= 0;
-        if (!comes)
-            continue;
-        if (kind == TY_KIND_COMBINE) {
-            memcpy(to, &result, sizeof result);
-        } else {
-            memcpy(to, &token, sizeof token);
-            memcpy(to + sizeof token, g->routes[token], (size_t)top_k * sizeof(ty_wire_route));
+        for (int32_t slot = 0; slot < top_k; slot++) {
+            const void *route = &g->routes[token][slot];
+            if (g->routes[token][slot].reader < 0)
+                continue;
+            memcpy(to + (size_t)items++ * TY_ITEM_BYTES, kind == TY_KIND_COMBINE ? &result : route,
+                   TY_ITEM_BYTES);
+            if (kind == TY_KIND_COMBINE)
+                break;
         }
-        to += ty_item_bytes(kind, top_k);
-        items++;
     }
     return items;
 }
@@ -243,7 +239,8 @@ static int32_t send_call(game *g)
     header.flags = (chunked ? TY_HEADER_CHUNKED : 0) | choose_chunks(g, kind, header.tokens);
     ty_ring ring = ty_home_ring(&g->host.map, kind, ROOM, home->tokens, home->flags);
     int32_t period = (int32_t)ty_div_up((uint32_t)ring.chunk_tokens, (uint32_t)ring.link_tokens);
-    header.arrivals = route_tokens(g, home->tokens, period << choose(g, 4));
+    bool crowds = g->writer == g->liar && choose(g, 8) == 1; /* more tokens than the link holds */
+    header.arrivals = route_tokens(g, home->tokens, crowds ? 1 : period << choose(g, 4));
     memcpy(message_of(g, g->writer, batch_slot(g)) + offsetof(ty_round_mailbox, header), &header,
            sizeof header);
 
@@ -318,7 +315,7 @@ static void play_round(game *g)
             continue;
         int32_t chunks = send_call(g);
         int32_t next = ty_batch_slot(g->rounds[g->lane] + 1);
-        bool tells = g->host.islands.route == TY_ROUTE_RELAYED || choose(g, 2);
+        bool tells = !g->host.map.remote.overlaps || choose(g, 2);
         g->told_done[g->writer][g->lane] = tells;
         if (tells)
             land(g, imm_of(g, (ty_imm_data){g->writer, g->lane, next, TY_IMM_DONE}));

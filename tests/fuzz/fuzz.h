@@ -29,12 +29,14 @@ typedef struct host {
     ty_proxy *proxy;
     uint8_t *mailboxes;     /* where control messages land */
     int32_t credits[RANKS]; /* that the proxy has sent to each */
+    int32_t dones;          /* and to all together */
     uint64_t secret, queued;
     ty_event events[256];
     int32_t waiting;
 } host;
 
-/* Besides TY_ROUTE_*: relayed, and homes choose the size of their chunks. */
+/* TY_ROUTE_* are as in a decode. This is relayed as in a prefill: homes choose the size of their
+ * chunks, and rounds do not overlap. */
 enum { LONG_CHUNKS = TY_ROUTE_RELAYED + 1 };
 
 void host_open(host *h, int32_t route, bool on_gpu, uint64_t rounds_before);

@@ -30,6 +30,7 @@ static ty_posting post(ty_transport *transport, ty_write *write)
     const ty_piece *piece = write->pieces;
     EXPECT(write->peer >= FIRST_REMOTE && write->peer < RANKS);
     ((host *)transport)->credits[write->peer] += ty_imm_unpack(write->imm).what == TY_IMM_FREED;
+    ((host *)transport)->dones += ty_imm_unpack(write->imm).what == TY_IMM_DONE;
     EXPECT(piece->from_offset + piece->bytes <= piece->from->bytes);
     return finish((host *)transport, write);
 }
@@ -72,6 +73,8 @@ static void lay_out(host *h, int32_t route)
                              .chunking = {4, 4, {2, 2}, {ROOM, ROOM}, ROOM}};
     ty_net_shape shape = ty_net_shape_of(&h->islands);
     ty_islands_lay_out(&shape, shape.links, &options, true, &h->map);
+    h->map.remote.overlaps = route != LONG_CHUNKS;
+    h->map.remote.returns_at_once = route == TY_ROUTE_RELAYED;
     h->readers = ty_relay_readers(&h->islands, 0);
     for (int32_t rank = 0; rank < h->readers.count; rank++) {
         h->control_blocks[rank] = zeros(h->map.remote.inbox);

@@ -159,6 +159,66 @@ static void an_early_header_waits(void)
            !is_cut_off(FIRST_REMOTE));
 }
 
+/* Rank 0 is then the relay of FIRST_REMOTE for itself and rank 1, and has that one as its own. */
+static void finish_a_relayed_round(int32_t route)
+{
+    host_close(&h);
+    host_open(&h, route, true, 0);
+    start_dispatch(0);
+    land_header(1);
+    host_command(&h, ty_command_of(TY_COMMAND_DONE, 0));
+}
+
+static bool all_have_header(uint64_t round)
+{
+    uint64_t own = ty_header_at(ty_inbox_of(h.proxy, 0, 0), FIRST_REMOTE)->tag;
+    EXPECT(own == ty_header_at(ty_inbox_of(h.proxy, 1, 0), FIRST_REMOTE)->tag);
+    return own == ty_tag(round, 0) && !is_cut_off(FIRST_REMOTE);
+}
+
+static void an_early_header_waits_for_a_neighbour(void)
+{
+    finish_a_relayed_round(TY_ROUTE_RELAYED);
+    land_header(2);
+    EXPECT(all_have_header(1));
+    h.control_blocks[1]->finished[0] = 1;
+    host_settle(&h);
+    EXPECT(all_have_header(2) && h.dones == 0);
+}
+
+/* The neighbour's device has finished, or this one's could not have gone on. */
+static void an_early_header_needs_no_neighbours_proxy(void)
+{
+    finish_a_relayed_round(TY_ROUTE_RELAYED);
+    land_header(2);
+    host_command(&h, ty_command_of(TY_COMMAND_HEADER, 0));
+    EXPECT(all_have_header(2));
+}
+
+static void no_header_is_early_in_a_prefill(void)
+{
+    finish_a_relayed_round(LONG_CHUNKS);
+    land_header(2);
+    EXPECT(is_cut_off(FIRST_REMOTE) && h.dones == 1);
+}
+
+static void a_relay_passes_an_ask_on(void)
+{
+    finish_a_relayed_round(TY_ROUTE_RELAYED);
+    host_land(&h, imm_from(FIRST_REMOTE, ty_batch_slot(2), TY_IMM_DONE));
+    EXPECT(h.control_blocks[0]->asked[0] == 1 && h.dones == 1);
+}
+
+static void a_neighbours_ask_is_answered_once(void)
+{
+    finish_a_relayed_round(TY_ROUTE_RELAYED);
+    for (uint64_t round = 0; round <= 2; round++) {
+        h.control_blocks[1]->asked[0] = round;
+        host_settle(&h);
+        EXPECT(h.dones == (round > 0));
+    }
+}
+
 static void publish(int32_t tokens, int32_t index)
 {
     ty_ring ring = ty_ring_of(&h.map, TY_KIND_DISPATCH, ROOM, tokens);
@@ -286,6 +346,11 @@ int main(int count, char **arguments)
         NAMED(a_refused_flush_is_no_progress),
         NAMED(nobody_is_done_before_the_header),
         NAMED(an_early_header_waits),
+        NAMED(an_early_header_waits_for_a_neighbour),
+        NAMED(an_early_header_needs_no_neighbours_proxy),
+        NAMED(no_header_is_early_in_a_prefill),
+        NAMED(a_relay_passes_an_ask_on),
+        NAMED(a_neighbours_ask_is_answered_once),
         NAMED(no_credit_comes_before_its_chunks),
         NAMED(too_many_results_stay_in_the_mailbox),
         NAMED(commands_outlive_their_header),

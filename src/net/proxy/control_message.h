@@ -90,19 +90,21 @@ static inline ty_imm_data ty_imm_unpack(uint64_t bits)
 typedef struct ty_commit {
     uint64_t tag;    /* of the header or the chunk; for a burst, its labels' `total` */
     uint32_t writes; /* that make up this batch or chunk, this one included */
-    int32_t items;   /* in the body: tokens, results or a burst's chunks */
+    int32_t items;   /* in the body: choices, results or a burst's chunks */
     int32_t empties; /* the chunks just before this one that had no message */
     int32_t unused;
 } ty_commit;
 
-/* An item of a dispatch is an int32_t token index, then one of these for each top-k slot. Tokens
- * are in ascending order, and the n-th item describes the n-th row. A token's place in its reader's
- * output is not sent: the receiving proxy computes it. */
+/* An item of a dispatch: one of the link's choices. They ascend, and the n-th token among them has
+ * the n-th row. A token's place in its reader's output is not sent: the receiver computes it. */
 typedef struct ty_wire_route {
-    int16_t reader; /* its index among the relay's readers, or -1 */
+    uint32_t choice; /* token * TY_MAX_TOP_K + slot */
+    int16_t reader;  /* its index among the relay's readers */
     int16_t expert;
     float side;
 } ty_wire_route;
+
+static_assert(TY_MAX_TOKENS <= UINT32_MAX / TY_MAX_TOP_K, "a choice has 32 bits");
 
 #define TY_NOT_PACKED UINT32_MAX
 
@@ -113,11 +115,8 @@ typedef struct ty_wire_result {
     float side;
 } ty_wire_result;
 
-static inline uint64_t ty_item_bytes(int kind, int32_t top_k)
-{
-    return kind == TY_KIND_DISPATCH ? sizeof(int32_t) + (uint64_t)top_k * sizeof(ty_wire_route)
-                                    : sizeof(ty_wire_result);
-}
+#define TY_ITEM_BYTES sizeof(ty_wire_result)
+static_assert(sizeof(ty_wire_route) == TY_ITEM_BYTES, "both kinds of item take the same room");
 
 /* A failure is announced at once. An orderly close has two steps: the acks of BEGUN show that all
  * earlier writes have arrived, and only then is DONE sent. Otherwise a reader could learn of the
@@ -149,7 +148,7 @@ typedef struct ty_peer_mailbox {
 } ty_peer_mailbox;
 
 /* If one of the two relays for the other, each lane then has a mailbox for chunks and one for its
- * round; on the direct route, one for each batch slot. A message starts with its commit record and
+ * round; where rounds overlap, one for each batch slot. A message starts with its commit record and
  * is contiguous, so that it can go in one write. */
 typedef struct ty_round_mailbox {
     ty_commit commit;
@@ -161,7 +160,7 @@ typedef struct ty_round_mailbox {
 /* For the items of that many tokens, of either kind. */
 static inline uint64_t ty_items_bytes(const ty_window_map *map, uint32_t tokens)
 {
-    return ty_align((uint64_t)tokens * (uint64_t)map->top_k * sizeof(ty_wire_result), 8);
+    return ty_align((uint64_t)tokens * (uint64_t)map->top_k * TY_ITEM_BYTES, 8);
 }
 
 /* From one ty_message_slot to the next. Half of them would hold all that a link does. */
@@ -185,7 +184,7 @@ static inline uint64_t ty_message_offset(const ty_window_map *map, int32_t lane,
     uint64_t stride = ty_chunk_mailbox_stride(map), chunks = TY_RING_SLOTS * stride;
     uint64_t round =
         ty_items_offset(map, TY_BATCH_SLOT) + ty_items_bytes(map, (uint32_t)map->listed_tokens);
-    uint64_t odd = map->remote.route == TY_ROUTE_DIRECT ? round : 0;
+    uint64_t odd = map->remote.overlaps ? round : 0;
     uint64_t first = sizeof(ty_peer_mailbox) + (uint64_t)lane * (chunks + odd + round);
     if (slot <= TY_BATCH_SLOT)
         return first + (uint64_t)slot * stride;

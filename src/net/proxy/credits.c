@@ -81,18 +81,36 @@ bool ty_take_credit(const ty_proxy *proxy, ty_slot_ref from)
 
 /* ---- Done ----------------------------------------------------------------------------------- */
 
-/* It counts as a write of the next header, so it cannot linger and be taken for a later round's. On
- * the relayed route it is in the totals already. */
-void ty_tell_done(ty_proxy *proxy, ty_remote_rank *to, int32_t lane)
+/* It counts as a write of the next header, so it cannot linger and be taken for a later round's.
+ * Unless rounds overlap, it is in the totals already. */
+void ty_tell_done(ty_proxy *proxy, int32_t lane)
 {
-    ty_slot_ref next = {to, lane, ty_batch_slot(proxy->rounds[lane])};
-    uint64_t *told = &ty_lane_state_at(next)->told_done;
-    if (*told == proxy->rounds[lane] - 1)
+    if (proxy->told[lane] == proxy->rounds[lane] - 1)
         return;
-    *told = proxy->rounds[lane] - 1;
-    ty_send_signal(proxy, next, TY_IMM_DONE);
-    if (proxy->map->remote.route == TY_ROUTE_DIRECT)
-        ty_count_write(proxy, lane);
+    proxy->told[lane] = proxy->rounds[lane] - 1;
+    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
+        if (!to->is_our_relay)
+            continue;
+        ty_send_signal(proxy, (ty_slot_ref){to, lane, ty_batch_slot(proxy->rounds[lane])},
+                       TY_IMM_DONE);
+        if (proxy->map->remote.overlaps)
+            ty_count_write(proxy, lane);
+    }
+}
+
+/* A rank asks only its relays, but waits for all ranks behind them. `asked` orders nothing: it only
+ * prompts this proxy to say what it knows itself. */
+bool ty_answer_asks(ty_proxy *proxy, int32_t lane)
+{
+    uint64_t round = proxy->rounds[lane] - 1;
+    for (int32_t i = 0; proxy->told[lane] != round && i < proxy->readers.count; i++) {
+        const ty_control_block *control = proxy->setup.control_blocks[proxy->readers.at[i]];
+        if (__atomic_load_n(&control->asked[lane], __ATOMIC_RELAXED) == round) {
+            ty_tell_done(proxy, lane);
+            return true;
+        }
+    }
+    return false;
 }
 
 void ty_deliver_done(const ty_proxy *proxy, ty_slot_ref from, uint64_t round)
@@ -101,26 +119,27 @@ void ty_deliver_done(const ty_proxy *proxy, ty_slot_ref from, uint64_t round)
     if (ty_reached(*done, round))
         return;
     *done = round;
-    uint64_t now = ty_clock_now();
+    uint64_t now = ty_arrival_time(proxy);
     for (int32_t i = 0; i < proxy->readers.count; i++) {
         int32_t reader = proxy->readers.at[i], writer = from.rank->rank;
-        ty_record_arrival_time(proxy, reader, from, TY_WAIT_DONE, now);
-        ty_deliver(proxy, reader, writer,
-                   ty_done_at(proxy->map, ty_inbox_of(proxy, reader, from.lane), writer), round);
+        uint8_t *inbox = ty_inbox_of(proxy, reader, from.lane);
+        ty_record_arrival_time(proxy, inbox, writer, TY_WAIT_DONE, now);
+        ty_deliver(proxy, reader, writer, ty_done_at(proxy->map, inbox, writer), round);
     }
 }
 
 /* A rank finishes no round without this one's header, and this one sends none without the peer's
- * last, so there are only two rounds that it can mean. On the direct route it also asks for this
- * rank's own: if that is not due yet, finish_round will send it. */
+ * last, so there are only two rounds that it can mean. It also asks for that of all this
+ * relay's readers, which each gives as soon as it has finished. */
 bool ty_take_done(ty_proxy *proxy, ty_slot_ref from)
 {
-    uint64_t round = proxy->header_round[from.lane];
+    uint64_t round = proxy->header_round[from.lane], *asked = &proxy->control->asked[from.lane];
     if (!from.rank->we_relay || from.slot < TY_BATCH_SLOT)
         return false;
     round -= ty_batch_slot(round) == from.slot;
     ty_deliver_done(proxy, from, round);
-    if (proxy->map->remote.route == TY_ROUTE_DIRECT && proxy->rounds[from.lane] == round + 1)
-        ty_tell_done(proxy, from.rank, from.lane);
+    if (!ty_reached(*asked, round))
+        __atomic_store_n(asked, round, __ATOMIC_RELAXED);
+    ty_answer_asks(proxy, from.lane);
     return true;
 }

@@ -13,8 +13,11 @@ bool ty_return_credit(ty_proxy *proxy, ty_slot_ref to);
 /* Turns the next credit into `freed` signals. False if none is due. */
 bool ty_take_credit(const ty_proxy *proxy, ty_slot_ref from);
 
-/* Tells a relay that this rank has finished its last round, unless it has been told. */
-void ty_tell_done(ty_proxy *proxy, ty_remote_rank *to, int32_t lane);
+/* Tells its relays that this rank has finished its last round, unless they have been told. That
+ * also asks their islands for the same. */
+void ty_tell_done(ty_proxy *proxy, int32_t lane);
+/* Does so if this relay, or another for the same readers, has been asked. Returns whether. */
+bool ty_answer_asks(ty_proxy *proxy, int32_t lane);
 /* That rank has finished `round`. */
 void ty_deliver_done(const ty_proxy *proxy, ty_slot_ref from, uint64_t round);
 /* For a TY_IMM_DONE. False if it is malformed. */

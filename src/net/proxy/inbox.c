@@ -54,29 +54,30 @@ static bool read_counts(const ty_proxy *proxy, ty_slot_ref from, const ty_header
     const int32_t *counts = lane_state->expected;
     for (int32_t i = 0; i < proxy->readers.count; i++, counts += experts + 1) {
         int32_t reader = proxy->readers.at[i], held = experts_on(proxy, header, reader);
+        int32_t *to =
+            ty_counts_at(proxy->map, ty_inbox_of(proxy, reader, from.lane), from.rank->rank);
         int64_t arrivals = counts[experts], rows = 0;
         for (int32_t expert = 0; expert < experts; expert++) {
             if (!within(counts[expert], 0, expert < held ? INT32_MAX : 0))
                 return false;
-            rows += counts[expert];
+            rows += to[expert] = counts[expert];
         }
         if (!within(arrivals, 0, header->tokens) ||
             !within(rows, arrivals, arrivals * lane_state->in.top_k))
             return false;
-        memcpy(ty_counts_at(proxy->map, ty_inbox_of(proxy, reader, from.lane), from.rank->rank),
-               counts, (size_t)experts * sizeof *counts);
     }
     return true;
 }
 
-/* One token of a control message, while it is being turned into inbox entries. */
-typedef struct token_item {
+/* A control message's choices, while they are being turned into inbox entries. */
+typedef struct listing {
     ty_slot_ref from;
-    int32_t token, row;
     int32_t first_entry;
     int32_t *entries; /* [readers]: how many this control message has made so far */
+    /* One token: its row, and its choices. */
+    int32_t token, row, choices;
     ty_wire_route routes[TY_MAX_TOP_K];
-} token_item;
+} listing;
 
 /* Increments one of a reader's counters and returns its old value; -1 if that would exceed the
  * count that the sender announced. */
@@ -87,62 +88,83 @@ static int32_t take_index(const ty_proxy *proxy, ty_lane_state *lane_state, int3
     return lane_state->seen[at] < lane_state->expected[at] ? lane_state->seen[at]++ : -1;
 }
 
-/* Writes the inbox entry for the reader that slot `first` names, and clears that reader's
- * routes. */
-static bool write_entry(const ty_proxy *proxy, token_item *token, int32_t first)
+/* Writes the token's inbox entry for the reader of its first choice, and takes that reader's
+ * choices off the list. */
+static bool write_entry(const ty_proxy *proxy, listing *list)
 {
     const ty_window_map *map = proxy->map;
-    ty_lane_state *lane_state = ty_lane_state_at(token->from);
-    int32_t reader = token->routes[first].reader;
+    ty_lane_state *lane_state = ty_lane_state_at(list->from);
+    int32_t reader = list->routes[0].reader, others = 0;
     if (!within(reader, 0, proxy->readers.count - 1))
         return false;
     ty_entry *entry =
-        ty_entry_at(map, ty_inbox_of(proxy, proxy->readers.at[reader], token->from.lane),
-                    token->from.rank->rank, token->first_entry + token->entries[reader]++);
-    ty_entry made = {token->token, 0, take_index(proxy, lane_state, reader, map->local_experts),
-                     token->row};
+        ty_entry_at(map, ty_inbox_of(proxy, proxy->readers.at[reader], list->from.lane),
+                    list->from.rank->rank, list->first_entry + list->entries[reader]++);
+    ty_entry made = {list->token, 0, take_index(proxy, lane_state, reader, map->local_experts),
+                     list->row};
     int32_t first_choice = lane_state->choices;
-    for (int32_t slot = first; slot < lane_state->in.top_k; slot++) {
-        ty_wire_route *route = &token->routes[slot];
-        if (route->reader != reader)
+    for (int32_t i = 0; i < list->choices; i++) {
+        ty_wire_route route = list->routes[i];
+        if (route.reader != reader) {
+            list->routes[others++] = route;
             continue;
-        if (!within(route->expert, 0, map->local_experts - 1))
+        }
+        int32_t slot = (int32_t)(route.choice % TY_MAX_TOP_K);
+        if (slot >= lane_state->in.top_k || !within(route.expert, 0, map->local_experts - 1))
             return false;
-        int32_t ordinal = take_index(proxy, lane_state, reader, route->expert);
+        int32_t ordinal = take_index(proxy, lane_state, reader, route.expert);
         if (ordinal < 0)
             return false;
         ty_entry_slots(entry)[slot] =
-            (ty_entry_slot){route->expert, ordinal, route->side, first_choice};
+            (ty_entry_slot){route.expert, ordinal, route.side, first_choice};
         lane_state->choices++;
         made.slots |= 1U << slot;
-        route->reader = -1;
     }
+    list->choices = others;
     *entry = made;
     return made.position >= 0;
 }
 
-/* Tokens must ascend within the chunk, which bounds the number of entries and rows. */
+/* Writes all of the token's entries. */
+static bool end_token(const ty_proxy *proxy, listing *list, const ty_chunk *chunk)
+{
+    if (!within(list->token, chunk->first, chunk->end - 1) ||
+        list->row >= chunk->link_first + chunk->link_tokens)
+        return false;
+    while (list->choices)
+        if (!write_entry(proxy, list))
+            return false;
+    list->row++;
+    return true;
+}
+
+/* Choices must ascend within the chunk, which bounds the number of entries and rows. */
 static bool read_tokens(const ty_proxy *proxy, ty_slot_ref from, const ty_chunk *chunk,
                         int32_t items, int32_t *entries)
 {
     ty_lane_state *lane_state = ty_lane_state_at(from);
-    int32_t first = chunk->link_first;
-    int32_t top_k = lane_state->in.top_k, least = chunk->first;
     const uint8_t *item = ty_items_with(proxy, TY_MAILBOXES_IN, from);
-    token_item token = {.from = from, .row = first, .first_entry = first, .entries = entries};
+    int64_t most_tokens = TY_MIN(chunk->end - chunk->first, chunk->link_tokens), last = -1;
+    listing list; /* its routes are too many to clear */
+    list.from = from;
+    list.entries = entries;
+    list.first_entry = list.row = chunk->link_first;
+    list.token = list.choices = 0;
     memset(entries, 0, (size_t)proxy->readers.count * sizeof *entries);
-    if (!within(items, 0, TY_MIN(chunk->end - chunk->first, chunk->link_tokens)))
+    if (!within(items, 0, most_tokens * lane_state->in.top_k))
         return false;
-    for (; token.row < first + items; token.row++, item += ty_item_bytes(TY_KIND_DISPATCH, top_k)) {
-        memcpy(&token.token, item, sizeof token.token);
-        memcpy(token.routes, item + sizeof token.token, (size_t)top_k * sizeof *token.routes);
-        if (!within(token.token, least, chunk->end - 1))
+    for (ty_wire_route route; items--; item += sizeof route) {
+        memcpy(&route, item, sizeof route);
+        int32_t token = (int32_t)(route.choice / TY_MAX_TOP_K);
+        if (route.choice <= last ||
+            (list.choices && token != list.token && !end_token(proxy, &list, chunk)))
             return false;
-        least = token.token + 1;
-        for (int32_t slot = 0; slot < top_k; slot++)
-            if (token.routes[slot].reader != -1 && !write_entry(proxy, &token, slot))
-                return false;
+        last = route.choice;
+        list.token = token;
+        list.routes[list.choices++] = route;
     }
+    if (list.choices && !end_token(proxy, &list, chunk))
+        return false;
     /* A row that was counted but never listed would leave a hole in the reader's plan. */
     size_t counters = (size_t)proxy->readers.count * (size_t)(proxy->map->local_experts + 1);
     return chunk->end < lane_state->in.ring.tokens ||
@@ -207,8 +229,12 @@ static bool is_in_range(const ty_proxy *proxy, const ty_header *header)
            room_in(map, params) > 0 && is_chunk_size(map, header);
 }
 
+/* This rank's device acquires their `done` before it releases its next header's command, so from
+ * then on no header waits for a neighbour's proxy. */
 bool ty_readers_are_done(const ty_proxy *proxy, int32_t lane, uint64_t round)
 {
+    if (proxy->header_round[lane] == round + 1)
+        return true;
     for (int32_t i = 0; i < proxy->readers.count; i++) {
         const uint64_t *finished =
             &proxy->setup.control_blocks[proxy->readers.at[i]]->finished[lane];
@@ -249,7 +275,8 @@ static bool read_batch(const ty_proxy *proxy, ty_slot_ref from, ty_header *heade
  * close, and its neighbours take that to mean that nothing more will come through this relay. */
 static int32_t delivery_order(const ty_proxy *proxy, ty_ranks readers, int32_t step)
 {
-    return (proxy->setup.islands->position[proxy->setup.rank] + 1 + step) % readers.count;
+    int32_t own = readers.count > 1 ? proxy->setup.islands->position[proxy->setup.rank] : 0;
+    return own + 1 + step - (own + 1 + step < readers.count ? 0 : readers.count);
 }
 
 bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
@@ -266,15 +293,16 @@ bool ty_read_header(ty_proxy *proxy, ty_slot_ref from)
         !is_in_range(proxy, &header) || (has_batch && !read_batch(proxy, from, &header)))
         return false;
 
-    uint64_t now = ty_clock_now();
+    uint64_t now = ty_arrival_time(proxy);
+    header.flags &= ~(uint32_t)TY_HEADER_GONE; /* only the local host may set this flag */
     for (int32_t step = 0; step < proxy->readers.count; step++) {
         int32_t i = delivery_order(proxy, proxy->readers, step), reader = proxy->readers.at[i];
-        ty_header *to = ty_header_at(ty_inbox_of(proxy, reader, from.lane), writer);
+        uint8_t *inbox = ty_inbox_of(proxy, reader, from.lane);
+        ty_header *to = ty_header_at(inbox, writer);
         size_t body = offsetof(ty_header, buffer_offset);
-        header.flags &= ~(uint32_t)TY_HEADER_GONE; /* only the local host may set this flag */
-        header.arrivals = lane_state->expected[i * (experts + 1) + experts];
         memcpy((uint8_t *)to + body, (const uint8_t *)&header + body, sizeof header - body);
-        ty_record_arrival_time(proxy, reader, from, TY_WAIT_HEADER, now);
+        to->arrivals = lane_state->expected[i * (experts + 1) + experts];
+        ty_record_arrival_time(proxy, inbox, writer, TY_WAIT_HEADER, now);
         ty_deliver(proxy, reader, writer, &to->tag, tag);
     }
     return true;

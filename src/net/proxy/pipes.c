@@ -38,11 +38,11 @@ static void send_chunk(ty_proxy *proxy, ty_slot_ref to, uint64_t bytes)
     const uint8_t *slot = ty_slot_at(&config->out, ty_slot_of(&config->out, config->out.next++));
     ty_send_piece(
         proxy, to, TY_IMM_PAYLOAD,
-        (ty_piece){.from = region,
-                   .to = is_data_ring ? &to.rank->keys.data_rings : &to.rank->keys.lookup_rings,
-                   .from_offset = (uint64_t)(slot - region->at),
-                   .to_offset = config->remote_offset + (uint64_t)(slot - config->out.ring),
-                   .bytes = bytes});
+        &(ty_piece){.from = region,
+                    .to = is_data_ring ? &to.rank->keys.data_rings : &to.rank->keys.lookup_rings,
+                    .from_offset = (uint64_t)(slot - region->at),
+                    .to_offset = config->remote_offset + (uint64_t)(slot - config->out.ring),
+                    .bytes = bytes});
 }
 
 static void close_burst(ty_proxy *proxy, ty_slot_ref to, ty_commit commit)
@@ -169,7 +169,7 @@ static void send_rows(ty_proxy *proxy, ty_slot_ref to, const ty_registry_entry *
                       config->remote_offset + (uint64_t)(slot - config->out.ring), ask->bytes};
     for (uint32_t row = 0; row < ask->rows; row++, piece.to_offset += pitch) {
         piece.from_offset = ask->offsets[row];
-        ty_send_piece(proxy, to, TY_IMM_PAYLOAD, piece);
+        ty_send_piece(proxy, to, TY_IMM_PAYLOAD, &piece);
     }
     send_chunk(proxy, to, 0);
 }

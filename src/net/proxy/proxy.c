@@ -12,8 +12,8 @@
 #include "os/nic_memory.h"
 
 /* In the worst case every row is a write, or several small ones. Each chunk adds a message body, a
- * commit record and a credit; each round adds a body, a commit record and a `done`. On the direct
- * route two rounds of a lane can overlap. */
+ * commit record and a credit; each round adds a body, a commit record and a `done`. Two rounds of a
+ * lane may overlap. */
 int32_t ty_proxy_max_incoming(const ty_window_map *map, int32_t lanes)
 {
     uint64_t peers = 2 * (uint64_t)map->remote.links, tokens = (uint64_t)map->max_tokens;
@@ -24,7 +24,7 @@ int32_t ty_proxy_max_incoming(const ty_window_map *map, int32_t lanes)
                      (uint64_t)map->remote.links * map->remote.link_bytes +
                      ty_mailboxes_bytes(map) / (uint64_t)lanes;
     uint64_t messages = peers * 3 * (TY_MIN(tokens, TY_RING_SLOTS) + 1);
-    uint64_t rounds = (uint64_t)lanes * (map->remote.route == TY_ROUTE_DIRECT ? 2 : 1);
+    uint64_t rounds = (uint64_t)lanes * (map->remote.overlaps ? 2 : 1);
     uint64_t total = rounds * (rows + bytes / TY_SMALL_WRITE_BYTES + messages);
     return (int32_t)TY_MIN(total + peers * (1 + 2 * TY_CLOSE_KINDS), INT32_MAX);
 }
@@ -55,8 +55,7 @@ static bool add_peer(ty_proxy *proxy, ty_remote_rank described)
         return false;
     for (size_t lane = 0; lane < lanes; lane++) {
         ty_lane_state *state = &peer->lane_states[lane];
-        state->header_round = state->done = state->told_done = state->out.round =
-            proxy->setup.rounds_before;
+        state->header_round = state->done = state->out.round = proxy->setup.rounds_before;
         state->expected = peer->counters + 2 * lane * counters;
         state->seen = state->expected + counters;
     }
@@ -219,9 +218,12 @@ ty_status ty_proxy_create(const ty_proxy_setup *setup, ty_transport *transport,
     TY_TRY(register_regions(proxy));
 
     for (int32_t lane = 0; lane < setup->lanes; lane++) {
+        for (int32_t slot = 0; slot <= TY_SLOTS; slot++)
+            proxy->message_offsets[lane][slot] = ty_message_offset(proxy->map, lane, slot);
         proxy->params[lane][TY_PARAM_KIND] = TY_ALL_KINDS;
         proxy->rounds[lane] = setup->rounds_before + 1;
         proxy->header_round[lane] = proxy->control->finished[lane] = setup->rounds_before;
+        proxy->told[lane] = proxy->control->asked[lane] = setup->rounds_before;
         for (int32_t rank = 0; rank < setup->map.ranks; rank++)
             *ty_done_at(proxy->map, ty_inbox_of(proxy, setup->rank, lane), rank) =
                 setup->rounds_before;

@@ -27,19 +27,26 @@ static bool next_chunk_has_come(ty_slot_ref from, ty_slot_state **message)
     return false;
 }
 
-/* On the direct route a header may come while this rank is still in the round before. */
-static bool deliver_header(ty_proxy *proxy, ty_slot_ref from)
+/* Where rounds overlap, a header may come while a reader is still in the round before. It may even
+ * overtake that round's, so each delivery is followed by a look at the next. */
+static bool deliver_headers(ty_proxy *proxy, ty_slot_ref from)
 {
-    uint64_t round = ty_lane_state_at(from)->header_round + 1;
-    from.slot = ty_batch_slot(round);
-    ty_slot_state *message = &ty_lane_state_at(from)->slots[from.slot];
-    if (message->phase != TY_SLOT_COMPLETE)
-        return true;
-    if (!ty_readers_are_done(proxy, from.lane, round - 1))
-        return proxy->map->remote.route == TY_ROUTE_DIRECT;
-    message->phase = TY_SLOT_EMPTY;
-    ty_deliver_done(proxy, from, round - 1);
-    return ty_read_header(proxy, from);
+    for (;;) {
+        uint64_t last = ty_lane_state_at(from)->header_round;
+        from.slot = ty_batch_slot(last + 1);
+        ty_slot_state *message = &ty_lane_state_at(from)->slots[from.slot];
+        if (message->phase != TY_SLOT_COMPLETE)
+            return true;
+        if (!ty_readers_are_done(proxy, from.lane, last)) {
+            if (!proxy->held[from.lane].any)
+                proxy->held[from.lane] = (ty_held_headers){true, last};
+            return proxy->map->remote.overlaps;
+        }
+        message->phase = TY_SLOT_EMPTY;
+        ty_deliver_done(proxy, from, last);
+        if (!ty_read_header(proxy, from))
+            return false;
+    }
 }
 
 static bool deliver_chunks(ty_proxy *proxy, ty_slot_ref from)
@@ -57,18 +64,31 @@ static bool deliver_chunks(ty_proxy *proxy, ty_slot_ref from)
     return true;
 }
 
-void ty_deliver_completed(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane)
+/* Delivers what is due of all that has come from that rank, in order: a header, then its chunks. */
+static void deliver_completed(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane)
 {
     ty_slot_ref from = {rank, lane, 0};
-    if (!rank->lost && !(deliver_header(proxy, from) && deliver_chunks(proxy, from)))
+    if (!rank->lost && !(deliver_headers(proxy, from) && deliver_chunks(proxy, from)))
         ty_drop_peer(proxy, rank, TY_FAULT_GARBLED);
+}
+
+static bool deliver_held(ty_proxy *proxy, int32_t lane)
+{
+    ty_held_headers *held = &proxy->held[lane];
+    if (!held->any || !(ty_reached(proxy->header_round[lane], held->round + 1) ||
+                        ty_readers_are_done(proxy, lane, held->round)))
+        return false;
+    held->any = false;
+    for (ty_remote_rank *from = proxy->peers; from < proxy->peers + proxy->num_peers; from++)
+        deliver_completed(proxy, from, lane);
+    return true;
 }
 
 static void complete_slot(ty_proxy *proxy, ty_slot_ref ref)
 {
     ty_slot_state_at(ref)->phase = TY_SLOT_COMPLETE;
     if (!ty_is_piped(ref))
-        ty_deliver_completed(proxy, ref.rank, ref.lane);
+        deliver_completed(proxy, ref.rank, ref.lane);
     else if (!ref.rank->lost && !ty_read_bursts(proxy, ref))
         ty_drop_peer(proxy, ref.rank, TY_FAULT_GARBLED);
 }
@@ -134,12 +154,13 @@ static bool is_notice(const ty_proxy *proxy, int which, uint64_t notice)
 }
 
 /* Refuses a repeated close message: each costs an ack, so repeats could exhaust memory. */
-static bool record_close(ty_remote_rank *rank, int32_t which)
+static bool record_close(ty_proxy *proxy, ty_remote_rank *rank, int32_t which)
 {
     if (rank->closes_seen >> which & 1)
         return false;
     rank->closes_seen |= 1U << which;
     rank->closes |= 1U << which;
+    proxy->has_closes = true;
     return true;
 }
 
@@ -218,7 +239,7 @@ static bool take_imm(ty_proxy *proxy, ty_slot_ref ref, int32_t what)
     case TY_IMM_FREED: return ty_take_credit(proxy, ref);
     case TY_IMM_DONE: return ty_take_done(proxy, ref) && count_write(proxy, ref, false);
     case TY_IMM_HELLO: return take_hello(ref);
-    case TY_IMM_CLOSE: return record_close(rank, ref.slot);
+    case TY_IMM_CLOSE: return record_close(proxy, rank, ref.slot);
     case TY_IMM_ACK: rank->acks |= 1U << ref.slot; return true;
     default: return false;
     }
@@ -251,7 +272,7 @@ void ty_flush_finished(ty_proxy *proxy, bool failed)
     memmove(flushing->at, flushing->at + proxy->in_flush,
             (size_t)flushing->count * sizeof *flushing->at);
     proxy->in_flush = 0;
-    for (int32_t i = 0; i < proxy->num_peers; i++)
+    for (int32_t i = 0; proxy->has_closes && i < proxy->num_peers; i++)
         read_close_messages(proxy, &proxy->peers[i]);
 }
 
@@ -273,6 +294,10 @@ static bool start_flush(ty_proxy *proxy)
 bool ty_receive_progress(ty_proxy *proxy)
 {
     bool moved = start_flush(proxy);
+    for (int32_t lane = 0; lane < proxy->setup.lanes; lane++) {
+        moved |= deliver_held(proxy, lane);
+        moved |= ty_answer_asks(proxy, lane);
+    }
     moved |= ty_pipes_progress(proxy);
     return return_credits(proxy) || moved;
 }

@@ -7,11 +7,9 @@
 
 /* For each incoming write. False if it came from outside the group, or from a dropped rank. */
 bool ty_imm_landed(ty_proxy *proxy, uint64_t bits);
-/* Starts a flush if one is due, moves the pipes, and returns credits for chunks that were read. */
+/* Starts a flush if one is due, delivers headers that were held, answers asks for `done`, moves the
+ * pipes, and returns credits for chunks that were read. */
 bool ty_receive_progress(ty_proxy *proxy);
 void ty_flush_finished(ty_proxy *proxy, bool failed);
-
-/* Delivers what is due of all that has come from that rank, in order: a header, then its chunks. */
-void ty_deliver_completed(ty_proxy *proxy, ty_remote_rank *rank, int32_t lane);
 
 #endif

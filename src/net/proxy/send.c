@@ -4,7 +4,6 @@
 
 #include "net/proxy/credits.h"
 #include "net/proxy/inbox.h"
-#include "net/proxy/receive.h"
 #include "net/proxy/writes.h"
 #include "net/proxy/zero_copy.h"
 
@@ -47,7 +46,7 @@ static bool send_rows(ty_proxy *proxy, ty_slot_ref to, int region, uint64_t from
         piece.from_offset = (uintptr_t)*zero_copy;
         *zero_copy = NULL;
     }
-    ty_send_piece(proxy, to, TY_IMM_PAYLOAD, piece);
+    ty_send_piece(proxy, to, TY_IMM_PAYLOAD, &piece);
     return piece.from == source;
 }
 
@@ -64,8 +63,7 @@ static void note_zero_copy(ty_proxy *proxy, const ty_command *command)
 static void send_message(ty_proxy *proxy, ty_slot_ref to, ty_commit commit)
 {
     ty_slot_state *state = ty_slot_state_at(to);
-    uint64_t item_bytes = ty_item_bytes(kind_of(proxy, to.lane), top_k_of(proxy, to.lane));
-    uint64_t bytes = ty_items_offset(proxy->map, to.slot) + (uint64_t)state->items * item_bytes;
+    uint64_t bytes = ty_items_offset(proxy->map, to.slot) + (uint64_t)state->items * TY_ITEM_BYTES;
     uint64_t body = bytes - sizeof commit;
     bool one_write = bytes <= TY_SMALL_WRITE_BYTES;
     if (!one_write)
@@ -117,41 +115,32 @@ static void end_chunk(ty_proxy *proxy, ty_slot_ref to, const ty_chunk_sequence *
 
 /* ---- Dispatch ------------------------------------------------------------------------------- */
 
-/* The token's item in the control message to a relay. */
-static uint8_t *item_for(const ty_proxy *proxy, ty_slot_ref to, int32_t token)
-{
-    uint64_t bytes = ty_item_bytes(TY_KIND_DISPATCH, top_k_of(proxy, to.lane));
-    int32_t *items = &ty_slot_state_at(to)->items;
-    bool fresh = *items == 0 || to.rank->token != token;
-    *items += fresh;
-    uint8_t *item = ty_items_with(proxy, TY_MAILBOXES_OUT, to) + (uint64_t)(*items - 1) * bytes;
-    if (fresh) {
-        to.rank->token = token;
-        memset(item, -1, bytes);
-        memcpy(item, &token, sizeof token);
-    }
-    return item;
-}
-
-static void list_tokens(const ty_proxy *proxy, const ty_command *command, const ty_chunk *chunk)
+static void list_choices(const ty_proxy *proxy, int32_t lane, const ty_chunk *chunk)
 {
     const ty_islands *islands = proxy->setup.islands;
-    int32_t top_k = top_k_of(proxy, command->lane);
-    const ty_route_entry *entry =
-        ty_route_entries_at(&proxy->map->remote, proxy->control, command->lane) +
-        (int64_t)(chunk->first - chunk->shift) * top_k;
+    bool is_relayed = islands->route == TY_ROUTE_RELAYED;
+    int32_t top_k = top_k_of(proxy, lane);
+    const ty_route_entry *entry = ty_route_entries_at(&proxy->map->remote, proxy->control, lane) +
+                                  (int64_t)(chunk->first - chunk->shift) * top_k;
     for (int32_t token = chunk->first; token < chunk->end; token++) {
         for (int32_t slot = 0; slot < top_k; slot++, entry++) {
             int32_t reader = entry->seat.rank;
             ty_remote_rank *relay = reader < 0 ? NULL : proxy->relay_for[reader];
             if (!relay)
                 continue;
-            int32_t index = islands->route == TY_ROUTE_RELAYED ? islands->position[reader] : 0;
-            ty_wire_route wire = {(int16_t)index, entry->seat.local, entry->side};
-            uint8_t *item = item_for(proxy, slot_for(proxy, relay, command), token);
-            memcpy(item + sizeof token + (size_t)slot * sizeof wire, &wire, sizeof wire);
+            *relay->next_route++ =
+                (ty_wire_route){(uint32_t)token * TY_MAX_TOP_K + (uint32_t)slot,
+                                (int16_t)(is_relayed ? islands->position[reader] : 0),
+                                entry->seat.local, entry->side};
+            relay->tokens += relay->token != token;
+            relay->token = token;
         }
     }
+}
+
+static ty_wire_route *routes_for(const ty_proxy *proxy, ty_slot_ref to)
+{
+    return (ty_wire_route *)ty_items_with(proxy, TY_MAILBOXES_OUT, to);
 }
 
 /* The device has packed the rows as ty_packed_tokens_offset says, so each link takes one write. */
@@ -162,12 +151,21 @@ static void send_tokens(ty_proxy *proxy, const ty_command *command, const ty_chu
     uint64_t pitch = proxy->params[lane][TY_PARAM_PITCH];
     uint64_t from = ty_packed_tokens_offset(remote, lane) +
                     (uint64_t)(chunk->first - chunk->shift) * (uint64_t)spread * pitch;
-    list_tokens(proxy, command, chunk);
-    for (ty_remote_rank *relay = proxy->peers; relay < proxy->peers + proxy->num_peers; relay++) {
+    ty_remote_rank *end = proxy->peers + proxy->num_peers;
+    for (ty_remote_rank *relay = proxy->peers; relay < end; relay++) {
+        if (!relay->is_our_relay)
+            continue;
+        relay->next_route = routes_for(proxy, slot_for(proxy, relay, command));
+        relay->token = -1;
+        relay->tokens = 0;
+    }
+    list_choices(proxy, lane, chunk);
+    for (ty_remote_rank *relay = proxy->peers; relay < end; relay++) {
         if (!relay->is_our_relay)
             continue;
         ty_slot_ref to = slot_for(proxy, relay, command);
-        uint64_t rows = (uint64_t)ty_slot_state_at(to)->items;
+        ty_slot_state_at(to)->items = (int32_t)(relay->next_route - routes_for(proxy, to));
+        uint64_t rows = (uint64_t)relay->tokens;
         uint64_t target =
             ty_recv_buffer_offset(remote, lane, relay->link) + (uint64_t)chunk->link_first * pitch;
         if (send_rows(proxy, to, TY_NIC_BUFFER, from, target, rows * pitch))
@@ -206,9 +204,9 @@ static bool list_result(const ty_proxy *proxy, ty_slot_ref to, ty_wire_result it
     int32_t *items = &ty_slot_state_at(to)->items;
     uint64_t offset = ty_commit_offset(proxy, to) + ty_items_offset(proxy->map, to.slot) +
                       (uint64_t)*items * sizeof item;
-    if (offset + sizeof item > ty_message_offset(proxy->map, to.lane, TY_SLOTS))
+    if (offset + sizeof item > proxy->message_offsets[to.lane][TY_SLOTS])
         return false;
-    memcpy(ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to.rank) + offset, &item, sizeof item);
+    *(ty_wire_result *)(ty_mailbox_with(proxy, TY_MAILBOXES_OUT, to.rank) + offset) = item;
     ++*items;
     return true;
 }
@@ -229,8 +227,9 @@ static void take_result(ty_proxy *proxy, const ty_command *command)
         state->packed_first = state->packed_end ? TY_MIN(state->packed_first, first) : first;
         state->packed_end = TY_MAX(state->packed_end, end);
     }
-    send_rows(proxy, to, TY_SEND_RING, ty_send_ring_offset(remote, proxy->taken),
-              ty_nic_slot_offset(remote, to.lane, pitch, command->index), pitch);
+    if (pitch)
+        send_rows(proxy, to, TY_SEND_RING, ty_send_ring_offset(remote, proxy->taken),
+                  ty_nic_slot_offset(remote, to.lane, pitch, command->index), pitch);
     ty_add_to_total(&proxy->setup.totals->rows[TY_KIND_COMBINE], command->has & TY_HAS_ROW);
 }
 
@@ -292,8 +291,7 @@ static void send_header_to(ty_proxy *proxy, ty_slot_ref to, const ty_header *own
            &header, sizeof header);
     send_packed_results(proxy, to);
     send_message(proxy, to, (ty_commit){.tag = ty_tag(round, 0)});
-    state->told_done = round - 1;
-    if (proxy->map->remote.route == TY_ROUTE_RELAYED) /* for the `done` to come, after the call */
+    if (!proxy->map->remote.overlaps) /* for the `done` to come, after the call */
         ty_count_write(proxy, to.lane);
 }
 
@@ -312,33 +310,19 @@ static void send_header(ty_proxy *proxy, const ty_command *command)
     for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
         if (to->is_our_relay)
             send_header_to(proxy, slot_for(proxy, to, command), &header);
+    proxy->told[lane] = round - 1;
 }
 
-/* On the direct route, `done` goes unasked only if the next call is likely to need it. */
+/* Where rounds overlap, `done` goes unasked only if the next call is likely to need it. */
 static void finish_round(ty_proxy *proxy, int32_t lane)
 {
     uint64_t round = proxy->rounds[lane]++;
-    bool tells_all = proxy->map->remote.route == TY_ROUTE_RELAYED || proxy->repeats[lane] ||
-                     kind_of(proxy, lane) >= TY_KINDS;
-    /* Pairs with the acquire in ty_readers_are_done, here and in the neighbours' proxies. The order
-     * between the two comes from the network: the header checked there answers the `done` sent
-     * below. */
+    /* Pairs with the acquire in ty_readers_are_done, here and in the neighbours' proxies. Unless
+     * rounds overlap, the order between the two comes from the network: the header checked there
+     * answers the `done` sent below. */
     __atomic_store_n(&proxy->control->finished[lane], round, __ATOMIC_SEQ_CST);
-    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++) {
-        if (!to->is_our_relay)
-            continue;
-        if (tells_all || to->lane_states[lane].done == round) /* it has asked */
-            ty_tell_done(proxy, to, lane);
-        ty_deliver_completed(proxy, to, lane);
-    }
-}
-
-/* A rank whose `done` has come has been answered, or has sent its next header without waiting. */
-static void ask_for_done(ty_proxy *proxy, int32_t lane)
-{
-    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
-        if (to->lane_states[lane].done != proxy->rounds[lane] - 1)
-            ty_tell_done(proxy, to, lane);
+    if (!proxy->map->remote.overlaps || proxy->repeats[lane] || kind_of(proxy, lane) >= TY_KINDS)
+        ty_tell_done(proxy, lane);
 }
 
 const ty_command *ty_next_command(const ty_proxy *proxy)
@@ -359,7 +343,7 @@ bool ty_take_commands(ty_proxy *proxy)
         case TY_COMMAND_RESULT: take_result(proxy, command); break;
         case TY_COMMAND_RETURNED: send_returned(proxy, command); break;
         case TY_COMMAND_ZERO_COPY: note_zero_copy(proxy, command); break;
-        case TY_COMMAND_ASK: ask_for_done(proxy, command->lane); break;
+        case TY_COMMAND_ASK: ty_tell_done(proxy, command->lane); break;
         default: finish_round(proxy, command->lane); break;
         }
         proxy->taken = command->end;

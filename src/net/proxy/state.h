@@ -35,7 +35,6 @@ typedef struct ty_chunk_sequence {
 
 typedef struct ty_lane_state {
     uint64_t header_round, done; /* the rounds of that rank's last header and last `done` */
-    uint64_t told_done;          /* the last round that it has been told this rank has finished */
     ty_chunk_sequence in, out;
     bool is_idle;    /* this rank's call has no token for it, and so neither end sends a chunk */
     bool is_unfreed; /* it is in the proxy's list of those */
@@ -66,7 +65,10 @@ typedef struct ty_remote_rank {
     ty_pipe_state *pipe_states; /* [TY_PIPES], or NULL */
     ty_lane_state *lane_states; /* [lanes] */
     int32_t *counters;          /* the memory of their `expected` and `seen` */
-    int32_t token;              /* the last one added to its control message */
+    /* While a chunk's choices are being listed for it: where the next goes, the last token, and how
+     * many tokens there have been. */
+    ty_wire_route *next_route;
+    int32_t token, tokens;
 
     ty_write_request *open;         /* can still be extended */
     ty_write_request *first, *last; /* not yet posted */
@@ -94,6 +96,12 @@ typedef struct ty_slot_refs {
     int32_t count;
 } ty_slot_refs;
 
+/* A lane's headers that have come while a reader is still in the round before theirs. */
+typedef struct ty_held_headers {
+    bool any;
+    uint64_t round; /* that one */
+} ty_held_headers;
+
 enum {
     TY_NIC_BUFFER,
     TY_LINK_BUFFERS,
@@ -118,6 +126,7 @@ struct ty_proxy {
     ty_region regions[TY_REGIONS];
     int32_t gpu_storages; /* that are registered too */
     uint8_t *mailboxes;   /* the incoming ones, then the outgoing ones */
+    uint64_t message_offsets[TY_MAX_LANES][TY_SLOTS + 1]; /* each ty_message_offset */
     uint64_t secret, secret_mask;
     uint64_t allowance; /* as in its ty_proxy_address */
 
@@ -133,8 +142,11 @@ struct ty_proxy {
     uint64_t header_round[TY_MAX_LANES];
     uint32_t params[TY_MAX_LANES][TY_PARAMS]; /* of that header */
     uint32_t kinds[TY_MAX_LANES];             /* likewise, but a batch's results precede it */
+    uint64_t told[TY_MAX_LANES]; /* the last round whose `done` its relays have been sent */
+    ty_held_headers held[TY_MAX_LANES];
     bool repeats[TY_MAX_LANES]; /* that call was of the same kind as the one before it */
     uint64_t failed;            /* when this rank's failure was announced, or 0 */
+    bool has_closes;            /* some peer has sent a close message */
     int close_message;          /* the TY_CLOSE_* whose acks are awaited */
 
     ty_remote_rank *busy[TY_MAX_RANKS]; /* peers with write requests to post */
@@ -199,7 +211,7 @@ static inline ty_pipe_state *ty_pipe_state_at(ty_slot_ref ref)
 static inline uint64_t ty_commit_offset(const ty_proxy *proxy, ty_slot_ref ref)
 {
     if (!ty_is_piped(ref))
-        return ty_message_offset(proxy->map, ref.lane, ref.slot);
+        return proxy->message_offsets[ref.lane][ref.slot];
     int32_t burst = (ref.lane - TY_FIRST_PIPE_LANE) * TY_BURSTS + ref.slot;
     return offsetof(ty_peer_mailbox, bursts) + (uint64_t)burst * sizeof(ty_commit);
 }
@@ -242,12 +254,19 @@ static inline uint8_t *ty_inbox_of(const ty_proxy *proxy, int32_t reader, int32_
     return ty_inbox_lane_at(proxy->map, proxy->setup.inboxes[reader], lane);
 }
 
-/* Records when a header or a `done` arrived, for the reader's wait statistics. Call it before
- * ty_deliver. */
-static inline void ty_record_arrival_time(const ty_proxy *proxy, int32_t reader, ty_slot_ref from,
+/* The time for ty_record_arrival_time. A GPU times its own waits, and needs none. */
+static inline uint64_t ty_arrival_time(const ty_proxy *proxy)
+{
+    return proxy->setup.wake ? ty_clock_now() : 0;
+}
+
+/* Records in a reader's inbox when a header or a `done` arrived, for its wait statistics. Call it
+ * before ty_deliver. */
+static inline void ty_record_arrival_time(const ty_proxy *proxy, uint8_t *inbox, int32_t writer,
                                           int32_t what, uint64_t now)
 {
-    *ty_raised_at(proxy->map, ty_inbox_of(proxy, reader, from.lane), what, from.rank->rank) = now;
+    if (proxy->setup.wake)
+        *ty_raised_at(proxy->map, inbox, what, writer) = now;
 }
 
 #endif

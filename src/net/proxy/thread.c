@@ -68,11 +68,16 @@ bool ty_proxy_progress(ty_proxy *proxy)
     return moved;
 }
 
-/* Whether work can appear without the doorbell ringing. Only this rank's own CPU rings it. */
+/* Whether work can appear without the doorbell ringing. Only this rank's own CPU rings it.
+ * That a neighbour has been asked for `done` can wait for the tick: it matters only while this rank
+ * and all that it relays for are late with their next call. */
 static bool must_poll(const ty_proxy *proxy)
 {
+    bool awaits_readers = proxy->unfreed.count;
+    for (int32_t lane = 0; lane < proxy->setup.lanes; lane++)
+        awaits_readers |= proxy->held[lane].any && proxy->held[lane].round != proxy->rounds[lane];
     return !proxy->setup.wake || proxy->num_busy || proxy->flushing.count ||
-           (proxy->unfreed.count && proxy->readers.count > 1);
+           (awaits_readers && proxy->readers.count > 1);
 }
 
 static void wait_for_work(ty_proxy *proxy, uint64_t idle)
@@ -191,21 +196,14 @@ static bool has_acks(ty_proxy *proxy)
     return true;
 }
 
-/* A peer could not ask for them any more. */
-static void tell_all_done(ty_proxy *proxy)
-{
-    for (ty_remote_rank *to = proxy->peers; to < proxy->peers + proxy->num_peers; to++)
-        for (int32_t lane = 0; to->is_our_relay && lane < proxy->setup.lanes; lane++)
-            ty_tell_done(proxy, to, lane);
-}
-
 static void serve(ty_proxy *proxy)
 {
     work_until(proxy, is_connected, UINT64_MAX, UINT64_MAX);
     work_until(proxy, should_exit, UINT64_MAX, UINT64_MAX);
     if (proxy->zero_copy_writes || !is_stopped(proxy))
         return;
-    tell_all_done(proxy);
+    for (int32_t lane = 0; lane < proxy->setup.lanes; lane++) /* nobody can ask afterwards */
+        ty_tell_done(proxy, lane);
     uint64_t timeout = proxy->setup.timeout_ns;
     bool orderly =
         !proxy->failed && proxy->awaited < 0 &&

@@ -63,11 +63,17 @@ static ty_write_request *open_request(ty_proxy *proxy, ty_slot_ref to, int what,
     if (!request)
         return NULL;
     proxy->spare = request->next;
-    *request = (ty_write_request){.write = {.peer = rank->rank, .imm = imm},
-                                  .is_final = ty_is_final_write(ty_imm_unpack(imm)),
-                                  .is_counted = what <= TY_IMM_DONE,
-                                  .is_receipt = ty_is_receipt(ty_imm_unpack(imm)),
-                                  .next_allocated = request->next_allocated};
+    /* Field by field: clearing the pieces too shows in the proxy's profile. */
+    memset(request->write.context, 0, sizeof request->write.context);
+    request->write.peer = rank->rank;
+    request->write.count = 0;
+    request->write.imm = imm;
+    request->bytes = 0;
+    request->next = NULL;
+    request->is_final = ty_is_final_write(ty_imm_unpack(imm));
+    request->is_counted = what <= TY_IMM_DONE;
+    request->is_receipt = ty_is_receipt(ty_imm_unpack(imm));
+    request->holds_queue = request->zero_copy = false;
     if (request->is_final)
         rank->final_write = TY_FINAL_QUEUED;
     enqueue(proxy, rank, request);
@@ -78,55 +84,52 @@ static ty_write_request *open_request(ty_proxy *proxy, ty_slot_ref to, int what,
     return request;
 }
 
-/* Adds as much of the piece as fits to the request, and returns how many bytes that was. */
-static uint64_t pack(const ty_proxy *proxy, ty_write_request *request, const ty_piece *piece)
+/* Adds as much of the piece as fits to the request, from byte `first` on. Returns how much. */
+static uint64_t pack(const ty_proxy *proxy, ty_write_request *request, const ty_piece *piece,
+                     uint64_t first)
 {
     const ty_transport *transport = proxy->transport;
     uint64_t most = TY_MIN(transport->max_bytes, transport->nics > 1 ? STRIPE_BYTES : UINT64_MAX);
-    uint64_t bytes = TY_MIN(piece->bytes, most - request->bytes);
+    uint64_t bytes = TY_MIN(piece->bytes - first, most - request->bytes);
+    uint64_t from = piece->from_offset + first, to = piece->to_offset + first;
     ty_write *write = &request->write;
     ty_piece *last = &write->pieces[TY_MAX(write->count - 1, 0)];
-    bool adjoins = last->from == piece->from && last->to == piece->to &&
-                   last->from_offset + last->bytes == piece->from_offset &&
-                   last->to_offset + last->bytes == piece->to_offset;
+    bool adjoins = write->count && last->from == piece->from && last->to == piece->to &&
+                   last->from_offset + last->bytes == from && last->to_offset + last->bytes == to;
     if (bytes == 0 || (!adjoins && write->count == transport->max_pieces))
         return 0;
-    if (!adjoins) {
-        last = &write->pieces[write->count++];
-        *last = *piece;
-        last->bytes = 0;
+    if (adjoins) {
+        last->bytes += bytes;
+    } else {
+        write->pieces[write->count++] = (ty_piece){piece->from, piece->to, from, to, bytes};
         ty_imm_data imm = ty_imm_unpack(write->imm);
         if (imm.what < TY_IMM_DONE || ty_is_receipt(imm))
             ty_count_write(proxy, imm.lane);
     }
-    last->bytes += bytes;
     request->bytes += bytes;
     return bytes;
 }
 
-void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, ty_piece piece)
+void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, const ty_piece *piece)
 {
     ty_remote_rank *rank = to.rank;
     uint64_t imm =
         proxy->secret | ty_imm_pack((ty_imm_data){proxy->setup.rank, to.lane, to.slot, what});
     /* Not every provider can mix the host's memory with a GPU's in one write. */
     if (rank->open &&
-        (rank->open->write.imm != imm || rank->open->write.pieces->from != piece.from))
+        (rank->open->write.imm != imm || rank->open->write.pieces->from != piece->from))
         rank->open = NULL;
-    while (piece.bytes && !rank->lost) {
+    for (uint64_t packed = 0; packed < piece->bytes && !rank->lost;) {
         ty_write_request *request = rank->open ? rank->open : open_request(proxy, to, what, imm);
         if (!request) {
             ty_drop_peer(proxy, rank, TY_FAULT_UNREACHABLE);
             return;
         }
-        bool zero_copy = piece.from == proxy->transport->anywhere;
-        if ((zero_copy || piece.from == &proxy->regions[TY_SEND_RING]) && !request->holds_queue)
+        bool zero_copy = piece->from == proxy->transport->anywhere;
+        if ((zero_copy || piece->from == &proxy->regions[TY_SEND_RING]) && !request->holds_queue)
             hold_queue(proxy, request, zero_copy);
-        uint64_t packed = pack(proxy, request, &piece);
-        piece.from_offset += packed;
-        piece.to_offset += packed;
-        piece.bytes -= packed;
-        if (piece.bytes)
+        packed += pack(proxy, request, piece, packed);
+        if (packed < piece->bytes)
             rank->open = NULL;
     }
 }
@@ -135,11 +138,11 @@ void ty_send_from_mailbox(ty_proxy *proxy, ty_slot_ref to, int what, uint64_t of
                           uint64_t bytes)
 {
     ty_send_piece(proxy, to, what,
-                  (ty_piece){.from = &proxy->regions[TY_MAILBOXES_OUT],
-                             .to = &to.rank->keys.mailboxes,
-                             .from_offset = to.rank->its_mailbox + offset,
-                             .to_offset = to.rank->mailbox + offset,
-                             .bytes = bytes});
+                  &(ty_piece){.from = &proxy->regions[TY_MAILBOXES_OUT],
+                              .to = &to.rank->keys.mailboxes,
+                              .from_offset = to.rank->its_mailbox + offset,
+                              .to_offset = to.rank->mailbox + offset,
+                              .bytes = bytes});
     to.rank->open = NULL;
 }
 

@@ -8,7 +8,7 @@
 void ty_requests_free(ty_proxy *proxy);
 
 /* Queues bytes for `to.rank`, with a TY_IMM_*. They are merged into the last write if possible. */
-void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, ty_piece piece);
+void ty_send_piece(ty_proxy *proxy, ty_slot_ref to, int what, const ty_piece *piece);
 /* The same, from the outgoing mailbox for that rank to the same offset in its incoming one. Nothing
  * more is merged into this write. */
 void ty_send_from_mailbox(ty_proxy *proxy, ty_slot_ref to, int what, uint64_t offset,

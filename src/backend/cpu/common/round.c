@@ -48,7 +48,7 @@ static void signal_timed(const ty_cpu_lane *lane, int32_t what, int32_t reader, 
 bool ty_cpu_await_lane(const ty_cpu_lane *lane)
 {
     bool awaits_remote = ty_needs_remote_done(lane->call);
-    if (awaits_remote && ty_route(lane->ctx) == TY_ROUTE_DIRECT)
+    if (awaits_remote && ty_overlaps(lane->ctx))
         ty_cpu_command(lane, ty_command_of(TY_COMMAND_ASK, lane->index));
     return await_all(lane, TY_WAIT_DONE, all_are_done, &(release){lane->round - 1, !awaits_remote});
 }
@@ -60,7 +60,7 @@ void ty_cpu_await_readers(const ty_cpu_lane *lane, uint64_t round)
 
 void ty_cpu_await_finishers(const ty_cpu_lane *lane)
 {
-    if (ty_route(lane->ctx) == TY_ROUTE_DIRECT && !ty_cpu_has_failed(lane->ctx))
+    if (ty_overlaps(lane->ctx) && !ty_cpu_has_failed(lane->ctx))
         ty_cpu_command(lane, ty_command_of(TY_COMMAND_ASK, lane->index));
     ty_cpu_wait(lane, all_are_done, &(release){lane->round - 1, false});
 }

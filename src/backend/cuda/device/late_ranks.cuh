@@ -85,7 +85,7 @@ COLD bool poll_late_ranks(block_task task, late_wait wait)
 /* By one warp of the grid, before any waits for a `done` that may not come unasked. */
 DEVICE void ask_for_done(block_task task)
 {
-    if (ty_route(task.ctx) == TY_ROUTE_DIRECT && ty_needs_remote_done(task.round) &&
+    if (ty_overlaps(task.ctx) && ty_needs_remote_done(task.round) &&
         !__any_sync(ALL, task.ctx->state->failed))
         submit_command(task, ty_command_of(TY_COMMAND_ASK, task.round->lane));
 }

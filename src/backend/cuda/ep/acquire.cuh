@@ -36,7 +36,7 @@ DEVICE void acquire_buffer(block_task task, const ty_buffer_state *buffer)
             await_round(ctx, buffer->lane, buffer->round, false);
         return;
     }
-    if (ty_route(ctx) == TY_ROUTE_DIRECT)
+    if (ty_overlaps(ctx))
         submit_command(task, ty_command_of(TY_COMMAND_ASK, lane));
     for (int32_t pass = 0; pass < wait_passes(task); pass++)
         await_round(ctx, lane, ctx->state->rounds[lane] - 1, pass == 1);
