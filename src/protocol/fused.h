@@ -16,10 +16,11 @@
 #include "protocol/tiles.h"
 
 typedef struct ty_fused_order {
-    int32_t columns[2]; /* of each GEMM */
-    int32_t lag;        /* in strips */
-    int32_t slots[2];   /* of the ring that each GEMM reads */
-    bool keeps_rows;    /* for training: there are no rings, and the slots only set the pace */
+    int32_t columns[2];   /* of each GEMM */
+    int32_t lag;          /* in strips */
+    int32_t slots[2];     /* of the ring that each GEMM reads */
+    int32_t first_strips; /* that are pulled before any tile starts */
+    bool keeps_rows;      /* for training: there are no rings, and the slots only set the pace */
 } ty_fused_order;
 
 /* These only rise. */
@@ -38,7 +39,8 @@ TY_INLINE int64_t ty_most_strips(int64_t rows, int32_t experts)
 
 /* A tile's index over its GEMM's columns is less than a band from its strip, and a pair of tiles
  * blurs that by two more. The least lag and rings that cannot deadlock follow. The slack is the
- * strips that `blocks` work on at once, and makes waiting rare. */
+ * strips that `blocks` work on at once, and makes waiting rare. The first tiles also go down a
+ * band, which is seldom full. */
 TY_INLINE ty_fused_order ty_fused_order_of(int32_t first_columns, int32_t second_columns,
                                            int32_t blocks, int64_t most_strips)
 {
@@ -49,6 +51,7 @@ TY_INLINE ty_fused_order ty_fused_order_of(int32_t first_columns, int32_t second
         {first_columns, second_columns},
         lag,
         {(int32_t)TY_MIN(rows, most_strips), (int32_t)TY_MIN(inner, most_strips)},
+        (int32_t)TY_MIN(TY_MAX(slack, TY_BAND_STRIPS / 2), most_strips),
         false};
     return order;
 }

@@ -144,9 +144,9 @@ TY_INLINE int32_t ty_gemm_first_output(const ty_gemm *g, int32_t column, int32_t
     X(tokenyard_layer_bf16)                                                                        \
     X(tokenyard_layer_transposed)                                                                  \
     X(tokenyard_layer_fp8)                                                                         \
-    X(tokenyard_layer_reset)
+    X(tokenyard_layer_start)
 
-enum { TY_RESET_KERNEL = 2 * TY_OPERAND_KINDS, TY_GEMM_KERNEL_COUNT };
+enum { TY_START_KERNEL = 2 * TY_OPERAND_KINDS, TY_GEMM_KERNEL_COUNT };
 
 struct ty_device;
 struct ty_rank_context;

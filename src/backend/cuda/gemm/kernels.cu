@@ -16,11 +16,8 @@ GEMM_KERNEL(tokenyard_layer_bf16, run_fused, TY_BF16_OPERANDS)
 GEMM_KERNEL(tokenyard_layer_transposed, run_fused, TY_TRANSPOSED_OPERANDS)
 GEMM_KERNEL(tokenyard_layer_fp8, run_fused, TY_FP8_OPERANDS)
 
-KERNEL tokenyard_layer_reset(ARGUMENT ty_fusion f)
+KERNEL tokenyard_layer_start(ARGUMENT ty_gemm_launch l)
 {
     await_previous_kernel();
-    for (int32_t strip = (int32_t)threadIdx.x; strip < f.most_strips; strip += (int32_t)blockDim.x)
-        f.counters[strip] = {};
-    if (threadIdx.x == 0)
-        f.tickets->tiles = f.tickets->rows = 0;
+    pull_first_strips(&l);
 }

@@ -41,9 +41,8 @@ DEVICE void count_stores(uint32_t *counter, int32_t amount)
 }
 
 /* Through registers, since the stages have all the shared memory, and past L1, which has scales. */
-DEVICE void copy_row(uint4 *to, const uint4 *from, int32_t vectors)
+template <int DEPTH> DEVICE void copy_row(uint4 *to, const uint4 *from, int32_t vectors)
 {
-    enum { DEPTH = 6 };
 #pragma unroll 1
     for (int32_t at = warp_lane(); at < vectors; at += DEPTH * WARP) {
         uint4 held[DEPTH];
@@ -60,6 +59,7 @@ DEVICE void copy_row(uint4 *to, const uint4 *from, int32_t vectors)
 
 /* Copies `count` rows, scales and all, and notes where their results go. Returns how many of them
  * have crossed a link. */
+template <int DEPTH>
 DEVICE uint32_t pull_some(const ty_gemm *g, const ty_fusion *f, int32_t first, int32_t count,
                           int32_t ring_row)
 {
@@ -76,9 +76,41 @@ DEVICE uint32_t pull_some(const ty_gemm *g, const ty_fusion *f, int32_t first, i
     uint32_t crossing = (uint32_t)__popc(__ballot_sync(ALL, crosses));
 #pragma unroll 1
     for (int32_t i = 0; i < count; i++)
-        copy_row((uint4 *)(g->rows + (ring_row + i) * g->row_pitch),
-                 (const uint4 *)pointer_of(i, from), f->row_vectors);
+        copy_row<DEPTH>((uint4 *)(g->rows + (ring_row + i) * g->row_pitch),
+                        (const uint4 *)pointer_of(i, from), f->row_vectors);
     return crossing;
+}
+
+/* Each result goes back the way its row came. */
+DEVICE void count_crossings(const ty_gemm_launch *l, uint32_t link_rows)
+{
+    if (warp_lane() < TY_KINDS && link_rows)
+        atomicAdd((unsigned long long *)&l->state->link_rows[warp_lane()], link_rows);
+}
+
+/* By a whole kernel, ahead of the fused one, whose few pullers would keep all its blocks waiting
+ * for these. It leaves the counters as if they had. */
+DEVICE void pull_first_strips(const ty_gemm_launch *l)
+{
+    const ty_gemm *g = &l->gemms[0].gemm;
+    const ty_fusion *f = &l->fusion;
+    int32_t me = (int32_t)(blockIdx.x * blockDim.x + threadIdx.x), all = gridDim.x * blockDim.x;
+    for (int32_t strip = me; strip < f->most_strips; strip += all)
+        f->counters[strip] = {strip < f->order.first_strips ? TY_TILE_ROWS : 0U, {0, 0}};
+    if (me == 0)
+        *f->tickets = {0, (uint32_t)f->order.first_strips * STRIP_TICKETS};
+
+    ty_tile_cursor strips = {g->offsets, g->experts, 1, 0, 0};
+    uint32_t link_rows = 0;
+    for (int32_t row = me / WARP; row < f->order.first_strips * TY_TILE_ROWS; row += all / WARP) {
+        ty_tile strip = ty_tile_at(&strips, row / TY_TILE_ROWS);
+        int32_t within = row % TY_TILE_ROWS;
+        if (within < strip.rows)
+            link_rows += pull_some<8>(g, f, strip.first_row + within, 1,
+                                      ty_ring_row(&f->order, 0, strip) + within);
+    }
+    fence_proxy_global(); /* with await_rows */
+    count_crossings(l, link_rows);
 }
 
 DEVICE void pull_rows(const ty_gemm_launch *l, gemm_memory *m)
@@ -97,12 +129,11 @@ DEVICE void pull_rows(const ty_gemm_launch *l, gemm_memory *m)
         if (count <= 0)
             continue;
         await_condition(m, ty_slot_is_free(&f->order, f->counters, 0, strip.strip));
-        link_rows += pull_some(g, f, strip.first_row + first, count,
-                               ty_ring_row(&f->order, 0, strip) + first);
+        link_rows += pull_some<6>(g, f, strip.first_row + first, count,
+                                  ty_ring_row(&f->order, 0, strip) + first);
         count_stores(&f->counters[strip.strip].pulled, count);
     }
-    if (warp_lane() < TY_KINDS && link_rows) /* each result goes back the way its row came */
-        atomicAdd((unsigned long long *)&l->state->link_rows[warp_lane()], link_rows);
+    count_crossings(l, link_rows);
 }
 
 #endif

@@ -101,6 +101,14 @@ static ty_status map_gemm(const ty_gpu *gpu, const ty_gemm *g, ty_mapped_gemm *m
                          : map_tensor(gpu, &mapped->weights, g->weights, plain, bytes, TY_HALF);
 }
 
+static ty_status start(const ty_gpu *gpu, int kernel, const CUlaunchConfig *config,
+                       const ty_gemm_launch *l)
+{
+    void *arguments[] = {(void *)l};
+    return TY_CU(gpu, cuLaunchKernelEx(config, gpu->gemms.functions[kernel], arguments, NULL),
+                 "launching a kernel");
+}
+
 static ty_status launch(const ty_gpu *gpu, const ty_gemm_launch *l, bool fused, CUstream stream)
 {
     const ty_gemm *g = &l->gemms[0].gemm;
@@ -112,22 +120,11 @@ static ty_status launch(const ty_gpu *gpu, const ty_gemm_launch *l, bool fused, 
     CUlaunchAttribute attributes[] = {TY_EARLY_START, pairs};
     CUlaunchConfig config = grid_of(blocks, attributes, gpu->gemms.in_pairs && !green ? 2 : 1);
     config.hStream = stream;
-    void *arguments[] = {(void *)l};
-    CUfunction kernel = gpu->gemms.functions[(fused ? TY_OPERAND_KINDS : 0) + kind];
-    return TY_CU(gpu, cuLaunchKernelEx(&config, kernel, arguments, NULL), "launching a kernel");
-}
-
-/* The driver's own memset might have to load its code, and so wait for a kernel that is waiting. */
-static ty_status reset_counters(const ty_gpu *gpu, const ty_fusion *fusion, CUstream stream)
-{
-    CUlaunchAttribute early = TY_EARLY_START;
-    CUlaunchConfig config = grid_of(1, &early, 1);
-    config.hStream = stream;
-    config.sharedMemBytes = 0;
-    void *arguments[] = {(void *)fusion};
-    return TY_CU(gpu,
-                 cuLaunchKernelEx(&config, gpu->gemms.functions[TY_RESET_KERNEL], arguments, NULL),
-                 "launching a kernel");
+    CUlaunchConfig plain = config;
+    plain.numAttrs = 1;
+    plain.sharedMemBytes = 0;
+    TY_TRY(fused ? start(gpu, TY_START_KERNEL, &plain, l) : TY_OK);
+    return start(gpu, (fused ? TY_OPERAND_KINDS : 0) + (int)kind, &config, l);
 }
 
 static ty_status run(const ty_gpu *gpu, const ty_rank_context *ctx, const ty_gemm *gemms,
@@ -138,7 +135,6 @@ static ty_status run(const ty_gpu *gpu, const ty_rank_context *ctx, const ty_gem
     if (fusion) {
         l.fusion = *fusion;
         TY_TRY(map_gemm(gpu, &gemms[1], &l.gemms[1]));
-        TY_TRY(reset_counters(gpu, fusion, stream));
     }
     return launch(gpu, &l, fusion != NULL, stream);
 }
