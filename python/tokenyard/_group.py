@@ -91,8 +91,7 @@ class Group(LayerRunner, Messenger):
         collectives: prepares for a storage's `all_gather`, `reduce_scatter` and `all_reduce`.
         lookups: and for its `lookup`.
         route: how rows cross the network between islands, the sets of ranks that can map each
-            other's memory. By default "direct" up to a `max_tokens` of 512 and about 64 remote
-            ranks, and "relayed" beyond.
+            other's memory. By default "direct" up to a `max_tokens` of 512, and "relayed" beyond.
         island_ranks: cuts the ranks into islands of this many, even on one host.
         network_provider: libfabric's name for it. By default the best.
         network_interface: by default the nearest NIC.
@@ -312,7 +311,8 @@ class Group(LayerRunner, Messenger):
 
         If it fails on this rank, it abandons that combine, so the ranks stay in step.
         """
-        tokens = tokens._replace(in_layer=True, grad=is_grad_enabled())
+        # The compiler cannot carry the result of `_replace` across a break in its graph.
+        tokens = Tokens(*tokens[:-3], True, tokens.most_tokens, is_grad_enabled())
         dispatch = tracing.dispatch if is_compiling() else tracing.dispatch_eagerly
         return dispatch(self, tokens, (capacity, False, None, None, None))
 

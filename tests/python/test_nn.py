@@ -166,6 +166,8 @@ def moe_matches(world, how, ranks_per_group=None, **options):
         x = leaf(inputs[world.rank], world)
         if how == "checkpoint":
             y = checkpoint(layer, x, use_reentrant=False)
+        elif how == "with breaks":
+            y = torch.compile(layer, backend="aot_eager")(x)
         else:
             y = (layer if how == "eager" else torch.compile(layer, fullgraph=True, backend=how))(x)
         y.square().mean().backward()
@@ -193,6 +195,11 @@ def test_moe_matches(ranks, device, how, normalize):
 @pytest.mark.parametrize("how", ["eager", "checkpoint"])
 def test_moe_matches_in_one_call(ranks, device, how):
     ranks.run(3, device, moe_matches, how, most_tokens=2 * WINDOW + 10)
+
+
+@pytest.mark.parametrize("most_tokens", [None, 30])
+def test_moe_compiles_with_breaks(ranks, device, most_tokens):
+    ranks.run(2, device, moe_matches, "with breaks", most_tokens=most_tokens)
 
 
 def refusals_of_most_tokens(world):

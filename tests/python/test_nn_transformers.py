@@ -161,10 +161,11 @@ def test_layers_in_one_call(ranks, device, family, dtype):
 
 def unknown_activation(world):
     model = build("mixtral", hidden_act="mish")
-    with nn.shard_experts(model, most_tokens=20) as group:
+    with pytest.raises(tokenyard.ArgumentError, match="most_tokens is 20, but"):
+        nn.shard_experts(model, most_tokens=20)
+    assert not nn.sharded_parameters(model)
+    with nn.shard_experts(build("mixtral"), most_tokens=20) as group:
         assert group.max_tokens == 20
-        with pytest.raises(tokenyard.ArgumentError, match="most_tokens is 20, but"):
-            model(text(world, 0, 5))
 
 
 def test_most_tokens_is_not_ignored(ranks):

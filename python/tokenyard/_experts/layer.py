@@ -21,7 +21,7 @@ from tokenyard._experts.weights import FP8, ExpertWeights, check, check_shape
 from tokenyard._runtime.checks import is_capturing, natural, positive, target, uncompiled
 from tokenyard._runtime.placement import Placement
 
-_MOST_TOKENS = 1 << 24
+MOST_TOKENS = 1 << 24
 
 _LITTLE_MEMORY = 256 << 20
 """Up to this, room for the worst case is better than the host's wait for the counts."""
@@ -31,7 +31,7 @@ class LayerRunner(GroupSizes):
     def _most_tokens(self, most_tokens: int | None) -> int:
         if most_tokens is None:
             return self.max_tokens
-        return positive("most_tokens", most_tokens, _MOST_TOKENS)
+        return positive("most_tokens", most_tokens, MOST_TOKENS)
 
     def _check_experts(self, experts: ExpertWeights, placement: Placement | None) -> None:
         if not isinstance(placement, Placement | None):

@@ -3,7 +3,7 @@
 import contextlib
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from tokenyard._calls.arguments import OWN_TAG, Capacity, Cast, Tokens
 from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
 from tokenyard._experts import kernels, tracked
+from tokenyard._experts.layer import MOST_TOKENS
 from tokenyard._experts.weights import FP8, ExpertWeights
 from tokenyard._group import Group
 from tokenyard._runtime.checks import positive
@@ -126,8 +127,16 @@ def run_layer(
 def check_batches(decode_capacity: Capacity, most_tokens: int | None) -> None:
     if most_tokens is None:
         return
-    positive("most_tokens", most_tokens)
+    positive("most_tokens", most_tokens, MOST_TOKENS)
     if decode_capacity is not None:
         raise ArgumentError(
             f"decode_capacity is {decode_capacity!r}, but a layer with most_tokens takes none"
         )
+
+
+def refuse_one_call(experts: nn.Module, most_tokens: int | None) -> NoReturn:
+    raise ArgumentError(
+        f"most_tokens is {most_tokens}, but Group.layer cannot compute the experts of a "
+        f"{type(experts).__name__} with this activation and format; leave it out, or set the "
+        "module's most_tokens to None"
+    )

@@ -11,7 +11,7 @@ from tokenyard._calls.routed import Routed
 from tokenyard._errors import ArgumentError
 from tokenyard._experts.weights import FP8, ExpertWeights
 from tokenyard._group import Group
-from tokenyard._runtime.checks import positive
+from tokenyard._runtime.checks import positive, uncompiled
 from tokenyard._runtime.placement import Placement
 from tokenyard.nn._forward import (
     Compute,
@@ -21,6 +21,7 @@ from tokenyard.nn._forward import (
     dtype_for,
     has_kernels,
     is_inference,
+    refuse_one_call,
     run_layer,
 )
 from tokenyard.nn._shards.expert_map import ExpertMap, table_of
@@ -110,8 +111,10 @@ class ShardedModule(nn.Module):
 
         `lost` is as in `Group.combine`, with the leading dimensions of `x` flattened.
         """
-        if self.most_tokens is not None and (experts := self._for_one_call(x)) is not None:
-            return self._in_one_call(x, topk_idx, topk_weights, experts, lost)
+        if self.most_tokens is not None:
+            y: Tensor | None = self._in_one_call(x, topk_idx, topk_weights, lost)
+            if y is not None:
+                return y
         compute: Compute = self.compute
         cast: Cast = None
         if self._has_kernels:
@@ -126,24 +129,20 @@ class ShardedModule(nn.Module):
         options = self.decode_capacity, self.placement, lost, cast
         return run_layer(self.group, count_and_compute, inputs, self._tag, *options)
 
-    def _for_one_call(self, x: Tensor) -> ExpertWeights | None:
-        """None for training through experts in FP8, which `Group.layer` cannot do."""
-        experts = self.expert_weights()
-        if experts is None:
-            raise ArgumentError(
-                f"most_tokens is {self.most_tokens}, but Group.layer cannot compute the experts of "
-                f"a {type(self).__name__} with this activation and format; leave it out"
-            )
-        if experts.up.dtype == FP8:
-            return experts if is_inference(self) else None
-        dtype = dtype_for(x)
-        return experts._replace(up=experts.up.to(dtype), down=experts.down.to(dtype))
-
+    @uncompiled
     def _in_one_call(
-        self, x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights, lost: Tensor | None
-    ) -> Tensor:
+        self, x: Tensor, ids: Tensor, weights: Tensor, lost: Tensor | None
+    ) -> Tensor | None:
+        """None for training through experts in FP8, which `Group.layer` cannot do."""
+        experts, dtype = self.expert_weights(), dtype_for(x)
+        if experts is None:
+            refuse_one_call(self, self.most_tokens)
+        if experts.up.dtype != FP8:
+            experts = experts._replace(up=experts.up.to(dtype), down=experts.down.to(dtype))
+        elif not is_inference(self):
+            return None
         y = self.group.layer(
-            as_matrix(x).to(dtype_for(x)), as_matrix(ids), as_matrix(weights), experts,
+            as_matrix(x).to(dtype), as_matrix(ids), as_matrix(weights), experts,
             most_tokens=self.most_tokens, placement=self.placement, tag=self.tag, lost=lost,
         )  # fmt: skip
         if self.placement is not None:

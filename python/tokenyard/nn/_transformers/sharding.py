@@ -19,7 +19,7 @@ from tokenyard._errors import ArgumentError, ArgumentTypeError
 from tokenyard._experts.weights import ExpertWeights
 from tokenyard._group import Group
 from tokenyard._runtime.placement import Placement
-from tokenyard.nn._forward import check_batches
+from tokenyard.nn._forward import check_batches, refuse_one_call
 from tokenyard.nn._module import ShardedModule
 from tokenyard.nn._shards.expert_map import ExpertMap
 from tokenyard.nn._shards.optimizers import replace_parameters
@@ -83,6 +83,9 @@ def shard_experts(
     """
     check_batches(decode_capacity, most_tokens)
     layers = _find_experts(model)
+    for experts, own_forward in layers.items() if most_tokens else ():
+        if own_forward or arithmetic.describe(experts, experts.__getattr__) is None:
+            refuse_one_call(experts, most_tokens)
     # Whatever already refers to the parameters would go on with the old ones.
     users = [
         o for o in gc.get_objects() if issubclass(type(o), Optimizer | DistributedDataParallel)
