@@ -188,14 +188,14 @@ void ty_monitor_ignore_device(ty_monitor *monitor, bool recovers)
 static bool probe(const ty_monitor *monitor, int32_t rank, ty_time since, uint8_t *found)
 {
     const ty_gossip_peer *peer = ty_gossip_peer_of(monitor, rank);
+    ty_time last = peer ? peer->heard : monitor->last_seen[rank]; /* not what others pass on */
     if (ty_heartbeat_in(monitor->table, rank)->flags & (TY_HEARTBEAT_CLOSED | TY_HEARTBEAT_EXITED))
         *found = TY_GONE;
     else if (!monitor->pages[rank] && !(peer && peer->reached))
         *found = TY_UNREACHABLE;
-    else if ((peer ? peer->heard : monitor->last_seen[rank]) > since)
+    else if (last > since)
         *found = TY_HEARD;
-    ty_time quiet_since =
-        monitor->hurried ? TY_MAX(monitor->hurried, monitor->last_seen[rank]) : since;
+    ty_time quiet_since = monitor->hurried ? TY_MAX(monitor->hurried, last) : since;
     return *found == TY_SILENT &&
            monitor->now - quiet_since < TY_MAX(MIN_STALE_MS, 2 * ty_gossip_period(monitor));
 }

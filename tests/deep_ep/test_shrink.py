@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import resource
 import select
 import signal
 import socket
+import stat
 import threading
 import time
 from pathlib import Path
@@ -283,6 +285,66 @@ def store_goes_silent(world):
 
 def test_cleaning_does_not_wait_for_a_silent_store(ranks):
     ranks.run(4, "cpu", impatiently, store_goes_silent, dying=[0], deadline=90)
+
+
+def store_goes_silent_in_the_wait(world):
+    buffer, traffic = store_in_rank_0(world), Traffic(world)
+    layer(buffer, traffic)
+    buffer.low_latency_update_mask_buffer(0, True)
+    cleaning = threading.Thread(target=buffer.low_latency_clean_mask_buffer, daemon=True)
+    if world.rank == 0:
+        time.sleep(1.5)
+    else:
+        cleaning.start()
+    with frozen(world, [0]):
+        cleaning.join()
+        assert masked(world, buffer) == {0}
+        layer(buffer, traffic, {0})
+
+
+def test_cleaning_stops_waiting_when_the_store_falls_silent(ranks):
+    ranks.run(3, "cpu", impatiently, store_goes_silent_in_the_wait, dying=[0], deadline=90)
+
+
+def cut_own_link():
+    """Puts a dead end in the place of each TCP socket. Those stay open, so peers see no reset."""
+    ends = socket.socketpair()
+    ends[0].setblocking(False)
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(fd).st_mode):
+                ends += (socket.socket(fileno=os.dup(fd)),)
+                if ends[-1].family != socket.AF_UNIX:
+                    os.dup2(ends[0].fileno(), fd)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))  # or it would connect again
+    return ends
+
+
+def link_dies(world):
+    """Rank 2 goes on passing its neighbour's heartbeats to the other host."""
+    buffer, traffic = make(world, IMPATIENT), Traffic(world)
+    layer(buffer, traffic)
+    store = world.process_group.get_group_store()
+    store.set(f"pid/{world.rank}", str(os.getpid()))
+    world.meet("start")
+    if world.rank == 3:
+        _ends = cut_own_link()
+        with contextlib.suppress(tokenyard.Error):
+            layer(buffer, traffic)
+        signal.pause()
+    try:
+        layer(buffer, traffic, {3})
+        buffer.low_latency_clean_mask_buffer()
+        assert masked(world, buffer) == {3}
+        layer(buffer, traffic, {3})
+        world.meet("cleaned", range(3))
+    finally:
+        if world.rank == 0:
+            os.kill(int(store.get("pid/3")), signal.SIGKILL)
+
+
+def test_cleaning_does_not_wait_for_a_rank_that_only_its_neighbour_hears(ranks):
+    ranks.run(4, "cpu", impatiently, link_dies, dying=[3], island=2, deadline=90)
 
 
 def mask_0_through_admissions(world):

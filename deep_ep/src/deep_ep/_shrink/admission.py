@@ -76,11 +76,13 @@ class Admissions:
         """False if it is silent."""
         return _returns(lambda: self.store.check([self._request_of(self._rank)]), _SILENCE)
 
-    def may_decide(self, wanted: set[int]) -> bool:
-        """Whether all of them ask within a short while, or the store has died."""
-        with contextlib.suppress(DistError):
-            return self._wait([self._request_of(rank) for rank in wanted], _SILENCE)
-        return True
+    def may_decide(self, wanted: set[int]) -> bool | None:
+        """Whether all of them ask within a short while, or the store has died. None if it is
+        silent."""
+        keys, late = [self._request_of(rank) for rank in wanted], []
+        if not _returns(lambda: late.append(not self._wait(keys, _SILENCE)), 3 * _SILENCE):
+            return None
+        return not any(late)
 
     def decide(self, wanted: set[int], decision_for: Callable[[set[int]], Any]) -> Any:
         """Returns the decision on those of `wanted` that have asked, the same on all ranks."""

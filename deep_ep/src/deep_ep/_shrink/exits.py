@@ -88,17 +88,19 @@ class Exits:
         return lost
 
     def wait_for(self, ranks: set[int]) -> set[int]:
-        """Likewise: waits until they ask to be unmasked. Returns those that have not exited."""
+        """Likewise: waits until they ask to be unmasked. Returns those that have not exited,
+        or none if the store has fallen silent."""
         waited, is_over = 0.0, False
         while ranks and not is_over:
             began = time.monotonic()
             with self.hurrying():
                 gone = self._probe(ranks)[0]
-                is_over = self._admissions.may_decide(ranks - gone)
+                came = self._admissions.may_decide(ranks - gone)
             waited += min(time.monotonic() - began, _LONGEST_ROUND)
-            votes = self._all_gather([is_over or waited > self._admissions.timeout, sorted(gone)])
-            is_over = any(its for its, _ in votes)
-            ranks = ranks.difference(*(its for _, its in votes))
+            is_over = bool(came) or waited > self._admissions.timeout
+            votes = self._all_gather([is_over, came is not None, sorted(gone)])
+            ends, has_store, exited = zip(*votes, strict=True)
+            is_over, ranks = any(ends), ranks.difference(*exited) if any(has_store) else set()
         return ranks
 
     def history(self, without: set[int]) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import contextlib
 import ctypes
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -105,20 +105,32 @@ class Masks:
 
     def _recover_each(self, groups: list[DropInGroup], masked: set[int]) -> None:
         """Adds to `masked`. The control group uses no GPU, so it recovers beside the others."""
-        control = self.control
-        with ThreadPoolExecutor(1) as pool:
-            aside = pool.submit(control.recover, masked.copy()) if control in groups else None
+        control, before = self.control, masked.copy()
+        errors: list[Exception] = []
+
+        def recover_control() -> None:
             try:
-                for group in groups:
-                    if group is not control:
-                        group.recover(masked)
-                        masked.update(group.excluded)
-                if aside:
-                    aside.result()
-            except BaseException as error:
-                if not isinstance(error, Exception):  # an interrupt, which only this thread gets
-                    control.abort()
-                raise
+                if control in groups:
+                    control.recover(before)
+            except Exception as error:
+                errors.append(error)
+
+        # An executor would refuse the work once the main thread has returned.
+        aside = threading.Thread(target=recover_control)
+        aside.start()
+        try:
+            for group in groups:
+                if group is not control:
+                    group.recover(masked)
+                    masked.update(group.excluded)
+            aside.join()
+        except BaseException as error:
+            if not isinstance(error, Exception):  # an interrupt, which only this thread gets
+                control.abort()
+            aside.join()
+            raise
+        if errors:
+            raise errors[0]
         masked.update(control.excluded)
 
     def retry(self, work: Callable[[], T]) -> T:
