@@ -108,11 +108,9 @@ def print_head(*cells: str) -> None:
 
 def project_one(build: Path, job: Job) -> None:
     counted = count(build, job)
-    job = replace(job, route=counted["route"])
     limits = [limits_us(job, call, counted[call]) for call in ROW_BYTES]
     print_row(
         f"{job.ranks:,}",
-        job.route,
         f"{counted['bytes'] / 1e6:,.0f}",
         f"{counted['split_tokens']:,}",
         " / ".join(f"{counted[call]['writes']:,}" for call in ROW_BYTES),
@@ -125,14 +123,13 @@ def project_one(build: Path, job: Job) -> None:
 
 def project(build: Path) -> None:
     for shape in (
-        Job(0, 128, "auto"),
         Job(0, 128, "direct"),
         Job(0, 128, "relayed"),
         Job(0, 4096, "relayed", "rank", "grouped"),
     ):
         print(f"\n{shape.tokens} tokens, {shape.route}, layout {shape.layout}, {shape.routing}")
         times = "Bytes µs", "Proxy µs", "Model µs"
-        print_head("Ranks", "Route", "MB a rank", "Split tokens", "Writes", *times, "Set by")
+        print_head("Ranks", "MB a rank", "Split tokens", "Writes", *times, "Set by")
         for doubling in range(7):
             project_one(build, replace(shape, ranks=16 << doubling))
 
@@ -152,7 +149,7 @@ def check(build: Path) -> None:
     for job in (
         Job(16, 128, "direct"),
         Job(32, 128, "direct"),
-        Job(128, 128, "auto"),
+        Job(128, 128, "relayed"),
         Job(16, 1024, "relayed", "rank", "grouped"),
         Job(64, 1024, "relayed", "rank", "grouped"),
     ):
@@ -163,7 +160,7 @@ def check(build: Path) -> None:
             means = (run[f"{call}_network_{what}"] / job.ranks for call in ROW_BYTES)
             cells.append(" / ".join(f"{counted[call][what]:,}" for call in ROW_BYTES))
             cells.append(" / ".join(f"{mean:,.0f}" for mean in means))
-        print_row(job.ranks, f"{job.tokens:,}", counted["route"], *cells)
+        print_row(job.ranks, f"{job.tokens:,}", job.route, *cells)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 /* What one rank's proxy does in a dispatch and a combine, in a group of any size:
  *
- *     proxy_cost cpu|cuda RANKS ISLAND_RANKS TOKENS HIDDEN auto|direct|relayed expert|rank <ids
+ *     proxy_cost cpu|cuda RANKS ISLAND_RANKS TOKENS HIDDEN direct|relayed expert|rank <ids
  *
  * The proxy, its layout and the choice of chunks are the library's, with that device's settings.
  * This stands in for the device, and for a network that costs nothing: it moves no rows, and hands
@@ -279,13 +279,6 @@ static bool is_first(const char *text, const char *first, const char *second)
     return strcmp(text, first) == 0;
 }
 
-static int32_t route_named(const char *text)
-{
-    if (strcmp(text, "auto") == 0)
-        return 0;
-    return is_first(text, "direct", "relayed") ? TY_ROUTE_DIRECT : TY_ROUTE_RELAYED;
-}
-
 int main(int count, char **words)
 {
     if (count != 8)
@@ -295,7 +288,8 @@ int main(int count, char **words)
         .device = is_first(words[1], "cpu", "cuda") ? TY_DEVICE_CPU : TY_DEVICE_CUDA,
         .ranks = number(words[2]), .island_ranks = number(words[3]), .max_tokens = number(words[4]),
         .hidden = number(words[5]), .top_k = TOP_K,
-        .num_experts = TY_MAX(LEAST_EXPERTS, number(words[2])), .route = route_named(words[6]));
+        .num_experts = TY_MAX(LEAST_EXPERTS, number(words[2])),
+        .route = is_first(words[6], "direct", "relayed") ? TY_ROUTE_DIRECT : TY_ROUTE_RELAYED);
     uint64_t bytes = create_proxy(&options);
     read_routing(&options,
                  is_first(words[7], "expert", "rank") ? TY_LAYOUT_EXPERT : TY_LAYOUT_RANK);
@@ -317,8 +311,7 @@ int main(int count, char **words)
     for (int32_t peer = 0; peer < the.proxy->num_peers; peer++)
         if (the.proxy->peers[peer].lost)
             rig_fail("the proxy has refused a message");
-    printf("{\"route\": \"%s\", \"split_tokens\": %d, \"bytes\": %" PRIu64,
-           map->remote.route == TY_ROUTE_DIRECT ? "direct" : "relayed", map->split_tokens, bytes);
+    printf("{\"split_tokens\": %d, \"bytes\": %" PRIu64, map->split_tokens, bytes);
     for (int kind = 0; kind < TY_KINDS; kind++)
         printf(", \"%s\": {\"rows\": %" PRIu64 ", \"writes\": %" PRIu64 ", \"flushes\": %" PRIu64
                ", \"laps\": %d, \"proxy_us\": %.1f}",

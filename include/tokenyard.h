@@ -138,7 +138,7 @@ enum {
 enum { TY_MEMORY_DEVICE = 1, TY_MEMORY_HOST = 2 };
 
 /* How rows cross the network between islands, the sets of ranks that can map each other's memory.
- * By default, direct up to a max_tokens of 512 and about 64 remote ranks, and relayed beyond. */
+ * By default, direct up to a max_tokens of 512, and relayed beyond. */
 enum {
     TY_ROUTE_DIRECT = 1,  /* from rank to rank, in one hop */
     TY_ROUTE_RELAYED = 2, /* once for each island, which also adds up its `per_rank` results */

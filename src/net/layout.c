@@ -81,20 +81,18 @@ static uint64_t relayed_tokens(const ty_window_map *map, uint64_t links, uint64_
     return TY_MIN(TY_MAX(tokens, MIN_RELAYED_TOKENS), (uint64_t)map->max_tokens);
 }
 
-/* Sets the sizes of a home's ring, and of what a link holds of it. A decode's links are shortened
- * only if the caller chose the route, since split calls may count on max_tokens. */
-static void size_rings(ty_window_map *map, uint64_t links, uint64_t pitch, bool route_is_given)
+/* Sets the sizes of a home's ring, and of what a link holds of it. */
+static void size_rings(ty_window_map *map, uint64_t links, uint64_t pitch)
 {
     ty_remote_map *remote = &map->remote;
     uint64_t top_k = (uint64_t)map->top_k, most = (uint64_t)map->max_tokens;
     bool relayed = remote->route == TY_ROUTE_RELAYED, decodes = most <= TY_MAX_DECODE_TOKENS;
-    bool is_whole = !relayed || (decodes && !route_is_given);
     uint64_t batch_bytes = ty_align(most * recv_buffer_pitch(pitch) / 2, TY_LINE);
-    remote->overlaps = is_whole || (decodes && links * batch_bytes <= DECODE_BATCHES_BYTES);
+    remote->overlaps = !relayed || (decodes && links * batch_bytes <= DECODE_BATCHES_BYTES);
     remote->returns_at_once = relayed && decodes && links >= LINKS_WITHOUT_CHUNKS;
     batch_bytes = remote->overlaps ? batch_bytes : 0;
 
-    uint64_t link_tokens = is_whole ? most : relayed_tokens(map, links, pitch, batch_bytes);
+    uint64_t link_tokens = relayed ? relayed_tokens(map, links, pitch, batch_bytes) : most;
     if (relayed && map->chunking.link_tokens)
         link_tokens = TY_MIN(link_tokens, (uint64_t)map->chunking.link_tokens);
     uint64_t least_outbox = (uint64_t)MIN_HOME_TOKENS << has_long_ring(map, links);
@@ -195,7 +193,7 @@ void ty_islands_lay_out(const ty_net_shape *shape, int32_t links, const ty_group
                                       .links = links,
                                       .fanout = shape->fanout,
                                       .lanes = options->lanes};
-        size_rings(map, (uint64_t)shape->links, pitch, options->route != 0);
+        size_rings(map, (uint64_t)shape->links, pitch);
     } else {
         map->split_tokens = map->max_tokens;
         map->rows_bytes = (uint64_t)map->max_tokens * (uint64_t)map->top_k * pitch;

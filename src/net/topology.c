@@ -2,20 +2,6 @@
 
 #include <string.h>
 
-#define MIN_RELAYED_ISLAND 4
-
-/* In decode, a relay that nobody asked for has to hold a whole batch from each of its homes, with a
- * result for every choice. That takes about the direct route's memory if an island has top_k ranks,
- * and more if it has fewer. */
-static int32_t default_route(const ty_islands *islands, const ty_group_options *options)
-{
-    int32_t members = islands->firsts[islands->count], island = members / islands->count;
-    bool saves_writes = members - island > TY_MAX_DIRECT_PEERS &&
-                        island >= TY_MAX(options->top_k, MIN_RELAYED_ISLAND);
-    return saves_writes || options->max_tokens > TY_MAX_DECODE_TOKENS ? TY_ROUTE_RELAYED
-                                                                      : TY_ROUTE_DIRECT;
-}
-
 void ty_islands_build(ty_islands *islands, const ty_group_options *options, const uint64_t *labels,
                       const uint8_t *excluded)
 {
@@ -37,8 +23,11 @@ void ty_islands_build(ty_islands *islands, const ty_group_options *options, cons
     islands->are_equal = true;
     for (int32_t island = 1; island < islands->count; island++)
         islands->are_equal &= islands->firsts[island + 1] == (island + 1) * islands->firsts[1];
+    bool large = options->max_tokens > TY_MAX_DECODE_TOKENS;
     if (islands->count > 1)
-        islands->route = options->route ? options->route : default_route(islands, options);
+        islands->route = options->route ? options->route
+                         : large        ? TY_ROUTE_RELAYED
+                                        : TY_ROUTE_DIRECT;
 }
 
 ty_ranks ty_neighbours(const ty_islands *islands, int32_t rank)

@@ -4,10 +4,9 @@
 
 #include "protocol/remote.h"
 
-/* Beyond the first, saving network bytes is worth a relay's extra hop; beyond the second, saving
- * writes is. */
+/* Beyond this, saving network bytes is worth an extra hop. Saving writes is no reason for the
+ * default to relay a decode, whose split calls would then wait for other ranks' receive halves. */
 #define TY_MAX_DECODE_TOKENS 512
-#define TY_MAX_DIRECT_PEERS 64
 
 typedef struct ty_islands {
     int32_t ranks, count;

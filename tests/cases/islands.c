@@ -248,11 +248,10 @@ CASE(islands_windows_of_large_groups, .ranks = {1})
         REQUIRE(window_of(t, ranks, 4096, 0) < 1000000000);
         REQUIRE(window_of(t, ranks, 4096, 0) > 4096 * 7168 * 2); /* a rank's own batch, at least */
         REQUIRE(window_of(t, ranks, 128, TY_ROUTE_RELAYED) < 1000000000);
-        REQUIRE(window_of(t, ranks, 128, 0) < window_of(t, ranks, 128, TY_ROUTE_DIRECT));
     }
 }
 
-static ty_window_map decode_map(int32_t ranks, int32_t island_ranks, int32_t route)
+static ty_window_map decode_map(int32_t ranks, int32_t route)
 {
     ty_islands islands;
     ty_group_options options = {
@@ -260,7 +259,7 @@ static ty_window_map decode_map(int32_t ranks, int32_t island_ranks, int32_t rou
     ty_window_map map = {.ranks = ranks, .max_tokens = 128, .top_k = 8, .local_experts = 1};
     uint64_t labels[TY_MAX_RANKS];
     for (int32_t rank = 0; rank < ranks; rank++)
-        labels[rank] = (uint64_t)(rank / island_ranks);
+        labels[rank] = (uint64_t)(rank / 8);
     ty_islands_build(&islands, &options, labels, NULL);
     ty_net_shape shape = ty_net_shape_of(&islands);
     ty_islands_lay_out(&shape, shape.links, &options, true, &map);
@@ -272,26 +271,15 @@ CASE(islands_keep_split_calls_whole_by_default, .ranks = {1}, .traits = PURE)
     uint64_t pitch = ty_plain_format(7168, TY_BF16).pitch;
     uint64_t cast = ty_cast_format(7168, TY_CAST_FP8_PER_128, TY_SCALES_FLOAT).pitch;
     for (int32_t ranks = 16; ranks <= TY_MAX_RANKS; ranks += 8) {
-        ty_window_map usual = decode_map(ranks, 8, 0);
-        REQUIRE_EQUAL(usual.remote.route, ranks <= 72 ? TY_ROUTE_DIRECT : TY_ROUTE_RELAYED);
+        ty_window_map usual = decode_map(ranks, 0);
+        REQUIRE_EQUAL(usual.remote.route, TY_ROUTE_DIRECT);
         REQUIRE_EQUAL(usual.split_tokens, 128);
         for (int kind = 0; kind < TY_KINDS; kind++)
             REQUIRE_EQUAL(ty_lane_tokens(&usual, kind, pitch, 8), 128);
-        ty_window_map shortened = decode_map(ranks, 8, TY_ROUTE_RELAYED);
+        ty_window_map shortened = decode_map(ranks, TY_ROUTE_RELAYED);
         REQUIRE(shortened.remote.overlaps);
         REQUIRE_EQUAL(ty_lane_tokens(&shortened, TY_KIND_DISPATCH, cast, 8), 128);
-        REQUIRE_EQUAL(decode_map(ranks, 4, 0).remote.route, TY_ROUTE_DIRECT);
     }
-}
-
-CASE(islands_default_route_of_many_ranks, .ranks = {72}, .traits = ISLANDS | CPU_ONLY)
-{
-    t->network.islands = 18;
-    t->network.scatter = false;
-    t->network.route = 0;
-    OPEN(t, .hidden = 64, .top_k = 4, .num_experts = 72, .max_tokens = 16, .timeout = 120);
-    REQUIRE_EQUAL(test_info(t).route, TY_ROUTE_RELAYED);
-    RUN(t, .tokens = 16, .choices = FIRST, .dispatch_mode = SPLIT, .combine_mode = SPLIT);
 }
 
 /* Opening a group checks its route. */

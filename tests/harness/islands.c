@@ -10,7 +10,6 @@
 #include "rig/shuffle.h"
 
 #define MOST_DIRECT_TOKENS 512
-#define MOST_DIRECT_PEERS 64
 #define MOST_HOSTS 16
 
 static void try_network(rig_rank *self)
@@ -112,10 +111,8 @@ static void find_islands(test *t, const ty_hooks *hooks)
 void islands_expect(test *t, const ty_hooks *hooks)
 {
     find_islands(t, hooks);
-    int32_t island = t->ranks / TY_MAX(t->islands, 1);
-    bool is_wide = t->ranks - island > MOST_DIRECT_PEERS && island >= TY_MAX(t->options.top_k, 4);
     int32_t usual =
-        is_wide || t->options.max_tokens > MOST_DIRECT_TOKENS ? TY_ROUTE_RELAYED : TY_ROUTE_DIRECT;
+        t->options.max_tokens <= MOST_DIRECT_TOKENS ? TY_ROUTE_DIRECT : TY_ROUTE_RELAYED;
     t->route = t->islands == 1 ? 0 : t->options.route ? t->options.route : usual;
 
     ty_group_info info = test_info(t);

@@ -218,7 +218,7 @@ static int32_t route_of(const cli_options *options)
 {
     if (options->route || getenv("TOKENYARD_ROUTE"))
         return options->route;
-    return options->tokens <= DECODE_TOKENS ? 0 : TY_ROUTE_RELAYED;
+    return options->tokens <= DECODE_TOKENS ? TY_ROUTE_DIRECT : TY_ROUTE_RELAYED;
 }
 
 ty_group_options cli_workload_group(const cli_workload *workload, int32_t rank)
