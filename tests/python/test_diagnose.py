@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import tokenyard
-from tokenyard._diagnostics.profile import Profile
+from tokenyard._diagnostics import perfetto
+from tokenyard._diagnostics.profile import Call, Profile
 
 DELAY = 0.15
 SHAPE = {"hidden": 16, "num_experts": 12, "top_k": 2, "max_tokens": 96}
@@ -59,6 +60,16 @@ def test_one_late_rank_of_three(ranks, device, tmp_path):
     waits = [e for e in events if e["name"] == "wait for rank 1" and e["dur"] > DELAY / 2 * 1e6]
     assert len(waits) >= 2 * 5
     assert len({event["tid"] for event in waits}) >= 2
+
+
+def test_a_trace_starts_at_zero_on_clocks_that_count_from_1970():
+    for seed in range(50):
+        times = torch.rand(2, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+        calls = [
+            [Call(n, "dispatch", t, t + 1, 0.0, 1.0, 0, None) for n, t in enumerate(own)]
+            for own in (times + 1.8e9).tolist()
+        ]
+        assert min(event.get("ts", 1) for event in perfetto.events(calls, [0, 0])) == 0
 
 
 def test_a_late_island(ranks, device):

@@ -19,11 +19,13 @@ def _offsets(calls: Sequence[Sequence[Call]]) -> list[float]:
     ]
 
 
-def _slices(call: Call, origin: float) -> Iterator[dict[str, Any]]:
+def _slices(call: Call, offset: float, origin: float) -> Iterator[dict[str, Any]]:
     """Only the lengths of a call's parts are known, so they are drawn at its end."""
 
     def part(name: str, start: float, end: float, **details: object) -> dict[str, Any]:
-        first, last = (round((max(time, call.start) - origin) * 1e9) for time in (start, end))
+        # In the order that gave the origin: at a GPU's times, a float's steps are 0.24 us.
+        times = (max(time, call.start) - offset - origin for time in (start, end))
+        first, last = (round(time * 1e9) for time in times)
         return {"ph": "X", "name": name, "ts": first / 1e3, "dur": (last - first) / 1e3,
                 "args": details}  # fmt: skip
 
@@ -52,5 +54,5 @@ def events(calls: Sequence[Sequence[Call]], island_of: Sequence[int]) -> Iterato
                 yield {"ph": "M", "name": "thread_name", "args": name} | place
                 ends.append(0.0)
             ends[track] = call.end
-            for event in _slices(call, origin + offsets[rank]):
+            for event in _slices(call, offsets[rank], origin):
                 yield event | place
