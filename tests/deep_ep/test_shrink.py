@@ -111,6 +111,7 @@ def three_go_silent(world):
     buffer.destroy()
 
 
+@pytest.mark.slow
 def test_ranks_that_go_silent_are_masked(run):
     run(three_go_silent, size=6)
 
@@ -302,6 +303,7 @@ def store_goes_silent_in_the_wait(world):
         layer(buffer, traffic, {0})
 
 
+@pytest.mark.slow
 def test_cleaning_stops_waiting_when_the_store_falls_silent(ranks):
     ranks.run(3, "cpu", impatiently, store_goes_silent_in_the_wait, dying=[0], deadline=90)
 
@@ -343,6 +345,7 @@ def link_dies(world):
             os.kill(int(store.get("pid/3")), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_cleaning_does_not_wait_for_a_rank_that_only_its_neighbour_hears(ranks):
     ranks.run(4, "cpu", impatiently, link_dies, dying=[3], island=2, deadline=90)
 
@@ -383,7 +386,8 @@ def late_after_admissions(world):
     assert len(buffer._shrink.control.made) == 1
 
 
-@pytest.mark.parametrize("island", [pytest.param(None, marks=pytest.mark.slow), 1])
+@pytest.mark.slow
+@pytest.mark.parametrize("island", [None, 1])
 def test_cleaning_waits_for_a_rank_that_is_late_after_admissions(ranks, island):
     ranks.run(4, "cpu", impatiently, late_after_admissions, island=island, deadline=90)
 
@@ -400,6 +404,7 @@ def leaves_during_cleaning(world):
     layer(buffer, traffic, {0})
 
 
+@pytest.mark.slow
 def test_cleaning_stops_waiting_for_a_rank_that_leaves(ranks):
     ranks.run(3, "cpu", impatiently, leaves_during_cleaning, island=1, deadline=90)
 

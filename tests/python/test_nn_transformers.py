@@ -220,7 +220,9 @@ def train(world, family):
     return ours, theirs
 
 
-@pytest.mark.parametrize(("family", "size"), [("qwen3_moe", 4), ("mixtral", 2)])
+@pytest.mark.parametrize(
+    ("family", "size"), [pytest.param("qwen3_moe", 4, marks=pytest.mark.slow), ("mixtral", 2)]
+)
 def test_fifty_steps_follow_the_unsharded_loss(ranks, device, family, size):
     results = ranks.run(size, device, train, family)
     ours = torch.tensor([losses for losses, _ in results]).mean(dim=0)
