@@ -276,6 +276,7 @@ def test_doctor(command):
     command.prints(f"{command.device} +exact", "doctor")
 
 
+@pytest.mark.slow
 def test_two_gpus(emulated):
     emulated.emulate(devices=2)
     emulated.bench("--ranks 3 --tokens 9", devices=2, window_memory="device")

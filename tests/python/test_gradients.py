@@ -349,6 +349,7 @@ def compiled_in_other_ways(world):
         check_gradients(case, compile(in_halves))
 
 
+@pytest.mark.slow
 def test_compiled_in_other_ways(ranks):
     ranks.run(2, "cpu", compiled_in_other_ways)
 

@@ -278,6 +278,7 @@ def compile_whole(world):
     assert difference(logits, whole(ids).logits) < 2e-5
 
 
+@pytest.mark.slow
 def test_a_sharded_model_compiles_whole(ranks):
     ranks.run(2, "cpu", compile_whole)
 
