@@ -55,10 +55,10 @@ def other_layers(world):
         torch.compiler.reset()
         counter = CompileCounterWithBackend("aot_eager")
         for layer in (first, second, third, *clones):
+            layer.experts._has_kernels = False  # compiled training has PyTorch's arithmetic too
             expected = layer(x)
             layer.compile(fullgraph=True, backend=counter)
-            # On Hopper only the eager layer trains on our kernels, which round differently.
-            assert (layer(x) - expected).norm() < 0.02 * expected.norm()
+            torch.testing.assert_close(layer(x), expected)
         assert counter.frame_count <= 2
         failure(group, MismatchError, "tag", second if world.rank == 1 else third, x)
 
